@@ -1,0 +1,33 @@
+"""Sparse training in JAX that saves time and memory.
+
+The names below are the public interface. Each is imported on first use, so that the command line starts without JAX.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    pass
+
+__version__ = "0.1.0"
+
+_PUBLIC = {
+    "data.documents": ["read_documents"],
+    "formats.csr": ["load_csr", "save_csr"],
+    "formats.nfv1": ["read_nfv1", "write_nfv1"],
+    "layers.csr_linear": ["CSRLinear"],
+    "layouts.csr": ["CSRPattern", "csr_from_scipy"],
+    "ops.csr": ["csr_linear", "sddmm", "spmm"],
+}
+_HOME = {name: module for module, names in _PUBLIC.items() for name in names}
+__all__ = sorted(_HOME)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOME:
+        raise AttributeError(f"module 'jsparse' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"jsparse.{_HOME[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

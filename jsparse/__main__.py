@@ -1,0 +1,5 @@
+"""`python -m jsparse`."""
+
+from jsparse.cli.main import main
+
+main()

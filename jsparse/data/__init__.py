@@ -1,0 +1,1 @@
+"""Text readers, tokenizers, token files and batches."""

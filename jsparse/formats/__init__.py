@@ -1,0 +1,1 @@
+"""File formats for matrices and weights."""

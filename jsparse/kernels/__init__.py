@@ -1,0 +1,1 @@
+"""Kernels by back end, and the choice between them."""

@@ -1,0 +1,1 @@
+"""Pallas kernels lowered to Triton. Import them through `jsparse.kernels.dispatch` only."""

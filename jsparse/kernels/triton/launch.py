@@ -1,0 +1,53 @@
+"""What all Triton kernels share: the launch, and adding into memory that other programs add to."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+from jax import Array
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import triton as plt
+
+from jsparse.kernels.dispatch import target
+
+
+def interpreted() -> bool:
+    """Off a GPU, kernels run in Pallas's interpreter, one program after another."""
+    return target()[0] != "gpu"
+
+
+def launch(
+    kernel: Callable[..., None],
+    inputs: Sequence[Array],
+    outputs: Sequence[Any],
+    *,
+    grid: tuple[int, ...],
+    name: str,
+    warps: int = 4,
+    stages: int = 1,
+    in_place: Mapping[int, int] | None = None,
+) -> list[Array]:
+    """Run `kernel(*input_refs, *output_refs)` over `grid`; every program sees whole arrays.
+
+    `outputs` need only a shape and a dtype. `in_place` maps an input's position to the output that takes its memory.
+    Under `shard_map` the outputs vary over every mesh axis that an input varies over.
+    """
+    varying = frozenset().union(*(jax.typeof(x).manual_axis_type.varying for x in inputs))
+    manual = jax.sharding.ManualAxisType(varying=varying)
+    return pl.pallas_call(
+        kernel,
+        [jax.ShapeDtypeStruct(out.shape, out.dtype, manual_axis_type=manual) for out in outputs],
+        grid=grid,
+        input_output_aliases=dict(in_place or {}),
+        compiler_params=plt.CompilerParams(num_warps=warps, num_stages=stages),
+        interpret=interpreted(),
+        name=name,
+    )(*inputs)
+
+
+def add_to(ref: Any, index: tuple[Any, ...], value: Array, mask: Array) -> None:
+    """`ref[index] += value` where `mask`, atomically. Masked positions must not repeat an unmasked one."""
+    if interpreted():  # The interpreter has no masked atomics, and needs none.
+        plt.store(ref.at[index], plt.load(ref.at[index], mask=mask, other=0) + value, mask=mask)
+    else:
+        plt.atomic_add(ref, index, value, mask=mask)

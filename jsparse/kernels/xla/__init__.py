@@ -1,0 +1,1 @@
+"""Kernels in plain JAX. They cover every operation on every device."""

@@ -1,0 +1,1 @@
+"""Plain pytrees that say which weights exist or train."""

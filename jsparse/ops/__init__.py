@@ -1,0 +1,1 @@
+"""Operations with their own differentiation rules."""

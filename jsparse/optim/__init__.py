@@ -1,0 +1,1 @@
+"""Selection rules, schedules and chunked Adam."""

@@ -1,0 +1,1 @@
+"""Meshes and the Megatron partition."""

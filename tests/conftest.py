@@ -1,0 +1,52 @@
+"""Devices, fixtures and the `gpu` marker for all tests."""
+
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+
+jax.config.update("jax_num_cpu_devices", 8)
+jax.config.update("jax_default_matmul_precision", "highest")
+
+
+def pytest_collection_modifyitems(items):
+    if jax.default_backend() != "gpu":
+        for item in items:
+            if item.get_closest_marker("gpu"):
+                item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU"))
+
+
+@pytest.fixture(autouse=True)
+def _private_cache(monkeypatch, tmp_path_factory):
+    monkeypatch.setenv("JSPARSE_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+    monkeypatch.delenv("JSPARSE_DATA_DIR", raising=False)
+
+
+@pytest.fixture(scope="session")
+def golden():
+    """`golden("csr_linear")` gives the arrays of `golden/csr_linear.npz` by key."""
+
+    def load(name):
+        with np.load(Path(__file__).parent / "golden" / f"{name}.npz") as arrays:
+            return dict(arrays)
+
+    return load
+
+
+@pytest.fixture(params=["xla", "triton", pytest.param(None, id="gpu", marks=pytest.mark.gpu)])
+def implementation(request):
+    """Every back end: Triton is interpreted without a GPU. `-m gpu` runs the same tests on the card's own choice."""
+    return request.param
+
+
+@pytest.fixture
+def lower_for_cuda():
+    """`lower_for_cuda(f, *args)` gives the program that an H100 would get, as text. It needs no GPU."""
+
+    def lower(function, *args):
+        card = jax.sharding.AbstractDevice("NVIDIA H100", None, "gpu")
+        with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), (), abstract_device=card)):
+            return jax.jit(function).trace(*args).lower(lowering_platforms=("cuda",)).as_text()
+
+    return lower
