@@ -1,0 +1,184 @@
+"""Examples of one length, and the orders in which training and evaluation take them."""
+
+import functools
+import queue
+import threading
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from typing import NamedTuple, Protocol, Self, TypeVar
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+IGNORE = -1
+"""A target that carries no loss."""
+
+ALL_ROWS = slice(None)
+
+Item = TypeVar("Item")
+
+
+class Batch(NamedTuple):
+    """`inputs` are always valid ids; `targets` are the ids that follow them, or `IGNORE`."""
+
+    inputs: np.ndarray  # int32 [rows, block_size]
+    targets: np.ndarray  # int32 [rows, block_size]
+
+
+class Examples(Protocol):
+    """Rows that can be read in any order."""
+
+    def __len__(self) -> int: ...
+
+    def take(self, indices: ArrayLike) -> Batch:
+        """The examples at `indices` [rows], which may be empty."""
+
+
+class BatchSource(Protocol):
+    """A pure function of the step, so the step is all that a checkpoint needs to find its place in the data."""
+
+    def __call__(self, step: int, rows: slice = ALL_ROWS) -> Batch:
+        """The given rows of the batch of `step`. Other rows are not read."""
+
+
+class Windows:
+    """Consecutive windows over `tokens` [n]. Every token but the first is a target once; the last window is padded."""
+
+    def __init__(self, tokens: np.ndarray, block_size: int) -> None:
+        self.tokens, self.block_size = tokens, block_size
+
+    def __len__(self) -> int:
+        return int(_window_count(len(self.tokens), self.block_size))
+
+    def take(self, indices: ArrayLike) -> Batch:
+        starts = np.asarray(indices, np.int64) * self.block_size
+        return _read_rows(self.tokens, starts, len(self.tokens), self.block_size)
+
+
+class Samples:
+    """Token lists of uneven length: sample i is `tokens[offsets[i] : offsets[i + 1]]`.
+
+    A row never holds two samples. A long sample takes several rows, and one under two tokens takes none. An id outside
+    the vocabulary carries no loss as a target, and is read as 0 as an input.
+    """
+
+    def __init__(self, tokens: np.ndarray, offsets: ArrayLike, block_size: int, vocab_size: int) -> None:
+        self.tokens, self.offsets = tokens, np.asarray(offsets, np.int64)
+        self.block_size, self.vocab_size = block_size, vocab_size
+        self._first_row = np.append(0, np.cumsum(_window_count(np.diff(self.offsets), block_size)))
+
+    @classmethod
+    def from_lists(cls, samples: Sequence[Sequence[int]], block_size: int, vocab_size: int) -> Self:
+        """Samples that are already in memory."""
+        tokens = np.array([token for sample in samples for token in sample], np.int64)
+        return cls(tokens, np.cumsum([0, *map(len, samples)]), block_size, vocab_size)
+
+    def __len__(self) -> int:
+        return int(self._first_row[-1])
+
+    def take(self, indices: ArrayLike) -> Batch:
+        rows = np.asarray(indices, np.int64)
+        sample = np.searchsorted(self._first_row, rows, side="right") - 1
+        starts = self.offsets[sample] + (rows - self._first_row[sample]) * self.block_size
+        return _read_rows(self.tokens, starts, self.offsets[sample + 1], self.block_size, self.vocab_size)
+
+
+class ShuffledEpochs:
+    """The `BatchSource` that `shuffled_epochs` returns."""
+
+    def __init__(self, examples: Examples, batch_size: int, seed: int) -> None:
+        if not len(examples):
+            raise ValueError("there is no example to train on; give --data with at least two tokens")
+        self.examples, self.batch_size = examples, batch_size
+        self.steps_per_epoch = -(-len(examples) // batch_size)
+        self._order = functools.lru_cache(1)(lambda epoch: _generator(seed, epoch).permutation(len(examples)))
+
+    def __call__(self, step: int, rows: slice = ALL_ROWS) -> Batch:
+        epoch, batch = divmod(int(step), self.steps_per_epoch)
+        return _nth_batch(self.examples, self._order(epoch).__getitem__, batch, self.batch_size, rows)
+
+
+def shuffled_epochs(examples: Examples, batch_size: int, seed: int) -> ShuffledEpochs:
+    """Every example once an epoch, each epoch in a new order. Its last batch is filled with rows that carry no loss."""
+    return ShuffledEpochs(examples, batch_size, seed)
+
+
+def random_windows(tokens: np.ndarray, block_size: int, batch_size: int, seed: int) -> BatchSource:
+    """Full windows of `tokens` [n] at uniformly random offsets."""
+    if len(tokens) <= block_size:
+        raise ValueError(f"{len(tokens)} tokens do not fill a context of {block_size}; lower --block_size")
+
+    def source(step: int, rows: slice = ALL_ROWS) -> Batch:
+        starts = _generator(seed, int(step)).integers(len(tokens) - block_size, size=batch_size)
+        return _read_rows(tokens, starts[rows], len(tokens), block_size)
+
+    return source
+
+
+def in_order(examples: Examples, batch_size: int, rows: slice = ALL_ROWS) -> Iterator[Batch]:
+    """Every example once, in batches of one shape: the last is filled with rows that carry no loss."""
+    for batch in range(-(-len(examples) // batch_size)):
+        yield _nth_batch(examples, np.asarray, batch, batch_size, rows)
+
+
+def prefetch(iterable: Iterable[Item], depth: int = 2) -> Generator[Item, None, None]:
+    """The items of `iterable`, made up to `depth` ahead by a thread. Errors are raised here; `close()` stops it."""
+    ready: queue.SimpleQueue[tuple[Item] | BaseException | None] = queue.SimpleQueue()
+    room, closed = threading.Semaphore(max(depth, 1)), threading.Event()
+
+    def produce() -> None:
+        try:
+            room.acquire()
+            for item in iterable:
+                ready.put((item,))
+                room.acquire()
+                if closed.is_set():
+                    return
+            ready.put(None)
+        except BaseException as error:
+            ready.put(error)
+
+    thread = threading.Thread(target=produce, name="jsparse-prefetch", daemon=True)
+    thread.start()
+    try:
+        while (message := ready.get()) is not None:
+            if isinstance(message, BaseException):
+                raise message
+            room.release()
+            yield message[0]
+    finally:
+        closed.set()
+        room.release()
+        thread.join()
+
+
+def _generator(seed: int, counter: int) -> np.random.Generator:
+    return np.random.default_rng(np.random.SeedSequence(seed % 2**64, spawn_key=(counter,)))
+
+
+def _window_count(lengths: ArrayLike, block_size: int) -> np.ndarray:
+    return -(-np.maximum(np.asarray(lengths) - 1, 0) // block_size)
+
+
+def _read_rows(
+    tokens: np.ndarray, starts: np.ndarray, stops: ArrayLike, block_size: int, vocab_size: int = 2**31
+) -> Batch:
+    """One row for each of `starts` [rows], padded from `stops` ([rows] or one for all) on."""
+    places = starts[:, None] + np.arange(block_size + 1)
+    inside = places < np.reshape(stops, (-1, 1))
+    ids = np.full(places.shape, IGNORE, np.int64)
+    ids[inside] = tokens[places[inside]]
+    ids[(ids < 0) | (ids >= vocab_size)] = IGNORE
+    return Batch(np.maximum(ids[:, :-1], 0).astype(np.int32), ids[:, 1:].astype(np.int32))
+
+
+def _nth_batch(
+    examples: Examples, order: Callable[[np.ndarray], np.ndarray], batch: int, batch_size: int, rows: slice
+) -> Batch:
+    """The given rows of one batch, where `order` maps a place in the epoch to an example."""
+    places = np.arange(batch * batch_size, (batch + 1) * batch_size)[rows]
+    real = places < len(examples)
+    found = examples.take(order(places[real]))
+    shape = (len(places), found.inputs.shape[1])
+    inputs, targets = np.zeros(shape, np.int32), np.full(shape, IGNORE, np.int32)
+    inputs[real], targets[real] = found
+    return Batch(inputs, targets)

@@ -1,0 +1,75 @@
+"""Tiny Shakespeare as tokens, split 90/10, with a stand-in for machines that are offline."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from jsparse.data import downloads
+from jsparse.data.decoding import read_text
+from jsparse.data.tokenizers import ByteTokenizer, Tokenizer, load_tokenizer
+
+FILE = "tinyshakespeare.txt"
+URL = "https://raw.githubusercontent.com/karpathy/char-rnn/master/data/tinyshakespeare/input.txt"
+SHA256 = "86c4e6aa9db7c042ec79f339dcb96d42b0075e16b8fc2e86bf0ca57e2dc565ed"
+TRAIN_SHARE = 0.9
+
+
+@dataclass(frozen=True)
+class Corpus:
+    """One text as tokens. `fallback` is true if a stand-in took the place of a text or tokenizer to be downloaded."""
+
+    train: np.ndarray  # int32 [n]
+    validation: np.ndarray  # int32 [m]
+    tokenizer: Tokenizer
+    description: str
+    fallback: bool
+
+
+def load_shakespeare(
+    data: Path | None, block_size: int, *, tokenizer: str | None = None, encoding: str | None = None
+) -> Corpus:
+    """The text of `data`, else Tiny Shakespeare from `$JSPARSE_DATA_DIR`, the cache or a download, in GPT-2's tokens.
+
+    Offline, Python's own help topics stand in for the text and bytes for the tokenizer, unless the caller named one.
+    """
+    lacking = []
+    if path := data or downloads.local_copy(FILE):
+        text, title = _read(Path(path).expanduser(), encoding), str(path) if data else "Tiny Shakespeare"
+    else:
+        try:
+            text, title = downloads.fetch(FILE, SHA256, [lambda: downloads.download(URL)]).decode(), "Tiny Shakespeare"
+        except downloads.Unavailable:
+            from pydoc_data.topics import topics
+
+            text, title = "\n".join(topics.values()), "Python's help topics"
+            lacking.append("Tiny Shakespeare")
+    try:
+        chosen = load_tokenizer(tokenizer or "gpt2")
+    except downloads.Unavailable:
+        if tokenizer:
+            raise
+        chosen = ByteTokenizer()
+        lacking.append("GPT-2's tokenizer")
+
+    tokens = chosen.encode(text)
+    train, validation = np.split(tokens, [int(TRAIN_SHARE * len(tokens))])
+    if (shortest := min(len(train), len(validation))) <= block_size:
+        mend = f"lower --block_size to {shortest - 1} or give" if shortest > 1 else "give"
+        raise ValueError(
+            f"{title} splits into {len(train):,} training and {len(validation):,} validation tokens, "
+            f"and --block_size {block_size} needs {block_size + 1} in each; {mend} a longer text with --data"
+        )
+    description = f"{title}, {chosen.name} tokenizer: {len(train):,} training and {len(validation):,} validation tokens"
+    if lacking:
+        description += f" (a stand-in: {' and '.join(lacking)} could not be downloaded)"
+    return Corpus(train, validation, chosen, description, fallback=bool(lacking))
+
+
+def _read(path: Path, encoding: str | None) -> str:
+    if not path.is_file():
+        raise ValueError(f"--data {path} {'is not a file' if path.exists() else 'does not exist'}; give a text file")
+    text = "".join(read_text(path, encoding))
+    if not text.strip():
+        raise ValueError(f"{path} is empty; give --data a file that holds text")
+    return text
