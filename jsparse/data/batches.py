@@ -2,6 +2,7 @@
 
 import functools
 import queue
+import sys
 import threading
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from typing import NamedTuple, Protocol, Self, TypeVar
@@ -76,10 +77,26 @@ class Samples:
         return int(self._first_row[-1])
 
     def take(self, indices: ArrayLike) -> Batch:
-        rows = np.asarray(indices, np.int64)
-        sample = np.searchsorted(self._first_row, rows, side="right") - 1
-        starts = self.offsets[sample] + (rows - self._first_row[sample]) * self.block_size
+        sample, window = _locate(self._first_row, indices)
+        starts = self.offsets[sample] + window * self.block_size
         return _read_rows(self.tokens, starts, self.offsets[sample + 1], self.block_size, self.vocab_size)
+
+
+class Joined:
+    """The examples of each of `parts`, one part after another."""
+
+    def __init__(self, parts: Sequence[Examples]) -> None:
+        self.parts = parts
+        self._first_row = np.cumsum([0, *map(len, parts)])
+
+    def __len__(self) -> int:
+        return int(self._first_row[-1])
+
+    def take(self, indices: ArrayLike) -> Batch:
+        owner, rows = _locate(self._first_row, indices)
+        batches = [part.take(rows[owner == i]) for i, part in enumerate(self.parts)]
+        order = np.argsort(np.argsort(owner, kind="stable"))
+        return Batch(*(np.concatenate(arrays)[order] for arrays in zip(*batches, strict=True)))
 
 
 class ShuffledEpochs:
@@ -148,7 +165,8 @@ def prefetch(iterable: Iterable[Item], depth: int = 2) -> Generator[Item, None, 
     finally:
         closed.set()
         room.release()
-        thread.join()
+        if not sys.is_finalizing():  # By then the thread can no longer run to its end.
+            thread.join()
 
 
 def _generator(seed: int, counter: int) -> np.random.Generator:
@@ -157,6 +175,13 @@ def _generator(seed: int, counter: int) -> np.random.Generator:
 
 def _window_count(lengths: ArrayLike, block_size: int) -> np.ndarray:
     return -(-np.maximum(np.asarray(lengths) - 1, 0) // block_size)
+
+
+def _locate(first_row: np.ndarray, indices: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
+    """For groups that begin at `first_row` [groups + 1]: the group of each index, and its place in that group."""
+    rows = np.asarray(indices, np.int64)
+    group = np.searchsorted(first_row, rows, side="right") - 1
+    return group, rows - first_row[group]
 
 
 def _read_rows(

@@ -5,13 +5,15 @@ from pathlib import Path
 
 import numpy as np
 
-from jsparse.data import downloads
-from jsparse.data.decoding import read_text
+from jsparse.data import downloads, paths
+from jsparse.data.documents import read_documents
 from jsparse.data.tokenizers import ByteTokenizer, Tokenizer, load_tokenizer
 
 FILE = "tinyshakespeare.txt"
 URL = "https://raw.githubusercontent.com/karpathy/char-rnn/master/data/tinyshakespeare/input.txt"
 SHA256 = "86c4e6aa9db7c042ec79f339dcb96d42b0075e16b8fc2e86bf0ca57e2dc565ed"
+TITLE = "Tiny Shakespeare"
+STAND_IN = "Python's help topics"
 TRAIN_SHARE = 0.9
 
 
@@ -33,17 +35,8 @@ def load_shakespeare(
 
     Offline, Python's own help topics stand in for the text and bytes for the tokenizer, unless the caller named one.
     """
-    lacking = []
-    if path := data or downloads.local_copy(FILE):
-        text, title = _read(Path(path).expanduser(), encoding), str(path) if data else "Tiny Shakespeare"
-    else:
-        try:
-            text, title = downloads.fetch(FILE, SHA256, [lambda: downloads.download(URL)]).decode(), "Tiny Shakespeare"
-        except downloads.Unavailable:
-            from pydoc_data.topics import topics
-
-            text, title = "\n".join(topics.values()), "Python's help topics"
-            lacking.append("Tiny Shakespeare")
+    documents, title = find_documents(data, encoding)
+    lacking = [TITLE] if title == STAND_IN else []
     try:
         chosen = load_tokenizer(tokenizer or "gpt2")
     except downloads.Unavailable:
@@ -52,7 +45,7 @@ def load_shakespeare(
         chosen = ByteTokenizer()
         lacking.append("GPT-2's tokenizer")
 
-    tokens = chosen.encode(text)
+    tokens = np.concatenate([part for text in documents for part in (chosen.separator, chosen.encode(text))][1:])
     train, validation = np.split(tokens, [int(TRAIN_SHARE * len(tokens))])
     if (shortest := min(len(train), len(validation))) <= block_size:
         mend = f"lower --block_size to {shortest - 1} or give" if shortest > 1 else "give"
@@ -66,10 +59,22 @@ def load_shakespeare(
     return Corpus(train, validation, chosen, description, fallback=bool(lacking))
 
 
-def _read(path: Path, encoding: str | None) -> str:
-    if not path.is_file():
-        raise ValueError(f"--data {path} {'is not a file' if path.exists() else 'does not exist'}; give a text file")
-    text = "".join(read_text(path, encoding))
-    if not text.strip():
+def find_documents(data: Path | None, encoding: str | None = None) -> tuple[list[str], str]:
+    """The documents that `load_shakespeare` takes, and their title."""
+    if data:
+        return _read(data, encoding), str(data)
+    if local := downloads.local_copy(FILE):
+        return _read(local, encoding), TITLE
+    try:
+        return [downloads.fetch(FILE, SHA256, [lambda: downloads.download(URL)]).decode()], TITLE
+    except downloads.Unavailable:
+        from pydoc_data.topics import topics
+
+        return ["\n".join(topics.values())], STAND_IN
+
+
+def _read(path: Path, encoding: str | None) -> list[str]:
+    documents = [text for found in paths.expand([path]) for text in read_documents(found, encoding=encoding)]
+    if not documents:
         raise ValueError(f"{path} is empty; give --data a file that holds text")
-    return text
+    return documents

@@ -17,12 +17,13 @@ from numpy.typing import ArrayLike
 
 from jsparse.data import downloads, tiktoken_sources
 from jsparse.data.decoding import read_text
+from jsparse.data.documents import END_OF_TEXT
 from jsparse.formats.atomic import atomic_write
 
 SAVED_FILE = "jsparse_tokenizer.json"
 SAVED_VERSION = 1
 
-_USUAL_END_TOKENS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[SEP]")
+_USUAL_END_TOKENS = (END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>", "[SEP]")
 
 
 class Tokenizer(abc.ABC):
@@ -45,6 +46,11 @@ class Tokenizer(abc.ABC):
         """All that decides the ids, as JSON values."""
 
     @functools.cached_property
+    def separator(self) -> np.ndarray:
+        """What stands between two documents: int32 [1], or [0] without an end-of-text token."""
+        return np.array([] if self.end_of_text is None else [self.end_of_text], np.int32)
+
+    @functools.cached_property
     def fingerprint(self) -> str:
         """A hash of the vocabulary and its rules, whatever their name or place."""
         return hashlib.sha256(json.dumps(self._definition(), sort_keys=True).encode()).hexdigest()
@@ -64,7 +70,7 @@ class ByteTokenizer(Tokenizer):
         return np.frombuffer(text.encode(), np.uint8).astype(np.int32)
 
     def decode(self, ids: ArrayLike) -> str:
-        pieces = (bytes([i]) if 0 <= i < 256 else b"<|endoftext|>" if i == 256 else b"" for i in _as_list(ids))
+        pieces = (bytes([i]) if 0 <= i < 256 else END_OF_TEXT.encode() if i == 256 else b"" for i in _as_list(ids))
         return b"".join(pieces).decode(errors="replace")
 
     def _definition(self) -> dict[str, Any]:
@@ -86,10 +92,16 @@ class TiktokenTokenizer(Tokenizer):
             name, pat_str=pat_str, mergeable_ranks=mergeable_ranks, special_tokens=special_tokens
         )
         self.name, self.vocab_size = name, self._encoding.n_vocab
-        self.end_of_text = special_tokens.get("<|endoftext|>")
+        self.end_of_text = special_tokens.get(END_OF_TEXT)
 
     def encode(self, text: str) -> np.ndarray:
-        return self._encoding.encode_to_numpy(text, disallowed_special=()).astype(np.int32)
+        try:
+            return self._encoding.encode_to_numpy(text, disallowed_special=()).view(np.int32)
+        except ValueError as error:
+            if "stack size" not in str(error):
+                raise
+        # tiktoken's regular expression gives up on a run of a million blanks, but not on half of one.
+        return np.concatenate([self.encode(text[: len(text) // 2]), self.encode(text[len(text) // 2 :])])
 
     def decode(self, ids: ArrayLike) -> str:
         return self._encoding.decode([i for i in _as_list(ids) if i in self._known])
@@ -103,11 +115,17 @@ class HuggingFaceTokenizer(Tokenizer):
     """The content of a `tokenizer.json`, without its padding, truncation and added start or end tokens."""
 
     def __init__(self, name: str, content: dict[str, Any], end_token: str | None) -> None:
+        self._tokenizer: Any
+        self._options = {"add_special_tokens": False}
         try:
             self._tokenizer = tokenizers.Tokenizer.from_str(json.dumps(content | {"padding": None, "truncation": None}))
-        except Exception as error:  # The library raises no narrower class.
+            if hasattr(self._tokenizer, "compile"):  # From version 1.0 of the library on.
+                self._tokenizer = self._tokenizer.compile()
+                self._options["encode_special_tokens"] = True
+            else:
+                self._tokenizer.encode_special_tokens = True
+        except Exception as error:  # Before 1.0 it raises no narrower class.
             raise ValueError(error) from None
-        self._tokenizer.encode_special_tokens = True
         vocabulary = self._tokenizer.get_vocab()
         self.name, self.vocab_size, self._content = name, max(vocabulary.values()) + 1, content
         self._end_token = next((token for token in (end_token, *_USUAL_END_TOKENS) if token in vocabulary), None)
@@ -115,12 +133,13 @@ class HuggingFaceTokenizer(Tokenizer):
 
     def encode(self, text: str) -> np.ndarray:
         try:
-            return np.array(self._tokenizer.encode(text, add_special_tokens=False).ids, np.int32)
+            return np.array(self._tokenizer.encode(text, **self._options).ids, np.int32)
         except Exception as error:
             raise ValueError(f"--tokenizer {self.name} cannot encode the text ({error}); choose another") from None
 
     def decode(self, ids: ArrayLike) -> str:
-        return self._tokenizer.decode([i for i in _as_list(ids) if i >= 0], skip_special_tokens=False)
+        known = [i for i in _as_list(ids) if 0 <= i < self.vocab_size]
+        return self._tokenizer.decode(known, skip_special_tokens=False)
 
     def _definition(self) -> dict[str, Any]:
         return {"kind": "huggingface", "end_token": self._end_token, "tokenizer": self._content}
@@ -174,7 +193,9 @@ def _load_file(path: Path) -> Tokenizer:
             return _restore(content)
     except (ValueError, KeyError, TypeError, AttributeError, OverflowError, RecursionError) as error:
         raise ValueError(f"{path} is damaged or is not a tokenizer ({error}); copy it again") from None
-    raise ValueError(f"{path} has version {content['version']}, and this jsparse reads {SAVED_VERSION}; upgrade it")
+    raise ValueError(
+        f"{path} has version {content['version']}, and this jsparse reads {SAVED_VERSION}; upgrade jsparse"
+    )
 
 
 def _restore(saved: dict[str, Any]) -> Tokenizer:

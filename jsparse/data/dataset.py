@@ -1,0 +1,173 @@
+"""From the data options to examples for training and validation."""
+
+import hashlib
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from jsparse.data import paths, token_files
+from jsparse.data.batches import Examples, Joined, Samples, Windows
+from jsparse.data.config import DataConfig, SourceConfig
+from jsparse.data.prepare import Progress, prepare
+from jsparse.data.token_files import TokenFile
+from jsparse.data.tokenizers import Tokenizer, load_tokenizer
+
+DEFAULT_VAL_FRACTION = 0.1
+DEFAULT_MAX_VAL_TOKENS = 500_000
+
+
+@dataclass(frozen=True)
+class Dataset:
+    """`fingerprint` changes with the tokens and their split, not with paths or times. `notes` are for the user."""
+
+    train: Examples
+    validation: Examples | None
+    tokenizer: Tokenizer
+    vocab_size: int
+    fingerprint: str
+    notes: list[str]
+
+
+def load_dataset(
+    config: DataConfig, block_size: int, *, vocab_size: int | None = None, progress: Progress | None = None
+) -> Dataset:
+    """The data of a run, prepared into the cache if need be. `vocab_size` is the model's, else the tokenizer's."""
+    named = paths.expand(config.data)
+    held_out = paths.expand(config.val_data, "--val_data") if config.val_data else []
+    own = next(filter(token_files.is_prepared, [*named, *held_out]), None)
+    tokenizer = load_tokenizer(own if own and config.tokenizer == DataConfig.tokenizer else config.tokenizer)
+    loader = _Loader(config, block_size, tokenizer, vocab_size or tokenizer.vocab_size, progress)
+
+    train, validation = loader.open(named), loader.open(held_out)
+    if not held_out and len(train) > 1:
+        validation = [file for file in train if file.path.name == "val.bin"]
+        train = [file for file in train if file.path.name != "val.bin"]
+        if validation and config.val_fraction is not None:
+            loader.notes.append("--val_fraction is not used, as val.bin is the validation data")
+    if not validation:
+        fraction = config.val_fraction
+        if fraction is None:
+            total = sum(len(file.tokens) for file in train)
+            fraction = min(DEFAULT_VAL_FRACTION, DEFAULT_MAX_VAL_TOKENS / max(total, 1))
+        train, validation = map(list, zip(*(_split(file, fraction) for file in train), strict=True))
+
+    identity = [[(file.checksum, len(file.tokens)) for file in files] for files in (train, validation)]
+    fingerprint = hashlib.sha256(json.dumps(identity).encode()).hexdigest()
+    training, checking = loader.examples(train), loader.examples(validation)
+    if not len(training):
+        raise ValueError(f"--data {config.data[0]} leaves no two tokens in a row to train on; give more data")
+    if not len(checking) and config.val_fraction != 0:
+        loader.notes.append("too little data for validation, so there is none; raise --val_fraction or give --val_data")
+    return Dataset(training, checking or None, tokenizer, loader.vocab_size, fingerprint, loader.notes)
+
+
+def load_examples(
+    config: SourceConfig,
+    block_size: int,
+    tokenizer: Tokenizer,
+    *,
+    vocab_size: int | None = None,
+    progress: Progress | None = None,
+) -> tuple[Examples, list[str]]:
+    """All of `config.data`, unsplit, in the tokens of `tokenizer`; and notes on what was skipped."""
+    loader = _Loader(config, block_size, tokenizer, vocab_size or tokenizer.vocab_size, progress)
+    examples = loader.examples(loader.open(paths.expand(config.data)))
+    if not len(examples):
+        raise ValueError(f"--data {config.data[0]} holds no two tokens in a row; give more data")
+    return examples, loader.notes
+
+
+class _Loader:
+    """Opens data for one model, and gathers the notes."""
+
+    def __init__(
+        self, config: SourceConfig, block_size: int, tokenizer: Tokenizer, vocab_size: int, progress: Progress | None
+    ) -> None:
+        if block_size < 1:
+            raise ValueError(f"--block_size is {block_size}; give at least 1")
+        self.config, self.block_size, self.tokenizer, self.vocab_size = config, block_size, tokenizer, vocab_size
+        self.progress = progress
+        self.notes: list[str] = []
+
+    def open(self, named: Sequence[Path]) -> list[TokenFile]:
+        """Token files as they are, then one for all the text."""
+        opened, texts = [], []
+        for path in named:
+            if token_files.is_prepared(path):
+                opened.append(self._checked(token_files.open_folder(path), path))
+            elif bins := _bin_files(path):
+                opened += [self._checked(token_files.open_bin(file, self.tokenizer), file) for file in bins]
+                if (meta := bins[0].with_name("meta.pkl")).exists():
+                    self.notes.append(f"{meta} is a pickle and is not read: ids are taken for {self.tokenizer.name}'s")
+            else:
+                texts.append(path)
+        if texts:
+            files, notes = paths.text_files(texts)
+            self.notes += notes
+            opened.append(self._checked(prepare(files, self.config, self.tokenizer, progress=self.progress), texts[0]))
+        return opened
+
+    def examples(self, files: Sequence[TokenFile]) -> Examples:
+        parts = [
+            Windows(file.tokens, self.block_size)
+            if file.offsets is None
+            else Samples(file.tokens, file.offsets, self.block_size, self.vocab_size)
+            for file in files
+        ]
+        return parts[0] if len(parts) == 1 else Joined(parts)
+
+    def _checked(self, file: TokenFile, origin: Path) -> TokenFile:
+        if file.tokenizer_fingerprint not in (None, self.tokenizer.fingerprint):
+            raise ValueError(
+                f"{origin} was prepared with another tokenizer than {self.tokenizer.name}; "
+                "give the text itself, or prepare it again with that --tokenizer"
+            )
+        self.notes += file.notes
+        if file.offsets is not None:
+            self._count_skipped(file.tokens, file.offsets, origin)
+        elif file.largest_id >= self.vocab_size:
+            raise ValueError(
+                f"{origin} holds the id {file.largest_id}, and the vocabulary has {self.vocab_size}; "
+                "give the --tokenizer that fits the data and the model"
+            )
+        return file
+
+    def _count_skipped(self, tokens: np.ndarray, offsets: np.ndarray, origin: Path) -> None:
+        def count_outside(ids: np.ndarray) -> int:
+            blocks = np.array_split(ids, 1 + len(ids) // 2**22)
+            return sum(int(np.count_nonzero((block < 0) | (block >= self.vocab_size))) for block in blocks)
+
+        lengths = np.diff(offsets)
+        firsts = offsets[:-1][lengths > 0]  # A sample's first token is never a target.
+        outside = count_outside(tokens) - count_outside(tokens[firsts])
+        if outside and outside == len(tokens) - len(firsts):
+            raise ValueError(
+                f"every target in {origin} is outside the vocabulary of {self.vocab_size}; give the right --tokenizer"
+            )
+        if short := np.count_nonzero(lengths < 2):
+            self.notes.append(f"samples under two tokens skipped: {short:,}")
+        if outside:
+            self.notes.append(f"targets outside the vocabulary of {self.vocab_size:,} skipped: {outside:,}")
+
+
+def _bin_files(path: Path) -> list[Path]:
+    """`path` if it is a `.bin` file, or the pair in one of nanoGPT's data folders."""
+    candidates = [path / "train.bin", path / "val.bin"] if (path / "train.bin").is_file() else [path]
+    return [file for file in candidates if file.suffix.lower() == ".bin" and file.is_file()]
+
+
+def _split(file: TokenFile, fraction: float) -> tuple[TokenFile, TokenFile]:
+    """All but the last `fraction` of the tokens, and those. Samples stay whole, and a lone token is not held out."""
+    count = int(fraction * len(file.tokens))
+    cut = len(file.tokens) - (count if count > 1 else 0)
+    if file.offsets is None:
+        return replace(file, tokens=file.tokens[:cut]), replace(file, tokens=file.tokens[cut:])
+    sample = np.searchsorted(file.offsets, cut)
+    cut = file.offsets[sample]
+    return (
+        replace(file, tokens=file.tokens[:cut], offsets=file.offsets[: sample + 1]),
+        replace(file, tokens=file.tokens[cut:], offsets=file.offsets[sample:] - cut),
+    )
