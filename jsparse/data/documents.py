@@ -92,16 +92,16 @@ def _number_pieces(pieces: Iterable[str]) -> Iterator[tuple[int, str]]:
 def _lines(path: Path, pieces: Iterable[str]) -> Iterator[str]:
     """Lines end at a line feed only: JSON strings may hold the other characters at which `splitlines` cuts."""
     held: list[str] = []
-    number = 1
+    number, length = 1, 0
     for piece in pieces:
         first, *others = piece.split("\n")
         held.append(first)
-        if sum(map(len, held)) > MAX_RECORD_CHARACTERS:
+        if (length := length + len(first)) > MAX_RECORD_CHARACTERS:
             raise ValueError(f"{path}, line {number} passes {MAX_RECORD_CHARACTERS:,} characters; split the record")
         if others:
             yield "".join(held)
             yield from others[:-1]
-            held, number = others[-1:], number + len(others)
+            held, number, length = others[-1:], number + len(others), len(others[-1])
     yield "".join(held)
 
 

@@ -27,7 +27,7 @@ _USUAL_END_TOKENS = (END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>", "[SEP]")
 
 
 class Tokenizer(abc.ABC):
-    """Text to ids and back. Text stays text: the spelling of a special token never gives that token's id."""
+    """Text to ids and back. Text stays text: it is not searched for the spellings of special tokens."""
 
     name: str
     vocab_size: int

@@ -1,0 +1,61 @@
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from jsparse.bench import prepare as benchmark
+from jsparse.cli.main import main
+from jsparse.data.tokenizers import ByteTokenizer
+
+
+@pytest.fixture
+def prepare(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("my $book; 1.txt").write_bytes(b"caf\xe9\r\n")
+    return lambda *flags: main(["prepare", "--data", "my $book; 1.txt", "--tokenizer", "bytes", *flags])
+
+
+def test_prepare_writes_plain_ids_and_can_be_run_again(prepare, capsys):
+    for _ in range(2):
+        prepare("--out", "a b/`c`", "--encoding", "latin-1")
+        assert capsys.readouterr().out == "a b/`c`: 7 tokens (bytes, uint16)\n"
+    assert np.fromfile("a b/`c`/tokens.bin", "<u2").tolist() == [*"café\n".encode(), 256]
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (["--out", "new"], "byte offset 3"),
+        (["--out", ".", "--encoding", "cp437"], "holds other files"),
+        (["--out", "done", "--encoding", "cp437"], "prepared from other data"),
+        (["--out", "my $book; 1.txt", "--encoding", "cp437"], "choose another --out"),
+    ],
+)
+def test_a_refusal_is_one_line_and_overwrites_nothing(prepare, capsys, flags, cause):
+    def files():
+        return {path: path.read_bytes() for path in Path().rglob("[!.]*") if path.is_file()}
+
+    prepare("--out", "done", "--encoding", "latin-1")
+    before = files()
+    with pytest.raises(SystemExit, match="2"):
+        prepare(*flags)
+    (line,) = capsys.readouterr().err.splitlines()
+    assert cause in line
+    assert files() == before
+
+
+@pytest.mark.parametrize("agrees", [True, False])
+def test_the_benchmark_tells_whether_the_tokens_are_those_of_the_whole(tmp_path, capsys, monkeypatch, agrees):
+    class Reversed(ByteTokenizer):
+        def encode(self, text):
+            return super().encode(text[::-1])
+
+    if not agrees:
+        monkeypatch.setattr(benchmark, "load_tokenizer", lambda _: Reversed())
+    monkeypatch.chdir(Path(__file__).parents[2])
+    (tmp_path / "a.txt").write_text("some words\n")
+    flags = ["--data", str(tmp_path / "a.txt"), "--tokenizer", "bytes", "--megabytes", "0.6", "--json"]
+    main(["bench", "prepare", *flags])
+    (row,) = json.loads(capsys.readouterr().out)["results"]
+    assert (row["megabytes"], row["tokens"], row["same_tokens"]) == (0.6, 600_001, agrees)
