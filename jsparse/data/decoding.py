@@ -50,8 +50,8 @@ def _choose_encoding(path: Path, given: str | None) -> str:
         return given if given and not _is_utf8_beyond_ascii(_read_bytes(path)) else "utf-8"
     if not given:
         raise ValueError(
-            f"{path}: byte offset {head.index(0)} is zero, so this is not UTF-8 text; "
-            "if it is text, name its encoding with --encoding (such as utf-16-le)"
+            f"{path}: byte offset {head.index(0)} is zero, which is rare in UTF-8 text; "
+            "if this is text, name its encoding with --encoding (such as utf-16-le or utf-8)"
         )
     return given
 

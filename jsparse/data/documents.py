@@ -119,8 +119,8 @@ def _parse_record(line: str, place: str, text_field: str) -> str | list[int]:
                 f"{place} has no field {text_field!r}, only {list(value)[:10]}; name the right one with --text_field"
             )
         value, what = value[field], f"the field {field!r}"
-    if isinstance(value, list) and set(map(type, value)) <= {int}:
-        return value
+    if isinstance(value, list) and all(type(id_) is int or (type(id_) is float and id_.is_integer()) for id_ in value):
+        return list(map(int, value))  # Data frames write whole numbers as 7.0.
     if not isinstance(value, str):
         raise ValueError(
             f"{place}: {what} is {json.dumps(value)[:40]}, neither text nor a list of token ids; "

@@ -14,7 +14,7 @@ import numpy as np
 from jsparse.data.tokenizers import Tokenizer
 
 CONTEXT = 256
-MAX_UNCUT = 1 << 21
+MAX_UNCUT = 1_500_000  # Characters. The memory that a tokenizer takes grows with its longest word.
 
 # Before a space if there is one. Else before a line end or punctuation, but not inside "it's".
 _WORD_ENDS = (re.compile(r"\S(?= )"), re.compile(r"[^\W_](?=[^\w'])"))

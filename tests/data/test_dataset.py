@@ -80,7 +80,7 @@ def test_validation_data_of_its_own_leaves_the_training_data_whole(write):
 
 
 def test_token_lists_skip_and_count_short_samples_and_foreign_targets(write):
-    records = [[1, 2, 3], [], {"tokens": [99]}, {"input_ids": [77, 4, 10, -100, 10**30, 5]}, {"text": [6] * 20}]
+    records = [[1, 2.0, 3], [], {"tokens": [99]}, {"input_ids": [77, 4, 10, -100, 10**30, 5]}, {"text": [6] * 20}]
     data = load(write("a.jsonl", "\n".join(map(json.dumps, records))), vocab_size=10, val_fraction=0.0)
     assert (targets(data.train), data.validation, data.vocab_size) == ([2, 3, 4, 5] + [6] * 19, None, 10)
     assert data.notes == ["samples under two tokens skipped: 2", "targets outside the vocabulary of 10 skipped: 3"]
