@@ -1,0 +1,70 @@
+"""A sparse matrix as the kernels walk it: row by row, in segments of about equal work."""
+
+import dataclasses
+from typing import Self
+
+import jax
+import numpy as np
+from jax import Array
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class Rows:
+    """The rows of a matrix or of its transpose. Every array is int32, and its shape follows from the rows and `nnz`.
+
+    A long row is cut into several segments, so that no worker holds up the rest. Segments are ordered longest first:
+    neighbours take equally long, and the short ones fill the gaps at the end.
+    """
+
+    offsets: Array
+    """`[rows + 1]`: row `r` owns the entries from `offsets[r]` up to `offsets[r + 1]`."""
+    columns: Array
+    """`[nnz]`: each entry's column, ascending within a row."""
+    permutation: Array | None
+    """`[nnz]`: where each entry's value lies in `values`; `None` if the entries are in that order already."""
+    segments: Array
+    """`[4, segments]`: row, first entry, length, and the slot for its partial sum (-1 if it is the whole row).
+
+    Unused segments come last, with row -1 and length 0.
+    """
+    cuts: Array
+    """`[3, cuts]`: for each row that was cut, the row, its first slot and its number of slots (0 if unused)."""
+
+    @property
+    def count(self) -> int:
+        return self.offsets.shape[-1] - 1
+
+    @property
+    def nnz(self) -> int:
+        return self.columns.shape[-1]
+
+    @property
+    def slots(self) -> int:
+        """The most partial sums that any matrix of this many rows and entries needs."""
+        return self.segments.shape[-1] - self.count + self.cuts.shape[-1]
+
+    @classmethod
+    def build(cls, offsets: np.ndarray, columns: np.ndarray, permutation: np.ndarray | None = None) -> Self:
+        """Plan the segments for valid `offsets` [rows + 1] and `columns` [nnz], on the host."""
+        lengths, nnz = np.diff(offsets), len(columns)
+        limit = segment_limit(len(lengths), nnz)
+        pieces = np.maximum(-(-lengths // limit), 1)
+        row = np.repeat(np.arange(len(lengths)), pieces)
+        first_segment = np.cumsum(pieces) - pieces
+        start = offsets[row] + (np.arange(len(row)) - first_segment[row]) * limit
+        length = np.minimum(offsets[row + 1] - start, limit)
+        partial = pieces[row] > 1
+        slot = np.where(partial, np.cumsum(partial) - 1, -1)
+
+        segments = np.tile(np.array([[-1], [0], [0], [-1]], np.int32), len(lengths) + nnz // limit)
+        segments[:, : len(row)] = np.stack([row, start, length, slot])[:, np.argsort(-length, kind="stable")]
+        cut = np.flatnonzero(pieces > 1)
+        cuts = np.zeros((3, max(nnz // limit, 1)), np.int32)  # Orbax cannot save an empty array.
+        cuts[:, : len(cut)] = cut, slot[first_segment[cut]], pieces[cut]
+        return cls(*jax.tree.map(lambda a: np.asarray(a, np.int32), (offsets, columns, permutation, segments, cuts)))
+
+
+def segment_limit(rows: int, nnz: int) -> int:
+    """The longest segment: twice the mean row, so that even rows stay whole, but shorter if the rows are few."""
+    return max(64, 2 * -(-nnz // max(rows, 1024)))
