@@ -1,0 +1,67 @@
+"""From the values to the dense matrix and back, for the dense method.
+
+A program owns a run of the flattened matrix. The pattern's bitmap tells it which elements are entries, and counting
+the bits below one gives its place in the values. So the matrix is passed over once, in order, it needs no clearing
+first, and no index is read for an entry.
+"""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import triton as plt
+from jax.typing import DTypeLike
+
+from jsparse.kernels.triton.launch import launch
+from jsparse.kernels.xla import csr as xla
+from jsparse.layouts.csr import CSRPattern
+from jsparse.layouts.csr_bitmap import WORD
+
+_WORDS_PER_PROGRAM = 64
+# Below this density a gather by index leaves much of the matrix unread, which a pass over all of it cannot match.
+_GATHER_BELOW = 0.15
+
+
+def densify(pattern: CSRPattern, values: Array, dtype: DTypeLike) -> Array:
+    """The matrix `[rows, columns]` with `values` [nnz] at its entries."""
+    if pattern.bitmap is None:
+        return xla.densify(pattern, values, dtype)
+    size = math.prod(pattern.shape)
+
+    def kernel(words: Any, starts: Any, values: Any, matrix: Any) -> None:
+        element, is_entry, place = _locate(words, starts)
+        run = plt.load(values.at[place], mask=is_entry, other=0.0).astype(dtype)
+        plt.store(matrix.at[element], run, mask=element < size)
+
+    return _pass(kernel, pattern, values, jax.ShapeDtypeStruct((size,), dtype), "csr_densify").reshape(pattern.shape)
+
+
+def sample(pattern: CSRPattern, matrix: Array) -> Array:
+    """The entries `[nnz]` of a dense `matrix` [rows, columns]."""
+    if pattern.bitmap is None or pattern.density < _GATHER_BELOW:
+        return xla.sample(pattern, matrix)
+    nnz = pattern.nnz
+
+    def kernel(words: Any, starts: Any, matrix: Any, values: Any) -> None:
+        element, is_entry, place = _locate(words, starts)
+        # If Triton saw that the elements are contiguous, it would load them wide and reorder them in shared memory.
+        run = plt.load(matrix.at[jnp.where(is_entry, element, 0)], mask=is_entry, other=0.0)
+        plt.store(values.at[jnp.where(is_entry, place, nnz)], run, mask=is_entry)
+
+    return _pass(kernel, pattern, matrix.ravel(), jax.ShapeDtypeStruct((nnz,), matrix.dtype), "csr_sample")
+
+
+def _pass(kernel: Any, pattern: Any, source: Array, target: jax.ShapeDtypeStruct, name: str) -> Array:
+    words, starts = pattern.bitmap.words, pattern.bitmap.starts
+    grid = (pl.cdiv(len(words), _WORDS_PER_PROGRAM),)
+    return launch(kernel, [words, starts, source], [target], grid=grid, name=name)[0]
+
+
+def _locate(words: Any, starts: Any) -> tuple[Array, Array, Array]:
+    """This program's elements, whether each is an entry, and if so its place in the values; all `[words, 32]`."""
+    index, bit = pl.program_id(0) * _WORDS_PER_PROGRAM + jnp.arange(_WORDS_PER_PROGRAM), jnp.arange(WORD)[None, :]
+    word, start = (plt.load(ref.at[index], mask=index < ref.shape[0], other=0)[:, None] for ref in (words, starts))
+    return index[:, None] * WORD + bit, (word >> bit) & 1 == 1, start + lax.population_count(word & ((1 << bit) - 1))
