@@ -1,0 +1,128 @@
+"""Forward plus backward time of `csr_linear`, beside a dense layer and `jax.experimental.sparse`."""
+
+import dataclasses
+import functools
+import math
+import os
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax import Array
+from jax.experimental import sparse
+from jax.typing import DTypeLike
+
+from jsparse.bench.kernel_time import kernel_microseconds
+from jsparse.kernels.csr_method import choose_method
+from jsparse.kernels.dispatch import on_nvidia
+from jsparse.layouts.csr import CSRPattern
+from jsparse.layouts.csr_bitmap import can_densify
+from jsparse.ops.csr import csr_linear
+
+# `jax.experimental.sparse` can make float32 temporaries of non-zeros times tokens. Beyond this many it is left out.
+MAX_PEER_ELEMENTS = 2**28
+# The dense peer is timed on larger matrices than the dense method accepts, if it has a GPU to do it.
+MAX_GPU_DENSE_ELEMENTS = 2**30
+
+
+class Job(NamedTuple):
+    """A function to time, and its arguments."""
+
+    function: Callable[..., Any]
+    args: tuple[Any, ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class Result:
+    """One matrix. `microseconds` holds each contender that could run; `csr_linear` is the layer as users call it."""
+
+    name: str
+    shape: tuple[int, int]
+    nnz: int
+    density: float
+    method: str
+    microseconds: dict[str, float]
+
+
+def measure(
+    matrices: Sequence[tuple[str, CSRPattern]], tokens: int, dtype: DTypeLike, *, detail: bool = False
+) -> list[Result]:
+    """Time each named pattern with random values. `detail` adds both methods and the feature-major layout."""
+    jobs = [_contenders(pattern, tokens, dtype, detail) for _, pattern in matrices]
+    times = iter(time_jobs([job for contenders in jobs for job in contenders.values()]))
+    results = []
+    for (name, pattern), contenders in zip(matrices, jobs, strict=True):
+        timed = {contender: next(times) for contender in contenders}
+        results.append(
+            Result(name, pattern.shape, pattern.nnz, pattern.density, choose_method(pattern, tokens, dtype), timed)
+        )
+    return results
+
+
+def layer_job(pattern: CSRPattern, tokens: int, dtype: DTypeLike, **options: Any) -> Job:
+    """y, dX and dValues through the public `csr_linear`, called with `options`."""
+    x, dy = _activations(pattern, tokens, dtype, options.get("feature_major", False))
+    values = normal((pattern.nnz,), "float32")
+    return Job(functools.partial(_both_passes, functools.partial(csr_linear, **options)), (dy, x, values, pattern))
+
+
+def time_jobs(jobs: Sequence[Job]) -> list[float]:
+    """Microseconds for each job. All are compiled side by side first, and then timed one at a time."""
+    options = {"xla_gpu_enable_triton_gemm": False} if on_nvidia() else {}  # Every dense product goes to cuBLAS.
+    lowered = (jax.jit(job.function).lower(*job.args) for job in jobs)
+    with ThreadPoolExecutor(os.cpu_count()) as threads:
+        compiled = list(threads.map(lambda program: program.compile(options), lowered))
+    return [kernel_microseconds(program, *job.args) for program, job in zip(compiled, jobs, strict=True)]
+
+
+def normal(shape: tuple[int, ...], dtype: DTypeLike, seed: int = 0) -> Array:
+    """Random operands, since a GPU multiplies zeros faster. They are drawn on the host, which compiles nothing."""
+    return jax.device_put(np.resize(_pool_of_normals(np.dtype(dtype), seed), shape))
+
+
+@functools.cache
+def _pool_of_normals(dtype: np.dtype, seed: int) -> np.ndarray:
+    return np.random.default_rng(seed).standard_normal(1_000_003, np.float32).astype(dtype)
+
+
+def _contenders(pattern: CSRPattern, tokens: int, dtype: DTypeLike, detail: bool) -> dict[str, Job]:
+    jobs = {"csr_linear": layer_job(pattern, tokens, dtype)}
+    if can_densify(pattern.shape) or (on_nvidia() and math.prod(pattern.shape) <= MAX_GPU_DENSE_ELEMENTS):
+        dy, x = jobs["csr_linear"].args[:2]
+        jobs["dense"] = Job(_dense_passes, (dy, x, normal(pattern.shape, dtype)))
+    if 0 < pattern.nnz * tokens <= MAX_PEER_ELEMENTS:
+        # The peer at its best: feature-major, and in float32, the type that cuSPARSE takes and that sums well.
+        x, dy = _activations(pattern, tokens, "float32", feature_major=True)
+        jobs["jax_sparse"] = Job(_jax_sparse_passes, (dy, x, normal((pattern.nnz,), "float32"), pattern))
+    if detail:
+        jobs["feature_major"] = layer_job(pattern, tokens, dtype, feature_major=True)
+        for method in ("sparse", "dense") if can_densify(pattern.shape) else ("sparse",):
+            jobs[f"{method}_method"] = layer_job(pattern, tokens, dtype, method=method)
+    return jobs
+
+
+def _activations(pattern: CSRPattern, tokens: int, dtype: DTypeLike, feature_major: bool) -> tuple[Array, Array]:
+    dy, x = (
+        normal((features, tokens) if feature_major else (tokens, features), dtype, seed)
+        for seed, features in enumerate(pattern.shape, 1)
+    )
+    return x, dy
+
+
+def _both_passes(layer: Callable[..., Array], dy: Array, x: Array, weight: Array, *fixed: Any) -> Any:
+    y, pull_back = jax.vjp(lambda x, weight: layer(x, weight, *fixed), x, weight)
+    return y, pull_back(dy)
+
+
+def _dense_passes(dy: Array, x: Array, weight: Array) -> Any:
+    return x @ weight.T, dy @ weight, dy.T @ x
+
+
+def _jax_sparse_passes(dy: Array, x: Array, values: Array, pattern: CSRPattern) -> Any:
+    def layer(x: Array, values: Array) -> Array:
+        arrays = values, pattern.columns, pattern.by_row.offsets
+        return sparse.BCSR(arrays, shape=pattern.shape, indices_sorted=True, unique_indices=True) @ x
+
+    return _both_passes(layer, dy, x, values)
