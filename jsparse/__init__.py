@@ -15,9 +15,18 @@ _PUBLIC = {
     "data.documents": ["read_documents"],
     "formats.csr": ["load_csr", "save_csr"],
     "formats.nfv1": ["read_nfv1", "write_nfv1"],
+    "layers.compact": ["chunk_layout", "sparse_value_and_grad"],
     "layers.csr_linear": ["CSRLinear"],
+    "layers.linear": ["ChunkLinear"],
+    "layouts.chunks": ["ChunkLayout", "Compact", "Selection"],
     "layouts.csr": ["CSRPattern", "csr_from_scipy"],
+    "models.config": ["GPTConfig"],
+    "models.gpt": ["GPT"],
+    "models.mlp": ["MLP"],
+    "ops.chunk_linear": ["chunk_linear"],
     "ops.csr": ["csr_linear", "sddmm", "spmm"],
+    "optim.adam": ["apply_sparse_updates", "chunked_adam"],
+    "optim.selection": ["Selector"],
 }
 _HOME = {name: module for module, names in _PUBLIC.items() for name in names}
 __all__ = sorted(_HOME)

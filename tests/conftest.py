@@ -1,11 +1,17 @@
 """Devices, fixtures and the `gpu` marker for all tests."""
 
+import os
+import shutil
 from pathlib import Path
 
 import jax
 import numpy as np
 import pytest
 
+# The tests' programs are tiny, so nearly all their time would go to LLVM's optimiser. Subprocesses inherit this.
+if not shutil.which("nvidia-smi"):
+    os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true")
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 jax.config.update("jax_num_cpu_devices", 8)
 jax.config.update("jax_default_matmul_precision", "highest")
 
@@ -18,9 +24,11 @@ def pytest_collection_modifyitems(items):
 
 
 @pytest.fixture(autouse=True)
-def _private_cache(monkeypatch, tmp_path_factory):
+def _private_cache_and_no_downloads(monkeypatch, tmp_path_factory):
     monkeypatch.setenv("JSPARSE_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
     monkeypatch.delenv("JSPARSE_DATA_DIR", raising=False)
+    monkeypatch.setenv("JSPARSE_OFFLINE", "1")
+    monkeypatch.setenv("TIKTOKEN_CACHE_DIR", "")
 
 
 @pytest.fixture(scope="session")

@@ -1,13 +1,12 @@
 """`jsparse VERB ...`: finds the verb's module, parses its flags, and turns bad input into one line."""
 
+import contextlib
 import importlib
 import sys
-from collections.abc import Callable, Sequence
-from typing import NoReturn, TypeVar
+from collections.abc import Iterator, Sequence
+from typing import NoReturn
 
 import jsparse
-
-Options = TypeVar("Options")
 
 # Each module has a dataclass `Options` and a function `run(options)`. Only the chosen one is imported.
 VERBS = {
@@ -24,13 +23,16 @@ VERBS = {
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    """Run the command line. Bad input ends in one line on standard error and exit status 2."""
+    """Run the command line."""
     words = list(sys.argv[1:] if argv is None else argv)
     for verb, (name, _) in VERBS.items():
         length = len(verb.split())
         if words[:length] == verb.split():
-            module = importlib.import_module(f"jsparse.cli.{name}")
-            return run_command(module.Options, module.run, words[length:], prog=f"jsparse {verb}")
+            from jsparse.cli.flags import parse
+
+            module, prog = importlib.import_module(f"jsparse.cli.{name}"), f"jsparse {verb}"
+            with one_line_errors(prog):
+                return module.run(parse(module.Options, words[length:], prog=prog))
     if words == ["--version"]:
         print(jsparse.__version__)
     elif set(words) <= {"bench", "-h", "--help"}:
@@ -40,14 +42,11 @@ def main(argv: Sequence[str] | None = None) -> None:
         _refuse("jsparse", f"unknown command {' '.join(words[:2])!r}; choose from: {', '.join(VERBS)}")
 
 
-def run_command(
-    options: type[Options], run: Callable[[Options], None], argv: Sequence[str] | None, *, prog: str
-) -> None:
-    """Parse `argv` into the dataclass `options`, and call `run` with it."""
-    from jsparse.cli.flags import parse
-
+@contextlib.contextmanager
+def one_line_errors(prog: str) -> Iterator[None]:
+    """Turn bad input into one line on standard error and exit status 2."""
     try:
-        run(parse(options, sys.argv[1:] if argv is None else argv, prog=prog))
+        yield
     except (ValueError, OSError) as error:
         _refuse(prog, str(error))
     except KeyboardInterrupt:

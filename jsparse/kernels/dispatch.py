@@ -9,6 +9,8 @@ from types import ModuleType
 from typing import Any, Literal, get_args
 
 import jax
+import numpy as np
+from jax.typing import DTypeLike
 
 Implementation = Literal["xla", "triton"]
 
@@ -30,10 +32,10 @@ def on_nvidia() -> bool:
     return all(capability >= 8 for capability in capabilities)
 
 
-def resolve(implementation: str | None) -> str:
-    """The back end for `implementation`. `None` picks the best one, and a named one is never replaced."""
+def resolve(implementation: str | None, dtype: DTypeLike = "float32") -> str:
+    """The back end for `implementation`. `None` picks the best for `dtype`, and a named one is never replaced."""
     if implementation is None:
-        return "triton" if on_nvidia() and _has_triton() else "xla"
+        return "triton" if np.dtype(dtype).itemsize <= 4 and on_nvidia() and _has_triton() else "xla"
     if implementation not in get_args(Implementation):
         raise ValueError(f"implementation must be None or one of {get_args(Implementation)}, not {implementation!r}")
     return implementation

@@ -1,0 +1,33 @@
+"""Range checks for settings. A message names the setting, which is also its flag."""
+
+import dataclasses
+import math
+import typing
+from typing import Any, Literal
+
+
+def check_range(
+    config: Any, names: str, low: float, high: float = math.inf, *, ends: Literal["[)", "(]", "[]", "()"] = "[)"
+) -> None:
+    """Require the fields `names` (parted by blanks) to be `None` or to lie in the interval."""
+    for name in names.split():
+        value = getattr(config, name)
+        if value is None or low < value < high or (value, ends[0]) == (low, "[") or (value, ends[1]) == (high, "]"):
+            continue
+        bound = f"be {'at least' if ends[0] == '[' else 'above'} {low}"
+        raise ValueError(
+            f"--{name} must {bound if high == math.inf else f'lie in {ends[0]}{low}, {high}{ends[1]}'}, not {value}"
+        )
+
+
+def check_choices(config: Any) -> None:
+    """Require every `Literal` field of a dataclass to hold one of its values."""
+    for field in dataclasses.fields(config):
+        choices, value = typing.get_args(field.type), getattr(config, field.name)
+        if typing.get_origin(field.type) is Literal and value not in choices:
+            raise ValueError(f"--{field.name} must be one of {', '.join(choices)}, not {value!r}")
+
+
+def divisors(number: int) -> str:
+    """The divisors of `number`, for a message that offers values that would work."""
+    return ", ".join(str(d) for d in range(1, number + 1) if number % d == 0)

@@ -1,0 +1,281 @@
+"""Chunk kernels for NVIDIA GPUs; `kernels/xla/chunk.py` describes the arguments.
+
+Each treats a layer's active rows as one gathered matrix and cuts it into tiles, so a tile may span several chunks and
+any chunk size works. How many rows there are is known only at run time: a fixed number of programs share the tiles.
+"""
+
+import functools
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import triton as plt
+
+from jsparse.kernels import dispatch
+from jsparse.kernels.row_rule import LayerArrays, RowRule
+from jsparse.kernels.triton.launch import add_to, interpreted, launch
+from jsparse.layouts.chunks import ActiveChunks, sum_dtype
+
+Ref = Any
+_MIN_DOT = 16
+_MAX_SPLITS = 64
+
+
+class _Rows(NamedTuple):
+    """A tile of active rows. Past the last one, `rows` repeats rows that exist, so loads need no mask."""
+
+    rows: Array
+    chunk: Array
+    line: Array
+    lane: Array
+    real: Array
+
+
+class _Layer:
+    """One layer's entry of the selection, read inside a kernel."""
+
+    def __init__(self, chunks: ActiveChunks, member: int, chunk_size: int, lines: int = 0) -> None:
+        layer = chunks.layers[member]
+        self.first, self.count, self.start, self.offset = (chunks.table[layer, field] for field in range(4))
+        self.ids, self.chunk_size, self.lines = chunks.ids, chunk_size, lines
+
+    def tiles(self, height: int) -> Array:
+        return _ceil_div(self.count * self.chunk_size, height)
+
+    def tile(self, index: Array, height: int) -> _Rows:
+        size = jnp.int32(self.chunk_size)
+        place = _span(index, height)
+        slot = lax.div(place, size)
+        lane = _runs_of(lax.rem(place, size), math.gcd(self.chunk_size, height))
+        chunk = self.ids[self.first + jnp.minimum(slot, self.count - 1)]
+        rows = _runs_of((chunk - self.offset) * size + lane, math.gcd(self.chunk_size, height))
+        return _Rows(rows, chunk, self.start + slot * self.lines, lane, slot < self.count)
+
+
+def accumulate_dw(pool: Array, g: Array, x: Array, chunks: ActiveChunks, *, bias: bool) -> Array:
+    return dw_with_tiles(pool, g, x, chunks, bias=bias, **_tiles("dw", x))
+
+
+@functools.partial(jax.jit, static_argnames=["bias", "rows", "columns", "tokens", "programs", "warps", "stages"])
+def dw_with_tiles(
+    pool: Array,
+    g: Array,
+    x: Array,
+    chunks: ActiveChunks,
+    *,
+    bias: bool,
+    rows: int,
+    columns: int,
+    tokens: int,
+    programs: int,
+    warps: int,
+    stages: int,
+) -> Array:
+    """A job is one tile of dW, or of db, over a share of the tokens; it adds its sum to the pool atomically.
+
+    Few active chunks give few tiles, so the tokens are split until every program has a job. Neighbouring jobs read the
+    same tokens, which then come from the L2 cache.
+    """
+    n_tokens, width = x.shape
+    rows, columns, tokens = _fit(rows, g.shape[1]), _fit(columns, width), _fit(tokens, n_tokens)
+    steps, column_tiles = pl.cdiv(n_tokens, tokens), pl.cdiv(width, columns)
+
+    def kernel(g: Ref, x: Ref, ids: Ref, table: Ref, layers: Ref, _: Ref, pool: Ref) -> None:
+        layer = _Layer(ActiveChunks(ids, table, layers), 0, pool.shape[1], width + bias)
+        row_tiles = layer.tiles(rows)
+        n_tiles = row_tiles * (column_tiles + bias)
+        splits = _best_split(n_tiles, steps, programs)
+
+        @pl.loop(pl.program_id(0), n_tiles * splits, step=programs)
+        def _job(job: Array) -> None:
+            split, column_tile = lax.div(job, n_tiles), lax.div(lax.rem(job, n_tiles), row_tiles)
+            tile = layer.tile(lax.rem(job, row_tiles), rows)
+            column = _span(column_tile, columns)
+
+            def g_times(load_right: Any, n: int) -> Array:
+                def add_step(step: Array, total: Array) -> Array:
+                    token = _span(step, tokens)
+                    left = _load(g, token, tile.rows, _inside(token, n_tokens), None)
+                    return total + _dot(left, load_right(token), over=0)
+
+                bounds = lax.div(split * steps, splits), lax.div((split + 1) * steps, splits)
+                return lax.fori_loop(*bounds, add_step, jnp.zeros((rows, n), pool.dtype))
+
+            @pl.when(column_tile < column_tiles)
+            def _weights() -> None:
+                dw = g_times(lambda t: _load(x, t, column, _inside(t, n_tokens), _inside(column, width)), columns)
+                mask = _both(tile.real, _inside(column, width), dw.shape)
+                add_to(pool, (tile.line[:, None] + column, tile.lane[:, None]), dw, mask)
+
+            if bias:
+
+                @pl.when(column_tile == column_tiles)
+                def _biases() -> None:
+                    # A product with ones, because Triton prefetches only the loads that feed a product.
+                    db = g_times(lambda _: jnp.ones((tokens, _MIN_DOT), x.dtype), _MIN_DOT)
+                    add_to(pool, (tile.line + width, tile.lane), db.sum(axis=1) / _MIN_DOT, tile.real)
+
+    inputs = [g, x, *chunks, pool]
+    return launch(
+        kernel, inputs, [pool], grid=(programs,), name="chunk_dw", warps=warps, stages=stages, in_place={5: 0}
+    )[0]
+
+
+def sparse_dx(g: Array, weight: Array, chunks: ActiveChunks, *, chunk_size: int) -> Array:
+    return dx_with_tiles(g, weight, chunks, chunk_size=chunk_size, **_tiles("dx", g))
+
+
+@functools.partial(jax.jit, static_argnames=["chunk_size", "rows", "columns", "tokens", "warps", "stages"])
+def dx_with_tiles(
+    g: Array,
+    weight: Array,
+    chunks: ActiveChunks,
+    *,
+    chunk_size: int,
+    rows: int,
+    columns: int,
+    tokens: int,
+    warps: int,
+    stages: int,
+) -> Array:
+    """A program owns one tile of dX and sums over the active rows, reading no others."""
+    n_tokens, width = len(g), weight.shape[1]
+    rows, columns, tokens = _fit(rows, g.shape[1]), _fit(columns, width), _fit(tokens, n_tokens)
+
+    def kernel(g: Ref, weight: Ref, ids: Ref, table: Ref, layers: Ref, dx: Ref) -> None:
+        layer = _Layer(ActiveChunks(ids, table, layers), 0, chunk_size)
+        token, column = _span(pl.program_id(0), tokens), _span(pl.program_id(1), columns)
+        token_mask, column_mask = _inside(token, n_tokens), _inside(column, width)
+
+        def add_rows(index: Array, total: Array) -> Array:
+            tile = layer.tile(index, rows)
+            left = _load(g, token, tile.rows, token_mask, None if chunk_size % rows == 0 else tile.real)
+            return total + _dot(left, _load(weight, tile.rows, column, None, column_mask), over=1)
+
+        total = lax.fori_loop(0, layer.tiles(rows), add_rows, jnp.zeros((tokens, columns), sum_dtype(g)))
+        mask = _both(token_mask, column_mask, total.shape)
+        plt.store(dx.at[token[:, None], column[None, :]], total.astype(dx.dtype), mask=mask)
+
+    dx = jax.ShapeDtypeStruct((n_tokens, width), g.dtype)
+    grid = pl.cdiv(n_tokens, tokens), pl.cdiv(width, columns)
+    return launch(kernel, [g, weight, *chunks], [dx], grid=grid, name="chunk_dx", warps=warps, stages=stages)[0]
+
+
+@functools.partial(jax.jit, static_argnames="rule")
+def map_active(
+    rule: RowRule, pool: Array, chunks: ActiveChunks, layers: list[LayerArrays], coefficients: Array
+) -> tuple[Array, list[LayerArrays]]:
+    """One launch serves all of `layers`. A job reads a tile of each array, applies the rule and writes it back."""
+    settings = _tiles("map", pool)
+    programs, height = settings["programs"], settings["rows"]
+    inputs, structure = jax.tree.flatten((pool, chunks, layers, coefficients))
+    places = structure.unflatten(range(len(inputs)))
+    written_places = [[part[: rule.written] for part in layer] for layer in places[2]]
+    changed = [places[0]] * rule.writes_pool + jax.tree.leaves(written_places)
+
+    def kernel(*refs: Ref) -> None:
+        current = list(refs[: len(inputs)])
+        for place, output in zip(changed, refs[len(inputs) :], strict=True):
+            current[place] = output
+        pool, chunks, layers, coefficients = structure.unflatten(current)
+        run = functools.partial(map_layer, pl.program_id(0), pool, chunks, coefficients)
+        for member, arrays in enumerate(layers):
+            pl.when(pl.program_id(1) == member)(functools.partial(run, member, arrays))
+
+    def map_layer(
+        program: Array, pool: Ref, chunks: ActiveChunks, coefficients: Ref, member: int, arrays: LayerArrays
+    ) -> None:
+        width = arrays[0][0].shape[1]
+        columns = _fit(settings["columns"], width)
+        column_tiles = jnp.int32(pl.cdiv(width, columns))
+        layer = _Layer(chunks, member, pool.shape[1], width + len(arrays) - 1)
+
+        def update(is_bias: int, chunk: Array, in_pool: tuple[Array, ...], at: tuple[Array, ...], mask: Array) -> None:
+            numbers = [coefficients[k, is_bias, chunk] for k in range(coefficients.shape[0])]
+            pooled, rows = rule.apply(
+                plt.load(pool.at[in_pool], mask=mask, other=0),
+                [plt.load(array.at[at], mask=mask, other=0) for array in arrays[is_bias]],
+                numbers if is_bias else [number[:, None] for number in numbers],
+            )
+            if rule.writes_pool:
+                plt.store(pool.at[in_pool], pooled.astype(pool.dtype), mask=mask)
+            for array, new in zip(arrays[is_bias][: rule.written], rows, strict=True):
+                plt.store(array.at[at], new.astype(array.dtype), mask=mask)
+
+        @pl.loop(program, layer.tiles(height) * column_tiles, step=programs)
+        def _job(job: Array) -> None:
+            tile = layer.tile(lax.div(job, column_tiles), height)
+            rows = tile.rows
+            if interpreted():  # Its masked store writes the old value back, so a repeated row would undo the update.
+                rows = jnp.where(tile.real, rows, arrays[0][0].shape[0])
+            column = _span(lax.rem(job, column_tiles), columns)
+            mask = _both(tile.real, _inside(column, width), (height, columns))
+            in_pool = tile.line[:, None] + column, tile.lane[:, None]
+            update(0, tile.chunk, in_pool, (rows[:, None], column[None, :]), mask)
+            if len(arrays) > 1:
+                biases = functools.partial(update, 1, tile.chunk, (tile.line + width, tile.lane), (rows,), tile.real)
+                pl.when(lax.rem(job, column_tiles) == 0)(biases)
+
+    outputs = launch(
+        kernel,
+        inputs,
+        [inputs[place] for place in changed],
+        grid=(programs, len(layers)),
+        name="chunk_map",
+        warps=settings["warps"],
+        in_place={place: output for output, place in enumerate(changed)},
+    )
+    results = dict(zip(changed, outputs, strict=True))
+    return results.get(places[0], pool), jax.tree.map(results.__getitem__, written_places)
+
+
+def _best_split(n_tiles: Array, steps: int, programs: int) -> Array:
+    """Into how many shares to cut the tokens so that the last program ends soonest."""
+    splits = 1 + jnp.arange(_MAX_SPLITS, dtype=jnp.int32)
+    overhead = 6  # Filling the pipeline and adding to the pool take about as long as this many steps.
+    time = _ceil_div(n_tiles * splits, programs) * (lax.div(steps + splits - 1, splits) + overhead)
+    return jnp.min(jnp.where(time == jnp.min(time), splits, _MAX_SPLITS))
+
+
+def _tiles(kernel: str, operand: Array) -> dict[str, int]:
+    """The table's settings for 16-bit operands, or those for wider ones, which take more shared memory."""
+    return dispatch.tiles("chunk")[kernel if operand.dtype.itemsize == 2 or kernel == "map" else f"{kernel}_wide_type"]
+
+
+def _fit(tile: int, extent: int) -> int:
+    return min(tile, max(_MIN_DOT, pl.next_power_of_2(extent)))
+
+
+def _span(index: Array, length: int) -> Array:
+    return index * length + jnp.arange(length, dtype=jnp.int32)
+
+
+def _ceil_div(a: Array, b: int) -> Array:
+    return lax.div(a + (b - 1), jnp.int32(b))
+
+
+def _runs_of(indices: Array, length: int) -> Array:
+    """Tell Triton that `indices` come in aligned runs of consecutive values, so that it emits wide loads."""
+    return plt.max_contiguous(pl.multiple_of(indices, (length,)), (length,))
+
+
+def _inside(span: Array, extent: int) -> Array | None:
+    """The mask of a span at an array's edge, or `None` where the tiles fit exactly."""
+    return None if extent % len(span) == 0 else span < extent
+
+
+def _both(row_mask: Array | None, column_mask: Array | None, shape: tuple[int, ...]) -> Any:
+    masks = [lax.broadcast_in_dim(m, shape, (axis,)) for axis, m in enumerate([row_mask, column_mask]) if m is not None]
+    return functools.reduce(jnp.logical_and, masks) if masks else None
+
+
+def _load(ref: Ref, rows: Array, columns: Array, row_mask: Array | None, column_mask: Array | None) -> Array:
+    mask = _both(row_mask, column_mask, (len(rows), len(columns)))
+    return plt.load(ref.at[rows[:, None], columns[None, :]], mask=mask, other=None if mask is None else 0)
+
+
+def _dot(left: Array, right: Array, *, over: int) -> Array:
+    return lax.dot_general(left, right, (((over,), (0,)), ((), ())), preferred_element_type=sum_dtype(left))

@@ -1,0 +1,98 @@
+"""Causal self-attention, split by head under tensor parallelism."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax import Array, lax
+
+from jsparse.kernels import dispatch
+from jsparse.layers.dropout import dropout, fold_each
+from jsparse.layers.norm import Norm
+from jsparse.layers.sharded import ColumnLinear, RowLinear
+from jsparse.layouts.chunks import sum_dtype
+from jsparse.parallel.axis import Axis
+
+
+class KeysValues(NamedTuple):
+    """Both `[batch, context, key/value heads, head size]`."""
+
+    k: Array
+    v: Array
+
+
+class Attention(nnx.Module):
+    """The rows of `c_attn` are all of q, then k, then v, each head by head."""
+
+    def __init__(
+        self,
+        width: int,
+        heads: int,
+        kv_heads: int,
+        *,
+        rope_theta: float | None,
+        qk_norm_eps: float | None,
+        dropout_rate: float,
+        axis: Axis,
+        rngs: nnx.Rngs,
+    ) -> None:
+        self.head_size = size = width // heads
+        self.c_attn = ColumnLinear(width, (width, kv_heads * size, kv_heads * size), axis=axis, rngs=rngs)
+        self.c_proj = RowLinear(width, width, axis=axis, rngs=rngs)
+        self.q_norm, self.k_norm = (
+            None if qk_norm_eps is None else Norm(size, centred=False, eps=qk_norm_eps, axis=axis) for _ in "qk"
+        )
+        self.rope_theta, self.dropout_rate, self.axis = rope_theta, dropout_rate, axis
+
+    def __call__(
+        self, x: Array, positions: Array, keys: Array | None, past: KeysValues | None
+    ) -> tuple[Array, KeysValues | None]:
+        """`x` is `[batch, tokens, width]` at the consecutive `positions`; `keys` `[batch]` turn dropout on.
+
+        With `past`, the tokens also attend to it, and it comes back with their keys and values written in.
+        """
+        q, k, v = (piece.reshape(*x.shape[:2], -1, self.head_size) for piece in self.c_attn.pieces(x))
+        if self.q_norm is not None and self.k_norm is not None:
+            q, k = self.q_norm(q), self.k_norm(k)
+        if self.rope_theta is not None:
+            q, k = (_rotate(part, positions, self.rope_theta) for part in (q, k))
+        if past is not None:
+            k, v = past = KeysValues(
+                *(lax.dynamic_update_slice_in_dim(a, b, positions[0], 1) for a, b in zip(past, (k, v), strict=True))
+            )
+        if keys is not None and self.dropout_rate:
+            heads = self.axis.index() * q.shape[2] + jnp.arange(q.shape[2])
+            y = _attend(q, k, v, positions, self.dropout_rate, fold_each(keys, heads))
+        elif past is None and _can_fuse(q):
+            y = jax.nn.dot_product_attention(q, k, v, is_causal=True, implementation="cudnn")
+        else:
+            y = _attend(q, k, v, positions, 0, None)
+        return self.c_proj(y.reshape(*x.shape[:2], -1)), past
+
+
+def _can_fuse(q: Array) -> bool:
+    """cuDNN's limits. It must also be installed, which it is not where a step is only lowered for a GPU."""
+    _, tokens, _, size = q.shape
+    fits = q.dtype.itemsize == 2 and size % 8 == 0 and size <= 128 and tokens > 1
+    return fits and dispatch.on_nvidia() and jax.default_backend() == "gpu"
+
+
+def _attend(q: Array, k: Array, v: Array, positions: Array, rate: float, keys: Array | None) -> Array:
+    """Attention that holds its probabilities, so they can be dropped. `keys` is `[batch, heads]`."""
+    batch, tokens, heads, size = q.shape
+    grouped = q.reshape(batch, tokens, k.shape[2], -1, size)
+    scores = jnp.einsum("btkgd,bskd->bkgts", grouped, k, preferred_element_type=sum_dtype(q)) * size**-0.5
+    weights = jax.nn.softmax(jnp.where(jnp.arange(k.shape[1]) <= positions[:, None], scores, -jnp.inf))
+    weights = dropout(weights.reshape(batch, heads, tokens, -1), rate, keys).reshape(weights.shape)
+    return jnp.einsum("bkgts,bskd->btkgd", weights.astype(v.dtype), v).reshape(q.shape)
+
+
+def _rotate(x: Array, positions: Array, theta: float) -> Array:
+    """Rotary positions on `[batch, tokens, heads, size]`, pairing feature `i` with `i + size / 2`."""
+    half, dtype = x.shape[-1] // 2, sum_dtype(x)
+    angles = positions[:, None, None].astype(dtype) * (theta ** (-np.arange(half) / half)).astype(dtype)
+    cos, sin = jnp.cos(angles), jnp.sin(angles)
+    a, b = jnp.split(x.astype(dtype), 2, axis=-1)
+    return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1).astype(x.dtype)

@@ -1,0 +1,83 @@
+"""Linear layers with weights `[out, in]`."""
+
+import flax.errors
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array
+from jax.typing import DTypeLike
+
+from jsparse.layouts.chunks import ActiveChunks
+from jsparse.ops.chunk_linear import Backward, check_operands, linear, pooled_linear
+
+
+class Linear(nnx.Module):
+    """`x @ weight.T + bias` in the type of `x`. It starts as PyTorch's does, and always trains densely."""
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        *,
+        use_bias: bool = True,
+        param_dtype: DTypeLike = jnp.float32,
+        rngs: nnx.Rngs,
+    ) -> None:
+        if min(in_features, out_features) < 1:
+            raise ValueError(f"in_features and out_features must be at least 1, not {in_features} and {out_features}")
+
+        def draw(*shape: int) -> nnx.Param:
+            bound = in_features**-0.5
+            return nnx.Param(jax.random.uniform(rngs.params(), shape, param_dtype, -bound, bound))
+
+        self.weight = draw(out_features, in_features)
+        self.bias = draw(out_features) if use_bias else None
+
+    def __call__(self, x: Array) -> Array:
+        """`[..., in]` -> `[..., out]`."""
+        return self.product(x, self.bias_value)
+
+    @property
+    def bias_value(self) -> Array | None:
+        return None if self.bias is None else self.bias[...]
+
+    def product(self, x: Array, bias: Array | None) -> Array:
+        check_operands(x, self.weight[...], bias)
+        return linear(x, self.weight[...], bias)
+
+
+class Pool(nnx.Variable):
+    """The gradient pool. All layers share one, and pass it on in the order in which they run."""
+
+
+class Tap(nnx.Module):
+    """Ties one layer to the pool while `sparse_value_and_grad` runs."""
+
+    def __init__(self, pool: Pool, chunks: ActiveChunks, backward: Backward) -> None:
+        self.pool, self.backward = pool, nnx.static(backward)
+        self.ids, self.table, self.layers = (nnx.Variable(array) for array in chunks)
+
+    def __call__(self, x: Array, weight: Array, bias: Array | None) -> Array:
+        chunks = ActiveChunks(self.ids[...], self.table[...], self.layers[...])
+        y, pool = pooled_linear(x, weight, bias, chunks, self.pool.get_value(), self.backward)
+        try:
+            self.pool.set_value(pool)
+        except flax.errors.TraceContextError:
+            raise ValueError(
+                "under sparse_value_and_grad, ChunkLinear cannot be called from a closure inside vmap, scan, "
+                "checkpoint or jit; pass the layer or model as an argument of nnx.scan, nnx.remat or nnx.jit"
+            ) from None
+        return y
+
+
+class ChunkLinear(Linear):
+    """A `Linear` whose output rows train in chunks.
+
+    Under `sparse_value_and_grad` it computes dW and db for the selection's chunks only, straight into the gradient
+    pool. Anywhere else, `nnx.grad` included, it is an ordinary dense layer.
+    """
+
+    tap: Tap | None = None
+
+    def product(self, x: Array, bias: Array | None) -> Array:
+        return super().product(x, bias) if self.tap is None else self.tap(x, self.weight[...], bias)

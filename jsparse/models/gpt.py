@@ -1,0 +1,198 @@
+"""The language model: a pre-norm Transformer on `ChunkLinear`."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax import Array
+from jax.typing import ArrayLike, DTypeLike
+
+from jsparse.kernels import dispatch
+from jsparse.layers.attention import Attention, KeysValues
+from jsparse.layers.dropout import dropout, fold_each
+from jsparse.layers.linear import Linear
+from jsparse.layers.norm import Norm
+from jsparse.layers.optional_blocks import ConvolutionGate, SlotMemory, SparseAutoencoder
+from jsparse.layers.sharded import ColumnLinear, RowLinear, VocabularyTable
+from jsparse.models.config import GPTConfig
+from jsparse.ops.activations import gelu
+from jsparse.ops.chunk_linear import linear
+from jsparse.ops.cross_entropy import cross_entropy
+from jsparse.parallel.axis import SINGLE, Axis
+
+
+class Cache(NamedTuple):
+    """What the model remembers of the first `length` tokens of each sequence."""
+
+    length: Array
+    attention: list[KeysValues | None]
+    extras: dict[str, Any]
+
+
+class FeedForward(nnx.Module):
+    """With SwiGLU, the rows of `c_fc` are the gate and then the values."""
+
+    def __init__(self, config: GPTConfig, axis: Axis, rngs: nnx.Rngs) -> None:
+        self.c_fc = ColumnLinear(config.n_embd, (config.mlp_width,) * (1 + config.use_swiglu), axis=axis, rngs=rngs)
+        self.c_proj = RowLinear(config.mlp_width, config.n_embd, axis=axis, rngs=rngs)
+
+    def __call__(self, x: Array) -> Array:
+        first, *values = self.c_fc.pieces(x)
+        return self.c_proj(jax.nn.silu(first) * values[0] if values else gelu(first))
+
+
+class Block(nnx.Module):
+    def __init__(self, config: GPTConfig, axis: Axis, rngs: nnx.Rngs) -> None:
+        self.ln1, self.ln2 = _norm(config), _norm(config)
+        self.attn = Attention(
+            config.n_embd,
+            config.n_head,
+            config.kv_heads,
+            rope_theta=config.rope_theta if config.use_rope else None,
+            qk_norm_eps=config.norm_eps if config.use_qk_norm else None,
+            dropout_rate=config.attention_dropout,
+            axis=axis,
+            rngs=rngs,
+        )
+        self.mlp = FeedForward(config, axis, rngs)
+        self.dropout_rate = config.dropout
+
+    def __call__(
+        self, x: Array, positions: Array, keys: Array | None, past: KeysValues | None
+    ) -> tuple[Array, KeysValues | None]:
+        """`keys` is `[batch, 2]`, for the attention's dropout and the MLP's."""
+        attention_keys, mlp_keys = (None, None) if keys is None else (keys[:, 0], keys[:, 1])
+        attended, past = self.attn(self.ln1(x), positions, attention_keys, past)
+        x += attended
+        return x + dropout(self.mlp(self.ln2(x)), self.dropout_rate, mlp_keys), past
+
+
+class GPT(nnx.Module):
+    """`model(tokens)` gives logits. The blocks' matrices train in chunks, and everything else densely.
+
+    Parameters are float32. `dtype` is the type of the activations and products: by default bfloat16 on an accelerator
+    and float32 on a CPU. `axis` is the tensor-parallel axis, for a model that runs inside `shard_map`.
+    """
+
+    def __init__(
+        self, config: GPTConfig, *, dtype: DTypeLike | None = None, axis: Axis = SINGLE, rngs: nnx.Rngs
+    ) -> None:
+        self.config, self.axis = config, axis
+        self.dtype = jnp.dtype(default_dtype() if dtype is None else dtype)
+        width, rows = config.n_embd, config.padded_vocab_size
+
+        def draw_table(n: int) -> Array:
+            # As a head, a table of unit normals would start with logits of size sqrt(width).
+            return (0.02 if config.weight_tying else 1) * jax.random.normal(rngs.params(), (n, width), jnp.float32)
+
+        self.tok_emb = VocabularyTable(draw_table(config.vocab_size), None, rows=rows, axis=axis)
+        self.pos_emb = None if config.use_rope else nnx.Dict(weight=nnx.Param(draw_table(config.block_size)))
+        self.blocks = nnx.List([Block(config, axis, rngs) for _ in range(config.n_layer)])
+        self.conv = ConvolutionGate(width, config.causal_window_size, rngs=rngs) if config.causal_window_size else None
+        self.sae = SparseAutoencoder(width, config.sae_k, rngs=rngs) if config.sae_k else None
+        self.memory = SlotMemory(width, config.ntm_memory_slots, rngs=rngs) if config.ntm_memory_slots else None
+        self.ln_f = _norm(config)
+        self.bridge = Linear(width, width, rngs=rngs) if config.use_bridge else None
+        if not config.weight_tying:
+            head = Linear(width, config.vocab_size, rngs=rngs)
+            self.lm_head = VocabularyTable(head.weight[...], head.bias_value, rows=rows, axis=axis)
+
+    def __call__(self, tokens: ArrayLike, *, dropout_keys: Array | None = None) -> Array:
+        """int `[batch, tokens]` -> logits `[batch, tokens, vocab_size]`. `dropout_keys` `[batch]` turn dropout on."""
+        return self._logits(self._hidden(tokens, dropout_keys)[0])
+
+    def loss(
+        self,
+        tokens: ArrayLike,
+        targets: ArrayLike,
+        *,
+        dropout_keys: Array | None = None,
+        remat: bool = False,
+        implementation: str | None = None,
+    ) -> Array:
+        """The cross-entropy, summed over the `targets` `[batch, tokens]` that are not negative.
+
+        `remat` recomputes each block in the backward pass instead of keeping its activations.
+        """
+        hidden, _ = self._hidden(tokens, dropout_keys, remat=remat)
+        return cross_entropy(
+            self.axis.enter(hidden.reshape(-1, hidden.shape[-1])),
+            self._head.weight[...],
+            self._head.masked_bias(),
+            jnp.ravel(targets),
+            axis_name=self.axis.name,
+            implementation=implementation,
+        )
+
+    def empty_cache(self, batch: int) -> Cache:
+        shape = batch, self.config.block_size, self.config.kv_heads, self.config.head_size
+        attention: list[KeysValues | None] = [
+            KeysValues(jnp.zeros(shape, self.dtype), jnp.zeros(shape, self.dtype)) for _ in self.blocks
+        ]
+        return self._no_cache(batch)._replace(attention=attention)
+
+    def extend(self, tokens: ArrayLike, cache: Cache) -> tuple[Array, Cache]:
+        """Logits `[batch, vocab_size]` after `tokens`, which follow those in `cache`, up to `block_size` in all."""
+        hidden, cache = self._hidden(tokens, None, cache)
+        return self._logits(hidden[:, -1]), cache
+
+    def _hidden(
+        self, tokens: ArrayLike, keys: Array | None, cache: Cache | None = None, *, remat: bool = False
+    ) -> tuple[Array, Cache]:
+        tokens = self._checked(tokens)
+        batch, length = tokens.shape
+        cache = self._no_cache(batch) if cache is None else cache
+        positions = cache.length + jnp.arange(length, dtype=jnp.int32)
+        x = self.tok_emb.embed(tokens, self.dtype)
+        if self.pos_emb is not None:
+            x += jax.lax.dynamic_slice_in_dim(self.pos_emb["weight"][...], cache.length, length).astype(self.dtype)
+        if keys is not None:
+            keys = fold_each(keys, jnp.arange(2 * len(self.blocks))).reshape(batch, -1, 2)
+
+        run = nnx.remat(Block.__call__) if remat else Block.__call__
+        attention, extras = list(cache.attention), {}
+        for i, block in enumerate(self.blocks):
+            x, attention[i] = run(block, x, positions, None if keys is None else keys[:, i], attention[i])
+        for name, extra in self._extras.items():
+            x, extras[name] = extra(x, cache.extras[name])
+        x = self.ln_f(x)
+        return x if self.bridge is None else self.bridge(x), Cache(cache.length + length, attention, extras)
+
+    def _no_cache(self, batch: int) -> Cache:
+        extras = {name: extra.start(batch, self.dtype) for name, extra in self._extras.items()}
+        return Cache(jnp.int32(0), [None] * len(self.blocks), extras)
+
+    def _logits(self, hidden: Array) -> Array:
+        return linear(hidden, self._head.weight[...], self._head.masked_bias())[..., : self.config.vocab_size]
+
+    @property
+    def _head(self) -> VocabularyTable:
+        return self.tok_emb if self.config.weight_tying else self.lm_head
+
+    @property
+    def _extras(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in ("conv", "sae", "memory") if getattr(self, name) is not None}
+
+    def _checked(self, tokens: ArrayLike) -> Array:
+        array, config = jnp.asarray(tokens), self.config
+        if (
+            array.ndim != 2
+            or not jnp.issubdtype(array.dtype, jnp.integer)
+            or not 0 < array.shape[1] <= config.block_size
+        ):
+            raise ValueError(
+                f"tokens must be integers [batch, 1 to {config.block_size}], not {array.dtype}{list(array.shape)}"
+            )
+        if not isinstance(tokens, jax.core.Tracer) and not 0 <= np.min(tokens) <= np.max(tokens) < config.vocab_size:
+            raise ValueError(f"tokens must lie in [0, {config.vocab_size}), not {np.min(tokens)} to {np.max(tokens)}")
+        return array
+
+
+def default_dtype() -> DTypeLike:
+    return jnp.float32 if dispatch.target()[0] == "cpu" else jnp.bfloat16
+
+
+def _norm(config: GPTConfig) -> Norm:
+    return Norm(config.n_embd, centred=config.norm == "layer", eps=config.norm_eps)

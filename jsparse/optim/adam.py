@@ -1,0 +1,213 @@
+"""Adam that moves only the active chunks."""
+
+import functools
+import math
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import Array
+from jax.typing import ArrayLike
+
+from jsparse.kernels.row_rule import RowRule
+from jsparse.layouts.chunks import Compact, Selection, sum_dtype
+from jsparse.layouts.names import named_leaves, replace_leaves
+from jsparse.ops.active_rows import add_pool, map_active
+
+Params = TypeVar("Params")
+
+
+class ChunkedAdamState(NamedTuple):
+    count: Array
+    """int32 `[]`: updates so far."""
+    chunk_counts: Array
+    """int32 `[chunks]`: updates of each chunk, leaf after leaf as `count_slices` says."""
+    mu: Any
+    nu: Any
+
+
+def chunked_adam(
+    learning_rate: optax.ScalarOrSchedule,
+    *,
+    chunk_size: int,
+    weight_decay: float = 0.0,
+    bias_correction: bool = True,
+    b1: float = 0.9,
+    b2: float = 0.999,
+    eps: float = 1e-8,
+    decay_mask: Any | Callable[[Any], Any] = None,
+    chunked: Collection[str] | None = None,
+    implementation: str | None = None,
+) -> optax.GradientTransformationExtraArgs:
+    """AdamW in which an inactive chunk keeps its weights, its moments and its step count, bit for bit.
+
+    In an active chunk that has now had `t` updates:
+
+        m = b1 m + (1 - b1) g
+        v = b2 v + (1 - b2) g^2
+        update = -learning_rate (m / (1 - b1^t) / (sqrt(v / (1 - b2^t)) + eps) + weight_decay w)
+
+    `update(grads, state, params, active=..., skip=False)` takes one of:
+
+    - full-size `grads`, and as `active` a tree like `params` with a bool `[chunks]`, or `None` for a dense leaf;
+    - the compact gradient of `sparse_value_and_grad`, and its `Selection`. The updates are then compact too, for
+      `apply_sparse_updates`, and only the active rows of the moments are read and written.
+
+    Where `skip` is true nothing changes, whatever `grads` holds.
+
+    Args:
+        learning_rate: a number or an optax schedule.
+        chunk_size: rows (along the first axis) in a chunk.
+        weight_decay: decoupled, as in `optax.adamw`.
+        bias_correction: if false, the two divisions by `1 - b^t` are left out.
+        b1, b2, eps: as in `optax.adam`.
+        decay_mask: which leaves decay: a tree of bools like `params`, or a function that makes one. Default: all.
+        chunked: dotted names of the leaves that may get a mask. Default: all whose rows `chunk_size` divides.
+        implementation: the back end for compact gradients.
+    """
+    if chunk_size < 1:
+        raise ValueError(f"chunk_size must be at least 1, not {chunk_size}")
+    if not (0 <= b1 < 1 and 0 <= b2 < 1):
+        raise ValueError(f"b1 and b2 must lie in [0, 1), not {b1} and {b2}")
+    rule = RowRule(functools.partial(_adam, b1=b1, b2=b2, eps=eps), written=2, writes_pool=True)
+    decays = not (isinstance(weight_decay, int | float) and weight_decay == 0)
+
+    def init(params: Any) -> ChunkedAdamState:
+        slices = count_slices(named_leaves(params), chunk_size, chunked)
+        counts = jnp.zeros(sum(s.stop - s.start for s in slices.values()), jnp.int32)
+        mu, nu = (jax.tree.map(lambda p: jnp.zeros_like(p, sum_dtype(p)), params) for _ in range(2))
+        return ChunkedAdamState(jnp.zeros((), jnp.int32), counts, mu, nu)
+
+    def update(
+        grads: Any,
+        state: ChunkedAdamState,
+        params: Any = None,
+        *,
+        active: Any = None,
+        skip: ArrayLike = False,
+        **_: Any,
+    ) -> tuple[Any, ChunkedAdamState]:
+        compact = isinstance(grads, Compact)
+        if compact != isinstance(active, Selection):
+            raise ValueError("active must be the Selection for a compact gradient, and masks for a full-size one")
+        if decays and params is None:
+            raise ValueError("chunked_adam needs params for weight_decay: call update(grads, state, params)")
+        mu, nu = named_leaves(state.mu), named_leaves(state.nu)
+        arrays = [mu, nu, named_leaves(params)] if decays else [mu, nu]
+        slices = count_slices(mu, chunk_size, chunked)
+        decaying = named_leaves(decay_mask(state.mu) if callable(decay_mask) else decay_mask)
+        decay = {name: weight_decay * (decay_mask is None or decaying[name]) for name in mu}
+        rate = learning_rate(state.count) if callable(learning_rate) else learning_rate
+        dtype = sum_dtype(*mu.values())
+
+        def coefficients(live: Array, count: Array) -> Array:
+            """`[4, ...]`: the numbers that `_adam` reads, but for the decay."""
+            corrections = [_correction(b, count.astype(dtype)) if bias_correction else 1 for b in (b1, b2)]
+            return jnp.stack([jnp.broadcast_to(c, live.shape).astype(dtype) for c in (live, rate, *corrections)])
+
+        live = jnp.logical_not(skip)
+        chunk_live = live & (_selected(active, slices) if compact else _masked(active, slices, mu, chunk_size))
+        count, chunk_counts = state.count + live, state.chunk_counts + chunk_live
+        whole, by_chunk = coefficients(live, count), coefficients(chunk_live, chunk_counts)
+
+        updates, new_mu, new_nu = {}, {}, {}
+        for name, g in (grads.dense if compact else named_leaves(grads)).items():
+            numbers = whole
+            if name in slices:
+                numbers = jnp.repeat(by_chunk[:, slices[name]], chunk_size, axis=1).reshape(4, -1, *[1] * (g.ndim - 1))
+            updates[name], moments = rule.apply(g, [a[name] for a in arrays], [*numbers, decay[name]])
+            new_mu[name], new_nu[name] = (moment.astype(mu[name].dtype) for moment in moments)
+        if compact:
+            table = _by_selection(by_chunk, decay, active, slices)
+            pool, (chunk_mu, chunk_nu) = map_active(rule, arrays, grads.pool, active, implementation, table)
+            new_mu, new_nu = new_mu | chunk_mu, new_nu | chunk_nu
+        state = ChunkedAdamState(
+            count, chunk_counts, replace_leaves(state.mu, new_mu), replace_leaves(state.nu, new_nu)
+        )
+        return (Compact(updates, pool) if compact else replace_leaves(grads, updates)), state
+
+    return optax.GradientTransformationExtraArgs(init, update)
+
+
+def apply_sparse_updates(
+    params: Params, updates: Compact, selection: Selection, *, implementation: str | None = None
+) -> Params:
+    """`optax.apply_updates` for compact updates. Under `jit` with `params` donated, inactive rows are not touched."""
+    leaves = named_leaves(params)
+    dense = optax.apply_updates({name: leaves[name] for name in updates.dense}, updates.dense)
+    return replace_leaves(params, dense | add_pool([leaves], updates.pool, selection, implementation)[0])
+
+
+def count_slices(leaves: Mapping[str, Any], chunk_size: int, chunked: Collection[str] | None) -> dict[str, slice]:
+    """Where each leaf's chunks lie in `chunk_counts`. One flat array is one small kernel a step, not one a leaf."""
+    slices, end = {}, 0
+    for name, leaf in leaves.items():
+        if (chunked is None or name in chunked) and leaf.ndim and leaf.size and leaf.shape[0] % chunk_size == 0:
+            slices[name] = slice(end, end := end + leaf.shape[0] // chunk_size)
+    return slices
+
+
+def _adam(
+    g: Array, rows: Sequence[Array], coefficients: Sequence[Array], *, b1: float, b2: float, eps: float
+) -> tuple[Array, list[Array]]:
+    """The rule for dense leaves, masked leaves and the pool. `rows` ends with the weights only if they decay."""
+    m, v, *weights = rows
+    live, rate, m_correction, v_correction, decay = coefficients
+    g = g.astype(m.dtype)
+    new_m, new_v = b1 * m + (1 - b1) * g, b2 * v + (1 - b2) * g * g
+    direction = new_m * m_correction / (jnp.sqrt(new_v * v_correction) + eps)
+    if weights:
+        direction += decay * weights[0]
+    # Adding -0.0 changes no number, whereas adding 0.0 changes -0.0.
+    return jnp.where(live > 0, -rate * direction, -0.0), [jnp.where(live > 0, new_m, m), jnp.where(live > 0, new_v, v)]
+
+
+def _correction(beta: float, count: Array) -> Array:
+    """`1 / (1 - beta^count)`, without the cancellation that float32 suffers for `beta` near 1."""
+    return -1 / jnp.expm1(jnp.maximum(count, 1) * (math.log(beta) if beta else -math.inf))
+
+
+def _masked(masks: Any, slices: Mapping[str, slice], leaves: Mapping[str, Array], chunk_size: int) -> Array:
+    """bool, like `chunk_counts`, from a tree of masks."""
+    given = named_leaves(masks)
+    for name, mask in given.items():
+        if name not in slices:
+            raise ValueError(
+                f"active has a mask for {name!r}, which "
+                + (f"is not cut into chunks of {chunk_size} rows" if name in leaves else "is no leaf of params")
+                + "; active must mirror params, with None for a dense leaf"
+            )
+        n_chunks = len(leaves[name]) // chunk_size
+        if jnp.shape(mask) != (n_chunks,) or jnp.result_type(mask) != bool:
+            raise ValueError(f"the mask of {name!r} must be bool[{n_chunks}], not {jax.typeof(mask).str_short()}")
+    pieces = [given.get(name, np.ones(s.stop - s.start, bool)) for name, s in slices.items()]
+    return jnp.concatenate([np.ones(0, bool), *pieces])
+
+
+def _selected(selection: Selection, slices: Mapping[str, slice]) -> Array:
+    """bool, like `chunk_counts`, from a selection. Leaves outside its layout are active."""
+    layout = selection.layout
+    source = np.full(max((s.stop for s in slices.values()), default=0), layout.n_chunks)
+    for layer, first, last in zip(layout.layers, layout.offsets, layout.offsets[1:], strict=False):
+        for name in layer.names:
+            if name not in slices or slices[name].stop - slices[name].start != last - first:
+                raise ValueError(
+                    f"the selection cuts {name!r} into chunks of {layout.chunk_size} rows, and chunked_adam does not; "
+                    "give both the same chunk_size and the same model"
+                )
+            source[slices[name]] = np.arange(first, last)
+    return jnp.append(selection.active, True)[source]
+
+
+def _by_selection(
+    by_chunk: Array, decay: Mapping[str, Any], selection: Selection, slices: Mapping[str, slice]
+) -> Array:
+    """`[5, 2, chunks]`: the coefficients of each chunk's weights and biases, in the selection's numbering."""
+    layout = selection.layout
+    parts = [[layer.names[part] for layer in layout.layers] for part in (0, -1)]
+    places = np.stack([np.r_[tuple(slices[name] for name in names)] for names in parts])
+    decays = jnp.asarray([[decay[name] for name in names] for names in parts], by_chunk.dtype)
+    return jnp.concatenate([by_chunk[:, places], decays[None, :, layout.per_chunk(range(len(layout.layers)))]])

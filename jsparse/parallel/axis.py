@@ -1,0 +1,59 @@
+"""An axis of the device mesh as code inside `shard_map` sees it."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jsparse.ops.varying import varying_over
+
+
+@dataclasses.dataclass(frozen=True)
+class Axis:
+    """The default, with no name, is a single device: every collective is then the identity."""
+
+    name: str | None = None
+    size: int = 1
+
+    def index(self) -> Array:
+        return jnp.int32(0) if self.name is None else lax.axis_index(self.name)
+
+    def vary(self, tree: Any) -> Any:
+        """Let each device treat its copy of `tree` as its own, so that gradients stay local until they are summed."""
+        return tree if self.name is None else varying_over(tree, [self.name])
+
+    def sum(self, tree: Any) -> Any:
+        return tree if self.name is None else lax.psum(self.vary(tree), self.name)
+
+    def max(self, x: Array) -> Array:
+        return x if self.name is None else lax.pmax(x, self.name)
+
+    def enter(self, x: Array) -> Array:
+        """Megatron's f: every shard takes `x` as it is, and their gradients are summed."""
+        return x if self.name is None else _enter(self, x)
+
+    def leave(self, x: Array) -> Array:
+        """Megatron's g: the shards' partial results are summed, and each takes the gradient as it is."""
+        return x if self.name is None else _leave(self, x)
+
+
+# The two rules are spelt out, so they also hold where `check_vma` is off, as the Pallas interpreter needs it to be.
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _enter(axis: Axis, x: Array) -> Array:
+    return axis.vary(x)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _leave(axis: Axis, x: Array) -> Array:
+    return axis.sum(x)
+
+
+_enter.defvjp(lambda axis, x: (axis.vary(x), None), lambda axis, _, g: (axis.sum(g),))
+_leave.defvjp(lambda axis, x: (axis.sum(x), None), lambda axis, _, g: (axis.vary(g),))
+
+SINGLE = Axis()

@@ -1,0 +1,40 @@
+"""How one parameter is cut among the tensor-parallel shards."""
+
+import dataclasses
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+
+@dataclasses.dataclass(frozen=True)
+class Split:
+    """Along `dim` the array is a row of `parts` (q, k and v, say), and each shard takes its piece of every part.
+
+    The sharded form lays the shards' pieces end to end, so that it splits into contiguous blocks. A part that the
+    shards do not divide is padded with zeros. With `copied`, every shard holds the whole, and only the first one's counts.
+    """
+
+    dim: int
+    parts: tuple[int, ...]
+    copied: bool = False
+
+    def indices(self, shards: int) -> np.ndarray:
+        """`[shards, local]`: the places in the whole array that each shard holds. Padding points past the end."""
+        total = sum(self.parts)
+        if self.copied:
+            return np.tile(np.arange(total), (shards, 1))
+        pieces = np.split(np.arange(total), np.cumsum(self.parts)[:-1])
+        return np.hstack([np.pad(p, (0, -len(p) % shards), constant_values=total).reshape(shards, -1) for p in pieces])
+
+    def to_sharded(self, whole: Array, shards: int) -> Array:
+        return self._take(whole, self.indices(shards).ravel())
+
+    def to_whole(self, sharded: Array, shards: int) -> Array:
+        _, first = np.unique(self.indices(shards), return_index=True)
+        return self._take(sharded, first[: sum(self.parts)])
+
+    def _take(self, array: Array, places: np.ndarray) -> Array:
+        if np.array_equal(places, np.arange(array.shape[self.dim])):
+            return array
+        return jnp.take(array, places, axis=self.dim, mode="fill", fill_value=0)

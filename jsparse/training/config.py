@@ -1,0 +1,105 @@
+"""The settings of a train step."""
+
+import dataclasses
+from typing import Any, Literal
+
+from jsparse.checks import check_choices, check_range
+
+
+@dataclasses.dataclass(frozen=True)
+class Sparsity:
+    """Chunk-sparse training."""
+
+    active_fraction: float = 0.1
+    """Share of the blocks' matrices that trains in a step, after annealing. 1 is dense training."""
+    chunk_size: int = 64
+    """Output rows in a chunk."""
+    warmup_steps: int = 50
+    """Dense steps at the start, which give every chunk a score."""
+    anneal_steps: int = 200
+    """Steps in which the active share falls from 1 to active_fraction."""
+    policy: str = "predicted_magnitude"
+    """How chunks are chosen: predicted_magnitude, random or oracle_current."""
+    budget: Literal["chunks", "weights"] = "chunks"
+    """What active_fraction counts."""
+    sparse_dx: bool = False
+    """Take dX from the active chunks only: faster, and no longer the true gradient."""
+
+    def __post_init__(self) -> None:
+        check_choices(self)
+        check_range(self, "active_fraction", 0, 1, ends="(]")
+        check_range(self, "chunk_size", 1)
+        check_range(self, "warmup_steps anneal_steps", 0)
+
+
+@dataclasses.dataclass(frozen=True)
+class Optimizer:
+    """AdamW and its schedule."""
+
+    learning_rate: float = 5e-4
+    """The peak rate."""
+    weight_decay: float = 0.1
+    """Decoupled decay, on matrices only."""
+    adam_beta1: float = 0.9
+    """Decay of the first moment."""
+    adam_beta2: float = 0.95
+    """Decay of the second moment."""
+    adam_eps: float = 1e-8
+    """Added to the root of the second moment."""
+    bias_correction: bool = True
+    """Adam's correction of the first steps, counted for each chunk."""
+    grad_clip: float = 1.0
+    """Largest global norm of the gradient; 0 turns clipping off."""
+    warmup_ratio: float = 0.02
+    """Share of the run in which the rate rises linearly."""
+    lr_min_ratio: float = 0.1
+    """The last step's rate over the peak; the fall is a half cosine."""
+
+    def __post_init__(self) -> None:
+        check_range(self, "learning_rate adam_eps", 0, ends="()")
+        check_range(self, "weight_decay grad_clip", 0)
+        check_range(self, "adam_beta1 adam_beta2", 0, 1)
+        check_range(self, "warmup_ratio lr_min_ratio", 0, 1, ends="[]")
+
+
+PLAIN_ADAM = Optimizer(
+    weight_decay=0, adam_beta2=0.999, bias_correction=False, grad_clip=0, warmup_ratio=0, lr_min_ratio=1
+)
+"""The Shakespeare recipe: a constant rate, and no bias correction, decay or clipping."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Execution:
+    """How a step is computed. These change its result by rounding only."""
+
+    device: Literal["auto", "cpu", "gpu", "cuda", "tpu"] = "auto"
+    """auto takes the best that is present."""
+    dtype: Literal["auto", "bfloat16", "float32"] = "auto"
+    """Type of activations and products; auto is bfloat16 on an accelerator. Master weights are float32."""
+    implementation: Literal["auto", "xla", "triton"] = "auto"
+    """Back end of the sparse kernels."""
+    grad_accum: int = 1
+    """Micro-batches that each batch is cut into, to save memory."""
+    remat: bool = False
+    """Recompute each block in the backward pass, to save memory."""
+    tensor_parallel: int = 1
+    """Devices that share each layer."""
+    data_parallel: int | None = None
+    """Replicas that share each batch. Default: as many as the devices and the batch allow."""
+
+    def __post_init__(self) -> None:
+        check_choices(self)
+        check_range(self, "grad_accum tensor_parallel data_parallel", 1)
+
+    @property
+    def backend(self) -> str | None:
+        return None if self.implementation == "auto" else self.implementation
+
+
+MODES: dict[str, dict[str, Any]] = {
+    "dense_baseline": {"active_fraction": 1.0},
+    "sparse_full_dX": {"sparse_dx": False},
+    "sparse_sparse_dX": {"sparse_dx": True},
+}
+"""The three backward passes that are compared, as changes to a `Sparsity`."""
+Mode = Literal["dense_baseline", "sparse_full_dX", "sparse_sparse_dX"]

@@ -1,0 +1,64 @@
+"""The training loop."""
+
+import collections
+import contextlib
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from jsparse.data.batches import BatchSource, prefetch
+from jsparse.training.step import Metrics, TrainState
+from jsparse.training.trainer import Trainer
+
+_STEPS_IN_FLIGHT = 3
+
+
+class StepRecord(NamedTuple):
+    """One step's metrics on the host. `step` counts from 1: it is the number of steps done."""
+
+    step: int
+    loss: float
+    targets: int
+    grad_norm: float
+    lr: float
+    skipped: bool
+    active: np.ndarray
+    """bool `[chunks]`; empty in dense training."""
+    active_fraction: float
+    """The share that was active, in the unit of the budget."""
+
+
+def advance(
+    trainer: Trainer,
+    state: TrainState,
+    source: BatchSource,
+    stop: int,
+    on_step: Callable[[StepRecord], None],
+    interrupted: Callable[[int], bool] = lambda step: False,
+) -> TrainState:
+    """Train until `stop` steps are done, or until `interrupted(steps done)`. It returns when the device has finished.
+
+    `on_step` hears of each step a few steps late, so that the device never waits for the host.
+    """
+    start = int(state.step)
+    in_flight: collections.deque[tuple[int, Metrics]] = collections.deque()
+
+    def report() -> None:
+        done, metrics = in_flight.popleft()
+        loss, targets, norm, lr, skipped, active = jax.device_get(metrics)
+        share = 1.0 if trainer.plan is None else float(np.average(active, weights=trainer.plan.selector.costs))
+        on_step(StepRecord(done, float(loss), int(targets), float(norm), float(lr), bool(skipped), active, share))
+
+    with contextlib.closing(prefetch(trainer.place(source(i, trainer.rows)) for i in range(start, stop))) as batches:
+        for index, batch in enumerate(batches, start):
+            state, metrics = trainer.step(state, batch, index)
+            in_flight.append((index + 1, jax.copy_to_host_async(metrics)))
+            if len(in_flight) > _STEPS_IN_FLIGHT:
+                report()
+            if interrupted(index + 1):
+                break
+    while in_flight:
+        report()
+    return jax.block_until_ready(state)

@@ -1,0 +1,187 @@
+"""The train step, compiled for a mesh."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax.sharding import AbstractMesh, Mesh
+from jax.sharding import PartitionSpec as P
+
+from jsparse.data.batches import Batch, Examples, in_order
+from jsparse.layers.compact import chunk_layout
+from jsparse.layouts.names import named_leaves
+from jsparse.models.config import GPTConfig
+from jsparse.models.gpt import GPT
+from jsparse.optim.selection import DENSE_FROM, check_policy
+from jsparse.parallel.axis import SINGLE, Axis
+from jsparse.parallel.mesh import DATA, MODEL, AnyMesh, find_devices, make_mesh
+from jsparse.training.config import Execution, Optimizer, Sparsity
+from jsparse.training.fit import check_fit
+from jsparse.training.gradients import Objective, Weights
+from jsparse.training.placement import Placement, model_splits
+from jsparse.training.plan import SparsePlan
+from jsparse.training.step import Metrics, Step, TrainState
+
+# cuBLAS is faster than XLA's own products at these shapes, and needs no tuning while compiling.
+_GPU_OPTIONS = {"xla_gpu_enable_triton_gemm": False}
+
+
+class Trainer:
+    """Checks the settings against each other, then makes states, takes steps and measures held-out loss.
+
+    Without `mesh` it takes the devices that `execution` asks for, and uses `shard_map` only if there are several. A
+    given mesh always goes through `shard_map`; an abstract one can be lowered for, and not run.
+    """
+
+    def __init__(
+        self,
+        model: GPTConfig,
+        sparsity: Sparsity,
+        optimizer: Optimizer,
+        execution: Execution,
+        *,
+        batch_size: int,
+        steps: int,
+        mesh: AnyMesh | None = None,
+    ) -> None:
+        self.config, self.execution, self.batch_size, self.steps = model, execution, batch_size, steps
+        self.mesh = mesh or make_mesh(
+            find_devices(execution.device),
+            shards=execution.tensor_parallel,
+            replicas=execution.data_parallel,
+            batch_size=batch_size,
+            micro_batches=execution.grad_accum,
+        )
+        sparse = sparsity.active_fraction < DENSE_FROM
+        check_fit(model, sparsity.chunk_size if sparse else None, self.mesh.shape[MODEL])
+        self._mapped = mesh is not None or self.mesh.size > 1
+        data, shards = (Axis(name, self.mesh.shape[name]) if self._mapped else SINGLE for name in (DATA, MODEL))
+
+        dtype = None if execution.dtype == "auto" else execution.dtype
+        self._build = lambda key: GPT(model, dtype=dtype, axis=shards, rngs=nnx.Rngs(key))
+        with self._target():
+            abstract = nnx.eval_shape(lambda: self._build(0))
+        splits = model_splits(abstract)
+        check_policy(sparsity.policy)
+        self.plan = (
+            SparsePlan(chunk_layout(abstract, sparsity.chunk_size), sparsity, splits, shards) if sparse else None
+        )
+        self.objective = Objective(abstract, data, execution, sparsity.sparse_dx)
+        self.rule = Step(self.objective, self.plan, splits, optimizer, steps)
+        self.placement = Placement(abstract, splits, self.plan, self.mesh)
+        self._compiled: dict[int | None, Any] = {}
+        self._total_loss = self.jit(self.objective.total_loss, (self.placement.specs().params, P(DATA)), P())
+
+    def init(self, seed: int, weights: Weights | None = None) -> TrainState:
+        """The state before the first step, created in place on the mesh. `weights` replace the random ones."""
+        shardings = self.placement.shardings(self.placement.specs())
+        create = jax.jit(lambda *args: self.placement.to_sharded(self.whole_state(*args)), out_shardings=shardings)
+        with self._target():
+            return create(np.uint32(seed % 2**32), weights)
+
+    def whole_state(self, seed: Any = 0, weights: Weights | None = None) -> TrainState:
+        """The first state in the form that is the same on every mesh."""
+        init_key, run_key = jax.random.split(jax.random.key(seed))
+        params = dict(sorted((weights or named_leaves(nnx.state(self._build(init_key)))).items()))
+        scores = jnp.zeros(0, jnp.float32) if self.plan is None else self.plan.selector.init()
+        return TrainState(jnp.int32(0), jax.random.key_data(run_key), params, {}, self.rule.adam.init(params), scores)
+
+    def step(self, state: TrainState, batch: Batch, index: int) -> tuple[TrainState, Metrics]:
+        """Take step number `index`, which must be `state.step`. `state` is donated, and `batch` comes from `place`."""
+        return self.compiled(index)(state, batch)
+
+    def compiled(self, index: int) -> Any:
+        """The executable of step number `index`."""
+        if (capacity := self.capacity(index)) not in self._compiled:
+            self.compile([index])
+        return self._compiled[capacity]
+
+    def compile(self, indices: Iterable[int]) -> None:
+        """Compile all that these steps need, side by side."""
+        missing = [
+            capacity for capacity in dict.fromkeys(map(self.capacity, indices)) if capacity not in self._compiled
+        ]
+        with ThreadPoolExecutor() as threads:
+            jobs = {capacity: threads.submit(self.lower(capacity).compile) for capacity in missing}
+        self._compiled |= {capacity: job.result() for capacity, job in jobs.items()}
+
+    def lower(self, capacity: int | None) -> jax.stages.Lowered:
+        """The step with a pool of `capacity` lines, or the dense one, lowered without allocating anything."""
+        specs = self.placement.specs()
+        step = self.jit(functools.partial(self.rule, capacity=capacity), (specs, P(DATA)), (specs, P()), donate=(0,))
+        tokens = jax.ShapeDtypeStruct((self.batch_size, self.config.block_size), jnp.int32)
+        with self._target():
+            traced = step.trace(self.abstract_state, Batch(tokens, tokens))  # type: ignore[arg-type]
+            return traced.lower(lowering_platforms=self._lowering_platforms())
+
+    def capacity(self, index: int) -> int | None:
+        return None if self.plan is None else self.plan.capacity(index)
+
+    @functools.cached_property
+    def abstract_state(self) -> TrainState:
+        return jax.eval_shape(lambda: self.placement.to_sharded(self.whole_state()))
+
+    @functools.cached_property
+    def rows(self) -> slice:
+        """The rows of a batch that this process's devices take."""
+        mine = self.placement.shardings(P(DATA)).addressable_devices_indices_map((self.batch_size,)).values()
+        bounds = [index.indices(self.batch_size) for (index,) in mine]
+        return slice(min(start for start, *_ in bounds), max(stop for _, stop, _ in bounds))
+
+    def place(self, batch: Batch) -> Batch:
+        """Send this process's `rows` of a batch to its devices."""
+        sharding, shape = self.placement.shardings(P(DATA)), (self.batch_size, self.config.block_size)
+        return Batch(*(jax.make_array_from_process_local_data(sharding, part, shape) for part in batch))  # type: ignore[misc]
+
+    def evaluate(self, state: TrainState, examples: Examples) -> float:
+        """The mean loss over every target of `examples`, without dropout."""
+        weights = state.params | state.rounded
+        with self._target():
+            sums = [self._total_loss(weights, self.place(b)) for b in in_order(examples, self.batch_size, self.rows)]
+        loss, targets = np.sum(jax.device_get(sums), axis=0, dtype=np.float64)
+        if not targets:
+            raise ValueError("the held-out data has no target to score; give it at least two tokens")
+        return float(loss / targets)
+
+    def jit(self, function: Callable, in_specs: tuple, out_specs: Any, *, donate: tuple[int, ...] = ()) -> Any:
+        """Compile `function`, which is written for one device of the mesh."""
+        if self._mapped:
+            # The Pallas interpreter cannot run under the check; `Axis` keeps the gradients right without it.
+            checked = self.execution.implementation != "triton" or self.platform == "gpu"
+            function = jax.shard_map(
+                function, mesh=self.mesh, in_specs=in_specs, out_specs=out_specs, check_vma=checked
+            )
+        return jax.jit(
+            function,
+            in_shardings=self.placement.shardings(in_specs),
+            out_shardings=self.placement.shardings(out_specs),
+            donate_argnums=donate,
+            compiler_options=_GPU_OPTIONS if self.platform == "gpu" else None,
+        )
+
+    @property
+    def platform(self) -> str:
+        return self.mesh.abstract_mesh.abstract_device.platform  # type: ignore[union-attr]
+
+    @property
+    def device_kind(self) -> str:
+        return self.mesh.abstract_mesh.abstract_device.device_kind  # type: ignore[union-attr]
+
+    def _lowering_platforms(self) -> tuple[str, ...] | None:
+        return None if isinstance(self.mesh, Mesh) else ({"gpu": "cuda"}.get(self.platform, self.platform),)
+
+    @contextlib.contextmanager
+    def _target(self) -> Iterator[None]:
+        """Makes the mesh's kind of device the one that kernels are chosen for."""
+        if isinstance(self.mesh, AbstractMesh):
+            with jax.sharding.use_abstract_mesh(self.mesh):
+                yield
+        else:
+            with jax.default_device(self.mesh.local_devices[0]):
+                yield

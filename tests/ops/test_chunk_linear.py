@@ -1,0 +1,145 @@
+import functools
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jsparse import chunk_linear
+
+
+@functools.partial(jax.jit, static_argnames=["chunk_size", "sparse_dx", "implementation"])
+def value_and_gradients(x, weight, bias, active, g, **options):
+    y, pull_back = jax.vjp(lambda *operands: chunk_linear(*operands, active, **options), x, weight, bias)
+    return y, *pull_back(g)
+
+
+def by_hand(x, weight, bias, active, g, *, sparse_dx):
+    """The same four arrays from dense float64 products."""
+    x, weight, g = (np.asarray(array, np.float64) for array in (x, weight, g))
+    kept = g * np.repeat(active, len(weight) // len(active))
+    flat = kept.reshape(-1, len(weight))
+    y = x @ weight.T + (0 if bias is None else np.asarray(bias, np.float64))
+    dw = flat.T @ x.reshape(-1, x.shape[-1])
+    return y, (kept if sparse_dx else g) @ weight, dw, None if bias is None else flat.sum(0)
+
+
+def draw(seed, tokens, n_in, n_out, dtype):
+    rng = np.random.default_rng(seed)
+    x, g = (jnp.asarray(rng.standard_normal((*tokens, n)), dtype) for n in (n_in, n_out))
+    weight, bias = (
+        jnp.asarray(rng.standard_normal(shape), dtype).astype("float32") for shape in [(n_out, n_in), n_out]
+    )
+    return x, weight, bias, g
+
+
+def assert_relative_error_below(got, want, bound):
+    for a, b in zip(jax.tree.leaves(got), jax.tree.leaves(want), strict=True):
+        chex.assert_equal_shape([a, b])
+        assert np.linalg.norm(np.asarray(a, np.float64) - b) <= bound * np.linalg.norm(b)
+
+
+@pytest.mark.parametrize("mode", ["full_dx", "sparse_dx"])
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-5), ("float64", 1e-12)])
+def test_matches_the_reference(golden, implementation, mode, dtype, tolerance):
+    if dtype == "float64" and implementation == "triton" and jax.default_backend() == "gpu":
+        pytest.skip("float64 runs on the XLA back end")
+    data = golden("chunked_linear")
+    with jax.enable_x64(dtype == "float64"):
+        x, weight, bias, g = (data[name].astype(dtype) for name in ("x", "weight", "bias", "grad_y"))
+        for case in ("none", "one", "scattered", "all"):
+            active = np.isin(np.arange(6), data[f"{case}/active"])
+            options = {"chunk_size": 8, "sparse_dx": mode == "sparse_dx", "implementation": implementation}
+            got = value_and_gradients(x, weight, bias, active, g, **options)
+            want = tuple(data[f"{case}/{mode}/{name}"] for name in ("y", "dx", "dw", "db"))
+            chex.assert_trees_all_close(got, want, rtol=tolerance, atol=tolerance)
+            assert not np.asarray(got[2])[np.repeat(~active, 8)].any()
+
+
+@pytest.mark.parametrize(
+    ("tokens", "n_in", "chunk_size", "chunks", "dtype", "use_bias", "sparse_dx"),
+    [
+        ((1,), 1, 1, 3, "float32", True, True),
+        ((), 5, 3, 2, "float32", True, False),
+        ((3, 49), 147, 24, 7, "float32", True, True),
+        ((1000,), 130, 200, 3, "float32", False, True),
+        ((2, 333), 300, 16, 21, "bfloat16", True, True),
+        ((512,), 256, 64, 5, "bfloat16", False, False),
+        ((512,), 256, 64, 5, "bfloat16", True, True),
+    ],
+)
+def test_matches_dense_products_at_any_size(
+    implementation, tokens, n_in, chunk_size, chunks, dtype, use_bias, sparse_dx
+):
+    for seed in range(3):
+        x, weight, bias, g = draw(seed, tokens, n_in, chunk_size * chunks, dtype)
+        bias = bias if use_bias else None
+        active = np.random.default_rng(seed).random(chunks) < 0.3 * (seed + 1)
+        options = {"chunk_size": chunk_size, "sparse_dx": sparse_dx, "implementation": implementation}
+        got = value_and_gradients(x, weight, bias, active, g, **options)
+        want = by_hand(x, weight, bias, active, g, sparse_dx=sparse_dx)
+        assert [array.dtype for array in got[:3]] == [x.dtype, x.dtype, weight.dtype]
+        assert_relative_error_below(got[:2], want[:2], 1e-5 if dtype == "float32" else 1e-2)
+        assert_relative_error_below(got[2:], want[2:], 1e-5)
+
+
+def test_long_bfloat16_sums_stay_exact(implementation):
+    x, g = jnp.ones((4099, 16), jnp.bfloat16), jnp.ones((4099, 32), jnp.bfloat16)
+    operands = x, jnp.ones((32, 16)), jnp.ones(32), np.array([False, True]), g
+    *_, dw, db = value_and_gradients(*operands, chunk_size=16, implementation=implementation)
+    chex.assert_trees_all_equal((dw[16:], db[16:]), (np.full((16, 16), 4099, "f"), np.full(16, 4099, "f")))
+
+
+def test_inactive_chunks_are_never_read(implementation):
+    x, weight, bias, g = draw(0, (20,), 12, 24, "float32")
+    active = np.array([True, False, True])
+    poisoned = weight.at[8:16].set(jnp.nan), bias, active, g.at[:, 8:16].set(jnp.nan)
+    got = value_and_gradients(x, *poisoned, chunk_size=8, sparse_dx=True, implementation=implementation)
+    assert_relative_error_below(got[1:], by_hand(x, weight, bias, active, g, sparse_dx=True)[1:], 1e-5)
+
+
+def test_vmap_gives_each_example_its_own_mask_and_gradient(implementation):
+    x, weight, bias, g = draw(0, (2, 20), 12, 24, "float32")
+    active = np.array([[True, False, True], [False, True, False]])
+    run = functools.partial(value_and_gradients, chunk_size=8, sparse_dx=True, implementation=implementation)
+    got = jax.vmap(run, (0, None, None, 0, 0))(x, weight, bias, active, g)
+    for i in range(2):
+        want = by_hand(x[i], weight, bias, active[i], g[i], sparse_dx=True)
+        assert_relative_error_below([array[i] for array in got], want, 1e-5)
+
+
+def test_no_tokens_give_zero_gradients(implementation):
+    x, weight, bias, g = draw(0, (0,), 4, 8, "float32")
+    y, _, dw, _ = value_and_gradients(x, weight, bias, np.ones(2, bool), g, chunk_size=4, implementation=implementation)
+    assert y.shape == (0, 8)
+    chex.assert_trees_all_equal(dw, jnp.zeros((8, 4)))
+
+
+@pytest.mark.parametrize(
+    ("tokens", "n_in", "chunk_size", "dtype"), [(2048, 512, 64, "bfloat16"), (7, 147, 3, "float32")]
+)
+def test_a_gpu_gets_the_three_triton_kernels(lower_for_cuda, tokens, n_in, chunk_size, dtype):
+    x, weight, bias, g = draw(0, (tokens,), n_in, 8 * chunk_size, dtype)
+    run = functools.partial(value_and_gradients, chunk_size=chunk_size, sparse_dx=True)
+    program = lower_for_cuda(run, x, weight, bias, np.ones(8, bool), g)
+    assert all(f'name = "{name}"' in program for name in ("chunk_dw", "chunk_dx", "chunk_map"))
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"chunk_size": 5}, "chunk_size 5 does not divide the 8 rows"),
+        ({"chunk_size": 0}, "at least 1"),
+        ({"active": np.ones(3, bool)}, r"active must be bool\[2\]"),
+        ({"active": np.array([0, 1])}, r"active must be bool\[2\]"),
+        ({"x": np.ones((2, 4), "f")}, r"weight \[out, in\]"),
+        ({"x": np.ones((2, 3), "i")}, "x must hold floating-point"),
+        ({"bias": np.ones(3, "f")}, r"bias must be \[8\]"),
+        ({"implementation": "cuda"}, "implementation must be"),
+    ],
+)
+def test_bad_arguments_are_named(change, message):
+    good = {"x": np.ones((2, 3), "f"), "weight": np.ones((8, 3), "f"), "bias": None, "active": np.ones(2, bool)}
+    with pytest.raises(ValueError, match=message):
+        chunk_linear(**{**good, "chunk_size": 4, **change})
