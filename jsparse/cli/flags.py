@@ -4,10 +4,12 @@ import contextlib
 import dataclasses
 import io
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, TypeVar
 
 import tyro
+
+from jsparse.training.settings import Settings, flatten
 
 Options = TypeVar("Options")
 
@@ -26,6 +28,27 @@ def parse(options: type[Options], argv: Sequence[str], *, prog: str, default: An
         raise ValueError(
             " ".join(re.sub(r"\x1b\[[\d;]*m|[\u2500-\u257f]", " ", complaint.getvalue()).split())
         ) from None
+
+
+def given_flags(options: Any, argv: Sequence[str], *, prog: str, hidden: Collection[str] = ()) -> Settings:
+    """The settings that `argv` names, not yet checked against each other. `options` holds the defaults for --help."""
+    twin = _unchecked(options, hidden)
+    values = flatten(parse(type(twin), argv, prog=prog, default=twin))
+    named = {word[2:].partition("=")[0].replace("-", "_") for word in argv if word.startswith("--")}
+    return {name: value for name, value in values.items() if {name, f"no_{name}"} & named}
+
+
+def _unchecked(options: Any, hidden: Collection[str]) -> Any:
+    """`options` as an instance of a subclass without checks, in which the `hidden` fields are no flags."""
+    values, fields = dict(vars(options)), []
+    for name, value in values.items():
+        if dataclasses.is_dataclass(value):
+            values[name] = _unchecked(value, hidden)
+            fields.append((name, type(values[name]), None))
+        elif name in hidden:
+            fields.append((name, tyro.conf.Suppress[Any], value))
+    kind, namespace = type(options), {"__post_init__": lambda self: None, "__doc__": options.__doc__}
+    return dataclasses.make_dataclass(kind.__name__, fields, bases=(kind,), namespace=namespace, frozen=True)(**values)
 
 
 def fields_for(config: type[Options], options: Any, **others: Any) -> Options:

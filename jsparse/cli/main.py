@@ -1,14 +1,17 @@
 """`jsparse VERB ...`: finds the verb's module, parses its flags, and turns bad input into one line."""
 
 import contextlib
+import functools
 import importlib
 import sys
 from collections.abc import Iterator, Sequence
 from typing import NoReturn
 
 import jsparse
+from jsparse.training.printable import printable
 
-# Each module has a dataclass `Options` and a function `run(options)`. Only the chosen one is imported.
+# Each module has a dataclass `Options` and a function `run(options)`, and may have its own `parse_options`.
+# Only the chosen one is imported.
 VERBS = {
     "train": ("train", "Train a language model on text files."),
     "eval": ("evaluate", "Give a run's loss and perplexity on a text."),
@@ -17,6 +20,7 @@ VERBS = {
     "export": ("export", "Write a run's weights to one file."),
     "bench train": ("bench_train", "Time the train step, dense and chunk-sparse."),
     "bench csr": ("bench_csr", "Time the CSR layer beside a dense one."),
+    "bench parallel": ("bench_parallel", "Count the bytes that a sharded step exchanges and holds."),
     "bench prepare": ("bench_prepare", "Time the preparation of a large text."),
     "info": ("info", "Show versions, devices and back ends."),
 }
@@ -32,7 +36,8 @@ def main(argv: Sequence[str] | None = None) -> None:
 
             module, prog = importlib.import_module(f"jsparse.cli.{name}"), f"jsparse {verb}"
             with one_line_errors(prog):
-                return module.run(parse(module.Options, words[length:], prog=prog))
+                read = getattr(module, "parse_options", functools.partial(parse, module.Options))
+                return module.run(read(words[length:], prog=prog))
     if words == ["--version"]:
         print(jsparse.__version__)
     elif set(words) <= {"bench", "-h", "--help"}:
@@ -54,5 +59,5 @@ def one_line_errors(prog: str) -> Iterator[None]:
 
 
 def _refuse(prog: str, message: str) -> NoReturn:
-    print(f"{prog}: error: {' '.join(message.splitlines())}", file=sys.stderr)
+    print(f"{prog}: error: {printable(' '.join(message.splitlines()))}", file=sys.stderr)
     sys.exit(2)

@@ -1,6 +1,7 @@
 """What a run remembers of its steps, for its log and its plots."""
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -10,9 +11,9 @@ from jsparse.training.loop import StepRecord
 _MAX_SPANS = 500
 
 
-def metrics_row(record: StepRecord) -> dict[str, Any]:
+def metrics_row(record: StepRecord, **more: float) -> dict[str, Any]:
     """A line of `metrics.jsonl`. JSON has no NaN, so a number that is not finite is null."""
-    row = {name: getattr(record, name) for name in ("step", "loss", "lr", "active_fraction", "grad_norm")}
+    row = {name: getattr(record, name) for name in ("step", "loss", "lr", "active_fraction", "grad_norm")} | more
     return {name: value if math.isfinite(value) else None for name, value in row.items()}
 
 
@@ -31,3 +32,44 @@ class Activity:
     def shares(self) -> np.ndarray:
         """`[spans, chunks]`, from 0 to 1."""
         return self.counts / self.lengths[:, None]
+
+
+class History:
+    """The sums over steps that a checkpoint holds beside the training state."""
+
+    def __init__(self, steps: int, steps_per_epoch: int, n_chunks: int) -> None:
+        self.steps_per_epoch, self.activity = steps_per_epoch, Activity(steps, n_chunks)
+        self.epoch = np.zeros(2)
+        """The loss summed over this epoch's targets, and their number."""
+        self.skipped = np.zeros(2, np.int64)
+        """Skipped steps: in a row up to the latest, and in all."""
+
+    def add(self, record: StepRecord) -> None:
+        self.activity.add(record)
+        if (record.step - 1) % self.steps_per_epoch == 0:
+            self.epoch[:] = 0
+        if record.skipped:
+            self.skipped += 1
+        else:
+            self.skipped[0] = 0
+            self.epoch += record.loss * record.targets, record.targets
+
+    @property
+    def epoch_loss(self) -> float:
+        """The mean over this epoch's targets so far, without those of skipped steps."""
+        return float(self.epoch[0] / self.epoch[1]) if self.epoch[1] else math.nan
+
+    @property
+    def skipped_in_a_row(self) -> int:
+        return int(self.skipped[0])
+
+    def arrays(self) -> dict[str, np.ndarray]:
+        return {name: array.copy() for name, array in self._arrays.items()}
+
+    def restore(self, arrays: Mapping[str, np.ndarray]) -> None:
+        for name, array in self._arrays.items():
+            array[...] = arrays[name]
+
+    @property
+    def _arrays(self) -> dict[str, np.ndarray]:
+        return {"history.activity": self.activity.counts, "history.epoch": self.epoch, "history.skipped": self.skipped}

@@ -9,6 +9,7 @@ import rich.progress
 from rich.console import Console
 
 from jsparse.training.loop import StepRecord
+from jsparse.training.printable import printable
 
 _SECONDS_BETWEEN_LINES = 10
 
@@ -18,7 +19,7 @@ class Progress:
 
     def __init__(self, label: str, start: int, steps: int, *, quiet: bool = False) -> None:
         self.label, self.start, self.steps = label, start, steps
-        self.console = Console(markup=False, highlight=False, soft_wrap=True, quiet=quiet)
+        self.console = Console(markup=False, emoji=False, highlight=False, soft_wrap=True, quiet=quiet)
         self.bar = rich.progress.Progress(
             rich.progress.TextColumn(label, markup=False),
             rich.progress.BarColumn(bar_width=20),
@@ -40,14 +41,15 @@ class Progress:
 
     def say(self, text: str) -> None:
         """Print a line that stays, above the bar."""
-        self.console.print(text)
+        self.console.print(printable(text))
 
     def update(self, record: StepRecord) -> None:
         self.tokens += record.targets
         now = time.monotonic()
         elapsed = max(now - self.began, 1e-9)
         left = datetime.timedelta(seconds=round(elapsed * (self.steps - record.step) / (record.step - self.start)))
-        text = f"step {record.step}/{self.steps}  loss {record.loss:.4f}  {self.tokens / elapsed:,.0f} tokens/s  {left} left"
+        loss = "skipped" if record.skipped else f"loss {record.loss:.4f}"
+        text = f"step {record.step}/{self.steps}  {loss}  {self.tokens / elapsed:,.0f} tokens/s  {left} left"
         if self.console.is_terminal:
             self.bar.update(self.task, completed=record.step, description=text)
         elif now - self.last_line >= _SECONDS_BETWEEN_LINES or record.step == self.steps:

@@ -1,0 +1,101 @@
+"""`jsparse train`."""
+
+import dataclasses
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from jsparse.cli.flags import given_flags
+from jsparse.cli.main import one_line_errors
+from jsparse.data import paths
+from jsparse.training.origins import describe
+from jsparse.training.printable import printable
+from jsparse.training.run_config import RunConfig, layered
+from jsparse.training.run_folder import is_run, read_record
+from jsparse.training.settings import Settings, flatten, kinds, read_toml, updated
+
+
+@dataclasses.dataclass(frozen=True)
+class Cluster:
+    """Several hosts. Slurm, Open MPI and TPU pods are found without these flags."""
+
+    coordinator: str | None = None
+    """HOST:PORT of process 0."""
+    num_processes: int | None = None
+    """Processes in the job."""
+    process_id: int | None = None
+    """This process's number, from 0."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """Train a language model on text files: jsparse train --data my_books/ --out run"""
+
+    out: str = ""
+    """The run's folder, for its settings, metrics, checkpoints and plots. Required."""
+    config: str | None = None
+    """A TOML file of these settings. Flags win over it."""
+    resume: bool = False
+    """Continue the run in --out, with its saved settings, from its newest checkpoint; start it if there is none."""
+    run: RunConfig = dataclasses.field(default_factory=RunConfig)
+    cluster: Cluster = dataclasses.field(default_factory=Cluster)
+
+
+def parse_options(words: Sequence[str], *, prog: str) -> Options:
+    """Flags win over the TOML file, and that over the settings of the run that is resumed or started from."""
+    given = given_flags(Options(), words, prog=prog, hidden=["vocab_size"])
+    if given.get("config") is not None:
+        known = {name: kind for name, kind in kinds(Options).items() if name not in ("vocab_size", "config")}
+        given = layered(read_toml(Path(given["config"]).expanduser(), known), given)
+    if not given.get("out"):
+        raise ValueError("--out is missing; give a folder for the run")
+    return updated(Options(), layered(_inherited(given), given))
+
+
+def run(options: Options) -> None:
+    paths.expand(options.run.dataset.data)  # A wrong path is named before JAX loads.
+    from jsparse.parallel import hosts
+
+    hosts.join(*dataclasses.astuple(options.cluster))
+    if not hosts.several():
+        return _train(options)
+    try:
+        with one_line_errors("jsparse train"), hosts.naming_lost_peers():
+            _train(options)
+    except SystemExit as stop:
+        if stop.code != 2:
+            raise
+        # An ordinary exit waits for the other processes, which may be dead, or waiting for this one.
+        sys.stderr.flush()
+        os._exit(2)
+
+
+def _inherited(given: Settings) -> Settings:
+    if given.get("resume") and is_run(out := Path(given["out"]).expanduser()):
+        return flatten(read_record(out).config)
+    if given.get("init_from") is not None and (origin := describe(Path(given["init_from"]).expanduser())):
+        return flatten(origin.model) | {"tokenizer": origin.tokenizer}
+    return {}
+
+
+def _train(options: Options) -> None:
+    from jsparse.parallel import hosts
+    from jsparse.training.compile_cache import keep_compiled_steps
+    from jsparse.training.run import train
+
+    def say(text: str) -> None:
+        if hosts.is_first():
+            print(printable(text), flush=True)
+
+    keep_compiled_steps()
+    ending = train(options.run, Path(options.out).expanduser(), resume=options.resume, say=say)
+    if ending.timed_steps:
+        say(
+            f"{1e3 * ending.seconds / ending.timed_steps:.2f} ms a step over {ending.timed_steps:,} steps, with "
+            f"logging and saving; the last checkpoint then took {ending.last_save_seconds:.1f} s"
+        )
+    if ending.signal is not None:
+        say(f"Stopped and saved after step {ending.step:,}; add --resume to continue")
+        sys.exit(128 + ending.signal)
+    say(f"The model, its metrics and plots are in {options.out}")

@@ -1,0 +1,119 @@
+"""Several processes that train one model, through `jax.distributed`."""
+
+import contextlib
+import ipaddress
+import os
+import signal
+from collections.abc import Callable, Iterator
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+
+HEARTBEAT_SECONDS = 60
+"""A process that is silent for this long is taken for dead, and the others end."""
+
+_LOST_PEER = ("gloo", "nccl", "coordination", "unavailable", "barrier")
+
+
+def join(coordinator: str | None, num_processes: int | None, process_id: int | None) -> None:
+    """Join the job that the flags or the environment describe, if any. Call it before JAX touches a device."""
+    launcher = _launcher()
+    flags = {"--coordinator": coordinator, "--num_processes": num_processes, "--process_id": process_id}
+    missing = [flag for flag, value in flags.items() if value is None]
+    if num_processes is not None and not 0 <= (process_id or 0) < num_processes:
+        raise ValueError(f"--process_id must be at least 0 and under --num_processes {num_processes}")
+    if num_processes == 1 or (launcher is None and len(missing) == len(flags)):
+        return
+    if launcher is None and missing:
+        raise ValueError(f"outside Slurm, Open MPI and TPU pods, several processes also need {' and '.join(missing)}")
+    jax.distributed.initialize(
+        coordinator,
+        num_processes,
+        process_id,
+        cluster_detection_method=launcher or "deactivate",
+        coordinator_bind_address=coordinator if coordinator and _is_loopback(coordinator) else None,
+        heartbeat_timeout_seconds=HEARTBEAT_SECONDS,
+    )
+
+
+def several() -> bool:
+    return jax.distributed.is_initialized()
+
+
+def is_first() -> bool:
+    return not several() or jax.process_index() == 0
+
+
+def gather(number: int) -> list[int]:
+    """Every process's `number`, in order. It waits for all of them, and only the main thread may call it."""
+    return np.ravel(multihost_utils.process_allgather(np.int32(number))).tolist() if several() else [number]
+
+
+@contextlib.contextmanager
+def naming_lost_peers() -> Iterator[None]:
+    """Turn the error of a failed exchange into one that says what happened."""
+    try:
+        yield
+    except (jax.errors.JaxRuntimeError, ValueError) as error:
+        status, _, detail = str(error).partition(": ")
+        if not (several() and status.isupper() and any(word in str(error).lower() for word in _LOST_PEER)):
+            raise
+        raise ConnectionError(
+            f"process {jax.process_index()} lost another process of the run, which has died or cannot be reached; "
+            f"start all of them again with --resume ({detail.splitlines()[0][:200]})"
+        ) from error
+
+
+class StopRequest:
+    """Hears SIGINT and SIGTERM. A signal to any process stops all of them after the same step."""
+
+    def __init__(self) -> None:
+        self.signal: int | None = None
+        self.agreed, self._polls = False, 0
+
+    def poll(self) -> bool:
+        """Whether to stop now. Every process must call it once after each step; it does not wait for a device."""
+        self._polls += 1
+        self.agreed |= multihost_utils.reached_preemption_sync_point(self._polls) if several() else bool(self.signal)
+        return self.agreed
+
+    @contextlib.contextmanager
+    def listening(self) -> Iterator[None]:
+        # With several processes SIGTERM belongs to JAX's preemption service, which finds the common step.
+        numbers = [signal.SIGINT] if several() else [signal.SIGINT, signal.SIGTERM]
+        before: dict[int, Callable | int | None] = {number: signal.signal(number, self._hear) for number in numbers}
+        try:
+            yield
+        finally:
+            for number, handler in before.items():
+                signal.signal(number, handler)
+
+    def _hear(self, number: int, frame: object) -> None:
+        if self.signal == number == signal.SIGINT:  # A second Ctrl-C does not wait for the checkpoint.
+            signal.signal(number, signal.SIG_DFL)
+            signal.raise_signal(number)
+        self.signal = number
+        if several():
+            signal.raise_signal(signal.SIGTERM)
+
+
+def _launcher() -> str | None:
+    """JAX's name for the launcher, if it started several processes. JAX's own search may query the network."""
+    counts = {
+        # SLURM_NTASKS is also set in a batch script, where a command without srun runs alone.
+        "slurm": os.environ.get("SLURM_STEP_NUM_TASKS", ""),
+        "ompi": os.environ.get("OMPI_COMM_WORLD_SIZE", ""),
+        "gketpu": str(len(os.environ.get("TPU_WORKER_HOSTNAMES", "").split(","))),
+    }
+    return next((name for name, count in counts.items() if count.isdecimal() and int(count) > 1), None)
+
+
+def _is_loopback(address: str) -> bool:
+    host, _, port = address.rpartition(":")
+    if not (host and port.isdecimal() and 0 < int(port) < 2**16):
+        raise ValueError(f"--coordinator {address} is not HOST:PORT; give process 0's address and a free port")
+    try:
+        return ipaddress.ip_address(host.strip("[]")).is_loopback
+    except ValueError:
+        return host == "localhost"

@@ -1,0 +1,230 @@
+"""A run from its settings to its last checkpoint: the one loop, in segments between evaluations and saves."""
+
+import contextlib
+import dataclasses
+import math
+import signal
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+from jsparse.data.batches import shuffled_epochs
+from jsparse.data.dataset import Dataset, load_dataset
+from jsparse.data.tokenizers import SAVED_FILE
+from jsparse.parallel import hosts
+from jsparse.training import run_folder
+from jsparse.training.checkpoints import Checkpoints
+from jsparse.training.history import History, metrics_row
+from jsparse.training.loop import StepRecord, advance
+from jsparse.training.metrics_log import Row, check_tensorboard, metrics_log, read_rows
+from jsparse.training.origins import check_origin
+from jsparse.training.plots import plot_activity, plot_losses
+from jsparse.training.progress import Progress
+from jsparse.training.run_config import RunConfig
+from jsparse.training.run_folder import RunRecord
+from jsparse.training.saver import Saver
+from jsparse.training.settings import updated
+from jsparse.training.step import TrainState
+from jsparse.training.trainer import Trainer
+from jsparse.training.weights import load_weights
+
+MAX_SKIPPED_IN_A_ROW = 10
+
+Say = Callable[[str], None]
+
+
+class Ending(NamedTuple):
+    step: int
+    """The step of the last checkpoint."""
+    signal: int | None
+    """The signal that stopped the run early."""
+    timed_steps: int
+    seconds: float
+    """Of the timed steps, with logging and saving. Compilation, the first step and evaluation are left out."""
+    last_save_seconds: float
+    """The wait for the last checkpoint, which no step can hide."""
+
+
+def train(config: RunConfig, out: Path, *, resume: bool, say: Say) -> Ending:
+    """Train into the folder `out`. With several processes all call this, and only the first writes logs."""
+    if config.reporting.tensorboard:
+        check_tensorboard()
+    with run_folder.claimed(out, resume=resume) if hosts.is_first() else contextlib.nullcontext():
+        saved = run_folder.read_record(out) if resume and run_folder.is_run(out) else None
+        if saved is not None:
+            run_folder.check_settings(out, config, saved.config)
+        data = run_dataset(config, out, saved)
+        config = updated(config, {"vocab_size": data.vocab_size})
+        record = RunRecord(config, data.fingerprint, data.tokenizer.fingerprint)
+        if saved is not None:
+            run_folder.check_data(out, record, saved)
+        for note in data.notes:
+            say(f"note: {note}")
+        return _Run(record, data, out, say).train()
+
+
+def run_dataset(config: RunConfig, out: Path, saved: RunRecord | None) -> Dataset:
+    """The data of a run. One that has begun uses its own copy of the tokenizer, unless another is named."""
+    source = config.dataset
+    if saved is not None and source.tokenizer == saved.config.dataset.tokenizer and (out / SAVED_FILE).is_file():
+        source = dataclasses.replace(source, tokenizer=str(out.resolve()))
+    return load_dataset(source, config.model.block_size)
+
+
+class _Run:
+    def __init__(self, record: RunRecord, data: Dataset, out: Path, say: Say) -> None:
+        self.record, self.data, self.out, self.say = record, data, out, say
+        self.config, self.reporting = config, _ = record.config, record.config.reporting
+        batch_size = config.course.batch_size
+        self.source = shuffled_epochs(data.train, batch_size, config.course.seed)
+        self.steps = steps = config.course.length(self.source.steps_per_epoch)
+        self.trainer = Trainer(
+            config.model, config.sparsity, config.optimizer, config.execution, batch_size=batch_size, steps=steps
+        )
+        n_chunks = 0 if self.trainer.plan is None else self.trainer.plan.layout.n_chunks
+        self.history = History(steps, self.source.steps_per_epoch, n_chunks)
+        self.checkpoints, self.stop = Checkpoints(out), hosts.StopRequest()
+        self.write: Callable[[Row], None] = lambda row: None
+
+    def train(self) -> Ending:
+        start = hosts.gather((self.checkpoints.newest(self.say) or 0) if hosts.is_first() else 0)[0]
+        if start == self.steps:
+            self.say(f"{self.out} has finished all its {self.steps:,} steps")
+        self.say(self._summary())
+        state = self._first_state(start)
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(self.stop.listening())
+            if hosts.is_first():
+                self.checkpoints.clear_after(start)
+                run_folder.write_record(self.out, self.record, self.data.tokenizer)
+                self.write = stack.enter_context(metrics_log(self.out, start, tensorboard=self.reporting.tensorboard))
+            hosts.gather(0)  # No process may save before the folder is cleared.
+            self.progress = stack.enter_context(Progress("train", start, self.steps, quiet=not hosts.is_first()))
+            try:
+                ending = self._loop(state, start) if start < self.steps else Ending(start, None, 0, 0, 0)
+            finally:
+                if not hosts.several():  # Else the save may be waiting for a process that has died.
+                    self.saver.wait()
+            if hosts.is_first():
+                self._plot()
+        return ending
+
+    def _first_state(self, start: int) -> TrainState:
+        course, weights = self.config.course, None
+        if course.init_from is not None and not start:
+            origin = Path(course.init_from).expanduser()
+            check_origin(origin, self.config.model, self.record.tokenizer_fingerprint)
+            weights = load_weights(origin, self.config.model, self.say)
+        if start < self.steps:
+            self.say(f"Resuming after step {start:,}; compiling" if start else "Compiling")
+        # Past the anneal every step is the same program.
+        steady = start if self.trainer.plan is None else max(start, self.trainer.plan.steady_from)
+        self.trainer.compile(range(start, min(self.steps, steady + 1)))
+        self.saver = Saver(self.trainer, self.checkpoints)
+        if not start:
+            return self.trainer.init(course.seed, weights)
+        state, arrays = self.saver.restore(start, self.history.arrays())
+        self.history.restore(arrays)
+        return state
+
+    def _loop(self, state: TrainState, start: int) -> Ending:
+        reporting, step = self.reporting, start
+        self.evaluating, self.tokens, self.logged_at = 0.0, 0, time.perf_counter()
+        while True:
+            # The first step loads the program, so it is a segment of its own, before the clock starts.
+            intervals = [1] if step == start else filter(None, (reporting.eval_interval, reporting.save_interval))
+            until = min([self.steps, *((step // interval + 1) * interval for interval in intervals)])
+            state = advance(self.trainer, state, self.source, until, self._on_step, lambda _: self.stop.poll())
+            if step == start:
+                began = self._clock()
+            step = self.latest.step
+            if self._evaluates(step):
+                self._log(self._evaluate(state))
+            if step == self.steps or self.stop.agreed:
+                break
+            if self._due(step, reporting.save_interval) and not self.history.skipped_in_a_row:
+                state = self._save(state)
+        ended = self._clock()
+        self._save(state)
+        self.saver.wait()
+        stopped_by = None if step == self.steps else self.stop.signal or signal.SIGTERM
+        return Ending(step, stopped_by, step - start - 1, ended - began, self._clock() - ended)
+
+    def _on_step(self, record: StepRecord) -> None:
+        self.latest = record
+        self.tokens += record.targets
+        self.history.add(record)
+        self.progress.update(record)
+        self.saver.check()
+        if record.skipped:
+            self.progress.say(f"step {record.step} was skipped: its loss or gradient is not finite")
+        logged = (
+            record.step == 1 or self._due(record.step, self.reporting.log_interval) or self._ends_epoch(record.step)
+        )
+        if (logged or record.skipped) and not self._evaluates(record.step):
+            self._log()
+        if self.history.skipped_in_a_row >= MAX_SKIPPED_IN_A_ROW:
+            raise ValueError(
+                f"the run has diverged: {MAX_SKIPPED_IN_A_ROW} steps in a row, up to step {record.step}, were not "
+                "finite, and no checkpoint was touched since; start a new run with a lower --learning_rate"
+            )
+
+    def _log(self, val_loss: float | None = None) -> None:
+        record, now = self.latest, self._clock()
+        more = {"tokens_per_second": round(self.tokens / (now - self.logged_at), 1)}
+        self.tokens, self.logged_at = 0, now
+        if record.skipped:
+            more["skipped"] = int(self.history.skipped[1])
+        if self._ends_epoch(record.step):
+            more |= {"epoch": record.step // self.source.steps_per_epoch, "epoch_loss": self.history.epoch_loss}
+            self.progress.say(f"epoch {more['epoch']}  mean loss {_spelt(more['epoch_loss'])}")
+        if val_loss is not None:
+            more["val_loss"] = val_loss
+            self.progress.say(f"step {record.step}  validation loss {_spelt(val_loss)}")
+        self.write(metrics_row(record, **more))
+
+    def _evaluate(self, state: TrainState) -> float:
+        assert self.data.validation is not None
+        began = time.perf_counter()
+        loss = self.trainer.evaluate(state, self.data.validation)
+        self.evaluating += time.perf_counter() - began
+        return loss
+
+    def _save(self, state: TrainState) -> TrainState:
+        # Weights that give no finite step must not push out a good checkpoint.
+        keep = None if self.history.skipped_in_a_row else self.reporting.keep_checkpoints
+        return self.saver.save(self.latest.step, state, self.history.arrays(), keep)
+
+    def _plot(self) -> None:
+        plot_losses({"loss": read_rows(self.out)}, self.out / run_folder.LOSS_PLOT, self._summary())
+        if (plan := self.trainer.plan) is not None:
+            shares = {self.config.sparsity.policy: self.history.activity.shares}
+            plot_activity(shares, plan.layout, self.steps, self.out / run_folder.CHUNK_PLOT)
+
+    def _summary(self) -> str:
+        trainer, sparsity = self.trainer, self.config.sparsity
+        weights = sum(leaf.size for leaf in trainer.placement.shapes.values())
+        share = "dense" if trainer.plan is None else f"{sparsity.active_fraction:.0%} of the {sparsity.budget} active"
+        return (
+            f"{weights:,} parameters, {share}; {self.steps:,} steps of {trainer.batch_size} x "
+            f"{self.config.model.block_size} tokens ({self.data.tokenizer.name}), {self.source.steps_per_epoch:,} to "
+            f"an epoch; {' x '.join(map(str, trainer.mesh.shape.values()))} {trainer.device_kind}"
+        )
+
+    def _clock(self) -> float:
+        """Seconds, which stand still during an evaluation."""
+        return time.perf_counter() - self.evaluating
+
+    def _due(self, step: int, interval: int) -> bool:
+        return step == self.steps or (interval > 0 and step % interval == 0)
+
+    def _evaluates(self, step: int) -> bool:
+        return self.data.validation is not None and self._due(step, self.reporting.eval_interval)
+
+    def _ends_epoch(self, step: int) -> bool:
+        return step % self.source.steps_per_epoch == 0
+
+
+def _spelt(loss: float) -> str:
+    return f"{loss:.4f}" if math.isfinite(loss) else "not finite"

@@ -1,0 +1,109 @@
+"""A run's folder: what is in it, who may write to it, and the record of its settings."""
+
+import contextlib
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import filelock
+
+import jsparse
+from jsparse.data.tokenizers import SAVED_FILE, Tokenizer
+from jsparse.formats.atomic import atomic_write
+from jsparse.training.run_config import RunConfig, anchored, differences
+from jsparse.training.settings import flatten, kinds, typed, updated
+
+VERSION = 1
+RECORD, METRICS, CHECKPOINTS, TENSORBOARD = "jsparse_run.json", "metrics.jsonl", "checkpoints", "tensorboard"
+LOSS_PLOT, CHUNK_PLOT = "loss.png", "chunks.png"
+
+_LOCK = ".jsparse_run.lock"
+_OURS = (METRICS, CHECKPOINTS, TENSORBOARD, LOSS_PLOT, CHUNK_PLOT, SAVED_FILE)
+
+
+class RunRecord(NamedTuple):
+    config: RunConfig
+    data_fingerprint: str
+    tokenizer_fingerprint: str
+
+
+def is_run(folder: Path) -> bool:
+    return (folder / RECORD).is_file()
+
+
+def read_record(folder: Path) -> RunRecord:
+    path = folder / RECORD
+    if not is_run(folder):
+        raise ValueError(f"{folder} is not a run, as it has no {RECORD}; give the --out of jsparse train")
+    try:
+        content = json.loads(path.read_bytes())
+        version = content["version"]
+        if version == VERSION:
+            config = updated(RunConfig(), typed(content["settings"], kinds(RunConfig), path))
+            return RunRecord(config, content["data_fingerprint"], content["tokenizer_fingerprint"])
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise ValueError(f"{path} is damaged or from a newer jsparse ({error}); copy it again, or upgrade") from None
+    raise ValueError(f"{path} has version {version}, and this jsparse reads {VERSION}; upgrade jsparse")
+
+
+def write_record(folder: Path, record: RunRecord, tokenizer: Tokenizer) -> None:
+    content = {
+        "version": VERSION,
+        "jsparse": jsparse.__version__,
+        "settings": flatten(anchored(record.config)),
+        "data_fingerprint": record.data_fingerprint,
+        "tokenizer_fingerprint": record.tokenizer_fingerprint,
+    }
+    with atomic_write(folder / RECORD) as file:
+        file.write(json.dumps(content, indent=2).encode() + b"\n")
+    tokenizer.save(folder)
+
+
+@contextlib.contextmanager
+def claimed(folder: Path, *, resume: bool) -> Iterator[None]:
+    """Hold the folder for one run. The lock is the operating system's, so it ends with the process."""
+    lock = filelock.FileLock(folder / _LOCK, blocking=False)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock.acquire()
+    except filelock.Timeout:
+        raise ValueError(f"--out {folder} is in use by a live run; stop that, or give another folder") from None
+    except OSError as error:
+        raise ValueError(f"--out {folder}: {error.strerror}; give a folder that can be written") from None
+    try:
+        if not is_run(folder):
+            if taken := [name for name in _OURS if (folder / name).exists()]:
+                raise ValueError(f"--out {folder} is not a run, and its {taken[0]} would be lost; give another folder")
+        elif not resume and _has_results(folder):
+            raise ValueError(f"--out {folder} holds a run; add --resume to continue it, or give another folder")
+        yield
+    finally:
+        lock.release()
+
+
+def check_settings(folder: Path, config: RunConfig, saved: RunConfig) -> None:
+    if changed := differences(anchored(config).fixed, saved.fixed):
+        raise ValueError(
+            f"cannot resume {folder} with {changed}; leave that out, or start a new run with --init_from {folder}"
+        )
+
+
+def check_data(folder: Path, record: RunRecord, saved: RunRecord) -> None:
+    now, before = (flatten(anchored(r.config).dataset) for r in (record, saved))
+    if record.tokenizer_fingerprint != saved.tokenizer_fingerprint:
+        raise ValueError(
+            f"cannot resume {folder} with --tokenizer {now['tokenizer']}, as it was trained with another; leave it out"
+        )
+    if record.data_fingerprint != saved.data_fingerprint:
+        cause = differences(now, before) or "the --data files as they are now"
+        raise ValueError(
+            f"cannot resume {folder} with {cause}, as the tokens are not those it was trained on; "
+            f"give the same data, or start a new run with --init_from {folder}"
+        )
+
+
+def _has_results(folder: Path) -> bool:
+    """A run that failed before its first logged step has nothing to lose."""
+    metrics = folder / METRICS
+    return (metrics.exists() and metrics.stat().st_size > 0) or any((folder / CHECKPOINTS).glob("*"))
