@@ -5,7 +5,7 @@ import dataclasses
 import io
 import re
 from collections.abc import Collection, Sequence
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
 import tyro
 
@@ -46,7 +46,7 @@ def _unchecked(options: Any, hidden: Collection[str]) -> Any:
             values[name] = _unchecked(value, hidden)
             fields.append((name, type(values[name]), None))
         elif name in hidden:
-            fields.append((name, tyro.conf.Suppress[Any], value))
+            fields.append((name, Annotated[Any, tyro.conf.Suppress], value))
     kind, namespace = type(options), {"__post_init__": lambda self: None, "__doc__": options.__doc__}
     return dataclasses.make_dataclass(kind.__name__, fields, bases=(kind,), namespace=namespace, frozen=True)(**values)
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 RECORD_SUFFIXES = (".jsonl", ".ndjson")
 TEXT_SUFFIXES = (".txt", ".text", ".md", ".rst")
+RUN_RECORD, RUN_METRICS, RUN_CHECKPOINTS = "jsparse_run.json", "metrics.jsonl", "checkpoints"
 
 
 def suffix(path: Path) -> str:
@@ -22,6 +23,7 @@ def expand(patterns: Sequence[str | os.PathLike[str]], flag: str = "--data") -> 
     for pattern in patterns:
         name = os.fspath(pattern) if os.path.lexists(pattern) else os.path.expanduser(pattern)  # noqa: PTH111
         matches = [name] if os.path.lexists(name) else sorted(glob.glob(name, recursive=True))  # noqa: PTH207
+        matches = [match for match in matches if match == name or not _is_run_output(Path(match))]
         if not matches:
             raise ValueError(f"{flag} {pattern} does not exist and matches no file; check the path")
         paths += map(Path, matches)
@@ -50,12 +52,18 @@ def _walk(folder: Path, seen: set[Path]) -> Iterator[Path]:
     """The files below `folder` in order of name, without hidden ones. `seen` ends a circle of links."""
     seen.add(folder.resolve())
     for path in sorted(folder.iterdir()):
-        if path.name.startswith("."):
+        if path.name.startswith(".") or _is_run_output(path):
             continue
         if not path.is_dir():
             yield path
         elif path.resolve() not in seen:
             yield from _walk(path, seen)
+
+
+def _is_run_output(path: Path) -> bool:
+    """A run whose folder lies among its data must not find its own files there when it resumes."""
+    places = (path, *path.parents)
+    return any(p.name in (RUN_METRICS, RUN_CHECKPOINTS) and p.with_name(RUN_RECORD).is_file() for p in places)
 
 
 def _distinct(paths: Iterable[Path]) -> list[Path]:

@@ -43,7 +43,10 @@ def read_weights(path: Path) -> dict[str, np.ndarray]:
     if _is_nfv1(path):
         return read_nfv1(path)
     with _open(path) as file:
-        return {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+        try:
+            return {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+        except (TypeError, AttributeError) as error:
+            raise ValueError(f"{path} holds a type that NumPy lacks ({error}); save it in float32") from None
 
 
 def read_description(path: Path) -> Description | None:
@@ -61,6 +64,15 @@ def read_description(path: Path) -> Description | None:
     except (ValueError, KeyError, TypeError) as error:
         raise ValueError(f"{path} is damaged or from a newer jsparse ({error}); export it again") from None
     raise ValueError(f"{path} has version {version}, and this jsparse reads {VERSION}; upgrade jsparse")
+
+
+def is_weights(path: Path) -> bool:
+    """Whether the file is in one of the two formats."""
+    try:
+        read_description(path)
+    except ValueError:
+        return False
+    return True
 
 
 def _is_nfv1(path: Path) -> bool:

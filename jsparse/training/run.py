@@ -1,7 +1,6 @@
 """A run from its settings to its last checkpoint: the one loop, in segments between evaluations and saves."""
 
 import contextlib
-import dataclasses
 import math
 import signal
 import time
@@ -9,9 +8,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
+from rich.console import Console
+
 from jsparse.data.batches import shuffled_epochs
-from jsparse.data.dataset import Dataset, load_dataset
-from jsparse.data.tokenizers import SAVED_FILE
+from jsparse.data.dataset import Dataset
 from jsparse.parallel import hosts
 from jsparse.training import run_folder
 from jsparse.training.checkpoints import Checkpoints
@@ -54,7 +54,8 @@ def train(config: RunConfig, out: Path, *, resume: bool, say: Say) -> Ending:
         saved = run_folder.read_record(out) if resume and run_folder.is_run(out) else None
         if saved is not None:
             run_folder.check_settings(out, config, saved.config)
-        data = run_dataset(config, out, saved)
+        with Console(stderr=True, quiet=not hosts.is_first()).status("Reading") as status:
+            data = run_folder.run_dataset(config, out, saved, lambda count: status.update(f"{count:,} tokens"))
         config = updated(config, {"vocab_size": data.vocab_size})
         record = RunRecord(config, data.fingerprint, data.tokenizer.fingerprint)
         if saved is not None:
@@ -64,18 +65,11 @@ def train(config: RunConfig, out: Path, *, resume: bool, say: Say) -> Ending:
         return _Run(record, data, out, say).train()
 
 
-def run_dataset(config: RunConfig, out: Path, saved: RunRecord | None) -> Dataset:
-    """The data of a run. One that has begun uses its own copy of the tokenizer, unless another is named."""
-    source = config.dataset
-    if saved is not None and source.tokenizer == saved.config.dataset.tokenizer and (out / SAVED_FILE).is_file():
-        source = dataclasses.replace(source, tokenizer=str(out.resolve()))
-    return load_dataset(source, config.model.block_size)
-
-
 class _Run:
     def __init__(self, record: RunRecord, data: Dataset, out: Path, say: Say) -> None:
         self.record, self.data, self.out, self.say = record, data, out, say
-        self.config, self.reporting = config, _ = record.config, record.config.reporting
+        self.config = config = record.config
+        self.reporting = config.reporting
         batch_size = config.course.batch_size
         self.source = shuffled_epochs(data.train, batch_size, config.course.seed)
         self.steps = steps = config.course.length(self.source.steps_per_epoch)

@@ -1,6 +1,7 @@
 """A run's folder: what is in it, who may write to it, and the record of its settings."""
 
 import contextlib
+import dataclasses
 import json
 from collections.abc import Iterator
 from pathlib import Path
@@ -9,14 +10,17 @@ from typing import NamedTuple
 import filelock
 
 import jsparse
-from jsparse.data.tokenizers import SAVED_FILE, Tokenizer
+from jsparse.data import paths
+from jsparse.data.dataset import Dataset, load_dataset
+from jsparse.data.prepare import Progress
+from jsparse.data.tokenizers import SAVED_FILE, Tokenizer, load_tokenizer
 from jsparse.formats.atomic import atomic_write
 from jsparse.training.run_config import RunConfig, anchored, differences
 from jsparse.training.settings import flatten, kinds, typed, updated
 
 VERSION = 1
-RECORD, METRICS, CHECKPOINTS, TENSORBOARD = "jsparse_run.json", "metrics.jsonl", "checkpoints", "tensorboard"
-LOSS_PLOT, CHUNK_PLOT = "loss.png", "chunks.png"
+RECORD, METRICS, CHECKPOINTS = paths.RUN_RECORD, paths.RUN_METRICS, paths.RUN_CHECKPOINTS
+TENSORBOARD, LOSS_PLOT, CHUNK_PLOT = "tensorboard", "loss.png", "chunks.png"
 
 _LOCK = ".jsparse_run.lock"
 _OURS = (METRICS, CHECKPOINTS, TENSORBOARD, LOSS_PLOT, CHUNK_PLOT, SAVED_FILE)
@@ -58,6 +62,20 @@ def write_record(folder: Path, record: RunRecord, tokenizer: Tokenizer) -> None:
     with atomic_write(folder / RECORD) as file:
         file.write(json.dumps(content, indent=2).encode() + b"\n")
     tokenizer.save(folder)
+
+
+def read_tokenizer(folder: Path) -> Tokenizer:
+    if not (folder / SAVED_FILE).is_file():
+        raise ValueError(f"{folder} has no {SAVED_FILE}; copy the whole run")
+    return load_tokenizer(folder)
+
+
+def run_dataset(config: RunConfig, out: Path, saved: RunRecord | None, progress: Progress | None = None) -> Dataset:
+    """The data of a run. One that has begun uses its own copy of the tokenizer, unless another is named."""
+    source = config.dataset
+    if saved is not None and source.tokenizer == saved.config.dataset.tokenizer and (out / SAVED_FILE).is_file():
+        source = dataclasses.replace(source, tokenizer=str(out.resolve()))
+    return load_dataset(source, config.model.block_size, progress=progress)
 
 
 @contextlib.contextmanager

@@ -2,7 +2,8 @@
 
 import functools
 import math
-from collections.abc import Mapping
+import warnings
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
@@ -22,6 +23,7 @@ _USABLE_MEMORY = 0.85  # Of a device; the rest is left for fragmentation.
 class Saver:
     """A save copies the state on the device; a thread then moves the copy to the host and writes it.
 
+    Where the devices have no room for a copy, the loop waits for the transfer instead.
     `extras` are NumPy arrays that are stored beside the state. One save runs at a time.
     """
 
@@ -32,10 +34,8 @@ class Saver:
         self._shapes = _placed(jax.eval_shape(trainer.whole_state), whole)
         copy = jax.jit(lambda state: jax.tree.map(jnp.copy, placement.to_whole(state)), out_shardings=whole)
         self._copy = copy.lower(_placed(trainer.abstract_state, sharded)).compile()
-        # Converting with donation needs no second state. Only where the forms agree can a buffer be used again.
-        donate = (0,) if placement.shards == 1 else ()
-        self._to_whole = jax.jit(placement.to_whole, out_shardings=whole, donate_argnums=donate)
-        self._to_sharded = jax.jit(placement.to_sharded, out_shardings=sharded, donate_argnums=donate)
+        self._to_whole = _in_place(placement.to_whole, whole)
+        self._to_sharded = _in_place(placement.to_sharded, sharded)
         self._thread = ThreadPoolExecutor(1, "jsparse-save")
         self._pending: Future[None] | None = None
 
@@ -82,6 +82,18 @@ class Saver:
         self.checkpoints.write(step, arrays)
         if keep is not None:
             self.checkpoints.prune(keep)
+
+
+def _in_place(convert: Callable[[TrainState], TrainState], shardings: Any) -> Callable[[TrainState], TrainState]:
+    """`convert` with its argument donated, so that it needs no room for a second state."""
+    compiled = jax.jit(convert, out_shardings=shardings, donate_argnums=0)
+
+    def call(state: TrainState) -> TrainState:
+        with warnings.catch_warnings():  # A few small leaves have another shape in each form.
+            warnings.filterwarnings("ignore", "Some donated buffers were not usable")
+            return compiled(state)
+
+    return call
 
 
 def _move_to_host(arrays: dict[str, Any]) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import Any
 
 import jax
 import numpy as np
@@ -15,7 +16,7 @@ from jsparse.models.gpt import GPT
 from jsparse.training.checkpoints import Checkpoints
 from jsparse.training.run_folder import read_record
 
-Arrays = dict[str, np.ndarray]
+Arrays = dict[str, Any]
 
 
 def load_weights(origin: Path, config: GPTConfig, say: Callable[[str], None]) -> Arrays:

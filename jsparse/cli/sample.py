@@ -1,0 +1,75 @@
+"""`jsparse sample`."""
+
+import dataclasses
+import itertools
+from pathlib import Path
+from typing import Literal
+
+import tyro
+
+from jsparse.checks import check_range
+from jsparse.cli.flags import fields_for
+from jsparse.training.config import Execution
+from jsparse.training.printable import note, printable
+from jsparse.training.run_folder import read_record, read_tokenizer
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """Continue a prompt with the newest checkpoint of a run."""
+
+    run: tyro.conf.Positional[Path]
+    """The run's folder."""
+    prompt: str = ""
+    """The text to continue. Without one, the model begins a new document."""
+    max_new_tokens: int = 200
+    """The most tokens to write. It stops sooner if the model ends the document."""
+    temperature: float = 0.8
+    """Divides the logits; 0 always takes the likeliest token."""
+    top_k: int | None = None
+    """Draw only from this many of the likeliest tokens."""
+    top_p: float = 1.0
+    """Draw only from the fewest tokens that have this much probability together."""
+    seed: int = 0
+    """The same seed gives the same text."""
+    device: str = "auto"
+    """cpu, gpu, cuda or tpu; auto takes the best that is present."""
+    dtype: Literal["auto", "bfloat16", "float32"] = "auto"
+    """Type of activations; auto is bfloat16 on an accelerator."""
+
+    def __post_init__(self) -> None:
+        check_range(self, "max_new_tokens top_k", 1, 2**31)
+        check_range(self, "temperature", 0)
+        check_range(self, "top_p", 0, 1, ends="(]")
+
+
+def run(options: Options) -> None:
+    folder, execution = options.run.expanduser(), fields_for(Execution, options)
+    config, tokenizer = read_record(folder).config.model, read_tokenizer(folder)
+    try:
+        prompt = tokenizer.encode(options.prompt.encode().decode()).tolist() or tokenizer.separator.tolist()
+    except UnicodeError:
+        raise ValueError("--prompt is not valid text in this terminal's encoding; give it as UTF-8") from None
+    if not prompt:
+        raise ValueError("--prompt is empty, and this tokenizer has no token that begins a document; give some text")
+    if len(prompt) > config.block_size:
+        note(f"the model sees only the last {config.block_size} of the prompt's {len(prompt):,} tokens")
+
+    import jax
+
+    from jsparse.parallel.mesh import find_devices
+    from jsparse.training.compile_cache import keep_compiled_steps
+    from jsparse.training.sampling import Sampler, generate
+    from jsparse.training.weights import build_model, load_weights
+
+    keep_compiled_steps()
+    with jax.default_device(find_devices(execution.device)[0]):
+        model = build_model(
+            config, load_weights(folder, config, note), None if options.dtype == "auto" else options.dtype
+        )
+        ids = itertools.islice(
+            generate(model, prompt, fields_for(Sampler, options), options.seed), options.max_new_tokens
+        )
+        written = list(itertools.takewhile(lambda token: token != tokenizer.end_of_text, ids))
+    # Decoded together, since some tokenizers drop the blank before their first token.
+    print(printable(tokenizer.decode([*prompt, *written] if options.prompt else written)))
