@@ -74,7 +74,11 @@ def time_jobs(jobs: Sequence[Job]) -> list[float]:
     lowered = (jax.jit(job.function).lower(*job.args) for job in jobs)
     with ThreadPoolExecutor(os.cpu_count()) as threads:
         compiled = list(threads.map(lambda program: program.compile(options), lowered))
-    return [kernel_microseconds(program, *job.args) for program, job in zip(compiled, jobs, strict=True)]
+    calls = [(program, *job.args) for program, job in zip(compiled, jobs, strict=True)]
+    if jax.default_backend() == "gpu":
+        return [kernel_microseconds(*call) for call in calls]
+    # By the clock, other programs get in the way for seconds on end. So the jobs take turns, and each keeps its best.
+    return np.min([[kernel_microseconds(*call, repeats=1) for call in calls] for _ in range(5)], axis=0).tolist()
 
 
 def normal(shape: tuple[int, ...], dtype: DTypeLike, seed: int = 0) -> Array:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from matplotlib.figure import Figure
-from matplotlib.ticker import NullFormatter
+from matplotlib.ticker import LogLocator, NullFormatter
 
 from jsparse.bench.csr import Result
 
@@ -26,15 +26,17 @@ def plot(results: Sequence[Result], title: str, path: Path) -> None:
     for name, (label, colour, style) in _LINES.items():
         if points := [(r.density, r.microseconds[name]) for r in results if name in r.microseconds]:
             axes.loglog(*zip(*points, strict=True), style, color=colour, label=label, markersize=4)
+    name = "sparse_method" if "sparse_method" in results[0].microseconds else "csr_linear"
     if all("dense" in result.microseconds for result in results):
-        ours, dense = ([result.microseconds[name] for result in results] for name in ("csr_linear", "dense"))
-        loses = [a > b for a, b in zip(ours, dense, strict=True)]
+        ours, dense = ([result.microseconds[key] for result in results] for key in (name, "dense"))
+        loses, label = [a > b for a, b in zip(ours, dense, strict=True)], f"dense beats {_LINES[name][0]}"
         densities = [result.density for result in results]
-        axes.fill_between(densities, ours, dense, loses, interpolate=True, color="C3", alpha=0.2, label="dense wins")
+        axes.fill_between(densities, ours, dense, loses, interpolate=True, color="C3", alpha=0.2, label=label)
     axes.set(xlabel="density", ylabel="forward + backward, µs")
     axes.set_title("{} x {}, {}".format(*results[0].shape, title), fontsize="medium")
     for axis in (axes.xaxis, axes.yaxis):
-        axis.set_major_formatter("{x:g}")
+        axis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+        axis.set_major_formatter("{x:,.10g}")
         axis.set_minor_formatter(NullFormatter())
     axes.grid(which="both", alpha=0.2)
     axes.legend(fontsize="small")
