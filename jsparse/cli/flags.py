@@ -40,7 +40,8 @@ def given_flags(options: Any, argv: Sequence[str], *, prog: str, hidden: Collect
 
 def _unchecked(options: Any, hidden: Collection[str]) -> Any:
     """`options` as an instance of a subclass without checks, in which the `hidden` fields are no flags."""
-    values, fields = dict(vars(options)), []
+    values = dict(vars(options))
+    fields: list[tuple[str, Any, Any]] = []
     for name, value in values.items():
         if dataclasses.is_dataclass(value):
             values[name] = _unchecked(value, hidden)

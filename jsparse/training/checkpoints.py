@@ -4,11 +4,14 @@ A checkpoint is written as `step_N.partial` and renamed when it is complete. Old
 """
 
 import contextlib
+import functools
 import hashlib
 import json
 import logging
 import re
 import shutil
+import sys
+import tempfile
 import uuid
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -62,9 +65,10 @@ class Checkpoints:
         """It runs no collective on a device, so a thread may call it while training goes on."""
         partial = self.path(step).with_suffix(".partial")
         try:
-            with _orbax() as checkpointer:
-                # Orbax refuses an empty array.
-                checkpointer.save(partial / ARRAYS, {name: array for name, array in arrays.items() if array.size})
+            self.folder.mkdir(parents=True, exist_ok=True)
+            with _orbax() as checkpointer, _plainly_named(self.folder) as folder:
+                stored = {name: array for name, array in arrays.items() if array.size}  # Orbax refuses an empty one.
+                checkpointer.save(folder / partial.name / ARRAYS, stored)
             if hosts.is_first():
                 files = sorted(path for path in partial.rglob("*") if path.is_file())
                 sums = {path.relative_to(partial).as_posix(): _checksum(path) for path in files}
@@ -93,14 +97,14 @@ class Checkpoints:
 
         stored = {name: like for name, like in wanted.items() if like.size}
         request = ocp.args.PyTreeRestore(stored, {n: how(like) for n, like in stored.items()}, partial_restore=True)
-        with _orbax() as checkpointer:
-            found = checkpointer.metadata(self.path(step) / ARRAYS).item_metadata.tree
+        with _orbax() as checkpointer, _plainly_named(self.path(step)) as folder:
+            found = checkpointer.metadata(folder / ARRAYS).item_metadata.tree
             if odd := [name for name, like in stored.items() if name not in found or found[name].shape != like.shape]:
                 raise ValueError(
                     f"{self.path(step)} does not fit the settings of {self.run}, as its {odd[0]} is missing or has "
                     "another shape; restore the run's own files"
                 )
-            arrays = checkpointer.restore(self.path(step) / ARRAYS, request)
+            arrays = checkpointer.restore(folder / ARRAYS, request)
         return {name: arrays[name] if like.size else np.zeros(like.shape, like.dtype) for name, like in wanted.items()}
 
     def _fault(self, step: int) -> str | None:
@@ -119,7 +123,7 @@ class Checkpoints:
 
 @contextlib.contextmanager
 def _orbax() -> Iterator[ocp.Checkpointer]:
-    logging.getLogger("absl").setLevel(logging.CRITICAL)  # It logs, with a traceback, the errors that it also raises.
+    _quieten_orbax()
     # Naming the processes makes Orbax wait for them through the coordinator, and not through the devices.
     everyone = set(range(jax.process_count())) if hosts.several() else None
     options = ocp.options.MultiprocessingOptions(active_processes=everyone)
@@ -127,6 +131,25 @@ def _orbax() -> Iterator[ocp.Checkpointer]:
     handler = ocp.PyTreeCheckpointHandler(use_compression=False, multiprocessing_options=options)
     with contextlib.closing(ocp.Checkpointer(handler, multiprocessing_options=options)) as checkpointer:
         yield checkpointer
+
+
+@functools.cache
+def _quieten_orbax() -> None:
+    """It logs the errors that it also raises, and after one, each write still under way prints a traceback."""
+    logging.getLogger("absl").setLevel(logging.CRITICAL)
+    report = sys.unraisablehook
+    sys.unraisablehook = lambda event: None if str(event.exc_value) == "Event loop is closed" else report(event)
+
+
+@contextlib.contextmanager
+def _plainly_named(folder: Path) -> Iterator[Path]:
+    """`folder`, or a link to it. Orbax takes a path for a glob: under `[a]` it saves, silently, what it cannot read."""
+    if re.fullmatch(r"[\w/. -]+", str(folder)):
+        yield folder
+        return
+    with tempfile.TemporaryDirectory() as temporary:
+        (link := Path(temporary, folder.name)).symlink_to(folder)
+        yield link
 
 
 def _checksum(path: Path) -> str:

@@ -12,6 +12,8 @@ from jax import Array
 
 from jsparse.models.gpt import GPT, Cache
 
+_TINY = 1e-30  # Not zero in float32.
+
 
 @dataclasses.dataclass(frozen=True)
 class Sampler:
@@ -26,10 +28,10 @@ class Sampler:
         if self.temperature == 0:
             return jnp.argmax(logits)
         top, ids = jax.lax.top_k(logits.astype(jnp.float32), min(self.top_k or len(logits), len(logits)))
-        top = (top - top[0]) / max(self.temperature, 1e-30)
+        top = (top - top[0]) / max(self.temperature, _TINY)
         if self.top_p < 1:
             shares = jax.nn.softmax(top)
-            top = jnp.where(jnp.cumsum(shares) - shares < self.top_p, top, -jnp.inf)
+            top = jnp.where(jnp.cumsum(shares) - shares < max(self.top_p, _TINY), top, -jnp.inf)
         return ids[jax.random.categorical(key, top)]
 
 
