@@ -1,0 +1,89 @@
+"""Flags and TOML files of `jsparse train`."""
+
+import dataclasses
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from jsparse.cli.train import Options, parse_options
+from jsparse.training.settings import flatten
+
+TOML = """# Bücher
+out = "run"
+data = "bücher"
+epochs = 2
+learning-rate = 1
+save_interval = 1e3
+
+[model]
+n_embd = 30
+use_rope = true
+"""
+
+
+@pytest.fixture
+def parse(tmp_path):
+    def parse(toml, *words):
+        (tmp_path / "run.toml").write_bytes(toml.encode() if isinstance(toml, str) else toml)
+        return flatten(parse_options(["--config", str(tmp_path / "run.toml"), *words], prog="train"))
+
+    return parse
+
+
+def test_the_default_is_dense_and_every_setting_has_a_name_of_its_own():
+    def count(config):
+        return sum(count(v) if dataclasses.is_dataclass(v) else 1 for v in vars(config).values())
+
+    options = parse_options(["--out", "run"], prog="train")
+    assert options == Options(out="run")
+    assert options.run.sparsity.active_fraction == 1
+    assert len(flatten(options)) == count(options)
+
+
+def test_flags_win_over_the_file_even_when_they_repeat_a_default(parse):
+    settings = parse(TOML, "--n-head=5", "--no-use-rope", "--learning_rate", "5e-4", "--steps", "7")
+    expected = {"n_embd": 30, "n_head": 5, "use_rope": False, "learning_rate": 5e-4, "steps": 7, "epochs": None}
+    assert settings.items() >= (expected | {"data": ("bücher",), "out": "run", "save_interval": 1000}).items()
+
+
+@pytest.mark.parametrize(("encoding", "newline"), [("utf-8-sig", "\r\n"), ("utf-16", "\r\n"), ("utf-8", "\r")])
+def test_a_file_reads_the_same_however_it_was_saved(parse, encoding, newline):
+    assert parse(TOML.replace("\n", newline).encode(encoding), "--n_head", "3") == parse(TOML, "--n_head", "3")
+
+
+@pytest.mark.parametrize(
+    ("toml", "message"),
+    [
+        ("n_layers = 2", "'n_layers' is not a setting; did you mean n_layer"),
+        ("vocab_size = 2", "'vocab_size' is not a setting"),
+        ("steps = '2'", "steps is '2'; give a whole number"),
+        ("steps = 2.5", "give a whole number"),
+        ("steps = true", "give a whole number"),
+        ("remat = 1", "give true or false"),
+        ("data = [1]", "give text in quotes"),
+        ("norm = 'batch'", "give one of layer, rms"),
+        ("steps = 1\n[more]\nsteps = 2", "steps is set twice"),
+        ("steps = 1\ndata = books", "line 2.*'data = books'"),
+        ("# Bücher".encode("cp1252"), "save it as UTF-8"),
+    ],
+)
+def test_a_fault_in_the_file_is_named_with_its_mend(parse, toml, message):
+    with pytest.raises(ValueError, match=rf"run\.toml.*{message}"):
+        parse(toml)
+
+
+def test_help_needs_no_jax():
+    code = """
+import contextlib, sys
+from jsparse.cli.main import main
+for verb in ("train", "eval", "sample", "export", "info"):
+    with contextlib.suppress(SystemExit):
+        main([verb, "--help"])
+sys.exit("jax" in sys.modules)
+"""
+    root = Path(__file__).parents[2]
+    shown = subprocess.run([sys.executable, "-c", code], cwd=root, capture_output=True, text=True, check=True).stdout
+    assert all(flag in shown for flag in ("--adam_beta1", "--ntm_memory_slots", "--top_p", "--coordinator"))
+    assert "--vocab_size" not in shown

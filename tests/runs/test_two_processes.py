@@ -1,0 +1,75 @@
+"""Two real processes on loopback, and checkpoints that move between meshes."""
+
+import re
+import socket
+
+import numpy as np
+import pytest
+
+DIE_AFTER_A_SAVE = """
+def die(state):
+    while not os.path.exists(os.path.join(words[words.index("--out") + 1], "checkpoints", "step_00000008")):
+        time.sleep(0.01)
+    os.kill(os.getpid(), signal.SIGKILL)
+before_step(11, die)
+"""
+ASK_TO_STOP = """
+before_step(13, lambda state: os.kill(os.getpid(), signal.SIGINT))
+before_step(14, lambda state: time.sleep(5))  # JAX looks for the signal once a second.
+"""
+
+
+@pytest.fixture
+def start_two(start):
+    def start_two(*words, second=""):
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            cluster = ["--coordinator", f"127.0.0.1:{free.getsockname()[1]}", "--num_processes", 2]
+        return [start(*words, *cluster, "--process_id", i, prelude=code) for i, code in enumerate(("", second))]
+
+    return start_two
+
+
+def assert_close(run, other):
+    assert [row.keys() for row in run.rows] == [row.keys() for row in other.rows]
+    for mine, theirs in zip(run.untimed_rows, other.untimed_rows, strict=True):
+        assert mine == pytest.approx(theirs, rel=1e-4)
+    mine, theirs = run.arrays(30), other.arrays(30)
+    for arrays in (mine, theirs):  # The key bias learns from rounding noise.
+        arrays["params.blocks.0.attn.c_attn.bias"][16:32] = 0
+    for name in theirs:
+        np.testing.assert_allclose(mine[name], theirs[name], rtol=1e-3, atol=1e-4, err_msg=name)
+    np.testing.assert_array_equal(mine["history.activity"], theirs["history.activity"])
+
+
+def test_two_processes_match_one_and_only_the_first_logs(start_two, standard, finished, tmp_path, run_at):
+    run = run_at(tmp_path / "run [2]")
+    first, second = (command.ends_with(0) for command in start_two(*standard, "--out", run.path))
+    assert "2 x 1 cpu" in first.out and "step 30/30" in first.out
+    assert all(line.startswith("[Gloo]") for line in second.out.splitlines())
+    assert_close(run_at(run.path.rename(tmp_path / "run")), finished)
+
+
+def test_a_run_outlives_a_killed_process_and_a_signal_and_moves_between_meshes(
+    start, start_two, standard, finished, tmp_path, run_at
+):
+    run = run_at(tmp_path)
+    first, second = start_two(*standard, "--out", tmp_path, second=DIE_AFTER_A_SAVE)
+    second.ends_with(-9)
+    assert re.search("error: process 0 lost another process.*--resume", first.ends_with(2).err)
+    assert run.checkpoints == ["4", "8"]
+
+    first, second = start_two("train", "--out", tmp_path, "--resume", "--tensor_parallel", 2, second=ASK_TO_STOP)
+    first.ends_with(143), second.ends_with(130)
+    assert "1 x 2 cpu" in first.out and "Resuming after step 8" in first.out
+    stopped = re.search(r"saved after step (\d+)", first.out)[1]
+
+    alone = start("train", "--out", tmp_path, "--resume", "--tensor_parallel", 1).ends_with(0)
+    assert "1 x 1 cpu" in alone.out and f"Resuming after step {stopped}" in alone.out
+    assert_close(run, finished)
+
+
+def test_a_checkpoint_from_one_device_resumes_on_four(start, unfinished, finished):
+    flags = ["--resume", "--tensor_parallel", 2, "--data_parallel", 2, "--remat"]
+    command = start("train", "--out", unfinished.path, *flags, prelude="jax.config.update('jax_num_cpu_devices', 4)")
+    assert "2 x 2 cpu" in command.ends_with(0).out
+    assert_close(unfinished, finished)

@@ -1,0 +1,72 @@
+"""Checkpoints as files: where they can lie, which one is chosen, and when a copy of the state is made."""
+
+import json
+from types import SimpleNamespace
+
+import jax
+import numpy as np
+import pytest
+
+from jsparse import GPTConfig
+from jsparse.training.checkpoints import MANIFEST, Checkpoints
+from jsparse.training.config import Execution, Optimizer, Sparsity
+from jsparse.training.saver import Saver
+from jsparse.training.trainer import Trainer
+
+
+def written(run, *steps):
+    checkpoints = Checkpoints(run)
+    for step in steps:
+        checkpoints.write(step, {"a.b": np.arange(2000.0) + step, "empty": np.zeros(0)})
+    return checkpoints
+
+
+@pytest.mark.parametrize("name", ["run [1]", "a\\b", "$(x) *?#%20é"])
+def test_a_checkpoint_reads_back_under_any_folder_name(tmp_path, name):
+    arrays = written(tmp_path / name, 3).read(3, {"a.b": np.zeros(2000), "empty": np.zeros(0)})
+    np.testing.assert_array_equal(arrays["a.b"], np.arange(3, 2003))
+    assert arrays["empty"].shape == (0,)
+
+
+def test_any_file_that_is_cut_off_or_missing_makes_the_one_before_the_newest(tmp_path):
+    checkpoints = written(tmp_path, 9, 10)
+    files = [path for path in checkpoints.path(10).rglob("*") if path.is_file()]
+    assert len(files) > 4
+    for path in files:
+        content, said = path.read_bytes(), []
+        path.write_bytes(content[: len(content) // 2])
+        assert checkpoints.newest(said.append) == 9
+        path.unlink()
+        assert checkpoints.newest(said.append) == 9
+        path.write_bytes(content)
+        assert checkpoints.newest(said.append) == 10
+        assert [path.name in line for line in said] == [True, True]
+
+
+def test_a_run_does_not_start_afresh_over_damaged_or_newer_checkpoints(tmp_path):
+    assert Checkpoints(tmp_path).newest(print) is None
+    checkpoints = written(tmp_path, 1)
+    (checkpoints.path(1) / MANIFEST).write_text("[]")
+    with pytest.raises(ValueError, match=r"every checkpoint .* is damaged"):
+        checkpoints.newest(print)
+    (checkpoints.path(1) / MANIFEST).write_text(json.dumps({"version": 2}))
+    with pytest.raises(ValueError, match=r"version 2.*upgrade"):
+        checkpoints.newest(print)
+
+
+@pytest.mark.parametrize("wanted", [{"a.b": np.zeros(7)}, {"other": np.zeros(7)}])
+def test_an_array_that_does_not_fit_is_named(tmp_path, wanted):
+    with pytest.raises(ValueError, match=f"its {next(iter(wanted))} is missing or has another shape"):
+        written(tmp_path, 1).read(1, wanted)
+
+
+def test_the_state_is_copied_on_the_device_only_if_there_is_room(tmp_path):
+    model = GPTConfig(vocab_size=10, block_size=4, n_layer=1, n_head=1, n_embd=4)
+    trainer = Trainer(model, Sparsity(1), Optimizer(), Execution(data_parallel=1), batch_size=1, steps=1)
+    saver = Saver(trainer, Checkpoints(tmp_path))
+    size = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(trainer.abstract_state))
+    for used, fits in ((7, True), (8, False)):
+        stats = {"bytes_limit": 10 * size, "peak_bytes_in_use": used * size}
+        saver._device = SimpleNamespace(memory_stats=stats.copy)
+        assert saver.copy_fits == fits
+        del saver.copy_fits
