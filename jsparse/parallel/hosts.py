@@ -4,6 +4,7 @@ import contextlib
 import ipaddress
 import os
 import signal
+import socket
 from collections.abc import Callable, Iterator
 
 import jax
@@ -27,14 +28,17 @@ def join(coordinator: str | None, num_processes: int | None, process_id: int | N
         return
     if launcher is None and missing:
         raise ValueError(f"outside Slurm, Open MPI and TPU pods, several processes also need {' and '.join(missing)}")
-    jax.distributed.initialize(
-        coordinator,
-        num_processes,
-        process_id,
-        cluster_detection_method=launcher or "deactivate",
-        coordinator_bind_address=coordinator if coordinator and _is_loopback(coordinator) else None,
-        heartbeat_timeout_seconds=HEARTBEAT_SECONDS,
-    )
+    try:
+        jax.distributed.initialize(
+            coordinator,
+            num_processes,
+            process_id,
+            cluster_detection_method=launcher or "deactivate",
+            coordinator_bind_address=coordinator and _bind_address(coordinator, serving=process_id == 0),
+            heartbeat_timeout_seconds=HEARTBEAT_SECONDS,
+        )
+    except KeyError as error:  # Open MPI 5, for one, does not say where the first process is.
+        raise ValueError(f"this {launcher} job does not set {error}; give {' and '.join(missing)}") from None
 
 
 def several() -> bool:
@@ -109,11 +113,21 @@ def _launcher() -> str | None:
     return next((name for name, count in counts.items() if count.isdecimal() and int(count) > 1), None)
 
 
-def _is_loopback(address: str) -> bool:
-    host, _, port = address.rpartition(":")
+def _bind_address(coordinator: str, *, serving: bool) -> str | None:
+    """Where process 0 listens: on a loopback address only there, else everywhere (`None`)."""
+    host, _, port = coordinator.rpartition(":")
     if not (host and port.isdecimal() and 0 < int(port) < 2**16):
-        raise ValueError(f"--coordinator {address} is not HOST:PORT; give process 0's address and a free port")
+        raise ValueError(f"--coordinator {coordinator} is not HOST:PORT; give process 0's address and a free port")
     try:
-        return ipaddress.ip_address(host.strip("[]")).is_loopback
+        loopback = ipaddress.ip_address(host := host.strip("[]")).is_loopback
     except ValueError:
-        return host == "localhost"
+        loopback = host == "localhost"
+    if serving:  # JAX crashes if the port is taken.
+        family = socket.AF_INET6 if loopback and ":" in host else socket.AF_INET
+        try:
+            socket.create_server((host if loopback else "", int(port)), family=family).close()
+        except OSError as error:
+            raise ValueError(
+                f"--coordinator {coordinator}: {os.strerror(error.errno or 0)}; give a free port"
+            ) from None
+    return coordinator if loopback else None

@@ -1,6 +1,7 @@
 """A run from its settings to its last checkpoint: the one loop, in segments between evaluations and saves."""
 
 import contextlib
+import functools
 import math
 import signal
 import time
@@ -27,7 +28,7 @@ from jsparse.training.saver import Saver
 from jsparse.training.settings import updated
 from jsparse.training.step import TrainState
 from jsparse.training.trainer import Trainer
-from jsparse.training.weights import load_weights
+from jsparse.training.weights import count_weights, load_weights
 
 MAX_SKIPPED_IN_A_ROW = 10
 
@@ -83,9 +84,7 @@ class _Run:
 
     def train(self) -> Ending:
         start = hosts.gather((self.checkpoints.newest(self.say) or 0) if hosts.is_first() else 0)[0]
-        if start == self.steps:
-            self.say(f"{self.out} has finished all its {self.steps:,} steps")
-        self.say(self._summary())
+        self.say(self._summary)
         state = self._first_state(start)
         with contextlib.ExitStack() as stack:
             stack.enter_context(self.stop.listening())
@@ -112,6 +111,8 @@ class _Run:
             weights = load_weights(origin, self.config.model, self.say)
         if start < self.steps:
             self.say(f"Resuming after step {start:,}; compiling" if start else "Compiling")
+        else:
+            self.say(f"{self.out} has finished all its steps")
         # Past the anneal every step is the same program.
         steady = start if self.trainer.plan is None else max(start, self.trainer.plan.steady_from)
         self.trainer.compile(range(start, min(self.steps, steady + 1)))
@@ -191,14 +192,15 @@ class _Run:
         return self.saver.save(self.latest.step, state, self.history.arrays(), keep)
 
     def _plot(self) -> None:
-        plot_losses({"loss": read_rows(self.out)}, self.out / run_folder.LOSS_PLOT, self._summary())
+        plot_losses({"loss": read_rows(self.out)}, self.out / run_folder.LOSS_PLOT, self._summary)
         if (plan := self.trainer.plan) is not None:
             shares = {self.config.sparsity.policy: self.history.activity.shares}
             plot_activity(shares, plan.layout, self.steps, self.out / run_folder.CHUNK_PLOT)
 
+    @functools.cached_property
     def _summary(self) -> str:
         trainer, sparsity = self.trainer, self.config.sparsity
-        weights = sum(leaf.size for leaf in trainer.placement.shapes.values())
+        weights = count_weights(self.config.model)
         share = "dense" if trainer.plan is None else f"{sparsity.active_fraction:.0%} of the {sparsity.budget} active"
         return (
             f"{weights:,} parameters, {share}; {self.steps:,} steps of {trainer.batch_size} x "

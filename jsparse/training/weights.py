@@ -1,5 +1,6 @@
 """A model's weights from a run folder or an export."""
 
+import math
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -55,6 +56,11 @@ def build_model(config: GPTConfig, weights: Mapping[str, np.ndarray], dtype: str
     """The model with the weights from `load_weights`, on the default device."""
     graph, params = nnx.split(nnx.eval_shape(lambda: GPT(config, dtype=dtype, rngs=nnx.Rngs(0))))
     return nnx.merge(graph, replace_leaves(params, jax.device_put(dict(weights))))
+
+
+def count_weights(config: GPTConfig) -> int:
+    """Without the rows that pad the vocabulary."""
+    return sum(map(math.prod, _shapes(config)[1].values()))
 
 
 def _shapes(config: GPTConfig) -> tuple[dict[str, tuple[int, ...]], dict[str, tuple[int, ...]]]:

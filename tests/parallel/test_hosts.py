@@ -1,6 +1,7 @@
 """When and how a process joins a job. `jax.distributed` is a mock here; tests/runs starts real processes."""
 
 import os
+import socket
 from unittest import mock
 
 import jax
@@ -59,6 +60,19 @@ def test_flags_turn_detection_off_and_a_loopback_coordinator_stays_on_loopback(i
     arguments, options = initialize.call_args
     assert arguments == (address, 2, 1)
     assert (options["cluster_detection_method"], options["coordinator_bind_address"]) == ("deactivate", bound)
+
+
+def test_a_port_that_is_taken_is_named(initialize):
+    with socket.create_server(("127.0.0.1", 0)) as taken, pytest.raises(ValueError, match="give a free port"):
+        hosts.join(f"127.0.0.1:{taken.getsockname()[1]}", 2, 0)
+    initialize.assert_not_called()
+
+
+def test_a_launcher_that_does_not_name_the_coordinator_asks_for_the_flag(initialize, monkeypatch):
+    monkeypatch.setenv("OMPI_COMM_WORLD_SIZE", "2")
+    initialize.side_effect = KeyError("OMPI_MCA_orte_hnp_uri")
+    with pytest.raises(ValueError, match=r"OMPI_MCA_orte_hnp_uri.*--coordinator"):
+        hosts.join(None, None, None)
 
 
 @pytest.mark.parametrize(

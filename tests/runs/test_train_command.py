@@ -10,6 +10,8 @@ import numpy as np
 import pytest
 from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 
+from jsparse.data.batches import Windows, shuffled_epochs
+
 
 def test_a_run_learns_and_logs_every_step_with_the_schedule_of_its_true_length(finished):
     rows = finished.rows
@@ -24,8 +26,6 @@ def test_a_run_learns_and_logs_every_step_with_the_schedule_of_its_true_length(f
 
 
 def test_an_epochs_loss_is_the_mean_over_its_tokens(finished):
-    from jsparse.data.batches import Windows, shuffled_epochs
-
     source = shuffled_epochs(Windows(np.zeros(774 - 77, int), 16), 4, seed=42)
     targets = np.array([(source(step).targets >= 0).sum() for step in range(22)]).reshape(2, 11)
     losses = np.array([row["loss"] for row in finished.rows[:22]]).reshape(2, 11)
@@ -38,6 +38,7 @@ def test_an_epochs_loss_is_the_mean_over_its_tokens(finished):
 def test_a_log_gets_plain_lines_and_the_folder_gets_plots_and_the_last_checkpoints(finished):
     assert re.search(r"step 30/30  loss \d\.\d{4}  [\d,]+ tokens/s  0:00:00 left\n", finished.printed)
     assert re.search(r"ms a step over 29 steps", finished.printed)
+    assert f"{2 * 257 * 16 + 257 + 16 * 16 + 12 * 16**2 + 15 * 16:,} parameters" in finished.printed
     assert "\x1b" not in finished.printed
     assert finished.checkpoints == ["24", "28", "30"]
     assert all((finished.path / name).read_bytes().startswith(b"\x89PNG") for name in ("loss.png", "chunks.png"))

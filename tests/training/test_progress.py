@@ -1,0 +1,22 @@
+"""The progress bar."""
+
+import numpy as np
+import pytest
+
+from jsparse.training.loop import StepRecord
+from jsparse.training.progress import Progress
+
+
+@pytest.mark.parametrize("terminal", [True, False])
+def test_it_is_a_bar_on_a_terminal_and_plain_lines_elsewhere_and_text_stays_text(monkeypatch, capsys, terminal):
+    monkeypatch.setenv("TTY_COMPATIBLE", str(int(terminal)))
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setenv("COLUMNS", "120")
+    with Progress("train", 0, 2) as progress:
+        for step in (1, 2):
+            progress.update(StepRecord(step, 1.5, 64, 1.0, 0.1, False, np.zeros(0, bool), 1.0))
+        progress.say("[red]:smile: \x1b[5m")
+    shown = capsys.readouterr().out
+    assert "step 2/2  loss 1.5000" in shown and "tokens/s  0:00:00 left" in shown
+    assert "[red]:smile: \\x1b[5m" in shown
+    assert ("━" in shown, "\x1b" in shown) == (terminal, terminal)
