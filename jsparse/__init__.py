@@ -18,8 +18,9 @@ _PUBLIC = {
     "layers.compact": ["chunk_layout", "sparse_value_and_grad"],
     "layers.csr_linear": ["CSRLinear"],
     "layers.linear": ["ChunkLinear"],
+    "layers.regrow": ["prune_and_regrow"],
     "layouts.chunks": ["ChunkLayout", "Compact", "Selection"],
-    "layouts.csr": ["CSRPattern", "csr_from_scipy"],
+    "layouts.csr": ["CSRPattern", "csr_from_coordinates", "csr_from_scipy"],
     "models.config": ["GPTConfig"],
     "models.gpt": ["GPT"],
     "models.mlp": ["MLP"],
@@ -27,6 +28,7 @@ _PUBLIC = {
     "ops.csr": ["csr_linear", "sddmm", "spmm"],
     "optim.adam": ["apply_sparse_updates", "chunked_adam"],
     "optim.selection": ["Selector"],
+    "parallel.megatron": ["megatron_mlp"],
 }
 _HOME = {name: module for module, names in _PUBLIC.items() for name in names}
 __all__ = sorted(_HOME)

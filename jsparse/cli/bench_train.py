@@ -27,6 +27,8 @@ class Options:
     """cpu, gpu, cuda or tpu; auto takes the best that is present."""
     implementation: Literal["auto", "xla", "triton"] = "auto"
     """Back end of the sparse kernels."""
+    steps_per_call: int | None = None
+    """Steps for each call from the host. Default: as in training."""
     json: bool = False
     """Print one JSON object instead of the table."""
 

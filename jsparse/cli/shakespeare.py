@@ -4,6 +4,7 @@ import dataclasses
 import json
 import sys
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
@@ -83,6 +84,8 @@ class Options:
     """cpu, gpu, cuda or tpu; auto takes the best that is present."""
     implementation: Literal["auto", "xla", "triton"] = "auto"
     """Back end of the sparse kernels."""
+    steps_per_call: int | None = None
+    """Steps for each call from the host. Default: 10 for a small model on an accelerator, else 1."""
     benchmark_sync: bool = False
     """Changes nothing: the clock always waits for the device."""
 
@@ -119,7 +122,7 @@ def run(options: Options) -> None:
     corpus = load_shakespeare(options.data, options.block_size, tokenizer=options.tokenizer, encoding=options.encoding)
     model = dataclasses.replace(model, vocab_size=corpus.tokenizer.vocab_size)
     sizes = {"batch_size": options.batch_size, "steps": options.steps}
-    trainers = {
+    trainers: dict[str, Trainer] = {
         mode: Trainer(model, dataclasses.replace(sparsity, **MODES[mode]), PLAIN_ADAM, execution, **sizes)  # type: ignore[arg-type]
         for mode in options.modes
     }
@@ -134,9 +137,11 @@ def run(options: Options) -> None:
 
     steady = sparsity.warmup_steps + sparsity.anneal_steps
     timed_from = max(steady, 1) if steady < options.steps else 1  # The first step loads the program.
+    print("Compiling", flush=True)
+    with ThreadPoolExecutor() as threads:
+        list(threads.map(lambda trainer: trainer.compile(range(options.steps)), trainers.values()))
     outcomes = {}
     for mode, trainer in trainers.items():
-        print(f"{mode}: compiling", flush=True)
         outcomes[mode] = run_mode(
             mode, trainer, corpus, seed=options.seed, timed_from=min(timed_from, options.steps - 1)
         )

@@ -17,7 +17,7 @@ Implementation = Literal["xla", "triton"]
 
 def target() -> tuple[str, str]:
     """Platform (`cpu`, `gpu`, `tpu`) and kind of the device that the code being traced will run on."""
-    device: Any = jax.sharding.get_abstract_mesh().abstract_device or jax.config.jax_default_device
+    device: Any = jax.sharding.get_abstract_mesh().abstract_device or jax.default_device.value
     if device is None or isinstance(device, str):
         device = jax.local_devices(backend=device)[0]
     return device.platform, device.device_kind

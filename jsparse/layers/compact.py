@@ -44,14 +44,14 @@ def sparse_value_and_grad(
         layout = selection.layout
         if chunk_layout(model, layout.chunk_size) != layout:
             raise ValueError("the selection was made for another model; build it on chunk_layout(model, chunk_size)")
-        graph, params, rest = nnx.split(model, nnx.Param, ...)
+        graph, params, *rest = nnx.split(model, nnx.Param, ...)
         dense = named_leaves(params)
         chunked = {name: dense.pop(name) for name in layout.names}
         backward = Backward(layout.chunk_size, sparse_dx, implementation)
 
         def run(dense: dict[str, Array], chunked: dict[str, Array], pool: Array) -> tuple[Array, Any]:
             guarded = {name: _layer_only(name, leaf) for name, leaf in chunked.items()}
-            tapped = nnx.merge(graph, replace_leaves(params, dense | guarded), rest, copy=True)
+            tapped = nnx.merge(graph, replace_leaves(params, dense | guarded), *rest, copy=True)
             layers, shared = _chunk_layers(tapped), Pool(pool)
             for module, layer in layers:
                 module.tap = nnx.data(Tap(shared, selection.of_layers(layout.layers.index(layer)), backward))
@@ -62,8 +62,8 @@ def sparse_value_and_grad(
 
         pool = jnp.zeros(selection.pool_shape, sum_dtype(*chunked.values()))
         pool = varying_over(pool, jax.sharding.get_abstract_mesh().manual_axes)
-        (dense_grads, _, pool), (value, rest) = jax.grad(run, (0, 1, 2), has_aux=True)(dense, chunked, pool)
-        nnx.update(model, rest)
+        (dense_grads, _, pool), (value, changed) = jax.grad(run, (0, 1, 2), has_aux=True)(dense, chunked, pool)
+        nnx.update(model, changed)
         return value, Compact(dense_grads, pool)
 
     return value_and_grad

@@ -12,7 +12,7 @@ def fold_each(keys: Array, numbers: Array) -> Array:
 
 
 def dropout(x: Array, rate: float, keys: Array | None) -> Array:
-    """Zero a share `rate` of `x` and scale up the rest. `keys` matches the leading axes of `x`; `None` drops nothing."""
+    """Zero a share `rate` of `x` and scale up the rest. `keys` has the leading axes of `x`; `None` drops none."""
     if keys is None or not rate:
         return x
     keep = jax.vmap(lambda key: jax.random.bernoulli(key, jnp.float32(1 - rate), x.shape[keys.ndim :]))(keys.ravel())

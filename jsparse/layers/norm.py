@@ -1,11 +1,10 @@
 """LayerNorm and RMSNorm."""
 
-import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-from jsparse.layouts.chunks import sum_dtype
+from jsparse.ops.norm import norm_and_bypass
 from jsparse.parallel.axis import SINGLE, Axis
 
 
@@ -21,9 +20,9 @@ class Norm(nnx.Module):
         self.eps, self.axis = eps, axis
 
     def __call__(self, x: Array) -> Array:
-        y = x.astype(sum_dtype(x))
-        if self.bias is not None:
-            y -= y.mean(axis=-1, keepdims=True)
-        y *= jax.lax.rsqrt(jnp.square(y).mean(axis=-1, keepdims=True) + self.eps)
-        y *= self.axis.enter(self.weight[...])
-        return (y if self.bias is None else y + self.axis.enter(self.bias[...])).astype(x.dtype)
+        return self.fork(x)[0]
+
+    def fork(self, x: Array) -> tuple[Array, Array]:
+        """The normalised `x`, and the `x` to add a residual branch to."""
+        bias = None if self.bias is None else self.axis.enter(self.bias[...])
+        return norm_and_bypass(x, self.axis.enter(self.weight[...]), bias, eps=self.eps)

@@ -64,9 +64,10 @@ class Block(nnx.Module):
     ) -> tuple[Array, KeysValues | None]:
         """`keys` is `[batch, 2]`, for the attention's dropout and the MLP's."""
         attention_keys, mlp_keys = (None, None) if keys is None else (keys[:, 0], keys[:, 1])
-        attended, past = self.attn(self.ln1(x), positions, attention_keys, past)
-        x += attended
-        return x + dropout(self.mlp(self.ln2(x)), self.dropout_rate, mlp_keys), past
+        normed, x = self.ln1.fork(x)
+        attended, past = self.attn(normed, positions, attention_keys, past)
+        normed, x = self.ln2.fork(x + attended)
+        return x + dropout(self.mlp(normed), self.dropout_rate, mlp_keys), past
 
 
 class GPT(nnx.Module):

@@ -3,7 +3,11 @@
 import jax
 from jax import Array
 
+from jsparse.layouts.chunks import sum_dtype
 
+
+@jax.checkpoint
 def gelu(x: Array) -> Array:
-    """The exact GELU. JAX's default is the tanh approximation."""
-    return jax.nn.gelu(x, approximate=False)
+    """The exact GELU. `jax.nn.gelu` takes the slower `erfc`, and stores a second array for the backward pass."""
+    wide = x.astype(sum_dtype(x))
+    return (0.5 * wide * (1 + jax.lax.erf(wide * 0.5**0.5))).astype(x.dtype)

@@ -1,7 +1,8 @@
 """A linear layer whose backward pass skips the inactive chunks of output rows."""
 
 import functools
-from typing import NamedTuple
+import math
+from typing import NamedTuple, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -86,9 +87,13 @@ def _add_bias(y: Array, bias: Array) -> Array:
 
 @_add_bias.defjvp
 def _add_bias_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
-    """Broadcasts in float32, so that the transpose sums db in float32."""
+    """Written for its transpose, which sums db in float32 and in two stages: in one, XLA leaves most of a GPU idle."""
     dy, db = tangents
-    return _add_bias(*primals), dy + jnp.broadcast_to(db.astype(sum_dtype(dy)), dy.shape).astype(dy.dtype)
+    tokens, width = math.prod(dy.shape[:-1]), dy.shape[-1]
+    group = 128 if tokens % 128 == 0 else tokens
+    partial = jax.lax.optimization_barrier(jnp.broadcast_to(db.astype(sum_dtype(dy)), (tokens // group, 1, width)))
+    spread = jnp.broadcast_to(partial, (tokens // group, group, width)).reshape(dy.shape)
+    return _add_bias(*primals), dy + spread.astype(dy.dtype)
 
 
 def _pull_back(
@@ -140,8 +145,8 @@ def _pooled_forward(
 
 
 def _pooled_backward(backward: Backward, saved: tuple, cotangents: tuple[Array, Array]) -> tuple:
-    g, pool = cotangents
-    dx, pool = _pull_back(backward, *saved, _unbatched(g), pool)
+    (x, weight, bias, chunks), (g, pool) = saved, cotangents
+    dx, pool = _pull_back(backward, x, weight, bias, chunks, _unbatched(g), pool)
     return dx, None, None, None, pool
 
 
@@ -154,7 +159,7 @@ def _unbatched(g: Array) -> Array:
 
 
 @_unbatched.def_vmap
-def _refuse_vmap(*_: object) -> None:
+def _refuse_vmap(*_: object) -> NoReturn:
     """JAX would hand every example the whole pool and sum the results, counting later layers once an example."""
     raise ValueError(
         "ChunkLinear cannot run under vmap (jax.vmap or nnx.vmap) with sparse_value_and_grad; "

@@ -21,7 +21,7 @@ Params = TypeVar("Params")
 
 
 class ChunkedAdamState(NamedTuple):
-    count: Array
+    count: Array  # type: ignore[assignment]  # optax's name for it, although it hides `tuple.count`.
     """int32 `[]`: updates so far."""
     chunk_counts: Array
     """int32 `[chunks]`: updates of each chunk, leaf after leaf as `count_slices` says."""
@@ -99,7 +99,7 @@ def chunked_adam(
         arrays = [mu, nu, named_leaves(params)] if decays else [mu, nu]
         slices = count_slices(mu, chunk_size, chunked)
         decaying = named_leaves(decay_mask(state.mu) if callable(decay_mask) else decay_mask)
-        decay = {name: weight_decay * (decay_mask is None or decaying[name]) for name in mu}
+        decay: dict[str, Any] = {name: weight_decay * (decay_mask is None or decaying[name]) for name in mu}
         rate = learning_rate(state.count) if callable(learning_rate) else learning_rate
         dtype = sum_dtype(*mu.values())
 
@@ -181,10 +181,10 @@ def _masked(masks: Any, slices: Mapping[str, slice], leaves: Mapping[str, Array]
                 + "; active must mirror params, with None for a dense leaf"
             )
         n_chunks = len(leaves[name]) // chunk_size
-        if jnp.shape(mask) != (n_chunks,) or jnp.result_type(mask) != bool:
+        if jnp.shape(mask) != (n_chunks,) or jnp.result_type(mask) != np.bool_:
             raise ValueError(f"the mask of {name!r} must be bool[{n_chunks}], not {jax.typeof(mask).str_short()}")
     pieces = [given.get(name, np.ones(s.stop - s.start, bool)) for name, s in slices.items()]
-    return jnp.concatenate([np.ones(0, bool), *pieces])
+    return jnp.concatenate(pieces) if pieces else jnp.ones(0, bool)
 
 
 def _selected(selection: Selection, slices: Mapping[str, slice]) -> Array:

@@ -94,7 +94,7 @@ class Selector:
         costs, chunks = self.costs, jnp.arange(self.layout.n_chunks)
         priority = POLICIES[self.policy].priority(scores / np.sqrt(costs).astype(np.float32))
         *_, order, cost = lax.sort(
-            (-priority, jax.random.bits(key, costs.shape, jnp.uint32), chunks, costs), num_keys=2
+            (-priority, jax.random.bits(key, costs.shape, jnp.uint32), chunks, jnp.asarray(costs)), num_keys=2
         )
         taken = (jnp.cumsum(cost) <= allowance) | (chunks == 0)
         return jnp.zeros_like(taken).at[order].set(taken, unique_indices=True)

@@ -13,7 +13,7 @@ from jsparse.parallel.split import Split
 
 
 class ShardChunks:
-    """A shard has some whole chunks of a column-parallel layer, and some columns of every chunk of a row-parallel one."""
+    """A shard has whole chunks of a column-parallel layer, and some columns of every chunk of a row-parallel one."""
 
     def __init__(self, layout: ChunkLayout, splits: Mapping[str, Split], axis: Axis) -> None:
         self.axis, self.n_chunks = axis, layout.n_chunks
@@ -36,8 +36,8 @@ class ShardChunks:
         return Selection.from_mask(self.local, active if self.axis.name is None else active[self._own_ids()], capacity)
 
     def counted_lines(self) -> Array:
-        """`[local chunks]`: the lines of each chunk that count in a norm. A copied bias counts on the first shard only."""
-        return self.local.lines.astype(np.int32) - self._copied_bias * (self.axis.index() > 0)
+        """`[local chunks]`: each chunk's lines that count in a norm. A copied bias counts on the first shard only."""
+        return jnp.asarray(self.local.lines, jnp.int32) - self._copied_bias * (self.axis.index() > 0)
 
     def spread(self, local: Array) -> Array:
         """`[local chunks]` -> `[chunks]`, with zeros for the chunks of other shards."""

@@ -1,9 +1,10 @@
 """Devices, and the mesh of data replicas by tensor-parallel shards."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import AbstractMesh, Mesh
 
@@ -51,3 +52,15 @@ def make_mesh(
         )
     replicas = replicas or fitting[-1]
     return Mesh(np.array(devices[: replicas * shards]).reshape(replicas, shards), (DATA, MODEL))
+
+
+def on_each_device(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
+    """`jax.shard_map`, with empty arrays made again inside it: XLA in JAX 0.11 crashes when one is passed in."""
+
+    def mapped(*args: Any) -> Any:
+        def inside(*local: Any) -> Any:
+            return function(*jax.tree.map(lambda a, x: x if a.size else jnp.zeros(a.shape, a.dtype), args, local))
+
+        return jax.shard_map(inside, **options)(*jax.tree.map(lambda a: a if a.size else None, args))
+
+    return mapped

@@ -12,7 +12,7 @@ class Split:
     """Along `dim` the array is a row of `parts` (q, k and v, say), and each shard takes its piece of every part.
 
     The sharded form lays the shards' pieces end to end, so that it splits into contiguous blocks. A part that the
-    shards do not divide is padded with zeros. With `copied`, every shard holds the whole, and only the first one's counts.
+    shards do not divide is padded with zeros. With `copied`, every shard holds it all, and the first counts.
     """
 
     dim: int

@@ -24,10 +24,9 @@ class Outcome(NamedTuple):
 
 
 def run_mode(name: str, trainer: Trainer, corpus: Corpus, *, seed: int, timed_from: int) -> Outcome:
-    """Train from scratch and score the whole validation split. The clock starts after `timed_from` steps."""
+    """Train from scratch with a compiled `trainer`, timing from step `timed_from`, and score the validation split."""
     steps, block_size = trainer.steps, trainer.config.block_size
     source = random_windows(corpus.train, block_size, trainer.batch_size, seed)
-    trainer.compile(range(steps))
     state = trainer.init(seed)
     rows: list[dict[str, Any]] = []
     activity = Activity(steps, len(state.scores))

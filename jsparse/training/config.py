@@ -82,6 +82,8 @@ class Execution:
     """Micro-batches that each batch is cut into, to save memory."""
     remat: bool = False
     """Recompute each block in the backward pass, to save memory."""
+    steps_per_call: int | None = None
+    """Steps for each call from the host. Default: 10 for a small model on an accelerator, else 1."""
     tensor_parallel: int = 1
     """Devices that share each layer."""
     data_parallel: int | None = None
@@ -89,7 +91,7 @@ class Execution:
 
     def __post_init__(self) -> None:
         check_choices(self)
-        check_range(self, "grad_accum tensor_parallel data_parallel", 1)
+        check_range(self, "grad_accum steps_per_call tensor_parallel data_parallel", 1)
 
     @property
     def backend(self) -> str | None:

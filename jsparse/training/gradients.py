@@ -59,7 +59,7 @@ class Objective:
         weights = self.data.vary(weights)
 
         def loss(model: GPT, part: _MicroBatch) -> Array:
-            options = {"remat": self.execution.remat, "implementation": self.execution.backend}
+            options: dict[str, Any] = {"remat": self.execution.remat, "implementation": self.execution.backend}
             return model.loss(part.inputs, part.targets, dropout_keys=part.keys, **options) / jnp.maximum(n_targets, 1)
 
         def of_part(part: _MicroBatch) -> tuple[Array, Any]:

@@ -12,7 +12,7 @@ from jsparse.data.batches import BatchSource, prefetch
 from jsparse.training.step import Metrics, TrainState
 from jsparse.training.trainer import Trainer
 
-_STEPS_IN_FLIGHT = 3
+_CALLS_IN_FLIGHT = 3
 
 
 class StepRecord(NamedTuple):
@@ -42,22 +42,25 @@ def advance(
 
     `on_step` hears of each step a few steps late, so that the device never waits for the host.
     """
-    start = int(state.step)
-    in_flight: collections.deque[tuple[int, Metrics]] = collections.deque()
+    calls = trainer.calls(int(state.step), stop)
+    in_flight: collections.deque[tuple[range, Metrics]] = collections.deque()
 
     def report() -> None:
-        done, metrics = in_flight.popleft()
-        loss, targets, norm, lr, skipped, active = jax.device_get(metrics)
-        share = 1.0 if trainer.plan is None else float(np.average(active, weights=trainer.plan.selector.costs))
-        on_step(StepRecord(done, float(loss), int(targets), float(norm), float(lr), bool(skipped), active, share))
+        indices, stacked = in_flight.popleft()
+        for index, loss, targets, norm, lr, skipped, active in zip(indices, *jax.device_get(stacked), strict=False):
+            share = 1.0 if trainer.plan is None else float(np.average(active, weights=trainer.plan.selector.costs))
+            on_step(
+                StepRecord(index + 1, float(loss), int(targets), float(norm), float(lr), bool(skipped), active, share)
+            )
 
-    with contextlib.closing(prefetch(trainer.place(source(i, trainer.rows)) for i in range(start, stop))) as batches:
-        for index, batch in enumerate(batches, start):
-            state, metrics = trainer.step(state, batch, index)
-            in_flight.append((index + 1, jax.copy_to_host_async(metrics)))
-            if len(in_flight) > _STEPS_IN_FLIGHT:
+    loaded = prefetch((indices, trainer.stack([source(i, trainer.rows) for i in indices])) for indices in calls)
+    with contextlib.closing(loaded):
+        for indices, batches in loaded:
+            state, metrics = trainer.take_steps(state, batches, indices)
+            in_flight.append((indices, jax.copy_to_host_async(metrics)))
+            if len(in_flight) > _CALLS_IN_FLIGHT:
                 report()
-            if interrupted(index + 1):
+            if interrupted(indices.stop):
                 break
     while in_flight:
         report()

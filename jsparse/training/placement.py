@@ -40,8 +40,9 @@ class Placement:
 
     def specs(self) -> TrainState:
         """The `PartitionSpec` of every leaf."""
-        params = {n: P(*[None] * self.splits[n].dim, MODEL) if n in self.splits else P() for n in self.shapes}
-        adam = ChunkedAdamState(P(), P(MODEL), params, params)  # type: ignore[arg-type]
+        params: Any = {n: P(*[None] * self.splits[n].dim, MODEL) if n in self.splits else P() for n in self.shapes}
+        counts = P(MODEL) if self._count_places.size else P()
+        adam = ChunkedAdamState(P(), counts, params, params)  # type: ignore[arg-type]
         return TrainState(P(), P(), params, {name: params[name] for name in self.rounded_names}, adam, P())  # type: ignore[arg-type]
 
     def whole_specs(self) -> TrainState:

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 from jax import Array
+from jax.typing import ArrayLike
 
 from jsparse.data.batches import Batch
 from jsparse.layouts.chunks import Compact, Selection
@@ -81,7 +81,22 @@ class Step:
             implementation=self.implementation,
         )
 
-    def __call__(self, state: TrainState, batch: Batch, *, capacity: int | None) -> tuple[TrainState, Metrics]:
+    def several(
+        self, state: TrainState, batches: Batch, count: Array, *, capacity: int | None
+    ) -> tuple[TrainState, Metrics]:
+        """A step on each of the first `count` of `batches` `[steps, rows, tokens]`; the metrics are stacked.
+
+        The others are computed and dropped, since a loop of unknown length would wait for the host at every turn.
+        """
+        step, length = functools.partial(self, capacity=capacity), len(batches.inputs)
+        if length == 1:
+            state, metrics = step(state, Batch(*(part[0] for part in batches)))
+            return state, jax.tree.map(lambda x: x[None], metrics)
+        return jax.lax.scan(lambda state, turn: step(state, *turn), state, (batches, jnp.arange(length) >= count))
+
+    def __call__(
+        self, state: TrainState, batch: Batch, dropped: ArrayLike = False, *, capacity: int | None
+    ) -> tuple[TrainState, Metrics]:
         dropout_key, choice_key = jax.random.split(jax.random.fold_in(jax.random.wrap_key_data(state.key), state.step))
         targets = self.objective.count_targets(batch)
         gradient = functools.partial(self.objective.gradient, state.params | state.rounded, batch, targets, dropout_key)
@@ -97,7 +112,7 @@ class Step:
         loss, grads = gradient(selection)
         chunk_squares, total_square = self._squared_norms(grads, selection)
         norm = jnp.sqrt(total_square)
-        skip = ~(jnp.isfinite(loss) & jnp.isfinite(norm))
+        skip = ~(jnp.isfinite(loss) & jnp.isfinite(norm)) | dropped
         if self.clip:
             grads = optax.tree.scale(self.clip / jnp.maximum(norm, self.clip), grads)
 
@@ -107,7 +122,7 @@ class Step:
         if self.plan is not None:
             scores = self.plan.selector.observe(scores, chunk_squares, active & ~skip)
         metrics = Metrics(loss, targets, norm, self.schedule(state.adam.count), skip, active)
-        return TrainState(state.step + 1, state.key, params, rounded, adam, scores), metrics
+        return TrainState(state.step + jnp.logical_not(dropped), state.key, params, rounded, adam, scores), metrics
 
     def _squared_norms(self, grads: Weights | Compact, selection: Selection | None) -> tuple[Array, Array]:
         """Of each chunk, and of the whole gradient, over all shards and with every parameter counted once."""
@@ -119,7 +134,8 @@ class Step:
             else:
                 chunks = shard.spread(shard.local.squared_norms({name: dense.pop(name) for name in self.chunked}))
         split = _sum_of_squares([g for name, g in dense.items() if name in self.splits])
-        chunks, split = self.axis.sum((chunks, split))
+        sums = self.axis.sum(jnp.append(chunks, split))
+        chunks, split = sums[:-1], sums[-1]
         return chunks, chunks.sum() + split + _sum_of_squares([g for n, g in dense.items() if n not in self.splits])
 
     def _apply(
@@ -139,4 +155,5 @@ class Step:
 def _sum_of_squares(arrays: list[Array]) -> Array:
     """Matrices are reduced to vectors and all vectors together, since each reduction is a kernel launch."""
     vectors = [jnp.square(a).sum(axis=1) if a.ndim == 2 else jnp.square(a).ravel() for a in arrays]
-    return jnp.concatenate([np.zeros(0, np.float32), *vectors]).sum()
+    # Without the barrier XLA turns the sum of a concatenation back into many sums.
+    return jax.lax.optimization_barrier(jnp.concatenate(vectors)).sum() if vectors else jnp.float32(0)

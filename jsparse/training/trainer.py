@@ -2,7 +2,8 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterable, Iterator
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -20,7 +21,7 @@ from jsparse.models.config import GPTConfig
 from jsparse.models.gpt import GPT
 from jsparse.optim.selection import DENSE_FROM, check_policy
 from jsparse.parallel.axis import SINGLE, Axis
-from jsparse.parallel.mesh import DATA, MODEL, AnyMesh, find_devices, make_mesh
+from jsparse.parallel.mesh import DATA, MODEL, AnyMesh, find_devices, make_mesh, on_each_device
 from jsparse.training.config import Execution, Optimizer, Sparsity
 from jsparse.training.fit import check_fit
 from jsparse.training.gradients import Objective, Weights
@@ -30,6 +31,8 @@ from jsparse.training.step import Metrics, Step, TrainState
 
 # cuBLAS is faster than XLA's own products at these shapes, and needs no tuning while compiling.
 _GPU_OPTIONS = {"xla_gpu_enable_triton_gemm": False}
+# Floating-point operations under which an H100 ends a step about as soon as the host has passed it its arrays.
+_SMALL_STEP = 2e12
 
 
 class Trainer:
@@ -75,15 +78,21 @@ class Trainer:
         self.objective = Objective(abstract, data, execution, sparsity.sparse_dx)
         self.rule = Step(self.objective, self.plan, splits, optimizer, steps)
         self.placement = Placement(abstract, splits, self.plan, self.mesh)
+        work = 6 * sum(leaf.size for leaf in self.placement.shapes.values()) * batch_size * model.block_size
+        small = self.platform != "cpu" and work < _SMALL_STEP * self.mesh.size
+        self.steps_per_call = execution.steps_per_call or (10 if small else 1)
+
         self._compiled: dict[int | None, Any] = {}
+        self._create = jax.jit(
+            lambda seed, weights: self.placement.to_sharded(self.whole_state(seed, weights)),
+            out_shardings=self.placement.shardings(self.placement.specs()),
+        )
         self._total_loss = self.jit(self.objective.total_loss, (self.placement.specs().params, P(DATA)), P())
 
     def init(self, seed: int, weights: Weights | None = None) -> TrainState:
         """The state before the first step, created in place on the mesh. `weights` replace the random ones."""
-        shardings = self.placement.shardings(self.placement.specs())
-        create = jax.jit(lambda *args: self.placement.to_sharded(self.whole_state(*args)), out_shardings=shardings)
         with self._target():
-            return create(np.uint32(seed % 2**32), weights)
+            return self._create(np.uint32(seed % 2**32), weights)
 
     def whole_state(self, seed: Any = 0, weights: Weights | None = None) -> TrainState:
         """The first state in the form that is the same on every mesh."""
@@ -92,9 +101,20 @@ class Trainer:
         scores = jnp.zeros(0, jnp.float32) if self.plan is None else self.plan.selector.init()
         return TrainState(jnp.int32(0), jax.random.key_data(run_key), params, {}, self.rule.adam.init(params), scores)
 
-    def step(self, state: TrainState, batch: Batch, index: int) -> tuple[TrainState, Metrics]:
-        """Take step number `index`, which must be `state.step`. `state` is donated, and `batch` comes from `place`."""
-        return self.compiled(index)(state, batch)
+    def calls(self, start: int, stop: int) -> Iterator[range]:
+        """These steps in groups of up to `steps_per_call` that share one executable."""
+        for _, alike in itertools.groupby(range(start, stop), self.capacity):
+            while group := list(itertools.islice(alike, self.steps_per_call)):
+                yield range(group[0], group[-1] + 1)
+
+    def stack(self, batches: Sequence[Batch]) -> Batch:
+        """Send this process's `rows` of one call's batches to its devices."""
+        padded = [*batches, *[batches[-1]] * (self.steps_per_call - len(batches))]
+        return self._place(jax.tree.map(lambda *parts: np.stack(parts), *padded), P(None, DATA))
+
+    def take_steps(self, state: TrainState, batches: Batch, indices: range) -> tuple[TrainState, Metrics]:
+        """Take one of `calls`, which must begin at `state.step`, on its `stack`. `state` is donated."""
+        return self.compiled(indices.start)(state, batches, np.int32(len(indices)))
 
     def compiled(self, index: int) -> Any:
         """The executable of step number `index`."""
@@ -114,10 +134,11 @@ class Trainer:
     def lower(self, capacity: int | None) -> jax.stages.Lowered:
         """The step with a pool of `capacity` lines, or the dense one, lowered without allocating anything."""
         specs = self.placement.specs()
-        step = self.jit(functools.partial(self.rule, capacity=capacity), (specs, P(DATA)), (specs, P()), donate=(0,))
-        tokens = jax.ShapeDtypeStruct((self.batch_size, self.config.block_size), jnp.int32)
+        several = functools.partial(self.rule.several, capacity=capacity)
+        step = self.jit(several, (specs, P(None, DATA), P()), (specs, P()), donate=(0,))
+        tokens = jax.ShapeDtypeStruct((self.steps_per_call, self.batch_size, self.config.block_size), jnp.int32)
         with self._target():
-            traced = step.trace(self.abstract_state, Batch(tokens, tokens))  # type: ignore[arg-type]
+            traced = step.trace(self.abstract_state, Batch(tokens, tokens), np.int32(1))  # type: ignore[arg-type]
             return traced.lower(lowering_platforms=self._lowering_platforms())
 
     def capacity(self, index: int) -> int | None:
@@ -134,17 +155,12 @@ class Trainer:
         bounds = [index.indices(self.batch_size) for (index,) in mine]
         return slice(min(start for start, *_ in bounds), max(stop for _, stop, _ in bounds))
 
-    def place(self, batch: Batch) -> Batch:
-        """Send this process's `rows` of a batch to its devices."""
-        sharding, shape = self.placement.shardings(P(DATA)), (self.batch_size, self.config.block_size)
-        return Batch(*(jax.make_array_from_process_local_data(sharding, part, shape) for part in batch))  # type: ignore[misc]
-
     def evaluate(self, state: TrainState, examples: Examples) -> float:
         """The mean loss over every target of `examples`, without dropout."""
-        weights = state.params | state.rounded
+        weights, batches = state.params | state.rounded, in_order(examples, self.batch_size, self.rows)
         with self._target():
-            sums = [self._total_loss(weights, self.place(b)) for b in in_order(examples, self.batch_size, self.rows)]
-        loss, targets = np.sum(jax.device_get(sums), axis=0, dtype=np.float64)
+            sums = [self._total_loss(weights, self._place(batch, P(DATA))) for batch in batches]
+        loss, targets = np.array(jax.device_get(sums), np.float64).reshape(-1, 2).sum(axis=0)
         if not targets:
             raise ValueError("the held-out data has no target to score; give it at least two tokens")
         return float(loss / targets)
@@ -154,7 +170,7 @@ class Trainer:
         if self._mapped:
             # The Pallas interpreter cannot run under the check; `Axis` keeps the gradients right without it.
             checked = self.execution.implementation != "triton" or self.platform == "gpu"
-            function = jax.shard_map(
+            function = on_each_device(
                 function, mesh=self.mesh, in_specs=in_specs, out_specs=out_specs, check_vma=checked
             )
         return jax.jit(
@@ -172,6 +188,11 @@ class Trainer:
     @property
     def device_kind(self) -> str:
         return self.mesh.abstract_mesh.abstract_device.device_kind  # type: ignore[union-attr]
+
+    def _place(self, batch: Batch, spec: P) -> Batch:
+        shape = (*batch.inputs.shape[:-2], self.batch_size, self.config.block_size)
+        sharding = self.placement.shardings(spec)
+        return jax.tree.map(lambda part: jax.make_array_from_process_local_data(sharding, part, shape), batch)
 
     def _lowering_platforms(self) -> tuple[str, ...] | None:
         return None if isinstance(self.mesh, Mesh) else ({"gpu": "cuda"}.get(self.platform, self.platform),)

@@ -10,6 +10,7 @@ from jsparse import GPT, GPTConfig
 from jsparse.data.batches import Batch
 from jsparse.layouts.names import named_leaves, replace_leaves
 from jsparse.training.config import PLAIN_ADAM, Execution, Sparsity
+from jsparse.training.loop import advance
 from jsparse.training.trainer import Trainer
 
 CONFIG = GPTConfig(vocab_size=65, block_size=16, n_layer=2, n_head=4, n_embd=32, dropout=0)
@@ -63,10 +64,13 @@ def test_losses_masks_and_weights_follow_the_reference(data, mode, implementatio
     trainer.compile(range(12))
     assert len({trainer.compiled(i) for i in range(12)}) == (3 if sparse else 1)
 
-    state = trainer.init(0, weights(data, "init/"))
+    def source(i, rows):
+        return Batch(data["x"][i, rows].astype("int32"), data["y"][i, rows].astype("int32"))
+
+    state, records = trainer.init(0, weights(data, "init/")), []
     for i in range(12):
-        batch = Batch(data["x"][i].astype("int32"), data["y"][i].astype("int32"))
-        state, metrics = trainer.step(state, trainer.place(batch), i)
+        state = advance(trainer, state, source, i + 1, records.append)
+        metrics = records[i]
         chex.assert_trees_all_close(metrics.loss, data[f"{mode}/loss"][i], rtol=0, atol=1e-5)
         if sparse:
             chex.assert_trees_all_close(trainer.plan.fraction(i), data[f"{mode}/fraction"][i], rtol=0, atol=1e-6)

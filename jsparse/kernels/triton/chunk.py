@@ -6,6 +6,7 @@ any chunk size works. How many rows there are is known only at run time: a fixed
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -16,12 +17,13 @@ from jax.experimental.pallas import triton as plt
 
 from jsparse.kernels import dispatch
 from jsparse.kernels.row_rule import LayerArrays, RowRule
-from jsparse.kernels.triton.launch import add_to, interpreted, launch
+from jsparse.kernels.triton.launch import interpreted, launch
 from jsparse.layouts.chunks import ActiveChunks, sum_dtype
 
 Ref = Any
 _MIN_DOT = 16
-_MAX_SPLITS = 64
+_MAX_SPLITS = 16
+_WAVES = 4
 
 
 class _Rows(NamedTuple):
@@ -74,54 +76,80 @@ def dw_with_tiles(
     warps: int,
     stages: int,
 ) -> Array:
-    """A job is one tile of dW, or of db, over a share of the tokens; it adds its sum to the pool atomically.
+    """A job is one tile of dW, or of db, over a share of the tokens. Neighbouring jobs read the same tokens, from L2.
 
-    Few active chunks give few tiles, so the tokens are split until every program has a job. Neighbouring jobs read the
-    same tokens, which then come from the L2 cache.
+    Few active chunks give few tiles, so the tokens are split until every program has a job. The jobs then leave their
+    sums in scratch memory, and a second kernel adds those to the pool. Atomic adds would save that launch, but Pallas
+    fences each one, which costs more, and their order would vary from run to run.
     """
     n_tokens, width = x.shape
     rows, columns, tokens = _fit(rows, g.shape[1]), _fit(columns, width), _fit(tokens, n_tokens)
     steps, column_tiles = pl.cdiv(n_tokens, tokens), pl.cdiv(width, columns)
+    most_splits = min(_MAX_SPLITS, steps)
+    slots = min(_WAVES * programs, pl.cdiv(g.shape[1], rows) * (column_tiles + bias) * most_splits)
 
-    def kernel(g: Ref, x: Ref, ids: Ref, table: Ref, layers: Ref, _: Ref, pool: Ref) -> None:
-        layer = _Layer(ActiveChunks(ids, table, layers), 0, pool.shape[1], width + bias)
-        row_tiles = layer.tiles(rows)
-        n_tiles = row_tiles * (column_tiles + bias)
-        splits = _best_split(n_tiles, steps, programs)
+    def plan(*selection: Ref) -> tuple[_Layer, Array, Array, Array]:
+        layer = _Layer(ActiveChunks(*selection), 0, pool.shape[1], width + bias)
+        n_tiles = layer.tiles(rows) * (column_tiles + bias)
+        return layer, layer.tiles(rows), n_tiles, _best_split(n_tiles, steps, most_splits, programs, slots)
+
+    def add_to_pool(pool: Ref, tile: _Rows, column_tile: Array, column: Array, values: Array) -> None:
+        """`column` counts within the tile. The tile after the last of dW is db, whose first column is the last line."""
+        line = jnp.minimum(column_tile * columns, width) + column
+        mask = _both(tile.real, line < width + (column_tile == column_tiles).astype(jnp.int32), values.shape)
+        target = pool.at[tile.line[:, None] + line, tile.lane[:, None]]
+        plt.store(target, plt.load(target, mask=mask, other=0) + values, mask=mask)
+
+    def in_scratch(scratch: Ref, job: Array, column: Array) -> Ref:
+        return scratch.at[_span(job, rows)[:, None], column[None, :]]
+
+    def multiply(g: Ref, x: Ref, ids: Ref, table: Ref, layers: Ref, _: Ref, pool: Ref, scratch: Ref) -> None:
+        layer, row_tiles, n_tiles, splits = plan(ids, table, layers)
 
         @pl.loop(pl.program_id(0), n_tiles * splits, step=programs)
         def _job(job: Array) -> None:
             split, column_tile = lax.div(job, n_tiles), lax.div(lax.rem(job, n_tiles), row_tiles)
-            tile = layer.tile(lax.rem(job, row_tiles), rows)
-            column = _span(column_tile, columns)
+            tile, column = layer.tile(lax.rem(job, row_tiles), rows), _span(column_tile, columns)
 
-            def g_times(load_right: Any, n: int) -> Array:
+            def sum_products(load_right: Callable[[Array], Array], n: int) -> None:
                 def add_step(step: Array, total: Array) -> Array:
                     token = _span(step, tokens)
                     left = _load(g, token, tile.rows, _inside(token, n_tokens), None)
                     return total + _dot(left, load_right(token), over=0)
 
                 bounds = lax.div(split * steps, splits), lax.div((split + 1) * steps, splits)
-                return lax.fori_loop(*bounds, add_step, jnp.zeros((rows, n), pool.dtype))
+                total = lax.fori_loop(*bounds, add_step, jnp.zeros((rows, n), pool.dtype))
+                pl.when(splits == 1)(lambda: add_to_pool(pool, tile, column_tile, _span(0, n), total))
+                pl.when(splits > 1)(lambda: plt.store(in_scratch(scratch, job, _span(0, n)), total))
 
             @pl.when(column_tile < column_tiles)
             def _weights() -> None:
-                dw = g_times(lambda t: _load(x, t, column, _inside(t, n_tokens), _inside(column, width)), columns)
-                mask = _both(tile.real, _inside(column, width), dw.shape)
-                add_to(pool, (tile.line[:, None] + column, tile.lane[:, None]), dw, mask)
+                sum_products(lambda t: _load(x, t, column, _inside(t, n_tokens), _inside(column, width)), columns)
 
-            if bias:
+            if bias:  # db is a product with ones, because Triton prefetches only the loads that feed a product.
+                ones = functools.partial(sum_products, lambda _: jnp.ones((tokens, _MIN_DOT), x.dtype), _MIN_DOT)
+                pl.when(column_tile == column_tiles)(ones)
 
-                @pl.when(column_tile == column_tiles)
-                def _biases() -> None:
-                    # A product with ones, because Triton prefetches only the loads that feed a product.
-                    db = g_times(lambda _: jnp.ones((tokens, _MIN_DOT), x.dtype), _MIN_DOT)
-                    add_to(pool, (tile.line + width, tile.lane), db.sum(axis=1) / _MIN_DOT, tile.real)
+    def gather(scratch: Ref, ids: Ref, table: Ref, layers: Ref, _: Ref, pool: Ref) -> None:
+        layer, row_tiles, n_tiles, splits = plan(ids, table, layers)
+        strips = jnp.int32(columns // _MIN_DOT)
 
-    inputs = [g, x, *chunks, pool]
-    return launch(
-        kernel, inputs, [pool], grid=(programs,), name="chunk_dw", warps=warps, stages=stages, in_place={5: 0}
-    )[0]
+        @pl.loop(pl.program_id(0), jnp.where(splits > 1, n_tiles * strips, 0), step=_WAVES * programs)
+        def _strip(job: Array) -> None:
+            index, column = lax.div(job, strips), _span(lax.rem(job, strips), _MIN_DOT)
+            total = jnp.zeros((rows, _MIN_DOT), pool.dtype)
+            for split in range(most_splits):  # Unrolled, so that all loads are in flight at once.
+                exists = jnp.broadcast_to(split < splits, total.shape)
+                total += plt.load(in_scratch(scratch, split * n_tiles + index, column), mask=exists, other=0)
+            add_to_pool(pool, layer.tile(lax.rem(index, row_tiles), rows), lax.div(index, row_tiles), column, total)
+
+    outputs = [pool, jax.ShapeDtypeStruct((slots * rows, columns), pool.dtype)]
+    settings: dict[str, Any] = {"grid": (programs,), "warps": warps, "stages": stages}
+    pool, scratch = launch(multiply, [g, x, *chunks, pool], outputs, name="chunk_dw", in_place={5: 0}, **settings)
+    if most_splits == 1:
+        return pool
+    grid = (_WAVES * programs,)
+    return launch(gather, [scratch, *chunks, pool], [pool], grid=grid, name="chunk_dw_sum", in_place={4: 0})[0]
 
 
 def sparse_dx(g: Array, weight: Array, chunks: ActiveChunks, *, chunk_size: int) -> Array:
@@ -172,7 +200,7 @@ def map_active(
     settings = _tiles("map", pool)
     programs, height = settings["programs"], settings["rows"]
     inputs, structure = jax.tree.flatten((pool, chunks, layers, coefficients))
-    places = structure.unflatten(range(len(inputs)))
+    places = jax.tree.unflatten(structure, range(len(inputs)))
     written_places = [[part[: rule.written] for part in layer] for layer in places[2]]
     changed = [places[0]] * rule.writes_pool + jax.tree.leaves(written_places)
 
@@ -180,13 +208,13 @@ def map_active(
         current = list(refs[: len(inputs)])
         for place, output in zip(changed, refs[len(inputs) :], strict=True):
             current[place] = output
-        pool, chunks, layers, coefficients = structure.unflatten(current)
+        pool, chunks, layers, coefficients = jax.tree.unflatten(structure, current)
         run = functools.partial(map_layer, pl.program_id(0), pool, chunks, coefficients)
         for member, arrays in enumerate(layers):
             pl.when(pl.program_id(1) == member)(functools.partial(run, member, arrays))
 
     def map_layer(
-        program: Array, pool: Ref, chunks: ActiveChunks, coefficients: Ref, member: int, arrays: LayerArrays
+        program: Array, pool: Ref, chunks: ActiveChunks, coefficients: Ref, member: int, arrays: list[list[Ref]]
     ) -> None:
         width = arrays[0][0].shape[1]
         columns = _fit(settings["columns"], width)
@@ -232,12 +260,13 @@ def map_active(
     return results.get(places[0], pool), jax.tree.map(results.__getitem__, written_places)
 
 
-def _best_split(n_tiles: Array, steps: int, programs: int) -> Array:
-    """Into how many shares to cut the tokens so that the last program ends soonest."""
-    splits = 1 + jnp.arange(_MAX_SPLITS, dtype=jnp.int32)
-    overhead = 6  # Filling the pipeline and adding to the pool take about as long as this many steps.
-    time = _ceil_div(n_tiles * splits, programs) * (lax.div(steps + splits - 1, splits) + overhead)
-    return jnp.min(jnp.where(time == jnp.min(time), splits, _MAX_SPLITS))
+def _best_split(n_tiles: Array, steps: int, most: int, programs: int, slots: int) -> Array:
+    """Into how many shares to cut the tokens so that the last program ends soonest, with a slot for every job."""
+    splits = jnp.minimum(1 + _span(0, _MAX_SPLITS), most)
+    splits = jnp.where(n_tiles * splits <= slots, splits, 1)
+    # Counted in steps: a job takes about 6 to fill its pipeline and store its sum, and a share 1/2 to be added up.
+    time = 2 * _ceil_div(n_tiles * splits, programs) * (lax.div(steps + splits - 1, splits) + 6) + splits
+    return jnp.min(jnp.where(time == jnp.min(time), splits, most))
 
 
 def _tiles(kernel: str, operand: Array) -> dict[str, int]:
@@ -249,7 +278,7 @@ def _fit(tile: int, extent: int) -> int:
     return min(tile, max(_MIN_DOT, pl.next_power_of_2(extent)))
 
 
-def _span(index: Array, length: int) -> Array:
+def _span(index: Array | int, length: int) -> Array:
     return index * length + jnp.arange(length, dtype=jnp.int32)
 
 

@@ -1,4 +1,4 @@
-"""What all Triton kernels share: the launch, and adding into memory that other programs add to."""
+"""The launch that all Triton kernels share."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -43,11 +43,3 @@ def launch(
         interpret=interpreted(),
         name=name,
     )(*inputs)
-
-
-def add_to(ref: Any, index: tuple[Any, ...], value: Array, mask: Array) -> None:
-    """`ref[index] += value` where `mask`, atomically. Masked positions must not repeat an unmasked one."""
-    if interpreted():  # The interpreter has no masked atomics, and needs none.
-        plt.store(ref.at[index], plt.load(ref.at[index], mask=mask, other=0) + value, mask=mask)
-    else:
-        plt.atomic_add(ref, index, value, mask=mask)

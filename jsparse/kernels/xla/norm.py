@@ -1,0 +1,25 @@
+"""LayerNorm and RMSNorm over the last axis. With a bias the input is centred first; RMSNorm has none."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jsparse.layouts.chunks import sum_dtype
+
+
+def forward(x: Array, weight: Array, bias: Array | None, eps: float) -> Array:
+    y = x.astype(sum_dtype(x))
+    if bias is not None:
+        y -= y.mean(axis=-1, keepdims=True)
+    y *= jax.lax.rsqrt(jnp.square(y).mean(axis=-1, keepdims=True) + eps) * weight
+    return (y if bias is None else y + bias).astype(x.dtype)
+
+
+def backward(
+    x: Array, weight: Array, bias: Array | None, eps: float, g: Array, bypass: Array
+) -> tuple[Array, Array, Array | None]:
+    """The gradients of `x`, `weight` and `bias` for the cotangent `g`. `bypass` is added to that of `x`."""
+    dx, dw, db = jax.vjp(functools.partial(forward, eps=eps), x, weight, bias)[1](g)
+    return dx + bypass, dw, db

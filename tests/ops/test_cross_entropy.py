@@ -1,0 +1,43 @@
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+from jsparse.ops.chunk_linear import linear
+from jsparse.ops.cross_entropy import cross_entropy
+
+
+def plain(hidden, weight, bias, targets):
+    losses = optax.softmax_cross_entropy_with_integer_labels(hidden @ weight.T + bias, jnp.maximum(targets, 0))
+    return jnp.where(targets >= 0, losses, 0).sum()
+
+
+@pytest.mark.parametrize(("vocabulary", "max_logits", "scale"), [(1, 100, 1), (37, 150, 1), (4100, 10**6, 30)])
+def test_loss_and_gradients_match_dense_autodiff_in_float64(implementation, vocabulary, max_logits, scale):
+    rng = np.random.default_rng(0)
+    arrays = [rng.standard_normal(shape, "float32") for shape in [(11, 8), (vocabulary, 8), vocabulary]]
+    arrays[0] *= scale
+    targets = np.where(np.arange(11) % 4 == 0, -1, rng.integers(vocabulary, size=11)).astype("int32")
+
+    def ours(*arrays):
+        return 0.5 * cross_entropy(*arrays, targets, implementation=implementation, max_logits=max_logits)
+
+    got, value = jax.jit(lambda *a: (jax.value_and_grad(ours, (0, 1, 2))(*a), ours(*a)))(*arrays)
+    with jax.enable_x64():
+        reference = jax.jit(jax.value_and_grad(lambda *a: 0.5 * plain(*a, targets), (0, 1, 2)))
+        want = jax.device_get(reference(*(array.astype("float64") for array in arrays)))
+    chex.assert_trees_all_close(jax.device_get((got, value)), (want, want[0]), rtol=1e-4, atol=2e-5 * scale**2)
+
+
+def test_blocks_never_hold_all_logits():
+    shapes = [jax.ShapeDtypeStruct(shape, "float32") for shape in [(4096, 8), (1024, 8), (1024,)]]
+    gradient = jax.grad(lambda *a: cross_entropy(*a, jnp.zeros(4096, "int32"), max_logits=2**16), (0, 1, 2))
+    assert jax.jit(gradient).lower(*shapes).compile().memory_analysis().temp_size_in_bytes < 4096 * 1024
+
+
+def test_a_dense_layer_sums_its_bias_gradient_in_float32():
+    x = jnp.ones((4099, 4), jnp.bfloat16)
+    db = jax.jit(jax.grad(lambda bias: linear(x, jnp.ones((8, 4)), bias).sum(dtype="float32")))(jnp.zeros(8))
+    chex.assert_trees_all_equal(db, np.full(8, 4099, "float32"))

@@ -1,0 +1,164 @@
+"""The whole GPT on meshes of virtual CPU devices, against one device."""
+
+import dataclasses
+import functools
+import json
+
+import chex
+import jax
+import numpy as np
+import pytest
+from jax.sharding import Mesh
+
+from jsparse import GPTConfig
+from jsparse.bench.collectives import collectives
+from jsparse.cli.main import main
+from jsparse.data.batches import Batch, Windows
+from jsparse.training.config import Execution, Optimizer, Sparsity
+from jsparse.training.loop import advance
+from jsparse.training.trainer import Trainer
+
+PLAIN = GPTConfig(vocab_size=131, block_size=6, n_layer=1, n_head=4, n_embd=32, dropout=0.2, attention_dropout=0.1)
+EVERYTHING = GPTConfig(
+    **{"vocab_size": 131, "block_size": 6, "n_layer": 1, "n_head": 6, "n_kv_head": 3, "n_embd": 48, "norm": "rms"},
+    **{"use_rope": True, "use_swiglu": True, "swiglu_intermediate_size": 48, "use_qk_norm": True, "weight_tying": True},
+    **{"causal_window_size": 2, "sae_k": 40, "ntm_memory_slots": 2, "use_bridge": True},
+)
+DENSE, SPARSE = Sparsity(1), Sparsity(0.3, 8, warmup_steps=1, anneal_steps=0)
+ADAMW = Optimizer(learning_rate=0.003, adam_eps=1e-4, grad_clip=0.5, warmup_ratio=0)
+HELD_OUT = Windows(np.random.default_rng(0).integers(131, size=77), 6)
+
+
+def source(step, rows=slice(None)):
+    inputs, targets = np.random.default_rng(step).integers(131, size=(2, 4, 6), dtype="int32")
+    return Batch(inputs[rows], np.where(np.arange(6) < [[6], [0], [3], [5]], targets, -1)[rows])
+
+
+@functools.cache
+def trainer_on(replicas, shards, sparsity, model=PLAIN, **options):
+    execution = Execution("cpu", tensor_parallel=shards, data_parallel=replicas, **options)
+    return Trainer(model, sparsity, ADAMW, execution, batch_size=4, steps=10)
+
+
+@functools.cache
+def run(trainer):
+    """The whole state after each of the first two steps and after ten, the steps' records, and the held-out loss."""
+    state, states, records, to_whole = trainer.init(0), [], [], jax.jit(trainer.placement.to_whole)
+    for stop in (1, 2, 10):
+        state = advance(trainer, state, source, stop, records.append)
+        states.append(jax.tree.map(np.array, to_whole(state)))
+    return states, records, trainer.evaluate(state, HELD_OUT)
+
+
+def assert_same_run(trainer, single):
+    (states, records, held_out), (want_states, want_records, want_held_out) = run(trainer), run(single)
+    chex.assert_trees_all_equal(*([record.active for record in rs] for rs in (records, want_records)))
+    chex.assert_trees_all_close((records, held_out), (want_records, want_held_out), rtol=2e-5)
+    # The first moment is linear in the raw gradients, and the records hold the norm that clipping divides them by.
+    chex.assert_trees_all_close(
+        *([state.adam.mu for state in ss[:2]] for ss in (states, want_states)), atol=2e-8, rtol=1e-4
+    )
+    chex.assert_trees_all_close(states[2], want_states[2], rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("sparsity", [DENSE, SPARSE], ids=["dense", "sparse"])
+@pytest.mark.parametrize("mesh", [(1, 4), (4, 1), (2, 2)], ids=str)
+def test_every_mesh_gives_the_losses_gradients_selections_and_weights_of_one_device(mesh, sparsity):
+    assert_same_run(trainer_on(*mesh, sparsity), trainer_on(1, 1, sparsity))
+
+
+def test_every_model_option_runs_on_three_shards_with_accumulation_and_rematerialisation():
+    sparsity = dataclasses.replace(SPARSE, budget="weights", sparse_dx=True)
+    sharded = trainer_on(2, 3, sparsity, EVERYTHING, grad_accum=2, remat=True, steps_per_call=3)
+    assert_same_run(sharded, trainer_on(1, 1, sparsity, EVERYTHING))
+
+
+def test_the_pallas_kernels_run_inside_the_shards():
+    assert_same_run(trainer_on(2, 2, SPARSE, implementation="triton"), trainer_on(1, 1, SPARSE))
+
+
+def test_the_whole_form_of_a_state_moves_between_meshes_unchanged():
+    placement, whole = trainer_on(1, 4, SPARSE).placement, run(trainer_on(2, 2, SPARSE))[0][2]
+    assert len(set(whole.adam.chunk_counts.tolist())) > 1
+    moved = jax.jit(placement.to_sharded, out_shardings=placement.shardings(placement.specs()))(whole)
+    chex.assert_trees_all_equal(jax.device_get(jax.jit(placement.to_whole)(moved)), whole)
+
+
+@pytest.mark.parametrize("sparsity", [DENSE, SPARSE], ids=["dense", "sparse"])
+def test_shards_sum_activations_once_each_way_and_gather_nothing(sparsity):
+    trainer = trainer_on(1, 4, sparsity)
+    found = [c for c in collectives(trainer.compiled(5).as_text()) if len(c.group) > 1]
+    assert {c.kind for c in found} == {"all-reduce"}
+    activations = [c for c in found if c.bytes == 4 * 6 * 32 * 4]
+    assert len(activations) == 2 + 2 + 1 + 1  # Attention, MLP, the embedding forward, the head backward.
+    assert max(c.bytes for c in found if c not in activations) <= 36 * 4 + 2 * 4 * 6 * 4  # Scores and softmax sums.
+
+    tokens = jax.ShapeDtypeStruct((4, 6), "int32")
+    forward = trainer._total_loss.lower(trainer.abstract_state.params, Batch(tokens, tokens)).compile()
+    assert sum(c.bytes == 4 * 6 * 32 * 4 for c in collectives(forward.as_text())) == 1 + 1 + 1
+
+
+def test_replicas_reduce_the_pool_and_no_dense_gradient_of_a_block():
+    trainer = trainer_on(4, 1, SPARSE)
+    shapes = {c.shape for c in collectives(trainer.compiled(5).as_text()) if len(c.group) > 1}
+    assert (trainer.capacity(5), 8) in shapes
+    assert not shapes & {(layer.out_features, layer.in_features) for layer in trainer.plan.layout.layers}
+
+
+def test_weights_and_moments_are_created_split_and_fall_as_one_over_the_shards():
+    state = trainer_on(1, 4, SPARSE).init(0)
+    for tree in (state.params, state.adam.mu, state.adam.nu):
+        matrices = [leaf for name, leaf in tree.items() if leaf.ndim == 2 and name != "pos_emb.weight"]
+        assert [4 * leaf.addressable_shards[0].data.size for leaf in matrices] == [leaf.size for leaf in matrices]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"tensor_parallel": 16}, "needs 16 devices; use at most 8"),
+        ({"tensor_parallel": 3}, "must divide the 4 key/value heads .* use one of 1, 2, 4$"),
+        ({"tensor_parallel": 4}, "--chunk_size 16 does not divide .* use one of 1, 2, 4, 8$"),
+        ({"data_parallel": 3}, "--data_parallel 3 does not fit .* use one of 1, 2, 4$"),
+        ({"data_parallel": 4, "grad_accum": 2}, "use one of 1, 2$"),
+        ({"grad_accum": 3}, "--grad_accum 3 does not divide --batch_size 4"),
+    ],
+)
+def test_a_mesh_that_does_not_fit_is_refused_with_sizes_that_would(options, message):
+    with pytest.raises(ValueError, match=message):
+        Trainer(PLAIN, Sparsity(0.1, 16), ADAMW, Execution("cpu", **options), batch_size=4, steps=1)
+
+
+def test_by_default_as_many_replicas_are_used_as_the_batch_allows():
+    assert Trainer(PLAIN, DENSE, ADAMW, Execution("cpu"), batch_size=12, steps=1).mesh.shape == {"data": 6, "model": 1}
+
+
+def test_the_benchmark_reads_the_same_bytes_from_the_program_as_arithmetic_gives(capsys):
+    main(
+        [
+            "bench",
+            "parallel",
+            "--shape=tiny",
+            "--meshes",
+            "2x1",
+            "--large_shape=tiny",
+            "--large_meshes",
+            "32x2",
+            "--json",
+        ]
+    )
+    compiled, lowered = json.loads(capsys.readouterr().out)["results"]
+    block_parameters = 12 * 128 * 128 + 9 * 128
+    assert compiled["dense"]["block_bytes"] == pytest.approx(4 * block_parameters, abs=64)
+    assert compiled["sparse"]["block_bytes"] == pytest.approx(4 * 64 * 513, abs=64)  # The widest chunk is over 10%.
+    assert compiled["dense"]["tensor_bytes"] == 0
+    assert lowered["dense"]["tensor_bytes"] == pytest.approx(6 * 2 * 32 * 128 * 2, rel=0.01)
+
+
+@pytest.mark.gpu
+def test_the_sharded_step_runs_on_one_gpu_as_the_plain_one_does():
+    model, losses = dataclasses.replace(PLAIN, attention_dropout=0), []
+    for mesh in (None, Mesh(np.array(jax.devices()[:1]).reshape(1, 1), ("data", "model"))):
+        trainer = Trainer(model, SPARSE, ADAMW, Execution(data_parallel=1), batch_size=4, steps=10, mesh=mesh)
+        losses.append([record.loss for record in run(trainer)[1]])
+        assert all(kernel in trainer.compiled(5).as_text() for kernel in ("chunk_dw", "cudnn"))
+    chex.assert_trees_all_close(*losses, rtol=5e-3)

@@ -1,0 +1,126 @@
+import dataclasses
+
+import chex
+import jax
+import numpy as np
+import optax
+import pytest
+from jax.sharding import AbstractDevice, AbstractMesh, AxisType
+
+from jsparse import GPTConfig
+from jsparse.data.batches import Batch
+from jsparse.training.config import Execution, Optimizer, Sparsity
+from jsparse.training.loop import advance
+from jsparse.training.trainer import Trainer
+
+MODEL = GPTConfig(vocab_size=23, block_size=8, n_layer=1, n_head=2, n_embd=16, dropout=0.2, attention_dropout=0.1)
+DENSE, SPARSE = Sparsity(1), Sparsity(0.3, 8, warmup_steps=0, anneal_steps=0)
+ADAMW = Optimizer(learning_rate=0.01, adam_eps=1e-4, grad_clip=0.2, warmup_ratio=0)
+
+
+def source(step, rows=slice(None)):
+    """Rows of uneven length, one of them empty."""
+    inputs, targets = np.random.default_rng(step).integers(23, size=(2, 4, 8), dtype="int32")
+    return Batch(inputs[rows], np.where(np.arange(8) < [[8], [0], [3], [6]], targets, -1)[rows])
+
+
+def trainer_for(sparsity, model=MODEL, **execution):
+    execution = Execution(**{"dtype": "float32", "data_parallel": 1} | execution)
+    return Trainer(model, sparsity, ADAMW, execution, batch_size=4, steps=4)
+
+
+def train(trainer, state=None, stop=3):
+    records = []
+    return advance(trainer, state or trainer.init(0), source, stop, records.append), records
+
+
+@pytest.fixture(scope="module", params=[DENSE, SPARSE], ids=["dense", "sparse"])
+def plain(request):
+    return request.param, trainer_for(request.param)
+
+
+@pytest.mark.parametrize("execution", [{"grad_accum": 4}, {"remat": True, "steps_per_call": 2}])
+def test_accumulation_rematerialisation_and_longer_calls_give_the_same_update_with_dropout_on(plain, execution):
+    sparsity, trainer = plain
+    (got, got_records), (want, want_records) = train(trainer_for(sparsity, **execution)), train(trainer)
+    chex.assert_trees_all_close((got, got_records), (want, want_records), rtol=1e-4, atol=1e-6)
+
+
+def test_a_step_that_is_not_finite_changes_nothing_but_the_step_number(plain):
+    _, trainer = plain
+    state, _ = train(trainer, stop=1)
+    state.params["pos_emb.weight"] = state.params["pos_emb.weight"].at[0, 0].set(np.inf)
+    before = jax.tree.map(np.array, state)
+    after, (record,) = train(trainer, state, stop=2)
+    assert record.skipped
+    chex.assert_trees_all_equal(jax.device_get(after), before._replace(step=np.int32(2)))
+
+
+def gradient_of(trainer):
+    def loss(weights, batch):
+        return trainer.objective.bind(weights).loss(*batch) / np.sum(source(0).targets >= 0)
+
+    return jax.jit(jax.grad(loss))
+
+
+def test_the_dense_step_is_optaxs_clipped_adamw_with_decay_on_matrices():
+    trainer = trainer_for(DENSE, dataclasses.replace(MODEL, dropout=0, attention_dropout=0))
+    matrices = lambda params: {name: leaf.ndim == 2 for name, leaf in params.items()}  # noqa: E731
+    adamw = optax.adamw(trainer.rule.schedule, b2=0.95, eps=1e-4, weight_decay=0.1, mask=matrices)
+    optimizer, gradient = optax.chain(optax.clip_by_global_norm(0.2), adamw), gradient_of(trainer)
+    params, update = trainer.init(0).params, jax.jit(optimizer.update)
+    state, (got, records) = optimizer.init(params), train(trainer)
+    for step, record in enumerate(records):
+        grads = gradient(params, source(step))
+        assert record.grad_norm == pytest.approx(float(optax.tree.norm(grads)), rel=1e-4)
+        assert record.grad_norm > 0.2
+        updates, state = update(grads, state, params)
+        params = optax.apply_updates(params, updates)
+    chex.assert_trees_all_close(got.params, params, atol=1e-5)
+
+
+def test_the_oracle_takes_the_true_top_k_of_this_steps_gradient():
+    model = dataclasses.replace(MODEL, dropout=0, attention_dropout=0)
+    trainer = trainer_for(dataclasses.replace(SPARSE, policy="oracle_current"), model)
+    state, gradient = trainer.init(0), gradient_of(trainer)
+    for step in range(3):
+        grads = jax.device_get(gradient(state.params, source(step)))
+        layers = [np.column_stack([grads[name] for name in layer.names]) for layer in trainer.plan.layout.layers]
+        norms = np.concatenate([np.linalg.norm(rows.reshape(len(rows) // 8, -1), axis=1) for rows in layers])
+        state, (record,) = train(trainer, state, stop=step + 1)
+        assert set(np.flatnonzero(record.active)) == set(np.argsort(norms)[-5:])
+
+
+def test_the_bfloat16_copies_are_always_the_rounded_masters(implementation):
+    trainer = trainer_for(SPARSE, dtype="bfloat16", implementation=implementation or "auto")
+    state, records = train(trainer)
+    assert not any(record.skipped for record in records)
+    assert set(trainer.plan.layout.names) < set(state.rounded)
+    chex.assert_trees_all_equal(state.rounded, {name: state.params[name].astype("bfloat16") for name in state.rounded})
+
+
+@pytest.mark.parametrize(("warmup", "anneal", "budget"), [(50, 200, "chunks"), (0, 7, "weights"), (3, 0, "chunks")])
+def test_a_whole_run_needs_at_most_three_steps_and_each_pool_is_large_enough(warmup, anneal, budget):
+    plan = trainer_for(Sparsity(0.1, 64, warmup, anneal, budget=budget), GPTConfig()).plan
+    capacities = [plan.capacity(step) for step in range(1000)]
+    assert len(set(capacities)) <= 3
+    for step, capacity in enumerate(capacities[:300]):
+        allowance = int(plan.selector.allowance(plan.fraction(step)))
+        assert (capacity is None) == (plan.fraction(step) >= 0.999)
+        assert capacity is None or capacity >= plan.selector.capacity(allowance)
+
+
+def test_a_call_never_spans_two_executables():
+    trainer = trainer_for(Sparsity(0.1, 8, warmup_steps=4, anneal_steps=3), steps_per_call=3)
+    assert [list(call) for call in trainer.calls(1, 11)] == [[1, 2, 3], [4], [5, 6], [7, 8, 9], [10]]
+
+
+def test_the_step_lowers_for_cuda_with_every_kernel():
+    card = AbstractDevice("NVIDIA H100", None, "gpu")
+    mesh = AbstractMesh((2, 2), ("data", "model"), (AxisType.Auto,) * 2, abstract_device=card)
+    sparsity = dataclasses.replace(SPARSE, sparse_dx=True)
+    trainer = Trainer(MODEL, sparsity, ADAMW, Execution(), batch_size=4, steps=4, mesh=mesh)
+    program = trainer.lower(trainer.capacity(0)).as_text()
+    assert all(
+        f'name = "{name}"' in program for name in ("chunk_dw", "chunk_dx", "chunk_map", "logsumexp", "norm_backward")
+    )
