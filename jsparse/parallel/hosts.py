@@ -77,7 +77,7 @@ class StopRequest:
         self.agreed, self._polls = False, 0
 
     def poll(self) -> bool:
-        """Whether to stop now. Every process must call it once after each step; it does not wait for a device."""
+        """Whether to stop now. Every process must call it after the same steps; it does not wait for a device."""
         self._polls += 1
         self.agreed |= multihost_utils.reached_preemption_sync_point(self._polls) if several() else bool(self.signal)
         return self.agreed

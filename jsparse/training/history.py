@@ -1,7 +1,7 @@
 """What a run remembers of its steps, for its log and its plots."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -32,6 +32,28 @@ class Activity:
     def shares(self) -> np.ndarray:
         """`[spans, chunks]`, from 0 to 1."""
         return self.counts / self.lengths[:, None]
+
+
+class Speed:
+    """Tokens a second between readings. The steps of one call are reported together, so only whole calls count."""
+
+    def __init__(self, clock: Callable[[], float]) -> None:
+        self.clock, self.tokens, self.rate = clock, 0, 0.0
+        self.read = self.done = 0, clock()
+
+    def expect(self, calls: Iterable[range]) -> None:
+        """The calls whose steps `add` is about to hear of."""
+        self.ends_call = (index == call[-1] for call in calls for index in call)
+
+    def add(self, record: StepRecord) -> None:
+        self.tokens += record.targets
+        if next(self.ends_call):
+            self.done = self.tokens, self.clock()
+
+    def reading(self) -> float:
+        if self.done[1] > self.read[1]:
+            self.rate, self.read = (self.done[0] - self.read[0]) / (self.done[1] - self.read[1]), self.done
+        return round(self.rate, 1)
 
 
 class History:

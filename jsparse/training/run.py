@@ -16,7 +16,7 @@ from jsparse.data.dataset import Dataset
 from jsparse.parallel import hosts
 from jsparse.training import run_folder
 from jsparse.training.checkpoints import Checkpoints
-from jsparse.training.history import History, metrics_row
+from jsparse.training.history import History, Speed, metrics_row
 from jsparse.training.loop import StepRecord, advance
 from jsparse.training.metrics_log import Row, check_tensorboard, metrics_log, read_rows
 from jsparse.training.origins import check_origin
@@ -80,6 +80,7 @@ class _Run:
         n_chunks = 0 if self.trainer.plan is None else self.trainer.plan.layout.n_chunks
         self.history = History(steps, self.source.steps_per_epoch, n_chunks)
         self.checkpoints, self.stop = Checkpoints(out), hosts.StopRequest()
+        self.evaluating = 0.0
         self.write: Callable[[Row], None] = lambda row: None
 
     def train(self) -> Ending:
@@ -125,11 +126,12 @@ class _Run:
 
     def _loop(self, state: TrainState, start: int) -> Ending:
         reporting, step = self.reporting, start
-        self.evaluating, self.tokens, self.logged_at = 0.0, 0, time.perf_counter()
+        self.speed = Speed(self._clock)
         while True:
             # The first step loads the program, so it is a segment of its own, before the clock starts.
             intervals = [1] if step == start else filter(None, (reporting.eval_interval, reporting.save_interval))
             until = min([self.steps, *((step // interval + 1) * interval for interval in intervals)])
+            self.speed.expect(self.trainer.calls(step, until))
             state = advance(self.trainer, state, self.source, until, self._on_step, lambda _: self.stop.poll())
             if step == start:
                 began = self._clock()
@@ -148,7 +150,7 @@ class _Run:
 
     def _on_step(self, record: StepRecord) -> None:
         self.latest = record
-        self.tokens += record.targets
+        self.speed.add(record)
         self.history.add(record)
         self.progress.update(record)
         self.saver.check()
@@ -166,9 +168,7 @@ class _Run:
             )
 
     def _log(self, val_loss: float | None = None) -> None:
-        record, now = self.latest, self._clock()
-        more = {"tokens_per_second": round(self.tokens / (now - self.logged_at), 1)}
-        self.tokens, self.logged_at = 0, now
+        record, more = self.latest, {"tokens_per_second": self.speed.reading()}
         if record.skipped:
             more["skipped"] = int(self.history.skipped[1])
         if self._ends_epoch(record.step):

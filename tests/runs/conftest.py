@@ -36,12 +36,12 @@ from jsparse.cli.main import main
 from jsparse.training.trainer import Trainer
 
 def before_step(number, action):
-    step = Trainer.step
-    def hooked(self, state, batch, index):
-        if index + 1 == number:
+    take_steps = Trainer.take_steps
+    def hooked(self, state, batches, indices):
+        if number - 1 in indices:
             state = action(state) or state
-        return step(self, state, batch, index)
-    Trainer.step = hooked
+        return take_steps(self, state, batches, indices)
+    Trainer.take_steps = hooked
 
 exec(prelude)
 try:

@@ -69,7 +69,7 @@ def test_a_run_outlives_a_killed_process_and_a_signal_and_moves_between_meshes(
 
 
 def test_a_checkpoint_from_one_device_resumes_on_four(start, unfinished, finished):
-    flags = ["--resume", "--tensor_parallel", 2, "--data_parallel", 2, "--remat"]
+    flags = ["--resume", "--tensor_parallel", 2, "--data_parallel", 2, "--remat", "--steps_per_call", 4]
     command = start("train", "--out", unfinished.path, *flags, prelude="jax.config.update('jax_num_cpu_devices', 4)")
     assert "2 x 2 cpu" in command.ends_with(0).out
     assert_close(unfinished, finished)

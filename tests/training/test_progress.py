@@ -1,8 +1,9 @@
-"""The progress bar."""
+"""The progress bar, and the speed that is logged."""
 
 import numpy as np
 import pytest
 
+from jsparse.training.history import Speed
 from jsparse.training.loop import StepRecord
 from jsparse.training.progress import Progress
 
@@ -20,3 +21,14 @@ def test_it_is_a_bar_on_a_terminal_and_plain_lines_elsewhere_and_text_stays_text
     assert "step 2/2  loss 1.5000" in shown and "tokens/s  0:00:00 left" in shown
     assert "[red]:smile: \\x1b[5m" in shown
     assert ("━" in shown, "\x1b" in shown) == (terminal, terminal)
+
+
+def test_steps_that_are_reported_together_get_the_speed_of_a_whole_call():
+    now, readings = 0, []
+    speed = Speed(lambda: now)
+    speed.expect([range(1), range(1, 4), range(4, 6)])
+    for step, seconds in enumerate([2, 3, 0, 0, 1, 0], 1):
+        now += seconds
+        speed.add(StepRecord(step, 1.5, 64, 1.0, 0.1, False, np.zeros(0, bool), 1.0))
+        readings.append(speed.reading())
+    assert readings == [32, 32, 32, 64, 64, 128]
