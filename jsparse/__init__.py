@@ -7,7 +7,23 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    pass
+    from jsparse.data.documents import read_documents
+    from jsparse.formats.csr import load_csr, save_csr
+    from jsparse.formats.nfv1 import read_nfv1, write_nfv1
+    from jsparse.layers.compact import chunk_layout, sparse_value_and_grad
+    from jsparse.layers.csr_linear import CSRLinear
+    from jsparse.layers.linear import ChunkLinear
+    from jsparse.layers.regrow import prune_and_regrow
+    from jsparse.layouts.chunks import ChunkLayout, Compact, Selection
+    from jsparse.layouts.csr import CSRPattern, csr_from_coordinates, csr_from_scipy
+    from jsparse.models.config import GPTConfig
+    from jsparse.models.gpt import GPT
+    from jsparse.models.mlp import MLP
+    from jsparse.ops.chunk_linear import chunk_linear
+    from jsparse.ops.csr import csr_linear, sddmm, spmm
+    from jsparse.optim.adam import apply_sparse_updates, chunked_adam
+    from jsparse.optim.selection import Selector
+    from jsparse.parallel.megatron import megatron_mlp
 
 __version__ = "0.1.0"
 

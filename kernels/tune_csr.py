@@ -5,8 +5,6 @@ python kernels/tune_csr.py --card H100
 
 import functools
 import itertools
-import json
-import re
 import sys
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,7 +13,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from jsparse.bench.csr import Job, layer_job, normal, time_jobs
+from jsparse.bench.csr import layer_job
+from jsparse.bench.kernel_time import Job, normal, time_jobs
 from jsparse.cli.flags import parse
 from jsparse.cli.main import one_line_errors
 from jsparse.kernels import dispatch
@@ -36,18 +35,15 @@ class Options:
     """Token counts at which to find the crossover."""
     densities: tuple[float, float] = (0.008, 0.04)
     """Both methods are timed at these two densities. The crossover is where the lines through them meet."""
-    table: Path = Path(dispatch.__file__).parent / "tiles" / "csr.json"
+    table: Path = dispatch.TABLES / "csr.json"
     """The file to update."""
 
 
 def run(options: Options) -> None:
-    kind, implementation = dispatch.target()[1], dispatch.resolve(None)
-    card = options.card or kind
-    if card not in kind:
-        raise ValueError(f"--card {card} is no part of this device's kind, {kind!r}, so it would never be read")
+    card, implementation = dispatch.card_name(options.card), dispatch.resolve(None)
     if implementation == "triton":
-        _save(options.table, card, _best_tiles())
-    _save(options.table, card, {f"{implementation}_crossover": _crossovers(options)})
+        dispatch.save_tiles(options.table, card, _best_tiles())
+    dispatch.save_tiles(options.table, card, {f"{implementation}_crossover": _crossovers(options)})
 
 
 def _best_tiles() -> dict[str, Any]:
@@ -96,14 +92,6 @@ def meeting_point(densities: tuple[float, float], sparse: np.ndarray, dense: np.
 @functools.cache
 def _pattern(side: int, density: float) -> CSRPattern:
     return CSRPattern.random(jax.random.key(0), (side, side), density)
-
-
-def _save(path: Path, card: str, settings: dict[str, Any]) -> None:
-    table = json.loads(path.read_text())
-    table[card] = table.get(card, {}) | settings
-    text = json.dumps(table, indent=2)
-    path.write_text(re.sub(r"\[[^][]*\]", lambda row: json.dumps(json.loads(row[0])), text) + "\n")
-    dispatch._table.cache_clear()  # What is measured next runs with these settings.
 
 
 if __name__ == "__main__":

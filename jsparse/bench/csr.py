@@ -3,18 +3,15 @@
 import dataclasses
 import functools
 import math
-import os
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
-import numpy as np
 from jax import Array
 from jax.experimental import sparse
 from jax.typing import DTypeLike
 
-from jsparse.bench.kernel_time import kernel_microseconds
+from jsparse.bench.kernel_time import Job, normal, time_jobs
 from jsparse.kernels.csr_method import choose_method
 from jsparse.kernels.dispatch import on_nvidia
 from jsparse.layouts.csr import CSRPattern
@@ -25,13 +22,6 @@ from jsparse.ops.csr import csr_linear
 MAX_PEER_ELEMENTS = 2**28
 # The dense peer is timed on larger matrices than the dense method accepts, if it has a GPU to do it.
 MAX_GPU_DENSE_ELEMENTS = 2**30
-
-
-class Job(NamedTuple):
-    """A function to time, and its arguments."""
-
-    function: Callable[..., Any]
-    args: tuple[Any, ...]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,29 +56,6 @@ def layer_job(pattern: CSRPattern, tokens: int, dtype: DTypeLike, **options: Any
     x, dy = _activations(pattern, tokens, dtype, options.get("feature_major", False))
     values = normal((pattern.nnz,), "float32")
     return Job(functools.partial(_both_passes, functools.partial(csr_linear, **options)), (dy, x, values, pattern))
-
-
-def time_jobs(jobs: Sequence[Job]) -> list[float]:
-    """Microseconds for each job. All are compiled side by side first, and then timed one at a time."""
-    options = {"xla_gpu_enable_triton_gemm": False} if on_nvidia() else {}  # Every dense product goes to cuBLAS.
-    lowered = (jax.jit(job.function).lower(*job.args) for job in jobs)
-    with ThreadPoolExecutor(os.cpu_count()) as threads:
-        compiled = list(threads.map(lambda program: program.compile(options), lowered))
-    calls = [(program, *job.args) for program, job in zip(compiled, jobs, strict=True)]
-    if jax.default_backend() == "gpu":
-        return [kernel_microseconds(*call) for call in calls]
-    # By the clock, other programs get in the way for seconds on end. So the jobs take turns, and each keeps its best.
-    return np.min([[kernel_microseconds(*call, repeats=1) for call in calls] for _ in range(5)], axis=0).tolist()
-
-
-def normal(shape: tuple[int, ...], dtype: DTypeLike, seed: int = 0) -> Array:
-    """Random operands, since a GPU multiplies zeros faster. They are drawn on the host, which compiles nothing."""
-    return jax.device_put(np.resize(_pool_of_normals(np.dtype(dtype), seed), shape))
-
-
-@functools.cache
-def _pool_of_normals(dtype: np.dtype, seed: int) -> np.ndarray:
-    return np.random.default_rng(seed).standard_normal(1_000_003, np.float32).astype(dtype)
 
 
 def _contenders(pattern: CSRPattern, tokens: int, dtype: DTypeLike, detail: bool) -> dict[str, Job]:

@@ -21,15 +21,15 @@ if TYPE_CHECKING:
 
 PROG = "train_shakespeare.py"
 SMALL = {
-    "steps": 120,
+    "steps": 80,
     "batch_size": 4,
-    "block_size": 64,
+    "block_size": 32,
     "n_layer": 2,
     "n_head": 4,
     "n_embd": 64,
     "chunk_size": 16,
     "warmup_steps": 10,
-    "anneal_steps": 30,
+    "anneal_steps": 20,
 }
 
 

@@ -2,9 +2,10 @@
 
 import functools
 import importlib
-import importlib.resources
 import json
+import re
 import warnings
+from pathlib import Path
 from types import ModuleType
 from typing import Any, Literal, get_args
 
@@ -13,6 +14,7 @@ import numpy as np
 from jax.typing import DTypeLike
 
 Implementation = Literal["xla", "triton"]
+TABLES = Path(__file__).parent / "tiles"
 
 
 def target() -> tuple[str, str]:
@@ -52,9 +54,31 @@ def tiles(operation: str) -> dict[str, Any]:
     return table["default"] | {key: value for card in table if card in kind for key, value in table[card].items()}
 
 
+def card_name(card: str | None) -> str:
+    """The name under which a tuner files the target's settings: `card`, or by default its whole kind."""
+    kind = target()[1]
+    if card and card not in kind:
+        raise ValueError(f"--card {card} is no part of this device's kind, {kind!r}, so it would never be read")
+    return card or kind
+
+
+def save_tiles(path: Path, card: str, settings: dict[str, Any]) -> None:
+    """Update one card's entry in a table. What is traced next uses it."""
+    table = json.loads(path.read_text())
+    table[card] = table.get(card, {}) | settings
+    text = json.dumps(table, indent=2)
+    path.write_text(re.sub(r"\[[^][]*\]|\{[^][{}]*\}", lambda row: json.dumps(json.loads(row[0])), text) + "\n")
+    _table.cache_clear()
+
+
+def compiler_options(platform: str) -> dict[str, Any]:
+    """For `jax.jit`. On a GPU, cuBLAS is faster than XLA's own products, and takes less time to compile."""
+    return {"xla_gpu_enable_triton_gemm": False} if platform == "gpu" else {}
+
+
 @functools.cache
 def _table(operation: str) -> dict[str, dict[str, Any]]:
-    return json.loads((importlib.resources.files("jsparse.kernels") / "tiles" / f"{operation}.json").read_text())
+    return json.loads((TABLES / f"{operation}.json").read_text())
 
 
 @functools.cache

@@ -15,6 +15,7 @@ from jax.sharding import AbstractMesh, Mesh
 from jax.sharding import PartitionSpec as P
 
 from jsparse.data.batches import Batch, Examples, in_order
+from jsparse.kernels import dispatch
 from jsparse.layers.compact import chunk_layout
 from jsparse.layouts.names import named_leaves
 from jsparse.models.config import GPTConfig
@@ -29,8 +30,6 @@ from jsparse.training.placement import Placement, model_splits
 from jsparse.training.plan import SparsePlan
 from jsparse.training.step import Metrics, Step, TrainState
 
-# cuBLAS is faster than XLA's own products at these shapes, and needs no tuning while compiling.
-_GPU_OPTIONS = {"xla_gpu_enable_triton_gemm": False}
 # Floating-point operations under which an H100 ends a step about as soon as the host has passed it its arrays.
 _SMALL_STEP = 2e12
 
@@ -178,7 +177,7 @@ class Trainer:
             in_shardings=self.placement.shardings(in_specs),
             out_shardings=self.placement.shardings(out_specs),
             donate_argnums=donate,
-            compiler_options=_GPU_OPTIONS if self.platform == "gpu" else None,
+            compiler_options=dispatch.compiler_options(self.platform),
         )
 
     @property
