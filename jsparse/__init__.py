@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from jsparse.data.documents import read_documents
     from jsparse.formats.csr import load_csr, save_csr
     from jsparse.formats.nfv1 import read_nfv1, write_nfv1
+    from jsparse.formats.pretrained import load_pretrained
     from jsparse.layers.compact import chunk_layout, sparse_value_and_grad
     from jsparse.layers.csr_linear import CSRLinear
     from jsparse.layers.linear import ChunkLinear
@@ -31,6 +32,7 @@ _PUBLIC = {
     "data.documents": ["read_documents"],
     "formats.csr": ["load_csr", "save_csr"],
     "formats.nfv1": ["read_nfv1", "write_nfv1"],
+    "formats.pretrained": ["load_pretrained"],
     "layers.compact": ["chunk_layout", "sparse_value_and_grad"],
     "layers.csr_linear": ["CSRLinear"],
     "layers.linear": ["ChunkLinear"],

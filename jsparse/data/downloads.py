@@ -12,6 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from jsparse.formats.atomic import atomic_write
+from jsparse.offline import is_offline
 
 CONNECT_SECONDS = 3.0
 STALL_SECONDS = 10.0
@@ -62,7 +63,7 @@ def fetch(name: str, sha256: str, sources: Sequence[Callable[[], bytes]]) -> byt
 
 def download(url: str) -> bytes:
     """The content at `url`. With `$JSPARSE_OFFLINE` set, nothing is tried."""
-    if os.environ.get("JSPARSE_OFFLINE", "0") not in ("", "0"):
+    if is_offline():
         raise Unavailable("JSPARSE_OFFLINE is set")
     answer: Future[http.client.HTTPResponse] = Future()
 

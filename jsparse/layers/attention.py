@@ -32,19 +32,22 @@ class Attention(nnx.Module):
         heads: int,
         kv_heads: int,
         *,
-        rope_theta: float | None,
+        use_bias: bool,
+        rope_frequencies: tuple[float, ...] | None,
         qk_norm_eps: float | None,
         dropout_rate: float,
         axis: Axis,
         rngs: nnx.Rngs,
     ) -> None:
         self.head_size = size = width // heads
-        self.c_attn = ColumnLinear(width, (width, kv_heads * size, kv_heads * size), axis=axis, rngs=rngs)
-        self.c_proj = RowLinear(width, width, axis=axis, rngs=rngs)
+        self.c_attn = ColumnLinear(
+            width, (width, kv_heads * size, kv_heads * size), use_bias=use_bias, axis=axis, rngs=rngs
+        )
+        self.c_proj = RowLinear(width, width, use_bias=use_bias, axis=axis, rngs=rngs)
         self.q_norm, self.k_norm = (
             None if qk_norm_eps is None else Norm(size, centred=False, eps=qk_norm_eps, axis=axis) for _ in "qk"
         )
-        self.rope_theta, self.dropout_rate, self.axis = rope_theta, dropout_rate, axis
+        self.rope_frequencies, self.dropout_rate, self.axis = rope_frequencies, dropout_rate, axis
 
     def __call__(
         self, x: Array, positions: Array, keys: Array | None, past: KeysValues | None
@@ -56,8 +59,8 @@ class Attention(nnx.Module):
         q, k, v = (piece.reshape(*x.shape[:2], -1, self.head_size) for piece in self.c_attn.pieces(x))
         if self.q_norm is not None and self.k_norm is not None:
             q, k = self.q_norm(q), self.k_norm(k)
-        if self.rope_theta is not None:
-            q, k = (_rotate(part, positions, self.rope_theta) for part in (q, k))
+        if self.rope_frequencies is not None:
+            q, k = (_rotate(part, positions, self.rope_frequencies) for part in (q, k))
         if past is not None:
             k, v = past = KeysValues(
                 *(lax.dynamic_update_slice_in_dim(a, b, positions[0], 1) for a, b in zip(past, (k, v), strict=True))
@@ -89,10 +92,10 @@ def _attend(q: Array, k: Array, v: Array, positions: Array, rate: float, keys: A
     return jnp.einsum("bkgts,bskd->btkgd", weights.astype(v.dtype), v).reshape(q.shape)
 
 
-def _rotate(x: Array, positions: Array, theta: float) -> Array:
+def _rotate(x: Array, positions: Array, frequencies: tuple[float, ...]) -> Array:
     """Rotary positions on `[batch, tokens, heads, size]`, pairing feature `i` with `i + size / 2`."""
-    half, dtype = x.shape[-1] // 2, sum_dtype(x)
-    angles = positions[:, None, None].astype(dtype) * (theta ** (-np.arange(half) / half)).astype(dtype)
+    dtype = sum_dtype(x)
+    angles = positions[:, None, None].astype(dtype) * np.asarray(frequencies, dtype)
     cos, sin = jnp.cos(angles), jnp.sin(angles)
     a, b = jnp.split(x.astype(dtype), 2, axis=-1)
     return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1).astype(x.dtype)

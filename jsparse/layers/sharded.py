@@ -17,8 +17,8 @@ from jsparse.parallel.split import Split
 class ColumnLinear(ChunkLinear):
     """Every shard takes the whole input and computes its piece of each of the outputs `parts`."""
 
-    def __init__(self, in_features: int, parts: tuple[int, ...], *, axis: Axis, rngs: nnx.Rngs) -> None:
-        super().__init__(in_features, sum(parts), rngs=rngs)
+    def __init__(self, in_features: int, parts: tuple[int, ...], *, use_bias: bool, axis: Axis, rngs: nnx.Rngs) -> None:
+        super().__init__(in_features, sum(parts), use_bias=use_bias, rngs=rngs)
         self.parts, self.axis = parts, axis
 
     def splits(self) -> dict[str, Split]:
@@ -34,8 +34,8 @@ class ColumnLinear(ChunkLinear):
 class RowLinear(ChunkLinear):
     """Every shard takes its piece of the input, and the partial outputs are summed. The first shard adds the bias."""
 
-    def __init__(self, in_features: int, out_features: int, *, axis: Axis, rngs: nnx.Rngs) -> None:
-        super().__init__(in_features, out_features, rngs=rngs)
+    def __init__(self, in_features: int, out_features: int, *, use_bias: bool, axis: Axis, rngs: nnx.Rngs) -> None:
+        super().__init__(in_features, out_features, use_bias=use_bias, rngs=rngs)
         self.axis = axis
 
     def splits(self) -> dict[str, Split]:

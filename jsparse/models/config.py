@@ -1,6 +1,7 @@
 """The GPT's architecture."""
 
 import dataclasses
+import math
 from typing import Literal
 
 from jsparse.checks import check_choices, check_range, divisors
@@ -36,6 +37,18 @@ class GPTConfig:
     """Rotary positions in place of learned ones."""
     rope_theta: float = 10000.0
     """Base of the rotary wavelengths."""
+    rope_factor: float = 1.0
+    """Llama 3's scaling for long contexts: how much the longest rotary wavelengths are stretched."""
+    rope_short_wavelength: float = 2048.0
+    """Wavelengths up to this many tokens are not stretched."""
+    rope_long_wavelength: float = 8192.0
+    """Wavelengths from this many tokens on are stretched by the whole of rope_factor."""
+    gelu: Literal["erf", "tanh"] = "erf"
+    """The exact GELU, or GPT-2's approximation."""
+    use_bias: bool = True
+    """Biases in the blocks' linear layers."""
+    use_head_bias: bool = True
+    """A bias in the head, unless it is tied."""
     use_swiglu: bool = False
     """SwiGLU in place of the GELU MLP."""
     swiglu_intermediate_size: int | None = None
@@ -57,7 +70,8 @@ class GPTConfig:
         check_choices(self)
         check_range(self, "vocab_size block_size n_layer n_head n_embd n_kv_head swiglu_intermediate_size", 1)
         check_range(self, "dropout attention_dropout", 0, 1)
-        check_range(self, "norm_eps rope_theta", 0, ends="()")
+        check_range(self, "norm_eps rope_theta rope_factor rope_short_wavelength", 0, ends="()")
+        check_range(self, "rope_long_wavelength", self.rope_short_wavelength, ends="()")
         check_range(self, "causal_window_size ntm_memory_slots", 0)
         check_range(self, "sae_k", 0, self.n_embd, ends="[]")
         for part, whole in (("n_head", "n_embd"), ("n_kv_head", "n_head")):
@@ -78,6 +92,16 @@ class GPTConfig:
     @property
     def kv_heads(self) -> int:
         return self.n_kv_head or self.n_head
+
+    @property
+    def rope_frequencies(self) -> tuple[float, ...] | None:
+        """Radians a token for each pair of a head's features. Between the two wavelengths, the stretch blends in."""
+        if not self.use_rope:
+            return None
+        low, high = (2 * math.pi / length for length in (self.rope_long_wavelength, self.rope_short_wavelength))
+        plain = [self.rope_theta ** (-i / self.head_size) for i in range(0, self.head_size, 2)]
+        stretched = [min(max((high - frequency) / (high - low), 0), 1) for frequency in plain]
+        return tuple(f * (1 - share + share / self.rope_factor) for f, share in zip(plain, stretched, strict=True))
 
     @property
     def mlp_width(self) -> int:

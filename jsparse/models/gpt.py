@@ -17,7 +17,7 @@ from jsparse.layers.norm import Norm
 from jsparse.layers.optional_blocks import ConvolutionGate, SlotMemory, SparseAutoencoder
 from jsparse.layers.sharded import ColumnLinear, RowLinear, VocabularyTable
 from jsparse.models.config import GPTConfig
-from jsparse.ops.activations import gelu
+from jsparse.ops.activations import gelu, tanh_gelu
 from jsparse.ops.chunk_linear import linear
 from jsparse.ops.cross_entropy import cross_entropy
 from jsparse.parallel.axis import SINGLE, Axis
@@ -35,12 +35,14 @@ class FeedForward(nnx.Module):
     """With SwiGLU, the rows of `c_fc` are the gate and then the values."""
 
     def __init__(self, config: GPTConfig, axis: Axis, rngs: nnx.Rngs) -> None:
-        self.c_fc = ColumnLinear(config.n_embd, (config.mlp_width,) * (1 + config.use_swiglu), axis=axis, rngs=rngs)
-        self.c_proj = RowLinear(config.mlp_width, config.n_embd, axis=axis, rngs=rngs)
+        parts = (config.mlp_width,) * (1 + config.use_swiglu)
+        self.c_fc = ColumnLinear(config.n_embd, parts, use_bias=config.use_bias, axis=axis, rngs=rngs)
+        self.c_proj = RowLinear(config.mlp_width, config.n_embd, use_bias=config.use_bias, axis=axis, rngs=rngs)
+        self.gelu = gelu if config.gelu == "erf" else tanh_gelu
 
     def __call__(self, x: Array) -> Array:
         first, *values = self.c_fc.pieces(x)
-        return self.c_proj(jax.nn.silu(first) * values[0] if values else gelu(first))
+        return self.c_proj(jax.nn.silu(first) * values[0] if values else self.gelu(first))
 
 
 class Block(nnx.Module):
@@ -50,7 +52,8 @@ class Block(nnx.Module):
             config.n_embd,
             config.n_head,
             config.kv_heads,
-            rope_theta=config.rope_theta if config.use_rope else None,
+            use_bias=config.use_bias,
+            rope_frequencies=config.rope_frequencies,
             qk_norm_eps=config.norm_eps if config.use_qk_norm else None,
             dropout_rate=config.attention_dropout,
             axis=axis,
@@ -97,7 +100,7 @@ class GPT(nnx.Module):
         self.ln_f = _norm(config)
         self.bridge = Linear(width, width, rngs=rngs) if config.use_bridge else None
         if not config.weight_tying:
-            head = Linear(width, config.vocab_size, rngs=rngs)
+            head = Linear(width, config.vocab_size, use_bias=config.use_head_bias, rngs=rngs)
             self.lm_head = VocabularyTable(head.weight[...], head.bias_value, rows=rows, axis=axis)
 
     def __call__(self, tokens: ArrayLike, *, dropout_keys: Array | None = None) -> Array:

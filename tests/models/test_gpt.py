@@ -21,6 +21,7 @@ OPTIONS = {
     "rope": {"use_rope": True},
     "swiglu": {"use_swiglu": True, "swiglu_intermediate_size": 24},
     "qk_norm": {"use_qk_norm": True},
+    "no_bias": {"use_bias": False, "use_head_bias": False, "gelu": "tanh"},
     "tied": {"weight_tying": True},
     "grouped": {"n_kv_head": 2},
     "rms": {"norm": "rms"},
@@ -117,7 +118,7 @@ def test_optional_blocks_follow_their_equations(block, by_hand):
 
 
 def test_grouped_rotary_normalised_attention_follows_its_equations():
-    settings = {"rope_theta": 100.0, "qk_norm_eps": 1e-5, "dropout_rate": 0, "axis": SINGLE}
+    settings = {"use_bias": True, "rope_frequencies": (1, 0.1), "qk_norm_eps": 1e-5, "dropout_rate": 0, "axis": SINGLE}
     layer, w = with_random_weights(lambda rngs: Attention(16, 4, 2, rngs=rngs, **settings))
     x = np.random.default_rng(2).standard_normal((6, 16), "float32")
     q, k, v = (p.reshape(6, -1, 4) for p in np.split(x @ w["c_attn.weight"].T + w["c_attn.bias"], [16, 24], axis=1))

@@ -1,0 +1,128 @@
+"""Against the logits of Transformers, which `make_samples.py` stored."""
+
+import json
+import shutil
+from pathlib import Path
+
+import chex
+import numpy as np
+import pytest
+from flax import nnx
+from safetensors.numpy import load_file, save_file
+
+from jsparse import load_pretrained
+from jsparse.layouts.names import named_leaves
+
+HERE = Path(__file__).parent
+
+
+def assert_logits_match(model, name, stride=1, atol=1e-4):
+    with np.load(HERE / "logits.npz") as stored:
+        got = nnx.jit(lambda model, tokens: model(tokens))(model, stored[f"{name}/tokens"])
+        chex.assert_trees_all_close(
+            np.asarray(got, "float32")[..., ::stride], stored[f"{name}/logits"], rtol=0, atol=atol
+        )
+
+
+def copy_of(name, tmp_path, **changes):
+    folder = shutil.copytree(HERE / name, tmp_path / "my [model]")
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | changes))
+    return folder
+
+
+def change_weights(folder, change):
+    save_file(change(load_file(folder / "model.safetensors")), folder / "model.safetensors")
+
+
+@pytest.mark.parametrize("name", ["gpt2", "llama3", "llama_biased"])
+def test_logits_match_transformers(name):
+    assert_logits_match(load_pretrained(HERE / name, dtype="float32"), name)
+
+
+@pytest.mark.parametrize("name", ["distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M"])
+def test_real_models_match_transformers(name, monkeypatch):
+    monkeypatch.delenv("JSPARSE_OFFLINE")
+    try:
+        model = load_pretrained(name, dtype="float32")
+    except ValueError as error:
+        if "could not be downloaded" not in str(error):
+            raise
+        pytest.skip(str(error))
+    assert_logits_match(model, name, stride=997, atol=1e-3)
+
+
+def test_a_tied_head_stays_one_parameter_and_matrices_take_the_dtype():
+    leaves = named_leaves(nnx.state(load_pretrained(HERE / "llama_biased", dtype="bfloat16")))
+    assert "lm_head.weight" not in leaves
+    assert {(leaf.ndim, leaf.dtype.name) for leaf in leaves.values()} == {(1, "float32"), (2, "bfloat16")}
+
+
+def test_the_settings_of_transformers_4_mean_the_same(tmp_path):
+    rope = json.loads((HERE / "llama3" / "config.json").read_text())["rope_parameters"]
+    folder = copy_of(
+        "llama3", tmp_path, rope_parameters=None, rope_theta=int(rope.pop("rope_theta")), rope_scaling=rope
+    )
+    assert load_pretrained(folder).config == load_pretrained(HERE / "llama3").config
+
+
+def test_an_old_gpt2_with_no_prefix_its_masks_a_copied_head_and_a_bom_gives_the_same_logits(tmp_path):
+    def as_old(tensors):
+        bare = {name.removeprefix("transformer."): tensor for name, tensor in tensors.items()}
+        return bare | {"h.0.attn.bias": np.ones((1, 1, 48, 48), bool), "lm_head.weight": bare["wte.weight"].copy()}
+
+    change_weights(folder := copy_of("gpt2", tmp_path), as_old)
+    (folder / "config.json").write_text((folder / "config.json").read_text(), encoding="utf-8-sig")
+    assert_logits_match(load_pretrained(folder, dtype="float32"), "gpt2")
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "message"),
+    [
+        ("gpt2", {"model_type": "bert"}, "model_type is 'bert'"),
+        ("gpt2", {"architectures": ["GPT2ForSequenceClassification"]}, "architectures is"),
+        ("gpt2", {"auto_map": {"AutoModel": "code.Model"}}, "remote code"),
+        ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx is True"),
+        ("gpt2", {"activation_function": "relu"}, "activation_function is 'relu'"),
+        ("gpt2", {"n_layer": "2"}, "n_layer must be of type int"),
+        ("gpt2", {"n_layer": 3}, r"lack h\.2\."),
+        ("gpt2", {"n_layer": 1}, r"hold h\.1\."),
+        ("gpt2", {"vocab_size": 38}, "shape of wte.weight"),
+        ("llama3", {"quantization_config": {}}, "quantised"),
+        ("llama3", {"head_dim": 16}, "head_dim is 16"),
+        ("llama3", {"attention_bias": True}, "attention_bias and mlp_bias differ"),
+        ("llama3", {"tie_word_embeddings": True}, "hold lm_head.weight"),
+        ("llama3", {"rope_parameters": None, "rope_scaling": {"type": "yarn"}}, "rope_type is 'yarn'"),
+        ("llama3", {"rope_parameters": {"rope_type": "llama3"}}, "needs factor"),
+    ],
+)
+def test_what_cannot_be_reproduced_is_refused_by_name(name, changes, message, tmp_path):
+    with pytest.raises(ValueError, match=rf"my \[model\]: .*{message}"):
+        load_pretrained(copy_of(name, tmp_path, **changes))
+
+
+def test_an_unknown_setting_is_named_in_a_warning(tmp_path):
+    with pytest.warns(UserWarning, match="sliding_window"):
+        load_pretrained(copy_of("llama3", tmp_path, sliding_window=4))
+
+
+@pytest.mark.parametrize(
+    ("name", "damage", "message"),
+    [
+        ("gpt2", lambda f: (f / "model.safetensors").rename(f / "pytorch_model.bin"), "pickled weights"),
+        (
+            "gpt2",
+            lambda f: (f / "model.safetensors").write_bytes((f / "model.safetensors").read_bytes()[:-9]),
+            "cut off",
+        ),
+        ("gpt2", lambda f: change_weights(f, lambda ts: {n: t.astype("int8") for n, t in ts.items()}), "type I8"),
+        ("gpt2", lambda f: (f / "config.json").write_text("{"), "config.json is not JSON"),
+        ("gpt2", lambda f: (f / "config.json").unlink(), "no config.json"),
+        ("gpt2", shutil.rmtree, "neither a folder nor a model's name"),
+        ("llama3", lambda f: next(f.glob("model-00002*")).unlink(), "names model-00002"),
+    ],
+)
+def test_missing_or_damaged_files_are_named(name, damage, message, tmp_path):
+    damage(folder := copy_of(name, tmp_path))
+    with pytest.raises(ValueError, match=message):
+        load_pretrained(folder)
