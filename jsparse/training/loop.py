@@ -53,10 +53,10 @@ def advance(
                 StepRecord(index + 1, float(loss), int(targets), float(norm), float(lr), bool(skipped), active, share)
             )
 
-    loaded = prefetch((indices, trainer.stack([source(i, trainer.rows) for i in indices])) for indices in calls)
+    loaded = prefetch((indices, [source(i, trainer.rows) for i in indices]) for indices in calls)
     with contextlib.closing(loaded):
         for indices, batches in loaded:
-            state, metrics = trainer.take_steps(state, batches, indices)
+            state, metrics = trainer.take_steps(state, trainer.stack(batches), indices)
             in_flight.append((indices, jax.copy_to_host_async(metrics)))
             if len(in_flight) > _CALLS_IN_FLIGHT:
                 report()

@@ -82,6 +82,7 @@ class Trainer:
         self.steps_per_call = execution.steps_per_call or (10 if small else 1)
 
         self._compiled: dict[int | None, Any] = {}
+        self._loaded: set[Any] = set()
         self._create = jax.jit(
             lambda seed, weights: self.placement.to_sharded(self.whole_state(seed, weights)),
             out_shardings=self.placement.shardings(self.placement.specs()),
@@ -113,7 +114,12 @@ class Trainer:
 
     def take_steps(self, state: TrainState, batches: Batch, indices: range) -> tuple[TrainState, Metrics]:
         """Take one of `calls`, which must begin at `state.step`, on its `stack`. `state` is donated."""
-        return self.compiled(indices.start)(state, batches, np.int32(len(indices)))
+        step, arguments = self.compiled(indices.start), (state, batches, np.int32(len(indices)))
+        if step in self._loaded:
+            return step(*arguments)
+        # The first call loads cuDNN's graphs by stream capture, which can fail, so it gets the device to itself.
+        self._loaded.add(step)
+        return jax.block_until_ready(step(*jax.block_until_ready(arguments)))
 
     def compiled(self, index: int) -> Any:
         """The executable of step number `index`."""
