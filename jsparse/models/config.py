@@ -65,6 +65,8 @@ class GPTConfig:
     """Slots of the causal memory; 0 leaves it out."""
     use_bridge: bool = False
     """A linear layer between the final norm and the head."""
+    max_positions: int | None = None
+    """The longest context that the weights serve, where block_size is shorter. Default: block_size."""
 
     def __post_init__(self) -> None:
         check_choices(self)
@@ -74,6 +76,8 @@ class GPTConfig:
         check_range(self, "rope_long_wavelength", self.rope_short_wavelength, ends="()")
         check_range(self, "causal_window_size ntm_memory_slots", 0)
         check_range(self, "sae_k", 0, self.n_embd, ends="[]")
+        if self.block_size > self.positions:
+            raise ValueError(f"--block_size {self.block_size} is more than the model's {self.positions} positions")
         for part, whole in (("n_head", "n_embd"), ("n_kv_head", "n_head")):
             if getattr(self, whole) % (getattr(self, part) or 1):
                 raise ValueError(
@@ -84,6 +88,10 @@ class GPTConfig:
             raise ValueError(f"--use_rope needs an even head size, and --n_embd / --n_head is {self.head_size}")
         if self.swiglu_intermediate_size and not self.use_swiglu:
             raise ValueError("--swiglu_intermediate_size has no effect without --use_swiglu; add that, or drop it")
+
+    @property
+    def positions(self) -> int:
+        return self.block_size if self.max_positions is None else self.max_positions
 
     @property
     def head_size(self) -> int:

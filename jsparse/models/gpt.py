@@ -92,7 +92,7 @@ class GPT(nnx.Module):
             return (0.02 if config.weight_tying else 1) * jax.random.normal(rngs.params(), (n, width), jnp.float32)
 
         self.tok_emb = VocabularyTable(draw_table(config.vocab_size), None, rows=rows, axis=axis)
-        self.pos_emb = None if config.use_rope else nnx.Dict(weight=nnx.Param(draw_table(config.block_size)))
+        self.pos_emb = None if config.use_rope else nnx.Dict(weight=nnx.Param(draw_table(config.positions)))
         self.blocks = nnx.List([Block(config, axis, rngs) for _ in range(config.n_layer)])
         self.conv = ConvolutionGate(width, config.causal_window_size, rngs=rngs) if config.causal_window_size else None
         self.sae = SparseAutoencoder(width, config.sae_k, rngs=rngs) if config.sae_k else None
