@@ -1,10 +1,8 @@
 """What a sharded step exchanges and holds, read from the program without running it or allocating its state."""
 
-import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import jax
 from jax.sharding import AbstractDevice, AbstractMesh, AxisType
 
 from jsparse.bench.collectives import collectives
@@ -12,6 +10,7 @@ from jsparse.bench.shapes import Shape
 from jsparse.bench.train import bench_trainer, peak_bytes
 from jsparse.parallel.mesh import DATA, MODEL, AnyMesh, make_mesh
 from jsparse.training.config import Execution
+from jsparse.training.placement import device_bytes
 from jsparse.training.trainer import Trainer
 
 
@@ -58,11 +57,9 @@ def _measure(trainer: Trainer) -> Traffic:
     tensor = sum(c.bytes for c in exchanged if c.group == among_shards)
     data = sum(c.bytes for c in exchanged if c.group != among_shards)
 
-    def local_bytes(leaf: Any, sharding: Any) -> int:
-        return math.prod(sharding.shard_shape(leaf.shape)) * leaf.dtype.itemsize
-
-    placement = trainer.placement
-    state = jax.tree.map(local_bytes, trainer.abstract_state, placement.shardings(placement.specs()))
+    state = trainer.placement.placed(trainer.abstract_state, trainer.placement.specs())
     # Embeddings, norms and the head are exchanged in full in both modes, as float32, the type of their masters.
-    others = sum(size for name, size in state.params.items() if not (".attn.c_" in name or ".mlp.c_" in name))
-    return Traffic(tensor, data, max(data - others, 0), sum(jax.tree.leaves(state)), peak)
+    others = device_bytes(
+        [leaf for name, leaf in state.params.items() if not (".attn.c_" in name or ".mlp.c_" in name)]
+    )
+    return Traffic(tensor, data, max(data - others, 0), device_bytes(state), peak)

@@ -12,17 +12,18 @@ from jsparse.checks import check_range
 from jsparse.cli.flags import fields_for
 from jsparse.data.config import SourceConfig
 from jsparse.data.dataset import load_examples
-from jsparse.training.config import Execution, Sparsity
+from jsparse.training.config import Execution, Optimizer, Sparsity
+from jsparse.training.origins import model_and_tokenizer
 from jsparse.training.printable import note
-from jsparse.training.run_folder import read_record, read_tokenizer, run_dataset
+from jsparse.training.run_folder import is_run, read_record, run_dataset
 
 
 @dataclasses.dataclass(frozen=True)
 class Options:
-    """Give the loss and perplexity of a run's newest checkpoint, over every token of a text."""
+    """Give the loss and perplexity of a model, or of a run's newest checkpoint, over every token of a text."""
 
-    run: tyro.conf.Positional[Path]
-    """The run's folder."""
+    model: tyro.conf.Positional[str]
+    """A run's folder, an export, a delta, a Hugging Face folder or a name on the hub."""
     data: tuple[str, ...] = ()
     """Anything that --data of jsparse train takes. Default: the run's validation data."""
     encoding: str | None = None
@@ -30,7 +31,13 @@ class Options:
     text_field: str = "text"
     """The field of a JSON Lines record that holds its text, or its list of token ids."""
     batch_size: int | None = None
-    """Sequences at a time. Default: one of the run's micro-batches."""
+    """Sequences at a time. Default: one of the run's micro-batches, else 4."""
+    block_size: int | None = None
+    """Context, in tokens. Default: the run's, and for a Hugging Face model its own up to 1024."""
+    tokenizer: str | None = None
+    """For a model that comes without one, or to bring another chat template."""
+    base: str | None = None
+    """Where a delta's base is now, if it has moved."""
     device: str = "auto"
     """cpu, gpu, cuda or tpu; auto takes the best that is present."""
     dtype: Literal["auto", "bfloat16", "float32"] = "auto"
@@ -43,18 +50,24 @@ class Options:
     """Print one JSON object."""
 
     def __post_init__(self) -> None:
-        check_range(self, "batch_size", 1)
+        check_range(self, "batch_size block_size", 1)
 
 
 def run(options: Options) -> None:
-    folder, execution = options.run.expanduser(), fields_for(Execution, options)
-    record = read_record(folder)
-    config = record.config
+    origin, execution = options.model, fields_for(Execution, options)
+    model, tokenizer = model_and_tokenizer(origin, options.base, options.tokenizer)
+    model = dataclasses.replace(model, block_size=options.block_size or model.block_size, max_positions=model.positions)
+    folder = Path(origin).expanduser()
+    record = read_record(folder) if is_run(folder) else None
     if options.data:
-        source = fields_for(SourceConfig, options)
-        examples, notes = load_examples(source, config.model.block_size, read_tokenizer(folder))
+        source = fields_for(SourceConfig, options, tokenizer=tokenizer.name)
+        examples, notes = load_examples(source, model.block_size, tokenizer)
+    elif record is None:
+        raise ValueError(f"{origin} is not a run, so it has no validation data; give --data")
+    elif options.block_size or options.tokenizer:
+        raise ValueError("a run's validation data has its own --block_size and --tokenizer; drop those, or give --data")
     else:
-        data = run_dataset(config, folder, record)
+        data = run_dataset(record.config, folder, record)
         if data.validation is None or data.fingerprint != record.data_fingerprint:
             raise ValueError(f"{folder} had no validation data, or its files have changed; give --data")
         examples, notes = data.validation, data.notes
@@ -66,11 +79,13 @@ def run(options: Options) -> None:
     from jsparse.training.weights import load_weights
 
     keep_compiled_steps()
-    batch_size = options.batch_size or config.course.batch_size // config.execution.grad_accum
+    batch_size = options.batch_size or (
+        record.config.course.batch_size // record.config.execution.grad_accum if record else 4
+    )
     dense = Sparsity(active_fraction=1)
-    trainer = Trainer(config.model, dense, config.optimizer, execution, batch_size=batch_size, steps=1)
-    loss = trainer.evaluate(trainer.init(0, load_weights(folder, config.model, note)), examples)
+    trainer = Trainer(model, dense, Optimizer(), execution, batch_size=batch_size, steps=1)
+    loss = trainer.evaluate(trainer.place(load_weights(origin, model, note, options.base)), examples)
     if not loss < 700:  # The exponential overflows soon after.
-        raise ValueError(f"the model in {folder} has diverged, and has no finite perplexity; train it at a lower rate")
+        raise ValueError(f"the model in {origin} has diverged, and has no finite perplexity; train it at a lower rate")
     result = {"loss": loss, "perplexity": math.exp(loss)}
     print(json.dumps(result) if options.json else "loss {loss:.4f}  perplexity {perplexity:.2f}".format(**result))

@@ -19,7 +19,7 @@ from jsparse.ops.varying import varying_over
 
 def chunk_layout(model: nnx.Module, chunk_size: int) -> ChunkLayout:
     """Number the chunks of every `ChunkLinear` in `model`, in the order of their names."""
-    layers = tuple(dict.fromkeys(layer for _, layer in _chunk_layers(model)))
+    layers = tuple(dict.fromkeys(layer for _, layer in chunk_layers(model)))
     if not layers:
         raise ValueError(f"{type(model).__name__} has no ChunkLinear layer, so there are no chunks to choose from")
     layout = ChunkLayout(layers, chunk_size)
@@ -52,7 +52,7 @@ def sparse_value_and_grad(
         def run(dense: dict[str, Array], chunked: dict[str, Array], pool: Array) -> tuple[Array, Any]:
             guarded = {name: _layer_only(name, leaf) for name, leaf in chunked.items()}
             tapped = nnx.merge(graph, replace_leaves(params, dense | guarded), *rest, copy=True)
-            layers, shared = _chunk_layers(tapped), Pool(pool)
+            layers, shared = chunk_layers(tapped), Pool(pool)
             for module, layer in layers:
                 module.tap = nnx.data(Tap(shared, selection.of_layers(layout.layers.index(layer)), backward))
             value = loss_fn(tapped, *args, **kwargs)
@@ -69,7 +69,8 @@ def sparse_value_and_grad(
     return value_and_grad
 
 
-def _chunk_layers(model: nnx.Module) -> list[tuple[ChunkLinear, ChunkedLayer]]:
+def chunk_layers(model: nnx.Module) -> list[tuple[ChunkLinear, ChunkedLayer]]:
+    """Each `ChunkLinear` of `model`, with the names and sizes of its parameters."""
     names = {id(v): ".".join(map(str, path)) for path, v in reversed(list(nnx.iter_graph(model)))}
     found = []
     for _, module in nnx.iter_modules(model):

@@ -1,5 +1,7 @@
 """Linear layers with weights `[out, in]`."""
 
+from collections.abc import Callable
+
 import flax.errors
 import jax
 import jax.numpy as jnp
@@ -77,7 +79,8 @@ class ChunkLinear(Linear):
     pool. Anywhere else, `nnx.grad` included, it is an ordinary dense layer.
     """
 
-    tap: Tap | None = None
+    tap: Callable[[Array, Array, Array | None], Array] | None = None
+    """Computes the product of `(x, weight, bias)` in the layer's place."""
 
     def product(self, x: Array, bias: Array | None) -> Array:
         return super().product(x, bias) if self.tap is None else self.tap(x, self.weight[...], bias)

@@ -24,9 +24,12 @@ class ColumnLinear(ChunkLinear):
     def splits(self) -> dict[str, Split]:
         return {"weight": Split(0, self.parts), "bias": Split(0, self.parts)}
 
+    def __call__(self, x: Array) -> Array:
+        return super().__call__(self.axis.enter(x))
+
     def pieces(self, x: Array) -> list[Array]:
         """`[..., in]` -> this shard's `[..., part / shards]` for each part."""
-        y = self(self.axis.enter(x))
+        y = self(x)
         ends = [sum(self.parts[:i]) * y.shape[-1] // sum(self.parts) for i in range(1, len(self.parts))]
         return jnp.split(y, ends, axis=-1)
 

@@ -93,6 +93,16 @@ class ActiveChunks(NamedTuple):
     """int32 `[n]`: the rows of `table` that this call is about."""
 
 
+class Lines(NamedTuple):
+    """What each line of a pool holds. All are `[capacity]`."""
+
+    chunk: Array
+    column: Array
+    """The input column; the one after the last is the bias."""
+    owned: Array
+    """False past the last active chunk, where the others mean nothing."""
+
+
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Selection:
@@ -139,6 +149,17 @@ class Selection:
 
     def of_layers(self, *layers: int) -> ActiveChunks:
         return ActiveChunks(self.ids, self.table, jnp.asarray(layers, jnp.int32))
+
+    def lines(self) -> Lines:
+        line = jnp.arange(self.capacity, dtype=jnp.int32)
+        chunk = jnp.searchsorted(self.starts[:-1], line, side="right") - 1
+        return Lines(chunk, line - self.starts[chunk], line < self.starts[-1])
+
+    def bias_lines(self) -> Array:
+        """bool `[capacity]`: the lines that hold a bias."""
+        biased = self.layout.per_chunk([layer.bias is not None for layer in self.layout.layers]) > 0
+        last = jnp.where(self.active & biased, self.starts[1:] - 1, self.capacity)
+        return jnp.zeros_like(last, bool, self.capacity).at[last].set(True, mode="drop")
 
     def squared_norms(self, pool: Array, *, lines: ArrayLike | None = None) -> Array:
         """`[chunks]`: the sum of squares of each chunk's part of `pool`, or of its first `lines`; 0 if inactive."""

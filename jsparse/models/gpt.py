@@ -41,8 +41,15 @@ class FeedForward(nnx.Module):
         self.gelu = gelu if config.gelu == "erf" else tanh_gelu
 
     def __call__(self, x: Array) -> Array:
-        first, *values = self.c_fc.pieces(x)
-        return self.c_proj(jax.nn.silu(first) * values[0] if values else self.gelu(first))
+        hidden = self.c_fc(x)
+        return self.c_proj(self.gelu(hidden)) if len(self.c_fc.parts) == 1 else _gated(self.c_proj, hidden)
+
+
+@nnx.remat
+def _gated(c_proj: RowLinear, hidden: Array) -> Array:
+    """SwiGLU. Its product is a fifth of a Llama block's activations, so the backward pass computes it again."""
+    gate, values = jnp.split(hidden, 2, axis=-1)
+    return c_proj(jax.nn.silu(gate) * values)
 
 
 class Block(nnx.Module):

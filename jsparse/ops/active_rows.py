@@ -48,5 +48,26 @@ def add_pool(
     return map_active(RowRule(_add, len(arrays), writes_pool=False), arrays, pool, selection, implementation)[1]
 
 
+def write_pool(
+    leaves: Mapping[str, Array], pool: Array, selection: Selection, implementation: str | None
+) -> dict[str, Array]:
+    """The layout's leaves with `pool` in their active rows, rounded to their types."""
+    return map_active(RowRule(_write, 1, writes_pool=False), [leaves], pool, selection, implementation)[1][0]
+
+
+def read_pool(leaves: Mapping[str, Array], selection: Selection, implementation: str | None) -> Array:
+    """The active rows of the layout's leaves, as a float32 pool."""
+    zeros = jnp.zeros_like(leaves[selection.layout.names[0]], jnp.float32, selection.pool_shape)
+    return map_active(RowRule(_read, 0, writes_pool=True), [leaves], zeros, selection, implementation)[0]
+
+
+def _write(pooled: Array, *_: Sequence[Array]) -> tuple[Array, list[Array]]:
+    return pooled, [pooled]
+
+
+def _read(pooled: Array, rows: Sequence[Array], _: Sequence[Array]) -> tuple[Array, list[Array]]:
+    return rows[0].astype(pooled.dtype), []
+
+
 def _add(pooled: Array, rows: Sequence[Array], _: Sequence[Array]) -> tuple[Array, list[Array]]:
     return pooled, [rows[0] + pooled] * len(rows)

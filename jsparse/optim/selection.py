@@ -1,8 +1,9 @@
 """Which chunks train: rules that rank all chunks of a model, and one budget that they share."""
 
 import dataclasses
+import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,17 +17,38 @@ SCORE_DECAY = 0.95
 DENSE_FROM = 0.999  # At this fraction or above, every chunk is active.
 
 
+class Evidence(NamedTuple):
+    """What a policy may go by."""
+
+    scores: Array
+    """`[chunks]`: gradient norms."""
+    waited: Array
+    """`[chunks]`: the time since each chunk was active, where 1 is the wait if all chunks took turns."""
+    key: Array
+
+
 class Policy(NamedTuple):
-    priority: Callable[[Array], Array]
-    """Scores `[chunks]` -> priorities `[chunks]`. The highest win, and ties are broken at random."""
-    probes: bool = False
-    """Whether the scores are this step's own gradient norms, from an extra dense backward pass."""
+    priority: Callable[[Evidence], Array]
+    """`[chunks]`. The highest win, and ties are broken at random."""
+    probe: Literal["exact", "projected"] | None = None
+    """Where the scores come from, if not from the running means: a dense backward pass, or one without any dW."""
+
+
+def _importance(evidence: Evidence) -> Array:
+    """Sampling without replacement, by the squared gradient over its mean.
+
+    No chunk starves: a zero gradient still weighs a hundredth of the mean, and a weight doubles with each turn missed.
+    """
+    squares = jnp.square(evidence.scores / jnp.maximum(evidence.scores.max(), 1e-30))
+    weights = squares / jnp.maximum(squares.mean(), 1e-30) + 0.01
+    return jnp.log(weights) + math.log(2) * evidence.waited + jax.random.gumbel(evidence.key, weights.shape)
 
 
 POLICIES = {
-    "predicted_magnitude": Policy(lambda scores: scores),
-    "oracle_current": Policy(lambda scores: scores, probes=True),
-    "random": Policy(jnp.zeros_like),
+    "predicted_magnitude": Policy(lambda evidence: evidence.scores),
+    "oracle_current": Policy(lambda evidence: evidence.scores, "exact"),
+    "random": Policy(lambda evidence: jnp.zeros_like(evidence.scores)),
+    "importance": Policy(_importance, "projected"),
 }
 
 
@@ -89,10 +111,15 @@ class Selector:
         spent = np.clip(allowance - (np.cumsum(costs[order]) - costs[order]), 0, costs[order])
         return int(max(lines.max(), np.ceil((spent * lines[order] / costs[order]).sum())))
 
-    def choose(self, scores: Array, key: Array, allowance: ArrayLike) -> Array:
-        """bool `[chunks]`: the best chunks within `allowance`, and never none."""
+    def choose(self, scores: Array, key: Array, allowance: ArrayLike, rested: ArrayLike = 0) -> Array:
+        """bool `[chunks]`: the best chunks within `allowance`, and never none.
+
+        `rested` `[chunks]` counts the choices that have passed each chunk over since it was last active.
+        """
         costs, chunks = self.costs, jnp.arange(self.layout.n_chunks)
-        priority = POLICIES[self.policy].priority(scores / np.sqrt(costs).astype(np.float32))
+        waited = jnp.asarray(rested, jnp.float32) * allowance / np.float32(costs.sum())
+        evidence = Evidence(scores / np.sqrt(costs).astype(np.float32), waited, jax.random.fold_in(key, 1))
+        priority = POLICIES[self.policy].priority(evidence)
         *_, order, cost = lax.sort(
             (-priority, jax.random.bits(key, costs.shape, jnp.uint32), chunks, jnp.asarray(costs)), num_keys=2
         )

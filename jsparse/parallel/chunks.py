@@ -1,22 +1,26 @@
 """The chunks of a model as one tensor-parallel shard holds them. Chunk ids always follow the unsharded weights."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
+import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
-from jsparse.layouts.chunks import ChunkLayout, Selection
+from jsparse.layouts.chunks import ChunkLayout, Lines, Selection
 from jsparse.parallel.axis import Axis
 from jsparse.parallel.split import Split
 
 
 class ShardChunks:
-    """A shard has whole chunks of a column-parallel layer, and some columns of every chunk of a row-parallel one."""
+    """A shard has whole chunks of a column-parallel layer, and some columns of every chunk of a row-parallel one.
+
+    Methods that take `shard` speak of this device without it, and must then run inside `shard_map`.
+    """
 
     def __init__(self, layout: ChunkLayout, splits: Mapping[str, Split], axis: Axis) -> None:
-        self.axis, self.n_chunks = axis, layout.n_chunks
+        self.axis, self.layout = axis, layout
         layers, ids, copied = [], [], []
         for layer, first in zip(layout.layers, layout.offsets, strict=False):
             split = splits[layer.weight]
@@ -31,19 +35,49 @@ class ShardChunks:
         """`[shards, local chunks]`: the id of each chunk that a shard holds."""
         self._copied_bias = self.local.per_chunk(copied).astype(np.int32)
 
-    def selection(self, active: Array, capacity: int) -> Selection:
-        """This shard's part of the global choice `active`, bool `[chunks]`."""
-        return Selection.from_mask(self.local, active if self.axis.name is None else active[self._own_ids()], capacity)
+    def selection(self, active: Array, capacity: int, shard: Array | None = None) -> Selection:
+        """A shard's part of the global choice `active`, bool `[chunks]`."""
+        return Selection.from_mask(self.local, active if self.axis.name is None else active[self._ids(shard)], capacity)
 
     def counted_lines(self) -> Array:
         """`[local chunks]`: each chunk's lines that count in a norm. A copied bias counts on the first shard only."""
         return jnp.asarray(self.local.lines, jnp.int32) - self._copied_bias * (self.axis.index() > 0)
 
     def spread(self, local: Array) -> Array:
-        """`[local chunks]` -> `[chunks]`, with zeros for the chunks of other shards."""
+        """`[local chunks, ...]` -> `[chunks, ...]`, with zeros for the chunks of other shards."""
         if self.axis.name is None:
             return local
-        return jnp.zeros_like(local, shape=self.n_chunks).at[self._own_ids()].set(local, unique_indices=True)
+        zeros = jnp.zeros_like(local, shape=(self.layout.n_chunks, *local.shape[1:]))
+        return zeros.at[self._ids()].set(local, unique_indices=True)
 
-    def _own_ids(self) -> Array:
-        return jnp.asarray(self.ids)[self.axis.index()]
+    def unsharded(self, lines: Lines, shard: Array | None = None) -> Lines:
+        """The lines of a shard's pool, by chunk id and by column of the whole weight."""
+        own, whole = (
+            jnp.asarray(self.local.per_chunk([layer.in_features for layer in layout.layers]), jnp.int32)[lines.chunk]
+            for layout in (self.local, self.layout)
+        )
+        first = jnp.where(own < whole, own * (self.axis.index() if shard is None else shard), 0)
+        column = jnp.where(lines.column < own, first + lines.column, whole)
+        return Lines(self._ids(shard)[lines.chunk], column, lines.owned)
+
+    def numbers_of(self, lines: Lines) -> Array:
+        """`[capacity]`: a number for each line that no other line of the model has, the same on every mesh."""
+        chunk, column, _ = self.unsharded(lines)
+        return jnp.asarray(np.cumsum(self.layout.lines) - self.layout.lines, jnp.int32)[chunk] + column
+
+    def directions(self, key: Array, rank: int) -> list[Array]:
+        """For each layer, this shard's columns of a `[rank, in]` matrix of random signs."""
+        signs = jax.random.rademacher(key, (rank, int(self.layout.lines.max())), jnp.float32)
+        return [
+            lax.dynamic_slice_in_dim(signs, own.in_features * self.axis.index() % whole.in_features, own.in_features, 1)
+            for own, whole in zip(self.local.layers, self.layout.layers, strict=True)
+        ]
+
+    def squared_norms_from(self, projections: Sequence[Array]) -> Array:
+        """`[chunks]`: unbiased estimates, from each layer's gradient times its `directions`."""
+        rows = jnp.concatenate(projections)
+        whole = self.axis.sum(self.spread(rows.reshape(self.local.n_chunks, -1)))
+        return jnp.square(whole).sum(axis=1) / rows.shape[1]
+
+    def _ids(self, shard: Array | None = None) -> Array:
+        return jnp.asarray(self.ids)[self.axis.index() if shard is None else shard]

@@ -1,6 +1,7 @@
 """How one parameter is cut among the tensor-parallel shards."""
 
 import dataclasses
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -27,14 +28,16 @@ class Split:
         pieces = np.split(np.arange(total), np.cumsum(self.parts)[:-1])
         return np.hstack([np.pad(p, (0, -len(p) % shards), constant_values=total).reshape(shards, -1) for p in pieces])
 
-    def to_sharded(self, whole: Array, shards: int) -> Array:
+    def to_sharded(self, whole: Any, shards: int) -> Any:
+        """A NumPy array stays on the host."""
         return self._take(whole, self.indices(shards).ravel())
 
     def to_whole(self, sharded: Array, shards: int) -> Array:
         _, first = np.unique(self.indices(shards), return_index=True)
         return self._take(sharded, first[: sum(self.parts)])
 
-    def _take(self, array: Array, places: np.ndarray) -> Array:
+    def _take(self, array: Any, places: np.ndarray) -> Any:
         if np.array_equal(places, np.arange(array.shape[self.dim])):
             return array
-        return jnp.take(array, places, axis=self.dim, mode="fill", fill_value=0)
+        padding = [(0, int(dim == self.dim and places.max() >= size)) for dim, size in enumerate(array.shape)]
+        return (np if isinstance(array, np.ndarray) else jnp).pad(array, padding).take(places, axis=self.dim)

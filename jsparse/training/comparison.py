@@ -44,5 +44,5 @@ def run_mode(name: str, trainer: Trainer, corpus: Corpus, *, seed: int, timed_fr
         start = time.perf_counter()
         state = advance(trainer, state, source, steps, on_step)
         seconds = time.perf_counter() - start
-    rows[-1]["val_loss"] = val_loss = trainer.evaluate(state, Windows(corpus.validation, block_size))
+    rows[-1]["val_loss"] = val_loss = trainer.evaluate(state.weights, Windows(corpus.validation, block_size))
     return Outcome(seconds, steps - timed_from, val_loss, rows, activity)

@@ -5,6 +5,8 @@ from typing import Any, Literal
 
 from jsparse.checks import check_choices, check_range
 
+HELD_STEPS = 50
+
 
 @dataclasses.dataclass(frozen=True)
 class Sparsity:
@@ -19,17 +21,34 @@ class Sparsity:
     anneal_steps: int = 200
     """Steps in which the active share falls from 1 to active_fraction."""
     policy: str = "predicted_magnitude"
-    """How chunks are chosen: predicted_magnitude, random or oracle_current."""
+    """How chunks are chosen: predicted_magnitude, importance, random or oracle_current."""
     budget: Literal["chunks", "weights"] = "chunks"
     """What active_fraction counts."""
     sparse_dx: bool = False
     """Take dX from the active chunks only: faster, and no longer the true gradient."""
+    reselect_interval: int | None = None
+    """Steps for which a selection is held. Default: 50 with the importance policy or compact state, else 1."""
+    optimizer_state: Literal["full", "compact"] = "full"
+    """compact keeps float32 weights and Adam's moments for the active chunks only, and is the default of fine-tuning."""
+    train_embeddings: bool = False
+    """With compact state, train the embeddings and the head too. With full state they always train."""
 
     def __post_init__(self) -> None:
         check_choices(self)
         check_range(self, "active_fraction", 0, 1, ends="(]")
-        check_range(self, "chunk_size", 1)
+        check_range(self, "chunk_size reselect_interval", 1)
         check_range(self, "warmup_steps anneal_steps", 0)
+
+
+COMPACT_RECIPE: dict[str, Any] = {
+    "optimizer_state": "compact",
+    "active_fraction": 0.1,
+    "policy": "importance",
+    "budget": "weights",
+    "warmup_steps": 0,
+    "anneal_steps": 0,
+}
+"""The defaults that go with compact state, as changes to a `Sparsity`. A warm-up would need a pool of every chunk."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,7 +95,7 @@ class Execution:
     """auto takes the best that is present."""
     dtype: Literal["auto", "bfloat16", "float32"] = "auto"
     """Type of activations and products; auto is bfloat16 on an accelerator. Master weights are float32."""
-    implementation: Literal["auto", "xla", "triton"] = "auto"
+    implementation: Literal["auto", "xla", "triton", "mosaic"] = "auto"
     """Back end of the sparse kernels."""
     grad_accum: int = 1
     """Micro-batches that each batch is cut into, to save memory."""
@@ -88,10 +107,13 @@ class Execution:
     """Devices that share each layer."""
     data_parallel: int | None = None
     """Replicas that share each batch. Default: as many as the devices and the batch allow."""
+    device_memory: float | None = None
+    """GiB that the memory plan may count on for each device. Default: what the device reports."""
 
     def __post_init__(self) -> None:
         check_choices(self)
         check_range(self, "grad_accum steps_per_call tensor_parallel data_parallel", 1)
+        check_range(self, "device_memory", 0, ends="()")
 
     @property
     def backend(self) -> str | None:

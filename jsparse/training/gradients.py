@@ -1,7 +1,7 @@
 """The loss of a batch and its gradient, summed over micro-batches and data replicas."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -12,14 +12,14 @@ from jax import Array, lax
 from jsparse.data.batches import Batch
 from jsparse.layers.compact import sparse_value_and_grad
 from jsparse.layers.dropout import fold_each
-from jsparse.layouts.chunks import Selection, sum_dtype
+from jsparse.layers.probe import project_gradients
+from jsparse.layouts.chunks import ChunkLayout, Selection, sum_dtype
 from jsparse.layouts.names import replace_leaves
 from jsparse.models.gpt import GPT
 from jsparse.ops.varying import varying_axes, varying_over
 from jsparse.parallel.axis import Axis
 from jsparse.training.config import Execution
-
-Weights = dict[str, Array]
+from jsparse.training.state import Weights
 
 
 class _MicroBatch(NamedTuple):
@@ -36,6 +36,7 @@ class Objective:
     data: Axis
     execution: Execution
     sparse_dx: bool
+    frozen: frozenset[str]
 
     def bind(self, weights: Weights) -> GPT:
         graph, params = nnx.split(self.model)
@@ -47,27 +48,41 @@ class Objective:
         losses = lax.map(lambda b: model.loss(*b, implementation=self.execution.backend), self._cut(tuple(batch)))
         return self.data.sum(losses.sum()), self.count_targets(batch)
 
-    def gradient(
-        self, weights: Weights, batch: Batch, n_targets: Array, key: Array, selection: Selection | None
-    ) -> tuple[Array, Any]:
-        """The mean loss over all replicas' `n_targets`, and its gradient: `Compact` with a selection, else by name.
-
-        Replicas exchange their gradients once, after the last micro-batch, in float32.
-        """
-        rows = len(batch.inputs)
-        keys = fold_each(key, self.data.index() * rows + jnp.arange(rows))
+    def gradient(self, weights: Weights, batch: Batch, key: Array, selection: Selection | None) -> tuple[Array, Any]:
+        """The mean loss, and its gradient in what is not frozen: `Compact` with a selection, else by name."""
         weights = self.data.vary(weights)
 
-        def loss(model: GPT, part: _MicroBatch) -> Array:
-            options: dict[str, Any] = {"remat": self.execution.remat, "implementation": self.execution.backend}
-            return model.loss(part.inputs, part.targets, dropout_keys=part.keys, **options) / jnp.maximum(n_targets, 1)
+        def trained(leaves: Weights) -> Weights:
+            return {name: leaf for name, leaf in leaves.items() if name not in self.frozen}
 
-        def of_part(part: _MicroBatch) -> tuple[Array, Any]:
+        def differentiate(loss: Callable[[Any], Array]) -> tuple[Array, Any]:
             if selection is None:
-                return jax.value_and_grad(lambda w: loss(self.bind(w), part))(weights)
+                return jax.value_and_grad(lambda some: loss(self.bind(weights | some)))(trained(weights))
             compute = sparse_value_and_grad(loss, sparse_dx=self.sparse_dx, implementation=self.execution.backend)
-            return compute(self.bind(weights), selection, part)
+            value, grads = compute(self.bind(weights), selection)
+            return value, grads._replace(dense=trained(grads.dense))  # What is dropped here is never computed.
 
+        return self._summed(differentiate, batch, key)
+
+    def project(
+        self, weights: Weights, batch: Batch, key: Array, layout: ChunkLayout, directions: Sequence[Array]
+    ) -> list[Array]:
+        """The gradient of each of the layout's weights, times its `directions`."""
+        weights = self.data.vary(weights)
+        return self._summed(lambda loss: project_gradients(loss, self.bind(weights), layout, directions), batch, key)
+
+    def _summed(self, linear_in: Callable[[Callable[[Any], Array]], Any], batch: Batch, key: Array) -> Any:
+        """`linear_in(loss)` for the mean loss of the whole batch, as a sum over its parts.
+
+        Replicas exchange their sums once, after the last micro-batch, in float32.
+        """
+        rows, n_targets = len(batch.inputs), jnp.maximum(self.count_targets(batch), 1)
+        options: dict[str, Any] = {"remat": self.execution.remat, "implementation": self.execution.backend}
+
+        def of_part(part: _MicroBatch) -> Any:
+            return linear_in(lambda model: model.loss(*part[:2], dropout_keys=part.keys, **options) / n_targets)
+
+        keys = fold_each(key, self.data.index() * rows + jnp.arange(rows))
         whole = _MicroBatch(jnp.asarray(batch.inputs), jnp.asarray(batch.targets), keys)
         result = of_part(whole) if self.execution.grad_accum == 1 else _sum_over(of_part, self._cut(whole))
         return self.data.sum(jax.tree.map(lambda x: x.astype(sum_dtype(x)), result))

@@ -9,7 +9,8 @@ import jax
 import numpy as np
 
 from jsparse.data.batches import BatchSource, prefetch
-from jsparse.training.step import Metrics, TrainState
+from jsparse.training.state import TrainState
+from jsparse.training.step import Metrics
 from jsparse.training.trainer import Trainer
 
 _CALLS_IN_FLIGHT = 3

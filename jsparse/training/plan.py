@@ -1,4 +1,4 @@
-"""A sparse run's budget at every step, and the short ladder of pool sizes that holds it."""
+"""A sparse run's budget at every step, the steps at which it selects, and the short ladder of pool sizes."""
 
 from collections.abc import Mapping
 
@@ -8,31 +8,47 @@ from jax import Array
 
 from jsparse.layouts.chunks import ChunkLayout
 from jsparse.optim.schedules import active_fraction
-from jsparse.optim.selection import Selector
+from jsparse.optim.selection import POLICIES, Selector
 from jsparse.parallel.axis import Axis
 from jsparse.parallel.chunks import ShardChunks
 from jsparse.parallel.split import Split
-from jsparse.training.config import Sparsity
+from jsparse.training.config import HELD_STEPS, Sparsity
 
 
 class SparsePlan:
-    """A pool's size is static, so a run compiles up to three steps: dense, one for the anneal, and one for the rest."""
+    """A pool's size is static, so a run compiles up to three steps: dense, one for the anneal, and one for the rest.
+
+    Compact state is a pool too, so it has one size for the whole run: that of the first step.
+    """
 
     def __init__(self, layout: ChunkLayout, config: Sparsity, splits: Mapping[str, Split], axis: Axis) -> None:
-        self.layout, self.config = layout, config
+        self.layout, self.config, self.compact = layout, config, config.optimizer_state == "compact"
         self.selector = Selector(layout, config.policy, config.budget)
         self.shard = ShardChunks(layout, splits, axis)
+        must_hold = self.compact or POLICIES[config.policy].probe == "projected"
+        self.interval = config.reselect_interval or (HELD_STEPS if must_hold else 1)
+        self.holds = must_hold or self.interval > 1
+        """Whether the selection is part of the state and made between steps, and not made anew inside each."""
+
+        # From the last step of the warm-up to the first after the anneal.
         self._allowances = self.selector.allowance(
-            self.fraction(config.warmup_steps + np.arange(config.anneal_steps + 1))
+            self.fraction(config.warmup_steps + np.arange(-1, config.anneal_steps + 1))
         )
         self._everything = int(self.selector.allowance(1))
         first_sparse = self._allowances[np.argmax(self._allowances < self._everything)]
-        self._anneal_capacity, self._final_capacity = map(self._worst_case, (first_sparse, self._allowances[-1]))
+        self._first_capacity, self._anneal_capacity, self._final_capacity = map(
+            self._worst_case, (self._allowance(0), first_sparse, self._allowances[-1])
+        )
 
     @property
     def steady_from(self) -> int:
-        """The first step after the anneal."""
-        return self.config.warmup_steps + self.config.anneal_steps
+        """The first step whose selection was made after the anneal."""
+        return self.config.warmup_steps + -(-self.config.anneal_steps // self.interval) * self.interval
+
+    @property
+    def whole_capacity(self) -> int:
+        """Lines in compact state's pools when they are not sharded."""
+        return self.selector.capacity(self._allowance(0))
 
     def fraction(self, step: np.typing.ArrayLike) -> np.ndarray:
         config = self.config
@@ -40,17 +56,28 @@ class SparsePlan:
             step, target=config.active_fraction, warmup=config.warmup_steps, anneal=config.anneal_steps
         )
 
-    def capacity(self, step: int) -> int | None:
-        """Lines in each shard's pool at `step`, or `None` while every chunk is active."""
-        elapsed = min(step - self.config.warmup_steps, self.config.anneal_steps)
-        if elapsed < 0 or self._allowances[elapsed] == self._everything:
-            return None
-        return self._final_capacity if self._allowances[elapsed] == self._allowances[-1] else self._anneal_capacity
+    def selected_at(self, step: int) -> int:
+        """The step whose selection `step` uses."""
+        return 0 if step < self.config.warmup_steps else step - (step - self.config.warmup_steps) % self.interval
 
-    def choose(self, scores: Array, key: Array, step: Array) -> Array:
-        """bool `[chunks]`: the choice at a step after the warm-up."""
-        allowance = jnp.take(self._allowances, step - self.config.warmup_steps, mode="clip")
-        return self.selector.choose(scores, key, allowance)
+    def reselects(self, step: int) -> bool:
+        """Whether a selection that is held is made before `step`."""
+        return self.holds and self.selected_at(step) == step and self.capacity(step) is not None
+
+    def capacity(self, step: int) -> int | None:
+        """Lines in each shard's pool at `step`, or `None` for the dense step."""
+        if self.compact:
+            return self._first_capacity
+        if (allowance := self._allowance(self.selected_at(step))) == self._everything:
+            return None
+        return self._final_capacity if allowance == self._allowances[-1] else self._anneal_capacity
+
+    def allowance(self, step: Array) -> Array:
+        """The budget of a selection at `step`, on the device."""
+        return jnp.take(self._allowances, jnp.maximum(step - self.config.warmup_steps + 1, 0), mode="clip")
+
+    def _allowance(self, step: int) -> int:
+        return int(self._allowances[min(max(step - self.config.warmup_steps + 1, 0), len(self._allowances) - 1)])
 
     def _worst_case(self, allowance: int) -> int:
         lines = np.zeros((len(self.shard.ids), self.layout.n_chunks), np.int64)

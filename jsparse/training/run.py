@@ -1,6 +1,7 @@
 """A run from its settings to its last checkpoint: the one loop, in segments between evaluations and saves."""
 
 import contextlib
+import dataclasses
 import functools
 import math
 import signal
@@ -19,14 +20,15 @@ from jsparse.training.checkpoints import Checkpoints
 from jsparse.training.history import History, Speed, metrics_row
 from jsparse.training.loop import StepRecord, advance
 from jsparse.training.metrics_log import Row, check_tensorboard, metrics_log, read_rows
-from jsparse.training.origins import check_origin
+from jsparse.training.origins import fitted
 from jsparse.training.plots import plot_activity, plot_losses
 from jsparse.training.progress import Progress
+from jsparse.training.run_base import find_base, write_base
 from jsparse.training.run_config import RunConfig
 from jsparse.training.run_folder import RunRecord
 from jsparse.training.saver import Saver
 from jsparse.training.settings import updated
-from jsparse.training.step import TrainState
+from jsparse.training.state import TrainState
 from jsparse.training.trainer import Trainer
 from jsparse.training.weights import count_weights, load_weights
 
@@ -57,7 +59,9 @@ def train(config: RunConfig, out: Path, *, resume: bool, say: Say) -> Ending:
             run_folder.check_settings(out, config, saved.config)
         with Console(stderr=True, quiet=not hosts.is_first()).status("Reading") as status:
             data = run_folder.run_dataset(config, out, saved, lambda count: status.update(f"{count:,} tokens"))
-        config = updated(config, {"vocab_size": data.vocab_size})
+        config = updated(config, {"vocab_size": data.vocab_size if saved is None else saved.config.model.vocab_size})
+        if saved is None and (origin := config.course.init_from) is not None:
+            config = dataclasses.replace(config, model=fitted(config.model, origin, data.tokenizer, config.course.base))
         record = RunRecord(config, data.fingerprint, data.tokenizer.fingerprint)
         if saved is not None:
             run_folder.check_data(out, record, saved)
@@ -87,11 +91,14 @@ class _Run:
         start = hosts.gather((self.checkpoints.newest(self.say) or 0) if hosts.is_first() else 0)[0]
         self.say(self._summary)
         state = self._first_state(start)
+        base = None if start else find_base(self.config)
         with contextlib.ExitStack() as stack:
             stack.enter_context(self.stop.listening())
             if hosts.is_first():
                 self.checkpoints.clear_after(start)
                 run_folder.write_record(self.out, self.record, self.data.tokenizer)
+                if not start:
+                    write_base(self.out, base)
                 self.write = stack.enter_context(metrics_log(self.out, start, tensorboard=self.reporting.tensorboard))
             hosts.gather(0)  # No process may save before the folder is cleared.
             self.progress = stack.enter_context(Progress("train", start, self.steps, quiet=not hosts.is_first()))
@@ -107,9 +114,7 @@ class _Run:
     def _first_state(self, start: int) -> TrainState:
         course, weights = self.config.course, None
         if course.init_from is not None and not start:
-            origin = Path(course.init_from).expanduser()
-            check_origin(origin, self.config.model, self.record.tokenizer_fingerprint)
-            weights = load_weights(origin, self.config.model, self.say)
+            weights = load_weights(course.init_from, self.config.model, self.say, course.base)
         if start < self.steps:
             self.say(f"Resuming after step {start:,}; compiling" if start else "Compiling")
         else:
@@ -182,7 +187,7 @@ class _Run:
     def _evaluate(self, state: TrainState) -> float:
         assert self.data.validation is not None
         began = time.perf_counter()
-        loss = self.trainer.evaluate(state, self.data.validation)
+        loss = self.trainer.evaluate(state.weights, self.data.validation)
         self.evaluating += time.perf_counter() - began
         return loss
 

@@ -14,7 +14,8 @@ import numpy as np
 from jsparse.layouts.names import named_leaves, replace_leaves
 from jsparse.parallel import hosts
 from jsparse.training.checkpoints import Checkpoints
-from jsparse.training.step import TrainState
+from jsparse.training.placement import device_bytes
+from jsparse.training.state import TrainState
 from jsparse.training.trainer import Trainer
 
 _USABLE_MEMORY = 0.85  # Of a device; the rest is left for fragmentation.
@@ -31,9 +32,9 @@ class Saver:
         self.checkpoints, placement = checkpoints, trainer.placement
         whole, sharded = placement.shardings(placement.whole_specs()), placement.shardings(placement.specs())
         self._device = trainer.mesh.local_devices[0]
-        self._shapes = _placed(jax.eval_shape(trainer.whole_state), whole)
+        self._shapes = placement.placed(jax.eval_shape(trainer.whole_state), placement.whole_specs())
         copy = jax.jit(lambda state: jax.tree.map(jnp.copy, placement.to_whole(state)), out_shardings=whole)
-        self._copy = copy.lower(_placed(trainer.abstract_state, sharded)).compile()
+        self._copy = copy.lower(placement.placed(trainer.abstract_state, placement.specs())).compile()
         self._to_whole = _in_place(placement.to_whole, whole)
         self._to_sharded = _in_place(placement.to_sharded, sharded)
         self._thread = ThreadPoolExecutor(1, "jsparse-save")
@@ -73,9 +74,8 @@ class Saver:
     def copy_fits(self) -> bool:
         """Whether every device has room for a copy beside the most that training has used so far."""
         memory = self._device.memory_stats() or {}
-        copy = sum(math.prod(s.sharding.shard_shape(s.shape)) * s.dtype.itemsize for s in jax.tree.leaves(self._shapes))
         room = _USABLE_MEMORY * (memory.get("bytes_limit") or math.inf) - memory.get("peak_bytes_in_use", 0)
-        return all(hosts.gather(copy <= room))
+        return all(hosts.gather(device_bytes(self._shapes) <= room))
 
     def _write(self, step: int, arrays: dict[str, Any], keep: int | None) -> None:
         _move_to_host(arrays)
@@ -101,7 +101,3 @@ def _move_to_host(arrays: dict[str, Any]) -> None:
     for name, array in arrays.items():
         if isinstance(array, jax.Array) and (array.is_fully_addressable or array.is_fully_replicated):
             arrays[name] = np.asarray(array)
-
-
-def _placed(shapes: TrainState, shardings: TrainState) -> TrainState:
-    return jax.tree.map(lambda s, where: jax.ShapeDtypeStruct(s.shape, s.dtype, sharding=where), shapes, shardings)

@@ -12,29 +12,17 @@ from jax.typing import ArrayLike
 
 from jsparse.data.batches import Batch
 from jsparse.layouts.chunks import Compact, Selection
-from jsparse.ops.active_rows import add_pool
-from jsparse.optim.adam import ChunkedAdamState, chunked_adam
 from jsparse.optim.schedules import warmup_cosine
 from jsparse.optim.selection import POLICIES
 from jsparse.parallel.split import Split
 from jsparse.training.config import Optimizer
-from jsparse.training.gradients import Objective, Weights
+from jsparse.training.gradients import Objective
 from jsparse.training.plan import SparsePlan
+from jsparse.training.state import TrainState, Weights
+from jsparse.training.updates import CompactUpdate, FullUpdate
 
-
-class TrainState(NamedTuple):
-    """Everything that the next step depends on. The step number is also the place in the data."""
-
-    step: Array
-    key: Array
-    """The run's random key, as raw data. Each step folds in its number."""
-    params: Weights
-    """float32 master weights."""
-    rounded: Weights
-    """The masters that feed matrix products, in the compute type. Kept, so that inactive rows are not cast again."""
-    adam: ChunkedAdamState
-    scores: Array
-    """`[chunks]`: the running mean of each chunk's gradient norm."""
+PROBE_RANK = 16
+"""Directions of a probe. A chunk's squared norm comes out within 35% in the worst case, well inside the sampling noise."""
 
 
 class Metrics(NamedTuple):
@@ -52,14 +40,15 @@ class Metrics(NamedTuple):
 class Step:
     """`step(state, batch, capacity=...)`. `plan` is `None` for dense training.
 
-    `capacity` is the pool's size in lines, or `None` for a step in which every chunk is active.
+    `capacity` is the pool's size in lines, or `None` for a step in which every chunk is active. Where the plan holds a
+    selection for several steps, `reselect` must run before each step that `plan.reselects`.
     """
 
     def __init__(
         self, objective: Objective, plan: SparsePlan | None, splits: Mapping[str, Split], config: Optimizer, steps: int
     ) -> None:
         self.objective, self.plan, self.splits, self.clip = objective, plan, splits, config.grad_clip
-        self.axis, self.implementation = objective.model.axis, objective.execution.backend
+        self.axis = objective.model.axis
         self.schedule = functools.partial(
             warmup_cosine,
             peak=config.learning_rate,
@@ -67,19 +56,8 @@ class Step:
             warmup_ratio=config.warmup_ratio,
             min_ratio=config.lr_min_ratio,
         )
-        self.chunked = () if plan is None else plan.layout.names
-        self.adam = chunked_adam(
-            self.schedule,
-            chunk_size=1 if plan is None else plan.layout.chunk_size,
-            weight_decay=config.weight_decay,
-            bias_correction=config.bias_correction,
-            b1=config.adam_beta1,
-            b2=config.adam_beta2,
-            eps=config.adam_eps,
-            decay_mask=lambda params: {name: leaf.ndim > 1 for name, leaf in params.items()},
-            chunked=self.chunked,
-            implementation=self.implementation,
-        )
+        settings = config, self.schedule, objective.execution.backend
+        self.update = CompactUpdate(plan, *settings) if plan and plan.compact else FullUpdate(plan, *settings)
 
     def several(
         self, state: TrainState, batches: Batch, count: Array, *, capacity: int | None
@@ -90,39 +68,58 @@ class Step:
         """
         step, length = functools.partial(self, capacity=capacity), len(batches.inputs)
         if length == 1:
-            state, metrics = step(state, Batch(*(part[0] for part in batches)))
+            state, metrics = step(state, _first(batches))
             return state, jax.tree.map(lambda x: x[None], metrics)
         return jax.lax.scan(lambda state, turn: step(state, *turn), state, (batches, jnp.arange(length) >= count))
 
     def __call__(
         self, state: TrainState, batch: Batch, dropped: ArrayLike = False, *, capacity: int | None
     ) -> tuple[TrainState, Metrics]:
-        dropout_key, choice_key = jax.random.split(jax.random.fold_in(jax.random.wrap_key_data(state.key), state.step))
-        targets = self.objective.count_targets(batch)
-        gradient = functools.partial(self.objective.gradient, state.params | state.rounded, batch, targets, dropout_key)
-
         active, selection = jnp.ones_like(state.scores, bool), None
         if self.plan is not None and capacity is not None:
-            scores = state.scores
-            if POLICIES[self.plan.selector.policy].probes:
-                scores = jnp.sqrt(self._squared_norms(gradient(None)[1], None)[0])
-            active = self.plan.choose(scores, choice_key, state.step)
+            active = state.rested == 0 if self.plan.holds else self._choose(self.plan, state, batch)
             selection = self.plan.shard.selection(active, capacity)
 
-        loss, grads = gradient(selection)
+        loss, grads = self.objective.gradient(state.weights, batch, _keys(state).dropout, selection)
         chunk_squares, total_square = self._squared_norms(grads, selection)
         norm = jnp.sqrt(total_square)
         skip = ~(jnp.isfinite(loss) & jnp.isfinite(norm)) | dropped
         if self.clip:
             grads = optax.tree.scale(self.clip / jnp.maximum(norm, self.clip), grads)
 
-        updates, adam = self.adam.update(grads, state.adam, state.params, active=selection, skip=skip)
-        params, rounded = self._apply(state, updates, selection)
-        scores = state.scores
+        metrics = Metrics(
+            loss, self.objective.count_targets(batch), norm, self.schedule(state.adam.count), skip, active
+        )
+        state = self.update.step(state, grads, selection, skip)
         if self.plan is not None:
-            scores = self.plan.selector.observe(scores, chunk_squares, active & ~skip)
-        metrics = Metrics(loss, targets, norm, self.schedule(state.adam.count), skip, active)
-        return TrainState(state.step + jnp.logical_not(dropped), state.key, params, rounded, adam, scores), metrics
+            state = state._replace(scores=self.plan.selector.observe(state.scores, chunk_squares, active & ~skip))
+        return state._replace(step=state.step + jnp.logical_not(dropped)), metrics
+
+    def reselect(self, state: TrainState, batches: Batch) -> TrainState:
+        """Choose the chunks that the next steps hold. A probe reads the first of `batches`."""
+        assert self.plan is not None
+        active = self._choose(self.plan, state, _first(batches))
+        state = self.update.reselect(state, active, _keys(state).rounding)
+        return state._replace(rested=jnp.where(active, 0, state.rested + 1))
+
+    def scores(self, plan: SparsePlan, state: TrainState, batch: Batch) -> Array:
+        """`[chunks]`: the gradient norms that the policy goes by."""
+        probe, keys = POLICIES[plan.selector.policy].probe, _keys(state)
+        if probe is None:
+            return state.scores
+        if probe == "exact":
+            squares = self._squared_norms(self.objective.gradient(state.weights, batch, keys.dropout, None)[1], None)[0]
+        else:
+            directions = plan.shard.directions(keys.probe, PROBE_RANK)
+            projections = self.objective.project(state.weights, batch, keys.dropout, plan.shard.local, directions)
+            squares = plan.shard.squared_norms_from(projections)
+        return jnp.sqrt(jnp.where(jnp.isfinite(squares), squares, 0))
+
+    def _choose(self, plan: SparsePlan, state: TrainState, batch: Batch) -> Array:
+        rested = state.rested if plan.holds else 0
+        return plan.selector.choose(
+            self.scores(plan, state, batch), _keys(state).choice, plan.allowance(state.step), rested
+        )
 
     def _squared_norms(self, grads: Weights | Compact, selection: Selection | None) -> tuple[Array, Array]:
         """Of each chunk, and of the whole gradient, over all shards and with every parameter counted once."""
@@ -132,24 +129,26 @@ class Step:
             if isinstance(grads, Compact) and selection is not None:
                 chunks = shard.spread(selection.squared_norms(grads.pool, lines=shard.counted_lines()))
             else:
-                chunks = shard.spread(shard.local.squared_norms({name: dense.pop(name) for name in self.chunked}))
+                chunks = shard.spread(shard.local.squared_norms({name: dense.pop(name) for name in shard.local.names}))
         split = _sum_of_squares([g for name, g in dense.items() if name in self.splits])
         sums = self.axis.sum(jnp.append(chunks, split))
         chunks, split = sums[:-1], sums[-1]
         return chunks, chunks.sum() + split + _sum_of_squares([g for n, g in dense.items() if n not in self.splits])
 
-    def _apply(
-        self, state: TrainState, updates: Weights | Compact, selection: Selection | None
-    ) -> tuple[Weights, Weights]:
-        dense = updates.dense if isinstance(updates, Compact) else updates
-        params = {name: state.params[name] + update for name, update in dense.items()}
-        rounded = {name: params[name].astype(old.dtype) for name, old in state.rounded.items() if name in dense}
-        if isinstance(updates, Compact) and selection is not None:
-            arrays = [state.params, state.rounded] if state.rounded else [state.params]
-            written = add_pool(arrays, updates.pool, selection, self.implementation)
-            for results, leaves in zip((params, rounded), written, strict=False):
-                results.update(leaves)
-        return params, rounded
+
+class _Keys(NamedTuple):
+    dropout: Array
+    choice: Array
+    probe: Array
+    rounding: Array
+
+
+def _keys(state: TrainState) -> _Keys:
+    return _Keys(*jax.random.split(jax.random.fold_in(jax.random.wrap_key_data(state.key), state.step), 4))
+
+
+def _first(batches: Batch) -> Batch:
+    return Batch(*(part[0] for part in batches))
 
 
 def _sum_of_squares(arrays: list[Array]) -> Array:

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -25,20 +25,26 @@ from jsparse.parallel.axis import SINGLE, Axis
 from jsparse.parallel.mesh import DATA, MODEL, AnyMesh, find_devices, make_mesh, on_each_device
 from jsparse.training.config import Execution, Optimizer, Sparsity
 from jsparse.training.fit import check_fit
-from jsparse.training.gradients import Objective, Weights
+from jsparse.training.gradients import Objective
 from jsparse.training.placement import Placement, model_splits
 from jsparse.training.plan import SparsePlan
-from jsparse.training.step import Metrics, Step, TrainState
+from jsparse.training.state import TrainState, Weights, storage_of
+from jsparse.training.step import Metrics, Step
 
 # Floating-point operations under which an H100 ends a step about as soon as the host has passed it its arrays.
 _SMALL_STEP = 2e12
+
+RESELECT = "reselect"
+Program = int | str | None
+"""`RESELECT`, or a step by the capacity of its pool."""
 
 
 class Trainer:
     """Checks the settings against each other, then makes states, takes steps and measures held-out loss.
 
     Without `mesh` it takes the devices that `execution` asks for, and uses `shard_map` only if there are several. A
-    given mesh always goes through `shard_map`; an abstract one can be lowered for, and not run.
+    given mesh always goes through `shard_map`; an abstract one can be lowered for, and not run. `length` is the tokens in a
+    row, if fewer than the model's context. `adapt` adds parameters to the model, which train in place of its matrices.
     """
 
     def __init__(
@@ -50,9 +56,12 @@ class Trainer:
         *,
         batch_size: int,
         steps: int,
+        length: int | None = None,
         mesh: AnyMesh | None = None,
+        adapt: Callable[[GPT, nnx.Rngs], None] | None = None,
     ) -> None:
         self.config, self.execution, self.batch_size, self.steps = model, execution, batch_size, steps
+        self.length = length or model.block_size
         self.mesh = mesh or make_mesh(
             find_devices(execution.device),
             shards=execution.tensor_parallel,
@@ -65,45 +74,67 @@ class Trainer:
         self._mapped = mesh is not None or self.mesh.size > 1
         data, shards = (Axis(name, self.mesh.shape[name]) if self._mapped else SINGLE for name in (DATA, MODEL))
 
-        dtype = None if execution.dtype == "auto" else execution.dtype
-        self._build = lambda key: GPT(model, dtype=dtype, axis=shards, rngs=nnx.Rngs(key))
+        def build(key: Any) -> GPT:
+            rngs = nnx.Rngs(key)
+            built = GPT(model, dtype=None if execution.dtype == "auto" else execution.dtype, axis=shards, rngs=rngs)
+            if adapt is not None:
+                adapt(built, rngs)
+            return built
+
+        self._build = build
         with self._target():
-            abstract = nnx.eval_shape(lambda: self._build(0))
+            abstract = nnx.eval_shape(lambda: build(0))
         splits = model_splits(abstract)
         check_policy(sparsity.policy)
         self.plan = (
             SparsePlan(chunk_layout(abstract, sparsity.chunk_size), sparsity, splits, shards) if sparse else None
         )
-        self.objective = Objective(abstract, data, execution, sparsity.sparse_dx)
+        compact = self.plan is not None and self.plan.compact
+        storage = storage_of(abstract, compact=compact, adapted=bool(adapt), train_embeddings=sparsity.train_embeddings)
+        self.objective = Objective(abstract, data, execution, sparsity.sparse_dx, storage.frozen)
         self.rule = Step(self.objective, self.plan, splits, optimizer, steps)
-        self.placement = Placement(abstract, splits, self.plan, self.mesh)
-        work = 6 * sum(leaf.size for leaf in self.placement.shapes.values()) * batch_size * model.block_size
+        self.placement = Placement(abstract, storage, splits, self.plan, self.mesh)
+        work = 6 * sum(leaf.size for leaf in self.placement.shapes.values()) * batch_size * self.length
         small = self.platform != "cpu" and work < _SMALL_STEP * self.mesh.size
         self.steps_per_call = execution.steps_per_call or (10 if small else 1)
 
-        self._compiled: dict[int | None, Any] = {}
-        self._loaded: set[Any] = set()
+        self._compiled: dict[Program, Any] = {}
+        self._loaded: set[Program] = set()
         self._create = jax.jit(
-            lambda seed, weights: self.placement.to_sharded(self.whole_state(seed, weights)),
+            lambda seed, sent: self.placement.to_sharded(self.whole_state(seed), sent),
             out_shardings=self.placement.shardings(self.placement.specs()),
+            donate_argnums=1,
         )
         self._total_loss = self.jit(self.objective.total_loss, (self.placement.specs().params, P(DATA)), P())
 
-    def init(self, seed: int, weights: Weights | None = None) -> TrainState:
+    def init(self, seed: int, weights: Mapping[str, Any] | None = None) -> TrainState:
         """The state before the first step, created in place on the mesh. `weights` replace the random ones."""
         with self._target():
-            return self._create(np.uint32(seed % 2**32), weights)
+            sent = self.placement.send(weights or {}, self.placement.storage.dtypes)
+            return self._create(np.uint32(seed % 2**32), sent)
 
-    def whole_state(self, seed: Any = 0, weights: Weights | None = None) -> TrainState:
+    def place(self, weights: Mapping[str, Any]) -> Weights:
+        """`weights` on the mesh in their own types, for `evaluate`. The host holds one at a time."""
+        return self.placement.send(weights, None)
+
+    def whole_state(self, seed: Any = 0) -> TrainState:
         """The first state in the form that is the same on every mesh."""
-        init_key, run_key = jax.random.split(jax.random.key(seed))
-        params = dict(sorted((weights or named_leaves(nnx.state(self._build(init_key)))).items()))
-        scores = jnp.zeros(0, jnp.float32) if self.plan is None else self.plan.selector.init()
-        return TrainState(jnp.int32(0), jax.random.key_data(run_key), params, {}, self.rule.adam.init(params), scores)
+        (init_key, run_key), plan, storage = jax.random.split(jax.random.key(seed)), self.plan, self.placement.storage
+        drawn = named_leaves(nnx.state(self._build(init_key)))
+        params = {name: drawn[name].astype(dtype) for name, dtype in storage.dtypes.items()}
+        adam, master = self.rule.update.init({name: params[name] for name in storage.with_moments})
+        scores = jnp.zeros(0, jnp.float32) if plan is None else plan.selector.init()
+        # Compact state starts with no chunk in its pools, and full state with all chunks active.
+        rested = jnp.full(len(scores) if plan and plan.holds else 0, self.placement.compact, jnp.int32)
+        return TrainState(jnp.int32(0), jax.random.key_data(run_key), params, {}, adam, scores, rested, master)
 
     def calls(self, start: int, stop: int) -> Iterator[range]:
-        """These steps in groups of up to `steps_per_call` that share one executable."""
-        for _, alike in itertools.groupby(range(start, stop), self.capacity):
+        """These steps in groups of up to `steps_per_call` that share one executable and one held selection."""
+
+        def kind(index: int) -> tuple[int | None, int]:
+            return self.capacity(index), self.plan.selected_at(index) if self.plan and self.plan.holds else 0
+
+        for _, alike in itertools.groupby(range(start, stop), kind):
             while group := list(itertools.islice(alike, self.steps_per_call)):
                 yield range(group[0], group[-1] + 1)
 
@@ -114,37 +145,39 @@ class Trainer:
 
     def take_steps(self, state: TrainState, batches: Batch, indices: range) -> tuple[TrainState, Metrics]:
         """Take one of `calls`, which must begin at `state.step`, on its `stack`. `state` is donated."""
-        step, arguments = self.compiled(indices.start), (state, batches, np.int32(len(indices)))
-        if step in self._loaded:
-            return step(*arguments)
-        # The first call loads cuDNN's graphs by stream capture, which can fail, so it gets the device to itself.
-        self._loaded.add(step)
-        return jax.block_until_ready(step(*jax.block_until_ready(arguments)))
+        if RESELECT in self.programs(indices.start):
+            state = self._run(RESELECT, state, batches)
+        return self._run(self.capacity(indices.start), state, batches, np.int32(len(indices)))
+
+    def programs(self, index: int) -> list[Program]:
+        """What step number `index` runs."""
+        return [RESELECT, self.capacity(index)] if self.plan and self.plan.reselects(index) else [self.capacity(index)]
 
     def compiled(self, index: int) -> Any:
         """The executable of step number `index`."""
-        if (capacity := self.capacity(index)) not in self._compiled:
-            self.compile([index])
-        return self._compiled[capacity]
+        return self.compile([index])[self.capacity(index)]
 
-    def compile(self, indices: Iterable[int]) -> None:
-        """Compile all that these steps need, side by side."""
-        missing = [
-            capacity for capacity in dict.fromkeys(map(self.capacity, indices)) if capacity not in self._compiled
-        ]
+    def compile(self, indices: Iterable[int]) -> dict[Program, Any]:
+        """The executables of these steps. Those that are missing are compiled side by side."""
+        needed = dict.fromkeys(program for index in indices for program in self.programs(index))
         with ThreadPoolExecutor() as threads:
-            jobs = {capacity: threads.submit(self.lower(capacity).compile) for capacity in missing}
-        self._compiled |= {capacity: job.result() for capacity, job in jobs.items()}
+            jobs = {p: threads.submit(self.lower(p).compile) for p in needed if p not in self._compiled}
+        self._compiled |= {program: job.result() for program, job in jobs.items()}
+        return {program: self._compiled[program] for program in needed}
 
-    def lower(self, capacity: int | None) -> jax.stages.Lowered:
-        """The step with a pool of `capacity` lines, or the dense one, lowered without allocating anything."""
+    def lower(self, program: Program) -> jax.stages.Lowered:
+        """`program`, lowered without allocating anything."""
         specs = self.placement.specs()
-        several = functools.partial(self.rule.several, capacity=capacity)
-        step = self.jit(several, (specs, P(None, DATA), P()), (specs, P()), donate=(0,))
-        tokens = jax.ShapeDtypeStruct((self.steps_per_call, self.batch_size, self.config.block_size), jnp.int32)
+        tokens: Any = jax.ShapeDtypeStruct((self.steps_per_call, self.batch_size, self.length), jnp.int32)
+        arguments: list[Any] = [self.abstract_state, Batch(tokens, tokens)]
+        if isinstance(program, str):
+            function = self.jit(self.rule.reselect, (specs, P(None, DATA)), specs, donate=(0,))
+        else:
+            several = functools.partial(self.rule.several, capacity=program)
+            function = self.jit(several, (specs, P(None, DATA), P()), (specs, P()), donate=(0,))
+            arguments.append(np.int32(1))
         with self._target():
-            traced = step.trace(self.abstract_state, Batch(tokens, tokens), np.int32(1))  # type: ignore[arg-type]
-            return traced.lower(lowering_platforms=self._lowering_platforms())
+            return function.trace(*arguments).lower(lowering_platforms=self._lowering_platforms())
 
     def capacity(self, index: int) -> int | None:
         return None if self.plan is None else self.plan.capacity(index)
@@ -160,9 +193,9 @@ class Trainer:
         bounds = [index.indices(self.batch_size) for (index,) in mine]
         return slice(min(start for start, *_ in bounds), max(stop for _, stop, _ in bounds))
 
-    def evaluate(self, state: TrainState, examples: Examples) -> float:
-        """The mean loss over every target of `examples`, without dropout."""
-        weights, batches = state.params | state.rounded, in_order(examples, self.batch_size, self.rows)
+    def evaluate(self, weights: Weights, examples: Examples) -> float:
+        """The mean loss over every target of `examples`, without dropout. `weights` are a state's, or from `place`."""
+        batches = in_order(examples, self.batch_size, self.rows)
         with self._target():
             sums = [self._total_loss(weights, self._place(batch, P(DATA))) for batch in batches]
         loss, targets = np.array(jax.device_get(sums), np.float64).reshape(-1, 2).sum(axis=0)
@@ -194,8 +227,17 @@ class Trainer:
     def device_kind(self) -> str:
         return self.mesh.abstract_mesh.abstract_device.device_kind  # type: ignore[union-attr]
 
+    def _run(self, program: Program, *arguments: Any) -> Any:
+        if program in self._loaded:
+            return self._compiled[program](*arguments)
+        if program not in self._compiled:
+            self._compiled[program] = self.lower(program).compile()
+        # The first call loads cuDNN's graphs by stream capture, which can fail, so it gets the device to itself.
+        self._loaded.add(program)
+        return jax.block_until_ready(self._compiled[program](*jax.block_until_ready(arguments)))
+
     def _place(self, batch: Batch, spec: P) -> Batch:
-        shape = (*batch.inputs.shape[:-2], self.batch_size, self.config.block_size)
+        shape = (*batch.inputs.shape[:-2], self.batch_size, batch.inputs.shape[-1])
         sharding = self.placement.shardings(spec)
         return jax.tree.map(lambda part: jax.make_array_from_process_local_data(sharding, part, shape), batch)
 

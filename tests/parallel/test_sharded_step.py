@@ -47,7 +47,7 @@ def run(trainer):
     for stop in (1, 2, 10):
         state = advance(trainer, state, source, stop, records.append)
         states.append(jax.tree.map(np.array, to_whole(state)))
-    return states, records, trainer.evaluate(state, HELD_OUT)
+    return states, records, trainer.evaluate(state.weights, HELD_OUT)
 
 
 def assert_same_run(trainer, single):

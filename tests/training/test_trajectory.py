@@ -83,4 +83,4 @@ def test_losses_masks_and_weights_follow_the_reference(data, mode, implementatio
         got[name][32:64] = want[name][32:64]
     chex.assert_trees_all_close(got, want, rtol=0, atol=5e-5)
     held_out = OneBatch(Batch(data["val_x"], data["val_y"]))
-    chex.assert_trees_all_close(trainer.evaluate(state, held_out), data[f"{mode}/val_loss"], rtol=0, atol=1e-5)
+    chex.assert_trees_all_close(trainer.evaluate(state.weights, held_out), data[f"{mode}/val_loss"], rtol=0, atol=1e-5)

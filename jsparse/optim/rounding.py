@@ -1,0 +1,15 @@
+"""Rounding that loses nothing on average."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+
+def round_stochastically(x: Array, key: Array) -> Array:
+    """float32 `x` as one of its two neighbours in bfloat16, each with the chance that makes the mean `x`.
+
+    The result is float32, so that a later cast to bfloat16 is exact.
+    """
+    noisy = lax.bitcast_convert_type(x, jnp.uint32) + jax.random.bits(key, x.shape, jnp.uint16)
+    rounded = lax.bitcast_convert_type(noisy & jnp.uint32(0xFFFF0000), jnp.float32)
+    return jnp.where(jnp.isfinite(x) & jnp.isfinite(rounded), rounded, x)
