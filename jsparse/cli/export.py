@@ -2,37 +2,72 @@
 
 import dataclasses
 from pathlib import Path
-from typing import cast, get_args
+from typing import Literal
 
 import tyro
 
-from jsparse.formats.weights import Description, Format, is_weights, write_weights
+from jsparse.formats.delta import write_delta
+from jsparse.formats.hub_config import hub_settings
+from jsparse.formats.hub_export import check_replaceable, write_hub_folder
+from jsparse.formats.nfv1 import write_nfv1
+from jsparse.formats.weights import Header, is_export, write_weights
+from jsparse.training import carried_tokenizer
+from jsparse.training.origins import describe
 from jsparse.training.printable import note, printable
+from jsparse.training.run_config import anchored_origin
 from jsparse.training.run_folder import read_record, read_tokenizer
 
 
 @dataclasses.dataclass(frozen=True)
 class Options:
-    """Write the weights of a run's newest checkpoint to one file, which --init_from of jsparse train takes."""
+    """Write the weights of a run's newest checkpoint, for Transformers or for jsparse's train, eval and sample."""
 
     run: tyro.conf.Positional[Path]
     """The run's folder."""
     out: Path
-    """The file to write. An earlier export of that name is replaced."""
-    format: Format | None = None
-    """Default: nfv1 if --out ends so, else safetensors, which also holds the model's settings."""
+    """The file to write, or for hf the folder. An earlier export of that name is replaced."""
+    format: Literal["safetensors", "hf", "delta", "nfv1"] | None = None
+    """safetensors also holds the settings and the tokenizer, hf is a Hugging Face folder, and delta holds only what
+    changed since --init_from. Default: nfv1 or delta if --out ends so, else safetensors."""
+    base: str | None = None
+    """For a delta: where the weights that the run began from are now, if they have moved."""
 
 
 def run(options: Options) -> None:
     folder, out = options.run.expanduser(), options.out.expanduser()
-    record, ending = read_record(folder), out.suffix.lower().removeprefix(".")
-    kind = options.format or cast(Format, ending if ending in get_args(Format) else "safetensors")
-    if out.is_file() and out.stat().st_size and not is_weights(out):
+    kind = options.format or {".nfv1": "nfv1", ".delta": "delta"}.get(out.suffix.lower(), "safetensors")
+    record = read_record(folder)
+    model, tokenizer = record.config.model, read_tokenizer(folder)
+    if options.base is not None and kind != "delta":
+        raise ValueError("--base has no effect without --format delta; add that, or drop it")
+    if kind == "hf":
+        hub_settings(model)  # A refusal need not wait for the checkpoint.
+        check_replaceable(out)
+    elif out.is_dir():
+        raise ValueError(f"--out {out} is a folder; give a file's name, or add --format hf")
+    elif out.is_file() and out.stat().st_size and not is_export(out):
         raise ValueError(f"--out {out} exists and is not an export; give another name")
 
-    from jsparse.training.weights import run_weights
+    from jsparse.training.run_base import read_base
+    from jsparse.training.weights import base_weights, count_weights, run_weights
 
     step, tensors = run_weights(folder, note)
-    description = Description(record.config.model, read_tokenizer(folder).name, record.tokenizer_fingerprint)
-    write_weights(out, kind, tensors, description)
-    print(printable(f"{out}: {sum(t.size for t in tensors.values()):,} weights of step {step:,}, as {kind}"))
+    header, count = Header(model, tokenizer.name, record.tokenizer_fingerprint), f"{count_weights(model):,}"
+    if kind == "nfv1":
+        write_nfv1(out, tensors)
+    elif kind == "safetensors":
+        write_weights(out, tensors, header._replace(saved_tokenizer=carried_tokenizer.pack(tokenizer)))
+    elif kind == "hf":
+        begin = tokenizer.end_of_text if tokenizer.begin_of_text is None else tokenizer.begin_of_text
+        stops = sorted(tokenizer.stop_ids, key=lambda stop: (stop != tokenizer.end_of_text, stop))
+        write_hub_folder(out, tensors, model, tokenizer.hub_files(), begin_id=begin, stop_ids=stops)
+    else:
+        base = read_base(folder)
+        base = base._replace(name=anchored_origin(options.base or base.name))
+        if base.name == str(out.resolve()):
+            raise ValueError(f"--out {out} is the delta's own base; give another name")
+        before, described = base_weights(base, model, note), describe(base.name)
+        saved = carried_tokenizer.pack(tokenizer, None if described is None else described.tokenizer)
+        header = header._replace(saved_tokenizer=saved)
+        count = f"{write_delta(out, tensors, before, base, header, record.config.sparsity.chunk_size):,} of {count}"
+    print(printable(f"{out}: {count} weights of step {step:,}, as {kind}"))

@@ -2,7 +2,6 @@
 
 import dataclasses
 import itertools
-from pathlib import Path
 from typing import Literal
 
 import tyro
@@ -10,16 +9,16 @@ import tyro
 from jsparse.checks import check_range
 from jsparse.cli.flags import fields_for
 from jsparse.training.config import Execution
+from jsparse.training.origins import model_and_tokenizer
 from jsparse.training.printable import note, printable
-from jsparse.training.run_folder import read_record, read_tokenizer
 
 
 @dataclasses.dataclass(frozen=True)
 class Options:
-    """Continue a prompt with the newest checkpoint of a run."""
+    """Continue a prompt with a model, or with the newest checkpoint of a run."""
 
-    run: tyro.conf.Positional[Path]
-    """The run's folder."""
+    model: tyro.conf.Positional[str]
+    """A run's folder, an export, a delta, a Hugging Face folder or a name on the hub."""
     prompt: str = ""
     """The text to continue. Without one, the model begins a new document."""
     max_new_tokens: int = 200
@@ -32,6 +31,10 @@ class Options:
     """Draw only from the fewest tokens that have this much probability together."""
     seed: int = 0
     """The same seed gives the same text."""
+    tokenizer: str | None = None
+    """For a model that comes without one, or to bring another chat template."""
+    base: str | None = None
+    """Where a delta's base is now, if it has moved."""
     device: str = "auto"
     """cpu, gpu, cuda or tpu; auto takes the best that is present."""
     dtype: Literal["auto", "bfloat16", "float32"] = "auto"
@@ -44,8 +47,9 @@ class Options:
 
 
 def run(options: Options) -> None:
-    folder, execution = options.run.expanduser(), fields_for(Execution, options)
-    config, tokenizer = read_record(folder).config.model, read_tokenizer(folder)
+    execution = fields_for(Execution, options)
+    config, tokenizer = model_and_tokenizer(options.model, options.base, options.tokenizer)
+    config = dataclasses.replace(config, block_size=config.positions)
     try:
         prompt = tokenizer.encode(options.prompt.encode().decode()).tolist() or tokenizer.separator.tolist()
     except UnicodeError:
@@ -57,16 +61,16 @@ def run(options: Options) -> None:
 
     import jax
 
+    from jsparse.formats.parameters import build_model
     from jsparse.parallel.mesh import find_devices
     from jsparse.training.compile_cache import keep_compiled_steps
     from jsparse.training.sampling import Sampler, generate
-    from jsparse.training.weights import build_model, load_weights
+    from jsparse.training.weights import load_weights
 
     keep_compiled_steps()
     with jax.default_device(find_devices(execution.device)[0]):
-        model = build_model(
-            config, load_weights(folder, config, note), None if options.dtype == "auto" else options.dtype
-        )
+        weights = load_weights(options.model, config, note, options.base)
+        model = build_model(config, weights, None if options.dtype == "auto" else options.dtype)
         ids = itertools.islice(
             generate(model, prompt, fields_for(Sampler, options), options.seed), options.max_new_tokens
         )

@@ -9,7 +9,7 @@ from pathlib import Path
 from jsparse.cli.flags import given_flags
 from jsparse.cli.main import one_line_errors
 from jsparse.data import paths
-from jsparse.training.origins import describe
+from jsparse.training.origins import describe, tokenizer_name
 from jsparse.training.printable import printable
 from jsparse.training.run_config import RunConfig, layered
 from jsparse.training.run_folder import is_run, read_record
@@ -74,8 +74,8 @@ def run(options: Options) -> None:
 def _inherited(given: Settings) -> Settings:
     if given.get("resume") and is_run(out := Path(given["out"]).expanduser()):
         return flatten(read_record(out).config)
-    if given.get("init_from") is not None and (origin := describe(Path(given["init_from"]).expanduser())):
-        return flatten(origin.model) | {"tokenizer": origin.tokenizer}
+    if (origin := given.get("init_from")) is not None and (description := describe(origin, given.get("base"))):
+        return flatten(description.model) | {"tokenizer": tokenizer_name(origin, description, given.get("tokenizer"))}
     return {}
 
 

@@ -1,6 +1,7 @@
-"""Writing a file so that a reader sees all of it or none of it."""
+"""Writing a file or a folder so that a reader sees all of it or none of it."""
 
 import os
+import shutil
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,15 +15,21 @@ def atomic_write(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
 
     Missing folders are made, and a symbolic link is written through.
     """
+    with atomic_path(path) as partial, partial.open("wb") as file:
+        yield file
+
+
+@contextmanager
+def atomic_path(path: str | os.PathLike[str]) -> Iterator[Path]:
+    """`atomic_write` for a writer that wants a name. It gives that of an empty file."""
     target = Path(path).resolve()
     if target.exists() and not target.is_file():
         raise ValueError(f"{path} is a folder or a device; give the name of a file to write")
-    target.parent.mkdir(parents=True, exist_ok=True)
-    partial = target.with_name(f".{uuid.uuid4().hex}.partial")
+    partial = _beside(target, "partial")
     try:
-        with partial.open("xb") as file:
-            yield file
-            file.flush()
+        partial.touch(exist_ok=False)
+        yield partial
+        with partial.open("rb+") as file:
             os.fsync(file.fileno())
         partial.replace(target)
     except OSError as error:
@@ -31,3 +38,26 @@ def atomic_write(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
         raise
     finally:
         partial.unlink(missing_ok=True)
+
+
+@contextmanager
+def atomic_folder(path: Path) -> Iterator[Path]:
+    """An empty folder that takes the place of `path`, and of all that is in it, when the block ends."""
+    target = path.resolve()
+    partial, old = _beside(target, "partial"), _beside(target, "old")
+    try:
+        partial.mkdir()
+        yield partial
+        if target.exists():  # Only an empty folder can be renamed over.
+            target.rename(old)
+        partial.rename(target)
+    finally:
+        if old.exists() and not target.exists():
+            old.rename(target)
+        for leftover in (partial, old):
+            shutil.rmtree(leftover, ignore_errors=True)
+
+
+def _beside(target: Path, ending: str) -> Path:
+    target.parent.mkdir(parents=True, exist_ok=True)
+    return target.parent / f".{uuid.uuid4().hex}.{ending}"

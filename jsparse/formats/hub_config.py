@@ -1,5 +1,7 @@
-"""A Hugging Face `config.json` of the GPT-2 or Llama family as a `GPTConfig`."""
+"""A Hugging Face `config.json` of the GPT-2 or Llama family as a `GPTConfig`, and back."""
 
+import dataclasses
+import math
 import re
 import warnings
 from collections.abc import Mapping
@@ -11,7 +13,21 @@ from jsparse.models.config import GPTConfig
 _HARMLESS = re.compile(
     r"_.*|.*_token_id|.*_pdrop|attention_dropout|summary_.*|.*_version|(torch_)?dtype|id2label|label2id|n_ctx|use_cache"
     r"|initializer_range|task_specific_params|pretraining_tp|is_llama_config|reorder_and_upcast_attn|gradient_checkpointing"
+    r"|output_.*|return_dict|transformers.js_config"
 )
+# Transformers acts on these in every family, in its masks, its cache or its loader. Any other that the family's own
+# code does not read, it only stores.
+_UNSUPPORTED = (
+    "sliding_window attention_chunk_size kv_sharing_modes num_kv_shared_layers per_layer_config text_config "
+    "is_encoder_decoder pruned_heads transformers_weights configuration_files"
+)
+_GPT2_ALIASES = {
+    "hidden_size": "n_embd",
+    "max_position_embeddings": "n_positions",
+    "num_attention_heads": "n_head",
+    "num_hidden_layers": "n_layer",
+}
+_CONTEXT = "original_max_position_embeddings"
 _GELUS = {"gelu_new": "tanh", "gelu_pytorch_tanh": "tanh", "gelu": "erf"}
 
 
@@ -38,7 +54,7 @@ class _Settings:
 
 
 def parse_config(values: Any) -> tuple[str, GPTConfig]:
-    """The family and the model. A setting that `GPT` cannot reproduce is refused, and an unknown one is warned of."""
+    """The family and the model. What `GPT` cannot reproduce is refused; what Transformers ignores is warned of."""
     settings = _Settings(values)
     for name, reason in (("auto_map", "needs remote code"), ("quantization_config", "is quantised")):
         if name in settings.left:
@@ -46,13 +62,21 @@ def parse_config(values: Any) -> tuple[str, GPTConfig]:
     if "model_type" not in settings.left:
         raise ValueError("model_type is missing")
     family = settings.require("model_type", "gpt2", "llama")
+    for name in _UNSUPPORTED.split():
+        if value := settings.left.pop(name, None):
+            raise ValueError(f"{name} is {value!r:.40}, which jsparse cannot reproduce; use a model without it")
+    settings.require("is_causal", True)
     config = _gpt2(settings) if family == "gpt2" else _llama(settings)
+    settings.require("layer_types", ["full_attention"] * config.n_layer)
     if unknown := [name for name in settings.left if not _HARMLESS.fullmatch(name)]:
-        warnings.warn(f"jsparse does not know these settings of a {family} model: {', '.join(unknown)}", stacklevel=3)
+        warnings.warn(
+            f"Transformers ignores these in a {family} model, as does jsparse: {', '.join(unknown)}", stacklevel=4
+        )
     return family, config
 
 
 def _gpt2(settings: _Settings) -> GPTConfig:
+    settings.left |= {own: settings.left.pop(alias) for alias, own in _GPT2_ALIASES.items() if alias in settings.left}
     width = settings.take("n_embd", 768)
     settings.require("architectures", ["GPT2LMHeadModel"])
     settings.require("n_inner", 4 * width)
@@ -105,12 +129,14 @@ def _llama(settings: _Settings) -> GPTConfig:
 
 def _rotary(settings: _Settings) -> dict[str, Any]:
     """Transformers 4 writes `rope_theta` and `rope_scaling`, and Transformers 5 both in `rope_parameters`."""
-    rope = _Settings(settings.take("rope_parameters", {}) | settings.take("rope_scaling", {}))
+    older, newer = settings.take("rope_scaling", {}), settings.take("rope_parameters", {})
+    rope, outer = _Settings(older or newer), settings.left.pop(_CONTEXT, None)
     options = {"rope_theta": rope.take("rope_theta", float(settings.take("rope_theta", 10000.0)))}
     rope.left.setdefault("rope_type", rope.left.pop("type", "default"))
     rope.require("partial_rotary_factor", 1)
     if rope.require("rope_type", "default", "llama3") == "llama3":
-        names = "factor", "original_max_position_embeddings", "low_freq_factor", "high_freq_factor"
+        rope.left |= {} if outer is None else {_CONTEXT: outer}
+        names = "factor", _CONTEXT, "low_freq_factor", "high_freq_factor"
         factor, context, low, high = numbers = [rope.take(name, 0.0) for name in names]
         if min(numbers) <= 0:
             raise ValueError(f"llama3 rotary scaling needs {', '.join(names)}, all above 0")
@@ -122,3 +148,72 @@ def _rotary(settings: _Settings) -> dict[str, Any]:
     if rope.left:
         raise ValueError(f"jsparse cannot reproduce the rotary settings {', '.join(rope.left)}")
     return options
+
+
+def hub_settings(config: GPTConfig) -> dict[str, Any]:
+    """The `config.json` that `parse_config` reads as `config`. Options that fit no family are refused by name."""
+    is_llama = config.use_rope + config.use_swiglu + (config.norm == "rms") >= 2
+    settings = _llama_settings(config) if is_llama else _gpt2_settings(config)
+    settings |= {"vocab_size": config.vocab_size, "tie_word_embeddings": config.weight_tying}
+    ours, theirs = _meaning(config), _meaning(parse_config(settings)[1])
+    if odd := [name for name in ours if name in theirs and ours[name] != theirs[name]]:
+        raise ValueError(
+            f"--format hf cannot hold {', '.join(f'--{name} {ours[name]}' for name in odd)}, as "
+            f"{'Llama' if is_llama else 'GPT-2'} has {', '.join(str(theirs[name]) for name in odd)}; "
+            "give --format safetensors"
+        )
+    return settings
+
+
+def _meaning(config: GPTConfig) -> dict[str, Any]:
+    """The options that decide the logits and that a family may lack, each in one spelling."""
+    options = dataclasses.asdict(config) | {"n_kv_head": config.kv_heads}
+    options["use_head_bias"] &= not config.weight_tying
+    idle = ["dropout", "attention_dropout", "block_size", "max_positions", "swiglu_intermediate_size"]
+    idle += ["gelu"] * config.use_swiglu
+    return {name: value for name, value in options.items() if name not in idle and not name.startswith("rope_")}
+
+
+def _gpt2_settings(config: GPTConfig) -> dict[str, Any]:
+    return {
+        "model_type": "gpt2",
+        "architectures": ["GPT2LMHeadModel"],
+        "n_positions": config.positions,
+        "n_layer": config.n_layer,
+        "n_head": config.n_head,
+        "n_embd": config.n_embd,
+        "layer_norm_epsilon": config.norm_eps,
+        "activation_function": next(name for name, gelu in _GELUS.items() if gelu == config.gelu),
+    }
+
+
+def _llama_settings(config: GPTConfig) -> dict[str, Any]:
+    scaling: dict[str, Any] = {"rope_type": "default"}
+    if config.rope_factor != 1:
+        context = math.ceil(config.rope_long_wavelength)
+        scaling = {
+            "rope_type": "llama3",
+            "factor": float(config.rope_factor),
+            _CONTEXT: context,
+            "low_freq_factor": context / config.rope_long_wavelength,
+            "high_freq_factor": context / config.rope_short_wavelength,
+        }
+    return {
+        "model_type": "llama",
+        "architectures": ["LlamaForCausalLM"],
+        "max_position_embeddings": config.positions,
+        "num_hidden_layers": config.n_layer,
+        "num_attention_heads": config.n_head,
+        "num_key_value_heads": config.kv_heads,
+        "hidden_size": config.n_embd,
+        "head_dim": config.head_size,
+        "intermediate_size": config.mlp_width,
+        "hidden_act": "silu",
+        "rms_norm_eps": config.norm_eps,
+        "attention_bias": config.use_bias,
+        "mlp_bias": config.use_bias,
+        # Transformers 4 would silently take its defaults if only the newer spelling were there.
+        "rope_parameters": scaling | {"rope_theta": float(config.rope_theta)},
+        "rope_theta": float(config.rope_theta),
+        "rope_scaling": None if config.rope_factor == 1 else scaling,
+    }

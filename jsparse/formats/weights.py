@@ -4,88 +4,80 @@ import dataclasses
 import json
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
-import safetensors
-import safetensors.numpy
 
-from jsparse.formats.atomic import atomic_write
-from jsparse.formats.nfv1 import MAGICS, read_nfv1, write_nfv1
+from jsparse.formats.nfv1 import MAGICS, read_nfv1
+from jsparse.formats.tensors import Safetensors, Tensors, write_safetensors
 from jsparse.models.config import GPTConfig
 
 VERSION = 1
-Format = Literal["safetensors", "nfv1"]
 
 _KEY = "jsparse"
 
 
-class Description(NamedTuple):
+class Header(NamedTuple):
     """What the weights alone do not say."""
 
     model: GPTConfig
     tokenizer: str
-    """What to give `load_tokenizer`."""
+    """Its name."""
     tokenizer_fingerprint: str
+    saved_tokenizer: dict[str, Any] | None = None
+    """What `Tokenizer.save` writes, where the name is not enough to load it."""
+
+    def as_json(self) -> dict[str, Any]:
+        return self._asdict() | {"model": dataclasses.asdict(self.model)}
+
+    @classmethod
+    def from_json(cls, values: dict[str, Any]) -> "Header":
+        header = cls(**values)._replace(model=GPTConfig(**values["model"]))
+        if not isinstance(header.tokenizer, str) or not isinstance(header.saved_tokenizer, dict | None):
+            raise TypeError("the tokenizer is misspelt")
+        return header
 
 
-def write_weights(path: Path, kind: Format, tensors: Mapping[str, np.ndarray], description: Description) -> None:
-    if kind == "nfv1":
-        return write_nfv1(path, tensors)
-    header = {"version": VERSION, **description._asdict(), "model": dataclasses.asdict(description.model)}
-    contiguous = {name: np.ascontiguousarray(tensor) for name, tensor in tensors.items()}
-    with atomic_write(path) as file:
-        file.write(safetensors.numpy.save(contiguous, {_KEY: json.dumps(header)}))
+def write_weights(path: Path, tensors: Mapping[str, np.ndarray], header: Header) -> None:
+    write_safetensors(path, tensors, {_KEY: json.dumps({"version": VERSION, **header.as_json()})})
 
 
-def read_weights(path: Path) -> dict[str, np.ndarray]:
-    """The tensors by name. The file's first bytes tell its format."""
-    if _is_nfv1(path):
-        return read_nfv1(path)
-    with _open(path) as file:
-        try:
-            return {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-        except (TypeError, AttributeError) as error:
-            raise ValueError(f"{path} holds a type that NumPy lacks ({error}); save it in float32") from None
+def read_weights(path: Path) -> Tensors:
+    """The tensors by name. The file's first bytes tell its format; an `.nfv1` file is read whole."""
+    if (file := open_export(path)) is None:
+        arrays = read_nfv1(path)
+        return Tensors({name: array.shape for name, array in arrays.items()}, arrays.__getitem__)
+    for name in file:
+        file.check_float(name)
+    return file
 
 
-def read_description(path: Path) -> Description | None:
+def read_header(path: Path) -> Header | None:
     """`None` for a file that has no room for one, or that another program wrote."""
-    if _is_nfv1(path):
-        return None
-    with _open(path) as file:
-        text = (file.metadata() or {}).get(_KEY)
-    if text is None:
+    if (file := open_export(path)) is None or (values := file.header(_KEY, VERSION)) is None:
         return None
     try:
-        header = json.loads(text)
-        if (version := header["version"]) == VERSION:
-            return Description(GPTConfig(**header["model"]), header["tokenizer"], header["tokenizer_fingerprint"])
+        return Header.from_json(values)
     except (ValueError, KeyError, TypeError) as error:
-        raise ValueError(f"{path} is damaged or from a newer jsparse ({error}); export it again") from None
-    raise ValueError(f"{path} has version {version}, and this jsparse reads {VERSION}; upgrade jsparse")
+        raise file.damaged(error) from None
 
 
-def is_weights(path: Path) -> bool:
-    """Whether the file is in one of the two formats."""
+def is_export(path: Path) -> bool:
+    """Whether jsparse wrote the file, as weights or as a delta."""
     try:
-        read_description(path)
+        return (file := open_export(path)) is None or any(key.startswith(_KEY) for key in file.metadata)
     except ValueError:
         return False
-    return True
 
 
-def _is_nfv1(path: Path) -> bool:
+def open_export(path: Path) -> Safetensors | None:
+    """`None` for an `.nfv1` file."""
     if not path.is_file():
-        raise ValueError(f"{path} does not exist or is not a file; give a run folder or a file from jsparse export")
-    with path.open("rb") as file:
-        return file.read(4) in MAGICS
-
-
-def _open(path: Path) -> Any:
-    try:
-        return safetensors.safe_open(path, "numpy")
-    except safetensors.SafetensorError as error:
         raise ValueError(
-            f"{path} is cut off, or is neither safetensors nor .nfv1 ({error}); give a file from jsparse export"
-        ) from None
+            f"{path} does not exist; give a run, an export, a Hugging Face folder or a name such as "
+            "openai-community/gpt2"
+        )
+    with path.open("rb") as file:
+        if file.read(4) in MAGICS:
+            return None
+    return Safetensors(path, "give a file from jsparse export")

@@ -1,30 +1,140 @@
-"""What a run folder or an export says about the model in it. This reads no weights, and needs no JAX."""
+"""What an origin says about its model. This reads no weights, and needs no JAX.
 
+An origin is a run folder, an export, a delta, a Hugging Face folder or a hub name. Every function takes `base`, the
+place of a delta's base if that has moved.
+"""
+
+import dataclasses
 from pathlib import Path
+from typing import Literal, NamedTuple
 
-from jsparse.formats.weights import Description, read_description
+from jsparse.data.tokenizers import Tokenizer, load_tokenizer
+from jsparse.formats.delta import Delta, read_delta
+from jsparse.formats.hub_files import CONFIG, TOKENIZER, is_hub_name
+from jsparse.formats.hub_weights import HubModel
+from jsparse.formats.weights import Header, read_header
 from jsparse.models.config import GPTConfig
+from jsparse.training import carried_tokenizer
 from jsparse.training.run_config import differences
-from jsparse.training.run_folder import read_record
+from jsparse.training.run_folder import RECORD, is_run, read_record
 from jsparse.training.settings import flatten
 
+PRETRAINED_BLOCK_SIZE = 1024
+
 # The weights mean the same under any of these. Learned positions fix the context by their shape.
-_FREE = ("dropout", "attention_dropout", "block_size")
+_FREE = ("dropout", "attention_dropout", "block_size", "max_positions")
+_PROBE = "It's 1984: the quick brown fox naps,\n  and Zoë doesn't."
 
 
-def describe(origin: Path) -> Description | None:
-    if not origin.is_dir():
-        return read_description(origin)
-    record = read_record(origin)
-    return Description(record.config.model, str(origin.resolve()), record.tokenizer_fingerprint)
+class Description(NamedTuple):
+    model: GPTConfig
+    tokenizer: str | None
+    """What to give `load_tokenizer`; `None` for a Hugging Face model that comes without one."""
+    tokenizer_fingerprint: str | None
+    """`None` where the weights were not trained by jsparse."""
+    pretrained: bool
+    """A Hugging Face model or a delta."""
 
 
-def check_origin(origin: Path, model: GPTConfig, tokenizer_fingerprint: str) -> None:
-    """Refuse settings under which the weights of `origin` would be another model."""
-    if (description := describe(origin)) is None:
-        return
-    if description.tokenizer_fingerprint != tokenizer_fingerprint:
-        raise ValueError(f"--init_from {origin} was trained with another --tokenizer; give {description.tokenizer}")
+def kind_of(origin: str | Path) -> Literal["run", "hub", "delta", "export"]:
+    path = Path(origin).expanduser()
+    if not str(origin):
+        raise ValueError("the model's name is empty; give a run, an export, a Hugging Face folder or a hub name")
+    if is_hub_name(str(origin)):
+        return "hub"
+    if not path.is_dir():
+        return "export" if read_delta(path) is None else "delta"
+    if is_run(path):
+        return "run"
+    if (path / CONFIG).is_file() or any(path.glob("adapter_config.json")):
+        return "hub"
+    raise ValueError(
+        f"{origin} is not a run or a Hugging Face model, as it has no {RECORD} and no {CONFIG}; "
+        "give the --out of jsparse train, or a folder that Transformers saved"
+    )
+
+
+def describe(origin: str | Path, base: str | None = None) -> Description | None:
+    """`None` for a file of bare weights, such as `.nfv1`."""
+    path, kind = Path(origin).expanduser(), kind_of(origin)
+    if base is not None and kind != "delta":
+        raise ValueError(f"--base has no effect, as {origin} is not a delta; drop it")
+    if kind == "run":
+        record = read_record(path)
+        return Description(record.config.model, str(path.resolve()), record.tokenizer_fingerprint, pretrained=False)
+    if kind == "hub":
+        hub = HubModel(origin)
+        context, folder = hub.config.block_size, hub.tokenizer_folder()
+        model = dataclasses.replace(hub.config, block_size=min(context, PRETRAINED_BLOCK_SIZE), max_positions=context)
+        return Description(model, None if folder is None else str(folder), None, pretrained=True)
+    delta = read_delta(path)
+    if (header := read_header(path) if delta is None else delta.header) is None:
+        return None
+    tokenizer = _carried(path, header, delta, base)
+    return Description(header.model, tokenizer, header.tokenizer_fingerprint, pretrained=delta is not None)
+
+
+def base_of(delta: Delta, base: str | None) -> str:
+    """Where the delta's base is."""
+    name = delta.base.name if base is None else base
+    try:
+        if kind_of(name) == "hub":
+            HubModel(name)
+        elif kind_of(name) == "delta":
+            raise ValueError(f"{name} is a delta itself")
+    except ValueError as error:
+        raise ValueError(f"{delta.file.path} needs its base, which --base can point to ({error})") from None
+    return name
+
+
+def tokenizer_name(origin: str | Path, description: Description, given: str | None) -> str:
+    """What to give `load_tokenizer`, where `given` is the user's --tokenizer."""
+    if (name := given or description.tokenizer) is None:
+        raise ValueError(f"{origin} has no {TOKENIZER}; give its tokenizer with --tokenizer")
+    return name
+
+
+def model_and_tokenizer(origin: str, base: str | None, tokenizer: str | None) -> tuple[GPTConfig, Tokenizer]:
+    """For a command that only runs the model."""
+    if (description := describe(origin, base)) is None:
+        raise ValueError(f"{origin} does not say what model it holds; give a run, or an export in another format")
+    loaded = load_tokenizer(tokenizer_name(origin, description, tokenizer))
+    _check_tokenizer(origin, description, loaded)
+    return description.model, loaded
+
+
+def fitted(model: GPTConfig, origin: str | Path, tokenizer: Tokenizer, base: str | None = None) -> GPTConfig:
+    """`model` with the vocabulary of `origin`, which may have ids that its tokenizer lacks.
+
+    Refuses settings under which the weights of `origin` would be another model.
+    """
+    if (description := describe(origin, base)) is None:
+        return model
+    _check_tokenizer(origin, description, tokenizer)
+    model = dataclasses.replace(model, vocab_size=description.model.vocab_size)
     fixed = {name: value for name, value in flatten(model).items() if name not in _FREE}
     if changed := differences(fixed, flatten(description.model)):
         raise ValueError(f"--init_from {origin} does not fit {changed}; leave that out")
+    return model
+
+
+def _check_tokenizer(origin: str | Path, description: Description, tokenizer: Tokenizer) -> None:
+    """Another template or end token is fine, as is GPT-2's vocabulary in another library."""
+    if description.tokenizer is not None and description.tokenizer_fingerprint != tokenizer.fingerprint:
+        own = load_tokenizer(description.tokenizer)
+        if own.encode(_PROBE).tolist() != tokenizer.encode(_PROBE).tolist():
+            raise ValueError(f"{origin} was trained with another --tokenizer; leave that out")
+    if tokenizer.vocab_size > description.model.vocab_size:
+        raise ValueError(
+            f"{origin} has {description.model.vocab_size:,} token ids, and its tokenizer {tokenizer.vocab_size:,}; "
+            "give the --tokenizer that it was trained with"
+        )
+
+
+def _carried(path: Path, header: Header, delta: Delta | None, base: str | None) -> str:
+    if header.saved_tokenizer is None:
+        return header.tokenizer
+    inherited = None
+    if delta is not None and carried_tokenizer.is_partial(header):
+        inherited = (described := describe(base_of(delta, base))) and described.tokenizer
+    return carried_tokenizer.unpack(path, header, inherited or None)

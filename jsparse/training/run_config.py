@@ -10,9 +10,10 @@ from typing import Any
 
 from jsparse.checks import check_range
 from jsparse.data.config import DataConfig
+from jsparse.formats.hub_files import is_hub_name
 from jsparse.models.config import GPTConfig
 from jsparse.training.config import Execution, Optimizer, Sparsity
-from jsparse.training.settings import Settings, flatten
+from jsparse.training.settings import Settings, flatten, updated
 
 _ALTERNATIVES = ({"steps": None, "epochs": None}, {"val_fraction": None, "val_data": ()})
 
@@ -30,12 +31,16 @@ class Course:
     seed: int = 42
     """For the weights, the order of the data, dropout and selection."""
     init_from: str | None = None
-    """A run folder or an export whose weights to start from."""
+    """Weights to start from: a name on the Hugging Face hub, a folder of that format, a run, an export or a delta."""
+    base: str | None = None
+    """Where the base of the delta in --init_from is now, if it has moved."""
 
     def __post_init__(self) -> None:
         check_range(self, "steps", 1, 2**31)
         check_range(self, "batch_size", 1)
         check_range(self, "epochs", 0, ends="()")
+        if self.base is not None and self.init_from is None:
+            raise ValueError("--base has no effect without a delta in --init_from; add that, or drop it")
         if self.steps is not None and self.epochs is not None:
             raise ValueError("--steps and --epochs both set the run's length; give one of them")
 
@@ -81,7 +86,7 @@ class RunConfig:
     @property
     def fixed(self) -> Settings:
         """What a resumed run must keep. The data is judged by its tokens instead, so its files may move."""
-        free = {*flatten(self.dataset), *flatten(self.execution), *flatten(self.reporting), "vocab_size"}
+        free = {*flatten(self.dataset), *flatten(self.execution), *flatten(self.reporting), "vocab_size", "base"}
         return {name: value for name, value in flatten(self).items() if name not in free}
 
 
@@ -102,12 +107,17 @@ def anchored(config: RunConfig) -> RunConfig:
         here, names = str(Path.cwd()), [p if os.path.lexists(p) else os.path.expanduser(p) for p in patterns]  # noqa: PTH111
         return tuple(str(Path(here if os.path.lexists(name) else glob.escape(here), name)) for name in names)
 
-    dataset, source = config.dataset, config.course.init_from
+    dataset, course = config.dataset, config.course
+    origins = {name: anchored_origin(value) for name in ("init_from", "base") if (value := getattr(course, name))}
     return dataclasses.replace(
         config,
         dataset=dataclasses.replace(dataset, data=absolute(dataset.data), val_data=absolute(dataset.val_data)),
-        course=dataclasses.replace(config.course, init_from=source and str(Path(source).expanduser().resolve())),
+        course=updated(course, origins),
     )
+
+
+def anchored_origin(origin: str) -> str:
+    return origin if is_hub_name(origin) else str(Path(origin).expanduser().resolve())
 
 
 def differences(now: Mapping[str, Any], before: Mapping[str, Any]) -> str:
@@ -116,5 +126,9 @@ def differences(now: Mapping[str, Any], before: Mapping[str, Any]) -> str:
     def spell(value: Any) -> str:
         return "unset" if value in (None, ()) else " ".join(value) if isinstance(value, tuple) else str(value)
 
-    changed = [name for name in now if now[name] != before[name]]
+    def meaning(name: str, value: Any) -> Any:
+        # Once the folder `models/base` is deleted, its spelling passes for a hub name.
+        return Path(value).resolve() if name == "init_from" and value else value
+
+    changed = [name for name in now if meaning(name, now[name]) != meaning(name, before[name])]
     return ", ".join(f"--{name} {spell(now[name])} (it was {spell(before[name])})" for name in changed)

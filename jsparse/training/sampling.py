@@ -13,6 +13,7 @@ from jax import Array
 from jsparse.models.gpt import GPT, Cache
 
 _TINY = 1e-30  # Not zero in float32.
+_PIECE = 512  # The shortest cache, and the most tokens at once: attention holds a score for each pair of the two.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,7 +39,8 @@ class Sampler:
 def generate(model: GPT, prompt: Sequence[int], sampler: Sampler, seed: int) -> Iterator[int]:
     """The ids that follow `prompt`, without end. The model gives no logits for the rows that pad its vocabulary.
 
-    Positions are absolute, so a full cache cannot slide. It is filled anew from the later half of its tokens.
+    The cache grows with the text, since a context may be far longer. Positions are absolute, so a cache as long as the
+    context cannot slide. It is filled anew from the later half of its tokens.
     """
     graph, params = nnx.split(model)
     context, key = model.config.block_size, jax.random.key(seed % 2**32)
@@ -48,13 +50,34 @@ def generate(model: GPT, prompt: Sequence[int], sampler: Sampler, seed: int) -> 
         logits, cache = nnx.merge(graph, params).extend(tokens, cache)
         return sampler(logits[0], jax.random.fold_in(key, count)), cache
 
-    empty = jax.jit(lambda params: nnx.merge(graph, params).empty_cache(1))
+    @functools.partial(jax.jit, static_argnums=1)
+    def empty(params: nnx.State, size: int) -> Cache:
+        whole = nnx.merge(graph, params).empty_cache(1)  # Only its shapes are used, so it is never allocated.
+        return whole._replace(
+            attention=jax.tree.map(lambda a: jnp.zeros((1, size, *a.shape[2:]), a.dtype), whole.attention)
+        )
+
+    def room_for(tokens: int) -> int:
+        return min(context, max(_PIECE, 1 << tokens.bit_length()))
+
     window, count = list(prompt[-context:]), 0
     while True:
-        cache, new = empty(params), window
+        size = room_for(len(window))
+        cache, new = empty(params, size), window
         while len(window) <= context:
-            token, cache = draw(params, np.array([new], np.int32), cache, count)
+            if len(window) > size:
+                cache = _grown(cache, size := room_for(len(window)))
+            for start in range(0, len(new), _PIECE):
+                token, cache = draw(params, np.array([new[start : start + _PIECE]], np.int32), cache, count)
             new, count = [int(token)], count + 1
             window = window + new
             yield new[0]
         window = window[-max(1, context // 2) :]
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _grown(cache: Cache, size: int) -> Cache:
+    def grown(array: Array) -> Array:
+        return jnp.pad(array, [(0, 0), (0, size - array.shape[1]), (0, 0), (0, 0)])
+
+    return cache._replace(attention=jax.tree.map(grown, cache.attention))

@@ -1,76 +1,106 @@
-"""A model's weights from a run folder or an export."""
+"""A model's weights from any origin, read as they are asked for."""
 
+import functools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import jax
 import numpy as np
-from flax import nnx
 
+from jsparse.formats.delta import Base, fingerprint, read_delta
+from jsparse.formats.hub_weights import HubModel
+from jsparse.formats.parameters import held_shapes, padded, stored_shapes
+from jsparse.formats.tensors import Shapes, Tensors, resized
 from jsparse.formats.weights import read_weights
-from jsparse.layers.sharded import VocabularyTable
-from jsparse.layouts.names import named_leaves, replace_leaves
 from jsparse.models.config import GPTConfig
-from jsparse.models.gpt import GPT
 from jsparse.training.checkpoints import Checkpoints
+from jsparse.training.origins import base_of, kind_of
 from jsparse.training.run_folder import read_record
 
-Arrays = dict[str, Any]
+Say = Callable[[str], None]
+
+# Opening a checkpoint costs more than reading a small tensor, so neighbours up to this many weights come together.
+_WEIGHTS_PER_READ = 2**27
 
 
-def load_weights(origin: Path, config: GPTConfig, say: Callable[[str], None]) -> Arrays:
-    """Weights as the model holds them, with the vocabulary padded. A run gives its newest sound checkpoint."""
-    tensors = run_weights(origin, say)[1] if origin.is_dir() else read_weights(origin)
-    padded, bare = _shapes(config)
-    faults = [f"{name} is missing" for name in bare if name not in tensors]
-    for name, tensor in tensors.items():
-        if name not in bare:
+def load_weights(origin: str | Path, config: GPTConfig, say: Say, base: str | None = None) -> Tensors:
+    """Weights as the model holds them, with the vocabulary padded, each in its stored type.
+
+    Names and shapes are checked at once, and values when they are read. A run gives its newest sound checkpoint.
+    """
+    tensors = stored_weights(origin, config, say, base)
+
+    def read(name: str) -> np.ndarray:
+        if not np.isfinite(tensor := tensors[name]).all():
+            raise ValueError(f"{name} of {origin} is not finite; give a model that has not diverged")
+        return tensor
+
+    return padded(Tensors(tensors.shapes, read), config)
+
+
+def stored_weights(origin: str | Path, config: GPTConfig, say: Say, base: str | None = None) -> Tensors:
+    """Without the padding."""
+    path, kind = Path(origin).expanduser(), kind_of(origin)
+    if kind == "hub":
+        hub = HubModel(origin)
+        tensors = hub.tensors(stored_shapes(hub.config))
+    elif kind == "run":
+        tensors = run_weights(path, say)[1]
+    elif delta := read_delta(path):
+        tensors = delta.applied(base_weights(delta.base._replace(name=base_of(delta, base)), delta.header.model, say))
+    else:
+        tensors = read_weights(path)
+    _check_fit(origin, tensors.shapes, stored_shapes(config))
+    return tensors
+
+
+def base_weights(base: Base, config: GPTConfig, say: Say) -> Tensors:
+    """The stored weights of `base`, if they are still those that it names. Checking reads all of them."""
+    mend = "give the one that the run began from with --base"
+    try:
+        tensors = stored_weights(base.name, config, say)
+    except ValueError as error:
+        raise ValueError(f"{base.name} cannot be the base; {mend} ({error})") from None
+    if fingerprint(tensors) != base.fingerprint:
+        raise ValueError(f"{base.name} is the wrong base, or its weights have changed; {mend}")
+    return tensors
+
+
+def run_weights(run: Path, say: Say) -> tuple[int, Tensors]:
+    """The step of the newest sound checkpoint, and its weights in their stored types, without the padding."""
+    config, checkpoints = read_record(run).config.model, Checkpoints(run)
+    if (step := checkpoints.newest(say)) is None:
+        raise ValueError(f"{run} has no checkpoint yet; let it train to its first --save_interval")
+    held, shapes = held_shapes(config), stored_shapes(config)
+    group_of, before = {}, 0
+    for name in sorted(held):
+        group_of[name], before = before // _WEIGHTS_PER_READ, before + math.prod(held[name])
+
+    @functools.lru_cache(1)
+    def group(number: int) -> dict[str, np.ndarray]:
+        group.cache_clear()
+        names = [name for name in held if group_of[name] == number]
+        return checkpoints.read(step, {f"params.{n}": jax.ShapeDtypeStruct(held[n], np.float32) for n in names})
+
+    return step, Tensors(shapes, lambda name: resized(group(group_of[name])[f"params.{name}"], shapes[name][0]))
+
+
+def count_weights(config: GPTConfig) -> int:
+    """Without the rows that pad the vocabulary."""
+    return sum(map(math.prod, stored_shapes(config).values()))
+
+
+def _check_fit(origin: str | Path, found: Shapes, wanted: Shapes) -> None:
+    faults = [f"{name} is missing" for name in wanted if name not in found]
+    for name, shape in found.items():
+        if name not in wanted:
             faults.append(f"{name} is not in the model")
-        elif tensor.shape != bare[name]:
-            faults.append(f"{name} is {list(tensor.shape)} and not {list(bare[name])}")
-        elif not np.isfinite(tensor).all():
-            faults.append(f"{name} is not finite")
+        elif shape != wanted[name]:
+            faults.append(f"{name} is {list(shape)} and not {list(wanted[name])}")
     if faults:
         more = f", and {len(faults) - 3} more" if len(faults) > 3 else ""
         raise ValueError(
             f"{origin} does not fit the model: {', '.join(faults[:3])}{more}; "
             "give the model flags and --tokenizer that it was trained with, or export it again if it is cut off"
         )
-    return {name: _resized(tensors[name].astype(np.float32, copy=False), shape) for name, shape in padded.items()}
-
-
-def run_weights(run: Path, say: Callable[[str], None]) -> tuple[int, Arrays]:
-    """The step of the newest sound checkpoint, and its weights without the rows that pad the vocabulary."""
-    padded, bare = _shapes(read_record(run).config.model)
-    checkpoints = Checkpoints(run)
-    if (step := checkpoints.newest(say)) is None:
-        raise ValueError(f"{run} has no checkpoint yet; let it train to its first --save_interval")
-    wanted = {f"params.{name}": jax.ShapeDtypeStruct(shape, np.float32) for name, shape in padded.items()}
-    arrays = checkpoints.read(step, wanted)
-    return step, {name: _resized(arrays[f"params.{name}"], shape) for name, shape in bare.items()}
-
-
-def build_model(config: GPTConfig, weights: Mapping[str, np.ndarray], dtype: str | None = None) -> GPT:
-    """The model with the weights from `load_weights`, on the default device."""
-    graph, params = nnx.split(nnx.eval_shape(lambda: GPT(config, dtype=dtype, rngs=nnx.Rngs(0))))
-    return nnx.merge(graph, replace_leaves(params, jax.device_put(dict(weights))))
-
-
-def count_weights(config: GPTConfig) -> int:
-    """Without the rows that pad the vocabulary."""
-    return sum(map(math.prod, _shapes(config)[1].values()))
-
-
-def _shapes(config: GPTConfig) -> tuple[dict[str, tuple[int, ...]], dict[str, tuple[int, ...]]]:
-    """Of each parameter, with and without the padding."""
-    model = nnx.eval_shape(lambda: GPT(config, rngs=nnx.Rngs(0)))
-    tables = [path[0] for path, module in nnx.iter_modules(model) if isinstance(module, VocabularyTable)]
-    padded = {name: leaf.shape for name, leaf in named_leaves(nnx.state(model)).items()}
-    return padded, {n: (config.vocab_size, *s[1:]) if n.split(".")[0] in tables else s for n, s in padded.items()}
-
-
-def _resized(tensor: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
-    missing = shape[0] - len(tensor)
-    return np.pad(tensor, [(0, missing)] + [(0, 0)] * (tensor.ndim - 1)) if missing > 0 else tensor[: shape[0]]

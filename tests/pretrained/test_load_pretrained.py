@@ -89,6 +89,12 @@ def test_an_old_gpt2_with_no_prefix_its_masks_a_copied_head_and_a_bom_gives_the_
         ("gpt2", {"n_layer": 1}, r"hold h\.1\."),
         ("gpt2", {"vocab_size": 38}, "shape of wte.weight"),
         ("llama3", {"quantization_config": {}}, "quantised"),
+        ("gpt2", {"num_hidden_layers": 3}, r"lack h\.2\."),
+        ("llama3", {"sliding_window": 4}, "sliding_window is 4"),
+        ("llama3", {"is_causal": False}, "is_causal is False"),
+        ("llama3", {"layer_types": ["full_attention", "sliding_attention"]}, "layer_types is"),
+        ("llama3", {"transformers_weights": "other.safetensors"}, "transformers_weights is"),
+        ("llama3", {"num_key_value_heads": 3}, "shape of layers.0.self_attn.k_proj.weight"),
         ("llama3", {"head_dim": 16}, "head_dim is 16"),
         ("llama3", {"attention_bias": True}, "attention_bias and mlp_bias differ"),
         ("llama3", {"tie_word_embeddings": True}, "hold lm_head.weight"),
@@ -101,9 +107,9 @@ def test_what_cannot_be_reproduced_is_refused_by_name(name, changes, message, tm
         load_pretrained(copy_of(name, tmp_path, **changes))
 
 
-def test_an_unknown_setting_is_named_in_a_warning(tmp_path):
-    with pytest.warns(UserWarning, match="sliding_window"):
-        load_pretrained(copy_of("llama3", tmp_path, sliding_window=4))
+def test_a_setting_that_transformers_ignores_too_is_named_in_a_warning(tmp_path):
+    with pytest.warns(UserWarning, match="trained_on$"):
+        load_pretrained(copy_of("llama3", tmp_path, trained_on="verse", sliding_window=None))
 
 
 @pytest.mark.parametrize(

@@ -14,8 +14,9 @@ from flax import nnx
 
 from jsparse import read_nfv1, write_nfv1
 from jsparse.cli.main import main
+from jsparse.formats.parameters import build_model
 from jsparse.training.origins import describe
-from jsparse.training.weights import build_model, load_weights
+from jsparse.training.weights import load_weights
 
 STORED = Path(__file__).parent / "stored"
 
