@@ -15,7 +15,8 @@ from jsparse.bench.kernel_time import Job, normal, time_jobs
 from jsparse.cli.flags import parse
 from jsparse.cli.main import one_line_errors
 from jsparse.kernels import dispatch
-from jsparse.kernels.triton.chunk import dw_with_tiles, dx_with_tiles
+from jsparse.kernels.triton.chunk_dw import dw_with_tiles
+from jsparse.kernels.triton.chunk_dx import dx_with_tiles
 from jsparse.layouts.chunks import ChunkedLayer, ChunkLayout, Selection
 
 CHUNK_SIZE, FRACTION = 64, 0.1

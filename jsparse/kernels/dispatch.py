@@ -25,6 +25,11 @@ def target() -> tuple[str, str]:
     return device.platform, device.device_kind
 
 
+def interpreted() -> bool:
+    """Off a GPU, kernels run in Pallas's interpreter, one program after another."""
+    return target()[0] != "gpu"
+
+
 def on_nvidia() -> bool:
     """Whether the target runs Triton kernels and cuDNN, which need the Ampere generation or a later one."""
     platform, kind = target()

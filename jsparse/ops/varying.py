@@ -1,17 +1,14 @@
 """Types under `shard_map`, where an array is either the same on all devices of a mesh axis or varies over it."""
 
 from collections.abc import Iterable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import jax
 from jax import Array
 
+from jsparse.kernels.varying import varying_axes as varying_axes
+
 Tree = TypeVar("Tree")
-
-
-def varying_axes(tree: Any) -> frozenset[str]:
-    """The mesh axes over which any array in `tree` varies."""
-    return frozenset().union(*(jax.typeof(array).manual_axis_type.varying for array in jax.tree.leaves(tree)))
 
 
 def varying_over(tree: Tree, axes: Iterable[str]) -> Tree:

@@ -3,17 +3,12 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import jax
 from jax import Array
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as plt
 
-from jsparse.kernels.dispatch import target
-
-
-def interpreted() -> bool:
-    """Off a GPU, kernels run in Pallas's interpreter, one program after another."""
-    return target()[0] != "gpu"
+from jsparse.kernels.dispatch import interpreted
+from jsparse.kernels.varying import result_types
 
 
 def launch(
@@ -30,13 +25,10 @@ def launch(
     """Run `kernel(*input_refs, *output_refs)` over `grid`; every program sees whole arrays.
 
     `outputs` need only a shape and a dtype. `in_place` maps an input's position to the output that takes its memory.
-    Under `shard_map` the outputs vary over every mesh axis that an input varies over.
     """
-    varying = frozenset().union(*(jax.typeof(x).manual_axis_type.varying for x in inputs))
-    manual = jax.sharding.ManualAxisType(varying=varying)
     return pl.pallas_call(
         kernel,
-        [jax.ShapeDtypeStruct(out.shape, out.dtype, manual_axis_type=manual) for out in outputs],
+        result_types(inputs, outputs),
         grid=grid,
         input_output_aliases=dict(in_place or {}),
         compiler_params=plt.CompilerParams(num_warps=warps, num_stages=stages),
