@@ -1,6 +1,7 @@
 """Examples of one length, and the orders in which training and evaluation take them."""
 
 import functools
+import itertools
 import queue
 import sys
 import threading
@@ -21,12 +22,15 @@ Item = TypeVar("Item")
 class Batch(NamedTuple):
     """`inputs` are always valid ids; `targets` are the ids that follow them, or `IGNORE`."""
 
-    inputs: np.ndarray  # int32 [rows, block_size]
-    targets: np.ndarray  # int32 [rows, block_size]
+    inputs: np.ndarray  # int32 [rows, length]
+    targets: np.ndarray  # int32 [rows, length]
 
 
 class Examples(Protocol):
     """Rows that can be read in any order."""
+
+    length: int
+    """The tokens in a row."""
 
     def __len__(self) -> int: ...
 
@@ -45,14 +49,14 @@ class Windows:
     """Consecutive windows over `tokens` [n]. Every token but the first is a target once; the last window is padded."""
 
     def __init__(self, tokens: np.ndarray, block_size: int) -> None:
-        self.tokens, self.block_size = tokens, block_size
+        self.tokens, self.length = tokens, block_size
 
     def __len__(self) -> int:
-        return int(_window_count(len(self.tokens), self.block_size))
+        return int(_window_count(len(self.tokens), self.length))
 
     def take(self, indices: ArrayLike) -> Batch:
-        starts = np.asarray(indices, np.int64) * self.block_size
-        return _read_rows(self.tokens, starts, len(self.tokens), self.block_size)
+        starts = np.asarray(indices, np.int64) * self.length
+        return _read_rows(self.tokens, starts, len(self.tokens), self.length)
 
 
 class Samples:
@@ -64,7 +68,7 @@ class Samples:
 
     def __init__(self, tokens: np.ndarray, offsets: ArrayLike, block_size: int, vocab_size: int) -> None:
         self.tokens, self.offsets = tokens, np.asarray(offsets, np.int64)
-        self.block_size, self.vocab_size = block_size, vocab_size
+        self.length, self.vocab_size = block_size, vocab_size
         self._first_row = np.append(0, np.cumsum(_window_count(np.diff(self.offsets), block_size)))
 
     @classmethod
@@ -78,15 +82,43 @@ class Samples:
 
     def take(self, indices: ArrayLike) -> Batch:
         sample, window = _locate(self._first_row, indices)
-        starts = self.offsets[sample] + window * self.block_size
-        return _read_rows(self.tokens, starts, self.offsets[sample + 1], self.block_size, self.vocab_size)
+        starts = self.offsets[sample] + window * self.length
+        return _read_rows(self.tokens, starts, self.offsets[sample + 1], self.length, self.vocab_size)
+
+
+class Records:
+    """Samples in which only the tokens marked in `answers` [n] carry a loss.
+
+    Each is one row. What passes `block_size` is cut off, and a record with no answer before that takes no row.
+    """
+
+    def __init__(self, tokens: np.ndarray, offsets: ArrayLike, answers: np.ndarray, block_size: int) -> None:
+        self.tokens, self.offsets, self.answers = tokens, np.asarray(offsets, np.int64), answers
+        self.length = block_size
+        self._kept = np.flatnonzero(last_answers(self.offsets, answers, block_size))
+
+    def __len__(self) -> int:
+        return len(self._kept)
+
+    def take(self, indices: ArrayLike) -> Batch:
+        record = self._kept[np.asarray(indices, np.int64)]
+        bounds = self.offsets[record], self.offsets[record + 1], self.length
+        inputs, targets = _read_rows(self.tokens, *bounds)
+        return Batch(inputs, np.where(_read_rows(self.answers, *bounds).targets > 0, targets, IGNORE))
+
+
+def last_answers(offsets: np.ndarray, answers: np.ndarray, limit: int = sys.maxsize) -> np.ndarray:
+    """For each record, the length of the row that holds its last answer token within `limit`; 0 if there is none."""
+    marks = np.asarray(answers)
+    bounds = itertools.pairwise(offsets.tolist())
+    return np.array([marks[start + 1 : stop][:limit].tobytes().rfind(1) + 1 for start, stop in bounds], np.int64)
 
 
 class Joined:
-    """The examples of each of `parts`, one part after another."""
+    """The examples of each of `parts`, one part after another. They must have one length."""
 
     def __init__(self, parts: Sequence[Examples]) -> None:
-        self.parts = parts
+        self.parts, self.length = parts, max((part.length for part in parts), default=0)
         self._first_row = np.cumsum([0, *map(len, parts)])
 
     def __len__(self) -> int:

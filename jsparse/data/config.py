@@ -18,12 +18,16 @@ class SourceConfig:
     """The encoding of files that are not UTF-8 and have no byte-order mark, such as cp1252."""
     text_field: str = "text"
     """The field of a JSON Lines record that holds its text, or its list of token ids."""
+    chat_template: str | None = None
+    """A file with the Jinja template for records of `messages`. Default: the tokenizer's, else a plain one."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "data", _paths(self.data, "--data"))
         check_encoding(self.encoding)
         if not self.tokenizer:
             raise ValueError("--tokenizer is empty; give a name such as gpt2, or a tokenizer.json")
+        if self.chat_template == "":
+            raise ValueError("--chat_template is empty; give a file that holds a Jinja template")
         if not self.text_field:
             raise ValueError("--text_field is empty; name the field that holds a record's text")
 

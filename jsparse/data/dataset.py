@@ -9,19 +9,22 @@ from pathlib import Path
 import numpy as np
 
 from jsparse.data import paths, token_files
-from jsparse.data.batches import Examples, Joined, Samples, Windows
+from jsparse.data.batches import Examples, Joined, Records, Samples, Windows, last_answers
+from jsparse.data.chat_template import read_template
 from jsparse.data.config import DataConfig, SourceConfig
+from jsparse.data.encoder import PLAIN_NOTE
 from jsparse.data.prepare import Progress, prepare
 from jsparse.data.token_files import TokenFile
 from jsparse.data.tokenizers import Tokenizer, load_tokenizer
 
 DEFAULT_VAL_FRACTION = 0.1
 DEFAULT_MAX_VAL_TOKENS = 500_000
+LENGTH_MULTIPLE = 64
 
 
 @dataclass(frozen=True)
 class Dataset:
-    """`fingerprint` changes with the tokens and their split, not with paths or times. `notes` are for the user."""
+    """`fingerprint` follows the tokens, answers, template and split, not paths or times. `notes` are for the user."""
 
     train: Examples
     validation: Examples | None
@@ -54,14 +57,16 @@ def load_dataset(
             fraction = min(DEFAULT_VAL_FRACTION, DEFAULT_MAX_VAL_TOKENS / max(total, 1))
         train, validation = map(list, zip(*(_split(file, fraction) for file in train), strict=True))
 
-    identity = [[(file.checksum, len(file.tokens)) for file in files] for files in (train, validation)]
+    identity: list[object] = [[(file.checksum, len(file.tokens)) for file in files] for files in (train, validation)]
+    identity += [file.chat_template for file in (*train, *validation) if file.chat_template]
     fingerprint = hashlib.sha256(json.dumps(identity).encode()).hexdigest()
-    training, checking = loader.examples(train), loader.examples(validation)
+    length = loader.length([*train, *validation])
+    training, checking = loader.examples(train, length), loader.examples(validation, length)
     if not len(training):
-        raise ValueError(f"--data {config.data[0]} leaves no two tokens in a row to train on; give more data")
+        raise ValueError(f"--data {config.data[0]} leaves {_lack(train, block_size)}")
     if not len(checking) and config.val_fraction != 0:
         loader.notes.append("too little data for validation, so there is none; raise --val_fraction or give --val_data")
-    return Dataset(training, checking or None, tokenizer, loader.vocab_size, fingerprint, loader.notes)
+    return Dataset(training, checking or None, loader.tokenizer, loader.vocab_size, fingerprint, loader.notes)
 
 
 def load_examples(
@@ -74,10 +79,16 @@ def load_examples(
 ) -> tuple[Examples, list[str]]:
     """All of `config.data`, unsplit, in the tokens of `tokenizer`; and notes on what was skipped."""
     loader = _Loader(config, block_size, tokenizer, vocab_size or tokenizer.vocab_size, progress)
-    examples = loader.examples(loader.open(paths.expand(config.data)))
+    files = loader.open(paths.expand(config.data))
+    examples = loader.examples(files, loader.length(files))
     if not len(examples):
-        raise ValueError(f"--data {config.data[0]} holds no two tokens in a row; give more data")
+        raise ValueError(f"--data {config.data[0]} holds {_lack(files, block_size)}")
     return examples, loader.notes
+
+
+def with_chosen_template(tokenizer: Tokenizer, config: SourceConfig) -> Tokenizer:
+    """`tokenizer` with the template of `--chat_template`, if one is named."""
+    return tokenizer.with_template(read_template(config.chat_template)) if config.chat_template else tokenizer
 
 
 class _Loader:
@@ -88,8 +99,8 @@ class _Loader:
     ) -> None:
         if block_size < 1:
             raise ValueError(f"--block_size is {block_size}; give at least 1")
-        self.config, self.block_size, self.tokenizer, self.vocab_size = config, block_size, tokenizer, vocab_size
-        self.progress = progress
+        self.config, self.block_size, self.vocab_size, self.progress = config, block_size, vocab_size, progress
+        self.tokenizer = with_chosen_template(tokenizer, config)
         self.notes: list[str] = []
 
     def open(self, named: Sequence[Path]) -> list[TokenFile]:
@@ -110,14 +121,28 @@ class _Loader:
             opened.append(self._checked(prepare(files, self.config, self.tokenizer, progress=self.progress), texts[0]))
         return opened
 
-    def examples(self, files: Sequence[TokenFile]) -> Examples:
-        parts = [
-            Windows(file.tokens, self.block_size)
-            if file.offsets is None
-            else Samples(file.tokens, file.offsets, self.block_size, self.vocab_size)
-            for file in files
-        ]
-        return parts[0] if len(parts) == 1 else Joined(parts)
+    def length(self, files: Sequence[TokenFile]) -> int:
+        """The shortest row, of a few sizes, that holds what a row of `block_size` would."""
+
+        def need(file: TokenFile) -> int:
+            if file.offsets is None:
+                return self.block_size
+            if file.answers is None:
+                return np.diff(file.offsets).max(initial=0) - 1
+            return last_answers(file.offsets, file.answers, self.block_size).max(initial=0)
+
+        longest = int(max([1, *map(need, files)]))
+        return min(-(-longest // LENGTH_MULTIPLE) * LENGTH_MULTIPLE, self.block_size)
+
+    def examples(self, files: Sequence[TokenFile], length: int) -> Examples:
+        def part(file: TokenFile) -> Examples:
+            if file.offsets is None:
+                return Windows(file.tokens, length)
+            if file.answers is None:
+                return Samples(file.tokens, file.offsets, length, self.vocab_size)
+            return Records(file.tokens, file.offsets, file.answers, length)
+
+        return part(files[0]) if len(files) == 1 else Joined(list(map(part, files)))
 
     def _checked(self, file: TokenFile, origin: Path) -> TokenFile:
         if file.tokenizer_fingerprint not in (None, self.tokenizer.fingerprint):
@@ -125,8 +150,17 @@ class _Loader:
                 f"{origin} was prepared with another tokenizer than {self.tokenizer.name}; "
                 "give the text itself, or prepare it again with that --tokenizer"
             )
-        self.notes += file.notes
-        if file.offsets is not None:
+        if file.chat_template:
+            if self.tokenizer.chat_template not in (None, file.chat_template):
+                raise ValueError(
+                    f"{origin} was prepared with another chat template than the one in use; "
+                    "give the records themselves, or prepare them again with that --chat_template"
+                )
+            self.tokenizer = self.tokenizer.with_template(file.chat_template)
+        self.notes += [note for note in file.notes if note != PLAIN_NOTE or note not in self.notes]
+        if file.offsets is not None and file.answers is not None:
+            self._count_long(file.offsets, file.answers, origin)
+        if file.offsets is not None and file.answers is None:
             self._count_skipped(file.tokens, file.offsets, origin)
         elif file.largest_id >= self.vocab_size:
             raise ValueError(
@@ -134,6 +168,16 @@ class _Loader:
                 "give the --tokenizer that fits the data and the model"
             )
         return file
+
+    def _count_long(self, offsets: np.ndarray, answers: np.ndarray, origin: Path) -> None:
+        needs = last_answers(offsets, answers)
+        if (long := needs > self.block_size).any():
+            skipped = np.count_nonzero(long & (last_answers(offsets, answers, self.block_size) == 0))
+            self.notes.append(
+                f"records in {origin} longer than --block_size {self.block_size}: {long.sum():,} of {len(long):,} "
+                f"({long.sum() - skipped:,} cut short, {skipped:,} skipped as no answer fits); "
+                f"the longest needs {needs.max():,}"
+            )
 
     def _count_skipped(self, tokens: np.ndarray, offsets: np.ndarray, origin: Path) -> None:
         def count_outside(ids: np.ndarray) -> int:
@@ -153,6 +197,12 @@ class _Loader:
             self.notes.append(f"targets outside the vocabulary of {self.vocab_size:,} skipped: {outside:,}")
 
 
+def _lack(files: Sequence[TokenFile], block_size: int) -> str:
+    if any(file.answers is not None for file in files):
+        return f"no answer within --block_size {block_size}; raise that, or shorten the prompts"
+    return "no two tokens in a row; give more data"
+
+
 def _bin_files(path: Path) -> list[Path]:
     """`path` if it is a `.bin` file, or the pair in one of nanoGPT's data folders."""
     candidates = [path / "train.bin", path / "val.bin"] if (path / "train.bin").is_file() else [path]
@@ -167,7 +217,8 @@ def _split(file: TokenFile, fraction: float) -> tuple[TokenFile, TokenFile]:
         return replace(file, tokens=file.tokens[:cut]), replace(file, tokens=file.tokens[cut:])
     sample = np.searchsorted(file.offsets, cut)
     cut = file.offsets[sample]
+    head, tail = (None, None) if file.answers is None else (file.answers[:cut], file.answers[cut:])
     return (
-        replace(file, tokens=file.tokens[:cut], offsets=file.offsets[: sample + 1]),
-        replace(file, tokens=file.tokens[cut:], offsets=file.offsets[sample:] - cut),
+        replace(file, tokens=file.tokens[:cut], offsets=file.offsets[: sample + 1], answers=head),
+        replace(file, tokens=file.tokens[cut:], offsets=file.offsets[sample:] - cut, answers=tail),
     )

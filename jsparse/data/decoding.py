@@ -38,6 +38,16 @@ def read_text(path: Path, encoding: str | None = None) -> Iterator[str]:
     return _decode(path, _choose_encoding(path, encoding))
 
 
+def read_whole(path: Path, limit: int) -> str:
+    """The text of a file of settings. Reading stops once it passes `limit` characters."""
+    pieces, length = [], 0
+    for piece in read_text(path):
+        pieces.append(piece)
+        if (length := length + len(piece)) > limit:
+            raise ValueError(f"{path} passes the limit of {limit:,} characters; check that it is the right file")
+    return "".join(pieces)
+
+
 def _choose_encoding(path: Path, given: str | None) -> str:
     head = next(_read_bytes(path), b"")
     for start, name in _PACKED.items():

@@ -3,25 +3,34 @@
 import itertools
 import json
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from jsparse.data import paths
 from jsparse.data.decoding import read_text
+from jsparse.data.instructions import Completion, Conversation, parse_instruction, shown
 
 END_OF_TEXT = "<|endoftext|>"
 TOKEN_FIELDS = ("tokens", "input_ids")
 MAX_RECORD_CHARACTERS = 1 << 28
 
+Kind = Literal["text", "token lists", "instructions"]
+
 
 @dataclass(frozen=True)
 class Document:
-    """A text in pieces, to be used up before the next document is taken, or a list of token ids."""
+    """A text in pieces, to be used up before the next document is taken, a list of token ids, or an instruction."""
 
     place: str
-    content: Iterator[str] | list[int]
+    content: Iterator[str] | list[int] | Completion | Conversation
+
+    @property
+    def kind(self) -> Kind:
+        if isinstance(self.content, Iterator):
+            return "text"
+        return "token lists" if isinstance(self.content, list) else "instructions"
 
 
 def read_documents(
@@ -34,8 +43,9 @@ def read_documents(
     """
     files, _ = paths.text_files(paths.expand([path], "path"))
     for document in DocumentReader(files, encoding, text_field):
-        if isinstance(document.content, list):
-            raise ValueError(f"{document.place} holds token ids, not text; give a file of text")
+        if not isinstance(document.content, Iterator):
+            what = "token ids" if isinstance(document.content, list) else "an instruction"
+            raise ValueError(f"{document.place} holds {what}, not text; give a file of text")
         yield "".join(document.content)
 
 
@@ -47,7 +57,7 @@ def holds_records(path: Path) -> bool:
 class DocumentReader:
     """The documents of `files`. No plain text is ever whole in memory. `blank` counts the empty files and records."""
 
-    def __init__(self, files: Iterable[Path], encoding: str | None, text_field: str) -> None:
+    def __init__(self, files: Sequence[Path], encoding: str | None, text_field: str) -> None:
         self.files, self.encoding, self.text_field = files, encoding, text_field
         self.blank = 0
 
@@ -105,7 +115,7 @@ def _lines(path: Path, pieces: Iterable[str]) -> Iterator[str]:
     yield "".join(held)
 
 
-def _parse_record(line: str, place: str, text_field: str) -> str | list[int]:
+def _parse_record(line: str, place: str, text_field: str) -> str | list[int] | Completion | Conversation:
     try:
         value: Any = json.loads(line)
     except (ValueError, RecursionError) as error:
@@ -113,21 +123,34 @@ def _parse_record(line: str, place: str, text_field: str) -> str | list[int]:
         raise ValueError(f"{place} is not JSON ({cause}); write one whole record on each line") from None
     what = "the record"
     if isinstance(value, dict):
+        try:
+            instruction = parse_instruction(value) if text_field == "text" else None
+        except ValueError as error:
+            raise ValueError(f"{place}: {error}") from None
+        if instruction:
+            _check_whole(json.dumps(vars(instruction), ensure_ascii=False), place)
+            return instruction
         field = next((field for field in (text_field, *TOKEN_FIELDS) if field in value), None)
         if field is None or (field != text_field and text_field != "text"):
+            filled = [name[:40] for name in value if value[name] is not None]
             raise ValueError(
-                f"{place} has no field {text_field!r}, only {list(value)[:10]}; name the right one with --text_field"
+                f"{place} has no field {text_field!r}, only {filled[:10]}; name the right one with --text_field, "
+                "or write 'messages', or 'prompt' and 'completion'"
             )
         value, what = value[field], f"the field {field!r}"
     if isinstance(value, list) and all(type(id_) is int or (type(id_) is float and id_.is_integer()) for id_ in value):
         return list(map(int, value))  # Data frames write whole numbers as 7.0.
     if not isinstance(value, str):
         raise ValueError(
-            f"{place}: {what} is {json.dumps(value)[:40]}, neither text nor a list of token ids; "
+            f"{place}: {what} is {shown(value)}, neither text nor a list of token ids; "
             "mend or remove it, and write one record on each line"
         )
-    try:
-        value.encode()
-    except UnicodeEncodeError as error:
-        raise ValueError(f"{place} holds half a character, {value[error.start]!a}; mend or remove it") from None
+    _check_whole(value, place)
     return value
+
+
+def _check_whole(text: str, place: str) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise ValueError(f"{place} holds half a character, {text[error.start]!a}; mend or remove it") from None

@@ -1,21 +1,19 @@
-"""From files of text or token lists to a prepared folder, once."""
+"""From files of text, token lists or instructions to a prepared folder, once."""
 
 import hashlib
-import itertools
 import json
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
 import filelock
-import numpy as np
 
 from jsparse.data import token_files
 from jsparse.data.config import SourceConfig
-from jsparse.data.documents import Document, DocumentReader, holds_records
+from jsparse.data.documents import DocumentReader, holds_records
 from jsparse.data.downloads import cache_folder
-from jsparse.data.streaming import encode_pieces
-from jsparse.data.token_files import TokenFile
+from jsparse.data.encoder import DocumentEncoder
+from jsparse.data.token_files import Piece, TokenFile
 from jsparse.data.tokenizers import Tokenizer
 
 Progress = Callable[[int], None]
@@ -57,9 +55,10 @@ def prepare(
 
 def _source_hash(files: Sequence[Path], config: SourceConfig, tokenizer: Tokenizer) -> str:
     """A hash of all that decides the tokens. Names and times are not part of it, so moved files are not read anew."""
-    digest = hashlib.sha256(
-        json.dumps([token_files.VERSION, tokenizer.fingerprint, config.encoding, config.text_field]).encode()
-    )
+    settings: list[object] = [token_files.VERSION, tokenizer.fingerprint, config.encoding, config.text_field]
+    if any(map(holds_records, files)):
+        settings += [tokenizer.chat_template or tokenizer.plain_template, tokenizer.named_tokens]
+    digest = hashlib.sha256(json.dumps(settings, sort_keys=True).encode())
     for path in files:
         with path.open("rb") as file:
             digest.update(hashlib.file_digest(file, "sha256").digest() + bytes([holds_records(path)]))
@@ -97,38 +96,14 @@ def _write(
     source: str,
     progress: Progress | None,
 ) -> None:
-    reader = DocumentReader(files, config.encoding, config.text_field)
-    documents = iter(reader)
-    if (first := next(documents, None)) is None:
-        others = f" and {len(files) - 1:,} more" if len(files) > 1 else ""
-        raise ValueError(f"there is no text in {files[0]}{others}; give --data a file that is not empty")
-    notes: list[str] = []
+    encoder = DocumentEncoder(DocumentReader(files, config.encoding, config.text_field), tokenizer)
 
-    def arrays() -> Iterator[np.ndarray]:
+    def counted() -> Iterator[Piece]:
         count = 0
-        for array in _encode(itertools.chain([first], documents), first, tokenizer):
-            yield array
-            before, count = count, count + len(array)
+        for piece in encoder:
+            yield piece
+            before, count = count, count + len(piece.ids)
             if progress and before >> 16 != count >> 16:
                 progress(count)
-        if tokenizer.end_of_text is None:
-            notes.append("the tokenizer has no end-of-text token, so nothing marks where a document ends")
-        if reader.blank:
-            notes.append(f"empty files and records skipped: {reader.blank:,}")
 
-    samples = isinstance(first.content, list)
-    token_files.write_folder(folder, arrays(), tokenizer, samples=samples, source=source, notes=notes)
-
-
-def _encode(documents: Iterable[Document], first: Document, tokenizer: Tokenizer) -> Iterator[np.ndarray]:
-    """One array for each token list; for a text, its tokens in pieces and then the end-of-text token."""
-    for document in documents:
-        if isinstance(document.content, list) != isinstance(first.content, list):
-            raise ValueError(
-                f"{first.place} and {document.place} mix text with token lists; prepare each kind by itself"
-            )
-        if isinstance(document.content, list):
-            yield np.array([token if 0 <= token < 2**31 else -1 for token in document.content], np.int32)
-        else:
-            yield from encode_pieces(tokenizer, document.content)
-            yield tokenizer.separator
+    token_files.write_folder(folder, counted(), tokenizer, kind=encoder.kind, source=source, findings=encoder.findings)

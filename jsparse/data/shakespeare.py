@@ -45,7 +45,8 @@ def load_shakespeare(
         chosen = ByteTokenizer()
         lacking.append("GPT-2's tokenizer")
 
-    tokens = np.concatenate([part for text in documents for part in (chosen.separator, chosen.encode(text))][1:])
+    parts = [part for text in documents for part in (chosen.separator, chosen.opening, chosen.encode(text))]
+    tokens = np.concatenate(parts[1:])
     train, validation = np.split(tokens, [int(TRAIN_SHARE * len(tokens))])
     if (shortest := min(len(train), len(validation))) <= block_size:
         mend = f"lower --block_size to {shortest - 1} or give" if shortest > 1 else "give"

@@ -13,10 +13,12 @@ import tiktoken.registry
 from tiktoken_ext.openai_public import ENDOFTEXT, r50k_pat_str
 
 from jsparse.data import downloads
+from jsparse.data.hub_tokenizer import ranks_of
 
 GPT2_FILE = "gpt2/vocab.json"
 GPT2_SHA256 = "196139668be63f3b5d6574427317ae82f612a97c5d1cdaf36ed2256dbf636783"
 GPT2_URL = "https://openaipublic.blob.core.windows.net/gpt-2/encodings/main/encoder.json"
+GPT2_PATTERN = r50k_pat_str
 HUB_URL = "https://huggingface.co"
 
 
@@ -33,17 +35,14 @@ def gpt2_definition() -> dict[str, Any]:
 
     local = downloads.local_copy(GPT2_FILE)
     content = local.read_bytes() if local else downloads.fetch(GPT2_FILE, GPT2_SHA256, [from_tiktoken, from_hub])
-    # The file spells a visible byte as itself, and the other bytes, in order, as the characters from 256 on.
-    visible = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
-    unspell = dict(enumerate(sorted(set(range(256)) - set(visible)), start=256))
     try:
         ids = json.loads(content)
         special = {ENDOFTEXT: ids.pop(ENDOFTEXT)}
         # GPT-2 numbers its tokens in the order of their merges, so the list of merges adds nothing.
-        ranks = {token.translate(unspell).encode("latin-1"): rank for token, rank in ids.items()}
+        ranks = ranks_of(ids)
     except (ValueError, KeyError, TypeError, AttributeError):
         raise ValueError(f"{local} is not GPT-2's vocabulary; copy it again from openai-community/gpt2") from None
-    return {"pat_str": r50k_pat_str, "mergeable_ranks": ranks, "special_tokens": special}
+    return {"pat_str": GPT2_PATTERN, "mergeable_ranks": ranks, "special_tokens": special}
 
 
 def definition(name: str) -> dict[str, Any]:

@@ -1,24 +1,28 @@
 """Token files on disk: our prepared folders, and nanoGPT's bare `.bin` files.
 
-A prepared folder holds `tokens.bin`, `offsets.bin` if its tokens are separate samples, the tokenizer, and a manifest.
-The manifest is written last, so a folder that has one is complete.
+A prepared folder holds `tokens.bin`, `offsets.bin` if its tokens are separate samples, `answers.bin` if only some of
+them carry a loss, the tokenizer, and a manifest. The manifest is written last, so a folder that has one is complete.
 """
 
 import hashlib
 import json
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from contextlib import ExitStack
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from jsparse.data.decoding import read_whole
+from jsparse.data.documents import Kind
 from jsparse.data.tokenizers import SAVED_FILE, Tokenizer
 from jsparse.formats.atomic import atomic_write
 
-VERSION = 1
-MANIFEST, TOKENS, OFFSETS = "jsparse_tokens.json", "tokens.bin", "offsets.bin"
-FILES = (MANIFEST, TOKENS, OFFSETS, SAVED_FILE)
+VERSION = 2
+MANIFEST, TOKENS, OFFSETS, ANSWERS = "jsparse_tokens.json", "tokens.bin", "offsets.bin", "answers.bin"
+FILES = (MANIFEST, TOKENS, OFFSETS, ANSWERS, SAVED_FILE)
+MAX_MANIFEST_CHARACTERS = 1 << 24
 
 _SAMPLE_TYPE, _OFFSET_TYPE = np.dtype("<i4"), np.dtype("<i8")
 _STREAM_TYPES = (np.dtype("<u2"), np.dtype("<u4"))
@@ -31,11 +35,28 @@ class TokenFile:
     path: Path
     tokens: np.ndarray  # [n]
     offsets: np.ndarray | None  # [samples + 1]
+    answers: np.ndarray | None  # uint8 [n]: 1 where a token carries a loss
     largest_id: int
     checksum: str
     tokenizer_fingerprint: str | None = None
     source: str | None = None
     notes: tuple[str, ...] = ()
+    chat_template: str | None = None
+
+
+class Piece(NamedTuple):
+    """A part of a stream, or one sample."""
+
+    ids: np.ndarray  # [n]
+    answers: np.ndarray | None = None  # bool [n]
+
+
+@dataclass
+class Findings:
+    """What is known only once all pieces are made. `chat_template` is the one that wrote some of them."""
+
+    notes: list[str] = field(default_factory=list)
+    chat_template: str | None = None
 
 
 def is_prepared(path: Path) -> bool:
@@ -44,35 +65,34 @@ def is_prepared(path: Path) -> bool:
 
 
 def write_folder(
-    folder: Path,
-    arrays: Iterable[np.ndarray],
-    tokenizer: Tokenizer,
-    *,
-    samples: bool,
-    source: str,
-    notes: Sequence[str],
+    folder: Path, pieces: Iterable[Piece], tokenizer: Tokenizer, *, kind: Kind, source: str, findings: Findings
 ) -> None:
-    """Store `arrays` as one stream, or each as a sample. `notes` is read once they are used up."""
-    dtype = _SAMPLE_TYPE if samples else _stream_type(tokenizer)
-    offsets, count = bytearray(_OFFSET_TYPE.itemsize), 0
-    with atomic_write(folder / TOKENS) as file:
-        for array in arrays:
-            file.write(array.astype(dtype).tobytes())
-            count += len(array)
-            if samples:
-                offsets += count.to_bytes(_OFFSET_TYPE.itemsize, "little")
-    if samples:
-        with atomic_write(folder / OFFSETS) as file:
-            file.write(offsets)
-    tokenizer.save(folder)
+    """Store text as one stream, and otherwise each piece as a sample."""
+    dtype = _stream_type(tokenizer) if kind == "text" else _SAMPLE_TYPE
+    names = {"text": [TOKENS], "token lists": [TOKENS, OFFSETS], "instructions": [TOKENS, OFFSETS, ANSWERS]}[kind]
+    count = 0
+    with ExitStack() as stack:
+        files = {name: stack.enter_context(atomic_write(folder / name)) for name in names}
+        if OFFSETS in files:
+            files[OFFSETS].write(bytes(_OFFSET_TYPE.itemsize))
+        for ids, answers in pieces:
+            files[TOKENS].write(ids.astype(dtype).tobytes())
+            count += len(ids)
+            if OFFSETS in files:
+                files[OFFSETS].write(count.to_bytes(_OFFSET_TYPE.itemsize, "little"))
+            if answers is not None:
+                files[ANSWERS].write(answers.tobytes())
+    tokenizer.with_template(findings.chat_template or tokenizer.chat_template).save(folder)
     manifest = {
         "version": VERSION,
         "dtype": dtype.str,
         "tokens": count,
-        "sha256": _open(folder, dtype).checksum,
+        "answers": ANSWERS in names,
+        "sha256": _open(folder, dtype, ANSWERS in names).checksum,
         "tokenizer": tokenizer.fingerprint,
         "source": source,
-        "notes": list(notes),
+        "notes": findings.notes,
+        "chat_template": findings.chat_template,
     }
     with atomic_write(folder / MANIFEST) as file:
         file.write(json.dumps(manifest, indent=2).encode() + b"\n")
@@ -81,14 +101,16 @@ def write_folder(
 def open_folder(folder: Path) -> TokenFile:
     """A prepared folder, after holding its content against its checksum."""
     try:
-        manifest = json.loads((folder / MANIFEST).read_bytes())
+        manifest = json.loads(read_whole(folder / MANIFEST, MAX_MANIFEST_CHARACTERS))
+        if manifest["version"] == 1:
+            return _open_described(folder, manifest | {"answers": False, "chat_template": None})
         if manifest["version"] == VERSION:
             return _open_described(folder, manifest)
     except (ValueError, KeyError, TypeError, RecursionError, FileNotFoundError) as error:
         cause = f"its manifest lacks {error}" if isinstance(error, KeyError) else error
         raise ValueError(f"{folder} is damaged ({cause}); delete it and run jsparse prepare again") from None
     raise ValueError(
-        f"{folder} holds token files of version {manifest['version']}, and this jsparse reads {VERSION}; "
+        f"{folder} holds token files of version {manifest['version']}, and this jsparse reads up to {VERSION}; "
         "upgrade jsparse or prepare the text again"
     )
 
@@ -97,7 +119,7 @@ def open_bin(path: Path, tokenizer: Tokenizer) -> TokenFile:
     """A file of bare ids, as nanoGPT writes it, of the type that fits the vocabulary."""
     dtype = _stream_type(tokenizer)
     tokens = _map(path, dtype)
-    return TokenFile(path, tokens, None, *_scan(path, dtype))
+    return TokenFile(path, tokens, None, None, *_scan(path, dtype))
 
 
 def _stream_type(tokenizer: Tokenizer) -> np.dtype:
@@ -108,8 +130,17 @@ def _open_described(folder: Path, manifest: dict[str, Any]) -> TokenFile:
     types = {dtype.str: dtype for dtype in (*_STREAM_TYPES, _SAMPLE_TYPE)}
     if manifest["dtype"] not in types:
         raise ValueError(f"its type is none of {', '.join(types)}")
-    described = {"tokenizer_fingerprint": str(manifest["tokenizer"]), "source": str(manifest["source"])}
-    found = _open(folder, types[manifest["dtype"]], notes=tuple(map(str, manifest["notes"])), **described)
+    if not isinstance(manifest["chat_template"], str | None):
+        raise ValueError("its chat template is not text")
+    found = _open(
+        folder,
+        types[manifest["dtype"]],
+        bool(manifest["answers"]),
+        tokenizer_fingerprint=str(manifest["tokenizer"]),
+        source=str(manifest["source"]),
+        notes=tuple(map(str, manifest["notes"])),
+        chat_template=manifest["chat_template"],
+    )
     if len(found.tokens) != manifest["tokens"]:
         raise ValueError(f"{TOKENS} holds {len(found.tokens)} tokens, not {manifest['tokens']}")
     if found.checksum != manifest["sha256"]:
@@ -117,10 +148,12 @@ def _open_described(folder: Path, manifest: dict[str, Any]) -> TokenFile:
     return found
 
 
-def _open(folder: Path, dtype: np.dtype, **described: Any) -> TokenFile:
+def _open(folder: Path, dtype: np.dtype, masked: bool, **described: Any) -> TokenFile:
     tokens = _map(folder / TOKENS, dtype)
     offsets = _map(folder / OFFSETS, _OFFSET_TYPE) if dtype == _SAMPLE_TYPE else None
-    return TokenFile(folder, tokens, offsets, *_scan(folder / TOKENS, dtype, offsets), **described)
+    answers = _map(folder / ANSWERS, np.dtype(np.uint8)) if masked else None
+    others = [folder / name for name, array in ((OFFSETS, offsets), (ANSWERS, answers)) if array is not None]
+    return TokenFile(folder, tokens, offsets, answers, *_scan(folder / TOKENS, dtype, others), **described)
 
 
 def _map(path: Path, dtype: np.dtype) -> np.ndarray:
@@ -130,13 +163,13 @@ def _map(path: Path, dtype: np.dtype) -> np.ndarray:
     return np.memmap(path, dtype, "r") if size else np.zeros(0, dtype)
 
 
-def _scan(path: Path, dtype: np.dtype, offsets: np.ndarray | None = None) -> tuple[int, str]:
-    """The largest id, and the SHA-256 of tokens and offsets. Reading through the map would count as memory in use."""
+def _scan(path: Path, dtype: np.dtype, others: Sequence[Path] = ()) -> tuple[int, str]:
+    """The largest id, and the SHA-256 of all files in turn. Reading through the map would count as memory in use."""
     largest, digest = 0, hashlib.sha256()
-    with path.open("rb") as file:
-        while block := file.read(1 << 20):
-            digest.update(block)
-            largest = max(largest, int(np.frombuffer(block, dtype).max()))
-    if offsets is not None:
-        digest.update(offsets.data)
+    for source in (path, *others):
+        with source.open("rb") as file:
+            while block := file.read(1 << 20):
+                digest.update(block)
+                if source == path:
+                    largest = max(largest, int(np.frombuffer(block, dtype).max()))
     return largest, digest.hexdigest()

@@ -2,28 +2,34 @@
 
 import abc
 import base64
+import copy
 import functools
 import hashlib
 import json
 import os
+import uuid
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import tiktoken
 import tokenizers
 from numpy.typing import ArrayLike
 
-from jsparse.data import downloads, tiktoken_sources
-from jsparse.data.decoding import read_text
+from jsparse.data import downloads, hub_tokenizer, tiktoken_sources
+from jsparse.data.chat import ChatEncoder
+from jsparse.data.chat_template import PLAIN, ChatTemplate
 from jsparse.data.documents import END_OF_TEXT
+from jsparse.data.instructions import clean_messages
 from jsparse.formats.atomic import atomic_write
 
 SAVED_FILE = "jsparse_tokenizer.json"
-SAVED_VERSION = 1
+SAVED_VERSION = 2
 
 _USUAL_END_TOKENS = (END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>", "[SEP]")
+_COMPILES = hasattr(tokenizers.Tokenizer, "compile")  # From version 1.0 of the library on.
 
 
 class Tokenizer(abc.ABC):
@@ -31,7 +37,14 @@ class Tokenizer(abc.ABC):
 
     name: str
     vocab_size: int
+    special_tokens: Mapping[str, int]
+    named_tokens: Mapping[str, str]
+    """The spellings that a template knows as `eos_token`, `bos_token` and so on."""
     end_of_text: int | None
+    begin_of_text: int | None = None
+    """The token that the model expects before every text."""
+    chat_template: str | None = None
+    """Jinja source. Without one, chats are written with `plain_template`."""
 
     @abc.abstractmethod
     def encode(self, text: str) -> np.ndarray:
@@ -45,6 +58,20 @@ class Tokenizer(abc.ABC):
     def _definition(self) -> dict[str, Any]:
         """All that decides the ids, as JSON values."""
 
+    @abc.abstractmethod
+    def _hub_content(self) -> dict[str, Any]:
+        """The content of a `tokenizer.json` that gives the same ids."""
+
+    def _encode_parts(self, parts: Sequence[str]) -> np.ndarray:
+        """The ids of texts and special tokens, which take turns in `parts`."""
+        arrays = [[self.special_tokens[part]] if i % 2 else self.encode(part) for i, part in enumerate(parts)]
+        return np.concatenate(arrays).astype(np.int32)
+
+    @functools.cached_property
+    def opening(self) -> np.ndarray:
+        """What stands before a document: int32 [1], or [0] if the model expects nothing there."""
+        return np.array([] if self.begin_of_text is None else [self.begin_of_text], np.int32)
+
     @functools.cached_property
     def separator(self) -> np.ndarray:
         """What stands between two documents: int32 [1], or [0] without an end-of-text token."""
@@ -55,16 +82,59 @@ class Tokenizer(abc.ABC):
         """A hash of the vocabulary and its rules, whatever their name or place."""
         return hashlib.sha256(json.dumps(self._definition(), sort_keys=True).encode()).hexdigest()
 
+    @property
+    def plain_template(self) -> str:
+        return ("" if self.begin_of_text is None else "{{ bos_token }}") + PLAIN
+
+    @functools.cached_property
+    def chat(self) -> ChatEncoder:
+        template = ChatTemplate(self.chat_template or self.plain_template, self.named_tokens)
+        return ChatEncoder(template, self.special_tokens, self._encode_parts)
+
+    @property
+    def stop_ids(self) -> tuple[int, ...]:
+        """The ids that end an answer: the end of a text, and what the template writes after a turn."""
+        endings = sorted(self.special_tokens[token] for token in self.chat.endings())
+        return tuple(dict.fromkeys([*self.separator.tolist(), *endings]))
+
+    def encode_chat(self, messages: Sequence[Mapping[str, Any]]) -> np.ndarray:
+        """The ids of `messages` up to where the assistant's answer begins, int32 [n]."""
+        return self.chat.prompt(clean_messages(messages))
+
+    def with_template(self, chat_template: str | None) -> Self:
+        """A copy with another template. The fingerprint stays, as the ids mean the same."""
+        changed = copy.copy(self)
+        vars(changed).pop("chat", None)
+        changed.chat_template = chat_template
+        return changed
+
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write one file into `folder`, from which `load_tokenizer(folder)` gives this tokenizer without a network."""
+        head = {"version": SAVED_VERSION, "name": self.name}
+        settings = {"named_tokens": self.named_tokens, "chat_template": self.chat_template}
         with atomic_write(Path(folder) / SAVED_FILE) as file:
-            file.write(json.dumps({"version": SAVED_VERSION, "name": self.name, **self._definition()}).encode())
+            file.write(json.dumps(head | settings | self._definition()).encode())
+
+    def hub_files(self) -> dict[str, bytes]:
+        """The files for Transformers' `AutoTokenizer`, by name. `chat_template.jinja` is there if a template is."""
+        try:
+            content = self._hub_content()
+        except ValueError as error:
+            raise ValueError(
+                f"the tokenizer {self.name} has no exact Hugging Face form, as {error}; "
+                "train with gpt2, bytes or a tokenizer.json"
+            ) from None
+        origin = None if isinstance(self, HuggingFaceTokenizer) else self.name
+        return hub_tokenizer.files(content, hub_tokenizer.Settings(dict(self.named_tokens), self.chat_template, origin))
 
 
 class ByteTokenizer(Tokenizer):
     """The 256 bytes of UTF-8, and one more id that ends a document."""
 
     name, vocab_size, end_of_text = "bytes", 257, 256
+
+    def __init__(self) -> None:
+        self.special_tokens, self.named_tokens = {END_OF_TEXT: 256}, {"eos_token": END_OF_TEXT}
 
     def encode(self, text: str) -> np.ndarray:
         return np.frombuffer(text.encode(), np.uint8).astype(np.int32)
@@ -76,6 +146,9 @@ class ByteTokenizer(Tokenizer):
     def _definition(self) -> dict[str, Any]:
         return {"kind": "bytes"}
 
+    def _hub_content(self) -> dict[str, Any]:
+        return hub_tokenizer.byte_level({bytes([byte]): byte for byte in range(256)}, self.special_tokens)
+
 
 class TiktokenTokenizer(Tokenizer):
     """Byte-pair encoding in tiktoken, from the arguments of `tiktoken.Encoding`."""
@@ -86,13 +159,14 @@ class TiktokenTokenizer(Tokenizer):
         ids = set(mergeable_ranks.values())
         if len(ids) < len(mergeable_ranks) or any(bytes([byte]) not in mergeable_ranks for byte in range(256)):
             raise ValueError(f"the vocabulary of {name} lacks a byte or gives an id twice; copy it again")
-        self._pattern, self._ranks, self._special = pat_str, mergeable_ranks, special_tokens
+        self._pattern, self._ranks, self.special_tokens = pat_str, mergeable_ranks, special_tokens
         self._known = ids | set(special_tokens.values())
         self._encoding = tiktoken.Encoding(
             name, pat_str=pat_str, mergeable_ranks=mergeable_ranks, special_tokens=special_tokens
         )
         self.name, self.vocab_size = name, self._encoding.n_vocab
         self.end_of_text = special_tokens.get(END_OF_TEXT)
+        self.named_tokens = {} if self.end_of_text is None else {"eos_token": END_OF_TEXT}
 
     def encode(self, text: str) -> np.ndarray:
         try:
@@ -108,41 +182,89 @@ class TiktokenTokenizer(Tokenizer):
 
     def _definition(self) -> dict[str, Any]:
         ranks = {base64.b64encode(token).decode(): rank for token, rank in self._ranks.items()}
-        return {"kind": "tiktoken", "pattern": self._pattern, "special_tokens": self._special, "ranks": ranks}
+        return {"kind": "tiktoken", "pattern": self._pattern, "special_tokens": self.special_tokens, "ranks": ranks}
+
+    def _hub_content(self) -> dict[str, Any]:
+        if self._pattern != tiktoken_sources.GPT2_PATTERN:
+            raise ValueError("it does not cut words as GPT-2 does")
+        return hub_tokenizer.byte_level(self._ranks, self.special_tokens)
 
 
 class HuggingFaceTokenizer(Tokenizer):
-    """The content of a `tokenizer.json`, without its padding, truncation and added start or end tokens."""
+    """The content of a `tokenizer.json`, without its padding and truncation."""
 
-    def __init__(self, name: str, content: dict[str, Any], end_token: str | None) -> None:
-        self._tokenizer: Any
-        self._options = {"add_special_tokens": False}
-        try:
-            self._tokenizer = tokenizers.Tokenizer.from_str(json.dumps(content | {"padding": None, "truncation": None}))
-            if hasattr(self._tokenizer, "compile"):  # From version 1.0 of the library on.
-                self._tokenizer = self._tokenizer.compile()
-                self._options["encode_special_tokens"] = True
-            else:
-                self._tokenizer.encode_special_tokens = True
-        except Exception as error:  # Before 1.0 it raises no narrower class.
-            raise ValueError(error) from None
+    def __init__(self, name: str, content: dict[str, Any], named_tokens: Mapping[str, str]) -> None:
+        self.name, self._content, self._tokenizer = name, content, _compile(content)
         vocabulary = self._tokenizer.get_vocab()
-        self.name, self.vocab_size, self._content = name, max(vocabulary.values()) + 1, content
-        self._end_token = next((token for token in (end_token, *_USUAL_END_TOKENS) if token in vocabulary), None)
-        self.end_of_text = vocabulary.get(self._end_token)
+        self.vocab_size = max(vocabulary.values()) + 1
+        named = {name: token for name, token in named_tokens.items() if token in vocabulary}
+        if end_token := next((t for t in (named.get("eos_token"), *_USUAL_END_TOKENS) if t in vocabulary), None):
+            named["eos_token"] = end_token
+        self.end_of_text = vocabulary.get(end_token)
+        with suppress(ValueError):  # Only the post-processor knows, and a tiny vocabulary may lack the word.
+            bare, framed = self.encode("a"), self._ids(self._tokenizer, "a", add_special_tokens=True)
+            if len(bare) and framed[0] != bare[0]:
+                self.begin_of_text = int(framed[0])
+                named.setdefault("bos_token", self._tokenizer.id_to_token(self.begin_of_text))
+        marked = [token["content"] for token in content.get("added_tokens") or () if token.get("special")]
+        self.named_tokens = named
+        self.special_tokens = {token: vocabulary[token] for token in (*marked, *named.values()) if token in vocabulary}
 
     def encode(self, text: str) -> np.ndarray:
-        try:
-            return np.array(self._tokenizer.encode(text, **self._options).ids, np.int32)
-        except Exception as error:
-            raise ValueError(f"--tokenizer {self.name} cannot encode the text ({error}); choose another") from None
+        return self._ids(self._tokenizer, text)
 
     def decode(self, ids: ArrayLike) -> str:
         known = [i for i in _as_list(ids) if 0 <= i < self.vocab_size]
         return self._tokenizer.decode(known, skip_special_tokens=False)
 
     def _definition(self) -> dict[str, Any]:
-        return {"kind": "huggingface", "end_token": self._end_token, "tokenizer": self._content}
+        return {"kind": "huggingface", "end_token": self.named_tokens.get("eos_token"), "tokenizer": self._content}
+
+    def _hub_content(self) -> dict[str, Any]:
+        return self._content
+
+    def _encode_parts(self, parts: Sequence[str]) -> np.ndarray:
+        """In one call, since the blanks and the start mark of a text can depend on the special tokens around it."""
+        tokenizer, aliases, true_ids = self._aliased
+        return true_ids[self._ids(tokenizer, "".join(aliases[p] if i % 2 else p for i, p in enumerate(parts)))]
+
+    @functools.cached_property
+    def _aliased(self) -> tuple[Any, dict[str, str], np.ndarray]:
+        """A twin that knows each special token by an alias that no text holds; the aliases; and its ids as ours."""
+        aliases = {token: f"<{uuid.uuid4().hex}>" for token in self.special_tokens}
+        given = {token["content"]: token for token in self._content.get("added_tokens") or ()}
+        added = [
+            tokenizers.AddedToken(
+                alias,
+                normalized=False,
+                **{side: given.get(token, {}).get(side, False) for side in ("lstrip", "rstrip")},
+            )
+            for token, alias in aliases.items()
+        ]
+        tokenizer = _compile(self._content, added)
+        true_ids = np.arange(self.vocab_size + len(aliases), dtype=np.int32)
+        for token, alias in aliases.items():
+            true_ids[tokenizer.token_to_id(alias)] = self.special_tokens[token]
+        return tokenizer, aliases, true_ids
+
+    def _ids(self, tokenizer: Any, text: str, *, add_special_tokens: bool = False) -> np.ndarray:
+        options = {"encode_special_tokens": True} if _COMPILES else {}
+        try:
+            return np.array(tokenizer.encode(text, add_special_tokens=add_special_tokens, **options).ids, np.int32)
+        except Exception as error:
+            raise ValueError(f"--tokenizer {self.name} cannot encode the text ({error}); choose another") from None
+
+
+def _compile(content: dict[str, Any], added: Sequence[tokenizers.AddedToken] = ()) -> Any:
+    try:
+        tokenizer: Any = tokenizers.Tokenizer.from_str(json.dumps(content | {"padding": None, "truncation": None}))
+        tokenizer.add_tokens(list(added))
+        if _COMPILES:
+            return tokenizer.compile()
+        tokenizer.encode_special_tokens = True
+    except Exception as error:  # Before 1.0 it raises no narrower class.
+        raise ValueError(error) from None
+    return tokenizer
 
 
 def load_tokenizer(name_or_path: str | os.PathLike[str]) -> Tokenizer:
@@ -156,7 +278,7 @@ def load_tokenizer(name_or_path: str | os.PathLike[str]) -> Tokenizer:
     if isinstance(name_or_path, str) and name_or_path in names:
         return _load_encoding(name_or_path)
     path = Path(name_or_path).expanduser()
-    for file in (path / SAVED_FILE, path / "tokenizer.json", path):
+    for file in (path / SAVED_FILE, path / hub_tokenizer.TOKENIZER, path):
         if file.is_file():
             return _load_file(file)
     raise ValueError(
@@ -184,18 +306,34 @@ def _load_encoding(name: str) -> Tokenizer:
 
 
 def _load_file(path: Path) -> Tokenizer:
+    content = hub_tokenizer.read_json(path)
+    settings = None if "kind" in content else hub_tokenizer.read_settings(path.parent)
     try:
-        content = _read_json(path)
-        if "kind" not in content:
-            name = path.absolute().parent.name if path.name == "tokenizer.json" else path.name
-            return HuggingFaceTokenizer(name, content, _declared_end_token(path.parent))
-        if content["version"] == SAVED_VERSION:
-            return _restore(content)
+        if settings:
+            name = path.absolute().parent.name if path.name == hub_tokenizer.TOKENIZER else path.name
+            return _from_hub(name, content, settings).with_template(settings.chat_template)
+        if content["version"] in (1, SAVED_VERSION):
+            if not isinstance(template := content.get("chat_template"), str | None):
+                raise ValueError("its chat template is not text")
+            return _restore(content).with_template(template)
     except (ValueError, KeyError, TypeError, AttributeError, OverflowError, RecursionError) as error:
         raise ValueError(f"{path} is damaged or is not a tokenizer ({error}); copy it again") from None
     raise ValueError(
-        f"{path} has version {content['version']}, and this jsparse reads {SAVED_VERSION}; upgrade jsparse"
+        f"{path} has version {content['version']}, and this jsparse reads up to {SAVED_VERSION}; upgrade jsparse"
     )
+
+
+def _from_hub(name: str, content: dict[str, Any], settings: hub_tokenizer.Settings) -> Tokenizer:
+    """Files that `hub_files` made from another kind give that kind again, and so its fingerprint, unless edited."""
+    if settings.origin:
+        with suppress(ValueError):
+            special = {token["content"]: token["id"] for token in content["added_tokens"]}
+            ranks = hub_tokenizer.ranks_of({t: i for t, i in content["model"]["vocab"].items() if t not in special})
+            definition = {"pat_str": tiktoken_sources.GPT2_PATTERN, "mergeable_ranks": ranks, "special_tokens": special}
+            origin = ByteTokenizer() if settings.origin == "bytes" else TiktokenTokenizer(settings.origin, **definition)
+            if (origin._hub_content(), origin.named_tokens) == (content, settings.named_tokens):
+                return origin
+    return HuggingFaceTokenizer(name, content, settings.named_tokens)
 
 
 def _restore(saved: dict[str, Any]) -> Tokenizer:
@@ -203,24 +341,14 @@ def _restore(saved: dict[str, Any]) -> Tokenizer:
         case "bytes":
             return ByteTokenizer()
         case "huggingface":
-            return HuggingFaceTokenizer(saved["name"], saved["tokenizer"], saved["end_token"])
+            named = saved.get("named_tokens", {}) | {"eos_token": saved["end_token"]}
+            return HuggingFaceTokenizer(saved["name"], saved["tokenizer"], named)
         case "tiktoken":
             ranks = {base64.b64decode(token): rank for token, rank in saved["ranks"].items()}
             return TiktokenTokenizer(
                 saved["name"], pat_str=saved["pattern"], mergeable_ranks=ranks, special_tokens=saved["special_tokens"]
             )
     raise ValueError(f"unknown kind {saved['kind']!r}")
-
-
-def _declared_end_token(folder: Path) -> str | None:
-    for path in (folder / "tokenizer_config.json", folder / "special_tokens_map.json"):
-        if path.is_file() and (token := _read_json(path).get("eos_token")):
-            return token["content"] if isinstance(token, dict) else token
-    return None
-
-
-def _read_json(path: Path) -> Any:
-    return json.loads("".join(read_text(path)))
 
 
 def _as_list(ids: ArrayLike) -> list[int]:

@@ -110,7 +110,7 @@ def test_nanogpt_files_are_read_as_they_are(write):
         ("a.txt", "", "no text in .*a.txt; give --data"),
         ("a.jsonl", "[1]\n[2]", "--data .*a.jsonl leaves no two tokens"),
         ("a.jsonl", "[1, 999]", "every target in .*a.jsonl is outside"),
-        ("a.jsonl", '[1, 2]\n{"text": "x"}', "line 1 and .*line 2 mix text with token lists"),
+        ("a.jsonl", '[1, 2]\n{"text": "x"}', "line 1 and .*line 2 mix token lists with text"),
         ("train.bin", b"\1\0\1", "train.bin has 3 bytes, so it is cut off"),
         ("train.bin", b"\1\0\1\1", "train.bin holds the id 257.*--tokenizer"),
         ("train.bin", b"", "--data .*train.bin leaves no two tokens"),
@@ -219,8 +219,8 @@ def test_evaluation_takes_all_of_the_data_in_the_tokenizer_given(write):
 
 def test_a_newer_version_is_refused_by_name(tmp_path):
     manifest = Path(shutil.copytree(STORED / "stream_v1", tmp_path / "new")) / token_files.MANIFEST
-    manifest.write_text('{"version": 2}')
-    with pytest.raises(ValueError, match="new holds token files of version 2"):
+    manifest.write_text('{"version": 3}')
+    with pytest.raises(ValueError, match="new holds token files of version 3"):
         load(manifest.parent)
 
 

@@ -1,0 +1,108 @@
+"""Chat templates: Jinja in its sandbox, with the settings and names that templates for Transformers expect."""
+
+import json
+import re
+from collections.abc import Mapping
+from datetime import datetime
+from pathlib import Path
+from typing import Any, NoReturn
+
+import jinja2
+from jinja2 import nodes
+from jinja2.ext import Extension
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from jsparse.data.decoding import read_whole
+from jsparse.data.instructions import Message
+
+MAX_TEMPLATE_CHARACTERS = 1 << 20
+
+# Only words and the end-of-text token: a base model has never learned its other special tokens.
+PLAIN = """\
+{% for message in messages %}
+    {% if message.role == 'assistant' %}
+        {{- 'Assistant:' }}{% generation %}{{ ' ' + message.content ~ eos_token }}{% endgeneration %}{{ '\\n\\n' -}}
+    {% elif message.role == 'user' %}
+        {{- 'User: ' + message.content + '\\n\\n' -}}
+    {% elif message.role in ('system', 'developer') %}
+        {{- 'System: ' + message.content + '\\n\\n' -}}
+    {% else %}
+        {{- raise_exception('the plain template has no place for a ' + message.role + ' turn') -}}
+    {% endif %}
+{% endfor %}
+{% if add_generation_prompt %}Assistant:{% endif %}"""
+
+# Halves of characters, which no checked text holds.
+_OPEN, _CLOSE = "\ud801", "\ud802"
+
+Span = tuple[int, int]
+
+
+class ChatTemplate:
+    """`variables` are the tokenizer's named tokens, such as `eos_token`."""
+
+    def __init__(self, source: str, variables: Mapping[str, str], name: str = "the chat template") -> None:
+        self.source = source
+        environment = ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, "jinja2.ext.loopcontrols"]
+        )
+        environment.filters["tojson"] = _to_json
+        helpers = {"raise_exception": _refuse, "strftime_now": datetime.now().strftime, "documents": None}
+        try:
+            self._template = environment.from_string(source, helpers | dict(variables))
+        except Exception as error:  # Deep nesting fails in Python's compiler, not in Jinja's parser.
+            line = f" at its line {error.lineno}" if isinstance(error, jinja2.TemplateSyntaxError) else ""
+            raise ValueError(f"{name} is not valid Jinja{line} ({_cause(error)}); mend it") from None
+
+    def render(self, messages: list[Message], tools: Any = None, *, ask: bool = False) -> tuple[str, list[Span]]:
+        """The text, and the spans in it of `{% generation %}` blocks. With `ask` it ends where an answer begins."""
+        try:
+            marked = self._template.render(messages=messages, tools=tools, add_generation_prompt=ask)
+        except Exception as error:  # A template is a program, and can raise anything.
+            raise ValueError(
+                f"the chat template failed ({_cause(error)}); mend the messages, or give another --chat_template"
+            ) from None
+        opened, spans = [], []
+        for count, mark in enumerate(re.finditer(f"[{_OPEN}{_CLOSE}]", marked)):
+            if mark[0] == _OPEN:
+                opened.append(mark.start() - count)
+            elif opened:
+                spans.append((opened.pop(), mark.start() - count))
+        return marked.replace(_OPEN, "").replace(_CLOSE, ""), spans
+
+
+def read_template(file: str) -> str:
+    """The source in the file that `--chat_template` names."""
+    if not Path(file).expanduser().is_file():
+        raise ValueError(f"--chat_template {file} is not a file; give one that holds a Jinja template")
+    source = read_whole(Path(file).expanduser(), MAX_TEMPLATE_CHARACTERS)
+    ChatTemplate(source, {}, f"--chat_template {file}")
+    return source
+
+
+class _Generation(Extension):
+    """`{% generation %}...{% endgeneration %}`, with which a template says what the assistant wrote."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Parser) -> nodes.Node:
+        line = next(parser.stream).lineno
+        body = parser.parse_statements(("name:endgeneration",), drop_needle=True)
+        before, after = (nodes.Output([nodes.Const(mark)]) for mark in (_OPEN, _CLOSE))
+        return nodes.Scope([before, *body, after]).set_lineno(line)
+
+
+def _to_json(
+    value: Any, ensure_ascii: bool = False, indent: Any = None, separators: Any = None, sort_keys: bool = False
+) -> str:
+    """Jinja's own filter sorts the keys and escapes HTML."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
+
+
+def _refuse(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+def _cause(error: Exception) -> str:
+    return " ".join(str(error).encode(errors="ignore").decode().split())[:300] or type(error).__name__

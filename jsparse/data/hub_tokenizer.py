@@ -1,0 +1,111 @@
+"""The files of a Hugging Face tokenizer: the settings beside `tokenizer.json`, and byte-pair ranks in its form."""
+
+import itertools
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from jsparse.data.chat_template import MAX_TEMPLATE_CHARACTERS
+from jsparse.data.decoding import read_whole
+
+TOKENIZER, CONFIG, TEMPLATE = "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"
+MAX_JSON_CHARACTERS = 1 << 27
+
+_NAMES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
+_ORIGIN = "jsparse_origin"
+
+# A visible byte is spelled as itself, and the other bytes, in order, as the characters from 256 on.
+_VISIBLE = {*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)}
+_UNSPELL = dict(enumerate(sorted(set(range(256)) - _VISIBLE), start=256))
+_SPELL = {byte: character for character, byte in _UNSPELL.items()}
+
+
+class Settings(NamedTuple):
+    """`origin` is the name of the tokenizer of another kind from which jsparse made these files."""
+
+    named_tokens: dict[str, str]
+    chat_template: str | None
+    origin: str | None = None
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    text = read_whole(path, MAX_JSON_CHARACTERS)
+    if text.startswith("version https://git-lfs"):
+        raise ValueError(f"{path} is only a Git LFS pointer; fetch the file with git lfs pull")
+    try:
+        content = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{path} is damaged or is not JSON ({error}); copy it again") from None
+    if not isinstance(content, dict):
+        raise ValueError(f"{path} is damaged, as it holds no JSON object; copy it again")
+    return content
+
+
+def read_settings(folder: Path) -> Settings:
+    config: dict[str, Any] = {}
+    for path in (folder / "special_tokens_map.json", folder / CONFIG):
+        if path.is_file():
+            config |= {key: value for key, value in read_json(path).items() if value}
+    named = {name: config[name] for name in _NAMES if name in config}
+    template = config.get("chat_template")
+    if (folder / TEMPLATE).is_file():
+        template = read_whole(folder / TEMPLATE, MAX_TEMPLATE_CHARACTERS)
+    elif isinstance(template, list):  # Several, by name.
+        template = next(
+            (t.get("template") for t in template if isinstance(t, dict) and t.get("name") == "default"), None
+        )
+    named = {name: token.get("content") if isinstance(token, dict) else token for name, token in named.items()}
+    for name, value in (named | {"chat_template": template or "", _ORIGIN: config.get(_ORIGIN, "")}).items():
+        if not isinstance(value, str):
+            raise ValueError(f"{folder / CONFIG} is damaged, as its {name} is not text; copy it again")
+    return Settings(named, template or None, config.get(_ORIGIN))
+
+
+def files(content: dict[str, Any], settings: Settings) -> dict[str, bytes]:
+    config = {
+        # The class of a model's family would replace parts of tokenizer.json with its own.
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        "model_input_names": ["input_ids", "attention_mask"],
+        "clean_up_tokenization_spaces": False,
+        **settings.named_tokens,
+        **({_ORIGIN: settings.origin} if settings.origin else {}),
+    }
+    texts = {TOKENIZER: json.dumps(content), CONFIG: json.dumps(config, indent=2), TEMPLATE: settings.chat_template}
+    return {name: text.encode() for name, text in texts.items() if text is not None}
+
+
+def ranks_of(vocabulary: Mapping[str, int]) -> dict[bytes, int]:
+    """A byte-level vocabulary, with the bytes that its tokens spell."""
+    return {token.translate(_UNSPELL).encode("latin-1"): rank for token, rank in vocabulary.items()}
+
+
+def byte_level(ranks: Mapping[bytes, int], special: Mapping[str, int]) -> dict[str, Any]:
+    """The content of a `tokenizer.json` that cuts words as GPT-2 does, and merges their bytes as tiktoken does."""
+
+    def spell(token: bytes) -> str:
+        return token.decode("latin-1").translate(_SPELL)
+
+    ordered = sorted(ranks, key=ranks.__getitem__)
+    merges = [list(map(spell, _last_merge(token, ranks))) for token in ordered if len(token) > 1]
+    words = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": True}
+    flags = {"special": True, "single_word": False, "lstrip": False, "rstrip": False, "normalized": False}
+    return {
+        "version": "1.0",
+        "added_tokens": [{"id": id_, "content": token, **flags} for token, id_ in special.items()],
+        "pre_tokenizer": words,
+        "decoder": words,
+        "model": {"type": "BPE", "vocab": {spell(t): ranks[t] for t in ordered} | dict(special), "merges": merges},
+    }
+
+
+def _last_merge(token: bytes, ranks: Mapping[bytes, int]) -> list[bytes]:
+    """The two parts from which `token` comes about. No text can reach it by another pair."""
+    parts = [bytes([byte]) for byte in token]
+    while len(parts) > 2:
+        pairs = [(ranks[a + b], i) for i, (a, b) in enumerate(itertools.pairwise(parts)) if a + b in ranks]
+        if not pairs:
+            raise ValueError(f"no merge gives its token {token!r}")
+        i = min(pairs)[1]
+        parts[i : i + 2] = [parts[i] + parts[i + 1]]
+    return parts

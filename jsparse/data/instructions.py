@@ -1,0 +1,92 @@
+"""Instruction records as people write them, checked and brought to two forms."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+Message = dict[str, Any]
+
+MAX_MESSAGES = 1000  # Finding the answers takes time that grows with the square of their number.
+ROLES = ("system", "developer", "user", "assistant", "tool", "function", "ipython")
+
+_OTHER_SPELLINGS = {"human": "user", "gpt": "assistant"}
+
+
+@dataclass(frozen=True)
+class Completion:
+    prompt: str
+    completion: str
+
+
+@dataclass(frozen=True)
+class Conversation:
+    """`answers` are the places in `messages` of the turns that carry a loss."""
+
+    messages: list[Message]
+    answers: list[int]
+    tools: Any = None
+
+
+def parse_instruction(record: Mapping[str, Any]) -> Completion | Conversation | None:
+    """None for a record of another kind. A null counts as absent, as in tables that join records of several kinds."""
+    prompt, completion = record.get("prompt"), record.get("completion")
+    chat = next((record[key] for key in ("messages", "conversations") if record.get(key) is not None), None)
+    if chat is not None and (isinstance(chat, list) or "text" not in record):
+        return _conversation(record, chat, 0)
+    if prompt is None or completion is None:
+        return None
+    if isinstance(prompt, str) and isinstance(completion, str):
+        return Completion(prompt, completion)
+    if isinstance(prompt, list) and isinstance(completion, list):
+        return _conversation(record, prompt + completion, len(prompt))
+    raise ValueError(
+        f"'prompt' is {shown(prompt)} and 'completion' is {shown(completion)}; give two texts or two lists of messages"
+    )
+
+
+def clean_messages(messages: Any) -> list[Message]:
+    """Messages that have a known `role` and text as `content`. Their other fields are kept for the template."""
+    if not isinstance(messages, Sequence) or isinstance(messages, str):
+        raise ValueError(f"the messages are {shown(messages)}; give a list of objects with 'role' and 'content'")
+    if len(messages) > MAX_MESSAGES:
+        raise ValueError(f"there are {len(messages):,} messages, and the limit is {MAX_MESSAGES:,}; split the chat")
+    return [_message(message, number) for number, message in enumerate(messages, 1)]
+
+
+def shown(value: Any) -> str:
+    """The start of a value, for a message of one line."""
+    return json.dumps(value, default=repr)[:40]
+
+
+def _conversation(record: Mapping[str, Any], chat: Any, first: int) -> Conversation:
+    messages = clean_messages(chat)
+    if messages and messages[0]["role"] != "system" and record.get("system"):
+        messages, first = [_message({"role": "system", "content": record["system"]}, 0), *messages], first + 1
+    answers = [
+        i
+        for i, message in enumerate(messages[first:], first)
+        if message["role"] == "assistant"
+        and message.get("weight") != 0
+        and (message["content"].strip() or "tool_calls" in message)
+    ]
+    return Conversation(messages, answers, record.get("tools") or None)
+
+
+def _message(given: Any, number: int) -> Message:
+    message = {key: value for key, value in given.items() if value is not None} if isinstance(given, Mapping) else {}
+    role, content = message.pop("from", None), message.pop("value", None)  # ShareGPT's names.
+    role, content = message.get("role", role), message.get("content", content)
+    if not message.get("tool_calls"):
+        message.pop("tool_calls", None)
+    if not isinstance(role, str) or (content is None and "tool_calls" not in message):
+        raise ValueError(f"message {number} is {shown(given)}; give an object with 'role' and 'content'")
+    role = role.strip().lower()
+    if (role := _OTHER_SPELLINGS.get(role, role)) not in ROLES:
+        raise ValueError(f"message {number} has the role {shown(role)}; give system, user, assistant or tool")
+    parts = [] if content is None else content if isinstance(content, list) else [content]
+    texts = [part.get("text") if isinstance(part, Mapping) else part for part in parts]
+    for part, text in zip(parts, texts, strict=True):
+        if not isinstance(text, str):
+            raise ValueError(f"message {number} holds {shown(part)}, which is not text; mend or remove it")
+    return message | {"role": role, "content": "".join(map(str, texts))}
