@@ -20,7 +20,7 @@ from jsparse.training.run_folder import is_run, read_record, run_dataset
 
 @dataclasses.dataclass(frozen=True)
 class Options:
-    """Give the loss and perplexity of a model, or of a run's newest checkpoint, over every token of a text."""
+    """Give the loss and perplexity of a model, or of a run's newest checkpoint, over a text or the answers in chats."""
 
     model: tyro.conf.Positional[str]
     """A run's folder, an export, a delta, a Hugging Face folder or a name on the hub."""
@@ -30,6 +30,8 @@ class Options:
     """The encoding of files that are not UTF-8 and have no byte-order mark, such as cp1252."""
     text_field: str = "text"
     """The field of a JSON Lines record that holds its text, or its list of token ids."""
+    chat_template: str | None = None
+    """A file with the Jinja template for records of `messages`. Default: the tokenizer's, else a plain one."""
     batch_size: int | None = None
     """Sequences at a time. Default: one of the run's micro-batches, else 4."""
     block_size: int | None = None
@@ -61,11 +63,13 @@ def run(options: Options) -> None:
     record = read_record(folder) if is_run(folder) else None
     if options.data:
         source = fields_for(SourceConfig, options, tokenizer=tokenizer.name)
-        examples, notes = load_examples(source, model.block_size, tokenizer)
+        examples, notes = load_examples(source, model.block_size, tokenizer, vocab_size=model.vocab_size)
     elif record is None:
         raise ValueError(f"{origin} is not a run, so it has no validation data; give --data")
-    elif options.block_size or options.tokenizer:
-        raise ValueError("a run's validation data has its own --block_size and --tokenizer; drop those, or give --data")
+    elif options.block_size or options.tokenizer or options.chat_template:
+        raise ValueError(
+            "a run's validation data has its own context, tokenizer and template; give --data to change them"
+        )
     else:
         data = run_dataset(record.config, folder, record)
         if data.validation is None or data.fingerprint != record.data_fingerprint:
@@ -83,7 +87,7 @@ def run(options: Options) -> None:
         record.config.course.batch_size // record.config.execution.grad_accum if record else 4
     )
     dense = Sparsity(active_fraction=1)
-    trainer = Trainer(model, dense, Optimizer(), execution, batch_size=batch_size, steps=1)
+    trainer = Trainer(model, dense, Optimizer(), execution, batch_size=batch_size, steps=1, length=examples.length)
     loss = trainer.evaluate(trainer.place(load_weights(origin, model, note, options.base)), examples)
     if not loss < 700:  # The exponential overflows soon after.
         raise ValueError(f"the model in {origin} has diverged, and has no finite perplexity; train it at a lower rate")

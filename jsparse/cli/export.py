@@ -58,9 +58,8 @@ def run(options: Options) -> None:
     elif kind == "safetensors":
         write_weights(out, tensors, header._replace(saved_tokenizer=carried_tokenizer.pack(tokenizer)))
     elif kind == "hf":
-        begin = tokenizer.end_of_text if tokenizer.begin_of_text is None else tokenizer.begin_of_text
-        stops = sorted(tokenizer.stop_ids, key=lambda stop: (stop != tokenizer.end_of_text, stop))
-        write_hub_folder(out, tensors, model, tokenizer.hub_files(), begin_id=begin, stop_ids=stops)
+        begin = tokenizer.special_tokens.get(tokenizer.named_tokens.get("bos_token", ""), tokenizer.end_of_text)
+        write_hub_folder(out, tensors, model, tokenizer.hub_files(), begin_id=begin, stop_ids=tokenizer.stop_ids)
     else:
         base = read_base(folder)
         base = base._replace(name=anchored_origin(options.base or base.name))

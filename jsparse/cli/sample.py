@@ -8,6 +8,7 @@ import tyro
 
 from jsparse.checks import check_range
 from jsparse.cli.flags import fields_for
+from jsparse.data.tokenizers import Tokenizer
 from jsparse.training.config import Execution
 from jsparse.training.origins import model_and_tokenizer
 from jsparse.training.printable import note, printable
@@ -21,8 +22,10 @@ class Options:
     """A run's folder, an export, a delta, a Hugging Face folder or a name on the hub."""
     prompt: str = ""
     """The text to continue. Without one, the model begins a new document."""
+    chat: bool = False
+    """Put the prompt in a user's turn of the chat template, and print only the answer."""
     max_new_tokens: int = 200
-    """The most tokens to write. It stops sooner if the model ends the document."""
+    """The most tokens to write. It stops sooner if the model ends the document or its answer."""
     temperature: float = 0.8
     """Divides the logits; 0 always takes the likeliest token."""
     top_k: int | None = None
@@ -50,12 +53,7 @@ def run(options: Options) -> None:
     execution = fields_for(Execution, options)
     config, tokenizer = model_and_tokenizer(options.model, options.base, options.tokenizer)
     config = dataclasses.replace(config, block_size=config.positions)
-    try:
-        prompt = tokenizer.encode(options.prompt.encode().decode()).tolist() or tokenizer.separator.tolist()
-    except UnicodeError:
-        raise ValueError("--prompt is not valid text in this terminal's encoding; give it as UTF-8") from None
-    if not prompt:
-        raise ValueError("--prompt is empty, and this tokenizer has no token that begins a document; give some text")
+    prompt = _prompt(options, tokenizer)
     if len(prompt) > config.block_size:
         note(f"the model sees only the last {config.block_size} of the prompt's {len(prompt):,} tokens")
 
@@ -74,6 +72,23 @@ def run(options: Options) -> None:
         ids = itertools.islice(
             generate(model, prompt, fields_for(Sampler, options), options.seed), options.max_new_tokens
         )
-        written = list(itertools.takewhile(lambda token: token != tokenizer.end_of_text, ids))
-    # Decoded together, since some tokenizers drop the blank before their first token.
-    print(printable(tokenizer.decode([*prompt, *written] if options.prompt else written)))
+        stops = tokenizer.stop_ids if options.chat else tokenizer.separator.tolist()
+        written = list(itertools.takewhile(lambda token: token not in stops, ids))
+    if options.chat:
+        print(printable(tokenizer.decode(written).removeprefix(" ")))
+    else:  # Decoded together, since some tokenizers drop the blank before their first token.
+        print(printable(tokenizer.decode([*tokenizer.encode(options.prompt), *written])))
+
+
+def _prompt(options: Options, tokenizer: Tokenizer) -> list[int]:
+    try:
+        text = options.prompt.encode().decode()
+    except UnicodeError:
+        raise ValueError("--prompt is not valid text in this terminal's encoding; give it as UTF-8") from None
+    if options.chat:
+        if not text:
+            raise ValueError("--chat needs the user's words; give --prompt")
+        return tokenizer.encode_chat([{"role": "user", "content": text}]).tolist()
+    if ids := [*tokenizer.opening.tolist(), *tokenizer.encode(text).tolist()] or tokenizer.separator.tolist():
+        return ids
+    raise ValueError("--prompt is empty, and this tokenizer has no token that begins a document; give some text")

@@ -70,7 +70,7 @@ def parse_config(values: Any) -> tuple[str, GPTConfig]:
     settings.require("layer_types", ["full_attention"] * config.n_layer)
     if unknown := [name for name in settings.left if not _HARMLESS.fullmatch(name)]:
         warnings.warn(
-            f"Transformers ignores these in a {family} model, as does jsparse: {', '.join(unknown)}", stacklevel=4
+            f"Transformers ignores these in a {family} model, as does jsparse: {', '.join(unknown)}", stacklevel=2
         )
     return family, config
 

@@ -12,7 +12,7 @@ CONFIG, GENERATION = "config.json", "generation_config.json"
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
 TOKENIZER = "tokenizer.json"
 
-_BESIDE_TOKENIZER = "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja", GENERATION
+_BESIDE_TOKENIZER = "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"
 _FILE_ENDINGS = ".safetensors", ".nfv1", ".delta", ".bin"
 
 
