@@ -1,19 +1,22 @@
 """Checkpoints on disk: named arrays in Orbax's format, under a manifest that holds every file's checksum.
 
-A checkpoint is written as `step_N.partial` and renamed when it is complete. Older ones are removed only after that.
+A checkpoint is written as `step_N.partial` and renamed when all of it is on the disk. Older ones go only after that.
 """
 
 import contextlib
+import errno
 import functools
 import hashlib
 import json
 import logging
+import os
 import re
 import shutil
 import sys
 import tempfile
 import uuid
 from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +30,9 @@ from jsparse.training.run_folder import CHECKPOINTS
 
 VERSION = 1
 MANIFEST, ARRAYS = "jsparse_checkpoint.json", "arrays"
+
+_MIN_FILE_BYTES = 64 << 20
+_READ_BYTES = 4 << 20  # Each read takes the GIL back from the training loop, so they are few.
 
 
 class Checkpoints:
@@ -62,19 +68,22 @@ class Checkpoints:
             path.rename(path.with_suffix(f".damaged-{uuid.uuid4().hex[:8]}"))
 
     def write(self, step: int, arrays: Mapping[str, Any]) -> None:
-        """It runs no collective on a device, so a thread may call it while training goes on."""
+        """It runs no collective on a device, so a thread may call it while training goes on.
+
+        NumPy arrays are written from where they lie, and must not change meanwhile.
+        """
         partial = self.path(step).with_suffix(".partial")
+        stored = {name: array for name, array in arrays.items() if array.size}  # Orbax refuses an empty one.
+        # Many files are written and hashed side by side. But Orbax cuts an array that is larger than a file by the
+        # divisors of its shape, which for a prime number of rows is into single rows.
+        file_bytes = max([_MIN_FILE_BYTES, *(array.nbytes for array in stored.values())])
+        request = ocp.args.PyTreeSave(stored, ocdbt_target_data_file_size=file_bytes)
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
             with _orbax() as checkpointer, _plainly_named(self.folder) as folder:
-                stored = {name: array for name, array in arrays.items() if array.size}  # Orbax refuses an empty one.
-                checkpointer.save(folder / partial.name / ARRAYS, stored)
+                checkpointer.save(folder / partial.name / ARRAYS, request)
             if hosts.is_first():
-                files = sorted(path for path in partial.rglob("*") if path.is_file())
-                sums = {path.relative_to(partial).as_posix(): _checksum(path) for path in files}
-                with atomic_write(partial / MANIFEST) as file:
-                    file.write(json.dumps({"version": VERSION, "step": step, "sha256": sums}, indent=2).encode())
-                partial.rename(self.path(step))
+                self._complete(step, partial)
         except (OSError, ValueError) as error:  # TensorStore reports a full disk as a ValueError.
             shutil.rmtree(partial, ignore_errors=True)
             cause = re.sub(r" \[\w[\w ]*='.*", "", str(error), flags=re.DOTALL)
@@ -107,13 +116,30 @@ class Checkpoints:
             arrays = checkpointer.restore(folder / ARRAYS, request)
         return {name: arrays[name] if like.size else np.zeros(like.shape, like.dtype) for name, like in wanted.items()}
 
+    def _complete(self, step: int, partial: Path) -> None:
+        """TensorStore flushes its own files, but Orbax flushes neither its metadata nor the folders."""
+        paths = sorted(partial.rglob("*"))
+        files = [path for path in paths if path.is_file()]
+        with ThreadPoolExecutor() as threads:
+            list(threads.map(_flush, paths))
+            names = (path.relative_to(partial).as_posix() for path in files)
+            sums = dict(zip(names, threads.map(_checksum, files), strict=True))
+        with atomic_write(partial / MANIFEST) as file:
+            file.write(json.dumps({"version": VERSION, "step": step, "sha256": sums}, indent=2).encode())
+        _flush(partial)
+        partial.rename(self.path(step))
+        _flush(self.folder)
+        _flush(self.folder.parent)
+
     def _fault(self, step: int) -> str | None:
         path = self.path(step)
         try:
             manifest = json.loads((path / MANIFEST).read_bytes())
             if (version := manifest["version"]) == VERSION:
-                changed = (name for name, digest in manifest["sha256"].items() if _checksum(path / name) != digest)
-                return next((f"{name} has changed" for name in changed), None)
+                sums = manifest["sha256"]
+                with ThreadPoolExecutor() as threads:
+                    found = zip(sums.items(), threads.map(_checksum, map(path.joinpath, sums)), strict=True)
+                    return next((f"{name} has changed" for (name, digest), now in found if now != digest), None)
         except FileNotFoundError as error:
             return f"{Path(error.filename).name} is missing"
         except (ValueError, KeyError, TypeError, AttributeError):
@@ -127,8 +153,14 @@ def _orbax() -> Iterator[ocp.Checkpointer]:
     # Naming the processes makes Orbax wait for them through the coordinator, and not through the devices.
     everyone = set(range(jax.process_count())) if hosts.several() else None
     options = ocp.options.MultiprocessingOptions(active_processes=everyone)
+    handlers = ocp.type_handlers.create_type_handler_registry(
+        (np.ndarray, ocp.type_handlers.NumpyHandler(deepcopy_host_arrays=False)),
+        *((kind, ocp.type_handlers.get_type_handler(kind)) for kind in (np.number, jax.Array)),
+    )
     # Trained float32 values hardly compress.
-    handler = ocp.PyTreeCheckpointHandler(use_compression=False, multiprocessing_options=options)
+    handler = ocp.PyTreeCheckpointHandler(
+        use_compression=False, multiprocessing_options=options, type_handler_registry=handlers
+    )
     with contextlib.closing(ocp.Checkpointer(handler, multiprocessing_options=options)) as checkpointer:
         yield checkpointer
 
@@ -153,5 +185,23 @@ def _plainly_named(folder: Path) -> Iterator[Path]:
 
 
 def _checksum(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+    digest = hashlib.sha256()
+    with path.open("rb", buffering=0) as file:
+        buffer = memoryview(bytearray(min(_READ_BYTES, path.stat().st_size)))
+        while count := file.readinto(buffer):
+            digest.update(buffer[:count])
+    return digest.hexdigest()
+
+
+def _flush(path: Path) -> None:
+    """Make a file, or the names in a folder, outlast a power cut."""
+    if os.name != "posix":  # Windows flushes only what is open for writing.
+        return
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # Some network file systems cannot flush a folder.
+            raise
+    finally:
+        os.close(descriptor)

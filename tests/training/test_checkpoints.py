@@ -1,9 +1,14 @@
 """Checkpoints as files: where they can lie, which one is chosen, and when a copy of the state is made."""
 
+import errno
+import hashlib
 import json
+import os
+import tracemalloc
 from types import SimpleNamespace
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -26,6 +31,49 @@ def test_a_checkpoint_reads_back_under_any_folder_name(tmp_path, name):
     arrays = written(tmp_path / name, 3).read(3, {"a.b": np.zeros(2000), "empty": np.zeros(0)})
     np.testing.assert_array_equal(arrays["a.b"], np.arange(3, 2003))
     assert arrays["empty"].shape == (0,)
+
+
+@pytest.mark.parametrize("saved_as", [np.asarray, jnp.asarray])
+def test_bfloat16_arrays_come_back_as_they_were_stored(tmp_path, saved_as):
+    values = np.random.default_rng(0).normal(size=(3, 5)).astype(jnp.bfloat16)
+    (checkpoints := Checkpoints(tmp_path)).write(1, {"w": saved_as(values)})
+    for like in (values, jnp.asarray(values), jax.ShapeDtypeStruct(values.shape, np.float32)):
+        found = checkpoints.read(1, {"w": like})["w"]
+        assert (found.dtype, found.tobytes()) == (jnp.bfloat16, values.tobytes())
+
+
+def test_a_save_copies_no_array_and_its_manifest_holds_plain_sha256(tmp_path):
+    checkpoints, array = written(tmp_path, 1), np.arange(5_000_001.0)
+    tracemalloc.start()
+    checkpoints.write(2, {"a": array})
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < array.nbytes / 2
+    folder = checkpoints.path(2)
+    files = (path for path in folder.rglob("*") if path.is_file() and path.name != MANIFEST)
+    sums = {path.relative_to(folder).as_posix(): hashlib.sha256(path.read_bytes()).hexdigest() for path in files}
+    assert json.loads((folder / MANIFEST).read_text())["sha256"] == sums
+
+
+def test_all_of_a_checkpoint_is_flushed_before_it_gets_its_name_and_the_name_before_the_save_ends(
+    tmp_path, monkeypatch
+):
+    flushed, final = set(), Checkpoints(tmp_path).path(1)
+    monkeypatch.setattr(os, "fsync", lambda descriptor: flushed.add((os.fstat(descriptor).st_ino, final.exists())))
+    written(tmp_path, 1)
+    assert flushed >= {(path.stat().st_ino, False) for path in (final, *final.rglob("*"))}
+    assert flushed >= {(path.stat().st_ino, True) for path in (final.parent, tmp_path)}
+
+
+def test_a_checkpoint_that_cannot_be_flushed_is_not_counted(tmp_path, monkeypatch):
+    def fail(descriptor):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    checkpoints = written(tmp_path, 1)
+    monkeypatch.setattr(os, "fsync", fail)
+    with pytest.raises(OSError, match=r"No space left.*earlier checkpoints are intact"):
+        written(tmp_path, 2)
+    assert list(checkpoints.folder.iterdir()) == [checkpoints.path(1)]
 
 
 def test_any_file_that_is_cut_off_or_missing_makes_the_one_before_the_newest(tmp_path):
