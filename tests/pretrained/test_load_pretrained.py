@@ -24,13 +24,6 @@ def assert_logits_match(model, name, stride=1, atol=1e-4):
         )
 
 
-def copy_of(name, tmp_path, **changes):
-    folder = shutil.copytree(HERE / name, tmp_path / "my [model]")
-    config = json.loads((folder / "config.json").read_text())
-    (folder / "config.json").write_text(json.dumps(config | changes))
-    return folder
-
-
 def change_weights(folder, change):
     save_file(change(load_file(folder / "model.safetensors")), folder / "model.safetensors")
 
@@ -58,20 +51,18 @@ def test_a_tied_head_stays_one_parameter_and_matrices_take_the_dtype():
     assert {(leaf.ndim, leaf.dtype.name) for leaf in leaves.values()} == {(1, "float32"), (2, "bfloat16")}
 
 
-def test_the_settings_of_transformers_4_mean_the_same(tmp_path):
+def test_the_settings_of_transformers_4_mean_the_same(copy_of):
     rope = json.loads((HERE / "llama3" / "config.json").read_text())["rope_parameters"]
-    folder = copy_of(
-        "llama3", tmp_path, rope_parameters=None, rope_theta=int(rope.pop("rope_theta")), rope_scaling=rope
-    )
+    folder = copy_of("llama3", rope_parameters=None, rope_theta=int(rope.pop("rope_theta")), rope_scaling=rope)
     assert load_pretrained(folder).config == load_pretrained(HERE / "llama3").config
 
 
-def test_an_old_gpt2_with_no_prefix_its_masks_a_copied_head_and_a_bom_gives_the_same_logits(tmp_path):
+def test_an_old_gpt2_with_no_prefix_its_masks_a_copied_head_and_a_bom_gives_the_same_logits(copy_of):
     def as_old(tensors):
         bare = {name.removeprefix("transformer."): tensor for name, tensor in tensors.items()}
         return bare | {"h.0.attn.bias": np.ones((1, 1, 48, 48), bool), "lm_head.weight": bare["wte.weight"].copy()}
 
-    change_weights(folder := copy_of("gpt2", tmp_path), as_old)
+    change_weights(folder := copy_of("gpt2"), as_old)
     (folder / "config.json").write_text((folder / "config.json").read_text(), encoding="utf-8-sig")
     assert_logits_match(load_pretrained(folder, dtype="float32"), "gpt2")
 
@@ -102,14 +93,14 @@ def test_an_old_gpt2_with_no_prefix_its_masks_a_copied_head_and_a_bom_gives_the_
         ("llama3", {"rope_parameters": {"rope_type": "llama3"}}, "needs factor"),
     ],
 )
-def test_what_cannot_be_reproduced_is_refused_by_name(name, changes, message, tmp_path):
+def test_what_cannot_be_reproduced_is_refused_by_name(name, changes, message, copy_of):
     with pytest.raises(ValueError, match=rf"my \[model\]: .*{message}"):
-        load_pretrained(copy_of(name, tmp_path, **changes))
+        load_pretrained(copy_of(name, **changes))
 
 
-def test_a_setting_that_transformers_ignores_too_is_named_in_a_warning(tmp_path):
+def test_a_setting_that_transformers_ignores_too_is_named_in_a_warning(copy_of):
     with pytest.warns(UserWarning, match="trained_on$"):
-        load_pretrained(copy_of("llama3", tmp_path, trained_on="verse", sliding_window=None))
+        load_pretrained(copy_of("llama3", trained_on="verse", sliding_window=None))
 
 
 @pytest.mark.parametrize(
@@ -128,7 +119,7 @@ def test_a_setting_that_transformers_ignores_too_is_named_in_a_warning(tmp_path)
         ("llama3", lambda f: next(f.glob("model-00002*")).unlink(), "names model-00002"),
     ],
 )
-def test_missing_or_damaged_files_are_named(name, damage, message, tmp_path):
-    damage(folder := copy_of(name, tmp_path))
+def test_missing_or_damaged_files_are_named(name, damage, message, copy_of):
+    damage(folder := copy_of(name))
     with pytest.raises(ValueError, match=message):
         load_pretrained(folder)
