@@ -25,9 +25,13 @@ class ChatEncoder:
     """`encode_parts` takes texts and special tokens in turn; `special` are the spellings of the latter."""
 
     def __init__(
-        self, template: ChatTemplate, special: Collection[str], encode_parts: Callable[[Sequence[str]], np.ndarray]
+        self,
+        template: ChatTemplate,
+        special: Collection[str],
+        encode_parts: Callable[[Sequence[str]], np.ndarray],
+        decode: Callable[[np.ndarray], str],
     ) -> None:
-        self._template, self._encode_parts = template, encode_parts
+        self._template, self._encode_parts, self._decode = template, encode_parts, decode
         spellings = "|".join(map(re.escape, sorted(special, key=len, reverse=True))) or "(?!)"
         self._spelled = re.compile(f"(?={spellings})")
         self._special = re.compile(f"(?<!{_QUOTE})({spellings})")
@@ -39,7 +43,10 @@ class ChatEncoder:
         return self._encode(self._write(Conversation(messages, []), ask=True)[1])
 
     def encode(self, conversation: Conversation) -> tuple[np.ndarray, np.ndarray]:
-        """The ids [n], and a bool [n] that is true for the answers and the token that ends each."""
+        """The ids [n], and a bool [n] that is true for the answers and the token that ends each.
+
+        A token that lies across the start or the end of an answer belongs to it.
+        """
         quoted, text, blocks = self._write(conversation)
         spans = [self._find_answer(quoted, turn, text) for turn in conversation.answers]
         spans = [block for block in blocks if any(block[0] < end and start < block[1] for start, end in spans)] or spans
@@ -48,9 +55,7 @@ class ChatEncoder:
         mask = np.zeros(len(ids), bool)
         for start, end in spans:
             end = self._past_ending(text, start, end, special)
-            before, through = self._encode(text[:start]), self._encode(text[:end])
-            # A token that lies across either end belongs to the answer.
-            mask[shared_length(ids, before) : min(shared_length(ids, through) + 1, len(through))] = True
+            mask[self._tokens_of(text[:start], ids)[0] : self._tokens_of(text[:end], ids)[1]] = True
         return ids, mask
 
     def endings(self) -> set[str]:
@@ -117,6 +122,21 @@ class ChatEncoder:
             if first < last <= stop:
                 return max(stop, end)
         return match.end() if (match := self._ending.match(text, end)) else end
+
+    def _tokens_of(self, head: str, ids: np.ndarray) -> tuple[int, int]:
+        """How many of `ids` lie within `head`, the start of their text; and how many hold some of it."""
+        alone = self._encode(head)
+        count = shared_length(ids, alone)
+        if count == len(alone):
+            return count, count
+        # What follows has changed the last tokens. Decoders treat the first token specially, so one more is taken.
+        first = max(count - 1, 0)
+        wanted = self._decode(alone[first:])
+        while count < len(ids) and wanted.startswith(found := self._decode(ids[first : count + 1])):
+            count += 1
+            if found == wanted:
+                return count, count
+        return count, count + 1
 
     def _encode(self, text: str) -> np.ndarray:
         return self._encode_parts([part.replace(_QUOTE, "") for part in self._special.split(text)])

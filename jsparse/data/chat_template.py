@@ -77,6 +77,8 @@ def read_template(file: str) -> str:
     if not Path(file).expanduser().is_file():
         raise ValueError(f"--chat_template {file} is not a file; give one that holds a Jinja template")
     source = read_whole(Path(file).expanduser(), MAX_TEMPLATE_CHARACTERS)
+    if not source.strip():
+        raise ValueError(f"--chat_template {file} is empty; give a file that holds a Jinja template")
     ChatTemplate(source, {}, f"--chat_template {file}")
     return source
 

@@ -1,13 +1,14 @@
 """Instruction records as people write them, checked and brought to two forms."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 Message = dict[str, Any]
 
 MAX_MESSAGES = 1000  # Finding the answers takes time that grows with the square of their number.
+MAX_DEPTH = 32
 ROLES = ("system", "developer", "user", "assistant", "tool", "function", "ipython")
 
 _OTHER_SPELLINGS = {"human": "user", "gpt": "assistant"}
@@ -60,6 +61,7 @@ def shown(value: Any) -> str:
 
 
 def _conversation(record: Mapping[str, Any], chat: Any, first: int) -> Conversation:
+    _check_depth([chat, record.get("tools")], MAX_DEPTH)
     messages = clean_messages(chat)
     if messages and messages[0]["role"] != "system" and record.get("system"):
         messages, first = [_message({"role": "system", "content": record["system"]}, 0), *messages], first + 1
@@ -71,6 +73,14 @@ def _conversation(record: Mapping[str, Any], chat: Any, first: int) -> Conversat
         and (message["content"].strip() or "tool_calls" in message)
     ]
     return Conversation(messages, answers, record.get("tools") or None)
+
+
+def _check_depth(values: Iterable[Any], levels: int) -> None:
+    for value in values:
+        if isinstance(value, dict | list):
+            if not levels:
+                raise ValueError(f"the chat is nested too deeply, past {MAX_DEPTH} levels; mend or remove it")
+            _check_depth(value.values() if isinstance(value, dict) else value, levels - 1)
 
 
 def _message(given: Any, number: int) -> Message:

@@ -89,7 +89,7 @@ class Tokenizer(abc.ABC):
     @functools.cached_property
     def chat(self) -> ChatEncoder:
         template = ChatTemplate(self.chat_template or self.plain_template, self.named_tokens)
-        return ChatEncoder(template, self.special_tokens, self._encode_parts)
+        return ChatEncoder(template, self.special_tokens, self._encode_parts, self.decode)
 
     @property
     def stop_ids(self) -> tuple[int, ...]:
