@@ -81,7 +81,7 @@ def _parse_header(banner: list[str], size: list[str]) -> _Header:
         if word not in allowed:
             raise ValueError(f"its banner has {word[:40]!r} where it needs one of: {', '.join(allowed)}")
     names = ["rows", "columns", "entries"][: 3 if layout == "coordinate" else 2]
-    if len(size) != len(names) or not all(word.isdecimal() for word in size):
+    if len(size) != len(names) or not all(word.isdecimal() and len(word) < 40 for word in size):
         raise ValueError(f"its size line is {' '.join(size)[:60]!r}; it must be whole numbers: {' '.join(names)}")
     height, width, *count = map(int, size)
     sign = _MIRROR_SIGN[symmetry]
@@ -103,8 +103,8 @@ def _read_entries(file: TextIO, fields: np.dtype, promised: int, lines_read: int
             index = _first_bad_line(text.split("\n"), fields)
             line, wanted = block.split("\n")[index].strip()[:60], " ".join(fields.names or ())
             raise ValueError(
-                f"line {lines_read + index + 1} is {line!r}; it must be '{wanted}', with blanks between the numbers "
-                "and a point for decimals"
+                f"line {lines_read + index + 1} is {line!r}; it must be '{wanted}', with blanks between the numbers, "
+                "indices in plain digits and a point for decimals"
             ) from None
         count, lines_read = count + len(tables[-1]), lines_read + block.count("\n")
         if count > promised:

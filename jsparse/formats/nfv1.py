@@ -55,9 +55,9 @@ def read_nfv1(path: str | os.PathLike[str]) -> dict[str, np.ndarray]:
             if not shape and not count:  # The C++ writer's tensor that was never allocated.
                 shape = (0,)
             if count != 4 * math.prod(shape) or math.prod(filter(None, shape)) >= 2**32:
-                raise refuse(f"{count} bytes are not the float32 values of {name!r}, whose shape is {list(shape)}")
+                raise refuse(f"{count} bytes are not the float32 values of {name!r:.80}, of shape {list(shape)!s:.80}")
             if name in tensors:
-                raise refuse(f"it holds {name!r} twice")
+                raise refuse(f"it holds {name!r:.80} twice")
             tensors[name] = np.frombuffer(take(count), "<f4").reshape(shape)
     if not tensors:
         raise refuse("it holds no tensor")

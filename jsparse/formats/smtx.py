@@ -17,6 +17,8 @@ _SLACK = 2**16
 def read_smtx(file: TextIO) -> scipy.sparse.csr_array:
     """The file's pattern, with the value 1 at every entry."""
     height, width, nnz = map(int, _read_numbers(file, 3, "sizes (rows, columns, entries)"))
+    if nnz < 0:
+        raise ValueError(f"it promises {nnz} entries; mend its first line")
     shape = checked_size((height, width), nnz)
     offsets = _read_numbers(file, height + 1, "row offsets")
     if offsets[0] != 0 or offsets[-1] != nnz or (offsets[1:] < offsets[:-1]).any():

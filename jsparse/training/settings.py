@@ -1,5 +1,6 @@
 """Nested dataclasses as one flat mapping of settings, which is how flags, TOML files and run folders spell them."""
 
+import collections
 import dataclasses
 import difflib
 import re
@@ -15,7 +16,7 @@ from jsparse.data.decoding import read_text
 Config = TypeVar("Config")
 Settings = dict[str, Any]
 
-_MAX_TOML_BYTES = 1 << 20
+_MAX_TOML_BYTES = 1 << 16
 _WORDS = {bool: "true or false", int: "a whole number", float: "a number", str: "text in quotes"}
 
 
@@ -54,34 +55,39 @@ def typed(values: Mapping[str, Any], known: Mapping[str, Any], origin: Path) -> 
         if name not in known:
             close = difflib.get_close_matches(name.lower(), known, 1)
             mend = f"did you mean {close[0]}?" if close else "jsparse train --help lists them"
-            raise ValueError(f"{origin}: {name!r} is not a setting; {mend}")
+            raise ValueError(f"{origin}: {name!r:.80} is not a setting; {mend}")
         try:
             settings[name] = _convert(value, known[name])
         except TypeError as wanted:
-            raise ValueError(f"{origin}: {name} is {value!r}; give {wanted}") from None
+            raise ValueError(f"{origin}: {name} is {value!r:.80}; give {wanted}") from None
     return settings
 
 
 def read_toml(path: Path, known: Mapping[str, Any]) -> Settings:
     """The settings in a TOML file. Tables only group them, and `n-layer` means `n_layer`."""
-    if not path.is_file() or path.stat().st_size > _MAX_TOML_BYTES:
-        raise ValueError(f"--config {path} is missing or is no file of settings; give a TOML file")
+    if not path.is_file():
+        raise ValueError(f"--config {path} is missing or is no file; give a TOML file")
+    if path.stat().st_size > _MAX_TOML_BYTES:
+        raise ValueError(f"--config {path} is beyond the limit of {_MAX_TOML_BYTES:,} bytes; give a file of settings")
     try:
         text = "".join(read_text(path))
     except ValueError:
         raise ValueError(f"--config {path} is not Unicode text; save it as UTF-8") from None
     try:
         pairs = list(_leaves(tomllib.loads(text)))
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
+    except (ValueError, RecursionError) as error:
         line = re.search(r"at line (\d+)", str(error))
         quoted = text.split("\n")[int(line[1]) - 1 if line else -1][:80]
         raise ValueError(
             f"--config {path} is not TOML: {error}, {quoted!r}; write lines such as steps = 100 or data = 'books'"
         ) from None
-    names = [name for name, _ in pairs]
-    if twice := [name for name in names if names.count(name) > 1]:
+    if twice := [name for name, count in collections.Counter(name for name, _ in pairs).items() if count > 1]:
         raise ValueError(f"{path}: {twice[0]} is set twice; keep one")
-    return typed(dict(pairs), known, path)
+    settings = typed(dict(pairs), known, path)
+    for name, value in settings.items():
+        if re.search(r"[\b\t\n\f\r]", "".join(map(str, value)) if isinstance(value, tuple) else str(value)):
+            raise ValueError(f"{path}: {name} reads as {value!r:.80}; put a path with backslashes in single quotes")
+    return settings
 
 
 def _leaves(table: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
@@ -100,7 +106,7 @@ def _convert(value: Any, kind: Any) -> Any:
         if value not in arguments:
             raise TypeError(f"one of {', '.join(arguments)}")
         return value
-    if type(value) is kind or (type(value), kind) == (int, float):
+    if type(value) is kind or ((type(value), kind) == (int, float) and abs(value) < 1e308):
         return kind(value)
     if kind is int and type(value) is float and value.is_integer():  # steps = 1e4
         return int(value)

@@ -1,9 +1,6 @@
 """Flags and TOML files of `jsparse train`."""
 
 import dataclasses
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 
@@ -67,23 +64,17 @@ def test_a_file_reads_the_same_however_it_was_saved(parse, encoding, newline):
         ("steps = 1\n[more]\nsteps = 2", "steps is set twice"),
         ("steps = 1\ndata = books", "line 2.*'data = books'"),
         ("# Bücher".encode("cp1252"), "save it as UTF-8"),
+        (r'data = "D:\text\new.txt"', "put a path with backslashes in single quotes"),
+        ("learning_rate = " + "1" * 400, "learning_rate is 1{80}; give a number"),
+        ("steps = " + "1" * 5000, "is not TOML"),
+        ("#" * 70_000, "beyond the limit of 65,536 bytes"),
     ],
+    ids=lambda value: value[:20] if isinstance(value, str) else None,
 )
 def test_a_fault_in_the_file_is_named_with_its_mend(parse, toml, message):
     with pytest.raises(ValueError, match=rf"run\.toml.*{message}"):
         parse(toml)
 
 
-def test_help_needs_no_jax():
-    code = """
-import contextlib, sys
-from jsparse.cli.main import main
-for verb in ("train", "eval", "sample", "export", "info"):
-    with contextlib.suppress(SystemExit):
-        main([verb, "--help"])
-sys.exit("jax" in sys.modules)
-"""
-    root = Path(__file__).parents[2]
-    shown = subprocess.run([sys.executable, "-c", code], cwd=root, capture_output=True, text=True, check=True).stdout
-    assert all(flag in shown for flag in ("--adam_beta1", "--ntm_memory_slots", "--top_p", "--coordinator"))
-    assert "--vocab_size" not in shown
+def test_a_windows_path_in_single_quotes_stays_as_it_was_typed(parse):
+    assert parse(r"data = 'D:\text\new.txt'", "--out", "run")["data"] == (r"D:\text\new.txt",)

@@ -76,6 +76,7 @@ def test_a_file_cut_anywhere_inside_a_record_is_refused_by_name(read):
         (record(b"w", [0, 2**31, 2**31, 2**31], 0), "not the float32 values"),
         (record(b"w", [1] * 99, 4, bytes(4)), "rank of 99"),
         (record(b"w", [1], 4, bytes(4)) * 2, "'w' twice"),
+        (record(b"\xd3" * 4000, [2**31] * 32, 0), "values of .{,200}$"),
         (b"\xff" * 8, "name length"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
