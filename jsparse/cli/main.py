@@ -3,6 +3,8 @@
 import contextlib
 import functools
 import importlib
+import os
+import re
 import sys
 from collections.abc import Iterator, Sequence
 from typing import NoReturn
@@ -19,11 +21,30 @@ VERBS = {
     "prepare": ("prepare", "Turn text into token files."),
     "export": ("export", "Write a run's weights to one file."),
     "bench train": ("bench_train", "Time the train step, dense and chunk-sparse."),
+    "bench finetune": ("bench_finetune", "Time the fine-tuning step beside LoRA."),
+    "bench quality": ("bench_quality", "Compare recipes by their loss at equal time."),
     "bench csr": ("bench_csr", "Time the CSR layer beside a dense one."),
     "bench parallel": ("bench_parallel", "Count the bytes that a sharded step exchanges and holds."),
     "bench prepare": ("bench_prepare", "Time the preparation of a large text."),
     "info": ("info", "Show versions, devices and back ends."),
 }
+
+# What to advise when memory runs out. The other commands have no flag that helps.
+LESS_MEMORY = {
+    "jsparse train": "lower --batch_size, or add --grad_accum, --remat, --optimizer_state compact or --tensor_parallel",
+    "jsparse eval": "lower --batch_size or --block_size, or add --dtype bfloat16 or --tensor_parallel",
+    "jsparse sample": "shorten --prompt, lower --max_new_tokens, or add --dtype bfloat16 or --device cpu",
+    "jsparse bench train": "give a smaller --shape, or fewer --modes",
+    "jsparse bench csr": "lower --tokens, --in_features, --out_features or --density",
+    "jsparse bench parallel": "give a smaller --shape",
+    "jsparse bench prepare": "lower --megabytes",
+    "train_shakespeare.py": "lower --batch_size, --block_size, --n_layer or --n_embd",
+}
+# XLA's errors begin with a status, and are ValueErrors on some paths. A full disk can be RESOURCE_EXHAUSTED too.
+_OUT_OF_MEMORY = re.compile(
+    r"RESOURCE_EXHAUSTED: (?!.*(?i:no space|quota))|[A-Z_]+: .*(?i:out.of.memory|alloc\w*.failed|failed to allocate)",
+    re.DOTALL,
+)
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -49,10 +70,19 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 @contextlib.contextmanager
 def one_line_errors(prog: str) -> Iterator[None]:
-    """Turn bad input into one line on standard error and exit status 2."""
+    """Turn bad input, or a lack of memory, into one line on standard error and exit status 2."""
     try:
         yield
-    except (ValueError, OSError) as error:
+        sys.stdout.flush()
+    except BrokenPipeError:  # As in `jsparse sample | head`. Python would complain again when it flushes at its exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(141)
+    except (ValueError, OSError, RuntimeError, MemoryError) as error:
+        if isinstance(error, MemoryError) or _OUT_OF_MEMORY.match(str(error)):
+            detail = str(error).partition("\n")[0][:200] or "on the host"
+            _refuse(prog, f"out of memory ({detail}); {LESS_MEMORY.get(prog, 'free some, or use a larger machine')}")
+        if isinstance(error, RuntimeError):
+            raise
         _refuse(prog, str(error))
     except KeyboardInterrupt:
         sys.exit(130)

@@ -61,7 +61,8 @@ def naming_lost_peers() -> Iterator[None]:
         yield
     except (jax.errors.JaxRuntimeError, ValueError) as error:
         status, _, detail = str(error).partition(": ")
-        if not (several() and status.isupper() and any(word in str(error).lower() for word in _LOST_PEER)):
+        lost = status != "RESOURCE_EXHAUSTED" and any(word in str(error).lower() for word in _LOST_PEER)
+        if not (several() and status.isupper() and lost):
             raise
         raise ConnectionError(
             f"process {jax.process_index()} lost another process of the run, which has died or cannot be reached; "
