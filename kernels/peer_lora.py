@@ -11,10 +11,8 @@ import math
 import statistics
 import sys
 import time
-from pathlib import Path
 from typing import Any, Literal
 
-import huggingface_hub
 import peft
 import torch
 import transformers
@@ -26,6 +24,7 @@ from jsparse.data.batches import IGNORE, Batch, Examples, in_order, shuffled_epo
 from jsparse.data.config import DataConfig
 from jsparse.data.dataset import load_dataset
 from jsparse.training.config import Optimizer
+from jsparse.training.origins import PRETRAINED_BLOCK_SIZE, describe, tokenizer_name
 from jsparse.training.run_config import Course
 from jsparse.training.settings import flatten, updated
 
@@ -40,8 +39,8 @@ class Options:
     """Of the adapters, which sit on every linear layer of the blocks. 0 trains all weights instead."""
     alpha: float | None = None
     """The adapters are scaled by alpha / rank. Default: the rank."""
-    block_size: int = 256
-    """Context, in tokens."""
+    block_size: int = PRETRAINED_BLOCK_SIZE
+    """Context, in tokens; at most the model's own."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
     """auto takes a GPU if there is one. Products are bfloat16 there, and float32 on a CPU."""
     compile: bool = False
@@ -148,10 +147,12 @@ def _targets(batch: Batch) -> int:
 
 
 def main(words: list[str]) -> None:
-    given = given_flags(Options(), words, prog="peer_lora.py", hidden=["init_from", "bias_correction"])
-    if "tokenizer" not in given:
-        name = given.get("model", Options.model)
-        given["tokenizer"] = name if Path(name).is_dir() else huggingface_hub.hf_hub_download(name, "tokenizer.json")
+    given = given_flags(Options(), words, prog="peer_lora.py", hidden=["init_from", "base", "bias_correction"])
+    name = given.get("model", Options.model)
+    if (description := describe(name)) is None or not description.pretrained:
+        raise ValueError(f"--model {name} is not a Hugging Face model; give a name on the hub, or a folder")
+    given["tokenizer"] = tokenizer_name(name, description, given.get("tokenizer"))
+    given.setdefault("block_size", description.model.block_size)
     result = fine_tune(options := updated(Options(), given))
     if options.json:
         print(json.dumps({"settings": flatten(options)} | result))

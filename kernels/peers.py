@@ -1,0 +1,260 @@
+"""Time the PyTorch programs that jsparse is compared with. Run it beside `jsparse bench`, on the same card.
+
+python kernels/peers.py gpt --shape gpt2 wide
+python kernels/peers.py csr --density 0.001 0.005
+python kernels/peers.py llama --shape llama-1b --method lora
+
+It needs torch, and for `llama` transformers and peft. Weights and tokens are random.
+"""
+
+import dataclasses
+import json
+import statistics
+import sys
+import time
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, Literal
+
+import torch
+import tyro
+from torch import Tensor, nn
+from torch.nn import functional
+
+from jsparse.bench.shapes import SHAPES, Shape
+from jsparse.checks import check_range
+from jsparse.cli.flags import parse
+from jsparse.cli.main import one_line_errors
+from jsparse.models.config import GPTConfig
+
+WARM_UP, REPEATS, CALLS = 5, 3, 10
+Row = dict[str, Any]
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """Time a PyTorch peer of jsparse."""
+
+    peer: tyro.conf.Positional[Literal["gpt", "csr", "llama"]]
+    """gpt: a dense step. csr: cuSPARSE and cuBLAS, forward and backward. llama: a fine-tuning step."""
+    shape: tuple[str, ...] = ()
+    """Shapes of jsparse bench. Default: shakespeare for gpt, and llama-1b for llama."""
+    method: Literal["lora", "full"] = "lora"
+    """llama: PEFT's adapters on every linear layer of the blocks, or all weights in float32."""
+    rank: int = 16
+    """llama: the adapters' rank."""
+    density: tuple[float, ...] = (0.005,)
+    """csr: shares of non-zeros."""
+    features: int = 3072
+    """csr: rows and columns of the matrix."""
+    tokens: int = 1024
+    """csr: inputs in the batch."""
+    compile: bool = True
+    """Use torch.compile."""
+    json: bool = False
+    """Print one JSON object."""
+
+    def __post_init__(self) -> None:
+        check_range(self, "rank features tokens", 1)
+        if not set(self.shape) <= set(SHAPES):
+            raise ValueError(f"--shape must be among: {', '.join(SHAPES)}")
+        if not all(0 < density <= 1 for density in self.density):
+            raise ValueError("--density must be above 0 and at most 1")
+
+
+def on_gpu() -> bool:
+    return torch.cuda.is_available()
+
+
+def clock_seconds(call: Callable[[], object]) -> float:
+    """Of one call: the median over bursts, as in `jsparse bench train`."""
+    bursts = []
+    for calls in [WARM_UP] + [CALLS] * REPEATS:
+        start = time.perf_counter()
+        for _ in range(calls):
+            call()
+        if on_gpu():
+            torch.cuda.synchronize()
+        bursts.append((time.perf_counter() - start) / calls)
+    return statistics.median(bursts[1:])
+
+
+def microseconds(call: Callable[[], object]) -> float:
+    """On a GPU the time of the kernels alone, as in `jsparse bench csr`."""
+    seconds = clock_seconds(call)
+    if not on_gpu():
+        return 1e6 * seconds
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as trace:
+        for _ in range(REPEATS * CALLS):
+            call()
+        torch.cuda.synchronize()
+    return sum(kernel.device_time_total for kernel in trace.key_averages()) / (REPEATS * CALLS)
+
+
+def time_training(loss: Callable[[Tensor, Tensor], Tensor], adam: torch.optim.Optimizer, shape: Shape) -> Row:
+    device = "cuda" if on_gpu() else "cpu"
+    inputs, targets = torch.randint(
+        shape.model.vocab_size, (2, shape.batch_size, shape.model.block_size), device=device
+    )
+    trained = [weight for group in adam.param_groups for weight in group["params"]]
+
+    def step() -> None:
+        adam.zero_grad()
+        with torch.autocast(device, torch.bfloat16, enabled=on_gpu()):
+            value = loss(inputs, targets)
+        value.backward()
+        adam.step()
+
+    if on_gpu():
+        torch.cuda.reset_peak_memory_stats()
+    row = {"step_ms": 1e3 * clock_seconds(step), "trained_weights": sum(weight.numel() for weight in trained)}
+    row |= {"peak_gib": torch.cuda.max_memory_allocated() / 2**30} if on_gpu() else {}
+    if not all(weight.isfinite().all() for weight in trained):
+        raise FloatingPointError("a timed step was not finite, so its time says nothing")
+    return row
+
+
+class Block(nn.Module):
+    def __init__(self, width: int, heads: int) -> None:
+        super().__init__()
+        self.heads = heads
+        self.qkv = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 3 * width))
+        self.mix = nn.Linear(width, width)
+        self.mlp = nn.Sequential(
+            nn.LayerNorm(width), nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width)
+        )
+
+    def forward(self, x: Tensor) -> Tensor:
+        qkv = (part.transpose(1, 2) for part in self.qkv(x).unflatten(-1, (3, self.heads, -1)).unbind(2))
+        attended = functional.scaled_dot_product_attention(*qkv, is_causal=True)
+        x = x + self.mix(attended.transpose(1, 2).reshape(x.shape))
+        return x + self.mlp(x)
+
+
+class GPTLoss(nn.Module):
+    """jsparse's default GPT, with the same padding of the vocabulary."""
+
+    def __init__(self, config: GPTConfig) -> None:
+        super().__init__()
+        width, rows = config.n_embd, config.padded_vocab_size
+        self.tokens, self.positions = nn.Embedding(rows, width), nn.Parameter(torch.randn(config.block_size, width))
+        blocks = (Block(width, config.n_head) for _ in range(config.n_layer))
+        self.to_logits = nn.Sequential(*blocks, nn.LayerNorm(width), nn.Linear(width, rows))
+
+    def forward(self, inputs: Tensor, targets: Tensor) -> Tensor:
+        return mean_loss(self.to_logits(self.tokens(inputs) + self.positions), targets)
+
+
+def mean_loss(logits: Tensor, targets: Tensor) -> Tensor:
+    return functional.cross_entropy(logits.flatten(end_dim=-2), targets.flatten())
+
+
+def time_gpt(shape: Shape, options: Options) -> Row:
+    if shape.model.use_swiglu:
+        raise ValueError("that --shape is a Llama; time it with: peers.py llama")
+    with torch.device("cuda" if on_gpu() else "cpu"):
+        model = GPTLoss(shape.model)
+    if options.compile:
+        model.compile(mode="reduce-overhead", dynamic=False)  # CUDA graphs, or the host limits a small model.
+    return time_training(model, torch.optim.Adam(model.parameters(), 5e-4, fused=True), shape)
+
+
+def time_llama(shape: Shape, options: Options) -> Row:
+    import peft
+    import transformers
+
+    ours, lora = shape.model, options.method == "lora"
+    config = transformers.LlamaConfig(
+        vocab_size=ours.vocab_size,
+        num_hidden_layers=ours.n_layer,
+        hidden_size=ours.n_embd,
+        intermediate_size=ours.mlp_width,
+        num_attention_heads=ours.n_head,
+        num_key_value_heads=ours.kv_heads,
+        tie_word_embeddings=ours.weight_tying,
+        use_cache=False,
+    )
+    with torch.device("cuda" if on_gpu() else "cpu"):
+        dtype = torch.bfloat16 if lora and on_gpu() else torch.float32
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
+    if lora:
+        peft.inject_adapter_in_model(peft.LoraConfig(r=options.rank, target_modules="all-linear"), model)
+
+    def head(hidden: Tensor, targets: Tensor) -> Tensor:
+        return mean_loss(model.lm_head(hidden), targets)
+
+    # The blocks share one compiled program. The head is compiled with the loss, so its logits are never float32.
+    for block in model.model.layers if options.compile else []:
+        block.compile(dynamic=False)
+    scored = torch.compile(head, dynamic=False, disable=not options.compile)
+    adam = torch.optim.AdamW((weight for weight in model.parameters() if weight.requires_grad), 1e-5, fused=True)
+    return time_training(lambda inputs, targets: scored(model.model(inputs).last_hidden_state, targets), adam, shape)
+
+
+def time_csr(options: Options) -> Iterator[Row]:
+    device, size = "cuda" if on_gpu() else "cpu", options.features
+    x, dy = torch.randn(2, options.tokens, size, device=device, dtype=torch.bfloat16)
+    weight = torch.randn(size, size, device=device, dtype=torch.bfloat16)
+    yield {
+        "name": "dense",
+        "forward_us": microseconds(lambda: functional.linear(x, weight)),
+        "backward_us": microseconds(lambda: (dy @ weight, dy.T @ x)),
+    }
+    for density in options.density:
+        kept = torch.randperm(size * size, device=device).view(size, size) < max(round(density * size * size), 1)
+        yield {"name": "sparse", "density": density} | time_sparse(kept, x, dy)
+
+
+def time_sparse(kept: Tensor, x: Tensor, dy: Tensor) -> Row:
+    """float32 values at `kept` [out, in], with `x` [tokens, in] and `dy` [tokens, out]. The indices are made once."""
+    pattern = kept.float().to_sparse_csr()
+    values = torch.randn_like(pattern.values())
+    numbers = kept.flatten().cumsum(0).view(kept.shape) * kept  # From 1, as zeros would be left out.
+    flipped = numbers.T.contiguous().to_sparse_csr()
+    order = flipped.values() - 1
+
+    def filled(like: Tensor, entries: Tensor) -> Tensor:
+        indices = like.crow_indices(), like.col_indices()
+        return torch.sparse_csr_tensor(*indices, entries, like.shape, check_invariants=False)
+
+    def forward() -> Tensor:
+        return torch.sparse.mm(filled(pattern, values), x.float().T).T.to(x.dtype)
+
+    def backward() -> tuple[Tensor, Tensor]:
+        wide = dy.float().T
+        dx = torch.sparse.mm(filled(flipped, values[order]), wide).T.to(x.dtype)
+        return dx, torch.sparse.sampled_addmm(pattern, wide, x.float(), beta=0).values()
+
+    dense = filled(pattern, values).to_dense()
+    wanted = x.float() @ dense.T, dy.float() @ dense, (dy.float().T @ x.float())[kept]
+    for found, right in zip((forward(), *backward()), wanted, strict=True):
+        torch.testing.assert_close(found.float(), right, rtol=0.01, atol=0.01)
+    return {"forward_us": microseconds(forward), "backward_us": microseconds(backward)}
+
+
+def measure(options: Options) -> Iterable[Row]:
+    if options.peer == "csr":
+        return time_csr(options)
+    if options.peer == "gpt":
+        return ({"name": name} | time_gpt(SHAPES[name], options) for name in options.shape or ["shakespeare"])
+    return (
+        {"name": name, "method": options.method} | time_llama(SHAPES[name], options)
+        for name in options.shape or ["llama-1b"]
+    )
+
+
+def main(options: Options) -> None:
+    warnings.filterwarnings("ignore", "Sparse ", UserWarning)
+    torch.manual_seed(0)
+    setting = {"device": torch.cuda.get_device_name() if on_gpu() else "cpu", "torch": torch.__version__}
+    if options.json:
+        print(json.dumps(setting | {"results": list(measure(options))}))
+        return
+    print("{device}, PyTorch {torch}".format(**setting))
+    for row in measure(options):
+        print("  ".join(f"{key} {f'{value:.5g}' if type(value) is float else value}" for key, value in row.items()))
+
+
+if __name__ == "__main__":
+    with one_line_errors("peers.py"):
+        main(parse(Options, sys.argv[1:], prog="peers.py"))
