@@ -41,10 +41,15 @@ def read_text(path: Path, encoding: str | None = None) -> Iterator[str]:
 def read_whole(path: Path, limit: int) -> str:
     """The text of a file of settings. Reading stops once it passes `limit` characters."""
     pieces, length = [], 0
-    for piece in read_text(path):
-        pieces.append(piece)
-        if (length := length + len(piece)) > limit:
-            raise ValueError(f"{path} passes the limit of {limit:,} characters; check that it is the right file")
+    try:
+        for piece in read_text(path):
+            pieces.append(piece)
+            if (length := length + len(piece)) > limit:
+                break
+    except ValueError as error:  # Its advice is --encoding, which is for the data alone.
+        raise ValueError(f"{str(error).rpartition('; ')[0]}; save it as UTF-8 text") from None
+    if length > limit:
+        raise ValueError(f"{path} passes the limit of {limit:,} characters; check that it is the right file")
     return "".join(pieces)
 
 

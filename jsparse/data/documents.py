@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 from jsparse.data import paths
 from jsparse.data.decoding import read_text
-from jsparse.data.instructions import Completion, Conversation, parse_instruction, shown
+from jsparse.data.instructions import Completion, Conversation, check_whole, parse_instruction, shown
 
 END_OF_TEXT = "<|endoftext|>"
 TOKEN_FIELDS = ("tokens", "input_ids")
@@ -120,21 +120,24 @@ def _parse_record(line: str, place: str, text_field: str) -> str | list[int] | C
         value: Any = json.loads(line)
     except (ValueError, RecursionError) as error:
         cause = str(error).replace("line 1 column", "column").partition(" (char")[0]
-        raise ValueError(f"{place} is not JSON ({cause}); write one whole record on each line") from None
+        mend = " (jq -c '.[]' does that to an array)" if line.startswith("[") else ""
+        raise ValueError(f"{place} is not JSON ({cause}); write one whole record on each line{mend}") from None
+    try:
+        return _content(value, text_field)
+    except ValueError as error:
+        raise ValueError(f"{place}: {error}") from None
+
+
+def _content(value: Any, text_field: str) -> str | list[int] | Completion | Conversation:
     what = "the record"
     if isinstance(value, dict):
-        try:
-            instruction = parse_instruction(value) if text_field == "text" else None
-        except ValueError as error:
-            raise ValueError(f"{place}: {error}") from None
-        if instruction:
-            _check_whole(json.dumps(vars(instruction), ensure_ascii=False), place)
+        if text_field == "text" and (instruction := parse_instruction(value)):
             return instruction
         field = next((field for field in (text_field, *TOKEN_FIELDS) if field in value), None)
         if field is None or (field != text_field and text_field != "text"):
             filled = [name[:40] for name in value if value[name] is not None]
             raise ValueError(
-                f"{place} has no field {text_field!r}, only {filled[:10]}; name the right one with --text_field, "
+                f"there is no field {text_field!r}, only {filled[:10]}; name the right one with --text_field, "
                 "or write 'messages', or 'prompt' and 'completion'"
             )
         value, what = value[field], f"the field {field!r}"
@@ -142,15 +145,8 @@ def _parse_record(line: str, place: str, text_field: str) -> str | list[int] | C
         return list(map(int, value))  # Data frames write whole numbers as 7.0.
     if not isinstance(value, str):
         raise ValueError(
-            f"{place}: {what} is {shown(value)}, neither text nor a list of token ids; "
+            f"{what} is {shown(value)}, neither text nor a list of token ids; "
             "mend or remove it, and write one record on each line"
         )
-    _check_whole(value, place)
+    check_whole(value)
     return value
-
-
-def _check_whole(text: str, place: str) -> None:
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        raise ValueError(f"{place} holds half a character, {text[error.start]!a}; mend or remove it") from None

@@ -78,7 +78,7 @@ def download(url: str) -> bytes:
     try:
         with answer.result(CONNECT_SECONDS) as response:
             return response.read()
-    except (OSError, http.client.HTTPException) as error:
+    except (OSError, http.client.HTTPException, ValueError) as error:  # The last is for a malformed address.
         if isinstance(error, urllib.error.HTTPError):
             error.close()
         raise Unavailable(f"{url}: {str(error) or 'no answer'}") from error

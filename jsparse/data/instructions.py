@@ -38,6 +38,7 @@ def parse_instruction(record: Mapping[str, Any]) -> Completion | Conversation | 
     if prompt is None or completion is None:
         return None
     if isinstance(prompt, str) and isinstance(completion, str):
+        check_whole(prompt + completion)
         return Completion(prompt, completion)
     if isinstance(prompt, list) and isinstance(completion, list):
         return _conversation(record, prompt + completion, len(prompt))
@@ -52,7 +53,16 @@ def clean_messages(messages: Any) -> list[Message]:
         raise ValueError(f"the messages are {shown(messages)}; give a list of objects with 'role' and 'content'")
     if len(messages) > MAX_MESSAGES:
         raise ValueError(f"there are {len(messages):,} messages, and the limit is {MAX_MESSAGES:,}; split the chat")
+    _check_values(messages)
     return [_message(message, number) for number, message in enumerate(messages, 1)]
+
+
+def check_whole(text: str) -> None:
+    """JSON can spell one half of a surrogate pair, which no tokenizer takes."""
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise ValueError(f"the text holds half a character, {text[error.start]!a}; mend or remove it") from None
 
 
 def shown(value: Any) -> str:
@@ -61,7 +71,7 @@ def shown(value: Any) -> str:
 
 
 def _conversation(record: Mapping[str, Any], chat: Any, first: int) -> Conversation:
-    _check_depth([chat, record.get("tools")], MAX_DEPTH)
+    _check_values([record.get("system"), record.get("tools")])
     messages = clean_messages(chat)
     if messages and messages[0]["role"] != "system" and record.get("system"):
         messages, first = [_message({"role": "system", "content": record["system"]}, 0), *messages], first + 1
@@ -75,12 +85,14 @@ def _conversation(record: Mapping[str, Any], chat: Any, first: int) -> Conversat
     return Conversation(messages, answers, record.get("tools") or None)
 
 
-def _check_depth(values: Iterable[Any], levels: int) -> None:
+def _check_values(values: Iterable[Any], levels: int = MAX_DEPTH) -> None:
     for value in values:
-        if isinstance(value, dict | list):
+        if isinstance(value, str):
+            check_whole(value)
+        elif isinstance(value, dict | list):
             if not levels:
                 raise ValueError(f"the chat is nested too deeply, past {MAX_DEPTH} levels; mend or remove it")
-            _check_depth(value.values() if isinstance(value, dict) else value, levels - 1)
+            _check_values([*value, *value.values()] if isinstance(value, dict) else value, levels - 1)
 
 
 def _message(given: Any, number: int) -> Message:

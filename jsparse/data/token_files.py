@@ -102,11 +102,13 @@ def open_folder(folder: Path) -> TokenFile:
     """A prepared folder, after holding its content against its checksum."""
     try:
         manifest = json.loads(read_whole(folder / MANIFEST, MAX_MANIFEST_CHARACTERS))
+        if type(manifest["version"]) is not int:
+            raise ValueError("its version is not a whole number")
         if manifest["version"] == 1:
             return _open_described(folder, manifest | {"answers": False, "chat_template": None})
         if manifest["version"] == VERSION:
             return _open_described(folder, manifest)
-    except (ValueError, KeyError, TypeError, RecursionError, FileNotFoundError) as error:
+    except (ValueError, KeyError, TypeError, RecursionError) as error:
         cause = f"its manifest lacks {error}" if isinstance(error, KeyError) else error
         raise ValueError(f"{folder} is damaged ({cause}); delete it and run jsparse prepare again") from None
     raise ValueError(
@@ -138,13 +140,19 @@ def _open_described(folder: Path, manifest: dict[str, Any]) -> TokenFile:
         bool(manifest["answers"]),
         tokenizer_fingerprint=str(manifest["tokenizer"]),
         source=str(manifest["source"]),
-        notes=tuple(map(str, manifest["notes"])),
+        notes=tuple(str(note).encode().decode() for note in manifest["notes"]),
         chat_template=manifest["chat_template"],
     )
     if len(found.tokens) != manifest["tokens"]:
         raise ValueError(f"{TOKENS} holds {len(found.tokens)} tokens, not {manifest['tokens']}")
     if found.checksum != manifest["sha256"]:
         raise ValueError("its checksum is wrong")
+    if (offsets := found.offsets) is not None:
+        ends = [*offsets[:1], *offsets[-1:]]
+        if ends != [0, len(found.tokens)] or (offsets[1:] < offsets[:-1]).any():
+            raise ValueError(f"{OFFSETS} does not rise from 0 to the number of tokens")
+    if found.answers is not None and (offsets is None or len(found.answers) != len(found.tokens)):
+        raise ValueError(f"{ANSWERS} does not hold one byte for each token of the samples")
     return found
 
 
@@ -157,6 +165,8 @@ def _open(folder: Path, dtype: np.dtype, masked: bool, **described: Any) -> Toke
 
 
 def _map(path: Path, dtype: np.dtype) -> np.ndarray:
+    if not path.is_file():
+        raise ValueError(f"{path} is missing or is not a file")
     size = path.stat().st_size
     if size % dtype.itemsize:
         raise ValueError(f"{path} has {size} bytes, so it is cut off or does not hold {dtype.name} ids; copy it again")

@@ -6,10 +6,11 @@ import copy
 import functools
 import hashlib
 import json
+import operator
 import os
 import uuid
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import Any, Self
 
@@ -22,11 +23,12 @@ from jsparse.data import downloads, hub_tokenizer, tiktoken_sources
 from jsparse.data.chat import ChatEncoder
 from jsparse.data.chat_template import PLAIN, ChatTemplate
 from jsparse.data.documents import END_OF_TEXT
-from jsparse.data.instructions import clean_messages
+from jsparse.data.instructions import check_whole, clean_messages
 from jsparse.formats.atomic import atomic_write
 
 SAVED_FILE = "jsparse_tokenizer.json"
 SAVED_VERSION = 2
+MAX_VOCABULARY = 1 << 24
 
 _USUAL_END_TOKENS = (END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>", "[SEP]")
 _COMPILES = hasattr(tokenizers.Tokenizer, "compile")  # From version 1.0 of the library on.
@@ -170,7 +172,8 @@ class TiktokenTokenizer(Tokenizer):
 
     def encode(self, text: str) -> np.ndarray:
         try:
-            return self._encoding.encode_to_numpy(text, disallowed_special=()).view(np.int32)
+            with _encoding_errors(self.name):
+                return self._encoding.encode_to_numpy(text, disallowed_special=()).view(np.int32)
         except ValueError as error:
             if "stack size" not in str(error):
                 raise
@@ -191,7 +194,7 @@ class TiktokenTokenizer(Tokenizer):
 
 
 class HuggingFaceTokenizer(Tokenizer):
-    """The content of a `tokenizer.json`, without its padding and truncation."""
+    """The content of a `tokenizer.json`, without its padding, truncation and dropout."""
 
     def __init__(self, name: str, content: dict[str, Any], named_tokens: Mapping[str, str]) -> None:
         self.name, self._content, self._tokenizer = name, content, _compile(content)
@@ -243,27 +246,43 @@ class HuggingFaceTokenizer(Tokenizer):
         ]
         tokenizer = _compile(self._content, added)
         true_ids = np.arange(self.vocab_size + len(aliases), dtype=np.int32)
+        if not set(self._tokenizer.get_vocab().values()).isdisjoint(map(tokenizer.token_to_id, aliases.values())):
+            raise ValueError(f"--tokenizer {self.name} has gaps among its ids; for chats, upgrade tokenizers")
         for token, alias in aliases.items():
             true_ids[tokenizer.token_to_id(alias)] = self.special_tokens[token]
         return tokenizer, aliases, true_ids
 
     def _ids(self, tokenizer: Any, text: str, *, add_special_tokens: bool = False) -> np.ndarray:
         options = {"encode_special_tokens": True} if _COMPILES else {}
-        try:
+        with _encoding_errors(self.name):
             return np.array(tokenizer.encode(text, add_special_tokens=add_special_tokens, **options).ids, np.int32)
-        except Exception as error:
-            raise ValueError(f"--tokenizer {self.name} cannot encode the text ({error}); choose another") from None
+
+
+@contextmanager
+def _library_errors(message: str = "{}") -> Iterator[None]:
+    """Before 1.0 `tokenizers` raises plain `Exception`, and a panic in either library's Rust is not even that."""
+    try:
+        yield
+    except BaseException as error:
+        if not isinstance(error, Exception) and type(error).__name__ != "PanicException":
+            raise
+        raise ValueError(str(error).join(message.rsplit("{}", 1))) from None
+
+
+def _encoding_errors(name: str) -> AbstractContextManager[None]:
+    return _library_errors(f"--tokenizer {name} cannot encode the text ({{}}); choose another")
 
 
 def _compile(content: dict[str, Any], added: Sequence[tokenizers.AddedToken] = ()) -> Any:
-    try:
-        tokenizer: Any = tokenizers.Tokenizer.from_str(json.dumps(content | {"padding": None, "truncation": None}))
+    # With dropout, the same text would get other ids each time.
+    model = {key: value for key, value in content["model"].items() if key != "dropout"}
+    plain = content | {"model": model, "padding": None, "truncation": None}
+    with _library_errors():
+        tokenizer: Any = tokenizers.Tokenizer.from_str(json.dumps(plain))
         tokenizer.add_tokens(list(added))
         if _COMPILES:
             return tokenizer.compile()
         tokenizer.encode_special_tokens = True
-    except Exception as error:  # Before 1.0 it raises no narrower class.
-        raise ValueError(error) from None
     return tokenizer
 
 
@@ -309,18 +328,19 @@ def _load_file(path: Path) -> Tokenizer:
     content = hub_tokenizer.read_json(path)
     settings = None if "kind" in content else hub_tokenizer.read_settings(path.parent)
     try:
-        if settings:
+        version = SAVED_VERSION if settings else operator.index(content["version"])
+        if version in (1, SAVED_VERSION):
             name = path.absolute().parent.name if path.name == hub_tokenizer.TOKENIZER else path.name
-            return _from_hub(name, content, settings).with_template(settings.chat_template)
-        if content["version"] in (1, SAVED_VERSION):
-            if not isinstance(template := content.get("chat_template"), str | None):
-                raise ValueError("its chat template is not text")
-            return _restore(content).with_template(template)
+            tokenizer = _from_hub(name, content, settings) if settings else _restore(content)
+            template = settings.chat_template if settings else content.get("chat_template")
+            check_whole(tokenizer.name + ("" if template is None else template))
+            if tokenizer.vocab_size > MAX_VOCABULARY:
+                raise ValueError(f"its ids pass the limit of {MAX_VOCABULARY:,}")
+            return tokenizer.with_template(template)
     except (ValueError, KeyError, TypeError, AttributeError, OverflowError, RecursionError) as error:
-        raise ValueError(f"{path} is damaged or is not a tokenizer ({error}); copy it again") from None
-    raise ValueError(
-        f"{path} has version {content['version']}, and this jsparse reads up to {SAVED_VERSION}; upgrade jsparse"
-    )
+        cause = f"it lacks {error}" if isinstance(error, KeyError) else error
+        raise ValueError(f"{path} is damaged or is not a tokenizer ({cause}); copy it again") from None
+    raise ValueError(f"{path} has version {version}, and this jsparse reads up to {SAVED_VERSION}; upgrade jsparse")
 
 
 def _from_hub(name: str, content: dict[str, Any], settings: hub_tokenizer.Settings) -> Tokenizer:

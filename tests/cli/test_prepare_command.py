@@ -23,6 +23,17 @@ def test_prepare_writes_plain_ids_and_can_be_run_again(prepare, capsys):
     assert np.fromfile("a b/`c`/tokens.bin", "<u2").tolist() == [*"café\n".encode(), 256]
 
 
+def test_prepare_writes_chats_with_the_template_named_and_marks_their_answers(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    messages = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
+    Path("c.jsonl").write_text(json.dumps({"messages": messages}))
+    Path("t.jinja").write_text("{% for m in messages %}>{{ m.content }}{{ eos_token }}{% endfor %}")
+    main(["prepare", "--data", "c.jsonl", "--tokenizer", "bytes", "--chat_template", "t.jinja", "--out", "o"])
+    assert capsys.readouterr().out == "o: 6 tokens (bytes, int32), 2 of them in answers\n"
+    assert np.fromfile("o/tokens.bin", "<i4").tolist() == [*b">a", 256, *b">b", 256]
+    assert list(Path("o/answers.bin").read_bytes()) == [0, 0, 0, 0, 1, 1]
+
+
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [

@@ -1,3 +1,4 @@
+import hashlib
 import json
 import os
 import random
@@ -222,6 +223,42 @@ def test_a_newer_version_is_refused_by_name(tmp_path):
     manifest.write_text('{"version": 3}')
     with pytest.raises(ValueError, match="new holds token files of version 3"):
         load(manifest.parent)
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        *(("offsets.bin", np.array(bounds, "<i8").tobytes()) for bounds in ([], [1, 16], [0, 17], [0, -(2**63), 16])),
+        ("answers.bin", b"\1" * 15),
+    ],
+    ids=["no offset", "late start", "past the end", "falling", "short answers"],
+)
+def test_files_that_do_not_fit_together_are_refused_even_with_a_right_checksum(tmp_path, name, content):
+    folder = Path(shutil.copytree(STORED / "records_v2", tmp_path / "copy"))
+    (folder / name).write_bytes(content)
+    joined = b"".join((folder / f"{part}.bin").read_bytes() for part in ("tokens", "offsets", "answers"))
+    manifest = json.loads((folder / token_files.MANIFEST).read_text()) | {"sha256": hashlib.sha256(joined).hexdigest()}
+    (folder / token_files.MANIFEST).write_text(json.dumps(manifest))
+    with pytest.raises(ValueError, match=rf"copy is damaged \({name} does not"):
+        load(folder)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [
+        ("answers.bin", bytes(16), "checksum"),
+        ("answers.bin", None, "missing"),
+        (token_files.MANIFEST, b'{"version": "2"}', "not a whole number"),
+        (token_files.MANIFEST, b" " * 1001, "passes the limit"),
+    ],
+    ids=["changed answers", "no answers", "version as text", "size"],
+)
+def test_damaged_records_are_refused_by_name(tmp_path, monkeypatch, name, content, cause):
+    monkeypatch.setattr(token_files, "MAX_MANIFEST_CHARACTERS", 1000)
+    path = Path(shutil.copytree(STORED / "records_v2", tmp_path / "copy")) / name
+    path.write_bytes(content) if content else path.unlink()
+    with pytest.raises(ValueError, match=f"copy is damaged .*{cause}"):
+        load(path.parent)
 
 
 @pytest.mark.parametrize("name", [token_files.MANIFEST, token_files.TOKENS, token_files.OFFSETS])

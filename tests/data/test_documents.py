@@ -76,6 +76,7 @@ def test_the_marker_parts_documents_wherever_a_piece_ends(read):
     [
         ('{"text": "cut', "not JSON"),
         ("[" * 100_000, "not JSON"),
+        ("[", "does that to an array"),
         ('{"body": "x"}', "only ['body']; name the right one with --text_field"),
         ('{"text": null}', "is null"),
         ('{"text": 7}', "is 7"),

@@ -11,7 +11,7 @@ import pytest
 import tiktoken
 from tiktoken_ext import openai_public
 
-from jsparse.data import downloads, streaming, tiktoken_sources
+from jsparse.data import downloads, hub_tokenizer, streaming, tiktoken_sources
 from jsparse.data.streaming import encode_pieces
 from jsparse.data.tokenizers import SAVED_FILE, TiktokenTokenizer, load_tokenizer
 
@@ -82,12 +82,64 @@ def test_the_end_token_of_the_tokenizer_config_wins(hugging_face, declared):
         ('{"kind": "byt', "is damaged"),
         ('{"model": 3}', "is damaged"),
         ("[]", "is damaged"),
+        ('{"kind": "bytes", "version": "2"}', "is damaged"),
+        ('{"kind": "bytes", "version": 2, "chat_template": 0}', "is damaged"),
+        ("version https://git-lfs.github.com/spec/v1", "is only a Git LFS pointer"),
     ],
 )
 def test_a_damaged_or_newer_file_is_refused_by_name(tmp_path, content, cause):
     (tmp_path / SAVED_FILE).write_text(content)
     with pytest.raises(ValueError, match=f"{SAVED_FILE} {cause}"):
         load_tokenizer(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"name": 7}, "is damaged"),
+        ({"special_tokens": {"<|endoftext|>": 2**31}}, "pass the limit of 16,777,216"),
+        ({"pattern": "a*"}, "--tokenizer tiny cannot encode"),
+    ],
+)
+def test_a_saved_tokenizer_with_impossible_values_is_refused(tmp_path, change, message):
+    (tmp_path / SAVED_FILE).write_text(
+        json.dumps(json.loads((STORED / "tiktoken_v1" / SAVED_FILE).read_text()) | change)
+    )
+    with pytest.raises(ValueError, match=message):
+        load_tokenizer(tmp_path).encode("hi")
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (b'{"eos_token": 2}', "its eos_token is not text"),
+        (b'{"eos_token": "\xe4"}', "not valid UTF-8; save it as UTF-8"),
+        (b" " * 20_001, "passes the limit of 20,000 characters"),
+    ],
+    ids=["number", "encoding", "size"],
+)
+def test_bad_settings_beside_a_tokenizer_are_refused_by_their_own_name(hugging_face, monkeypatch, content, cause):
+    monkeypatch.setattr(hub_tokenizer, "MAX_JSON_CHARACTERS", 20_000)
+    (hugging_face() / "tokenizer_config.json").write_bytes(content)
+    with pytest.raises(ValueError, match=rf"tokenizer_config\.json.*{cause}"):
+        load_tokenizer(hugging_face())
+
+
+def test_dropout_in_a_tokenizer_json_changes_no_id(hugging_face, bpe, prose):
+    wanted = load_tokenizer(hugging_face()).encode(prose(4, 50))
+    folder = hugging_face(model={"type": "BPE", "vocab": bpe.vocab, "merges": bpe.merges, "dropout": 0.5})
+    np.testing.assert_array_equal(load_tokenizer(folder).encode(prose(4, 50)), wanted)
+
+
+def test_a_malformed_mirror_counts_as_unavailable(server, monkeypatch):
+    monkeypatch.setenv("HF_ENDPOINT", "no scheme")
+    with pytest.raises(downloads.Unavailable, match="no scheme/openai-community"):
+        load_tokenizer("gpt2")
+
+
+def test_the_fingerprints_of_stored_tokenizers_never_change():
+    found = [load_tokenizer(STORED / f"{kind}_v1").fingerprint[:12] for kind in ("stream", "tiktoken", "huggingface")]
+    assert found == ["eb929771327e", "aac33fd5441f", "4b152a54fb1c"]
 
 
 def test_an_unknown_name_lists_the_known_ones():
