@@ -3,6 +3,8 @@
 import dataclasses
 import statistics
 import time
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import jax
@@ -27,41 +29,55 @@ class Timing(NamedTuple):
 
 
 def bench_trainer(
-    shape: Shape, mode: str, fraction: float, execution: Execution, mesh: AnyMesh | None = None
+    shape: Shape, mode: str, fraction: float, execution: Execution, mesh: AnyMesh | None = None, **sparse: Any
 ) -> Trainer:
     """A run whose every step is at `fraction` of the weights.
 
     Random ranks spread the chunks over all layers, which is the slow case. Scores are still computed and chunks sorted.
     """
-    sparsity = Sparsity(fraction, warmup_steps=0, anneal_steps=0, policy="random", budget="weights")
+    sparsity = Sparsity(fraction, warmup_steps=0, anneal_steps=0, policy="random", budget="weights", **sparse)
     sparsity = dataclasses.replace(sparsity, **MODES[mode])
     adam = dataclasses.replace(PLAIN_ADAM, bias_correction=True)  # Its rate is constant, so the run has no length.
     return Trainer(shape.model, sparsity, adam, execution, batch_size=shape.batch_size, steps=1, mesh=mesh)
 
 
 def time_step(trainer: Trainer) -> Timing:
-    """The median of `REPEATS` bursts of `CALLS` calls on random tokens, by the host's clock."""
-    config, length = trainer.config, trainer.steps_per_call
-    shape = length, 2, trainer.batch_size, config.block_size
-    tokens = np.random.default_rng(0).integers(config.vocab_size, size=shape, dtype=np.int32)
+    """The median of `REPEATS` bursts on random tokens, by the host's clock.
+
+    A burst is `CALLS` calls, or a selection with all the steps that hold it.
+    """
+    length, plan = trainer.steps_per_call, trainer.plan
+    shape = length, 2, trainer.batch_size, trainer.length
+    tokens = np.random.default_rng(0).integers(trainer.config.vocab_size, size=shape, dtype=np.int32)
     batches, state = trainer.stack([Batch(*pair) for pair in tokens]), trainer.init(0)
     bursts, metrics = [], []
-    for calls in [WARM_UP] + [CALLS] * REPEATS:
-        start = time.perf_counter()
-        for _ in range(calls):
-            state, latest = trainer.take_steps(state, batches, range(length))
+    for steps in [WARM_UP * length] + [plan.interval if plan and plan.holds else CALLS * length] * REPEATS:
+        done, start = int(state.step), time.perf_counter()
+        for call in trainer.calls(done, done + steps):
+            state, latest = trainer.take_steps(state, batches, call)
         metrics.append(jax.device_get(latest))
         jax.block_until_ready(state)
-        bursts.append((time.perf_counter() - start) / (calls * length))
+        bursts.append((time.perf_counter() - start) / steps)
     if int(state.adam.count) != int(state.step):
         raise FloatingPointError("a timed step was not finite, so its time says nothing")
 
-    weights = layers = 1.0
-    if trainer.plan is not None:
-        layout, active = trainer.plan.layout, np.concatenate([m.active for m in metrics])
+    frozen, shapes = trainer.objective.frozen, trainer.placement.shapes
+    in_blocks = [name for name in shapes if name.startswith("blocks.") and shapes[name].ndim == 2]
+    sizes = [sum(shapes[name].size for name in in_blocks if (name in frozen) == kind) for kind in (False, True)]
+    weights, layers = sizes[0] / (sizes[1] or sizes[0]), 1.0  # Adapters, over the matrices that they stand for.
+    if plan is not None:
+        layout, active = plan.layout, np.concatenate([m.active for m in metrics])
         weights = float(np.average(active.mean(axis=0), weights=layout.lines))
         layers = float(np.logical_or.reduceat(active, layout.offsets[:-1], axis=1).mean())
-    return Timing(1e3 * statistics.median(bursts[1:]), peak_bytes(trainer.compiled(0)) / 2**30, weights, layers)
+    peak = max(map(peak_bytes, trainer.compile([0]).values()))
+    return Timing(1e3 * statistics.median(bursts[1:]), peak / 2**30, weights, layers)
+
+
+def time_steps(trainers: Mapping[str, Trainer]) -> dict[str, Timing]:
+    """Compile all side by side, then time one after another."""
+    with ThreadPoolExecutor() as threads:
+        list(threads.map(lambda trainer: trainer.compile([0]), trainers.values()))
+    return {name: time_step(trainer) for name, trainer in trainers.items()}
 
 
 def peak_bytes(compiled: Any) -> int:

@@ -2,8 +2,8 @@
 
 import dataclasses
 import json
-from concurrent.futures import ThreadPoolExecutor
-from typing import Literal
+from collections.abc import Mapping
+from typing import Any, Literal
 
 from rich.console import Console
 from rich.table import Table
@@ -17,15 +17,17 @@ from jsparse.training.config import Execution, Mode
 class Options:
     """Time the real train step on one device, scoring and selection included, and give its peak memory."""
 
-    shape: Literal["tiny", "shakespeare", "gpt2", "wide"] = "shakespeare"
+    shape: Literal["tiny", "shakespeare", "bytes", "medium", "gpt2", "wide"] = "shakespeare"
     """The model and batch."""
     modes: tuple[Mode, ...] = ("dense_baseline", "sparse_full_dX", "sparse_sparse_dX")
     """The backward passes to time."""
     active_fraction: float = 0.1
     """Share of the blocks' weights that trains in a sparse step."""
+    optimizer_state: Literal["full", "compact"] = "full"
+    """Of the sparse steps. The embeddings train with either."""
     device: str = "auto"
     """cpu, gpu, cuda or tpu; auto takes the best that is present."""
-    implementation: Literal["auto", "xla", "triton"] = "auto"
+    implementation: Literal["auto", "xla", "triton", "mosaic"] = "auto"
     """Back end of the sparse kernels."""
     steps_per_call: int | None = None
     """Steps for each call from the host. Default: as in training."""
@@ -34,29 +36,32 @@ class Options:
 
 
 def run(options: Options) -> None:
-    from jsparse.bench.train import bench_trainer, time_step
-    from jsparse.training.compile_cache import keep_compiled_steps
+    from jsparse.bench.train import bench_trainer
 
     if not options.modes:
         raise ValueError("--modes is empty; name at least one")
     execution, shape = fields_for(Execution, options, data_parallel=1), SHAPES[options.shape]
-    keep_compiled_steps()
-    trainers = {mode: bench_trainer(shape, mode, options.active_fraction, execution) for mode in options.modes}
-    with Console(stderr=True).status("Compiling and measuring"):
-        with ThreadPoolExecutor() as threads:
-            list(threads.map(lambda trainer: trainer.compiled(0), trainers.values()))
-        timings = {mode: time_step(trainer) for mode, trainer in trainers.items()}
+    state: dict[str, Any] = {"optimizer_state": options.optimizer_state, "train_embeddings": True}
+    trainers = {m: bench_trainer(shape, m, options.active_fraction, execution, **state) for m in options.modes}
+    report_times(trainers, "shape", options.shape, as_json=options.json)
 
-    device = trainers[options.modes[0]].device_kind
-    if options.json:
-        results = {mode: timing._asdict() for mode, timing in timings.items()}
-        print(json.dumps({"shape": options.shape, "device": device, "results": results}))
+
+def report_times(trainers: Mapping[Any, Any], kind: str, name: str, *, as_json: bool) -> None:
+    """Time each trainer's step, and print the table of the `kind` of workload that is called `name`."""
+    from jsparse.bench.train import time_steps
+    from jsparse.training.compile_cache import keep_compiled_steps
+    from jsparse.training.memory import check_memory
+
+    for trainer in trainers.values():
+        check_memory(trainer)
+    keep_compiled_steps()
+    with Console(stderr=True).status("Compiling and measuring"):
+        timings = time_steps(trainers)
+    device = next(iter(trainers.values())).device_kind
+    if as_json:
+        print(json.dumps({kind: name, "device": device, "results": {row: t._asdict() for row, t in timings.items()}}))
         return
-    table = Table(
-        "Run", "Step (ms)", "Peak (GiB)", "Active weights", "Active layers", title=f"{options.shape}, {device}"
-    )
-    for mode, t in timings.items():
-        table.add_row(
-            mode, f"{t.step_ms:.2f}", f"{t.peak_gib:.2f}", f"{t.active_weights:.1%}", f"{t.active_layers:.0%}"
-        )
+    table = Table("Run", "Step (ms)", "Peak (GiB)", "Active weights", "Active layers", title=f"{name}, {device}")
+    for row, t in timings.items():
+        table.add_row(row, f"{t.step_ms:.2f}", f"{t.peak_gib:.2f}", f"{t.active_weights:.1%}", f"{t.active_layers:.0%}")
     Console().print(table)

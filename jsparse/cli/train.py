@@ -9,6 +9,7 @@ from pathlib import Path
 from jsparse.cli.flags import given_flags
 from jsparse.cli.main import one_line_errors
 from jsparse.data import paths
+from jsparse.training.config import COMPACT_RECIPE
 from jsparse.training.origins import describe, tokenizer_name
 from jsparse.training.printable import printable
 from jsparse.training.run_config import RunConfig, layered
@@ -74,9 +75,12 @@ def run(options: Options) -> None:
 def _inherited(given: Settings) -> Settings:
     if given.get("resume") and is_run(out := Path(given["out"]).expanduser()):
         return flatten(read_record(out).config)
+    recipe = COMPACT_RECIPE if given.get("optimizer_state") == "compact" else {}
     if (origin := given.get("init_from")) is not None and (description := describe(origin, given.get("base"))):
-        return flatten(description.model) | {"tokenizer": tokenizer_name(origin, description, given.get("tokenizer"))}
-    return {}
+        tokenizer = tokenizer_name(origin, description, given.get("tokenizer"))
+        recipe = COMPACT_RECIPE if description.pretrained else recipe
+        return recipe | flatten(description.model) | {"tokenizer": tokenizer}
+    return recipe
 
 
 def _train(options: Options) -> None:

@@ -68,17 +68,16 @@ class Attention(nnx.Module):
         if keys is not None and self.dropout_rate:
             heads = self.axis.index() * q.shape[2] + jnp.arange(q.shape[2])
             y = _attend(q, k, v, positions, self.dropout_rate, fold_each(keys, heads))
-        elif past is None and _can_fuse(q):
+        elif past is None and can_fuse(q.shape[1], self.head_size, q.dtype):
             y = jax.nn.dot_product_attention(q, k, v, is_causal=True, implementation="cudnn")
         else:
             y = _attend(q, k, v, positions, 0, None)
         return self.c_proj(y.reshape(*x.shape[:2], -1)), past
 
 
-def _can_fuse(q: Array) -> bool:
+def can_fuse(tokens: int, head_size: int, dtype: np.dtype) -> bool:
     """cuDNN's limits. It must also be installed, which it is not where a step is only lowered for a GPU."""
-    _, tokens, _, size = q.shape
-    fits = q.dtype.itemsize == 2 and size % 8 == 0 and size <= 128 and tokens > 1
+    fits = dtype.itemsize == 2 and head_size % 8 == 0 and head_size <= 128 and tokens > 1
     return fits and dispatch.on_nvidia() and jax.default_backend() == "gpu"
 
 

@@ -84,3 +84,9 @@ class ChunkLinear(Linear):
 
     def product(self, x: Array, bias: Array | None) -> Array:
         return super().product(x, bias) if self.tap is None else self.tap(x, self.weight[...], bias)
+
+    def after(self, activation: Callable[[Array], Array], x: Array) -> Array:
+        """`self(activation(x))`, keeping only `x` for the backward pass."""
+        if isinstance(self.tap, Tap):  # Only NNX passes the pool on, and it refuses a model from an outer trace.
+            return nnx.remat(lambda layer, x: layer(activation(x)))(self, x)
+        return jax.checkpoint(lambda x: self(activation(x)))(x)

@@ -17,7 +17,7 @@ from jsparse.layers.norm import Norm
 from jsparse.layers.optional_blocks import ConvolutionGate, SlotMemory, SparseAutoencoder
 from jsparse.layers.sharded import ColumnLinear, RowLinear, VocabularyTable
 from jsparse.models.config import GPTConfig
-from jsparse.ops.activations import gelu, tanh_gelu
+from jsparse.ops.activations import gelu, swiglu, tanh_gelu
 from jsparse.ops.chunk_linear import linear
 from jsparse.ops.cross_entropy import cross_entropy
 from jsparse.parallel.axis import SINGLE, Axis
@@ -42,14 +42,8 @@ class FeedForward(nnx.Module):
 
     def __call__(self, x: Array) -> Array:
         hidden = self.c_fc(x)
-        return self.c_proj(self.gelu(hidden)) if len(self.c_fc.parts) == 1 else _gated(self.c_proj, hidden)
-
-
-@nnx.remat
-def _gated(c_proj: RowLinear, hidden: Array) -> Array:
-    """SwiGLU. Its product is a fifth of a Llama block's activations, so the backward pass computes it again."""
-    gate, values = jnp.split(hidden, 2, axis=-1)
-    return c_proj(jax.nn.silu(gate) * values)
+        # SwiGLU's product is a fifth of a Llama block's activations, so the backward pass computes it again.
+        return self.c_proj(self.gelu(hidden)) if len(self.c_fc.parts) == 1 else self.c_proj.after(swiglu, hidden)
 
 
 class Block(nnx.Module):

@@ -17,3 +17,9 @@ def gelu(x: Array) -> Array:
 def tanh_gelu(x: Array) -> Array:
     """The approximation that GPT-2 was trained with."""
     return jax.nn.gelu(x.astype(sum_dtype(x)), approximate=True).astype(x.dtype)
+
+
+def swiglu(x: Array) -> Array:
+    """`[..., 2 n]` -> `[..., n]`: the first half is the gate, and the second the values."""
+    gate, values = jax.numpy.split(x, 2, axis=-1)
+    return jax.nn.silu(gate) * values

@@ -12,4 +12,4 @@ def round_stochastically(x: Array, key: Array) -> Array:
     """
     noisy = lax.bitcast_convert_type(x, jnp.uint32) + jax.random.bits(key, x.shape, jnp.uint16)
     rounded = lax.bitcast_convert_type(noisy & jnp.uint32(0xFFFF0000), jnp.float32)
-    return jnp.where(jnp.isfinite(x) & jnp.isfinite(rounded), rounded, x)
+    return jnp.where(jnp.isfinite(x), rounded, x)

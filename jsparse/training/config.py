@@ -29,7 +29,7 @@ class Sparsity:
     reselect_interval: int | None = None
     """Steps for which a selection is held. Default: 50 with the importance policy or compact state, else 1."""
     optimizer_state: Literal["full", "compact"] = "full"
-    """compact keeps float32 weights and Adam's moments for the active chunks only, and is the default of fine-tuning."""
+    """compact keeps float32 weights and moments for the active chunks only. It is the default when fine-tuning."""
     train_embeddings: bool = False
     """With compact state, train the embeddings and the head too. With full state they always train."""
 

@@ -27,7 +27,7 @@ def plot_losses(runs: Mapping[str, Sequence[Mapping[str, Any]]], path: Path, tit
     axes.set_title(title, fontsize=9, parse_math=False, wrap=True)
     axes.grid(alpha=0.3)
     axes.legend()
-    _save(figure, path)
+    save_figure(figure, path)
 
 
 def plot_activity(runs: Mapping[str, np.ndarray], layout: ChunkLayout, steps: int, path: Path) -> None:
@@ -38,7 +38,7 @@ def plot_activity(runs: Mapping[str, np.ndarray], layout: ChunkLayout, steps: in
         axes.imshow(activity.T, aspect="auto", cmap="Blues", vmin=0, vmax=1, extent=(0, steps, layout.n_chunks, 0))
         axes.set_yticks(list(starts.values()), list(starts))
         axes.set(xlabel="step", ylabel="chunks, by block (dark: active)", title=name)
-    _save(figure, path)
+    save_figure(figure, path)
 
 
 def _column(rows: Sequence[Mapping[str, Any]], key: str) -> tuple[np.ndarray, np.ndarray]:
@@ -46,6 +46,6 @@ def _column(rows: Sequence[Mapping[str, Any]], key: str) -> tuple[np.ndarray, np
     return pairs[:, 0], pairs[:, 1]
 
 
-def _save(figure: Figure, path: Path) -> None:
+def save_figure(figure: Figure, path: Path) -> None:
     with atomic_write(path) as file:
         figure.savefig(file, format="png", dpi=110)

@@ -19,6 +19,7 @@ from jsparse.training import run_folder
 from jsparse.training.checkpoints import Checkpoints
 from jsparse.training.history import History, Speed, metrics_row
 from jsparse.training.loop import StepRecord, advance
+from jsparse.training.memory import check_memory
 from jsparse.training.metrics_log import Row, check_tensorboard, metrics_log, read_rows
 from jsparse.training.origins import fitted
 from jsparse.training.plots import plot_activity, plot_losses
@@ -78,9 +79,8 @@ class _Run:
         batch_size = config.course.batch_size
         self.source = shuffled_epochs(data.train, batch_size, config.course.seed)
         self.steps = steps = config.course.length(self.source.steps_per_epoch)
-        self.trainer = Trainer(
-            config.model, config.sparsity, config.optimizer, config.execution, batch_size=batch_size, steps=steps
-        )
+        settings = config.model, config.sparsity, config.optimizer, config.execution
+        self.trainer = Trainer(*settings, batch_size=batch_size, steps=steps, length=data.train.length)
         n_chunks = 0 if self.trainer.plan is None else self.trainer.plan.layout.n_chunks
         self.history = History(steps, self.source.steps_per_epoch, n_chunks)
         self.checkpoints, self.stop = Checkpoints(out), hosts.StopRequest()
@@ -90,6 +90,7 @@ class _Run:
     def train(self) -> Ending:
         start = hosts.gather((self.checkpoints.newest(self.say) or 0) if hosts.is_first() else 0)[0]
         self.say(self._summary)
+        self.say(check_memory(self.trainer))
         state = self._first_state(start)
         base = None if start else find_base(self.config)
         with contextlib.ExitStack() as stack:
@@ -119,9 +120,10 @@ class _Run:
             self.say(f"Resuming after step {start:,}; compiling" if start else "Compiling")
         else:
             self.say(f"{self.out} has finished all its steps")
-        # Past the anneal every step is the same program.
-        steady = start if self.trainer.plan is None else max(start, self.trainer.plan.steady_from)
-        self.trainer.compile(range(start, min(self.steps, steady + 1)))
+        # Past the anneal every interval runs the same programs.
+        plan = self.trainer.plan
+        enough = start + 1 if plan is None else max(start, plan.steady_from) + plan.interval
+        self.trainer.compile(range(start, min(self.steps, enough)))
         self.saver = Saver(self.trainer, self.checkpoints)
         if not start:
             return self.trainer.init(course.seed, weights)
@@ -207,9 +209,11 @@ class _Run:
         trainer, sparsity = self.trainer, self.config.sparsity
         weights = count_weights(self.config.model)
         share = "dense" if trainer.plan is None else f"{sparsity.active_fraction:.0%} of the {sparsity.budget} active"
+        if trainer.placement.compact:
+            share += ", compact state" + ("" if sparsity.train_embeddings else ", embeddings frozen")
         return (
             f"{weights:,} parameters, {share}; {self.steps:,} steps of {trainer.batch_size} x "
-            f"{self.config.model.block_size} tokens ({self.data.tokenizer.name}), {self.source.steps_per_epoch:,} to "
+            f"{trainer.length} tokens ({self.data.tokenizer.name}), {self.source.steps_per_epoch:,} to "
             f"an epoch; {' x '.join(map(str, trainer.mesh.shape.values()))} {trainer.device_kind}"
         )
 

@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 
 from jsparse.data.batches import Batch
 from jsparse.layouts.chunks import Compact, Selection
-from jsparse.optim.schedules import warmup_cosine
+from jsparse.optim.schedules import Schedule
 from jsparse.optim.selection import POLICIES
 from jsparse.parallel.split import Split
 from jsparse.training.config import Optimizer
@@ -22,7 +22,7 @@ from jsparse.training.state import TrainState, Weights
 from jsparse.training.updates import CompactUpdate, FullUpdate
 
 PROBE_RANK = 16
-"""Directions of a probe. A chunk's squared norm comes out within 35% in the worst case, well inside the sampling noise."""
+"""Directions of a probe. A squared norm's standard error is then at most 35%, far below the sampling noise."""
 
 
 class Metrics(NamedTuple):
@@ -38,42 +38,35 @@ class Metrics(NamedTuple):
 
 
 class Step:
-    """`step(state, batch, capacity=...)`. `plan` is `None` for dense training.
+    """`step(state, batch, schedule=..., capacity=...)`. `plan` is `None` for dense training.
 
     `capacity` is the pool's size in lines, or `None` for a step in which every chunk is active. Where the plan holds a
     selection for several steps, `reselect` must run before each step that `plan.reselects`.
     """
 
     def __init__(
-        self, objective: Objective, plan: SparsePlan | None, splits: Mapping[str, Split], config: Optimizer, steps: int
+        self, objective: Objective, plan: SparsePlan | None, splits: Mapping[str, Split], config: Optimizer
     ) -> None:
         self.objective, self.plan, self.splits, self.clip = objective, plan, splits, config.grad_clip
         self.axis = objective.model.axis
-        self.schedule = functools.partial(
-            warmup_cosine,
-            peak=config.learning_rate,
-            steps=steps,
-            warmup_ratio=config.warmup_ratio,
-            min_ratio=config.lr_min_ratio,
-        )
-        settings = config, self.schedule, objective.execution.backend
+        settings = config, objective.execution.backend
         self.update = CompactUpdate(plan, *settings) if plan and plan.compact else FullUpdate(plan, *settings)
 
     def several(
-        self, state: TrainState, batches: Batch, count: Array, *, capacity: int | None
+        self, state: TrainState, batches: Batch, count: Array, schedule: Schedule, *, capacity: int | None
     ) -> tuple[TrainState, Metrics]:
         """A step on each of the first `count` of `batches` `[steps, rows, tokens]`; the metrics are stacked.
 
         The others are computed and dropped, since a loop of unknown length would wait for the host at every turn.
         """
-        step, length = functools.partial(self, capacity=capacity), len(batches.inputs)
+        step, length = functools.partial(self, schedule=schedule, capacity=capacity), len(batches.inputs)
         if length == 1:
             state, metrics = step(state, _first(batches))
             return state, jax.tree.map(lambda x: x[None], metrics)
         return jax.lax.scan(lambda state, turn: step(state, *turn), state, (batches, jnp.arange(length) >= count))
 
     def __call__(
-        self, state: TrainState, batch: Batch, dropped: ArrayLike = False, *, capacity: int | None
+        self, state: TrainState, batch: Batch, dropped: ArrayLike = False, *, schedule: Schedule, capacity: int | None
     ) -> tuple[TrainState, Metrics]:
         active, selection = jnp.ones_like(state.scores, bool), None
         if self.plan is not None and capacity is not None:
@@ -87,10 +80,9 @@ class Step:
         if self.clip:
             grads = optax.tree.scale(self.clip / jnp.maximum(norm, self.clip), grads)
 
-        metrics = Metrics(
-            loss, self.objective.count_targets(batch), norm, self.schedule(state.adam.count), skip, active
-        )
-        state = self.update.step(state, grads, selection, skip)
+        rate = schedule(state.adam.count)
+        metrics = Metrics(loss, self.objective.count_targets(batch), norm, rate, skip, active)
+        state = self.update.step(state, grads, selection, rate, skip)
         if self.plan is not None:
             state = state._replace(scores=self.plan.selector.observe(state.scores, chunk_squares, active & ~skip))
         return state._replace(step=state.step + jnp.logical_not(dropped)), metrics

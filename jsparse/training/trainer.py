@@ -20,6 +20,7 @@ from jsparse.layers.compact import chunk_layout
 from jsparse.layouts.names import named_leaves
 from jsparse.models.config import GPTConfig
 from jsparse.models.gpt import GPT
+from jsparse.optim.schedules import warmup_cosine
 from jsparse.optim.selection import DENSE_FROM, check_policy
 from jsparse.parallel.axis import SINGLE, Axis
 from jsparse.parallel.mesh import DATA, MODEL, AnyMesh, find_devices, make_mesh, on_each_device
@@ -43,8 +44,10 @@ class Trainer:
     """Checks the settings against each other, then makes states, takes steps and measures held-out loss.
 
     Without `mesh` it takes the devices that `execution` asks for, and uses `shard_map` only if there are several. A
-    given mesh always goes through `shard_map`; an abstract one can be lowered for, and not run. `length` is the tokens in a
-    row, if fewer than the model's context. `adapt` adds parameters to the model, which train in place of its matrices.
+    given mesh always goes through `shard_map`; an abstract one can be lowered for, and not run.
+
+    `length` is the tokens in a row, if fewer than the model's context. `adapt` adds parameters to the model, which
+    train in place of its matrices.
     """
 
     def __init__(
@@ -60,8 +63,8 @@ class Trainer:
         mesh: AnyMesh | None = None,
         adapt: Callable[[GPT, nnx.Rngs], None] | None = None,
     ) -> None:
-        self.config, self.execution, self.batch_size, self.steps = model, execution, batch_size, steps
-        self.length = length or model.block_size
+        self.config, self.execution, self.batch_size = model, execution, batch_size
+        self.length, self.optimizer = length or model.block_size, optimizer
         self.mesh = mesh or make_mesh(
             find_devices(execution.device),
             shards=execution.tensor_parallel,
@@ -82,7 +85,7 @@ class Trainer:
             return built
 
         self._build = build
-        with self._target():
+        with self.target():
             abstract = nnx.eval_shape(lambda: build(0))
         splits = model_splits(abstract)
         check_policy(sparsity.policy)
@@ -92,12 +95,13 @@ class Trainer:
         compact = self.plan is not None and self.plan.compact
         storage = storage_of(abstract, compact=compact, adapted=bool(adapt), train_embeddings=sparsity.train_embeddings)
         self.objective = Objective(abstract, data, execution, sparsity.sparse_dx, storage.frozen)
-        self.rule = Step(self.objective, self.plan, splits, optimizer, steps)
+        self.rule = Step(self.objective, self.plan, splits, optimizer)
         self.placement = Placement(abstract, storage, splits, self.plan, self.mesh)
         work = 6 * sum(leaf.size for leaf in self.placement.shapes.values()) * batch_size * self.length
         small = self.platform != "cpu" and work < _SMALL_STEP * self.mesh.size
         self.steps_per_call = execution.steps_per_call or (10 if small else 1)
 
+        self.reschedule(optimizer.learning_rate, steps)
         self._compiled: dict[Program, Any] = {}
         self._loaded: set[Program] = set()
         self._create = jax.jit(
@@ -107,9 +111,16 @@ class Trainer:
         )
         self._total_loss = self.jit(self.objective.total_loss, (self.placement.specs().params, P(DATA)), P())
 
+    def reschedule(self, peak: float, steps: int) -> None:
+        """Set the learning rate and the run's length. This compiles nothing."""
+        shape = {"warmup_ratio": self.optimizer.warmup_ratio, "min_ratio": self.optimizer.lr_min_ratio}
+        self.steps, self.schedule = steps, warmup_cosine(peak=peak, steps=steps, **shape)
+        if isinstance(self.mesh, Mesh):
+            self.schedule = jax.device_put(self.schedule, self.placement.shardings(P()))
+
     def init(self, seed: int, weights: Mapping[str, Any] | None = None) -> TrainState:
         """The state before the first step, created in place on the mesh. `weights` replace the random ones."""
-        with self._target():
+        with self.target():
             sent = self.placement.send(weights or {}, self.placement.storage.dtypes)
             return self._create(np.uint32(seed % 2**32), sent)
 
@@ -147,7 +158,7 @@ class Trainer:
         """Take one of `calls`, which must begin at `state.step`, on its `stack`. `state` is donated."""
         if RESELECT in self.programs(indices.start):
             state = self._run(RESELECT, state, batches)
-        return self._run(self.capacity(indices.start), state, batches, np.int32(len(indices)))
+        return self._run(self.capacity(indices.start), state, batches, np.int32(len(indices)), self.schedule)
 
     def programs(self, index: int) -> list[Program]:
         """What step number `index` runs."""
@@ -174,9 +185,9 @@ class Trainer:
             function = self.jit(self.rule.reselect, (specs, P(None, DATA)), specs, donate=(0,))
         else:
             several = functools.partial(self.rule.several, capacity=program)
-            function = self.jit(several, (specs, P(None, DATA), P()), (specs, P()), donate=(0,))
-            arguments.append(np.int32(1))
-        with self._target():
+            function = self.jit(several, (specs, P(None, DATA), P(), P()), (specs, P()), donate=(0,))
+            arguments += [np.int32(1), self.schedule]
+        with self.target():
             return function.trace(*arguments).lower(lowering_platforms=self._lowering_platforms())
 
     def capacity(self, index: int) -> int | None:
@@ -196,7 +207,7 @@ class Trainer:
     def evaluate(self, weights: Weights, examples: Examples) -> float:
         """The mean loss over every target of `examples`, without dropout. `weights` are a state's, or from `place`."""
         batches = in_order(examples, self.batch_size, self.rows)
-        with self._target():
+        with self.target():
             sums = [self._total_loss(weights, self._place(batch, P(DATA))) for batch in batches]
         loss, targets = np.array(jax.device_get(sums), np.float64).reshape(-1, 2).sum(axis=0)
         if not targets:
@@ -245,7 +256,7 @@ class Trainer:
         return None if isinstance(self.mesh, Mesh) else ({"gpu": "cuda"}.get(self.platform, self.platform),)
 
     @contextlib.contextmanager
-    def _target(self) -> Iterator[None]:
+    def target(self) -> Iterator[None]:
         """Makes the mesh's kind of device the one that kernels are chosen for."""
         if isinstance(self.mesh, AbstractMesh):
             with jax.sharding.use_abstract_mesh(self.mesh):

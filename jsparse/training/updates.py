@@ -1,6 +1,8 @@
 """The two kinds of optimizer state. Both take their steps through `chunked_adam`."""
 
 import functools
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -22,19 +24,19 @@ RAMP_STEPS = 5
 class FullUpdate:
     """Every weight that trains has a float32 master and moments, which an inactive chunk keeps."""
 
-    def __init__(
-        self, plan: SparsePlan | None, config: Optimizer, schedule: optax.Schedule, implementation: str | None
-    ) -> None:
+    def __init__(self, plan: SparsePlan | None, config: Optimizer, implementation: str | None) -> None:
         chunk_size, chunked = (1, ()) if plan is None else (plan.layout.chunk_size, plan.layout.names)
-        self.adam = _adam(config, schedule, chunk_size=chunk_size, chunked=chunked, implementation=implementation)
+        self.adam = _adam(config, chunk_size=chunk_size, chunked=chunked, implementation=implementation)
         self.implementation = implementation
 
     def init(self, trained: Weights) -> tuple[ChunkedAdamState, Array]:
         """The moments of `trained`, and the pool of master weights, in their whole form."""
-        return self.adam.init(trained), jnp.zeros(0, jnp.float32)
+        return self.adam(0).init(trained), jnp.zeros(0, jnp.float32)
 
-    def step(self, state: TrainState, grads: Weights | Compact, selection: Selection | None, skip: Array) -> TrainState:
-        updates, adam = self.adam.update(grads, state.adam, state.params, active=selection, skip=skip)
+    def step(
+        self, state: TrainState, grads: Weights | Compact, selection: Selection | None, rate: Array, skip: Array
+    ) -> TrainState:
+        updates, adam = self.adam(rate).update(grads, state.adam, state.params, active=selection, skip=skip)
         if selection is None:
             return _add(state, updates)._replace(adam=adam)
         arrays = [state.params, state.rounded] if state.rounded else [state.params]
@@ -52,22 +54,22 @@ class CompactUpdate:
     The model reads bfloat16 weights, to which every step writes the masters. Adam counts the steps of each pool line.
     """
 
-    def __init__(
-        self, plan: SparsePlan, config: Optimizer, schedule: optax.Schedule, implementation: str | None
-    ) -> None:
-        self.adam = _adam(config, schedule, chunk_size=1, chunked=[POOL])
+    def __init__(self, plan: SparsePlan, config: Optimizer, implementation: str | None) -> None:
+        self.adam = _adam(config, chunk_size=1, chunked=[POOL])
         self.plan, self.implementation = plan, implementation
 
     def init(self, trained: Weights) -> tuple[ChunkedAdamState, Array]:
         master = jnp.zeros((self.plan.whole_capacity, self.plan.layout.chunk_size), jnp.float32)
-        return self.adam.init(trained | {POOL: master}), master
+        return self.adam(0).init(trained | {POOL: master}), master
 
-    def step(self, state: TrainState, grads: Weights | Compact, selection: Selection | None, skip: Array) -> TrainState:
+    def step(
+        self, state: TrainState, grads: Weights | Compact, selection: Selection | None, rate: Array, skip: Array
+    ) -> TrainState:
         assert isinstance(grads, Compact) and selection is not None
         decaying = {name: state.params[name] for name in grads.dense}
         decaying[POOL] = jnp.where(selection.bias_lines()[:, None], 0, state.master)
         owned = {POOL: jnp.arange(selection.capacity) < selection.starts[-1]}
-        updates, adam = self.adam.update(
+        updates, adam = self.adam(rate).update(
             grads.dense | {POOL: grads.pool}, state.adam, decaying, active=owned, skip=skip
         )
         master = state.master + jnp.minimum(adam.chunk_counts / RAMP_STEPS, 1)[:, None] * updates.pop(POOL)
@@ -96,16 +98,17 @@ class CompactUpdate:
         return state._replace(params=params, adam=adam, master=master)
 
 
-def _adam(config: Optimizer, schedule: optax.Schedule, **chunks: object) -> optax.GradientTransformationExtraArgs:
-    return chunked_adam(
-        schedule,
+def _adam(config: Optimizer, **chunks: Any) -> Callable[[Any], optax.GradientTransformationExtraArgs]:
+    """The transformation, given this step's rate."""
+    return functools.partial(
+        chunked_adam,
         weight_decay=config.weight_decay,
         bias_correction=config.bias_correction,
         b1=config.adam_beta1,
         b2=config.adam_beta2,
         eps=config.adam_eps,
         decay_mask=lambda params: {name: leaf.ndim > 1 for name, leaf in params.items()},
-        **chunks,  # type: ignore[arg-type]
+        **chunks,
     )
 
 

@@ -71,11 +71,27 @@ def test_without_an_anneal_the_fraction_drops_at_the_end_of_the_warm_up():
 def test_the_learning_rate_follows_the_reference(golden, case):
     data = {key.split("/")[1]: value for key, value in golden("train_lm").items() if key.startswith(f"schedule{case}/")}
     steps, ratios = int(data["total_steps"]), {name: float(data[name]) for name in ("warmup_ratio", "min_ratio")}
-    got = warmup_cosine(np.arange(steps + 3), peak=float(data["peak"]), steps=steps, **ratios)
+    got = warmup_cosine(peak=float(data["peak"]), steps=steps, **ratios)(np.arange(steps + 3))
     chex.assert_trees_all_close(got, data["lr"], rtol=1e-5, atol=1e-9)
 
 
 @pytest.mark.parametrize(("ratio", "want"), [(0, [1, 1, 0.75, 0.25]), (1, [0.25, 0.5, 0.75, 1])])
 def test_a_warm_up_of_nothing_or_of_the_whole_run_works(ratio, want):
-    got = warmup_cosine(np.arange(4), peak=1, steps=4, warmup_ratio=ratio, min_ratio=0)
+    got = warmup_cosine(peak=1, steps=4, warmup_ratio=ratio, min_ratio=0)(np.arange(4))
     chex.assert_trees_all_close(got, np.array(want), atol=1e-6)
+
+
+def test_importance_samples_in_proportion_to_the_squared_gradient():
+    scores = np.sqrt(np.arange(1.0, 13))
+    chosen = choices(Selector(LAYOUT, "importance"), np.tile(scores, (8000, 1)), 1)
+    chex.assert_trees_all_close(chosen.mean(axis=0), np.arange(1, 13) / 78, atol=0.012)
+
+
+@pytest.mark.parametrize("top", [0, 1e-25, 1e30])
+def test_importance_starves_no_chunk_whatever_the_scores(top):
+    choose, scores = jax.jit(Selector(LAYOUT, "importance").choose), np.float32([top] * 3 + [0] * 9)
+    rested, longest = np.zeros(12, "int32"), 0
+    for key in jax.random.split(jax.random.key(0), 300):
+        rested = np.where(choose(scores, key, 3, rested), 0, rested + 1)
+        longest = max(longest, rested.max())
+    assert longest < 12 * 4  # Twelve times the wait of taking turns; by weight alone the mean wait is twice that.

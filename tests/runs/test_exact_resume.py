@@ -95,3 +95,16 @@ def test_resuming_a_finished_run_trains_no_further(start, finished, tmp_path, ru
     assert "has finished" in start("train", "--out", run.path, "--resume").ends_with(0).out
     assert run.rows == finished.rows
     assert run.checkpoints == finished.checkpoints
+
+
+def test_compact_state_resumes_inside_and_at_the_end_of_a_held_selection(start, tiny, tmp_path, run_at):
+    flags = "--optimizer_state compact --active_fraction 0.4 --chunk_size 8 --reselect_interval 4 --grad_accum 2"
+    words = [*tiny, *flags.split(), "--steps", 14, "--log_interval", 1, "--resume", "--out"]
+    unbroken, stopped = run_at(tmp_path / "unbroken"), run_at(tmp_path / "stopped")
+    assert "compact state, embeddings frozen" in start(*words, unbroken.path).ends_with(0).out
+    for step in (6, 8):
+        send = f"before_step({step}, lambda state: os.kill(os.getpid(), signal.SIGTERM))"
+        start(*words, stopped.path, prelude=send).ends_with(128 + signal.SIGTERM)
+    start(*words, stopped.path).ends_with(0)
+    stopped.assert_same_as(unbroken, 14)
+    assert len({mask.tobytes() for mask in stopped.arrays(14)["history.activity"]}) == 4

@@ -66,7 +66,7 @@ def gradient_of(trainer):
 def test_the_dense_step_is_optaxs_clipped_adamw_with_decay_on_matrices():
     trainer = trainer_for(DENSE, dataclasses.replace(MODEL, dropout=0, attention_dropout=0))
     matrices = lambda params: {name: leaf.ndim == 2 for name, leaf in params.items()}  # noqa: E731
-    adamw = optax.adamw(trainer.rule.schedule, b2=0.95, eps=1e-4, weight_decay=0.1, mask=matrices)
+    adamw = optax.adamw(trainer.schedule, b2=0.95, eps=1e-4, weight_decay=0.1, mask=matrices)
     optimizer, gradient = optax.chain(optax.clip_by_global_norm(0.2), adamw), gradient_of(trainer)
     params, update = trainer.init(0).params, jax.jit(optimizer.update)
     state, (got, records) = optimizer.init(params), train(trainer)

@@ -1,0 +1,37 @@
+"""Write instruction data from Python's own library: given a function, say in one line what it does.
+
+python examples/docstring_data.py docstrings.jsonl
+"""
+
+import ast
+import json
+import random
+import sys
+import sysconfig
+from collections.abc import Iterator
+from pathlib import Path
+
+MAX_CHARACTERS = 190
+
+
+def records(source: bytes) -> Iterator[dict[str, str]]:
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.FunctionDef) and (docstring := ast.get_docstring(node)) and len(node.body) > 1:
+            summary, node.body = " ".join(docstring.split("\n\n")[0].split()), node.body[1:]
+            if len(code := ast.unparse(node)) + len(summary) <= MAX_CHARACTERS:
+                yield {"prompt": f"{code}\n\nWhat does it do?\n", "completion": summary}
+
+
+def main(out: str) -> None:
+    library = Path(sysconfig.get_path("stdlib"))
+    skipped = {"site-packages", "test", "tests", "idle_test", "lib2to3"}
+    files = sorted(path for path in library.rglob("*.py") if skipped.isdisjoint(path.relative_to(library).parts))
+    # The end of the data is held out. Shuffling whole files, and keeping an answer once, keeps it unseen.
+    random.Random(0).shuffle(files)
+    unique = {record["completion"]: record for path in files for record in records(path.read_bytes())}
+    Path(out).write_text("".join(json.dumps(record) + "\n" for record in unique.values()))
+    print(f"{len(unique):,} records in {out}")
+
+
+if __name__ == "__main__":
+    main(sys.argv[1] if len(sys.argv) > 1 else "docstrings.jsonl")

@@ -1,0 +1,133 @@
+"""Held-out loss at equal wall time: what a faster step is worth."""
+
+import dataclasses
+import math
+import statistics
+import time
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from jsparse.bench.recipes import Recipe
+from jsparse.bench.shapes import Shape
+from jsparse.bench.train import time_step
+from jsparse.data.batches import shuffled_epochs
+from jsparse.data.dataset import Dataset
+from jsparse.training.config import Execution, Sparsity
+from jsparse.training.loop import advance
+from jsparse.training.state import TrainState
+from jsparse.training.trainer import Trainer
+
+POINTS = 5
+"""Measurements of the held-out loss in a run."""
+
+HostWeights = dict[str, np.ndarray]
+
+
+class Trial(NamedTuple):
+    rate: float
+    seed: int
+    seconds: list[float]
+    """Time in the loop at each measurement. Compilation and evaluation are left out."""
+    losses: list[float]
+
+    @property
+    def loss(self) -> float:
+        return self.losses[-1] if math.isfinite(self.losses[-1]) else math.inf
+
+
+class Outcome(NamedTuple):
+    steps: int
+    epochs: float
+    sweep: list[Trial]
+    """The first seed at every rate."""
+    best: list[Trial]
+    """Every seed at the best rate."""
+
+    @property
+    def loss(self) -> float:
+        return statistics.fmean(trial.loss for trial in self.best)
+
+    @property
+    def seconds(self) -> float:
+        return statistics.fmean(trial.seconds[-1] for trial in self.best)
+
+    @property
+    def bracketed(self) -> bool:
+        """Whether both a lower and a higher rate were tried and did worse."""
+        return min(t.rate for t in self.sweep) < self.best[0].rate < max(t.rate for t in self.sweep)
+
+
+@dataclasses.dataclass(frozen=True)
+class Contest:
+    """Every recipe gets `seconds` on the same batches, from the same weights: random ones, or `base`."""
+
+    shape: Shape
+    execution: Execution
+    data: Dataset
+    seconds: float
+    say: Callable[[str], None]
+    base: HostWeights | None = None
+
+    def run(self, recipes: Mapping[str, Recipe], rates: Sequence[float], seeds: int) -> dict[str, Outcome]:
+        """Each recipe's schedule is fitted to the steps that it can take, and its rate is the best of `rates`."""
+        with ThreadPoolExecutor() as threads:  # Nothing is timed until all have compiled.
+            steady = list(threads.map(self._steady, recipes.values()))
+        outcomes = {}
+        for (name, recipe), trainer in zip(recipes.items(), steady, strict=True):
+            trainer, steps = self._fitted(recipe, trainer)
+            sweep = [self._trial(name, trainer, steps, rate, 0)[0] for rate in rates]
+            first = min(sweep, key=lambda trial: trial.loss)
+            best = [first, *(self._trial(name, trainer, steps, first.rate, seed)[0] for seed in range(1, seeds))]
+            outcomes[name] = Outcome(steps, steps * self.shape.batch_size / len(self.data.train), sweep, best)
+        return outcomes
+
+    def pretrain(self, rate: float) -> HostWeights:
+        """The weights after dense training."""
+        dense = Recipe(Sparsity(1))
+        trial, state = self._trial("pretraining", *self._fitted(dense, self._steady(dense)), rate, 0)
+        if not math.isfinite(trial.loss):
+            raise ValueError("pretraining diverged; give a lower --pretrain_rate")
+        return jax.tree.map(np.array, state.params)
+
+    def _steady(self, recipe: Recipe) -> Trainer:
+        """The compiled trainer of the recipe without its warm-up and anneal."""
+        sparsity = dataclasses.replace(recipe.sparsity, warmup_steps=0, anneal_steps=0)
+        trainer = dataclasses.replace(recipe, sparsity=sparsity).trainer(self.shape, self.execution)
+        trainer.compile([0])
+        return trainer
+
+    def _fitted(self, recipe: Recipe, steady: Trainer) -> tuple[Trainer, int]:
+        """The recipe's trainer, and the steps that fill the time."""
+        sparsity, sparse_seconds = recipe.sparsity, time_step(steady).step_ms / 1e3
+        if steady.plan is None or not (recipe.dense_share or sparsity.warmup_steps or sparsity.anneal_steps):
+            return steady, max(1, round(self.seconds / sparse_seconds))
+        dense_seconds = time_step(recipe.trainer(self.shape, self.execution, 2**30)).step_ms / 1e3
+        dense_steps = round(recipe.dense_share * self.seconds / dense_seconds) or sparsity.warmup_steps
+        # A step of the anneal is taken to cost the mean of the two.
+        left = self.seconds - dense_steps * dense_seconds - sparsity.anneal_steps * (dense_seconds - sparse_seconds) / 2
+        if left <= 0:
+            raise ValueError(f"a recipe's warm-up takes all of --seconds {self.seconds}; give more, or shorten it")
+        steps, trainer = (
+            dense_steps + round(left / sparse_seconds),
+            recipe.trainer(self.shape, self.execution, dense_steps),
+        )
+        trainer.compile(range(steps))
+        return trainer, steps
+
+    def _trial(self, name: str, trainer: Trainer, steps: int, rate: float, seed: int) -> tuple[Trial, TrainState]:
+        assert self.data.validation is not None
+        trainer.reschedule(rate, steps)
+        source, state = shuffled_epochs(self.data.train, trainer.batch_size, seed), trainer.init(seed, self.base)
+        trial, spent = Trial(rate, seed, [], []), 0.0
+        for stop in sorted({math.ceil(steps * point / POINTS) for point in range(POINTS + 1)}):
+            start = time.perf_counter()
+            state = advance(trainer, jax.block_until_ready(state), source, stop, lambda record: None) if stop else state
+            spent += time.perf_counter() - start
+            trial.seconds.append(spent)
+            trial.losses.append(trainer.evaluate(state.weights, self.data.validation))
+        self.say(f"{name}, rate {rate:g}, seed {seed}: loss {trial.loss:.4f} after {steps:,} steps in {spent:.1f} s")
+        return trial, state

@@ -1,0 +1,27 @@
+"""Text that does not repeat and needs no download: the source files of the installed packages."""
+
+import contextlib
+import hashlib
+import json
+import sysconfig
+from pathlib import Path
+
+SUFFIXES = {"python": (".py",), "c++": (".h", ".hpp", ".cuh", ".cc", ".cpp", ".cu")}
+MAX_FILE_BYTES = 100_000  # Larger files are mostly generated tables.
+MAX_BYTES = 200_000_000
+
+
+def gather_sources(language: str, out: Path) -> None:
+    """Write each distinct file once as JSON Lines, in an order that has nothing to do with its package."""
+    folders = {Path(sysconfig.get_path(name)) for name in ("stdlib", "purelib", "platlib", "include")}
+    paths = {path for folder in folders for path in folder.rglob("*") if path.suffix in SUFFIXES[language]}
+    by_hash = {}
+    for path in paths:
+        with contextlib.suppress(OSError, UnicodeError):
+            if 0 < path.stat().st_size <= MAX_FILE_BYTES:
+                by_hash[hashlib.sha256(path.read_text("utf-8").encode()).digest()] = path
+    with out.open("w") as file:
+        for digest in sorted(by_hash):
+            file.write(json.dumps({"text": by_hash[digest].read_text("utf-8")}) + "\n")
+            if file.tell() > MAX_BYTES:
+                break

@@ -1,0 +1,42 @@
+"""`jsparse bench finetune`."""
+
+import dataclasses
+from typing import Literal
+
+from jsparse.bench.shapes import LLAMAS
+from jsparse.cli.bench_train import report_times
+from jsparse.cli.flags import fields_for
+from jsparse.training.config import Execution
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """Time the real fine-tuning step on one device, selections and their probe included, beside LoRA."""
+
+    model: Literal["llama-tiny", "llama-1b", "llama-8b"] = "llama-1b"
+    """The model and batch. The weights are random."""
+    methods: tuple[Literal["sparse", "lora", "dense"], ...] = ("sparse", "lora")
+    """sparse is compact state with the importance policy, and dense trains all weights."""
+    active_fraction: float = 0.1
+    """Share of the blocks' weights that trains in a sparse step."""
+    rank: int = 16
+    """Of LoRA's adapters."""
+    remat: bool = False
+    """Recompute each block in the backward pass, to save memory."""
+    device: str = "auto"
+    """cpu, gpu, cuda or tpu; auto takes the best that is present."""
+    implementation: Literal["auto", "xla", "triton", "mosaic"] = "auto"
+    """Back end of the sparse kernels."""
+    json: bool = False
+    """Print one JSON object instead of the table."""
+
+
+def run(options: Options) -> None:
+    from jsparse.bench.recipes import parse_recipe
+
+    if not options.methods:
+        raise ValueError("--methods is empty; name at least one")
+    words = {"sparse": f"active_fraction={options.active_fraction}", "lora": f"lora={options.rank}", "dense": "dense"}
+    execution, shape = fields_for(Execution, options, data_parallel=1), LLAMAS[options.model]
+    trainers = {name: parse_recipe(words[name], tuning=True).trainer(shape, execution) for name in options.methods}
+    report_times(trainers, "model", options.model, as_json=options.json)

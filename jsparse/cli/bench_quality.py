@@ -1,0 +1,136 @@
+"""`jsparse bench quality`."""
+
+import dataclasses
+import json
+import math
+import tempfile
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+
+import numpy as np
+from rich.console import Console
+from rich.table import Table
+
+from jsparse.bench.shapes import SHAPES
+from jsparse.bench.sources import gather_sources
+from jsparse.checks import check_range
+from jsparse.cli.flags import fields_for
+from jsparse.data.batches import Windows
+from jsparse.data.config import DataConfig
+from jsparse.data.dataset import Dataset, load_dataset
+from jsparse.training.config import Execution
+from jsparse.training.printable import note
+
+if TYPE_CHECKING:
+    from jsparse.bench.quality import Outcome
+
+FROM_SCRATCH = ("dense", "active_fraction=0.5", "active_fraction=0.25", "active_fraction=0.25,dense_share=0.6")
+TUNING = ("dense", "lora=16", "lora=64", "active_fraction=0.1", "active_fraction=0.25", "active_fraction=0.5")
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """Train each recipe for the same wall time on one device, and compare the held-out losses."""
+
+    shape: Literal["tiny", "shakespeare", "bytes", "medium", "gpt2", "wide"] = "medium"
+    """The model and batch. The vocabulary is the tokenizer's."""
+    seconds: float = 20.0
+    """Of training, for each recipe, rate and seed."""
+    recipes: tuple[str, ...] = ()
+    """dense, lora=RANK, or settings such as active_fraction=0.25,chunk_size=16,dense_share=0.5. Default: a few."""
+    rates: tuple[float, ...] = (3e-4, 1e-3, 3e-3)
+    """Peak learning rates, each tried for each recipe."""
+    seeds: int = 1
+    """Runs at each recipe's best rate."""
+    data: tuple[str, ...] = ()
+    """The text to train on. Default: the Python files of the installed packages."""
+    tokenizer: str = "gpt2"
+    """As in jsparse train."""
+    tune: bool = False
+    """Pretrain densely on --data, and compare the recipes in fine-tuning that model."""
+    tune_data: tuple[str, ...] = ()
+    """The text to fine-tune on. Default: the C and C++ files of the installed packages."""
+    pretrain_seconds: float = 60.0
+    """Of pretraining, with --tune."""
+    pretrain_rate: float = 1e-3
+    """The peak learning rate of pretraining."""
+    val_tokens: int = 200_000
+    """Held out from the end of the text, but at most a tenth of it."""
+    device: str = "auto"
+    """cpu, gpu, cuda or tpu; auto takes the best that is present."""
+    plot: Path | None = None
+    """A PNG file for the losses against seconds."""
+    json: bool = False
+    """Print one JSON object instead of the table."""
+
+    def __post_init__(self) -> None:
+        check_range(self, "seconds pretrain_seconds pretrain_rate", 0, ends="()")
+        check_range(self, "seeds val_tokens", 1)
+        if not self.rates or not all(0 < rate < math.inf for rate in self.rates):
+            raise ValueError("--rates must be one or more numbers above 0")
+        if self.tune_data and not self.tune:
+            raise ValueError("--tune_data has no effect without --tune; add that, or drop it")
+
+
+def run(options: Options) -> None:
+    from jsparse.bench.quality import Contest
+    from jsparse.bench.quality_plot import plot_quality
+    from jsparse.bench.recipes import parse_recipe
+    from jsparse.parallel.mesh import find_devices
+    from jsparse.training.compile_cache import keep_compiled_steps
+
+    words = options.recipes or (TUNING if options.tune else FROM_SCRATCH)
+    recipes = {word: parse_recipe(word, tuning=options.tune) for word in words}
+    shape, execution = SHAPES[options.shape], fields_for(Execution, options, data_parallel=1)
+    title = f"{options.shape}, {find_devices(execution.device)[0].device_kind}"
+    data = _dataset(options, options.data, "python")
+    tuning = _dataset(options, options.tune_data, "c++") if options.tune else None
+    shape = shape._replace(model=dataclasses.replace(shape.model, vocab_size=data.vocab_size))
+    keep_compiled_steps()
+    contest = Contest(shape, execution, data, options.seconds, note)
+    if tuning is not None:
+        base = dataclasses.replace(contest, seconds=options.pretrain_seconds).pretrain(options.pretrain_rate)
+        contest = dataclasses.replace(contest, data=tuning, base=base)
+    outcomes = contest.run(recipes, options.rates, options.seeds)
+
+    if options.json:
+        results = {name: _described(outcome) for name, outcome in outcomes.items()}
+        print(json.dumps({"workload": title, "seconds": options.seconds, "tune": options.tune, "results": results}))
+    else:
+        Console().print(_table(outcomes, title))
+    if options.plot is not None:
+        plot_quality(outcomes, options.plot.expanduser(), title)
+
+
+def _dataset(options: Options, paths: tuple[str, ...], language: str) -> Dataset:
+    with tempfile.TemporaryDirectory() as folder:
+        if not paths:
+            gather_sources(language, file := Path(folder, f"{language}.jsonl"))
+            paths = (str(file),)
+        config, length = DataConfig(paths, options.tokenizer, val_fraction=0), SHAPES[options.shape].model.block_size
+        whole = load_dataset(config, length).train
+        if not isinstance(whole, Windows) or len(whole) < 10:
+            raise ValueError(
+                f"{paths[0]} must be plain text of at least {10 * length:,} tokens; give more, or other data"
+            )
+        share = min(0.1, max(2, options.val_tokens) / len(whole.tokens))
+        return load_dataset(dataclasses.replace(config, val_fraction=share), length)
+
+
+def _described(outcome: "Outcome") -> dict[str, Any]:
+    def finite(loss: float) -> float | None:
+        return loss if math.isfinite(loss) else None
+
+    trials = [t._asdict() | {"losses": list(map(finite, t.losses))} for t in (*outcome.sweep, *outcome.best[1:])]
+    numbers = {name: getattr(outcome, name) for name in ("seconds", "steps", "epochs", "bracketed")}
+    return {"loss": finite(outcome.loss), "rate": outcome.best[0].rate, **numbers, "trials": trials}
+
+
+def _table(outcomes: dict[str, "Outcome"], title: str) -> Table:
+    caption = "* the lowest or highest rate tried, so a better one may lie beyond"
+    table = Table("Recipe", "Loss", "Seeds' range", "Rate", "Steps", "Seconds", "Epochs", title=title, caption=caption)
+    for name, o in outcomes.items():
+        spread = f"{np.ptp([trial.loss for trial in o.best]):.3f}" if len(o.best) > 1 else ""
+        rate = f"{o.best[0].rate:g}{'' if o.bracketed else ' *'}"
+        table.add_row(name, f"{o.loss:.3f}", spread, rate, f"{o.steps:,}", f"{o.seconds:.1f}", f"{o.epochs:.2f}")
+    return table

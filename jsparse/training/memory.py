@@ -1,0 +1,101 @@
+"""Whether a run fits its devices, judged before anything is compiled or loaded."""
+
+import contextlib
+import dataclasses
+import os
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jsparse.layers.attention import can_fuse
+from jsparse.ops.cross_entropy import MAX_LOGITS
+from jsparse.parallel.mesh import DATA, MODEL
+from jsparse.training.config import Execution
+from jsparse.training.placement import device_bytes
+from jsparse.training.trainer import Trainer
+
+GIB = 2**30
+
+
+class MemoryPlan(NamedTuple):
+    """Bytes on each device. The first two are exact. The others are estimates that err on the low side."""
+
+    weights: int
+    optimizer: int
+    gradients: int
+    activations: int
+
+    @property
+    def total(self) -> int:
+        return sum(self)
+
+    def __str__(self) -> str:
+        return ", ".join(f"{name} {_spelt(size)}" for name, size in self._asdict().items())
+
+
+def plan_memory(trainer: Trainer) -> MemoryPlan:
+    state = trainer.placement.placed(trainer.abstract_state, trainer.placement.specs())
+    weights = device_bytes((state.params, state.rounded))
+    # One micro-batch's dense gradient takes the room of the activations as they go. A sum over several cannot.
+    summed = trainer.execution.grad_accum > 1 and trainer.capacity(0) is None
+    gradients = device_bytes(state.adam.mu if summed else state.master)
+    return MemoryPlan(weights, device_bytes(state) - weights, gradients, _activations(trainer, trainer.execution))
+
+
+def check_memory(trainer: Trainer) -> str:
+    """The plan in words. One that cannot fit is refused, with the flags that would help."""
+    plan, given = plan_memory(trainer), trainer.execution.device_memory
+    limit = given * GIB if given else _capacity(trainer.mesh.local_devices)
+    if limit is None or plan.total <= limit:
+        return f"Memory for each device: {plan}" + ("" if limit is None else f", of {_spelt(limit)}")
+    raise ValueError(
+        f"the run needs at least {_spelt(plan.total)} on each device ({plan}), and one has {_spelt(limit)}; "
+        + _advice(trainer, limit - plan.total + plan.activations)
+    )
+
+
+def _advice(trainer: Trainer, room: float) -> str:
+    """`room` is what the state leaves for activations."""
+    execution, rows = trainer.execution, trainer.batch_size // trainer.mesh.shape[DATA]
+    for remat in (execution.remat, True):
+        for parts in (n for n in range(execution.grad_accum, rows + 1) if rows % n == 0):
+            # The estimate is low, so the advice leaves a margin.
+            if 1.5 * _activations(trainer, dataclasses.replace(execution, grad_accum=parts, remat=remat)) <= room:
+                cut = f" --grad_accum {parts}" if parts > execution.grad_accum else ""
+                return f"give{cut}{' --remat' if remat > execution.remat else ''}"
+    smaller = "a lower --active_fraction" if trainer.placement.compact else "--optimizer_state compact"
+    if room > 0:
+        smaller += f", a shorter --block_size with --remat --grad_accum {rows}"
+    hint = "; JAX takes 75% of a card unless XLA_CLIENT_MEM_FRACTION says more" if trainer.platform == "gpu" else ""
+    return f"give {smaller}, or use more devices with --tensor_parallel{hint}"
+
+
+def _activations(trainer: Trainer, execution: Execution) -> int:
+    """What the forward pass of one micro-batch keeps for the backward pass, and one block of logits."""
+    model, shards, dtype = trainer.config, trainer.mesh.shape[MODEL], np.dtype(trainer.placement.dtype)
+    tokens = trainer.batch_size // trainer.mesh.shape[DATA] // execution.grad_accum * trainer.length
+    # Each norm's input and output; q, k, v and the attention's result; two arrays of the MLP's width.
+    block = 4 * model.n_embd + 2 * (model.n_embd + model.kv_heads * model.head_size + model.mlp_width) // shards
+    with trainer.target():
+        if model.attention_dropout or not can_fuse(trainer.length, model.head_size, dtype):
+            block += model.n_head * trainer.length // shards
+    blocks = model.n_layer * model.n_embd + block if execution.remat else model.n_layer * block
+    logits = min(MAX_LOGITS, tokens * model.padded_vocab_size // shards)
+    return (tokens * blocks + (1 if logits < MAX_LOGITS else 2) * logits) * dtype.itemsize
+
+
+def _capacity(devices: list[Any]) -> int | None:
+    """A device's memory. CPU devices share the host's, or their container's."""
+    if devices[0].platform != "cpu":
+        return (devices[0].memory_stats() or {}).get("bytes_limit")
+    limits = []
+    with contextlib.suppress(AttributeError, ValueError, OSError):
+        limits.append(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
+    with contextlib.suppress(ValueError, OSError):
+        limits.append(int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return min(limits) // len(devices) if limits else None
+
+
+def _spelt(size: float) -> str:
+    return f"{size / GIB:.1f} GiB" if size >= GIB else f"{size / 2**20:.1f} MiB"

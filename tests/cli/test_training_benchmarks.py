@@ -1,0 +1,99 @@
+import dataclasses
+import json
+
+import jax
+import numpy as np
+import pytest
+from flax import nnx
+
+from jsparse import GPT
+from jsparse.bench import quality, sources
+from jsparse.bench.lora import add_adapters
+from jsparse.bench.recipes import parse_recipe
+from jsparse.bench.shapes import LLAMAS, SHAPES, Shape
+from jsparse.bench.train import Timing, time_step
+from jsparse.cli.main import main
+from jsparse.layouts.names import named_leaves, replace_leaves
+from jsparse.training.config import Execution
+from jsparse.training.trainer import RESELECT
+
+SMALL = dataclasses.replace(LLAMAS["llama-tiny"].model, n_embd=32, swiglu_intermediate_size=24, block_size=8)
+
+
+def test_an_adapter_adds_a_product_of_its_own_to_each_part_of_a_fused_layer():
+    plain, adapted = (nnx.eval_shape(lambda: GPT(SMALL, rngs=nnx.Rngs(0))) for _ in range(2))
+    add_adapters(adapted, nnx.Rngs(0), rank=2)
+    rng = np.random.default_rng(0)
+    leaves = {n: rng.normal(0, 0.3, a.shape).astype("float32") for n, a in named_leaves(nnx.state(adapted)).items()}
+    merged = dict(leaves)
+    for layer, ends in {"attn.c_attn": [32, 40], "attn.c_proj": [], "mlp.c_fc": [24], "mlp.c_proj": []}.items():
+        weight, up, down = (leaves[f"blocks.0.{layer}.{name}"] for name in ("weight", "tap.up", "tap.down"))
+        pairs = zip(np.split(up, ends), np.split(down, len(ends) + 1), strict=True)
+        merged[f"blocks.0.{layer}.weight"] = weight + np.vstack([b @ a for b, a in pairs])
+
+    def logits(model, leaves):
+        graph, params = nnx.split(model)
+        bound = nnx.merge(graph, replace_leaves(params, jax.device_put(leaves)))
+        return jax.jit(lambda tokens: bound(tokens))(np.arange(8)[None])
+
+    np.testing.assert_allclose(logits(adapted, leaves), logits(plain, merged), atol=1e-5)
+
+
+def test_each_timed_burst_holds_one_selection_with_its_probe(monkeypatch):
+    recipe = parse_recipe("chunk_size=8,reselect_interval=7", tuning=True)
+    trainer, programs = recipe.trainer(Shape(SMALL, 2), Execution("cpu", data_parallel=1)), []
+    run = trainer._run
+    monkeypatch.setattr(trainer, "_run", lambda program, *args: programs.append(program) or run(program, *args))
+    timing = time_step(trainer)
+    assert (programs.count(RESELECT), len(programs)) == (1 + 3, 4 + 5 + 3 * 7)
+    assert 0.05 < timing.active_weights <= 0.1
+
+
+def test_bench_finetune_counts_the_adapters_as_peft_does(capsys):
+    main(["bench", "finetune", "--model", "llama-tiny", "--methods", "lora", "--device", "cpu", "--json"])
+    result = json.loads(capsys.readouterr().out)["results"]["lora"]
+    layers = [(256, 256), (256, 64), (256, 64), (256, 256), (256, 128), (256, 128), (128, 256)]
+    assert result["active_weights"] == pytest.approx(16 * np.sum(layers) / np.prod(layers, axis=1).sum())
+
+
+def test_bench_quality_fits_each_run_to_its_own_step_time_and_keeps_the_best_rate(monkeypatch, tmp_path, capsys):
+    def step_time(trainer):
+        return Timing(10 if trainer.capacity(0) is None else 5, 0, 0, 0)
+
+    monkeypatch.setattr(quality, "time_step", step_time)
+    monkeypatch.setitem(SHAPES, "tiny", Shape(SMALL, 4))
+    for name, text in (("first", "one two three "), ("second", "un deux trois ")):
+        (tmp_path / f"{name}.txt").write_text(text * 200)
+    late = "active_fraction=0.5,chunk_size=8,optimizer_state=full,policy=random,dense_share=0.5"
+    words = "bench quality --shape tiny --tokenizer bytes --device cpu --json --tune --seconds 0.2 --seeds 2"
+    words += f" --pretrain_seconds 0.3 --pretrain_rate 0.01 --rates 1e-6 0.01 1e30 --recipes lora=2 {late}"
+    files = {"data": "first.txt", "tune_data": "second.txt", "plot": "loss.png"}
+    main([*words.split(), *(f"--{flag}={tmp_path / name}" for flag, name in files.items())])
+    results = json.loads(capsys.readouterr().out)["results"]
+    assert [result["steps"] for result in results.values()] == [20, 10 + 20]
+    for result in results.values():
+        slow, best, wild, again = (trial["losses"] for trial in result["trials"])
+        assert (result["rate"], result["bracketed"]) == (0.01, True)
+        assert slow[0] == best[0] == again[0]
+        assert slow[-1] == pytest.approx(slow[0], abs=0.01) and slow[0] < np.log(257) - 0.2
+        assert result["loss"] == pytest.approx((best[-1] + again[-1]) / 2) and best != again
+        assert best[-1] < best[0] - 0.1 and not (wild[-1] or np.inf) < best[-1]
+    assert (tmp_path / "loss.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize(
+    ("word", "message"),
+    [("lora=4", "needs --tune"), ("fraction=0.5", "did you mean active_fraction"), ("chunk_size=big", "whole number")],
+)
+def test_a_wrong_recipe_is_named(word, message):
+    with pytest.raises(ValueError, match=f"--recipes {word}.*{message}"):
+        parse_recipe(word, tuning=False)
+
+
+def test_installed_sources_are_gathered_once_each(monkeypatch, tmp_path):
+    files = {"a.py": b"x = 1\n", "b.py": b"x = 1\n", "c.py": b"\xff", "d.py": b"y = 2\n", "e.h": b"int z;"}
+    for name, content in files.items():
+        (tmp_path / name).write_bytes(content)
+    monkeypatch.setattr(sources.sysconfig, "get_path", lambda _: tmp_path)
+    sources.gather_sources("python", out := tmp_path / "out.jsonl")
+    assert sorted(json.loads(line)["text"] for line in out.read_text().splitlines()) == ["x = 1\n", "y = 2\n"]

@@ -1,0 +1,48 @@
+import dataclasses
+import re
+
+import pytest
+
+from jsparse import GPTConfig
+from jsparse.bench.train import peak_bytes
+from jsparse.training.config import COMPACT_RECIPE, Execution, Optimizer, Sparsity
+from jsparse.training.memory import GIB, check_memory, plan_memory
+from jsparse.training.trainer import Trainer
+
+MODEL = GPTConfig(vocab_size=256, block_size=64, n_layer=2, n_head=2, n_embd=128, dropout=0)
+DENSE, COMPACT = Sparsity(1), Sparsity(**COMPACT_RECIPE)
+
+
+def trainer_for(sparsity=DENSE, model=MODEL, **execution):
+    return Trainer(model, sparsity, Optimizer(), Execution("cpu", data_parallel=1, **execution), batch_size=8, steps=1)
+
+
+def test_the_plan_is_below_what_the_compiled_step_holds_and_of_its_order():
+    trainer = trainer_for(COMPACT)
+    held = peak_bytes(trainer.lower(trainer.capacity(0)).compile())
+    assert held / 4 < plan_memory(trainer).total < held
+
+
+def test_compact_state_takes_two_bytes_a_weight_and_twelve_more_an_active_one():
+    blocks, tables = 2 * 12 * 128**2, (2 * 256 + 64) * 128
+    whole, halved = (plan_memory(trainer_for(COMPACT, tensor_parallel=shards)) for shards in (1, 2))
+    assert whole.weights == pytest.approx(2 * (blocks + tables), rel=0.02)
+    assert whole.optimizer == pytest.approx(12 * 0.1 * blocks, rel=0.05)
+    assert halved.weights == pytest.approx(whole.weights / 2, rel=0.04)
+
+
+@pytest.mark.parametrize(("share", "advice"), [(0.8, "--grad_accum 2$"), (0.17, "--grad_accum 4 --remat$")])
+def test_activations_that_do_not_fit_are_refused_with_flags_that_do(share, advice):
+    model = dataclasses.replace(MODEL, n_layer=6)
+    plan = plan_memory(trainer_for(COMPACT, model))
+    memory = (plan.total - (1 - share) * plan.activations) / GIB
+    with pytest.raises(ValueError, match=f"needs at least .*activations .*; give {advice}") as refusal:
+        check_memory(trainer_for(COMPACT, model, device_memory=memory))
+    parts, remat = int(re.search(r"accum (\d+)", str(refusal.value))[1]), "remat" in advice
+    assert "weights" in check_memory(trainer_for(COMPACT, model, device_memory=memory, grad_accum=parts, remat=remat))
+
+
+@pytest.mark.parametrize(("sparsity", "advice"), [(DENSE, "--optimizer_state compact"), (COMPACT, "--active_fraction")])
+def test_a_state_larger_than_this_machine_is_refused_without_allocating_it(sparsity, advice):
+    with pytest.raises(ValueError, match=f"{advice}.*--tensor_parallel"):
+        check_memory(trainer_for(sparsity, dataclasses.replace(MODEL, n_embd=2**14, n_layer=1, vocab_size=2**28)))
