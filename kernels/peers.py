@@ -21,7 +21,7 @@ import tyro
 from torch import Tensor, nn
 from torch.nn import functional
 
-from jsparse.bench.shapes import SHAPES, Shape
+from jsparse.bench.shapes import LLAMAS, SHAPES, Shape
 from jsparse.checks import check_range
 from jsparse.cli.flags import parse
 from jsparse.cli.main import one_line_errors
@@ -56,8 +56,8 @@ class Options:
 
     def __post_init__(self) -> None:
         check_range(self, "rank features tokens", 1)
-        if not set(self.shape) <= set(SHAPES):
-            raise ValueError(f"--shape must be among: {', '.join(SHAPES)}")
+        if not set(self.shape) <= set(known := LLAMAS if self.peer == "llama" else SHAPES):
+            raise ValueError(f"--shape must be among: {', '.join(known)}")
         if not all(0 < density <= 1 for density in self.density):
             raise ValueError("--density must be above 0 and at most 1")
 
@@ -150,8 +150,6 @@ def mean_loss(logits: Tensor, targets: Tensor) -> Tensor:
 
 
 def time_gpt(shape: Shape, options: Options) -> Row:
-    if shape.model.use_swiglu:
-        raise ValueError("that --shape is a Llama; time it with: peers.py llama")
     with torch.device("cuda" if on_gpu() else "cpu"):
         model = GPTLoss(shape.model)
     if options.compile:
@@ -238,7 +236,7 @@ def measure(options: Options) -> Iterable[Row]:
     if options.peer == "gpt":
         return ({"name": name} | time_gpt(SHAPES[name], options) for name in options.shape or ["shakespeare"])
     return (
-        {"name": name, "method": options.method} | time_llama(SHAPES[name], options)
+        {"name": name, "method": options.method} | time_llama(LLAMAS[name], options)
         for name in options.shape or ["llama-1b"]
     )
 

@@ -24,10 +24,10 @@ def parse(options: type[Options], argv: Sequence[str], *, prog: str, default: An
     except SystemExit as stop:
         if not stop.code:
             raise
-        # tyro draws a box around its message.
-        raise ValueError(
-            " ".join(re.sub(r"\x1b\[[\d;]*m|[\u2500-\u257f]", " ", complaint.getvalue()).split())
-        ) from None
+        # tyro draws a box around its message, or rules.
+        message = " ".join(re.sub(r"\x1b\[[\d;]*m|[\u2500-\u257f]|-{9,}", " ", complaint.getvalue()).split())
+        ours = re.fullmatch(r"Value error Error parsing [^:]*: (.*) For full helptext.*", message)
+        raise ValueError(ours[1] if ours else message) from None
 
 
 def given_flags(options: Any, argv: Sequence[str], *, prog: str, hidden: Collection[str] = ()) -> Settings:

@@ -60,6 +60,11 @@ def test_the_advice_names_only_flags_that_the_command_has(capsys, prog):
     assert set(re.findall(r"--\w+", LESS_MEMORY[prog])) <= set(re.findall(r"--\w+", capsys.readouterr().out))
 
 
+def test_a_flag_out_of_range_is_named_without_the_parsers_own_words(capsys):
+    line = complaint(capsys, "jsparse", lambda: main(["bench", "csr", "--tokens", "0"]))
+    assert line == "jsparse bench csr: error: --tokens is 0; give at least 1"
+
+
 def test_a_reader_that_has_left_ends_the_command_in_silence():
     code = "from jsparse.cli.main import one_line_errors\nwith one_line_errors('jsparse'): print('text')"
     reading, writing = os.pipe()
