@@ -1,9 +1,12 @@
 import ast
+import os
+import re
 import subprocess
 import sys
 from pathlib import Path
 
 import jsparse
+from jsparse.cli.main import VERBS
 
 PACKAGE = Path(jsparse.__file__).parent
 LAYERS = [
@@ -46,6 +49,52 @@ def test_every_public_name_loads_and_type_checkers_see_the_same_ones():
     assert loaded == {name for name in imports_of(PACKAGE / "__init__.py") if name.startswith("jsparse.")}
 
 
-def test_help_needs_no_jax():
-    code = "import sys, jsparse.cli.main as cli; cli.main(['--help']); sys.exit('jax' in sys.modules)"
-    assert "bench train" in subprocess.check_output([sys.executable, "-c", code], cwd=PACKAGE.parent, text=True)
+def test_only_one_small_file_uses_what_is_private_in_a_library():
+    private = re.compile(r"(jax|flax|nnx|optax|orbax|ocp)(\.\w+)*\._[a-z]|jaxlib\b|jax\.(lib|interpreters)\b")
+    users = set()
+    for folder in ("jsparse", "kernels", "scripts", "examples"):
+        for path in (PACKAGE.parent / folder).rglob("*.py"):
+            dotted = [ast.unparse(n) for n in ast.walk(ast.parse(path.read_bytes())) if isinstance(n, ast.Attribute)]
+            if any(map(private.match, (*imports_of(path), *dotted))):
+                users.add(path)
+    assert users <= {PACKAGE / "kernels" / "mosaic" / "launch.py"}
+    assert all(len(path.read_text().splitlines()) < 120 for path in users)
+
+
+def run_python(code, **variables):
+    environment = os.environ | variables
+    return subprocess.check_output([sys.executable, "-c", code], cwd=PACKAGE.parent, env=environment, text=True)
+
+
+def test_no_help_needs_jax():
+    code = """
+import contextlib, sys
+from jsparse.cli.main import VERBS, main
+main(["--help"])
+for verb in VERBS:
+    with contextlib.suppress(SystemExit):
+        main([*verb.split(), "--help"])
+    assert "jax" not in sys.modules, verb
+"""
+    shown = run_python(code)
+    assert [verb for verb in VERBS if f"usage: jsparse {verb} " not in shown] == []
+
+
+def test_importing_the_public_names_touches_no_device_and_changes_no_global_setting():
+    code = """
+import logging, os, signal, sys, threading
+import flax.nnx, jax, numpy, optax, scipy.io, scipy.sparse
+
+def settings():
+    hooks = sys.excepthook, sys.unraisablehook, signal.getsignal(signal.SIGINT), signal.getsignal(signal.SIGTERM)
+    logs = logging.root.level, list(logging.root.handlers), logging.getLogger("absl").level
+    ours = {"environ": dict(os.environ), "hooks": hooks, "logs": logs, "threads": threading.active_count()}
+    return jax.config.values | ours | {"numpy": (numpy.geterr(), numpy.get_printoptions())}
+
+before = settings()
+from jsparse import *
+after = settings()
+print([name for name in before if before[name] != after[name]])
+"""
+    # Asking for a device of this platform is an error.
+    assert run_python(code, JAX_PLATFORMS="absent") == "[]\n"
