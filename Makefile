@@ -7,23 +7,31 @@ BIN := $(VENV)/bin
 DRIVER := $(shell nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null | grep -oE '^[0-9]+' | head -n 1)
 CUDA := $(if $(DRIVER),$(shell [ $(DRIVER) -ge 580 ] && echo ,cuda || echo ,cuda12))
 
-.PHONY: train test lint setup
+.PHONY: train test lint wheel interface setup
 
 train: setup
 	$(BIN)/python scripts/train_shakespeare.py $(ARGS)
 
 test: setup
-	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist loadfile $(ARGS)
+	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
+wheel: setup
+	.ci/check_wheel $(BIN)/python
+
+interface: setup
+	$(BIN)/python tests/test_interface.py
+
 setup: $(VENV)/installed
 
 $(VENV)/installed: pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "jsparse needs Python 3.11 or later: make PYTHON=python3.12")'
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet --editable '.[test$(CUDA)]'
+	$(BIN)/python -m pip install --quiet --no-compile --editable '.[test$(CUDA)]'
+	@# As pip would, but on all cores and without the packages' own tests. It fails on a file for another Python.
+	@$(BIN)/python -m compileall -qq -j 0 -x '/tests/|_test\.py' $(VENV)/lib jsparse || true
 	touch $@
