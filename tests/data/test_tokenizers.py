@@ -125,6 +125,11 @@ def test_bad_settings_beside_a_tokenizer_are_refused_by_their_own_name(hugging_f
         load_tokenizer(hugging_face())
 
 
+def test_a_huge_id_is_refused_before_it_takes_any_memory(hugging_face):
+    with pytest.raises(ValueError, match=r"tokenizer\.json .*pass the limit"):
+        load_tokenizer(hugging_face(model={"type": "WordLevel", "vocab": {"a": 2**24}, "unk_token": "a"}))
+
+
 def test_dropout_in_a_tokenizer_json_changes_no_id(hugging_face, bpe, prose):
     wanted = load_tokenizer(hugging_face()).encode(prose(4, 50))
     folder = hugging_face(model={"type": "BPE", "vocab": bpe.vocab, "merges": bpe.merges, "dropout": 0.5})
