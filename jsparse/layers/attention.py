@@ -69,7 +69,7 @@ class Attention(nnx.Module):
             heads = self.axis.index() * q.shape[2] + jnp.arange(q.shape[2])
             y = _attend(q, k, v, positions, self.dropout_rate, fold_each(keys, heads))
         elif past is None and can_fuse(q.shape[1], self.head_size, q.dtype):
-            y = jax.nn.dot_product_attention(q, k, v, is_causal=True, implementation="cudnn")
+            y = _fused(q, k, v)
         else:
             y = _attend(q, k, v, positions, 0, None)
         return self.c_proj(y.reshape(*x.shape[:2], -1)), past
@@ -79,6 +79,13 @@ def can_fuse(tokens: int, head_size: int, dtype: np.dtype) -> bool:
     """cuDNN's limits. It must also be installed, which it is not where a step is only lowered for a GPU."""
     fits = dtype.itemsize == 2 and head_size % 8 == 0 and head_size <= 128 and tokens > 1
     return fits and dispatch.on_nvidia() and jax.default_backend() == "gpu"
+
+
+def _fused(q: Array, k: Array, v: Array) -> Array:
+    """JAX refuses to differentiate cuDNN's attention at an odd length, so that gets a token which no other sees."""
+    tokens = q.shape[1]
+    q, k, v = (jnp.pad(part, ((0, 0), (0, tokens % 2), (0, 0), (0, 0))) for part in (q, k, v))
+    return jax.nn.dot_product_attention(q, k, v, is_causal=True, implementation="cudnn")[:, :tokens]
 
 
 def _attend(q: Array, k: Array, v: Array, positions: Array, rate: float, keys: Array | None) -> Array:

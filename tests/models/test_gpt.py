@@ -162,6 +162,20 @@ def test_each_dropout_acts_only_with_keys(option):
     assert np.abs(forward(model, keys) - plain).max() > 0.01
 
 
+def test_fused_attention_gets_an_even_length_and_gives_the_same_logits(monkeypatch):
+    model, tokens, lengths, attend = gpt(), np.arange(14).reshape(2, 7), [], jax.nn.dot_product_attention
+    want = jax.jit(lambda: model(tokens))()
+
+    def in_place_of_cudnn(q, k, v, *, implementation, **options):
+        lengths.append(q.shape[1])
+        return attend(q, k, v, **options)
+
+    monkeypatch.setattr(jax.nn, "dot_product_attention", in_place_of_cudnn)
+    monkeypatch.setattr("jsparse.layers.attention.can_fuse", lambda *sizes: True)
+    np.testing.assert_allclose(jax.jit(lambda: model(tokens))(), want, atol=1e-5)
+    assert set(lengths) == {8}
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("options", [{}, {"n_kv_head": 2, "use_rope": True}])
 def test_bfloat16_with_fused_attention_is_close_to_float32(options):
