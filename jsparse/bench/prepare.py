@@ -68,6 +68,6 @@ def _compare(folder: Path, tokenizer: Tokenizer, seconds: float, cpu_seconds: fl
     whole = tokenizer.encode(text)
     alone, cpu_alone = time.perf_counter() - start, time.process_time() - cpu_start
     tokens = open_folder(folder / "tokens").tokens
-    same = np.array_equal(tokens[: len(tokens) - len(tokenizer.separator)], whole)
+    same = np.array_equal(tokens[len(tokenizer.opening) : len(tokens) - len(tokenizer.separator)], whole)
     megabytes = (folder / "text.txt").stat().st_size / 1e6
     return Measurement(megabytes, len(tokens), seconds, cpu_seconds, peak, alone, cpu_alone, same)

@@ -3,6 +3,7 @@
 import base64
 import operator
 import os
+import re
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -59,8 +60,7 @@ def _load_file(path: Path) -> Tokenizer:
     try:
         version = SAVED_VERSION if settings else operator.index(content["version"])
         if version in (1, SAVED_VERSION):
-            name = path.absolute().parent.name if path.name == hub_tokenizer.TOKENIZER else path.name
-            tokenizer = _from_hub(name, content, settings) if settings else _restore(content)
+            tokenizer = _from_hub(_name_of(path), content, settings) if settings else _restore(content)
             template = settings.chat_template if settings else content.get("chat_template")
             check_whole(tokenizer.name + ("" if template is None else template))
             return tokenizer.with_template(template)
@@ -81,6 +81,13 @@ def _from_hub(name: str, content: dict[str, Any], settings: hub_tokenizer.Settin
             if (origin._hub_content(), origin.named_tokens) == (content, settings.named_tokens):
                 return origin
     return HuggingFaceTokenizer(name, content, settings.named_tokens)
+
+
+def _name_of(path: Path) -> str:
+    """The file's name, its folder's if that says more, or the model's if it lies in Hugging Face's cache."""
+    if cached := re.search(r"/models--([^/]+)/snapshots/[^/]+/[^/]+$", path.absolute().as_posix()):
+        return cached[1].replace("--", "/")
+    return path.absolute().parent.name if path.name == hub_tokenizer.TOKENIZER else path.name
 
 
 def _restore(saved: dict[str, Any]) -> Tokenizer:

@@ -109,11 +109,9 @@ def anchored(config: RunConfig) -> RunConfig:
 
     dataset, course = config.dataset, config.course
     origins = {name: anchored_origin(value) for name in ("init_from", "base") if (value := getattr(course, name))}
-    return dataclasses.replace(
-        config,
-        dataset=dataclasses.replace(dataset, data=absolute(dataset.data), val_data=absolute(dataset.val_data)),
-        course=updated(course, origins),
-    )
+    template = dataset.chat_template and str(Path(dataset.chat_template).expanduser().absolute())
+    files = {"data": absolute(dataset.data), "val_data": absolute(dataset.val_data), "chat_template": template}
+    return updated(config, files | origins)
 
 
 def anchored_origin(origin: str) -> str:

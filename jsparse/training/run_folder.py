@@ -71,10 +71,12 @@ def read_tokenizer(folder: Path) -> Tokenizer:
 
 
 def run_dataset(config: RunConfig, out: Path, saved: RunRecord | None, progress: Progress | None = None) -> Dataset:
-    """The data of a run. One that has begun uses its own copy of the tokenizer, unless another is named."""
+    """The data of a run. One that has begun uses its own copy of the tokenizer and template, unless others are named."""
     source = config.dataset
     if saved is not None and source.tokenizer == saved.config.dataset.tokenizer and (out / SAVED_FILE).is_file():
-        source = dataclasses.replace(source, tokenizer=str(out.resolve()))
+        same_template = anchored(config).dataset.chat_template == saved.config.dataset.chat_template
+        template = None if same_template else source.chat_template
+        source = dataclasses.replace(source, tokenizer=str(out.resolve()), chat_template=template)
     return load_dataset(source, config.model.block_size, progress=progress)
 
 

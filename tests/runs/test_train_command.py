@@ -148,3 +148,15 @@ def test_resuming_on_other_tokens_is_refused(refusal, unfinished, text, tmp_path
 def test_bad_settings_are_named_and_leave_the_folder_free(refusal, tiny, tmp_path, flags, named, run_at):
     assert named in refusal(*tiny, "--out", tmp_path, *flags.split())
     assert not run_at(tmp_path).files
+
+
+def test_a_run_on_chats_resumes_from_elsewhere_after_its_template_is_gone(start, tiny, tmp_path, run_at):
+    chat = {"messages": [{"role": "user", "content": "hi"}, {"role": "assistant", "content": "ho"}]}
+    (tmp_path / "chats.jsonl").write_text((json.dumps(chat) + "\n") * 20)
+    (template := tmp_path / "t.jinja").write_text("{% for m in messages %}{{ m.content }};{% endfor %}")
+    words = [*tiny, "--data", "chats.jsonl", "--chat_template", "t.jinja", "--steps", 3, "--out", "run"]
+    send = "before_step(2, lambda state: os.kill(os.getpid(), signal.SIGTERM))"
+    start(*words, folder=tmp_path, prelude=send).ends_with(143)
+    template.unlink()
+    start("train", "--out", tmp_path / "run", "--resume").ends_with(0)
+    assert run_at(tmp_path / "run").rows[-1]["step"] == 3
