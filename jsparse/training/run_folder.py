@@ -71,7 +71,7 @@ def read_tokenizer(folder: Path) -> Tokenizer:
 
 
 def run_dataset(config: RunConfig, out: Path, saved: RunRecord | None, progress: Progress | None = None) -> Dataset:
-    """The data of a run. One that has begun uses its own copy of the tokenizer and template, unless others are named."""
+    """The data of a run. One that has begun uses its own tokenizer and template, unless others are named."""
     source = config.dataset
     if saved is not None and source.tokenizer == saved.config.dataset.tokenizer and (out / SAVED_FILE).is_file():
         same_template = anchored(config).dataset.chat_template == saved.config.dataset.chat_template
