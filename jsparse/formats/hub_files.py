@@ -105,7 +105,8 @@ def _download(name: str, file: str, revision: str | None) -> Path | None:
         reason = error.__cause__ or error
         if getattr(getattr(reason, "response", None), "status_code", None) == 404:
             return None  # A mirror's answer, without the header that tells the library what is missing.
-        cause = f"{reason!s:.300}".partition("\n")[0] + "; try again, or set JSPARSE_OFFLINE=1 to use only the cache"
+        cause = " ".join(str(reason).split())[:300]
+        cause += "; check the name and the network, or set JSPARSE_OFFLINE=1 to use only the cache"
     raise ValueError(f"it is no folder or file, and its {file} could not be downloaded: {cause}")
 
 

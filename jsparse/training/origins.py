@@ -97,7 +97,9 @@ def tokenizer_name(origin: str | Path, description: Description, given: str | No
 def model_and_tokenizer(origin: str, base: str | None, tokenizer: str | None) -> tuple[GPTConfig, Tokenizer]:
     """For a command that only runs the model."""
     if (description := describe(origin, base)) is None:
-        raise ValueError(f"{origin} does not say what model it holds; give a run, or an export in another format")
+        raise ValueError(
+            f"{origin} does not say what model it holds; give a run, a Hugging Face folder or another export"
+        )
     loaded = load_tokenizer(tokenizer_name(origin, description, tokenizer))
     _check_tokenizer(origin, description, loaded)
     return description.model, loaded
@@ -122,7 +124,10 @@ def _check_tokenizer(origin: str | Path, description: Description, tokenizer: To
     """Another template or end token is fine, as is GPT-2's vocabulary in another library."""
     if description.tokenizer is not None and description.tokenizer_fingerprint != tokenizer.fingerprint:
         own = load_tokenizer(description.tokenizer)
-        if own.encode(_PROBE).tolist() != tokenizer.encode(_PROBE).tolist():
+        if (
+            own.fingerprint != tokenizer.fingerprint
+            and own.encode(_PROBE).tolist() != tokenizer.encode(_PROBE).tolist()
+        ):
             raise ValueError(f"{origin} was trained with another --tokenizer; leave that out")
     if tokenizer.vocab_size > description.model.vocab_size:
         raise ValueError(

@@ -4,6 +4,7 @@ import json
 import math
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import jax
 import numpy as np
@@ -12,9 +13,11 @@ import safetensors.numpy
 import scipy.special
 from flax import nnx
 
-from jsparse import read_nfv1, write_nfv1
+from jsparse import GPTConfig, read_nfv1, write_nfv1
 from jsparse.cli.main import main
-from jsparse.formats.parameters import build_model
+from jsparse.data.tokenizers import ByteTokenizer, TiktokenTokenizer, load_tokenizer
+from jsparse.formats.hub_export import write_hub_folder
+from jsparse.formats.parameters import build_model, stored_shapes
 from jsparse.training.origins import describe
 from jsparse.training.weights import load_weights
 
@@ -135,3 +138,155 @@ def test_stored_exports_of_version_1_hold_the_stored_runs_weights(run_at, name):
     assert (config.n_embd, config.weight_tying) == (4, True)
     for tensor, weight in load_weights(STORED / name, config, print).items():
         np.testing.assert_array_equal(weight, arrays[f"params.{tensor}"])
+
+
+TEMPLATE = (
+    "{% for m in messages %}{{ m.role[0] + ':' + m.content + '<end>' }}{% endfor %}"
+    "{% if add_generation_prompt %}a:{% endif %}"
+)
+TUNING = "--block_size 32 --batch_size 4 --chunk_size 8 --warmup_steps 0 --anneal_steps 0 --val_fraction 0"
+COMPACT = "--optimizer_state compact --active_fraction 0.4 --policy random --steps 2 --learning_rate 0.01"
+BEGIN, END = 257, 258
+
+
+def write_base(folder, change=lambda tensors: None):
+    """A float32 Llama with more ids than its tokenizer, which puts a token before every text."""
+    llama = {"use_rope": True, "use_swiglu": True, "norm": "rms", "use_bias": False, "use_head_bias": False}
+    config, rng = GPTConfig(260, 4096, 1, 2, 16, swiglu_intermediate_size=32, **llama), np.random.default_rng(0)
+    tensors = {name: rng.normal(0, 0.3, shape).astype("float32") for name, shape in stored_shapes(config).items()}
+    change(tensors)
+    content = json.loads(ByteTokenizer().hub_files()["tokenizer.json"])
+    for token, id_ in (("<s>", BEGIN), ("<end>", END)):
+        content["model"]["vocab"][token] = id_
+        content["added_tokens"].append(content["added_tokens"][0] | {"content": token, "id": id_})
+    frame = [{"SpecialToken": {"id": "<s>", "type_id": 0}}, {"Sequence": {"id": "A", "type_id": 0}}]
+    special = {"<s>": {"id": "<s>", "ids": [BEGIN], "tokens": ["<s>"]}}
+    pair = [*frame, {"Sequence": {"id": "B", "type_id": 0}}]
+    content["post_processor"] = {"type": "TemplateProcessing", "single": frame, "pair": pair, "special_tokens": special}
+    files = {"tokenizer.json": json.dumps(content).encode()}
+    write_hub_folder(folder, tensors, config, files, begin_id=BEGIN, stop_ids=[256])
+    return folder
+
+
+def bits(tensors):
+    return {name: (tensor.dtype.name, tensor.tobytes()) for name, tensor in tensors.items()}
+
+
+def checkpoint_bits(run, step):
+    return bits({n.removeprefix("params."): a for n, a in run.arrays(step).items() if n.startswith("params.")})
+
+
+@pytest.fixture(scope="module")
+def tuned(start, tmp_path_factory):
+    """A folder with a `run` that fine-tuned `base` on chats, and its exports. `base` has since become `moved`."""
+    folder = tmp_path_factory.mktemp("tuned")
+    write_base(folder / "base")
+    turns = [[{"role": "user", "content": f"{n}?"}, {"role": "assistant", "content": f"{n + 1}"}] for n in range(8)]
+    (folder / "chats.jsonl").write_text("".join(json.dumps({"messages": chat}) + "\n" for chat in turns))
+    (folder / "template").write_text(TEMPLATE)
+    words = f"train --init_from base --data chats.jsonl --chat_template template --out run {TUNING} {COMPACT}"
+    start(*words.split(), folder=folder).ends_with(0)
+    for kind in ("hf", "delta", "safetensors"):
+        main(["export", str(folder / "run"), "--format", kind, "--out", str(folder / kind)])
+    (folder / "base").rename(folder / "moved")
+    return SimpleNamespace(folder=folder, words=words.split(), base=str(folder / "moved"))
+
+
+@pytest.mark.parametrize("kind", ["run", "hf", "delta", "safetensors"])
+def test_every_export_of_a_tuned_run_gives_its_weights_bit_for_bit_and_its_tokenizer(tuned, run_at, kind):
+    origin, base = tuned.folder / kind, tuned.base if kind == "delta" else None
+    model, name, _, pretrained = describe(origin, base)
+    weights, tokenizer = bits(load_weights(origin, model, print, base)), load_tokenizer(name)
+    assert weights == checkpoint_bits(run_at(tuned.folder / "run"), 2)
+    assert {dtype for dtype, _ in weights.values()} == {"bfloat16", "float32"}
+    assert (model.vocab_size, model.positions, pretrained) == (260, 4096, kind in ("hf", "delta"))
+    assert (tokenizer.chat_template, tokenizer.begin_of_text, tokenizer.stop_ids) == (TEMPLATE, BEGIN, (256, END))
+
+
+def test_a_delta_leaves_out_what_the_base_has_and_a_folder_names_its_stop_ids(tuned):
+    stored = safetensors.numpy.load_file(tuned.folder / "delta")
+    rows = sum(tensor.size for name, tensor in stored.items() if name.startswith("rows/") and tensor.ndim == 2)
+    assert 0 < rows < 0.5 * (64 * 16 + 3 * 32 * 16)
+    assert b"pre_tokenizer" in (tuned.folder / "safetensors").read_bytes()
+    assert b"pre_tokenizer" not in (tuned.folder / "delta").read_bytes()
+    ids = json.loads((tuned.folder / "hf" / "generation_config.json").read_text())
+    assert ids == {"bos_token_id": BEGIN, "eos_token_id": [256, END]}
+
+
+def test_nfv1_widens_a_tuned_run(tuned, run_at, tmp_path):
+    main(["export", str(tuned.folder / "run"), "--out", str(tmp_path / "model.nfv1")])
+    arrays = run_at(tuned.folder / "run").arrays(2)
+    for name, tensor in read_nfv1(tmp_path / "model.nfv1").items():
+        np.testing.assert_array_equal(tensor, arrays[f"params.{name}"][:260].astype("float32"))
+
+
+def test_a_run_resumes_by_its_first_command_though_its_origin_is_gone(start, tuned):
+    assert "has finished" in start(*tuned.words, "--resume", folder=tuned.folder).ends_with(0).out
+
+
+def test_a_run_from_a_delta_begins_at_its_weights_and_shares_its_base(start, tuned, run_at, tmp_path):
+    origin = ["--init_from", tuned.folder / "delta", "--base", tuned.base, "--data", tuned.folder / "chats.jsonl"]
+    still = "--optimizer_state full --active_fraction 1 --steps 1 --learning_rate 1e-30"
+    start("train", *origin, *TUNING.split(), *still.split(), "--out", tmp_path / "run").ends_with(0)
+    first = {n: a.astype("float32") for n, a in run_at(tuned.folder / "run").arrays(2).items() if "params." in n}
+    main(["export", str(tmp_path / "run"), "--out", str(delta := tmp_path / "second.delta")])
+    weights = load_weights(delta, describe(delta).model, print)
+    assert bits(weights) == checkpoint_bits(run_at(tmp_path / "run"), 1)
+    assert bits({f"params.{name}": tensor for name, tensor in weights.items()}) == bits(first)
+    assert safetensors.numpy.load_file(delta).keys() == safetensors.numpy.load_file(tuned.folder / "delta").keys()
+
+
+def test_a_base_that_has_moved_or_changed_is_refused_until_it_is_pointed_to(refusal, tuned, finished, tmp_path):
+    export = ["export", str(tuned.folder / "run"), "--out", str(tmp_path / "new.delta")]
+    changed = write_base(tmp_path / "changed", lambda tensors: tensors["ln_f.weight"].fill(1))
+    assert "with --base" in refusal(*export)
+    assert "its weights have changed" in refusal(*export, "--base", changed)
+    assert "--base can point to" in refusal("sample", tuned.folder / "delta")
+    assert "is not a delta" in refusal("sample", tuned.base, "--base", changed)
+    assert "base is not known" in refusal("export", finished.path, *export[2:])
+    assert not (tmp_path / "new.delta").exists()
+    main([*export, "--base", tuned.base])
+    assert describe(tmp_path / "new.delta").pretrained
+
+
+def test_a_model_that_lacks_something_says_what_to_give(refusal, tuned, finished, exports, text, tmp_path):
+    (write_base(tmp_path / "bare") / "tokenizer.json").unlink()
+    train = ["train", "--data", text, "--out", tmp_path / "run", "--init_from"]
+    assert "with --tokenizer" in refusal(*train, tmp_path / "bare")
+    assert "with --tokenizer" in refusal("sample", tmp_path / "bare")
+    assert "and its tokenizer 259" in refusal(
+        "sample", Path(__file__).parents[1] / "pretrained/gpt2", "--tokenizer", tuned.base
+    )
+    assert "4096 positions" in refusal(*train, tuned.base, "--block_size", 5000)
+    assert "give --data" in refusal("eval", tuned.base)
+    assert "give --prompt" in refusal("sample", tuned.base, "--chat")
+    assert "does not say what model" in refusal("sample", exports["nfv1"])
+    assert "--use_head_bias True" in refusal("export", finished.path, "--format", "hf", "--out", tmp_path / "hf")
+    assert "is not an export" in refusal("export", finished.path, "--out", tmp_path / "bare" / "model.safetensors")
+    swapped = {"pat_str": ".", "mergeable_ranks": {bytes([255 - i]): i for i in range(256)}, "special_tokens": {}}
+    TiktokenTokenizer("other", **swapped).save(tmp_path / "other")
+    assert "another --tokenizer" in refusal(*train, tuned.base, "--tokenizer", tmp_path / "other")
+
+
+def test_eval_of_a_hugging_face_folder_is_the_cross_entropy_of_the_answer(start, tuned, tmp_path):
+    (tmp_path / "one.jsonl").write_text((tuned.folder / "chats.jsonl").read_text().splitlines()[0])
+    ids = [*b"u:0?", END, *b"a:1", END]
+    logits = logits_of(tuned.folder / "run", ids[:-1])
+    expected = -scipy.special.log_softmax(logits[-2:], axis=1)[[0, 1], ids[-2:]].mean()
+    command = start("eval", tuned.folder / "hf", "--data", tmp_path / "one.jsonl", "--json").ends_with(0)
+    assert json.loads(command.out)["loss"] == pytest.approx(expected, abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("flags", "prompt", "printed"),
+    [(["--chat"], [*b"u:hi", END, *b"a:"], "o\n"), ([], [BEGIN, *b"hi"], "hio<end>k\n")],
+)
+def test_a_chat_stops_at_the_end_of_its_turn_and_a_text_at_its_own(tuned, monkeypatch, capsys, flags, prompt, printed):
+    def generate(model, ids, sampler, seed):
+        assert (ids, model.config.block_size) == (prompt, 4096)
+        return iter([*b"o", END, *b"k", 256, *b"!"])
+
+    monkeypatch.setattr("jsparse.training.sampling.generate", generate)
+    monkeypatch.setattr("jsparse.training.compile_cache.keep_compiled_steps", lambda: None)
+    main(["sample", str(tuned.folder / "delta"), "--base", tuned.base, "--prompt", "hi", *flags])
+    assert capsys.readouterr().out == printed

@@ -1,5 +1,6 @@
 """Drawing tokens."""
 
+import dataclasses
 import itertools
 
 import jax
@@ -9,6 +10,7 @@ import pytest
 from flax import nnx
 
 from jsparse import GPT, GPTConfig
+from jsparse.training import sampling
 from jsparse.training.sampling import Sampler, generate
 
 SHARES = np.array([0.1, 0.4, 0.05, 0.3, 0.15])
@@ -61,3 +63,17 @@ def test_an_id_that_pads_the_vocabulary_is_never_drawn():
     model.lm_head.bias[...] = jnp.where(jnp.arange(128) < 23, 0.0, 100.0)
     drawn = set(itertools.islice(generate(model, list(range(20)), Sampler(temperature=5), seed=0), 400))
     assert drawn == set(range(23))
+
+
+def test_the_cache_grows_with_the_text_and_a_long_prompt_goes_in_pieces(monkeypatch):
+    monkeypatch.setattr(sampling, "_PIECE", 4)
+    model, tokens = build(use_rope=True), [3, 1, 4, 1, 5]
+    model.config = dataclasses.replace(model.config, block_size=2**40)  # No machine could hold that cache.
+
+    def touchy(logits, key=None):
+        return (300 * logits[..., 0]).astype(int) % 23
+
+    written = list(itertools.islice(generate(model, tokens, touchy, seed=0), 10))
+    logits = nnx.jit(lambda model, row: model(row))(model, np.array([tokens + written]))
+    assert written == touchy(logits[0, 4:-1]).tolist()
+    assert len(set(written)) > 2
