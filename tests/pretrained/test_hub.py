@@ -5,7 +5,7 @@ import http.server
 import threading
 from pathlib import Path
 
-import huggingface_hub
+import huggingface_hub.constants
 import pytest
 
 from jsparse.data.tokenizers import ByteTokenizer, load_tokenizer
