@@ -13,7 +13,7 @@ import jax
 import numpy as np
 from jax.typing import DTypeLike
 
-Implementation = Literal["xla", "triton"]
+Implementation = Literal["xla", "triton", "mosaic"]
 TABLES = Path(__file__).parent / "tiles"
 
 
@@ -32,20 +32,41 @@ def interpreted() -> bool:
 
 def on_nvidia() -> bool:
     """Whether the target runs Triton kernels and cuDNN, which need the Ampere generation or a later one."""
-    platform, kind = target()
-    if platform != "gpu" or not kind.startswith(("NVIDIA", "Tesla")):
-        return False
-    capabilities = [float(d.compute_capability) for d in jax.local_devices() if d.device_kind == kind]
-    return all(capability >= 8 for capability in capabilities)
+    capability = _capability()
+    if 0 < capability < 8:
+        _warn_once(f"The {target()[1]} is too old for Triton and cuDNN attention, so jsparse uses slower XLA kernels.")
+    return capability >= 8
+
+
+def on_hopper() -> bool:
+    """Whether the target runs the Mosaic kernels. Neither earlier nor later generations have wgmma."""
+    return int(_capability()) == 9
 
 
 def resolve(implementation: str | None, dtype: DTypeLike = "float32") -> str:
-    """The back end for `implementation`. `None` picks the best for `dtype`, and a named one is never replaced."""
-    if implementation is None:
-        return "triton" if np.dtype(dtype).itemsize <= 4 and on_nvidia() and _has_triton() else "xla"
-    if implementation not in get_args(Implementation):
+    """`"xla"` or `"triton"`, the back ends that have every operation. A named one is never replaced.
+
+    `None` picks the best for `dtype`. So does `"mosaic"`, whose only two kernels `chunk_choice.py` picks.
+    """
+    if implementation not in (None, *get_args(Implementation)):
         raise ValueError(f"implementation must be None or one of {get_args(Implementation)}, not {implementation!r}")
+    if implementation == "mosaic" and not interpreted() and not on_hopper():
+        raise ValueError(f"implementation 'mosaic' needs a Hopper card (H100, H200), not {target()[1]}; leave it out")
+    if implementation == "triton" and not interpreted() and 0 < _capability() < 8:
+        raise ValueError(f"implementation 'triton' needs an Ampere card or later, not {target()[1]}; leave it out")
+    if implementation is None or implementation == "mosaic":
+        return "triton" if np.dtype(dtype).itemsize <= 4 and on_nvidia() and has_triton() else "xla"
     return implementation
+
+
+@functools.cache
+def has_triton() -> bool:
+    try:
+        importlib.import_module("jax.experimental.pallas.triton")
+    except ImportError:
+        _warn_once("This JAX has no Pallas Triton back end, so jsparse uses slower XLA kernels for most operations.")
+        return False
+    return True
 
 
 def backend(operation: str, implementation: str | None) -> ModuleType:
@@ -86,11 +107,17 @@ def _table(operation: str) -> dict[str, dict[str, Any]]:
     return json.loads((TABLES / f"{operation}.json").read_text())
 
 
+def _capability() -> float:
+    """The target's CUDA compute capability, or 0. A card that is only lowered for is judged by its name."""
+    platform, kind = target()
+    if platform != "gpu":
+        return 0
+    for device in jax.local_devices():
+        if device.device_kind == kind:
+            return float(device.compute_capability) if device.compute_capability[0].isdigit() else 0
+    return 0 if not kind.startswith("NVIDIA") else 9 if re.search(r"\bG?H\d", kind) else 8
+
+
 @functools.cache
-def _has_triton() -> bool:
-    try:
-        importlib.import_module("jax.experimental.pallas.triton")
-    except ImportError:
-        warnings.warn("This JAX has no Pallas Triton back end, so jsparse uses its slower XLA kernels.", stacklevel=2)
-        return False
-    return True
+def _warn_once(message: str) -> None:
+    warnings.warn(message, stacklevel=3)

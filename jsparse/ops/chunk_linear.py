@@ -10,6 +10,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jsparse.kernels import dispatch
+from jsparse.kernels.chunk_choice import Problem, chunk_backend
 from jsparse.layouts.chunks import ActiveChunks, ChunkedLayer, ChunkLayout, Selection, sum_dtype
 from jsparse.ops.active_rows import add_pool
 from jsparse.ops.varying import like_varying
@@ -25,7 +26,7 @@ class Backward(NamedTuple):
 
 def linear(x: Array, weight: Array, bias: Array | None) -> Array:
     """`x @ weight.T + bias` in the type of `x`: `[..., in]`, `[out, in]`, `[out]` -> `[..., out]`."""
-    y = jnp.einsum("...i,oi->...o", x, weight.astype(x.dtype))
+    y = jnp.einsum("...i,oi->...o", x, _cast_for(x, weight))
     return y if bias is None else _add_bias(*like_varying((y, bias)))
 
 
@@ -51,12 +52,13 @@ def chunk_linear(
         active: bool `[out // chunk_size]`. It is data, so a new mask compiles nothing.
         chunk_size: rows in a chunk.
         sparse_dx: take dX from the active chunks only. That is faster, and no longer the true gradient.
-        implementation: `"xla"`, `"triton"`, or `None` for the best on the device.
+        implementation: `"xla"`, `"triton"`, `"mosaic"`, or `None` for the best on the device.
     """
     x, weight, bias = jnp.asarray(x), jnp.asarray(weight), None if bias is None else jnp.asarray(bias)
     check_operands(x, weight, bias)
     layout = ChunkLayout((ChunkedLayer("weight", None if bias is None else "bias", *weight.shape),), chunk_size)
-    backward = Backward(chunk_size, sparse_dx, dispatch.resolve(implementation, x.dtype))
+    dispatch.resolve(implementation, x.dtype)  # A bad name is refused now, not in the backward pass.
+    backward = Backward(chunk_size, sparse_dx, implementation)
     return _masked(backward, *like_varying((x, weight, bias, Selection.from_mask(layout, active))))
 
 
@@ -66,7 +68,7 @@ def pooled_linear(
     """`linear`, and `pool` unchanged. The active chunks' dW and db are added to the cotangent of `pool`, in place."""
     check_operands(x, weight, bias)
     weight, bias = jax.lax.stop_gradient((weight, bias))
-    backward = backward._replace(implementation=dispatch.resolve(backward.implementation, x.dtype))
+    dispatch.resolve(backward.implementation, x.dtype)
     return _pooled(backward, *like_varying((x, weight, bias, chunks, pool)))
 
 
@@ -78,6 +80,18 @@ def check_operands(x: Array, weight: Array, bias: Array | None) -> None:
     for name, array in (("x", x), ("weight", weight), ("bias", bias)):
         if array is not None and not jnp.issubdtype(array.dtype, jnp.floating):
             raise ValueError(f"{name} must hold floating-point numbers, not {array.dtype}")
+
+
+def _cast_for(x: Array, weight: Array) -> Array:
+    """`weight` in the type of `x`. A widened copy is made only once `x` exists, so that it is short-lived.
+
+    XLA would otherwise widen all 16-bit weights first and keep them for the backward pass. On a CPU it drops barriers
+    too early to prevent that, so the copy depends on a test of `x` that always holds.
+    """
+    if not (x.size and weight.dtype.itemsize == 2 < x.dtype.itemsize):
+        return weight.astype(x.dtype)
+    first = jax.lax.stop_gradient(x)[(0,) * x.ndim]
+    return jnp.where((first >= 0) | (first < 0) | jnp.isnan(first), weight.astype(x.dtype), 0)
 
 
 @jax.custom_jvp
@@ -102,10 +116,11 @@ def _pull_back(
     """dX, and `pool` plus the active chunks' dW and db."""
     if not x.size:
         return jnp.zeros_like(x), pool
-    kernels = dispatch.backend("chunk", backward.implementation)
-    g, weight = g.reshape(-1, g.shape[-1]), weight.astype(x.dtype)
-    dx = kernels.sparse_dx(g, weight, chunks, chunk_size=backward.chunk_size) if backward.sparse_dx else g @ weight
-    pool = kernels.accumulate_dw(pool, g, x.reshape(len(g), -1), chunks, bias=bias is not None)
+    g, weight = g.reshape(-1, g.shape[-1]), _cast_for(g, weight)
+    problem = Problem(len(g), len(weight), x.shape[-1], backward.chunk_size, x.dtype, pool.dtype)
+    kernels = functools.partial(chunk_backend, problem=problem, implementation=backward.implementation)
+    dx = kernels("dx").sparse_dx(g, weight, chunks, chunk_size=problem.chunk_size) if backward.sparse_dx else g @ weight
+    pool = kernels("dw").accumulate_dw(pool, g, x.reshape(len(g), -1), chunks, bias=bias is not None)
     # Without the barrier XLA may put off dW to the end of the step, and keep every layer's `g` until then.
     return jax.lax.optimization_barrier((dx.reshape(x.shape), pool))
 

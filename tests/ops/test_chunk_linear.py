@@ -1,4 +1,6 @@
 import functools
+import math
+import os
 
 import chex
 import jax
@@ -7,6 +9,15 @@ import numpy as np
 import pytest
 
 from jsparse import chunk_linear
+from jsparse.kernels import dispatch
+
+
+@pytest.fixture(params=["xla", "triton", "mosaic", pytest.param(None, id="gpu", marks=pytest.mark.gpu)])
+def implementation(request, quick_mosaic_interpreter):
+    """Mosaic too, since these are the only operations in which it differs from the others."""
+    if request.param == "mosaic" and not (dispatch.interpreted() or dispatch.on_hopper()):
+        pytest.skip("needs a Hopper card, or none")
+    return request.param
 
 
 @functools.partial(jax.jit, static_argnames=["chunk_size", "sparse_dx", "implementation"])
@@ -43,7 +54,9 @@ def assert_relative_error_below(got, want, bound):
 @pytest.mark.parametrize("mode", ["full_dx", "sparse_dx"])
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-5), ("float64", 1e-12)])
 def test_matches_the_reference(golden, implementation, mode, dtype, tolerance):
-    if dtype == "float64" and implementation == "triton" and jax.default_backend() == "gpu":
+    if dtype == "float64" and (
+        implementation == "mosaic" or (implementation == "triton" and not dispatch.interpreted())
+    ):
         pytest.skip("float64 runs on the XLA back end")
     data = golden("chunked_linear")
     with jax.enable_x64(dtype == "float64"):
@@ -72,7 +85,10 @@ def test_matches_the_reference(golden, implementation, mode, dtype, tolerance):
 def test_matches_dense_products_at_any_size(
     implementation, tokens, n_in, chunk_size, chunks, dtype, use_bias, sparse_dx
 ):
-    for seed in range(3):
+    hurry = implementation == "mosaic" and dispatch.interpreted() and "JSPARSE_SLOW" not in os.environ
+    if hurry and chunk_size % 64 and math.prod(tokens) > 64:
+        pytest.skip("takes Mosaic's interpreter minutes; set JSPARSE_SLOW=1")
+    for seed in [1] if hurry else range(3):
         x, weight, bias, g = draw(seed, tokens, n_in, chunk_size * chunks, dtype)
         bias = bias if use_bias else None
         active = np.random.default_rng(seed).random(chunks) < 0.3 * (seed + 1)
@@ -143,3 +159,25 @@ def test_bad_arguments_are_named(change, message):
     good = {"x": np.ones((2, 3), "f"), "weight": np.ones((8, 3), "f"), "bias": None, "active": np.ones(2, bool)}
     with pytest.raises(ValueError, match=message):
         chunk_linear(**{**good, "chunk_size": 4, **change})
+
+
+def test_bfloat16_weights_are_widened_one_at_a_time_and_give_the_same_numbers():
+    def dx(x, weights):
+        def loss(x):
+            for weight in weights:
+                x = chunk_linear(jnp.tanh(x), weight, None, np.ones(4, bool), chunk_size=64)
+            return x.sum()
+
+        return jax.grad(loss)(x)
+
+    rng = np.random.default_rng(0)
+    x, weights = (
+        rng.standard_normal((8, 256), "f"),
+        list((rng.standard_normal((8, 256, 256)) / 16).astype(jnp.bfloat16)),
+    )
+    x[0, 0] = np.nan
+    program = jax.jit(dx).lower(x, weights).compile()
+    assert program.memory_analysis().temp_size_in_bytes < 4 * weights[0].size * 4
+    want = jax.jit(dx)(x, [weight.astype("f") for weight in weights])
+    assert np.isfinite(want[1:]).all()
+    np.testing.assert_allclose(program(x, weights), want, rtol=1e-4, atol=1e-6)

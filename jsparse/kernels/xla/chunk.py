@@ -1,6 +1,7 @@
-"""Chunk kernels as loops that run once for each active chunk, so that the rest costs nothing on any device."""
+"""Chunk kernels as loops over the active chunks, so that the rest costs nothing on any device."""
 
 import functools
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -9,36 +10,54 @@ from jax import Array, lax
 from jsparse.kernels.row_rule import LayerArrays, RowRule
 from jsparse.layouts.chunks import ActiveChunks, sum_dtype
 
+_ROWS = 64  # Smaller chunks are gathered up to this many rows. On a CPU, taller products gain little more.
+
 
 @functools.partial(jax.jit, static_argnames="bias")
 def accumulate_dw(pool: Array, g: Array, x: Array, chunks: ActiveChunks, *, bias: bool) -> Array:
     """Add the active chunks' dW, and db if `bias`, to `pool`. `g` is `[tokens, out]` and `x` is `[tokens, in]`."""
-    first, count, start, offset = chunks.table[chunks.layers[0]]
-    size, lines = pool.shape[1], x.shape[1] + bias
+    size, lines, start = pool.shape[1], x.shape[1] + bias, chunks.table[chunks.layers[0], 2]
+    g = g.reshape(len(g), -1, size)
 
-    def add_chunk(slot: Array, pool: Array) -> Array:
-        g_chunk = lax.dynamic_slice_in_dim(g, (chunks.ids[first + slot] - offset) * size, size, axis=1)
-        block = jnp.matmul(g_chunk.T, x, preferred_element_type=pool.dtype).T
+    def add_group(slots: Array, ids: Array, real: Array, pool: Array) -> Array:
+        left = jnp.take(g, ids, axis=1, mode="clip").transpose(1, 2, 0).reshape(-1, len(g))
+        block = jnp.matmul(left, x, preferred_element_type=pool.dtype)
         if bias:
-            block = jnp.concatenate([block, g_chunk.sum(axis=0, keepdims=True, dtype=pool.dtype)])
-        line = start + slot * lines
-        return lax.dynamic_update_slice_in_dim(pool, lax.dynamic_slice_in_dim(pool, line, lines) + block, line, 0)
+            block = jnp.column_stack([block, left.sum(axis=1, dtype=pool.dtype)])
+        # XLA would fold a plain `block.T` into the product, which then transposes all of `x` in every turn.
+        block = block.reshape(-1, size, lines).mT
+        places = jnp.where(real, start + slots * lines, len(pool))[:, None]
+        return lax.scatter_add(pool, places, block, lax.ScatterDimensionNumbers((1, 2), (), (0,)), mode="drop")
 
-    return lax.fori_loop(0, count, add_chunk, pool)
+    return _over_groups(add_group, pool, chunks, g.shape)
 
 
 @functools.partial(jax.jit, static_argnames="chunk_size")
 def sparse_dx(g: Array, weight: Array, chunks: ActiveChunks, *, chunk_size: int) -> Array:
     """`g @ weight` over the active chunks only: `[tokens, out]`, `[out, in]` -> `[tokens, in]`."""
+    tokens, width = len(g), weight.shape[1]
+    g, weight = g.reshape(tokens, -1, chunk_size), weight.reshape(-1, chunk_size, width)
+
+    def add_group(_: Array, ids: Array, real: Array, dx: Array) -> Array:
+        left = jnp.where(real[:, None], jnp.take(g, ids, axis=1, mode="clip"), 0).reshape(tokens, -1)
+        right = jnp.take(weight, ids, axis=0, mode="clip").reshape(-1, width)
+        return dx + jnp.matmul(left, right, preferred_element_type=dx.dtype)
+
+    zeros = jnp.zeros_like(g, sum_dtype(g), (tokens, width))
+    return _over_groups(add_group, zeros, chunks, g.shape).astype(g.dtype)
+
+
+def _over_groups(work: Callable[..., Array], total: Array, chunks: ActiveChunks, shape: tuple[int, ...]) -> Array:
+    """Fold `work(slots, ids, real, total)` over groups of active chunks. The last chunk repeats as filler."""
     first, count, _, offset = chunks.table[chunks.layers[0]]
-    dtype = sum_dtype(g)
+    tokens, n_chunks, size = shape
+    group = min(-(-min(_ROWS, tokens) // size), n_chunks)  # With few tokens a tall block would only take memory.
 
-    def add_chunk(slot: Array, dx: Array) -> Array:
-        row = (chunks.ids[first + slot] - offset) * chunk_size
-        g_chunk = lax.dynamic_slice_in_dim(g, row, chunk_size, axis=1)
-        return dx + jnp.matmul(g_chunk, lax.dynamic_slice_in_dim(weight, row, chunk_size), preferred_element_type=dtype)
+    def turn(index: Array, total: Array) -> Array:
+        slots = index * group + jnp.arange(group, dtype=jnp.int32)
+        return work(slots, chunks.ids[first + jnp.minimum(slots, count - 1)] - offset, slots < count, total)
 
-    return lax.fori_loop(0, count, add_chunk, jnp.zeros_like(g, dtype, (len(g), weight.shape[1]))).astype(g.dtype)
+    return lax.fori_loop(0, lax.div(count + (group - 1), jnp.int32(group)), turn, total)
 
 
 def map_active(

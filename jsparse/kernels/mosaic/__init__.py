@@ -1,0 +1,1 @@
+"""Pallas kernels lowered to Mosaic GPU, for Hopper cards. Import them through `jsparse.kernels.dispatch` only."""

@@ -1,0 +1,82 @@
+"""The launch that all Mosaic kernels share, and all that differs between JAX's versions or in their interpreters."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+from jax import Array, lax
+from jax._src import config
+from jax._src.pallas.mosaic_gpu.interpret.params import InterpretGPUParams  # Public from JAX 0.11 on.
+from jax._src.pallas.mpmd import _mpmd_map
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from jsparse.kernels.dispatch import interpreted
+from jsparse.kernels.varying import result_types
+
+Ref = Any
+INTERPRETER = InterpretGPUParams()
+_OLD_JAX = jax.__version_info__ < (0, 11)
+
+
+def launch(
+    kernel: Callable[..., None],
+    inputs: Sequence[Array],
+    outputs: Sequence[Any],
+    *,
+    programs: int,
+    name: str,
+    warpgroups: int = 1,
+    shared: Sequence[Any] = (),
+    in_place: Mapping[int, int] | None = None,
+) -> list[Array]:
+    """Run `kernel(*input_refs, *output_refs, *shared_refs)` in each warpgroup of each program, on whole arrays.
+
+    `outputs` need only a shape and a dtype. `in_place` maps an input's position to the output that takes its memory.
+    """
+    mesh = plgpu.Mesh(grid=(programs,), grid_names=("program",), num_threads=warpgroups, thread_name="warpgroup")
+
+    def body(*refs: Ref) -> None:
+        pl.run_scoped(functools.partial(kernel, *refs), *shared, collective_axes="warpgroup")
+
+    # `plgpu.kernel` makes the same call, but works in place only on a `Ref`, which it refuses under `shard_map`.
+    with config._check_vma(False):
+        return _mpmd_map(
+            [(mesh, body)],
+            result_types(inputs, outputs),
+            input_output_aliases=dict(in_place or {}),
+            compiler_params=plgpu.CompilerParams(lowering_semantics=plgpu.LoweringSemantics.Lane),
+            interpret=INTERPRETER if interpreted() else False,
+            name=name,
+        )(*inputs)
+
+
+def program() -> Array:
+    return lax.axis_index("program")
+
+
+def warpgroup() -> Array:
+    return lax.axis_index("warpgroup")
+
+
+def plain_refs_only() -> bool:
+    """Whether the kernel will run in JAX 0.10's interpreter, which knows neither layouts nor transposed refs."""
+    return _OLD_JAX and interpreted()
+
+
+def load(ref: Ref, layout: Any) -> Array:
+    """Read global memory into registers that lie as `layout` says."""
+    if plain_refs_only():
+        return ref[...]
+    return plgpu.load(ref, *[()] * _OLD_JAX, layout=layout, optimized=False)
+
+
+def store_transposed(ref: Ref, product: Array, *, add: bool) -> None:
+    """`ref[...] = product.T`, or `+=`, for a piece of an accumulator. Neighbouring threads swap, then write pairs."""
+    if plain_refs_only():
+        ref[...] = product.T + ref[...] if add else product.T
+        return
+    ref, layout = ref.transpose((1, 0)), plgpu.Layout.WGMMA_TRANSPOSED
+    product = plgpu.layout_cast(product, layout)
+    ref[...] = product + load(ref, layout) if add else product

@@ -1,0 +1,131 @@
+"""What is special about the Mosaic kernels. `test_chunk_linear.py` runs on them too."""
+
+import functools
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks
+from jax.sharding import PartitionSpec as P
+
+from jsparse import chunk_linear
+from jsparse.kernels import dispatch
+from jsparse.kernels.mosaic import chunk_dw, launch
+from jsparse.kernels.mosaic.chunk_dx import dx_with_tiles
+from jsparse.layouts.chunks import ChunkedLayer, ChunkLayout, Selection
+
+pytestmark = pytest.mark.usefixtures("quick_mosaic_interpreter")
+
+
+@pytest.fixture
+def without_races(monkeypatch):
+    """`without_races(f, *args)` gives the result, after the race detector has watched each of the launches."""
+    if not (dispatch.interpreted() or dispatch.on_hopper()):
+        pytest.skip("needs a Hopper card, or none")
+    found, clean_up = [], gpu_callbacks._clean_up_shared_memory
+
+    def look_and_clean_up(*args, **kwargs):
+        found.append(gpu_callbacks.get_races().races_found)
+        return clean_up(*args, **kwargs)
+
+    monkeypatch.setattr(launch, "INTERPRETER", launch.InterpretGPUParams(detect_races=True))
+    monkeypatch.setattr(gpu_callbacks, "_clean_up_shared_memory", look_and_clean_up)
+
+    def run(function, *args):
+        found.clear()
+        result = np.asarray(function(*args), np.float64)
+        jax.effects_barrier()
+        assert set(found) == ({False} if dispatch.interpreted() else set())
+        return result
+
+    return run
+
+
+def integers(seed, *shape, dtype="bfloat16"):
+    """Small enough that every sum is exact."""
+    return np.random.default_rng(seed).integers(-1, 2, shape).astype(jnp.dtype(dtype))
+
+
+def second_layer(size, n_in, active):
+    layers = ChunkedLayer("first", None, size, 5), ChunkedLayer("weight", "bias", size * len(active), n_in)
+    return Selection.from_mask(ChunkLayout(layers, size), np.array([True, *map(bool, active)]))
+
+
+@pytest.mark.parametrize(
+    ("size", "tokens", "plan", "masks"),
+    [(64, 320, [1, 5, 1, 1], [(0, 1, 0), (1, 1, 1)]), (128, 128, [1, 2, 2], [(0, 1)])],
+)
+def test_dw_adds_exactly_the_active_chunks_with_or_without_split_tokens(
+    without_races, monkeypatch, size, tokens, plan, masks
+):
+    monkeypatch.setattr(chunk_dw, "best_splits", lambda *_: np.array(plan))
+    monkeypatch.setattr(chunk_dw, "_SUM_WAVES", 1)
+    g, x = integers(0, tokens, size * len(masks[0])), integers(1, tokens, 64)
+    run = functools.partial(chunk_dw.dw_with_tiles, bias=True, rows=128, columns=64, programs=2, stages=2)
+    gradient = np.column_stack([x.astype("f"), np.ones(tokens)]).T @ g.astype("f")
+    for active in masks:
+        selection = second_layer(size, 64, active)
+        pool = integers(2, *selection.pool_shape, dtype="float32")
+        want = pool.copy()
+        for slot, chunk in enumerate(np.flatnonzero(active)):
+            want[5 + slot * 65 :][:65] += gradient[:, chunk * size :][:, :size]
+        np.testing.assert_array_equal(without_races(run, pool, g, x, selection.of_layers(1)), want)
+
+
+def test_dx_is_exact_over_several_jobs_and_zero_without_active_chunks(without_races):
+    g, weight = integers(0, 320, 256), integers(1, 256, 64)
+    run = functools.partial(dx_with_tiles, chunk_size=128, tokens=128, columns=64, programs=2, stages=3)
+    for active in [(0, 0), (0, 1)]:
+        got = without_races(run, g, weight, second_layer(128, 64, active).of_layers(1))
+        np.testing.assert_array_equal(got, (g.astype("f") * np.repeat(active, 128)) @ weight.astype("f"))
+
+
+def test_few_tiles_split_the_tokens_and_many_do_not():
+    tiles = np.array([0, 3, 63, 132, 2000])
+    splits = chunk_dw.best_splits(tiles, rows=128, columns=256, steps=128, programs=132)
+    assert splits[1] >= 8
+    assert splits[[0, 2, 3, 4]].tolist() == [1, 2, 1, 1]
+
+
+def gradients(x, weight, bias, active, chunk_size=64):
+    def loss(*operands):
+        y = chunk_linear(*operands, active, chunk_size=chunk_size, sparse_dx=True, implementation="mosaic")
+        return jnp.square(y).sum()
+
+    return jax.grad(loss, (0, 1, 2))(x, weight, bias)
+
+
+def shapes(tokens, n_out, n_in, chunk_size, dtype):
+    types = [((tokens, n_in), dtype), ((n_out, n_in), "f"), ((n_out,), "f"), ((n_out // chunk_size,), bool)]
+    return [jax.ShapeDtypeStruct(*pair) for pair in types]
+
+
+def mosaic_calls(program):
+    return re.findall(r"custom_call @mosaic_gpu.*", program)
+
+
+@pytest.mark.parametrize(
+    ("sizes", "copies"), [((2048, 1536, 512, 64, "bfloat16"), False), ((999, 24, 147, 3, "float32"), True)]
+)
+def test_a_gpu_gets_three_mosaic_kernels_and_only_odd_operands_are_copied(lower_for_cuda, sizes, copies):
+    program = lower_for_cuda(functools.partial(gradients, chunk_size=sizes[3]), *shapes(*sizes))
+    assert sorted("output_operand_alias" in call for call in mosaic_calls(program)) == [False, True, True]
+    assert 'name = "chunk_map"' in program
+    assert ("reduce_precision" in program) == copies
+
+
+def test_the_kernels_lower_inside_shard_map():
+    card = jax.sharding.AbstractDevice("NVIDIA H100", None, "gpu")
+    mesh = jax.sharding.AbstractMesh((2, 2), ("data", "model"), abstract_device=card)
+    specs = P("data"), P("model"), P("model"), P("model")
+    with jax.sharding.use_abstract_mesh(mesh):
+        run = jax.jit(jax.shard_map(gradients, in_specs=specs, out_specs=specs[:3], mesh=mesh))
+        program = run.trace(*shapes(4096, 512, 128, 64, "float16")).lower(lowering_platforms=("cuda",)).as_text()
+    assert len(mosaic_calls(program)) == 3
+
+
+def test_float64_is_refused_by_name():
+    with jax.enable_x64(), pytest.raises(ValueError, match="'mosaic' cannot multiply float64; use float32"):
+        jax.eval_shape(gradients, *shapes(64, 64, 64, 64, "float64"))
