@@ -36,7 +36,7 @@ def loss(model: Model, windows: Array) -> Array:
     return optax.softmax_cross_entropy_with_integer_labels(model(windows[:, :-1]), windows[:, -1]).mean()
 
 
-def main(steps: int = 300) -> float:
+def main(steps: int = 300, warmup: int = 10) -> float:
     model = Model(nnx.Rngs(0))
     graph, params = nnx.split(model)
     selector = jsparse.Selector(jsparse.chunk_layout(model, CHUNK_SIZE))
@@ -56,7 +56,7 @@ def main(steps: int = 300) -> float:
     carry = params, adam.init(params), selector.init()
     for index in range(steps):
         # The first steps train every chunk, which gives each a score. Each fraction compiles once.
-        carry, value = step(carry, rng.choice(windows, BATCH), index, 1.0 if index < 10 else 0.25)
+        carry, value = step(carry, rng.choice(windows, BATCH), index, 1.0 if index < warmup else 0.25)
     print(f"loss after {steps} steps: {value:.2f} nats a byte")
     return float(value)
 

@@ -23,7 +23,7 @@ def example(name):
 
 def test_ones_own_model_beats_the_frequencies_of_the_bytes():
     counts = np.bincount(list((ROOT / "examples" / "own_model.py").read_bytes()))
-    assert example("own_model")(steps=100) < scipy.stats.entropy(counts) - 1
+    assert example("own_model")(steps=100, warmup=0) < scipy.stats.entropy(counts) - 1
 
 
 def test_a_plain_optax_loop_fits_its_function():

@@ -35,6 +35,8 @@ LESS_MEMORY = {
     "jsparse eval": "lower --batch_size or --block_size, or add --dtype bfloat16 or --tensor_parallel",
     "jsparse sample": "shorten --prompt, lower --max_new_tokens, or add --dtype bfloat16 or --device cpu",
     "jsparse bench train": "give a smaller --shape, or fewer --modes",
+    "jsparse bench finetune": "add --remat, or give a smaller --model, a lower --active_fraction or fewer --methods",
+    "jsparse bench quality": "give a smaller --shape",
     "jsparse bench csr": "lower --tokens, --in_features, --out_features or --density",
     "jsparse bench parallel": "give a smaller --shape",
     "jsparse bench prepare": "lower --megabytes",

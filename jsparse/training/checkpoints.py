@@ -32,6 +32,7 @@ VERSION = 1
 MANIFEST, ARRAYS = "jsparse_checkpoint.json", "arrays"
 
 _MIN_FILE_BYTES = 64 << 20
+_THREADS = min(8, max(1, (os.cpu_count() or 1) // 2))  # The training loop needs a core too.
 _READ_BYTES = 4 << 20  # Each read takes the GIL back from the training loop, so they are few.
 
 
@@ -120,7 +121,7 @@ class Checkpoints:
         """TensorStore flushes its own files, but Orbax flushes neither its metadata nor the folders."""
         paths = sorted(partial.rglob("*"))
         files = [path for path in paths if path.is_file()]
-        with ThreadPoolExecutor() as threads:
+        with ThreadPoolExecutor(_THREADS) as threads:
             list(threads.map(_flush, paths))
             names = (path.relative_to(partial).as_posix() for path in files)
             sums = dict(zip(names, threads.map(_checksum, files), strict=True))
@@ -137,7 +138,7 @@ class Checkpoints:
             manifest = json.loads((path / MANIFEST).read_bytes())
             if (version := manifest["version"]) == VERSION:
                 sums = manifest["sha256"]
-                with ThreadPoolExecutor() as threads:
+                with ThreadPoolExecutor(_THREADS) as threads:
                     found = zip(sums.items(), threads.map(_checksum, map(path.joinpath, sums)), strict=True)
                     return next((f"{name} has changed" for (name, digest), now in found if now != digest), None)
         except FileNotFoundError as error:
