@@ -55,7 +55,7 @@ class Options:
     pretrain_rate: float = 1e-3
     """The peak learning rate of pretraining."""
     val_tokens: int = 200_000
-    """Held out from the end of the text, but at most a tenth of it."""
+    """Tokens held out from the end of the text, but at most a tenth of it."""
     device: str = "auto"
     """cpu, gpu, cuda or tpu; auto takes the best that is present."""
     plot: Path | None = None

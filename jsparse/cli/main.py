@@ -15,11 +15,11 @@ from jsparse.training.printable import printable
 # Each module has a dataclass `Options` and a function `run(options)`, and may have its own `parse_options`.
 # Only the chosen one is imported.
 VERBS = {
-    "train": ("train", "Train a language model on text files."),
-    "eval": ("evaluate", "Give a run's loss and perplexity on a text."),
-    "sample": ("sample", "Write text with a run's model."),
+    "train": ("train", "Train or fine-tune a language model on text files."),
+    "eval": ("evaluate", "Give a model's loss and perplexity on a text."),
+    "sample": ("sample", "Write text with a model."),
     "prepare": ("prepare", "Turn text into token files."),
-    "export": ("export", "Write a run's weights to one file."),
+    "export": ("export", "Write a run's weights to a file or a Hugging Face folder."),
     "bench train": ("bench_train", "Time the train step, dense and chunk-sparse."),
     "bench finetune": ("bench_finetune", "Time the fine-tuning step beside LoRA."),
     "bench quality": ("bench_quality", "Compare recipes by their loss at equal time."),
@@ -36,6 +36,8 @@ LESS_MEMORY = {
     "jsparse sample": "shorten --prompt, lower --max_new_tokens, or add --dtype bfloat16 or --device cpu",
     "jsparse bench train": "give a smaller --shape, or fewer --modes",
     "jsparse bench finetune": "add --remat, or give a smaller --model, a lower --active_fraction or fewer --methods",
+    "jsparse bench quality": "give a smaller --shape",
+    "jsparse bench finetune": "add --remat, or give a smaller --model or fewer --methods",
     "jsparse bench quality": "give a smaller --shape",
     "jsparse bench csr": "lower --tokens, --in_features, --out_features or --density",
     "jsparse bench parallel": "give a smaller --shape",

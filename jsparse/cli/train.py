@@ -31,7 +31,11 @@ class Cluster:
 
 @dataclasses.dataclass(frozen=True)
 class Options:
-    """Train a language model on text files: jsparse train --data my_books/ --out run"""
+    """Train a language model on text files: jsparse train --data my_books/ --out run
+
+    With --init_from a Hugging Face model, or with --optimizer_state compact, these defaults differ: --optimizer_state
+    compact --active_fraction 0.1 --policy importance --budget weights --warmup_steps 0 --anneal_steps 0.
+    """
 
     out: str = ""
     """The run's folder, for its settings, metrics, checkpoints and plots. Required."""

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jsparse.formats.tensors import BFLOAT16, Safetensors, Tensors, write_safetensors
+from jsparse.formats.tensors import Safetensors, Tensors, bfloat16, write_safetensors
 from jsparse.formats.weights import Header, open_export
 
 VERSION = 1
@@ -113,7 +113,7 @@ def _chunk_of_row(shape: tuple[int, ...], chunk_size: int) -> np.ndarray:
 
 def _rounded(tensor: np.ndarray, types: list[str]) -> np.ndarray:
     for name in types:
-        tensor = tensor.astype(BFLOAT16 if name == "bfloat16" else np.float32)
+        tensor = tensor.astype(bfloat16() if name == "bfloat16" else np.float32)
     return tensor
 
 

@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 import safetensors
 import safetensors.numpy
@@ -13,8 +12,6 @@ import safetensors.numpy
 from jsparse.formats.atomic import atomic_path
 
 Shapes = Mapping[str, tuple[int, ...]]
-
-BFLOAT16 = np.dtype(ml_dtypes.bfloat16)  # Importing it is also what lets safetensors read the type.
 
 _FLOATS = ("F64", "F32", "F16", "BF16")
 
@@ -71,6 +68,7 @@ class Safetensors(Tensors):
         return ValueError(f"{self.path} is damaged or from a newer jsparse ({cause}); {self._mend}")
 
     def _tensor(self, name: str) -> np.ndarray:
+        bfloat16()  # safetensors asks NumPy for the type by name.
         with self._open() as file:
             if _identity(self.path) != self._identity:
                 raise ValueError(f"{self.path} was replaced while it was being read; try again")
@@ -94,6 +92,13 @@ def write_safetensors(path: Path, tensors: Mapping[str, np.ndarray], metadata: d
         except safetensors.SafetensorError as error:  # Also that of a full disk.
             raise OSError(f"could not write {path} ({error})") from None
         partial.chmod(mode)  # safetensors leaves a file that only its owner can read.
+
+
+def bfloat16() -> np.dtype:
+    """NumPy learns the type from this import, which is too slow for a command that reads no tensor."""
+    import ml_dtypes
+
+    return np.dtype(ml_dtypes.bfloat16)
 
 
 def resized(tensor: np.ndarray, rows: int) -> np.ndarray:

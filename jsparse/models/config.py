@@ -22,7 +22,7 @@ class GPTConfig:
     n_head: int = 8
     """Attention heads."""
     n_embd: int = 512
-    """Width."""
+    """Width: features for each token."""
     dropout: float = 0.1
     """Share of each MLP's outputs that is dropped in training."""
     attention_dropout: float = 0.0

@@ -55,18 +55,20 @@ def write_pool(
     return map_active(RowRule(_write, 1, writes_pool=False), [leaves], pool, selection, implementation)[1][0]
 
 
-def read_pool(leaves: Mapping[str, Array], selection: Selection, implementation: str | None) -> Array:
-    """The active rows of the layout's leaves, as a float32 pool."""
-    zeros = jnp.zeros_like(leaves[selection.layout.names[0]], jnp.float32, selection.pool_shape)
-    return map_active(RowRule(_read, 0, writes_pool=True), [leaves], zeros, selection, implementation)[0]
+def read_pool(
+    leaves: Mapping[str, Array], pool: Array, selection: Selection, which: Array, implementation: str | None
+) -> Array:
+    """`pool` with the rows of the layout's leaves for the active chunks among `which`, bool `[chunks]`."""
+    coefficients = jnp.broadcast_to(which.astype(pool.dtype), (1, 2, len(which)))
+    return map_active(RowRule(_read, 0, writes_pool=True), [leaves], pool, selection, implementation, coefficients)[0]
 
 
 def _write(pooled: Array, *_: Sequence[Array]) -> tuple[Array, list[Array]]:
     return pooled, [pooled]
 
 
-def _read(pooled: Array, rows: Sequence[Array], _: Sequence[Array]) -> tuple[Array, list[Array]]:
-    return rows[0].astype(pooled.dtype), []
+def _read(pooled: Array, rows: Sequence[Array], which: Sequence[Array]) -> tuple[Array, list[Array]]:
+    return jnp.where(which[0] > 0, rows[0].astype(pooled.dtype), pooled), []
 
 
 def _add(pooled: Array, rows: Sequence[Array], _: Sequence[Array]) -> tuple[Array, list[Array]]:

@@ -82,7 +82,7 @@ def _activations(trainer: Trainer, execution: Execution) -> int:
             block += model.n_head * trainer.length // shards
     blocks = model.n_layer * model.n_embd + block if execution.remat else model.n_layer * block
     logits = min(MAX_LOGITS, tokens * model.padded_vocab_size // shards)
-    return (tokens * blocks + (1 if logits < MAX_LOGITS else 2) * logits) * dtype.itemsize
+    return (tokens * blocks + logits) * dtype.itemsize
 
 
 def _capacity(devices: list[Any]) -> int | None:

@@ -67,7 +67,8 @@ class CompactUpdate:
     ) -> TrainState:
         assert isinstance(grads, Compact) and selection is not None
         decaying = {name: state.params[name] for name in grads.dense}
-        decaying[POOL] = jnp.where(selection.bias_lines()[:, None], 0, state.master)
+        # A product, since XLA would take a pool of zeros here for the gradient's, and keep it through the step.
+        decaying[POOL] = state.master * ~selection.bias_lines()[:, None]
         owned = {POOL: jnp.arange(selection.capacity) < selection.starts[-1]}
         updates, adam = self.adam(rate).update(
             grads.dense | {POOL: grads.pool}, state.adam, decaying, active=owned, skip=skip
@@ -89,12 +90,15 @@ class CompactUpdate:
         params = state.params | write_pool(state.params, settled, old, self.implementation)
 
         lines = new.lines()
-        stays = lines.owned & old.active[lines.chunk]
-        source = jnp.where(stays, old.starts[lines.chunk] + lines.column, capacity)
-        carried = functools.partial(jnp.take, indices=source, axis=0, mode="fill", fill_value=0)
-        master = jnp.where(stays[:, None], carried(state.master), read_pool(params, new, self.implementation))
-        mu, nu = (moments | {POOL: carried(moments[POOL])} for moments in (state.adam.mu, state.adam.nu))
-        adam = ChunkedAdamState(state.adam.count, carried(state.adam.chunk_counts), mu, nu)
+        source = jnp.where(lines.owned & old.active[lines.chunk], old.starts[lines.chunk] + lines.column, capacity)
+        pools = [state.master, state.adam.mu[POOL], state.adam.nu[POOL], state.adam.chunk_counts]
+        for i in range(len(pools)):
+            # A pool cannot move in place. Without the barrier XLA holds their copies and `settled` all at once.
+            params, pools = jax.lax.optimization_barrier((params, pools))
+            pools[i] = jnp.take(pools[i], source, axis=0, mode="fill", fill_value=0)
+        master, mu, nu, counts = pools
+        master = read_pool(params, master, new, ~old.active, self.implementation)
+        adam = ChunkedAdamState(state.adam.count, counts, state.adam.mu | {POOL: mu}, state.adam.nu | {POOL: nu})
         return state._replace(params=params, adam=adam, master=master)
 
 

@@ -141,7 +141,7 @@ def test_resuming_on_other_tokens_is_refused(refusal, unfinished, text, tmp_path
         ("--vocab_size 300", "--vocab_size"),
         ("--grad_accum 3", "--grad_accum 3 does not divide"),
         ("--active_fraction 0.5", "--chunk_size 64"),
-        ("--init_from nowhere", "nowhere does not exist"),
+        ("--init_from nowhere", "nowhere: it is no folder or file"),
         ("--coordinator 127.0.0.1:1", "--num_processes and --process_id"),
     ],
 )
