@@ -87,19 +87,19 @@ class CompactUpdate:
         keys = jax.vmap(functools.partial(jax.random.fold_in, key))(shard.numbers_of(lines))
         leaves = ~new.active[lines.chunk] & ~old.bias_lines()
         settled = jnp.where(leaves[:, None], jax.vmap(round_stochastically)(state.master, keys), state.master)
-        params = state.params | write_pool(state.params, settled, old, self.implementation)
+        written = write_pool(state.params, settled, old, self.implementation)
 
         lines = new.lines()
         source = jnp.where(lines.owned & old.active[lines.chunk], old.starts[lines.chunk] + lines.column, capacity)
         pools = [state.master, state.adam.mu[POOL], state.adam.nu[POOL], state.adam.chunk_counts]
         for i in range(len(pools)):
             # A pool cannot move in place. Without the barrier XLA holds their copies and `settled` all at once.
-            params, pools = jax.lax.optimization_barrier((params, pools))
+            written, pools = jax.lax.optimization_barrier((written, pools))
             pools[i] = jnp.take(pools[i], source, axis=0, mode="fill", fill_value=0)
         master, mu, nu, counts = pools
-        master = read_pool(params, master, new, ~old.active, self.implementation)
+        master = read_pool(written, master, new, ~old.active, self.implementation)
         adam = ChunkedAdamState(state.adam.count, counts, state.adam.mu | {POOL: mu}, state.adam.nu | {POOL: nu})
-        return state._replace(params=params, adam=adam, master=master)
+        return state._replace(params=state.params | written, adam=adam, master=master)
 
 
 def _adam(config: Optimizer, **chunks: Any) -> Callable[[Any], optax.GradientTransformationExtraArgs]:

@@ -13,7 +13,7 @@ from jsparse import GPTConfig
 from jsparse.formats.delta import Base, fingerprint, read_delta, write_delta
 from jsparse.formats.hub_export import write_hub_folder
 from jsparse.formats.parameters import stored_shapes
-from jsparse.formats.tensors import BFLOAT16, Tensors
+from jsparse.formats.tensors import Tensors, bfloat16
 from jsparse.formats.weights import Header
 from jsparse.training.origins import describe
 from jsparse.training.weights import load_weights, stored_weights
@@ -32,8 +32,8 @@ def applied(delta, base):
     return stored_weights(delta, describe(delta, str(base)).model, print, str(base))
 
 
-@pytest.mark.parametrize("base_type", ["float16", "float32", BFLOAT16])
-@pytest.mark.parametrize("types", [["float32"], [BFLOAT16], [BFLOAT16, "float32"]], ids=["full", "compact", "both"])
+@pytest.mark.parametrize("base_type", ["float16", "float32", bfloat16()])
+@pytest.mark.parametrize("types", [["float32"], [bfloat16()], [bfloat16(), "float32"]], ids=["full", "compact", "both"])
 def test_a_delta_holds_just_the_changed_chunks_and_gives_every_bit_back(base_type, types, tmp_path):
     rng = np.random.default_rng(0)
     base = {
@@ -56,7 +56,7 @@ def test_a_delta_holds_just_the_changed_chunks_and_gives_every_bit_back(base_typ
 def test_the_stored_delta_of_version_1_applies_to_its_base_wherever_that_is():
     assert describe(SAMPLE).pretrained
     base = stored_weights(HERE / "gpt2", describe(SAMPLE).model, print)
-    expected = {name: tensor.astype(BFLOAT16 if tensor.ndim == 2 else "float32") for name, tensor in base.items()}
+    expected = {name: tensor.astype(bfloat16() if tensor.ndim == 2 else "float32") for name, tensor in base.items()}
     for name, index in CHANGES.items():
         expected[name][index] = 7
     assert bits(applied(SAMPLE, HERE / "gpt2")) == bits(expected)
@@ -97,7 +97,7 @@ def test_a_damaged_delta_is_named(damage, message, tmp_path):
 
 def test_weights_come_one_at_a_time_padded_and_in_their_stored_type(tmp_path):
     config = GPTConfig(vocab_size=37, n_layer=4, n_embd=256, weight_tying=True)
-    tensors = {name: np.ones(shape, BFLOAT16) for name, shape in stored_shapes(config).items()}
+    tensors = {name: np.ones(shape, bfloat16()) for name, shape in stored_shapes(config).items()}
     write_hub_folder(tmp_path / "base", tensors, config, {}, begin_id=None, stop_ids=[])
     base = Base(str(tmp_path / "base"), fingerprint(tensors))
     write_delta(tmp_path / "d", tensors, tensors, base, Header(config, "bytes", ""), 8)
@@ -107,7 +107,7 @@ def test_weights_come_one_at_a_time_padded_and_in_their_stored_type(tmp_path):
         types = {weights[name].dtype for name in weights}
         peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
-        assert types == {BFLOAT16}
+        assert types == {bfloat16()}
         assert peak < sum(tensor.nbytes for tensor in tensors.values()) / 3
         assert weights["tok_emb.weight"].astype(float).sum(axis=1).tolist() == [256] * 37 + [0] * 91
 

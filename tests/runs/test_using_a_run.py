@@ -132,6 +132,15 @@ def test_a_stored_run_of_version_1_resumes_to_the_end_that_it_reached_then(start
     assert run.untimed_rows == [pytest.approx(row, rel=1e-4) for row in rows]
 
 
+def test_stored_compact_state_resumes_on_two_shards_through_its_next_selection(start, tmp_path, run_at):
+    run = run_at(shutil.copytree(STORED, tmp_path / "stored") / "compact_v1")
+    rows, words = run.untimed_rows, ["train", "--out", "compact_v1", "--resume", "--tensor_parallel", 2]
+    command = start(*words, folder=run.path.parent, prelude="jax.config.update('jax_num_cpu_devices', 2)")
+    assert "Resuming after step 2" in command.ends_with(0).out
+    assert len(rows) == 6
+    assert run.untimed_rows == [pytest.approx(row, rel=1e-3) for row in rows]
+
+
 @pytest.mark.parametrize("name", ["weights_v1.safetensors", "weights_v1.nfv1"])
 def test_stored_exports_of_version_1_hold_the_stored_runs_weights(run_at, name):
     config, arrays = describe(STORED / "weights_v1.safetensors").model, run_at(STORED / "run_v1").arrays(2)
