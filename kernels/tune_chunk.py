@@ -68,7 +68,7 @@ class Options:
     """The table's name for the device: any part of its kind, such as H100. If None: the whole kind."""
     retune_triton: bool = False
     """Search Triton's tiles even if the table has some for this card."""
-    seconds: float = 65
+    seconds: float = 55
     """Start no further batch of Mosaic measurements after this long. Each batch is saved when it ends."""
     table: Path = dispatch.TABLES / "chunk.json"
     """The file to update."""

@@ -1,10 +1,12 @@
-"""The types of a kernel's results under `shard_map`."""
+"""Types under `shard_map`, where an array is either the same on all devices of a mesh axis or varies over it."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterable
+from typing import Any, TypeVar
 
 import jax
 from jax import Array
+
+Tree = TypeVar("Tree")
 
 
 def varying_axes(tree: Any) -> frozenset[str]:
@@ -12,7 +14,11 @@ def varying_axes(tree: Any) -> frozenset[str]:
     return frozenset().union(*(jax.typeof(array).manual_axis_type.varying for array in jax.tree.leaves(tree)))
 
 
-def result_types(inputs: Sequence[Array], outputs: Sequence[Any]) -> list[jax.ShapeDtypeStruct]:
-    """The shapes and dtypes of `outputs`, varying over every mesh axis that an input varies over."""
-    manual = jax.sharding.ManualAxisType(varying=varying_axes(inputs))
-    return [jax.ShapeDtypeStruct(out.shape, out.dtype, manual_axis_type=manual) for out in outputs]
+def varying_over(tree: Tree, axes: Iterable[str]) -> Tree:
+    """Mark every array as varying over `axes`. This moves no data; its transpose sums over those axes."""
+
+    def cast(array: Array) -> Array:
+        missing = tuple(sorted(set(axes) - varying_axes(array)))
+        return jax.lax.pcast(array, missing, to="varying") if missing else array
+
+    return jax.tree.map(cast, tree)

@@ -1,24 +1,8 @@
-"""Types under `shard_map`, where an array is either the same on all devices of a mesh axis or varies over it."""
+"""Types under `shard_map`, for functions with their own differentiation rules."""
 
-from collections.abc import Iterable
-from typing import TypeVar
+from jsparse.kernels.varying import Tree, varying_axes, varying_over
 
-import jax
-from jax import Array
-
-from jsparse.kernels.varying import varying_axes as varying_axes
-
-Tree = TypeVar("Tree")
-
-
-def varying_over(tree: Tree, axes: Iterable[str]) -> Tree:
-    """Mark every array as varying over `axes`. This moves no data; its transpose sums over those axes."""
-
-    def cast(array: Array) -> Array:
-        missing = tuple(sorted(set(axes) - varying_axes(array)))
-        return jax.lax.pcast(array, missing, to="varying") if missing else array
-
-    return jax.tree.map(cast, tree)
+__all__ = ["like_varying", "varying_axes", "varying_over"]
 
 
 def like_varying(tree: Tree) -> Tree:

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks
+from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
 from jsparse import chunk_linear
@@ -116,14 +117,19 @@ def test_a_gpu_gets_three_mosaic_kernels_and_only_odd_operands_are_copied(lower_
     assert ("reduce_precision" in program) == copies
 
 
-def test_the_kernels_lower_inside_shard_map():
-    card = jax.sharding.AbstractDevice("NVIDIA H100", None, "gpu")
-    mesh = jax.sharding.AbstractMesh((2, 2), ("data", "model"), abstract_device=card)
+def lower_in_shard_map(kind, platform):
+    device = jax.sharding.AbstractDevice(kind, None, platform)
+    mesh = jax.sharding.AbstractMesh((2, 2), ("data", "model"), (AxisType.Auto,) * 2, abstract_device=device)
     specs = P("data"), P("model"), P("model"), P("model")
     with jax.sharding.use_abstract_mesh(mesh):
         run = jax.jit(jax.shard_map(gradients, in_specs=specs, out_specs=specs[:3], mesh=mesh))
-        program = run.trace(*shapes(4096, 512, 128, 64, "float16")).lower(lowering_platforms=("cuda",)).as_text()
-    assert len(mosaic_calls(program)) == 3
+        return run.trace(*shapes(4096, 512, 128, 64, "float16")).lower(lowering_platforms=("cuda",)).as_text()
+
+
+def test_the_kernels_lower_inside_shard_map_and_the_interpreter_refuses_it():
+    assert len(mosaic_calls(lower_in_shard_map("NVIDIA H100", "gpu"))) == 3
+    with pytest.raises(ValueError, match="'mosaic' runs on one device only"):
+        lower_in_shard_map("cpu", "cpu")
 
 
 def test_float64_is_refused_by_name():

@@ -13,7 +13,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jsparse.kernels.dispatch import interpreted
-from jsparse.kernels.varying import result_types
+from jsparse.kernels.varying import varying_axes, varying_over
 
 Ref = Any
 INTERPRETER = InterpretGPUParams()
@@ -35,6 +35,8 @@ def launch(
 
     `outputs` need only a shape and a dtype. `in_place` maps an input's position to the output that takes its memory.
     """
+    if interpreted() and jax.sharding.get_abstract_mesh().size > 1:  # The devices would trip each other's checks.
+        raise ValueError("without a GPU, implementation 'mosaic' runs on one device only; use one, or leave it out")
     mesh = plgpu.Mesh(grid=(programs,), grid_names=("program",), num_threads=warpgroups, thread_name="warpgroup")
 
     def body(*refs: Ref) -> None:
@@ -42,14 +44,15 @@ def launch(
 
     # `plgpu.kernel` makes the same call, but works in place only on a `Ref`, which it refuses under `shard_map`.
     with config._check_vma(False):
-        return _mpmd_map(
+        results = _mpmd_map(
             [(mesh, body)],
-            result_types(inputs, outputs),
+            [jax.ShapeDtypeStruct(out.shape, out.dtype) for out in outputs],
             input_output_aliases=dict(in_place or {}),
             compiler_params=plgpu.CompilerParams(lowering_semantics=plgpu.LoweringSemantics.Lane),
             interpret=INTERPRETER if interpreted() else False,
             name=name,
         )(*inputs)
+    return varying_over(results, varying_axes(inputs))
 
 
 def program() -> Array:
