@@ -165,7 +165,7 @@ def test_bfloat16_weights_are_widened_one_at_a_time_and_give_the_same_numbers():
     def dx(x, weights):
         def loss(x):
             for weight in weights:
-                x = chunk_linear(jnp.tanh(x), weight, None, np.ones(4, bool), chunk_size=64)
+                x = chunk_linear(jnp.tanh(x), weight, None, np.ones(4, bool), chunk_size=64, implementation="xla")
             return x.sum()
 
         return jax.grad(loss)(x)
@@ -176,6 +176,7 @@ def test_bfloat16_weights_are_widened_one_at_a_time_and_give_the_same_numbers():
         list((rng.standard_normal((8, 256, 256)) / 16).astype(jnp.bfloat16)),
     )
     x[0, 0] = np.nan
+    x = jax.device_put(x, jax.devices("cpu")[0])
     program = jax.jit(dx).lower(x, weights).compile()
     assert program.memory_analysis().temp_size_in_bytes < 4 * weights[0].size * 4
     want = jax.jit(dx)(x, [weight.astype("f") for weight in weights])

@@ -44,7 +44,7 @@ def launch(
 
     # `plgpu.kernel` makes the same call, but works in place only on a `Ref`, which it refuses under `shard_map`.
     with config._check_vma(False):
-        results = _mpmd_map(
+        results: list[Array] = _mpmd_map(
             [(mesh, body)],
             [jax.ShapeDtypeStruct(out.shape, out.dtype) for out in outputs],
             input_output_aliases=dict(in_place or {}),
