@@ -81,7 +81,7 @@ def _best_expansion(options: Options) -> dict[str, int]:
         return [x @ matrix.T, dy @ matrix]
 
     def expanded(tile: Any, pattern: CSRPattern, values: Array, x: Array, dy: Array) -> list[Array]:
-        product = functools.partial(expanded_product, pattern, values, feature_major=False, **tile)
+        product: Any = functools.partial(expanded_product, pattern, values, feature_major=False, **tile)
         return [product(x, transpose=False), product(dy, transpose=True)]
 
     side, counts = WORD * max(1, sorted(options.sides)[len(options.sides) // 2] // WORD), sorted(options.tokens)
