@@ -122,6 +122,7 @@ class Contest:
         assert self.data.validation is not None
         trainer.reschedule(rate, steps)
         source, state = shuffled_epochs(self.data.train, trainer.batch_size, seed), trainer.init(seed, self.base)
+        source(0)  # Shuffles, outside the clock.
         trial, spent = Trial(rate, seed, [], []), 0.0
         for stop in sorted({math.ceil(steps * point / POINTS) for point in range(POINTS + 1)}):
             start = time.perf_counter()

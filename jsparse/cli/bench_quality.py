@@ -129,8 +129,17 @@ def _described(outcome: "Outcome") -> dict[str, Any]:
 def _table(outcomes: dict[str, "Outcome"], title: str) -> Table:
     caption = "* the lowest or highest rate tried, so a better one may lie beyond"
     table = Table("Recipe", "Loss", "Seeds' range", "Rate", "Steps", "Seconds", "Epochs", title=title, caption=caption)
+    table.columns[0].overflow = "fold"
     for name, o in outcomes.items():
         spread = f"{np.ptp([trial.loss for trial in o.best]):.3f}" if len(o.best) > 1 else ""
         rate = f"{o.best[0].rate:g}{'' if o.bracketed else ' *'}"
-        table.add_row(name, f"{o.loss:.3f}", spread, rate, f"{o.steps:,}", f"{o.seconds:.1f}", f"{o.epochs:.2f}")
+        table.add_row(
+            name.replace(",", "\n"),
+            f"{o.loss:.3f}",
+            spread,
+            rate,
+            f"{o.steps:,}",
+            f"{o.seconds:.1f}",
+            f"{o.epochs:.2f}",
+        )
     return table
