@@ -37,8 +37,6 @@ LESS_MEMORY = {
     "jsparse bench train": "give a smaller --shape, or fewer --modes",
     "jsparse bench finetune": "add --remat, or give a smaller --model, a lower --active_fraction or fewer --methods",
     "jsparse bench quality": "give a smaller --shape",
-    "jsparse bench finetune": "add --remat, or give a smaller --model or fewer --methods",
-    "jsparse bench quality": "give a smaller --shape",
     "jsparse bench csr": "lower --tokens, --in_features, --out_features or --density",
     "jsparse bench parallel": "give a smaller --shape",
     "jsparse bench prepare": "lower --megabytes",

@@ -9,7 +9,7 @@ from pathlib import Path
 from jsparse.cli.flags import given_flags
 from jsparse.cli.main import one_line_errors
 from jsparse.data import paths
-from jsparse.training.config import COMPACT_RECIPE
+from jsparse.training.config import COMPACT_RECIPE, FINE_TUNING
 from jsparse.training.origins import describe, tokenizer_name
 from jsparse.training.printable import printable
 from jsparse.training.run_config import RunConfig, layered
@@ -34,7 +34,8 @@ class Options:
     """Train a language model on text files: jsparse train --data my_books/ --out run
 
     With --init_from a Hugging Face model, or with --optimizer_state compact, these defaults differ: --optimizer_state
-    compact --active_fraction 0.1 --policy importance --budget weights --warmup_steps 0 --anneal_steps 0.
+    compact --active_fraction 0.1 --policy importance --budget weights --warmup_steps 0 --anneal_steps 0. A Hugging
+    Face model also gets --learning_rate 2e-4.
     """
 
     out: str = ""
@@ -82,7 +83,7 @@ def _inherited(given: Settings) -> Settings:
     recipe = COMPACT_RECIPE if given.get("optimizer_state") == "compact" else {}
     if (origin := given.get("init_from")) is not None and (description := describe(origin, given.get("base"))):
         tokenizer = tokenizer_name(origin, description, given.get("tokenizer"))
-        recipe = COMPACT_RECIPE if description.pretrained else recipe
+        recipe = FINE_TUNING if description.pretrained else recipe
         return recipe | flatten(description.model) | {"tokenizer": tokenizer}
     return recipe
 

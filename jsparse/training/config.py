@@ -49,6 +49,8 @@ COMPACT_RECIPE: dict[str, Any] = {
     "anneal_steps": 0,
 }
 """The defaults that go with compact state, as changes to a `Sparsity`. A warm-up would need a pool of every chunk."""
+FINE_TUNING = COMPACT_RECIPE | {"learning_rate": 2e-4}
+"""The defaults of a run that starts from a pretrained model."""
 
 
 @dataclasses.dataclass(frozen=True)

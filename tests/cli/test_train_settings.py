@@ -1,6 +1,7 @@
 """Flags and TOML files of `jsparse train`."""
 
 import dataclasses
+from pathlib import Path
 
 import pytest
 
@@ -78,3 +79,16 @@ def test_a_fault_in_the_file_is_named_with_its_mend(parse, toml, message):
 
 def test_a_windows_path_in_single_quotes_stays_as_it_was_typed(parse):
     assert parse(r"data = 'D:\text\new.txt'", "--out", "run")["data"] == (r"D:\text\new.txt",)
+
+
+def test_a_pretrained_model_is_tuned_sparsely_unless_the_settings_say_otherwise(parse):
+    base = ["--init_from", str(Path(__file__).parents[1] / "pretrained" / "gpt2"), "--tokenizer", "bytes"]
+    names = "optimizer_state", "active_fraction", "policy", "warmup_steps", "learning_rate"
+
+    def chosen(toml, *words):
+        return [parse(f"out = 'run'\n{toml}", *words)[name] for name in names]
+
+    assert chosen("") == ["full", 1, "predicted_magnitude", 50, 5e-4]
+    assert chosen("optimizer_state = 'compact'") == ["compact", 0.1, "importance", 0, 5e-4]
+    assert chosen("", *base) == ["compact", 0.1, "importance", 0, 2e-4]
+    assert chosen("policy = 'random'", *base, "--active_fraction", "0.5") == ["compact", 0.5, "random", 0, 2e-4]

@@ -45,4 +45,4 @@ def test_activations_that_do_not_fit_are_refused_with_flags_that_do(share, advic
 @pytest.mark.parametrize(("sparsity", "advice"), [(DENSE, "--optimizer_state compact"), (COMPACT, "--active_fraction")])
 def test_a_state_larger_than_this_machine_is_refused_without_allocating_it(sparsity, advice):
     with pytest.raises(ValueError, match=f"{advice}.*--tensor_parallel"):
-        check_memory(trainer_for(sparsity, dataclasses.replace(MODEL, n_embd=2**14, n_layer=1, vocab_size=2**28)))
+        check_memory(trainer_for(sparsity, dataclasses.replace(MODEL, n_embd=2**16, n_layer=1, vocab_size=2**23)))
