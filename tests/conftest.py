@@ -10,7 +10,10 @@ import pytest
 
 # The tests' programs are tiny, so nearly all their time would go to LLVM's optimiser. Subprocesses inherit this.
 if not shutil.which("nvidia-smi"):
-    os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true")
+    flags = "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"
+    if jax.__version_info__ < (0, 11):  # The older emitters compile sooner, and XLA aborts on a flag that it lacks.
+        flags += " --xla_cpu_use_fusion_emitters=false"
+    os.environ.setdefault("XLA_FLAGS", flags)
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 jax.config.update("jax_num_cpu_devices", 8)
 jax.config.update("jax_default_matmul_precision", "highest")
