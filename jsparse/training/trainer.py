@@ -104,6 +104,7 @@ class Trainer:
         self.reschedule(optimizer.learning_rate, steps)
         self._compiled: dict[Program, Any] = {}
         self._loaded: set[Program] = set()
+        self._counts: dict[int, jax.Array] = {}
         self._create = jax.jit(
             lambda seed, sent: self.placement.to_sharded(self.whole_state(seed), sent),
             out_shardings=self.placement.shardings(self.placement.specs()),
@@ -158,7 +159,7 @@ class Trainer:
         """Take one of `calls`, which must begin at `state.step`, on its `stack`. `state` is donated."""
         if RESELECT in self.programs(indices.start):
             state = self._run(RESELECT, state, batches)
-        return self._run(self.capacity(indices.start), state, batches, np.int32(len(indices)), self.schedule)
+        return self._run(self.capacity(indices.start), state, batches, self._count(len(indices)), self.schedule)
 
     def programs(self, index: int) -> list[Program]:
         """What step number `index` runs."""
@@ -206,9 +207,10 @@ class Trainer:
 
     def evaluate(self, weights: Weights, examples: Examples) -> float:
         """The mean loss over every target of `examples`, without dropout. `weights` are a state's, or from `place`."""
-        batches = in_order(examples, self.batch_size, self.rows)
+        batches = (self._place(batch, P(DATA)) for batch in in_order(examples, self.batch_size, self.rows))
         with self.target():
-            sums = [self._total_loss(weights, self._place(batch, P(DATA))) for batch in batches]
+            sums = [_alone(self._total_loss, weights, first) for first in itertools.islice(batches, 1)]
+            sums += [self._total_loss(weights, batch) for batch in batches]
         loss, targets = np.array(jax.device_get(sums), np.float64).reshape(-1, 2).sum(axis=0)
         if not targets:
             raise ValueError("the held-out data has no target to score; give it at least two tokens")
@@ -243,9 +245,14 @@ class Trainer:
             return self._compiled[program](*arguments)
         if program not in self._compiled:
             self._compiled[program] = self.lower(program).compile()
-        # The first call loads cuDNN's graphs by stream capture, which can fail, so it gets the device to itself.
         self._loaded.add(program)
-        return jax.block_until_ready(self._compiled[program](*jax.block_until_ready(arguments)))
+        return _alone(self._compiled[program], *arguments)
+
+    def _count(self, steps: int) -> jax.Array:
+        if steps not in self._counts:
+            sharding = self.placement.shardings(P())
+            self._counts[steps] = jax.make_array_from_callback((), sharding, lambda _: np.int32(steps))
+        return self._counts[steps]
 
     def _place(self, batch: Batch, spec: P) -> Batch:
         shape = (*batch.inputs.shape[:-2], self.batch_size, batch.inputs.shape[-1])
@@ -264,3 +271,12 @@ class Trainer:
         else:
             with jax.default_device(self.mesh.local_devices[0]):
                 yield
+
+
+def _alone(program: Callable, *arguments: Any) -> Any:
+    """Call `program` with no transfer to the device under way, as its first call needs. No argument may be on the host.
+
+    cuDNN loads its graphs by capturing XLA's compute stream. A transfer that waits for that stream is drawn into the
+    capture, which then fails with "capturing stream has unjoined work".
+    """
+    return jax.block_until_ready(program(*jax.block_until_ready(arguments)))

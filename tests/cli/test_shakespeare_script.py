@@ -47,6 +47,16 @@ def test_offline_it_trains_on_a_stand_in_and_gives_the_table_metrics_and_plots(t
     assert all((tmp_path / name).read_bytes().startswith(b"\x89PNG") for name in ("loss.png", "chunks.png"))
 
 
+@pytest.mark.gpu
+def test_on_a_gpu_it_loads_new_steps_in_mid_run_and_learns(text, tmp_path):
+    model = ["--n_layer", "1", "--n_embd", "128", "--n_head", "2", "--block_size", "64", "--modes", "sparse_full_dX"]
+    schedule = ["--steps", "100", "--warmup_steps", "20", "--anneal_steps", "40"]
+    output = subprocess.check_output(
+        [sys.executable, SCRIPT, "--device", "gpu", "--data", text, "--out", tmp_path, *model, *schedule], text=True
+    )
+    assert table(output)["sparse_full_dX"][2] < 1.5  # Without context, the text's bytes cost 2.54.
+
+
 def test_a_run_shorter_than_its_warm_up_works(text, tmp_path, capsys):
     main([*TINY, "--data", str(text), "--steps", "1", "--modes", "sparse_full_dX", "--out", str(tmp_path)])
     output = capsys.readouterr().out

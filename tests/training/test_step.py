@@ -46,6 +46,19 @@ def test_accumulation_rematerialisation_and_longer_calls_give_the_same_update_wi
     chex.assert_trees_all_close((got, got_records), (want, want_records), rtol=1e-4, atol=1e-6)
 
 
+def test_no_argument_of_a_step_is_still_on_the_host(plain, monkeypatch):
+    """Its transfer would begin inside the call, and on a GPU could break the loading of cuDNN's graphs."""
+    call, kinds = jax.stages.Compiled.__call__, set()
+
+    def watched(program, *arguments):
+        kinds.update(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(arguments))
+        return call(program, *arguments)
+
+    monkeypatch.setattr(jax.stages.Compiled, "__call__", watched)
+    train(plain[1], stop=1)
+    assert kinds == {True}
+
+
 def test_a_step_that_is_not_finite_changes_nothing_but_the_step_number(plain):
     _, trainer = plain
     state, _ = train(trainer, stop=1)
