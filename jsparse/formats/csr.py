@@ -19,7 +19,7 @@ from numpy.typing import ArrayLike
 from jsparse.formats.atomic import atomic_write
 from jsparse.formats.matrix_market import read_matrix_market, write_matrix_market
 from jsparse.formats.smtx import read_smtx, write_smtx
-from jsparse.layouts.csr import MAX_NNZ, CSRPattern, checked_size, csr_from_scipy
+from jsparse.layouts.csr import MAX_NNZ, CSRPattern, check_pattern, checked_size, csr_from_scipy
 
 _WRITERS: dict[str, Callable[[Any, scipy.sparse.csr_array], None]] = {
     ".mtx": write_matrix_market,
@@ -50,6 +50,7 @@ def save_csr(path: str | os.PathLike[str], pattern: CSRPattern, values: ArrayLik
 
     `load_csr` gives the same bits back. `.smtx` holds only the pattern, so its values must all be 1.
     """
+    check_pattern(pattern)
     kind, matrix = _kind(Path(path)), pattern.to_scipy(values)
     if kind not in _WRITERS:
         raise ValueError(f"cannot write {path}: its name must end in {', '.join(_WRITERS)}, with or without .gz")

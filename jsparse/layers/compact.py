@@ -10,11 +10,12 @@ from flax import nnx
 from jax import Array
 from jax.custom_derivatives import SymbolicZero
 
-from jsparse.layers.linear import ChunkLinear, Pool, Tap
+from jsparse.layers.linear import ChunkLinear
+from jsparse.layers.tap import Pool, Tap, expecting
 from jsparse.layouts.chunks import ChunkedLayer, ChunkLayout, Compact, Selection, sum_dtype
 from jsparse.layouts.names import named_leaves, replace_leaves
 from jsparse.ops.chunk_linear import Backward
-from jsparse.ops.varying import varying_over
+from jsparse.ops.varying import varying_axes, varying_over
 
 
 def chunk_layout(model: nnx.Module, chunk_size: int) -> ChunkLayout:
@@ -37,10 +38,13 @@ def sparse_value_and_grad(
     gradient for `chunked_adam`. State other than parameters, such as batch statistics, is updated in `model`.
 
     A layer may run several times, under `nnx.remat`, or under `nnx.scan` with the model carried or broadcast. `vmap`,
-    layers stacked along a leading axis, and using a `ChunkLinear`'s weight outside that layer raise `ValueError`.
+    layers stacked along a leading axis, a second derivative, and changing a `ChunkLinear`'s weight in the loss or using
+    it outside that layer raise `ValueError`.
     """
 
     def value_and_grad(model: nnx.Module, selection: Selection, *args: Any, **kwargs: Any) -> tuple[Any, Compact]:
+        if not isinstance(selection, Selection):
+            raise ValueError(f"the argument after the model must be a Selection, not {type(selection).__name__}")
         layout = selection.layout
         if chunk_layout(model, layout.chunk_size) != layout:
             raise ValueError("the selection was made for another model; build it on chunk_layout(model, chunk_size)")
@@ -52,16 +56,21 @@ def sparse_value_and_grad(
         def run(dense: dict[str, Array], chunked: dict[str, Array], pool: Array) -> tuple[Array, Any]:
             guarded = {name: _layer_only(name, leaf) for name, leaf in chunked.items()}
             tapped = nnx.merge(graph, replace_leaves(params, dense | guarded), *rest, copy=True)
-            layers, shared = chunk_layers(tapped), Pool(pool)
+            layers, shared = chunk_layers(tapped), Pool(varying_over(pool, varying_axes(inputs)))
+            marks = {layer: chunked[layer.weight][0, 0] for layer in layout.layers}
             for module, layer in layers:
-                module.tap = nnx.data(Tap(shared, selection.of_layers(layout.layers.index(layer)), backward))
-            value = loss_fn(tapped, *args, **kwargs)
+                chunks = selection.of_layers(layout.layers.index(layer))
+                module.tap = nnx.data(Tap(shared, chunks, backward, marks[layer]))
+            with expecting({id(mark): {name: guarded[name] for name in layer.names} for layer, mark in marks.items()}):
+                value = loss_fn(tapped, *args, **kwargs)
             for module, _ in layers:
                 del module.tap
             return value[0] if has_aux else value, (value, nnx.state(tapped, nnx.Not(nnx.Param)))
 
+        # Under `shard_map`, JAX then sums the pool over the same mesh axes as it would the weights' own gradients.
+        inputs = [leaf for leaf in jax.tree.leaves((dense, rest, args, kwargs)) if isinstance(leaf, Array)]
         pool = jnp.zeros(selection.pool_shape, sum_dtype(*chunked.values()))
-        pool = varying_over(pool, jax.sharding.get_abstract_mesh().manual_axes)
+        pool = varying_over(pool, varying_axes((chunked, selection)))
         (dense_grads, _, pool), (value, changed) = jax.grad(run, (0, 1, 2), has_aux=True)(dense, chunked, pool)
         nnx.update(model, changed)
         return value, Compact(dense_grads, pool)

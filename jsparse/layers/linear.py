@@ -2,15 +2,14 @@
 
 from collections.abc import Callable
 
-import flax.errors
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 from jax.typing import DTypeLike
 
-from jsparse.layouts.chunks import ActiveChunks
-from jsparse.ops.chunk_linear import Backward, check_operands, linear, pooled_linear
+from jsparse.layers.tap import Tap
+from jsparse.ops.chunk_linear import check_operands, linear
 
 
 class Linear(nnx.Module):
@@ -48,30 +47,6 @@ class Linear(nnx.Module):
         return linear(x, self.weight[...], bias)
 
 
-class Pool(nnx.Variable):
-    """The gradient pool. All layers share one, and pass it on in the order in which they run."""
-
-
-class Tap(nnx.Module):
-    """Ties one layer to the pool while `sparse_value_and_grad` runs."""
-
-    def __init__(self, pool: Pool, chunks: ActiveChunks, backward: Backward) -> None:
-        self.pool, self.backward = pool, nnx.static(backward)
-        self.ids, self.table, self.layers = (nnx.Variable(array) for array in chunks)
-
-    def __call__(self, x: Array, weight: Array, bias: Array | None) -> Array:
-        chunks = ActiveChunks(self.ids[...], self.table[...], self.layers[...])
-        y, pool = pooled_linear(x, weight, bias, chunks, self.pool.get_value(), self.backward)
-        try:
-            self.pool.set_value(pool)
-        except flax.errors.TraceContextError:
-            raise ValueError(
-                "under sparse_value_and_grad, ChunkLinear cannot be called from a closure inside vmap, scan, "
-                "checkpoint or jit; pass the layer or model as an argument of nnx.scan, nnx.remat or nnx.jit"
-            ) from None
-        return y
-
-
 class ChunkLinear(Linear):
     """A `Linear` whose output rows train in chunks.
 
@@ -83,6 +58,8 @@ class ChunkLinear(Linear):
     """Computes the product of `(x, weight, bias)` in the layer's place."""
 
     def product(self, x: Array, bias: Array | None) -> Array:
+        if isinstance(self.tap, Tap):
+            self.tap.check_unchanged(self.weight, self.bias)
         return super().product(x, bias) if self.tap is None else self.tap(x, self.weight[...], bias)
 
     def after(self, activation: Callable[[Array], Array], x: Array) -> Array:

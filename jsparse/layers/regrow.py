@@ -1,7 +1,7 @@
 """Prune and regrow: now and then, move the weakest weights of every `CSRLinear` to positions that were empty."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -23,13 +23,15 @@ PROBE_ELEMENTS = 2**24
 def prune_and_regrow(
     model: nnx.Module,
     opt_state: State,
-    fraction: float,
+    fraction: float | Mapping[str, float],
     *,
     key: Array | None = None,
     loss: Callable[..., Array] | None = None,
     batch: Sequence[Any] = (),
 ) -> State:
     """In every `CSRLinear` of `model`, replace the `fraction` of weights that are smallest in magnitude.
+
+    `fraction` may also be given by layer, as in `{"layers.0": 0.3}`; the layers that it leaves out stay as they are.
 
     With `key`, the new positions are random (SET). With `loss`, they are where the gradient of `loss(model, *batch)`
     is largest in magnitude (RigL). New weights start at zero, and each layer keeps its count, so a jitted step is not
@@ -38,12 +40,12 @@ def prune_and_regrow(
     The model changes in place. `opt_state` is returned with the moments of kept weights at their new places, and zeros
     for new ones. It is an optax state over the model's parameters, an `nnx.Optimizer` (changed in place), or `None`.
     """
-    if not 0 <= fraction <= 1:
-        raise ValueError(f"fraction must be between 0 and 1, not {fraction}")
     if (key is None) == (loss is None):
         raise ValueError("give either key, to regrow at random (SET), or loss, to regrow by gradient (RigL)")
+    if not isinstance(batch, tuple | list):
+        raise ValueError("batch must be a tuple of the arguments that loss takes after the model, as in (x,)")
     layers = _csr_layers(model)
-    counts = {path: _count_to_move(layer.pattern, fraction) for path, layer in layers.items()}
+    counts = {path: _count_to_move(layers[path].pattern, share) for path, share in _fractions(fraction, layers).items()}
     owners = _moment_owners(opt_state, layers)
     if key is not None:
         rng = np.random.default_rng(np.asarray(jax.random.key_data(key)))
@@ -69,6 +71,17 @@ def _csr_layers(model: nnx.Module) -> dict[Path, CSRLinear]:
     return layers
 
 
+def _fractions(fraction: float | Mapping[str, float], layers: dict[Path, CSRLinear]) -> dict[Path, float]:
+    paths = {".".join(map(str, path)): path for path in layers}
+    given = fraction if isinstance(fraction, Mapping) else dict.fromkeys(paths, fraction)
+    for name, share in given.items():
+        if name not in paths:
+            raise ValueError(f"fraction names {name!r}, which is no CSRLinear of model; there are {', '.join(paths)}")
+        if not 0 <= share <= 1:
+            raise ValueError(f"fraction must be between 0 and 1, not {share}")
+    return {path: given.get(name, 0) for name, path in paths.items()}
+
+
 def _count_to_move(pattern: CSRPattern, fraction: float) -> int:
     return min(round(fraction * pattern.nnz), pattern.shape[0] * pattern.shape[1] - pattern.nnz)
 
@@ -82,7 +95,15 @@ def _moment_owners(opt_state: Any, layers: dict[Path, CSRLinear]) -> list[Path |
     def owner(keys: Any, leaf: Any) -> Path | None:
         name = "/" + jax.tree_util.keystr(keys, simple=True, separator="/").removesuffix("/value")
         path = next((path for path, ending in endings.items() if name.endswith(ending)), None)
-        return path if path is not None and np.shape(leaf) == layers[path].values.shape else None
+        if path is None or np.shape(leaf) != layers[path].values.shape:
+            return None
+        # Optax holds a copy in a tuple or a field. Under a dictionary's key it is part of a larger model.
+        depth = name.removesuffix(endings[path]).count("/")
+        if depth and isinstance(keys[depth - 1], jax.tree_util.DictKey):
+            raise ValueError(
+                f"opt_state holds {name[1:]}, so it is for a larger model; give the whole model, and fraction by layer"
+            )
+        return path
 
     return [owner(keys, leaf) for keys, leaf in jax.tree.leaves_with_path(opt_state)]
 

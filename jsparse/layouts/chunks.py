@@ -129,7 +129,12 @@ class Selection:
         mask = jnp.asarray(active)
         if mask.shape != (layout.n_chunks,) or mask.dtype != bool:
             raise ValueError(f"active must be bool[{layout.n_chunks}], one a chunk, not {mask.dtype}{list(mask.shape)}")
-        capacity = int(layout.lines.sum()) if capacity is None else max(capacity, int(layout.lines.max()))
+        capacity = int(layout.lines.sum()) if capacity is None else capacity
+        if capacity < layout.lines.max():
+            raise ValueError(
+                f"capacity counts the pool's lines, and one chunk takes up to {layout.lines.max()}, over {capacity}; "
+                "for n chunks, give n * layout.lines.max()"
+            )
         if not traced and (needed := layout.lines[np.asarray(active)].sum()) > capacity:
             raise ValueError(f"active needs a pool of {needed} lines, but capacity is {capacity}; raise capacity")
 

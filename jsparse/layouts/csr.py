@@ -200,3 +200,8 @@ def _build(matrix: scipy.sparse.csr_array) -> CSRPattern:
     rows: Any = np.repeat(np.arange(matrix.shape[0], dtype=np.int32), np.diff(offsets))
     by_column = Rows.build(numbered.indptr, numbered.indices, numbered.data)
     return CSRPattern(rows, Rows.build(offsets, columns), by_column, Bitmap.build(rows, columns, matrix.shape))
+
+
+def check_pattern(pattern: object) -> None:
+    if not isinstance(pattern, CSRPattern):
+        raise ValueError(f"pattern must be a CSRPattern, not {type(pattern).__name__}; see csr_from_scipy and load_csr")

@@ -156,7 +156,7 @@ def _pooled(
 def _pooled_forward(
     backward: Backward, x: Array, weight: Array, bias: Array | None, chunks: ActiveChunks, pool: Array
 ) -> tuple:
-    return (linear(x, weight, bias), pool), (x, weight, bias, chunks)
+    return (linear(x, weight, bias), _first_order(pool)), (x, weight, bias, chunks)
 
 
 def _pooled_backward(backward: Backward, saved: tuple, cotangents: tuple[Array, Array]) -> tuple:
@@ -166,6 +166,20 @@ def _pooled_backward(backward: Backward, saved: tuple, cotangents: tuple[Array, 
 
 
 _pooled.defvjp(_pooled_forward, _pooled_backward)
+
+
+@jax.custom_jvp
+def _first_order(pool: Array) -> Array:
+    return pool
+
+
+@_first_order.defjvp
+def _refuse_second_order(*_: object) -> NoReturn:
+    """The outer derivative would see only stopped weights, and give them a gradient of zero."""
+    raise ValueError(
+        "the loss takes a gradient through a ChunkLinear (a gradient penalty), and sparse_value_and_grad has no second "
+        "derivatives; make that layer an nnx.Linear"
+    )
 
 
 @jax.custom_batching.custom_vmap

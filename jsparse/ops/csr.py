@@ -18,7 +18,7 @@ from jax.typing import ArrayLike
 
 from jsparse.kernels.csr_method import Method, choose_method, expansion
 from jsparse.kernels.dispatch import Implementation, backend
-from jsparse.layouts.csr import CSRPattern
+from jsparse.layouts.csr import CSRPattern, check_pattern
 from jsparse.ops.varying import like_varying
 
 
@@ -171,8 +171,7 @@ _sddmm.defvjp(_sddmm_forward, _sddmm_backward)
 
 
 def _shape_of(pattern: CSRPattern) -> tuple[int, int]:
-    if not isinstance(pattern, CSRPattern):
-        raise ValueError(f"pattern must be a CSRPattern, not {type(pattern).__name__}; see csr_from_scipy and load_csr")
+    check_pattern(pattern)
     return pattern.shape
 
 

@@ -33,7 +33,7 @@ def chunked_adam(
     learning_rate: optax.ScalarOrSchedule,
     *,
     chunk_size: int,
-    weight_decay: float = 0.0,
+    weight_decay: optax.ScalarOrSchedule = 0.0,
     bias_correction: bool = True,
     b1: float = 0.9,
     b2: float = 0.999,
@@ -61,13 +61,15 @@ def chunked_adam(
     Args:
         learning_rate: a number or an optax schedule.
         chunk_size: rows (along the first axis) in a chunk.
-        weight_decay: decoupled, as in `optax.adamw`.
+        weight_decay: a number or a schedule; decoupled, as in `optax.adamw`.
         bias_correction: if false, the two divisions by `1 - b^t` are left out.
         b1, b2, eps: as in `optax.adam`.
-        decay_mask: which leaves decay: a tree of bools like `params`, or a function that makes one. Default: all.
+        decay_mask: which leaves decay: bools in a prefix of `params`, or a function that makes them. Default: all.
         chunked: dotted names of the leaves that may get a mask. Default: all whose rows `chunk_size` divides.
         implementation: the back end for compact gradients.
     """
+    if any(isinstance(setting, jax.core.Tracer) for setting in (chunk_size, b1, b2, eps)):
+        raise ValueError("chunk_size, b1, b2 and eps must be static; name them in inject_hyperparams' static_args")
     if chunk_size < 1:
         raise ValueError(f"chunk_size must be at least 1, not {chunk_size}")
     if not (0 <= b1 < 1 and 0 <= b2 < 1):
@@ -76,7 +78,13 @@ def chunked_adam(
     decays = not (isinstance(weight_decay, int | float) and weight_decay == 0)
 
     def init(params: Any) -> ChunkedAdamState:
-        slices = count_slices(named_leaves(params), chunk_size, chunked)
+        for name, leaf in (leaves := named_leaves(params)).items():
+            if jnp.iscomplexobj(leaf) or jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+                raise ValueError(
+                    f"chunked_adam trains real numbers, and {name!r} holds {leaf.dtype}; leave it out, as "
+                    "nnx.split(model, nnx.Param, ...) does with keys"
+                )
+        slices = count_slices(leaves, chunk_size, chunked)
         counts = jnp.zeros(sum(s.stop - s.start for s in slices.values()), jnp.int32)
         mu, nu = (jax.tree.map(lambda p: jnp.zeros_like(p, sum_dtype(p)), params) for _ in range(2))
         return ChunkedAdamState(jnp.zeros((), jnp.int32), counts, mu, nu)
@@ -98,9 +106,9 @@ def chunked_adam(
         mu, nu = named_leaves(state.mu), named_leaves(state.nu)
         arrays = [mu, nu, named_leaves(params)] if decays else [mu, nu]
         slices = count_slices(mu, chunk_size, chunked)
+        rate, strength = (value(state.count) if callable(value) else value for value in (learning_rate, weight_decay))
         decaying = named_leaves(decay_mask(state.mu) if callable(decay_mask) else decay_mask)
-        decay: dict[str, Any] = {name: weight_decay * (decay_mask is None or decaying[name]) for name in mu}
-        rate = learning_rate(state.count) if callable(learning_rate) else learning_rate
+        decay: dict[str, Any] = {name: strength * (decay_mask is None or _decays(name, decaying)) for name in mu}
         dtype = sum_dtype(*mu.values())
 
         def coefficients(live: Array, count: Array) -> Array:
@@ -148,6 +156,15 @@ def count_slices(leaves: Mapping[str, Any], chunk_size: int, chunked: Collection
         if (chunked is None or name in chunked) and leaf.ndim and leaf.size and leaf.shape[0] % chunk_size == 0:
             slices[name] = slice(end, end := end + leaf.shape[0] // chunk_size)
     return slices
+
+
+def _decays(name: str, mask: Mapping[str, Any]) -> Any:
+    """The entry of `mask` for the leaf `name`, or for a subtree that holds it."""
+    parts = name.split(".")
+    for length in range(len(parts), -1, -1):
+        if (prefix := ".".join(parts[:length])) in mask:
+            return mask[prefix]
+    raise ValueError(f"decay_mask says nothing of {name!r}; it must mirror params")
 
 
 def _adam(

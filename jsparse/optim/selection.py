@@ -83,17 +83,19 @@ class Selector:
         """`[chunks]`: the scores before the first step."""
         return jnp.zeros(self.layout.n_chunks, jnp.float32)
 
-    def select(self, scores: Array, key: Array, fraction: float) -> Selection:
-        """The best `fraction` (static) of the model, in a pool that holds any choice at that fraction."""
+    def select(self, scores: Array, key: Array, fraction: float, *, rested: ArrayLike = 0) -> Selection:
+        """The best `fraction` of the model, in a pool that holds any choice at that fraction. See `choose`."""
+        if isinstance(fraction, jax.core.Tracer):
+            raise ValueError("fraction sets the size of the pool, so it must be static; name it in static_argnames")
         if not 0 < fraction <= 1:
             raise ValueError(f"fraction must lie in (0, 1], not {fraction}")
         allowance = int(self.allowance(fraction))
-        return Selection.from_mask(self.layout, self.choose(scores, key, allowance), self.capacity(allowance))
+        return Selection.from_mask(self.layout, self.choose(scores, key, allowance, rested), self.capacity(allowance))
 
     def observe(self, scores: Array, squared_norms: Array, active: Array) -> Array:
-        """Move each active chunk's score, a running mean, toward its gradient's norm. All are `[chunks]`."""
+        """Move each active chunk's score, a running mean, toward its gradient's norm if finite. All are `[chunks]`."""
         norms = jnp.sqrt(squared_norms + 1e-30).astype(scores.dtype)
-        return jnp.where(active, SCORE_DECAY * scores + (1 - SCORE_DECAY) * norms, scores)
+        return jnp.where(active & jnp.isfinite(norms), SCORE_DECAY * scores + (1 - SCORE_DECAY) * norms, scores)
 
     def allowance(self, fraction: np.typing.ArrayLike) -> np.ndarray:
         """The budget at `fraction`, in the unit of `costs`."""

@@ -210,3 +210,8 @@ def test_saving_refuses_what_could_not_be_read_back(tmp_path, name, value, cause
 def test_a_missing_file_is_named(tmp_path):
     with pytest.raises(ValueError, match=r"gone\.mtx does not exist"):
         load_csr(tmp_path / "gone.mtx")
+
+
+def test_saving_with_the_arguments_swapped_names_the_pattern(tmp_path):
+    with pytest.raises(ValueError, match="pattern must be a CSRPattern, not ndarray"):
+        save_csr(tmp_path / "w.mtx", np.ones(1), None)

@@ -7,6 +7,7 @@ import numpy as np
 import optax
 import pytest
 from flax import nnx
+from jax.sharding import PartitionSpec as P
 
 import jsparse
 from jsparse import MLP, ChunkLinear, Selection, Selector, chunk_layout, sparse_value_and_grad
@@ -83,6 +84,50 @@ def test_repeated_and_transformed_layers_match_dense_autodiff(forward, implement
     assert_matches_dense_autodiff(lambda m: jnp.square(forward(m)).sum(), model, selection, implementation)
 
 
+def under_other_control_flow(model):
+    x = nnx.cond(model(X).sum() > 0, Square.__call__, lambda m, x: 2 * m(x), model, X)
+    model, x = nnx.fori_loop(0, 2, lambda _, carry: (carry[0], carry[0](carry[1])), (model, model(x)))
+    return model(x)
+
+
+def test_a_layer_still_runs_after_transformations_have_handed_its_parameters_back():
+    model = Square()
+    selection = Selection.from_mask(chunk_layout(model, 4), ACTIVE)
+    forwards = jitted, rematerialised, twice, under_other_control_flow
+    assert_matches_dense_autodiff(lambda m: sum(forward(m).sum() for forward in forwards), model, selection)
+
+
+@pytest.mark.parametrize("check_vma", [True, False])
+def test_under_a_users_shard_map_the_pool_is_summed_as_the_dense_gradients_are(check_vma):
+    graph, params = nnx.split(Square())
+    selection = Selection.from_mask(chunk_layout(Square(), 4), np.ones(4, bool))
+    mesh = jax.sharding.Mesh(jax.devices("cpu")[:2], ("data",))
+
+    def loss_fn(model, x):
+        model, x = nnx.fori_loop(0, 2, lambda _, carry: (carry[0], carry[0](carry[1])), (model, x))
+        return jnp.square(x).mean()
+
+    def both(params, x):
+        _, compact = sparse_value_and_grad(loss_fn)(nnx.merge(graph, params), selection, x)
+        return jax.lax.pmean((compact, nnx.grad(loss_fn)(nnx.merge(graph, params), x)), "data")
+
+    mapped = jax.shard_map(both, mesh=mesh, in_specs=(P(), P("data")), out_specs=P(), check_vma=check_vma)
+    compact, dense = jax.device_get(jax.jit(mapped)(jax.device_get(params), X[:4]))
+    want = named_leaves(dense)
+    chex.assert_trees_all_close(compact.dense["scale"], want["scale"], rtol=1e-5)
+    chex.assert_trees_all_close(selection.squared_norms(compact.pool), selection.layout.squared_norms(want), rtol=1e-4)
+
+
+def with_a_frozen_teacher(model):
+    graph, params, rest = nnx.split(model, nnx.Param, ...)
+    return model(X) - nnx.merge(graph, jax.lax.stop_gradient(params), rest, copy=True)(2 * X)
+
+
+def with_a_scaled_bias(model):
+    model.a.bias[...] *= 2
+    return model(X)
+
+
 @pytest.mark.parametrize(
     ("forward", "message"),
     [
@@ -90,6 +135,10 @@ def test_repeated_and_transformed_layers_match_dense_autodiff(forward, implement
         (lambda m: jax.vmap(m)(X), "vmap"),
         (lambda m: jax.lax.map(m, X), "closure inside vmap, scan"),
         (lambda m: m(X) @ m.a.weight[...], "uses a.weight outside its ChunkLinear"),
+        (with_a_frozen_teacher, "changes a.weight"),
+        (with_a_scaled_bias, "changes a.bias"),
+        (lambda m: nnx.SpectralNorm(m.b, rngs=nnx.Rngs(0))(X), "changes b.weight"),
+        (lambda m: nnx.grad(lambda m, x: m(x).sum(), argnums=1)(m, X) ** 2, "no second derivatives"),
     ],
 )
 def test_what_the_pool_cannot_follow_is_refused_by_name(forward, message):
@@ -109,6 +158,8 @@ def test_a_selection_for_another_model_is_refused():
     selection = Selection.from_mask(chunk_layout(Square(), 4), ACTIVE)
     with pytest.raises(ValueError, match="another model"):
         sparse_value_and_grad(lambda m: m(X).sum())(MLP([8, 8, 8], rngs=nnx.Rngs(0)), selection)
+    with pytest.raises(ValueError, match="must be a Selection, not ndarray"):
+        sparse_value_and_grad(lambda m, x: m(x).sum())(Square(), X)
 
 
 @pytest.mark.parametrize("budget", ["chunks", "weights"])

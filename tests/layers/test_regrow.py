@@ -138,3 +138,24 @@ def test_the_example_learns_with_rigl_what_a_fixed_pattern_cannot():
     losses = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "sparse_mlp.py"))["main"](steps=400)
     assert losses["RigL"] < 0.5 * losses["fixed"]
     assert losses["SET"] < 1
+
+
+def test_one_layer_is_pruned_by_name_and_not_by_leaving_the_others_out():
+    model = sparse_mlp()
+    optimizer = nnx.Optimizer(model, optax.adam(0.01), wrt=nnx.Param)
+    step(model, optimizer)
+
+    def snapshot(i):
+        layer = model.layers[i]
+        return np.stack([mask_of(layer), spread(layer, optimizer.opt_state[0].mu["layers"][i]["values"][...])])
+
+    before, key = [snapshot(0), snapshot(1)], jax.random.key(0)
+    with pytest.raises(ValueError, match="for a larger model"):
+        prune_and_regrow(model.layers[0], optimizer, 0.3, key=key)
+    with pytest.raises(ValueError, match=r"there are layers\.0, layers\.1"):
+        prune_and_regrow(model, optimizer, {"layer.0": 0.3}, key=key)
+    with pytest.raises(ValueError, match="batch must be a tuple"):
+        prune_and_regrow(model, optimizer, 0.3, loss=loss, batch=X)
+    prune_and_regrow(model, optimizer, {"layers.0": 0.3}, loss=loss, batch=(X,))
+    assert (snapshot(0) != before[0])[0].sum() == 2 * 9
+    np.testing.assert_array_equal(snapshot(1), before[1])

@@ -129,3 +129,24 @@ def test_weight_decay_without_params_is_refused():
     optimizer = chunked_adam(0.1, chunk_size=4, weight_decay=0.1)
     with pytest.raises(ValueError, match="needs params"):
         optimizer.update(draw(1), optimizer.init(draw(0)))
+
+
+def test_a_schedule_of_decay_and_a_mask_for_whole_subtrees_work_as_in_optax():
+    options = {"learning_rate": 0.1, "weight_decay": optax.linear_schedule(0.5, 0.1, 2)}
+    mask, results = {"a": True, "b": False}, []
+    for optimizer in (chunked_adam(chunk_size=4, decay_mask=mask, **options), optax.adamw(mask=mask, **options)):
+        params = {"a": draw(0), "b": draw(1)}
+        state, step = optimizer.init(params), stepper(optimizer)
+        for i in range(3):
+            params, state = step(params, state, {"a": draw(2 + i), "b": draw(5 + i)})
+        results.append(params)
+    chex.assert_trees_all_close(*results, atol=1e-5)
+
+
+def test_leaves_and_settings_that_it_cannot_train_with_are_refused_by_name():
+    for leaf in (jnp.ones(4, "complex64"), jax.random.key(0)):
+        with pytest.raises(ValueError, match="'odd' holds"):
+            chunked_adam(0.1, chunk_size=4).init({"odd": leaf})
+    injected = optax.inject_hyperparams(chunked_adam, static_args="chunk_size")(0.1, chunk_size=4)
+    with pytest.raises(ValueError, match="static_args"):
+        stepper(injected)(draw(0), injected.init(draw(0)), draw(1))

@@ -95,3 +95,21 @@ def test_importance_starves_no_chunk_whatever_the_scores(top):
         rested = np.where(choose(scores, key, 3, rested), 0, rested + 1)
         longest = max(longest, rested.max())
     assert longest < 12 * 4  # Twelve times the wait of taking turns; by weight alone the mean wait is twice that.
+
+
+def test_a_gradient_that_is_not_finite_leaves_its_score_alone():
+    scores = Selector(LAYOUT).observe(np.float32([9, 8, 1]), np.float32([np.nan, np.inf, 441]), np.ones(3, bool))
+    chex.assert_trees_all_close(scores, np.float32([9, 8, 2]))
+
+
+def test_importance_takes_the_chunk_that_has_waited_long():
+    rested = np.where(np.arange(12) == 7, 1000, 0)
+    selection = Selector(LAYOUT, "importance").select(1.0 * (rested == 0), jax.random.key(0), 0.1, rested=rested)
+    assert np.flatnonzero(selection.active).tolist() == [7]
+
+
+def test_a_capacity_in_chunks_and_a_traced_fraction_are_refused():
+    with pytest.raises(ValueError, match="capacity counts the pool's lines"):
+        jax.jit(lambda active: Selection.from_mask(LAYOUT, active, 3))(np.arange(12) < 3)
+    with pytest.raises(ValueError, match="static_argnames"):
+        jax.jit(Selector(LAYOUT).select)(np.zeros(12), jax.random.key(0), 0.5)
