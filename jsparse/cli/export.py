@@ -17,6 +17,8 @@ from jsparse.training.printable import note, printable
 from jsparse.training.run_config import anchored_origin
 from jsparse.training.run_folder import read_record, read_tokenizer
 
+_BY_ENDING = {"": "safetensors", ".safetensors": "safetensors", ".nfv1": "nfv1", ".delta": "delta"}
+
 
 @dataclasses.dataclass(frozen=True)
 class Options:
@@ -28,14 +30,15 @@ class Options:
     """The file to write, or for hf the folder. An earlier export of that name is replaced."""
     format: Literal["safetensors", "hf", "delta", "nfv1"] | None = None
     """safetensors also holds the settings and the tokenizer, hf is a Hugging Face folder, and delta holds only what
-    changed since --init_from. Default: nfv1 or delta if --out ends so, else safetensors."""
+    changed since --init_from. Default: as --out ends, and safetensors if it has no ending."""
     base: str | None = None
     """For a delta: where the weights that the run began from are now, if they have moved."""
 
 
 def run(options: Options) -> None:
     folder, out = options.run.expanduser(), options.out.expanduser()
-    kind = options.format or {".nfv1": "nfv1", ".delta": "delta"}.get(out.suffix.lower(), "safetensors")
+    if (kind := options.format or _BY_ENDING.get(out.suffix.lower())) is None:
+        raise ValueError(f"--out {out}: no format ends in {out.suffix}; give --format safetensors, hf, delta or nfv1")
     record = read_record(folder)
     model, tokenizer = record.config.model, read_tokenizer(folder)
     if options.base is not None and kind != "delta":
@@ -48,9 +51,12 @@ def run(options: Options) -> None:
     elif out.is_file() and out.stat().st_size and not is_export(out):
         raise ValueError(f"--out {out} exists and is not an export; give another name")
 
-    from jsparse.training.run_base import read_base
+    from jsparse.training.run_base import BASE_FILE, read_base
     from jsparse.training.weights import base_weights, count_weights, run_weights
 
+    bases = [options.base, read_base(folder).name if (folder / BASE_FILE).exists() else None]
+    if str(out.resolve()) in [anchored_origin(name) for name in bases if name]:
+        raise ValueError(f"--out {out} is the run's own base, which its deltas need; give another name")
     step, tensors = run_weights(folder, note)
     header, count = Header(model, tokenizer.name, record.tokenizer_fingerprint), f"{count_weights(model):,}"
     if kind == "nfv1":
@@ -63,8 +69,6 @@ def run(options: Options) -> None:
     else:
         base = read_base(folder)
         base = base._replace(name=anchored_origin(options.base or base.name))
-        if base.name == str(out.resolve()):
-            raise ValueError(f"--out {out} is the delta's own base; give another name")
         before, described = base_weights(base, model, note), describe(base.name)
         saved = carried_tokenizer.pack(tokenizer, None if described is None else described.tokenizer)
         header = header._replace(saved_tokenizer=saved)

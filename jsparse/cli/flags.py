@@ -20,7 +20,7 @@ def parse(options: type[Options], argv: Sequence[str], *, prog: str, default: An
     try:
         with contextlib.redirect_stderr(complaint):
             config = (tyro.conf.OmitArgPrefixes,)
-            return tyro.cli(options, args=argv, prog=prog, default=default, use_underscores=True, config=config)
+            parsed = tyro.cli(options, args=argv, prog=prog, default=default, use_underscores=True, config=config)
     except SystemExit as stop:
         if not stop.code:
             raise
@@ -28,14 +28,23 @@ def parse(options: type[Options], argv: Sequence[str], *, prog: str, default: An
         message = " ".join(re.sub(r"\x1b\[[\d;]*m|[\u2500-\u257f]|-{9,}", " ", complaint.getvalue()).split())
         ours = re.fullmatch(r"Value error Error parsing [^:]*: (.*) For full helptext.*", message)
         raise ValueError(ours[1] if ours else message) from None
+    named = _flag_names(argv)
+    for name, value in flatten(parsed).items():
+        if isinstance(value, tuple) and named.count(name) > 1:
+            raise ValueError(f"--{name} is given twice, and only the last would count; list all its values after one")
+    return parsed
 
 
 def given_flags(options: Any, argv: Sequence[str], *, prog: str, hidden: Collection[str] = ()) -> Settings:
     """The settings that `argv` names, not yet checked against each other. `options` holds the defaults for --help."""
     twin = _unchecked(options, hidden)
     values = flatten(parse(type(twin), argv, prog=prog, default=twin))
-    named = {word[2:].partition("=")[0].replace("-", "_") for word in argv if word.startswith("--")}
+    named = set(_flag_names(argv))
     return {name: value for name, value in values.items() if {name, f"no_{name}"} & named}
+
+
+def _flag_names(argv: Sequence[str]) -> list[str]:
+    return [word[2:].partition("=")[0].replace("-", "_") for word in argv if word.startswith("--")]
 
 
 def _unchecked(options: Any, hidden: Collection[str]) -> Any:

@@ -10,7 +10,7 @@ from jsparse.cli.flags import given_flags
 from jsparse.cli.main import one_line_errors
 from jsparse.data import paths
 from jsparse.training.config import COMPACT_RECIPE, FINE_TUNING
-from jsparse.training.origins import describe, tokenizer_name
+from jsparse.training.origins import describe, kind_of, tokenizer_name
 from jsparse.training.printable import printable
 from jsparse.training.run_config import RunConfig, layered
 from jsparse.training.run_folder import is_run, read_record
@@ -35,7 +35,8 @@ class Options:
 
     With --init_from a Hugging Face model, or with --optimizer_state compact, these defaults differ: --optimizer_state
     compact --active_fraction 0.1 --policy importance --budget weights --warmup_steps 0 --anneal_steps 0. A Hugging
-    Face model also gets --learning_rate 2e-4.
+    Face model also gets --learning_rate 2e-4. With --init_from a run, the defaults are that run's sparsity and
+    optimizer settings, and its --seed plus 1.
     """
 
     out: str = ""
@@ -83,7 +84,13 @@ def _inherited(given: Settings) -> Settings:
     recipe = COMPACT_RECIPE if given.get("optimizer_state") == "compact" else {}
     if (origin := given.get("init_from")) is not None and (description := describe(origin, given.get("base"))):
         tokenizer = tokenizer_name(origin, description, given.get("tokenizer"))
-        recipe = FINE_TUNING if description.pretrained else recipe
+        if description.pretrained:
+            recipe = FINE_TUNING
+        elif kind_of(origin) == "run":
+            before = read_record(Path(origin).expanduser()).config
+            # With the same seed it would take the same batches and the same chunks again.
+            inherited = flatten(before.sparsity) | flatten(before.optimizer) | {"seed": before.course.seed + 1}
+            recipe = inherited if before.sparsity.optimizer_state == "compact" else inherited | recipe
         return recipe | flatten(description.model) | {"tokenizer": tokenizer}
     return recipe
 

@@ -39,7 +39,7 @@ class DataConfig(SourceConfig):
     val_fraction: float | None = None
     """Share of the data, from its end, kept for validation; 0 keeps none. If None: 0.1, but at most 500,000 tokens."""
     val_data: tuple[str, ...] = ()
-    """Validation data of its own, in any form that --data takes. Then all of --data trains."""
+    """Validation data of its own, in any form that --data takes. Then the rest of --data trains."""
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -44,7 +44,7 @@ def load_dataset(
     tokenizer = load_tokenizer(own if own and config.tokenizer == DataConfig.tokenizer else config.tokenizer)
     loader = _Loader(config, block_size, tokenizer, vocab_size or tokenizer.vocab_size, progress)
 
-    train, validation = loader.open(named), loader.open(held_out)
+    train, validation = loader.open(named, without=held_out), loader.open(held_out)
     if not held_out and len(train) > 1:
         validation = [file for file in train if file.path.name == "val.bin"]
         train = [file for file in train if file.path.name != "val.bin"]
@@ -80,6 +80,8 @@ def load_examples(
     """All of `config.data`, unsplit, in the tokens of `tokenizer`; and notes on what was skipped."""
     loader = _Loader(config, block_size, tokenizer, vocab_size or tokenizer.vocab_size, progress)
     files = loader.open(paths.expand(config.data))
+    if {"train.bin", "val.bin"} <= {file.path.name for file in files}:
+        loader.notes.append("train.bin and val.bin are scored together; name val.bin for the held-out loss")
     examples = loader.examples(files, loader.length(files))
     if not len(examples):
         raise ValueError(f"--data {config.data[0]} holds {_lack(files, block_size)}")
@@ -103,22 +105,31 @@ class _Loader:
         self.tokenizer = with_chosen_template(tokenizer, config)
         self.notes: list[str] = []
 
-    def open(self, named: Sequence[Path]) -> list[TokenFile]:
-        """Token files as they are, then one for all the text."""
-        opened, texts = [], []
-        for path in named:
-            if token_files.is_prepared(path):
-                opened.append(self._checked(token_files.open_folder(path), path))
-            elif bins := _bin_files(path):
-                opened += [self._checked(token_files.open_bin(file, self.tokenizer), file) for file in bins]
-                if (meta := bins[0].with_name("meta.pkl")).exists():
-                    self.notes.append(f"{meta} is a pickle and is not read: ids are taken for {self.tokenizer.name}'s")
+    def open(self, named: Sequence[Path], without: Sequence[Path] = ()) -> list[TokenFile]:
+        """Token files as they are, then one for all the text. What `without` holds is left out, unless that is all."""
+        tokens, texts, notes = _sources(named)
+        self.notes += notes
+        held_out = {path.resolve() for found in _sources(without)[:2] for path in found}
+        if shared := [path for path in (*tokens, *texts) if path.resolve() in held_out]:
+            if len(shared) == len(tokens) + len(texts):
+                self.notes.append("--val_data holds all of --data, so the validation loss is not on held-out data")
             else:
-                texts.append(path)
+                self.notes.append(f"files of --val_data left out of training: {len(shared):,}, such as {shared[0]}")
+                tokens, texts = ([p for p in found if p.resolve() not in held_out] for found in (tokens, texts))
+        opened = []
+        for path in tokens:
+            if path.is_dir():
+                opened.append(self._checked(token_files.open_folder(path), path))
+                continue
+            opened.append(self._checked(token_files.open_bin(path, self.tokenizer), path))
+            note = (
+                f"{path.with_name('meta.pkl')} is a pickle and is not read: ids are taken for {self.tokenizer.name}'s"
+            )
+            if path.with_name("meta.pkl").exists() and note not in self.notes:
+                self.notes.append(note)
         if texts:
-            files, notes = paths.text_files(texts)
-            self.notes += notes
-            opened.append(self._checked(prepare(files, self.config, self.tokenizer, progress=self.progress), texts[0]))
+            origin = next(path for path in named if not _token_sources(path))
+            opened.append(self._checked(prepare(texts, self.config, self.tokenizer, progress=self.progress), origin))
         return opened
 
     def length(self, files: Sequence[TokenFile]) -> int:
@@ -203,8 +214,17 @@ def _lack(files: Sequence[TokenFile], block_size: int) -> str:
     return "no two tokens in a row; give more data"
 
 
-def _bin_files(path: Path) -> list[Path]:
-    """`path` if it is a `.bin` file, or the pair in one of nanoGPT's data folders."""
+def _sources(named: Sequence[Path]) -> tuple[list[Path], list[Path], list[str]]:
+    """The prepared folders and `.bin` files among `named`, the files of text, and notes on what is neither."""
+    others = [path for path in named if not _token_sources(path)]
+    texts, notes = paths.text_files(others) if others else ([], [])
+    return [source for path in named for source in _token_sources(path)], texts, notes
+
+
+def _token_sources(path: Path) -> list[Path]:
+    """`path` if it is a prepared folder or a `.bin` file, or the pair in one of nanoGPT's data folders."""
+    if token_files.is_prepared(path):
+        return [path]
     candidates = [path / "train.bin", path / "val.bin"] if (path / "train.bin").is_file() else [path]
     return [file for file in candidates if file.suffix.lower() == ".bin" and file.is_file()]
 

@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 from jsparse.data import paths
 from jsparse.data.decoding import read_text
-from jsparse.data.instructions import Completion, Conversation, check_whole, parse_instruction, shown
+from jsparse.data.instructions import Instruction, check_whole, parse_instruction, parse_tokens, shown
 
 END_OF_TEXT = "<|endoftext|>"
 TOKEN_FIELDS = ("tokens", "input_ids")
@@ -24,7 +24,7 @@ class Document:
     """A text in pieces, to be used up before the next document is taken, a list of token ids, or an instruction."""
 
     place: str
-    content: Iterator[str] | list[int] | Completion | Conversation
+    content: Iterator[str] | list[int] | Instruction
 
     @property
     def kind(self) -> Kind:
@@ -115,7 +115,7 @@ def _lines(path: Path, pieces: Iterable[str]) -> Iterator[str]:
     yield "".join(held)
 
 
-def _parse_record(line: str, place: str, text_field: str) -> str | list[int] | Completion | Conversation:
+def _parse_record(line: str, place: str, text_field: str) -> str | list[int] | Instruction:
     try:
         value: Any = json.loads(line)
     except (ValueError, RecursionError) as error:
@@ -128,8 +128,8 @@ def _parse_record(line: str, place: str, text_field: str) -> str | list[int] | C
         raise ValueError(f"{place}: {error}") from None
 
 
-def _content(value: Any, text_field: str) -> str | list[int] | Completion | Conversation:
-    what = "the record"
+def _content(value: Any, text_field: str) -> str | list[int] | Instruction:
+    what, record = "the record", {}
     if isinstance(value, dict):
         if text_field == "text" and (instruction := parse_instruction(value)):
             return instruction
@@ -140,9 +140,9 @@ def _content(value: Any, text_field: str) -> str | list[int] | Completion | Conv
                 f"there is no field {text_field!r}, only {filled[:10]}; name the right one with --text_field, "
                 "or write 'messages', or 'prompt' and 'completion'"
             )
-        value, what = value[field], f"the field {field!r}"
+        value, what, record = value[field], f"the field {field!r}", value
     if isinstance(value, list) and all(type(id_) is int or (type(id_) is float and id_.is_integer()) for id_ in value):
-        return list(map(int, value))  # Data frames write whole numbers as 7.0.
+        return parse_tokens(record, list(map(int, value)))  # Data frames write whole numbers as 7.0.
     if not isinstance(value, str):
         raise ValueError(
             f"{what} is {shown(value)}, neither text nor a list of token ids; "

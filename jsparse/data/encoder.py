@@ -8,7 +8,7 @@ import numpy as np
 
 from jsparse.data.chat import shared_length
 from jsparse.data.documents import Document, DocumentReader
-from jsparse.data.instructions import Completion, Conversation
+from jsparse.data.instructions import Completion, Conversation, Labelled
 from jsparse.data.streaming import encode_pieces
 from jsparse.data.token_files import Findings, Piece
 from jsparse.data.tokenizers import Tokenizer
@@ -59,6 +59,11 @@ class DocumentEncoder:
         elif isinstance(content, Iterator):
             arrays = itertools.chain([tokenizer.opening], encode_pieces(tokenizer, content), [tokenizer.separator])
             yield from map(Piece, arrays)
+        elif isinstance(content, Labelled):
+            if any(content.answers):
+                yield Piece(np.array(content.ids, np.int32), np.array(content.answers))
+            else:
+                self._counts[_UNANSWERED] += 1
         elif not (content.answers if isinstance(content, Conversation) else content.completion.strip()):
             self._counts[_UNANSWERED] += 1
         else:

@@ -1,5 +1,6 @@
-"""Instruction records as people write them, checked and brought to two forms."""
+"""Instruction records as people write them, checked and brought to a few forms."""
 
+import contextlib
 import json
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -9,8 +10,10 @@ Message = dict[str, Any]
 
 MAX_MESSAGES = 1000  # Finding the answers takes time that grows with the square of their number.
 MAX_DEPTH = 32
+NO_LOSS = -100
 ROLES = ("system", "developer", "user", "assistant", "tool", "function", "ipython")
 
+_CHAT_FIELDS = ("messages", "conversations", "conversation")
 _OTHER_SPELLINGS = {"human": "user", "gpt": "assistant"}
 
 
@@ -29,15 +32,28 @@ class Conversation:
     tools: Any = None
 
 
+@dataclass(frozen=True)
+class Labelled:
+    """Token ids, and for each whether it carries a loss."""
+
+    ids: list[int]
+    answers: list[bool]
+
+
+Instruction = Completion | Conversation | Labelled
+
+
 def parse_instruction(record: Mapping[str, Any]) -> Completion | Conversation | None:
     """None for a record of another kind. A null counts as absent, as in tables that join records of several kinds."""
     prompt, completion = record.get("prompt"), record.get("completion")
-    chat = next((record[key] for key in ("messages", "conversations") if record.get(key) is not None), None)
+    chat = next((record[key] for key in _CHAT_FIELDS if record.get(key) is not None), None)
     if chat is not None and (isinstance(chat, list) or "text" not in record):
         return _conversation(record, chat, 0)
     if prompt is None or completion is None:
         return None
     if isinstance(prompt, str) and isinstance(completion, str):
+        if record.get("system"):
+            raise ValueError("a plain 'prompt' has no place for 'system'; put it in the prompt, or write 'messages'")
         check_whole(prompt + completion)
         return Completion(prompt, completion)
     if isinstance(prompt, list) and isinstance(completion, list):
@@ -45,6 +61,24 @@ def parse_instruction(record: Mapping[str, Any]) -> Completion | Conversation | 
     raise ValueError(
         f"'prompt' is {shown(prompt)} and 'completion' is {shown(completion)}; give two texts or two lists of messages"
     )
+
+
+def parse_tokens(record: Mapping[str, Any], ids: list[int]) -> list[int] | Labelled:
+    """`ids` without the padding of the record's `attention_mask`, and with its `labels`, as Transformers has both."""
+    mask, labels = record.get("attention_mask"), record.get("labels")
+    for name, values in (("attention_mask", mask), ("labels", labels)):
+        if values is not None and not (isinstance(values, list) and len(values) == len(ids)):
+            raise ValueError(f"{name!r} is {shown(values)}; give one number for each of the {len(ids):,} ids")
+    kept = [i for i in range(len(ids)) if mask is None or mask[i]]
+    if labels is None:
+        return [ids[i] for i in kept]
+    for i in kept:
+        if not 0 <= ids[i] < 2**31 or labels[i] not in (ids[i], NO_LOSS):
+            raise ValueError(
+                f"the id {shown(ids[i])} has the label {shown(labels[i])}; give ids of the vocabulary, and as 'labels' "
+                f"the same ids, unshifted, or {NO_LOSS}"
+            )
+    return Labelled([ids[i] for i in kept], [labels[i] != NO_LOSS and i != kept[0] for i in kept])
 
 
 def clean_messages(messages: Any) -> list[Message]:
@@ -71,7 +105,13 @@ def shown(value: Any) -> str:
 
 
 def _conversation(record: Mapping[str, Any], chat: Any, first: int) -> Conversation:
-    _check_values([record.get("system"), record.get("tools")])
+    tools = record.get("tools") or None
+    if isinstance(tools, str):  # Tables hold lists of uneven objects as JSON text.
+        with contextlib.suppress(ValueError, RecursionError):
+            tools = json.loads(tools)
+    _check_values([record.get("system"), tools])
+    if not isinstance(tools, list | None):
+        raise ValueError(f"'tools' is {shown(tools)}; give a list of objects")
     messages = clean_messages(chat)
     if messages and messages[0]["role"] != "system" and record.get("system"):
         messages, first = [_message({"role": "system", "content": record["system"]}, 0), *messages], first + 1
@@ -82,7 +122,7 @@ def _conversation(record: Mapping[str, Any], chat: Any, first: int) -> Conversat
         and message.get("weight") != 0
         and (message["content"].strip() or "tool_calls" in message)
     ]
-    return Conversation(messages, answers, record.get("tools") or None)
+    return Conversation(messages, answers, tools or None)
 
 
 def _check_values(values: Iterable[Any], levels: int = MAX_DEPTH) -> None:

@@ -121,6 +121,8 @@ def open_bin(path: Path, tokenizer: Tokenizer) -> TokenFile:
     """A file of bare ids, as nanoGPT writes it, of the type that fits the vocabulary."""
     dtype = _stream_type(tokenizer)
     tokens = _map(path, dtype)
+    if len(start := tokens[:4096]) >= 64 and start.any() and not start[1::2].any():
+        raise ValueError(f"every second id of {path} is 0, so it holds a wider type; write the ids as {dtype.name}")
     return TokenFile(path, tokens, None, None, *_scan(path, dtype))
 
 

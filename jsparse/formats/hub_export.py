@@ -20,7 +20,7 @@ SHARD_BYTES = 5 * 10**9
 
 
 def check_replaceable(folder: Path) -> None:
-    """Only an empty folder, or an export to which nothing has been added, may be replaced."""
+    """Only an empty folder, or an export in which nothing has been added or changed, may be replaced."""
     if not folder.exists():
         return
     if not folder.is_dir():
@@ -33,6 +33,9 @@ def check_replaceable(folder: Path) -> None:
         ours = set()
     if others := sorted({path.name for path in folder.iterdir()} - ours):
         raise ValueError(f"--out {folder} holds {others[0]}, which is not part of an export; give another folder")
+    for path in sorted(folder.iterdir()):
+        if path.stat().st_mtime_ns > (folder / MARKER).stat().st_mtime_ns:  # The marker is written last.
+            raise ValueError(f"{path} has changed since it was exported; delete {folder}, or give another --out")
 
 
 def write_hub_folder(

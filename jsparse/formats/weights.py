@@ -65,7 +65,9 @@ def read_header(path: Path) -> Header | None:
 def is_export(path: Path) -> bool:
     """Whether jsparse wrote the file, as weights or as a delta."""
     try:
-        return (file := open_export(path)) is None or any(key.startswith(_KEY) for key in file.metadata)
+        if (file := open_export(path)) is None:
+            return "blocks.0.attn.c_attn.weight" in read_nfv1(path)
+        return any(key.startswith(_KEY) for key in file.metadata)
     except ValueError:
         return False
 

@@ -8,7 +8,7 @@ from jax import Array
 
 from jsparse.layouts.chunks import ChunkLayout
 from jsparse.optim.schedules import active_fraction
-from jsparse.optim.selection import POLICIES, Selector
+from jsparse.optim.selection import DENSE_FROM, POLICIES, Selector
 from jsparse.parallel.axis import Axis
 from jsparse.parallel.chunks import ShardChunks
 from jsparse.parallel.split import Split
@@ -83,3 +83,15 @@ class SparsePlan:
         lines = np.zeros((len(self.shard.ids), self.layout.n_chunks), np.int64)
         np.put_along_axis(lines, self.shard.ids, self.shard.local.lines[None], axis=1)
         return max(self.selector.capacity(int(allowance), of_shard) for of_shard in lines)
+
+
+def warm_up_note(sparsity: Sparsity, steps: int) -> str | None:
+    """For a user who may have meant the learning rate's warm-up, as other trainers do by that flag."""
+    dense, other = sparsity.warmup_steps, "--warmup_ratio sets the learning rate's warm-up"
+    if sparsity.active_fraction >= DENSE_FROM:
+        return None if dense in (0, Sparsity.warmup_steps) else f"a dense run has no --warmup_steps; {other}"
+    if dense >= steps:
+        return f"every step is dense, as --warmup_steps is {dense:,}; {other}"
+    if dense and sparsity.optimizer_state == "compact":
+        return f"--warmup_steps {dense:,} are dense, so the state holds every chunk; {other}"
+    return None

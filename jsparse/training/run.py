@@ -22,6 +22,7 @@ from jsparse.training.loop import StepRecord, advance
 from jsparse.training.memory import check_memory
 from jsparse.training.metrics_log import Row, check_tensorboard, metrics_log, read_rows
 from jsparse.training.origins import fitted
+from jsparse.training.plan import warm_up_note
 from jsparse.training.plots import plot_activity, plot_losses
 from jsparse.training.progress import Progress
 from jsparse.training.run_base import find_base, write_base
@@ -90,6 +91,8 @@ class _Run:
     def train(self) -> Ending:
         start = hosts.gather((self.checkpoints.newest(self.say) or 0) if hosts.is_first() else 0)[0]
         self.say(self._summary)
+        if note := warm_up_note(self.config.sparsity, self.steps):
+            self.say(f"note: {note}")
         self.say(check_memory(self.trainer))
         state = self._first_state(start)
         base = None if start else find_base(self.config)

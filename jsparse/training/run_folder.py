@@ -15,6 +15,7 @@ from jsparse.data.dataset import Dataset, load_dataset
 from jsparse.data.prepare import Progress
 from jsparse.data.tokenizers import SAVED_FILE, Tokenizer, load_tokenizer
 from jsparse.formats.atomic import atomic_write
+from jsparse.formats.hub_files import CONFIG
 from jsparse.training.run_config import RunConfig, anchored, differences
 from jsparse.training.settings import flatten, kinds, typed, updated
 
@@ -95,6 +96,8 @@ def claimed(folder: Path, *, resume: bool) -> Iterator[None]:
         if not is_run(folder):
             if taken := [name for name in _OURS if (folder / name).exists()]:
                 raise ValueError(f"--out {folder} is not a run, and its {taken[0]} would be lost; give another folder")
+            if (folder / CONFIG).exists() and any(folder.glob("*.safetensors")):
+                raise ValueError(f"--out {folder} holds a model, which the run would hide; give another folder")
         elif not resume and _has_results(folder):
             raise ValueError(f"--out {folder} holds a run; add --resume to continue it, or give another folder")
         yield
@@ -104,9 +107,7 @@ def claimed(folder: Path, *, resume: bool) -> Iterator[None]:
 
 def check_settings(folder: Path, config: RunConfig, saved: RunConfig) -> None:
     if changed := differences(anchored(config).fixed, saved.fixed):
-        raise ValueError(
-            f"cannot resume {folder} with {changed}; leave that out, or start a new run with --init_from {folder}"
-        )
+        raise ValueError(f"cannot resume {folder} with {changed}; leave that out, or {_new_run(folder)}")
 
 
 def check_data(folder: Path, record: RunRecord, saved: RunRecord) -> None:
@@ -119,11 +120,19 @@ def check_data(folder: Path, record: RunRecord, saved: RunRecord) -> None:
         cause = differences(now, before) or "the --data files as they are now"
         raise ValueError(
             f"cannot resume {folder} with {cause}, as the tokens are not those it was trained on; "
-            f"give the same data, or start a new run with --init_from {folder}"
+            f"give the same data, or {_new_run(folder)}"
         )
+
+
+def _new_run(folder: Path) -> str:
+    return "start a new run " + (f"with --init_from {folder}" if _has_checkpoint(folder) else "in another folder")
+
+
+def _has_checkpoint(folder: Path) -> bool:
+    return any((folder / CHECKPOINTS).glob("*"))
 
 
 def _has_results(folder: Path) -> bool:
     """A run that failed before its first logged step has nothing to lose."""
     metrics = folder / METRICS
-    return (metrics.exists() and metrics.stat().st_size > 0) or any((folder / CHECKPOINTS).glob("*"))
+    return (metrics.exists() and metrics.stat().st_size > 0) or _has_checkpoint(folder)

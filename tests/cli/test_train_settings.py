@@ -1,11 +1,13 @@
 """Flags and TOML files of `jsparse train`."""
 
 import dataclasses
+import json
 from pathlib import Path
 
 import pytest
 
 from jsparse.cli.train import Options, parse_options
+from jsparse.training.plan import warm_up_note
 from jsparse.training.settings import flatten
 
 TOML = """# Bücher
@@ -92,3 +94,32 @@ def test_a_pretrained_model_is_tuned_sparsely_unless_the_settings_say_otherwise(
     assert chosen("optimizer_state = 'compact'") == ["compact", 0.1, "importance", 0, 5e-4]
     assert chosen("", *base) == ["compact", 0.1, "importance", 0, 2e-4]
     assert chosen("policy = 'random'", *base, "--active_fraction", "0.5") == ["compact", 0.5, "random", 0, 2e-4]
+
+
+def test_a_run_from_a_run_keeps_its_recipe_and_takes_other_batches(parse):
+    run = Path(__file__).parents[1] / "runs" / "stored" / "compact_v1"
+    before = json.loads((run / "jsparse_run.json").read_text())["settings"]
+    settings = parse("out = 'run'", "--init_from", str(run), "--weight_decay", "0.5")
+    kept = "optimizer_state", "active_fraction", "chunk_size", "policy", "reselect_interval", "learning_rate"
+    assert [settings[name] for name in kept] == [before[name] for name in kept]
+    assert (settings["seed"], settings["weight_decay"]) == (before["seed"] + 1, 0.5)
+
+
+def test_a_repeated_flag_for_several_values_is_refused(parse):
+    with pytest.raises(ValueError, match="--data is given twice"):
+        parse("out = 'run'", "--data", "a.txt", "--data=b.txt")
+
+
+@pytest.mark.parametrize(
+    ("flags", "note"),
+    [
+        ("", "None"),
+        ("--active_fraction 0.1", "None"),
+        ("--warmup_steps 10", "a dense run has no --warmup_steps"),
+        ("--active_fraction 0.1 --warmup_steps 60", "every step is dense"),
+        ("--optimizer_state compact --warmup_steps 10", "the state holds every chunk"),
+    ],
+)
+def test_warmup_steps_that_were_likely_meant_for_the_learning_rate_get_a_note(flags, note):
+    options = parse_options(["--out", "run", *flags.split()], prog="train")
+    assert note in str(warm_up_note(options.run.sparsity, 60))

@@ -276,3 +276,18 @@ def test_a_damaged_folder_is_refused_by_name_or_gives_the_same_tokens(tmp_path, 
         else:
             assert (found.tokens.tolist(), found.offsets.tolist()) == ([1, 2, 3, 4, 5], [0, 3, 5])
     assert refused > 100
+
+
+@pytest.mark.parametrize(("ending", "encoding"), [("txt", "utf-8"), ("bin", "utf-16-le")])
+def test_validation_data_inside_the_training_data_is_not_trained_on(write, ending, encoding):
+    train, val = (write(f"d/{name}.{ending}", (name * 3).encode(encoding)) for name in ("train", "val"))
+    data, apart = (load(source, val_data=val) for source in (train.parent, train))
+    assert (targets(data.train), data.fingerprint) == (targets(apart.train), apart.fingerprint)
+    assert data.notes == [f"files of --val_data left out of training: 1, such as {val}"]
+    assert "not on held-out data" in load(val, val_data=val).notes[0]
+
+
+@pytest.mark.parametrize("dtype", ["<i4", "<i8"])
+def test_bare_ids_of_too_wide_a_type_are_refused(write, dtype):
+    with pytest.raises(ValueError, match="write the ids as uint16"):
+        load(write("a.bin", np.arange(100, dtype=dtype).tobytes()))

@@ -243,3 +243,35 @@ def test_stored_token_files_of_version_2_open_with_their_answers_and_template():
     data = load_dataset(DataConfig((HERE / "stored" / "records_v2",), val_fraction=0.0), 64)
     assert rows(data.train) == [("2+2=", "4" + END), (f"u>hi{END}a>", "yo" + END)]
     assert data.tokenizer.chat_template == load_tokenizer(HERE / "stored" / "records_v2").chat_template == ARROWS
+
+
+def test_tokenized_records_keep_their_labels_and_lose_their_padding(write):
+    padded = {"input_ids": [0, *b"2+2=4!", 0], "attention_mask": [0, 1, 1, 1, 1, 1, 1, 0]}
+    assert rows(load(write(padded)).train) == [("2", "+2=4!")]
+    labelled = padded | {"labels": [-100] * 5 + [*b"4!", 0]}
+    data = load(write(labelled, padded | {"labels": [-100] * 8}, {"input_ids": [*b"ab"], "labels": [*b"ab"]}))
+    assert rows(data.train) == [("2+2=", "4!"), ("a", "b")]
+    assert data.notes == ["records without an answer skipped: 1"]
+
+
+def test_tools_may_be_json_text_and_a_chat_may_be_called_conversation(write, template):
+    source = template("{% for t in tools or [] %}{{ t.name }};{% endfor %}" + ARROWS)
+    records = CHAT | {"tools": '[{"name": "f"}]'}, {"conversation": [USER, ANSWER], "tools": "[]"}
+    assert [asked for asked, _ in rows(load(write(*records), chat_template=source).train)] == [
+        f"f;u>hi{END}a>",
+        f"u>hi{END}a>",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("record", "message"),
+    [
+        ({"input_ids": [1, 2, 3], "labels": [2, 3, -100]}, "the id 1 has the label 2; .* unshifted"),
+        ({"input_ids": [1, 2, 3], "attention_mask": [1]}, "one number for each of the 3 ids"),
+        ({"system": "Be brief.", "prompt": "hi", "completion": "yo"}, "no place for 'system'"),
+        (CHAT | {"tools": "a hammer"}, "'tools' is .* give a list"),
+    ],
+)
+def test_a_field_that_would_be_misread_is_refused(write, record, message):
+    with pytest.raises(ValueError, match=f"line 1: .*{message}"):
+        load(write(record))

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import os
 from pathlib import Path
 
 import pytest
@@ -111,3 +112,10 @@ def test_an_option_that_fits_no_family_is_refused_by_name(family, option, value)
 def test_any_rotary_scaling_keeps_its_frequencies():
     config = dataclasses.replace(LLAMA, rope_factor=3, rope_short_wavelength=70.7, rope_long_wavelength=333.3)
     assert parse_config(hub_settings(config))[1].rope_frequencies == pytest.approx(config.rope_frequencies, rel=1e-12)
+
+
+def test_an_export_that_was_saved_over_is_not_replaced(tmp_path):
+    weights = export("gpt2", tmp_path / "out") / "model.safetensors"
+    os.utime(weights, (0, weights.stat().st_mtime + 60))
+    with pytest.raises(ValueError, match=r"model\.safetensors has changed since it was exported"):
+        export("gpt2", tmp_path / "out")

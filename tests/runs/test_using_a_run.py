@@ -106,8 +106,12 @@ def test_init_from_names_what_does_not_fit(refusal, tiny, exports, tmp_path):
 def test_commands_say_what_is_wrong_with_a_run_and_replace_no_other_file(refusal, unfinished, text, tmp_path):
     assert "is not a run" in refusal("eval", tmp_path)
     assert "--top_p must" in refusal("sample", unfinished.path, "--top_p", 0)
-    assert "is not an export" in refusal("export", unfinished.path, "--out", text)
+    assert "is not an export" in refusal("export", unfinished.path, "--out", text, "--format", "safetensors")
+    theirs = shutil.copy(Path(__file__).parents[1] / "golden" / "tiny.nfv1", tmp_path)
+    assert "is not an export" in refusal("export", unfinished.path, "--out", theirs)
+    assert "no format ends in .gguf" in refusal("export", unfinished.path, "--out", tmp_path / "model.gguf")
     shutil.rmtree(unfinished.path / "checkpoints")
+    assert "in another folder" in refusal("train", "--out", unfinished.path, "--resume", "--learning_rate", 1e-5)
     assert "no checkpoint yet" in refusal("sample", unfinished.path)
     (unfinished.path / "jsparse_run.json").write_text('{"version": 2}')
     assert "version 2" in refusal("export", unfinished.path, "--out", tmp_path / "model")
@@ -299,3 +303,11 @@ def test_a_chat_stops_at_the_end_of_its_turn_and_a_text_at_its_own(tuned, monkey
     monkeypatch.setattr("jsparse.training.compile_cache.keep_compiled_steps", lambda: None)
     main(["sample", str(tuned.folder / "delta"), "--base", tuned.base, "--prompt", "hi", *flags])
     assert capsys.readouterr().out == printed
+
+
+def test_neither_an_export_nor_a_run_takes_the_place_of_a_model(tuned, tmp_path, refusal):
+    model, run = (shutil.copytree(tuned.folder / name, tmp_path / name) for name in ("hf", "run"))
+    base = json.loads((run / "jsparse_base.json").read_text())
+    (run / "jsparse_base.json").write_text(json.dumps(base | {"name": str(model)}))
+    assert "the run's own base" in refusal("export", run, "--format", "hf", "--out", model)
+    assert "holds a model" in refusal("train", "--data", tuned.folder / "chats.jsonl", "--out", model)
