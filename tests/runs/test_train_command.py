@@ -150,11 +150,12 @@ def test_bad_settings_are_named_and_leave_the_folder_free(refusal, tiny, tmp_pat
     assert not run_at(tmp_path).files
 
 
-def test_a_run_on_chats_resumes_from_elsewhere_after_its_template_is_gone(start, tiny, tmp_path, run_at):
+def test_a_run_on_chats_resumes_from_elsewhere_after_its_template_is_gone(start, tiny, text, tmp_path, run_at):
     chat = {"messages": [{"role": "user", "content": "hi"}, {"role": "assistant", "content": "ho"}]}
     (tmp_path / "chats.jsonl").write_text((json.dumps(chat) + "\n") * 20)
     (template := tmp_path / "t.jinja").write_text("{% for m in messages %}{{ m.content }};{% endfor %}")
-    words = [*tiny, "--data", "chats.jsonl", "--chat_template", "t.jinja", "--steps", 3, "--out", "run"]
+    words = ["chats.jsonl" if word == text else word for word in tiny]
+    words += ["--chat_template", "t.jinja", "--steps", 3, "--out", "run"]
     send = "before_step(2, lambda state: os.kill(os.getpid(), signal.SIGTERM))"
     start(*words, folder=tmp_path, prelude=send).ends_with(143)
     template.unlink()
