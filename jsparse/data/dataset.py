@@ -14,6 +14,7 @@ from jsparse.data.chat_template import read_template
 from jsparse.data.config import DataConfig, SourceConfig
 from jsparse.data.encoder import PLAIN_NOTE
 from jsparse.data.prepare import Progress, prepare
+from jsparse.data.sources import Sources, find_sources
 from jsparse.data.token_files import TokenFile
 from jsparse.data.tokenizers import Tokenizer, load_tokenizer
 
@@ -44,7 +45,8 @@ def load_dataset(
     tokenizer = load_tokenizer(own if own and config.tokenizer == DataConfig.tokenizer else config.tokenizer)
     loader = _Loader(config, block_size, tokenizer, vocab_size or tokenizer.vocab_size, progress)
 
-    train, validation = loader.open(named, without=held_out), loader.open(held_out)
+    sources, val_sources = find_sources(named), find_sources(held_out)
+    train, validation = loader.open(sources.without(val_sources)), loader.open(val_sources)
     if not held_out and len(train) > 1:
         validation = [file for file in train if file.path.name == "val.bin"]
         train = [file for file in train if file.path.name != "val.bin"]
@@ -79,7 +81,7 @@ def load_examples(
 ) -> tuple[Examples, list[str]]:
     """All of `config.data`, unsplit, in the tokens of `tokenizer`; and notes on what was skipped."""
     loader = _Loader(config, block_size, tokenizer, vocab_size or tokenizer.vocab_size, progress)
-    files = loader.open(paths.expand(config.data))
+    files = loader.open(find_sources(paths.expand(config.data)))
     if {"train.bin", "val.bin"} <= {file.path.name for file in files}:
         loader.notes.append("train.bin and val.bin are scored together; name val.bin for the held-out loss")
     examples = loader.examples(files, loader.length(files))
@@ -105,32 +107,23 @@ class _Loader:
         self.tokenizer = with_chosen_template(tokenizer, config)
         self.notes: list[str] = []
 
-    def open(self, named: Sequence[Path], without: Sequence[Path] = ()) -> list[TokenFile]:
-        """Token files as they are, then one for all the text. What `without` holds is left out, unless that is all."""
-        tokens, texts, notes = _sources(named)
-        self.notes += notes
-        held_out = {path.resolve() for found in _sources(without)[:2] for path in found}
-        if shared := [path for path in (*tokens, *texts) if path.resolve() in held_out]:
-            if len(shared) == len(tokens) + len(texts):
-                self.notes.append("--val_data holds all of --data, so the validation loss is not on held-out data")
-            else:
-                self.notes.append(f"files of --val_data left out of training: {len(shared):,}, such as {shared[0]}")
-                tokens, texts = ([p for p in found if p.resolve() not in held_out] for found in (tokens, texts))
-        opened = []
-        for path in tokens:
-            if path.is_dir():
-                opened.append(self._checked(token_files.open_folder(path), path))
-                continue
-            opened.append(self._checked(token_files.open_bin(path, self.tokenizer), path))
-            note = (
-                f"{path.with_name('meta.pkl')} is a pickle and is not read: ids are taken for {self.tokenizer.name}'s"
-            )
-            if path.with_name("meta.pkl").exists() and note not in self.notes:
-                self.notes.append(note)
-        if texts:
-            origin = next(path for path in named if not _token_sources(path))
-            opened.append(self._checked(prepare(texts, self.config, self.tokenizer, progress=self.progress), origin))
+    def open(self, sources: Sources) -> list[TokenFile]:
+        """Token files as they are, then one for all the text."""
+        self.notes += sources.notes
+        opened = [self._open_tokens(path) for path in sources.tokens]
+        if sources.texts:
+            prepared = prepare(sources.texts, self.config, self.tokenizer, progress=self.progress)
+            opened.append(self._checked(prepared, sources.named_texts[0]))
         return opened
+
+    def _open_tokens(self, path: Path) -> TokenFile:
+        if path.is_dir():
+            return self._checked(token_files.open_folder(path), path)
+        file, meta = self._checked(token_files.open_bin(path, self.tokenizer), path), path.with_name("meta.pkl")
+        note = f"{meta} is a pickle and is not read: ids are taken for {self.tokenizer.name}'s"
+        if meta.exists() and note not in self.notes:
+            self.notes.append(note)
+        return file
 
     def length(self, files: Sequence[TokenFile]) -> int:
         """The shortest row, of a few sizes, that holds what a row of `block_size` would."""
@@ -212,21 +205,6 @@ def _lack(files: Sequence[TokenFile], block_size: int) -> str:
     if any(file.answers is not None for file in files):
         return f"no answer within --block_size {block_size}; raise that, or shorten the prompts"
     return "no two tokens in a row; give more data"
-
-
-def _sources(named: Sequence[Path]) -> tuple[list[Path], list[Path], list[str]]:
-    """The prepared folders and `.bin` files among `named`, the files of text, and notes on what is neither."""
-    others = [path for path in named if not _token_sources(path)]
-    texts, notes = paths.text_files(others) if others else ([], [])
-    return [source for path in named for source in _token_sources(path)], texts, notes
-
-
-def _token_sources(path: Path) -> list[Path]:
-    """`path` if it is a prepared folder or a `.bin` file, or the pair in one of nanoGPT's data folders."""
-    if token_files.is_prepared(path):
-        return [path]
-    candidates = [path / "train.bin", path / "val.bin"] if (path / "train.bin").is_file() else [path]
-    return [file for file in candidates if file.suffix.lower() == ".bin" and file.is_file()]
 
 
 def _split(file: TokenFile, fraction: float) -> tuple[TokenFile, TokenFile]:
