@@ -4,11 +4,13 @@ A checkpoint is written as `step_N.partial` and renamed when all of it is on the
 """
 
 import contextlib
+import ctypes
 import errno
 import functools
 import hashlib
 import json
 import logging
+import mmap
 import os
 import re
 import shutil
@@ -92,6 +94,7 @@ class Checkpoints:
                 f"could not write {self.path(step)} ({cause}); earlier checkpoints are intact, "
                 "so make room on the disk and add --resume"
             ) from error
+        _trim_heap()
 
     def prune(self, keep: int) -> None:
         for step in self.steps()[:-keep] if hosts.is_first() else []:
@@ -187,11 +190,18 @@ def _plainly_named(folder: Path) -> Iterator[Path]:
 
 def _checksum(path: Path) -> str:
     digest = hashlib.sha256()
-    with path.open("rb", buffering=0) as file:
-        buffer = memoryview(bytearray(min(_READ_BYTES, path.stat().st_size)))
+    # From malloc, a freed buffer would stay at the top of its thread's arena, which not even `malloc_trim` gives back.
+    # The threads of each save are new and land in other arenas, of which glibc has eight for each core.
+    with path.open("rb", buffering=0) as file, mmap.mmap(-1, _READ_BYTES) as pages, memoryview(pages) as buffer:
         while count := file.readinto(buffer):
             digest.update(buffer[:count])
     return digest.hexdigest()
+
+
+def _trim_heap() -> None:
+    """Give back the pages that TensorStore's many threads have freed. glibc would keep more of them with each save."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):  # musl has none.
+        trim(ctypes.c_size_t(0))
 
 
 def _flush(path: Path) -> None:

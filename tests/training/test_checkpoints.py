@@ -42,13 +42,13 @@ def test_bfloat16_arrays_come_back_as_they_were_stored(tmp_path, saved_as):
         assert (found.dtype, found.tobytes()) == (jnp.bfloat16, values.tobytes())
 
 
-def test_a_save_copies_no_array_and_its_manifest_holds_plain_sha256(tmp_path):
+def test_a_save_allocates_no_large_buffer_and_its_manifest_holds_plain_sha256(tmp_path):
     checkpoints, array = written(tmp_path, 1), np.arange(5_000_001.0)
     tracemalloc.start()
     checkpoints.write(2, {"a": array})
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert peak < array.nbytes / 2
+    assert peak < 1 << 20  # Neither a copy of the array nor the buffer that a file is hashed through.
     folder = checkpoints.path(2)
     files = (path for path in folder.rglob("*") if path.is_file() and path.name != MANIFEST)
     sums = {path.relative_to(folder).as_posix(): hashlib.sha256(path.read_bytes()).hexdigest() for path in files}
