@@ -72,12 +72,15 @@ class Placement:
             lambda s, where: jax.ShapeDtypeStruct(s.shape, s.dtype, sharding=where), shapes, self.shardings(specs)
         )
 
+    def cut(self, name: str, whole: Any) -> Any:
+        """A parameter in its sharded form. A NumPy array stays on the host."""
+        return self.splits[name].to_sharded(whole, self.shards) if name in self.splits else whole
+
     def send(self, weights: Mapping[str, Any], dtypes: Mapping[str, np.dtype] | None) -> Weights:
         """Cut and cast each of `weights` on the host and send it to its devices, before the next is read."""
         shardings, sent = self.shardings(self.specs().params), {}
         for name in weights:
-            array = np.asarray(weights[name], None if dtypes is None else dtypes[name])
-            array = self.splits[name].to_sharded(array, self.shards) if name in self.splits else array
+            array = self.cut(name, np.asarray(weights[name], None if dtypes is None else dtypes[name]))
             sent[name] = jax.block_until_ready(
                 jax.make_array_from_callback(array.shape, shardings[name], array.__getitem__)
             )

@@ -32,7 +32,7 @@ class Saver:
         self.checkpoints, placement = checkpoints, trainer.placement
         whole, sharded = placement.shardings(placement.whole_specs()), placement.shardings(placement.specs())
         self._device = trainer.mesh.local_devices[0]
-        self._shapes = placement.placed(jax.eval_shape(trainer.whole_state), placement.whole_specs())
+        self._shapes = placement.placed(trainer.abstract_whole_state, placement.whole_specs())
         copy = jax.jit(lambda state: jax.tree.map(jnp.copy, placement.to_whole(state)), out_shardings=whole)
         self._copy = copy.lower(placement.placed(trainer.abstract_state, placement.specs())).compile()
         self._to_whole = _in_place(placement.to_whole, whole)

@@ -17,7 +17,6 @@ from jax.sharding import PartitionSpec as P
 from jsparse.data.batches import Batch, Examples, in_order
 from jsparse.kernels import dispatch
 from jsparse.layers.compact import chunk_layout
-from jsparse.layouts.names import named_leaves
 from jsparse.models.config import GPTConfig
 from jsparse.models.gpt import GPT
 from jsparse.optim.schedules import warmup_cosine
@@ -25,6 +24,7 @@ from jsparse.optim.selection import DENSE_FROM, check_policy
 from jsparse.parallel.axis import SINGLE, Axis
 from jsparse.parallel.mesh import DATA, MODEL, AnyMesh, find_devices, make_mesh, on_each_device
 from jsparse.training.config import Execution, Optimizer, Sparsity
+from jsparse.training.first_state import FirstState
 from jsparse.training.fit import check_fit
 from jsparse.training.gradients import Objective
 from jsparse.training.placement import Placement, model_splits
@@ -77,16 +77,15 @@ class Trainer:
         self._mapped = mesh is not None or self.mesh.size > 1
         data, shards = (Axis(name, self.mesh.shape[name]) if self._mapped else SINGLE for name in (DATA, MODEL))
 
-        def build(key: Any) -> GPT:
+        def build(config: GPTConfig, key: Any) -> GPT:
             rngs = nnx.Rngs(key)
-            built = GPT(model, dtype=None if execution.dtype == "auto" else execution.dtype, axis=shards, rngs=rngs)
+            built = GPT(config, dtype=None if execution.dtype == "auto" else execution.dtype, axis=shards, rngs=rngs)
             if adapt is not None:
                 adapt(built, rngs)
             return built
 
-        self._build = build
         with self.target():
-            abstract = nnx.eval_shape(lambda: build(0))
+            abstract = nnx.eval_shape(lambda: build(model, 0))
         splits = model_splits(abstract)
         check_policy(sparsity.policy)
         self.plan = (
@@ -105,11 +104,7 @@ class Trainer:
         self._compiled: dict[Program, Any] = {}
         self._loaded: set[Program] = set()
         self._counts: dict[int, jax.Array] = {}
-        self._create = jax.jit(
-            lambda seed, sent: self.placement.to_sharded(self.whole_state(seed), sent),
-            out_shardings=self.placement.shardings(self.placement.specs()),
-            donate_argnums=1,
-        )
+        self._first = FirstState(model, build, self.rule, self.placement)
         self._total_loss = self.jit(self.objective.total_loss, (self.placement.specs().params, P(DATA)), P())
 
     def reschedule(self, peak: float, steps: int) -> None:
@@ -122,23 +117,11 @@ class Trainer:
     def init(self, seed: int, weights: Mapping[str, Any] | None = None) -> TrainState:
         """The state before the first step, created in place on the mesh. `weights` replace the random ones."""
         with self.target():
-            sent = self.placement.send(weights or {}, self.placement.storage.dtypes)
-            return self._create(np.uint32(seed % 2**32), sent)
+            return self._first.create(seed, weights or {})
 
     def place(self, weights: Mapping[str, Any]) -> Weights:
         """`weights` on the mesh in their own types, for `evaluate`. The host holds one at a time."""
         return self.placement.send(weights, None)
-
-    def whole_state(self, seed: Any = 0) -> TrainState:
-        """The first state in the form that is the same on every mesh."""
-        (init_key, run_key), plan, storage = jax.random.split(jax.random.key(seed)), self.plan, self.placement.storage
-        drawn = named_leaves(nnx.state(self._build(init_key)))
-        params = {name: drawn[name].astype(dtype) for name, dtype in storage.dtypes.items()}
-        adam, master = self.rule.update.init({name: params[name] for name in storage.with_moments})
-        scores = jnp.zeros(0, jnp.float32) if plan is None else plan.selector.init()
-        # Compact state starts with no chunk in its pools, and full state with all chunks active.
-        rested = jnp.full(len(scores) if plan and plan.holds else 0, self.placement.compact, jnp.int32)
-        return TrainState(jnp.int32(0), jax.random.key_data(run_key), params, {}, adam, scores, rested, master)
 
     def calls(self, start: int, stop: int) -> Iterator[range]:
         """These steps in groups of up to `steps_per_call` that share one executable and one held selection."""
@@ -177,6 +160,14 @@ class Trainer:
         self._compiled |= {program: job.result() for program, job in jobs.items()}
         return {program: self._compiled[program] for program in needed}
 
+    def compile_evaluation(self) -> None:
+        """Compile now what `evaluate` needs for a state's weights, and not in the middle of a run."""
+        weights = self.placement.placed(self.abstract_state, self.placement.specs()).weights
+        shape, sharding = (self.batch_size, self.length), self.placement.shardings(P(DATA))
+        tokens: Any = jax.ShapeDtypeStruct(shape, jnp.int32, sharding=sharding)
+        with self.target():
+            self._total_loss.lower(weights, Batch(tokens, tokens)).compile()
+
     def lower(self, program: Program) -> jax.stages.Lowered:
         """`program`, lowered without allocating anything."""
         specs = self.placement.specs()
@@ -196,7 +187,12 @@ class Trainer:
 
     @functools.cached_property
     def abstract_state(self) -> TrainState:
-        return jax.eval_shape(lambda: self.placement.to_sharded(self.whole_state()))
+        return jax.eval_shape(self.placement.to_sharded, self.abstract_whole_state)
+
+    @functools.cached_property
+    def abstract_whole_state(self) -> TrainState:
+        """The shapes of the form that is the same on every mesh."""
+        return jax.eval_shape(self._first.whole)
 
     @functools.cached_property
     def rows(self) -> slice:

@@ -46,6 +46,15 @@ def test_a_log_gets_plain_lines_and_the_folder_gets_plots_and_the_last_checkpoin
     assert (settings["vocab_size"], settings["n_embd"], settings["adam_beta2"]) == (257, 16, 0.95)
 
 
+def test_nothing_compiles_after_the_first_step(start, standard, tmp_path):
+    watch = """
+def refuse(event, *_, **names):
+    assert "compile" not in event, f"{event} {names}"
+before_step(2, lambda _: jax.monitoring.register_event_duration_secs_listener(refuse))
+"""
+    start(*standard, "--out", tmp_path, prelude=watch).ends_with(0)
+
+
 def test_tensorboard_holds_each_step_once_after_a_resume(start, unfinished):
     start("train", "--out", unfinished.path, "--resume").ends_with(0)
     events = [e for file in unfinished.path.glob("tensorboard/*") for e in LegacyEventFileLoader(str(file)).Load()]
