@@ -12,7 +12,6 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax import Array
 
 from jsparse.bench.csr import layer_job
 from jsparse.bench.kernel_time import Job, normal, time_jobs
@@ -20,10 +19,8 @@ from jsparse.cli.flags import parse
 from jsparse.cli.main import one_line_errors
 from jsparse.kernels import dispatch
 from jsparse.layouts.csr import CSRPattern
-from jsparse.layouts.csr_bitmap import WORD
 
 DTYPES = ("bfloat16", "float32")
-EXPANSIONS = [{"side": 32, "tokens": 128}, {"side": 64, "tokens": 128}, {"side": 64, "tokens": 256}]
 
 
 @dataclass(frozen=True)
@@ -46,7 +43,6 @@ def run(options: Options) -> None:
     card, implementation = dispatch.card_name(options.card), dispatch.resolve(None)
     if implementation == "triton":
         dispatch.save_tiles(options.table, card, _best_tiles())
-        dispatch.save_tiles(options.table, card, {"expand": _best_expansion(options)})
     dispatch.save_tiles(options.table, card, {f"{implementation}_crossover": _crossovers(options)})
 
 
@@ -70,33 +66,6 @@ def _best_tiles() -> dict[str, Any]:
             print(f"{name} {tile}: {row.round(1)} us")
         best[name] = candidates[np.log(times).sum(1).argmin()]._asdict()
     return best
-
-
-def _best_expansion(options: Options) -> dict[str, int]:
-    """The best tile for expanding blocks inside the products, and up to how many tokens that beats a stored matrix."""
-    from jsparse.kernels.triton.csr import densify, expanded_product
-
-    def stored(pattern: CSRPattern, values: Array, x: Array, dy: Array) -> list[Array]:
-        matrix = densify(pattern, values, x.dtype)
-        return [x @ matrix.T, dy @ matrix]
-
-    def expanded(tile: Any, pattern: CSRPattern, values: Array, x: Array, dy: Array) -> list[Array]:
-        product: Any = functools.partial(expanded_product, pattern, values, feature_major=False, **tile)
-        return [product(x, transpose=False), product(dy, transpose=True)]
-
-    side, counts = WORD * max(1, sorted(options.sides)[len(options.sides) // 2] // WORD), sorted(options.tokens)
-    pattern = _pattern(side, max(*options.densities, 0.01))  # A sparser one may have no bitmap.
-    operands = [
-        (pattern, normal((pattern.nnz,), "float32"), *(normal((n, side), "bfloat16", seed) for seed in (1, 2)))
-        for n in counts
-    ]
-    functions: list[Any] = [stored, *(functools.partial(expanded, tile) for tile in EXPANSIONS)]
-    times = np.reshape(time_jobs([Job(f, args) for f in functions for args in operands]), (len(functions), -1))
-    for name, row in zip(["stored", *EXPANSIONS], times, strict=True):
-        print(f"y and dX at {counts} tokens, {name}: {row.round(1)} us")
-    wins = np.cumprod(times[1:] < times[0], axis=1).sum(axis=1)
-    best = np.lexsort([np.log(times[1:]).sum(axis=1), -wins])[0]
-    return {"up_to_tokens": [0, *counts][wins[best]], **EXPANSIONS[best]}
 
 
 def _crossovers(options: Options) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from jax.typing import DTypeLike
 
 from jsparse.kernels.dispatch import resolve, tiles
 from jsparse.layouts.csr import CSRPattern
-from jsparse.layouts.csr_bitmap import MAX_DENSE_ELEMENTS, WORD, can_densify
+from jsparse.layouts.csr_bitmap import MAX_DENSE_ELEMENTS, can_densify
 
 Method = Literal["sparse", "dense"]
 
@@ -29,14 +29,6 @@ def choose_method(
             f"{MAX_DENSE_ELEMENTS:,} elements; leave method out"
         )
     return "sparse"
-
-
-def expansion(pattern: CSRPattern, tokens: int, dtype: DTypeLike, implementation: str | None) -> tuple[int, int] | None:
-    """The block's side and tokens, where a tuner found that the dense method should expand blocks in its products."""
-    table = tiles("csr")["expand"]
-    possible = pattern.bitmap is not None and pattern.shape[1] % WORD == 0 and np.dtype(dtype).name == "bfloat16"
-    wanted = tokens <= table["up_to_tokens"] and resolve(implementation) == "triton"
-    return (table["side"], table["tokens"]) if possible and wanted else None
 
 
 def crossover(shape: Sequence[int], tokens: int, dtype: DTypeLike, implementation: str | None = None) -> float:

@@ -16,7 +16,7 @@ from jax import Array
 from jax.custom_derivatives import CustomVJPPrimal, custom_vjp_primal_tree_values
 from jax.typing import ArrayLike
 
-from jsparse.kernels.csr_method import Method, choose_method, expansion
+from jsparse.kernels.csr_method import Method, choose_method
 from jsparse.kernels.dispatch import Implementation, backend
 from jsparse.layouts.csr import CSRPattern, check_pattern
 from jsparse.ops.varying import like_varying
@@ -90,24 +90,17 @@ class _Plan(NamedTuple):
     kernels: ModuleType
     dense: bool
     feature_major: bool
-    expansion: tuple[int, int] | None
-    """The tile, if the dense method's products read the values and never store the matrix."""
 
     def orient(self, x: Array) -> Array:
         """From the caller's layout to the method's, and back. Only the sparse kernels insist on one."""
         return x if self.dense or self.feature_major else x.T
 
     def weight(self, pattern: CSRPattern, values: Array, dtype: jnp.dtype) -> Array:
-        return self.kernels.densify(pattern, values, dtype) if self.dense and not self.expansion else values
+        return self.kernels.densify(pattern, values, dtype) if self.dense else values
 
     def product(self, pattern: CSRPattern, weight: Array, x: Array, *, transpose: bool = False) -> Array:
         if not self.dense:
             return self.kernels.spmm(pattern, weight, x, transpose=transpose)
-        if self.expansion:
-            side, tokens = self.expansion
-            return self.kernels.expanded_product(
-                pattern, weight, x, transpose=transpose, feature_major=self.feature_major, side=side, tokens=tokens
-            )
         matrix = weight.T if transpose else weight
         return matrix @ x if self.feature_major else x @ matrix.T
 
@@ -122,8 +115,7 @@ def _plan(
     pattern: CSRPattern, tokens: int, dtype: Any, implementation: str | None, method: str | None, feature_major: bool
 ) -> _Plan:
     chosen = choose_method(pattern, tokens, dtype, implementation=implementation, method=method)
-    tile = expansion(pattern, tokens, dtype, implementation) if chosen == "dense" else None
-    return _Plan(backend("csr", implementation), chosen == "dense", feature_major, tile)
+    return _Plan(backend("csr", implementation), chosen == "dense", feature_major)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))

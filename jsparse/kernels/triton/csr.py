@@ -18,12 +18,11 @@ from jax.experimental.pallas import triton as plt
 
 from jsparse.kernels.dispatch import tiles
 from jsparse.kernels.triton.csr_dense import densify, sample
-from jsparse.kernels.triton.csr_expand import expanded_product
 from jsparse.kernels.triton.launch import launch
 from jsparse.layouts.csr import CSRPattern
 from jsparse.layouts.csr_rows import Rows
 
-__all__ = ["backward", "densify", "expanded_product", "sample", "sddmm", "spmm"]
+__all__ = ["backward", "densify", "sample", "sddmm", "spmm"]
 
 _WARP_BYTES = 512  # What a warp reads with one 16-byte load in each thread.
 

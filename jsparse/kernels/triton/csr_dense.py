@@ -64,10 +64,6 @@ def _locate(words: Any, starts: Any) -> tuple[Array, Array, Array]:
     """This program's elements, whether each is an entry, and if so its place in the values; all `[words, 32]`."""
     index = pl.program_id(0) * _WORDS_PER_PROGRAM + jnp.arange(_WORDS_PER_PROGRAM)
     word, start = (plt.load(ref.at[index], mask=index < ref.shape[0], other=0) for ref in (words, starts))
-    return index[:, None] * WORD + jnp.arange(WORD)[None, :], *locate_entries(word, start)
-
-
-def locate_entries(words: Array, starts: Array) -> tuple[Array, Array]:
-    """For each bit of `words`, along a new last axis: whether it is an entry, and if so its place in the values."""
-    word, bit = words[..., None], lax.broadcasted_iota(jnp.int32, (*words.shape, WORD), words.ndim)
-    return (word >> bit) & 1 == 1, starts[..., None] + lax.population_count(word & ((1 << bit) - 1))
+    word, bit = word[:, None], lax.broadcasted_iota(jnp.int32, (_WORDS_PER_PROGRAM, WORD), 1)
+    place = start[:, None] + lax.population_count(word & ((1 << bit) - 1))
+    return index[:, None] * WORD + jnp.arange(WORD)[None, :], (word >> bit) & 1 == 1, place
