@@ -1,12 +1,13 @@
 """Held-out loss at equal wall time: what a faster step is worth."""
 
 import dataclasses
+import functools
 import math
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -23,6 +24,9 @@ from jsparse.training.trainer import Trainer
 
 POINTS = 5
 """Measurements of the held-out loss in a run."""
+
+MORE_RATES = 4
+"""The most rates that a search adds to those it is given."""
 
 HostWeights = dict[str, np.ndarray]
 
@@ -72,17 +76,27 @@ class Contest:
     say: Callable[[str], None]
     base: HostWeights | None = None
 
-    def run(self, recipes: Mapping[str, Recipe], rates: Sequence[float], seeds: int) -> dict[str, Outcome]:
-        """Each recipe's schedule is fitted to the steps that it can take, and its rate is the best of `rates`."""
+    def run(
+        self, recipes: Mapping[str, Recipe], rates: Sequence[float], seeds: int, finalists: int | None = None
+    ) -> dict[str, Outcome]:
+        """Each recipe's schedule is fitted to the steps that it can take, and its rate is searched from `rates`.
+
+        The baselines and the `finalists` best sparse recipes (`None`: all) are then run with more seeds.
+        """
         with ThreadPoolExecutor() as threads:  # Nothing is timed until all have compiled.
             steady = list(threads.map(self._steady, recipes.values()))
-        outcomes = {}
+        trials, outcomes = {}, {}
         for (name, recipe), trainer in zip(recipes.items(), steady, strict=True):
             trainer, steps = self._fitted(recipe, trainer)
-            sweep = [self._trial(name, trainer, steps, rate, 0)[0] for rate in rates]
-            first = min(sweep, key=lambda trial: trial.loss)
-            best = [first, *(self._trial(name, trainer, steps, first.rate, seed)[0] for seed in range(1, seeds))]
+            trials[name] = functools.partial(self._trial, name, trainer, steps)
+            sweep = _search(trials[name], rates)
+            best = [min(sweep, key=lambda trial: trial.loss)]
             outcomes[name] = Outcome(steps, steps * self.shape.batch_size / len(self.data.train), sweep, best)
+        sparse = [name for name, recipe in recipes.items() if recipe.sparsity.active_fraction < 1]
+        beaten = set(sparse) - set(sorted(sparse, key=lambda name: outcomes[name].loss)[:finalists])
+        for name, outcome in outcomes.items():
+            if name not in beaten:
+                outcome.best.extend([trials[name](outcome.best[0].rate, seed)[0] for seed in range(1, seeds)])
         return outcomes
 
     def pretrain(self, rate: float) -> HostWeights:
@@ -98,6 +112,7 @@ class Contest:
         sparsity = dataclasses.replace(recipe.sparsity, warmup_steps=0, anneal_steps=0)
         trainer = dataclasses.replace(recipe, sparsity=sparsity).trainer(self.shape, self.execution)
         trainer.compile([0])
+        trainer.compile_evaluation()
         return trainer
 
     def _fitted(self, recipe: Recipe, steady: Trainer) -> tuple[Trainer, int]:
@@ -132,3 +147,15 @@ class Contest:
             trial.losses.append(trainer.evaluate(state.weights, self.data.validation))
         self.say(f"{name}, rate {rate:g}, seed {seed}: loss {trial.loss:.4f} after {steps:,} steps in {spent:.1f} s")
         return trial, state
+
+
+def _search(run: Callable[[float, int], tuple[Trial, Any]], rates: Sequence[float]) -> list[Trial]:
+    """Try `rates`. While the best of several is the lowest or the highest so far, go on by halving or doubling it."""
+    sweep = [run(rate, 0)[0] for rate in sorted(set(rates))]
+    for _ in range(MORE_RATES if len(sweep) > 1 else 0):
+        best = min(sweep, key=lambda trial: trial.loss)
+        if best is sweep[0]:
+            sweep.insert(0, run(best.rate / 2, 0)[0])
+        elif best is sweep[-1]:
+            sweep.append(run(best.rate * 2, 0)[0])
+    return sweep

@@ -38,10 +38,12 @@ class Options:
     """Of training, for each recipe, rate and seed."""
     recipes: tuple[str, ...] = ()
     """dense, lora=RANK, or settings such as active_fraction=0.25,chunk_size=16,dense_share=0.5. Default: a few."""
-    rates: tuple[float, ...] = (3e-4, 1e-3, 3e-3)
-    """Peak learning rates, each tried for each recipe."""
+    rates: tuple[float, ...] = (1e-3, 2e-3)
+    """Peak learning rates, tried for each recipe. Beyond the best of several, the search goes on by factors of 2."""
     seeds: int = 1
     """Runs at each recipe's best rate."""
+    finalists: int | None = None
+    """Give the further seeds only to the baselines and to this many of the best sparse recipes. Default: to all."""
     data: tuple[str, ...] = ()
     """The text to train on. Default: the Python files of the installed packages."""
     tokenizer: str = "gpt2"
@@ -65,7 +67,7 @@ class Options:
 
     def __post_init__(self) -> None:
         check_range(self, "seconds pretrain_seconds pretrain_rate", 0, ends="()")
-        check_range(self, "seeds val_tokens", 1)
+        check_range(self, "seeds finalists val_tokens", 1)
         if not self.rates or not all(0 < rate < math.inf for rate in self.rates):
             raise ValueError("--rates must be one or more numbers above 0")
         if self.tune_data and not self.tune:
@@ -91,7 +93,7 @@ def run(options: Options) -> None:
     if tuning is not None:
         base = dataclasses.replace(contest, seconds=options.pretrain_seconds).pretrain(options.pretrain_rate)
         contest = dataclasses.replace(contest, data=tuning, base=base)
-    outcomes = contest.run(recipes, options.rates, options.seeds)
+    outcomes = contest.run(recipes, options.rates, options.seeds, options.finalists)
 
     if options.json:
         results = {name: _described(outcome) for name, outcome in outcomes.items()}

@@ -1,5 +1,6 @@
 import dataclasses
 import json
+import types
 
 import jax
 import numpy as np
@@ -62,7 +63,7 @@ def test_bench_quality_fits_each_run_to_its_own_step_time_and_keeps_the_best_rat
 
     monkeypatch.setattr(quality, "time_step", step_time)
     monkeypatch.setitem(SHAPES, "tiny", Shape(SMALL, 4))
-    for name, text in (("first", "one two three "), ("second", "un deux trois ")):
+    for name, text in (("first", "one two three "), ("second", "three two one ")):
         (tmp_path / f"{name}.txt").write_text(text * 200)
     late = "active_fraction=0.5,chunk_size=8,optimizer_state=full,policy=random,dense_share=0.5"
     words = "bench quality --shape tiny --tokenizer bytes --device cpu --json --tune --seconds 0.2 --seeds 2"
@@ -79,6 +80,24 @@ def test_bench_quality_fits_each_run_to_its_own_step_time_and_keeps_the_best_rat
         assert result["loss"] == pytest.approx((best[-1] + again[-1]) / 2) and best != again
         assert best[-1] < best[0] - 0.1 and not (wild[-1] or np.inf) < best[-1]
     assert (tmp_path / "loss.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_rate_is_searched_until_it_is_bracketed_and_only_baselines_and_finalists_get_more_seeds(monkeypatch):
+    best = {"dense": (0.25, 5), "active_fraction=0.5": (8, 2), "active_fraction=0.25": (1000, 1)}
+
+    def trial(self, name, trainer, steps, rate, seed):
+        return quality.Trial(rate, seed, [1], [best[name][1] + abs(np.log(rate / best[name][0]))]), None
+
+    monkeypatch.setattr(quality.Contest, "_trial", trial)
+    monkeypatch.setattr(quality.Contest, "_steady", lambda *_: None)
+    monkeypatch.setattr(quality.Contest, "_fitted", lambda *_: (None, 1))
+    contest = quality.Contest(SHAPES["tiny"], Execution(), types.SimpleNamespace(train=[0]), 1, print)
+    outcomes = contest.run({word: parse_recipe(word, tuning=False) for word in best}, [2, 1], seeds=3, finalists=1)
+    assert [([t.rate for t in o.sweep], o.bracketed, len(o.best)) for o in outcomes.values()] == [
+        ([0.125, 0.25, 0.5, 1, 2], True, 3),
+        ([1, 2, 4, 8, 16], True, 3),
+        ([1, 2, 4, 8, 16, 32], False, 1),
+    ]
 
 
 @pytest.mark.parametrize(
