@@ -11,7 +11,7 @@ from jsparse.kernels import dispatch
 Kernel = Literal["dw", "dx"]
 BLOCK = 64
 """The rows of one wgmma, and the 16-bit numbers in one 128-byte swizzle."""
-_REACH = 2  # A measurement speaks for shapes within this factor of its own, in every size.
+_REACH = 4  # A measurement speaks for shapes within this factor of its own, in every size.
 
 
 class Problem(NamedTuple):

@@ -13,6 +13,7 @@ from jsparse.layers.dropout import dropout, fold_each
 from jsparse.layers.norm import Norm
 from jsparse.layers.sharded import ColumnLinear, RowLinear
 from jsparse.layouts.chunks import sum_dtype
+from jsparse.ops.shortcuts import products_apart
 from jsparse.parallel.axis import Axis
 
 
@@ -56,7 +57,10 @@ class Attention(nnx.Module):
 
         With `past`, the tokens also attend to it, and it comes back with their keys and values written in.
         """
-        q, k, v = (piece.reshape(*x.shape[:2], -1, self.head_size) for piece in self.c_attn.pieces(x))
+        layer, pieces = self.c_attn, self.c_attn.pieces(x)
+        if layer.only_multiplies and self.q_norm is None and self.rope_frequencies is None:  # Those split for nothing.
+            pieces = products_apart(pieces, x, layer.weight[...], layer.bias_value)
+        q, k, v = (piece.reshape(*x.shape[:2], -1, self.head_size) for piece in pieces)
         if self.q_norm is not None and self.k_norm is not None:
             q, k = self.q_norm(q), self.k_norm(k)
         if self.rope_frequencies is not None:

@@ -62,8 +62,11 @@ class ChunkLinear(Linear):
             self.tap.check_unchanged(self.weight, self.bias)
         return super().product(x, bias) if self.tap is None else self.tap(x, self.weight[...], bias)
 
-    def after(self, activation: Callable[[Array], Array], x: Array) -> Array:
-        """`self(activation(x))`, keeping only `x` for the backward pass."""
-        if isinstance(self.tap, Tap):  # Only NNX passes the pool on, and it refuses a model from an outer trace.
-            return nnx.remat(lambda layer, x: layer(activation(x)))(self, x)
-        return jax.checkpoint(lambda x: self(activation(x)))(x)
+    @property
+    def only_multiplies(self) -> bool:
+        """Whether the result is `x @ weight.T + bias`, so that a shortcut may compute it."""
+        return self.tap is None or isinstance(self.tap, Tap)
+
+    @property
+    def exact_dx(self) -> bool:
+        return not (isinstance(self.tap, Tap) and self.tap.backward.sparse_dx)

@@ -20,6 +20,7 @@ from jsparse.models.config import GPTConfig
 from jsparse.ops.activations import gelu, swiglu, tanh_gelu
 from jsparse.ops.chunk_linear import linear
 from jsparse.ops.cross_entropy import cross_entropy
+from jsparse.ops.shortcuts import fuses_gelu, hidden_and_gelu, through_gelu
 from jsparse.parallel.axis import SINGLE, Axis
 
 
@@ -38,12 +39,16 @@ class FeedForward(nnx.Module):
         parts = (config.mlp_width,) * (1 + config.use_swiglu)
         self.c_fc = ColumnLinear(config.n_embd, parts, use_bias=config.use_bias, axis=axis, rngs=rngs)
         self.c_proj = RowLinear(config.mlp_width, config.n_embd, use_bias=config.use_bias, axis=axis, rngs=rngs)
-        self.gelu = gelu if config.gelu == "erf" else tanh_gelu
+        self.activation = swiglu if config.use_swiglu else gelu if config.gelu == "erf" else tanh_gelu
 
     def __call__(self, x: Array) -> Array:
-        hidden = self.c_fc(x)
-        # SwiGLU's product is a fifth of a Llama block's activations, so the backward pass computes it again.
-        return self.c_proj(self.gelu(hidden)) if len(self.c_fc.parts) == 1 else self.c_proj.after(swiglu, hidden)
+        up, down, hidden = self.c_fc, self.c_proj, self.c_fc(x)
+        if not (self.activation is gelu and up.only_multiplies and down.only_multiplies and fuses_gelu(x, hidden)):
+            return down(self.activation(hidden))
+        hidden, activated = hidden_and_gelu(hidden, x, up.weight[...], up.bias_value)
+        if not down.exact_dx:
+            return down(activated)
+        return through_gelu(down(jax.lax.stop_gradient(activated)), hidden, down.weight[...])
 
 
 class Block(nnx.Module):

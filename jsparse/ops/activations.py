@@ -1,9 +1,12 @@
 """Activation functions."""
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 
 from jsparse.layouts.chunks import sum_dtype
+
+_LEAST_GATE = 1e-18
 
 
 @jax.checkpoint
@@ -19,7 +22,33 @@ def tanh_gelu(x: Array) -> Array:
     return jax.nn.gelu(x.astype(sum_dtype(x)), approximate=True).astype(x.dtype)
 
 
+@jax.custom_vjp
 def swiglu(x: Array) -> Array:
-    """`[..., 2 n]` -> `[..., n]`: the first half is the gate, and the second the values."""
-    gate, values = jax.numpy.split(x, 2, axis=-1)
-    return jax.nn.silu(gate) * values
+    """`[..., 2 n]` -> `[..., n]`: the first half is the gate, and the second the values.
+
+    The backward pass reads the gate and the result, which the next layer keeps anyway, and needs no values.
+    """
+    return _gate_and_result(x)[1]
+
+
+def _gate_and_result(x: Array) -> tuple[Array, Array]:
+    gate, values = jnp.split(x, 2, axis=-1)
+    # Behind a gate of exactly zero, the result would hold no trace of the values.
+    gate = jnp.where(jnp.abs(gate) < _LEAST_GATE, _LEAST_GATE, gate)
+    return gate, (jax.nn.silu(gate.astype(sum_dtype(x))) * values).astype(x.dtype)
+
+
+def _swiglu_forward(x: Array) -> tuple[Array, tuple[Array, Array]]:
+    # Without the barrier XLA would cut the gate out in the backward pass, and keep all of `x` until then.
+    gate, y = jax.lax.optimization_barrier(_gate_and_result(x))
+    return y, (gate, y)
+
+
+def _swiglu_backward(saved: tuple[Array, Array], g: Array) -> tuple[Array]:
+    gate, y = (array.astype(sum_dtype(g)) for array in saved)
+    sigmoid = jax.nn.sigmoid(gate)
+    halves = y * (1 / gate + 1 - sigmoid) * g, gate * sigmoid * g  # The bracket is silu' / silu.
+    return (jnp.concatenate([half.astype(g.dtype) for half in halves], axis=-1),)
+
+
+swiglu.defvjp(_swiglu_forward, _swiglu_backward)

@@ -8,11 +8,13 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jsparse.kernels import dispatch
+from jsparse.kernels.xla import softmax
 from jsparse.layouts.chunks import sum_dtype
 from jsparse.ops.chunk_linear import linear
-from jsparse.ops.varying import varying_axes, varying_over
+from jsparse.ops.varying import like_varying, varying_axes, varying_over
 
-MAX_LOGITS = 2**28
+MAX_LOGIT_BYTES = 10**9
+_ONES = 8  # So that a row stays a multiple of 16 bytes.
 
 
 class _Settings(NamedTuple):
@@ -29,7 +31,7 @@ def cross_entropy(
     *,
     axis_name: str | None = None,
     implementation: str | None = None,
-    max_logits: int = MAX_LOGITS,
+    max_bytes: int = MAX_LOGIT_BYTES,
 ) -> Array:
     """The sum, over tokens whose target is not negative, of `-log softmax(hidden @ weight.T + bias)[target]`.
 
@@ -37,7 +39,7 @@ def cross_entropy(
     With `axis_name`, the shards of that mesh axis hold consecutive parts of the vocabulary, and exchange three numbers
     a token. Each then gets its own share of the gradient of `hidden`.
     """
-    blocks = max(1, -(-len(hidden) // max(1, max_logits // len(weight))))
+    blocks = count_blocks(len(hidden), len(weight) * hidden.dtype.itemsize, max_bytes)
     padding = -len(hidden) % blocks
     hidden, targets = jnp.pad(hidden, ((0, padding), (0, 0))), jnp.pad(targets, (0, padding), constant_values=-1)
     settings = _Settings(blocks, axis_name, dispatch.resolve(implementation, hidden.dtype))
@@ -45,21 +47,23 @@ def cross_entropy(
     return _cross_entropy(settings, hidden, weight, bias, targets)
 
 
+def count_blocks(tokens: int, row_bytes: int, max_bytes: int = MAX_LOGIT_BYTES) -> int:
+    """A power of two, which keeps a round number of tokens round."""
+    return 1 << max(0, (tokens - 1) // max(1, max_bytes // row_bytes)).bit_length()
+
+
 def _block(settings: _Settings, hidden: Array, weight: Array, bias: Array, targets: Array) -> tuple[Array, Array]:
     """The summed loss of one block, and its gradient in the logits."""
-    logits, counted, axis = linear(hidden, weight, bias), targets >= 0, settings.axis_name
-    normaliser = dispatch.backend("logsumexp", settings.implementation).logsumexp(logits)
-    column = targets if axis is None else targets - lax.axis_index(axis) * len(weight)
-    right = jnp.take_along_axis(logits, column[:, None], axis=1, mode="clip")[:, 0].astype(normaliser.dtype)
-    if axis is not None:
-        peak = lax.pmax(normaliser, axis)
-        shares = jnp.stack([jnp.exp(normaliser - peak), jnp.where((column >= 0) & (column < len(weight)), right, 0)])
-        total, right = lax.psum(shares, axis)
-        normaliser = peak + jnp.log(total)
-    slope = jnp.exp(logits.astype(normaliser.dtype) - normaliser[:, None]) - (
-        jnp.arange(len(weight)) == column[:, None]
-    )
-    return jnp.where(counted, normaliser - right, 0).sum(), jnp.where(counted[:, None], slope, 0).astype(hidden.dtype)
+    logits, axis = linear(hidden, weight, bias), settings.axis_name
+    kernels = dispatch.backend("softmax", settings.implementation)
+    if axis is None or lax.axis_size(axis) == 1:
+        losses, slope = kernels.losses_and_slope(*like_varying((logits, targets)))
+        return losses.sum() if axis is None else lax.psum(losses.sum(), axis), slope
+    normaliser, columns, counted = kernels.logsumexp(logits), targets - lax.axis_index(axis) * len(weight), targets >= 0
+    peak = lax.pmax(normaliser, axis)
+    total, right = lax.psum(jnp.stack([jnp.exp(normaliser - peak), softmax.pick(logits, columns)]), axis)
+    normaliser = peak + jnp.log(total)
+    return jnp.where(counted, normaliser - right, 0).sum(), softmax.slope(logits, normaliser, columns, counted)
 
 
 def _in_blocks(settings: _Settings, hidden: Array, targets: Array) -> tuple[Array, Array]:
@@ -74,23 +78,25 @@ def _cross_entropy(settings: _Settings, hidden: Array, weight: Array, bias: Arra
 
 def _forward(settings: _Settings, hidden: Array, weight: Array, bias: Array, targets: Array) -> tuple:
     """Takes the gradients at once, while a block's logits exist. The backward rule only scales them."""
-    dtype, matrix = sum_dtype(hidden), weight.astype(hidden.dtype)
+    dtype, matrix, width = sum_dtype(hidden), weight.astype(hidden.dtype), hidden.shape[1]
 
-    def gradients(hidden: Array, targets: Array) -> tuple[tuple[Array, Array], tuple[Array, Array]]:
+    def gradients(hidden: Array, targets: Array) -> tuple[Array, tuple[Array, Array]]:
         loss, slope = _block(settings, hidden, matrix, bias, targets)
-        dw = jnp.matmul(slope.T, hidden, preferred_element_type=weight.dtype if settings.blocks == 1 else dtype)
-        return (dw, slope.sum(axis=0, dtype=dtype)), (loss, slope @ matrix)
+        # Columns of ones make db a part of dW, which saves a pass over the slope.
+        extended = jnp.pad(hidden, ((0, 0), (0, _ONES)), constant_values=1)
+        dw = jnp.matmul(slope.T, extended, preferred_element_type=weight.dtype if settings.blocks == 1 else dtype)
+        return dw, (loss, slope @ matrix)
 
-    def add_block(sums: tuple[Array, Array], block: tuple[Array, Array]) -> tuple:
-        terms, results = gradients(*block)
-        return jax.tree.map(jnp.add, sums, terms), results
+    def add_block(total: Array, block: tuple[Array, Array]) -> tuple:
+        dw, results = gradients(*block)
+        return total + dw, results
 
     if settings.blocks == 1:
-        (dw, db), (loss, dh) = gradients(hidden, targets)
+        dw, (loss, dh) = gradients(hidden, targets)
     else:
-        zeros = jnp.zeros_like(weight, dtype), jnp.zeros_like(bias, dtype)
-        (dw, db), (loss, dh) = lax.scan(add_block, zeros, _in_blocks(settings, hidden, targets))
-    return loss.sum(), (dh.reshape(hidden.shape), dw.astype(weight.dtype), db.astype(bias.dtype))
+        zeros = jnp.zeros_like(weight, dtype, (len(weight), width + _ONES))
+        dw, (loss, dh) = lax.scan(add_block, zeros, _in_blocks(settings, hidden, targets))
+    return loss.sum(), (dh.reshape(hidden.shape), dw[:, :width].astype(weight.dtype), dw[:, width].astype(bias.dtype))
 
 
 def _backward(settings: _Settings, gradients: tuple[Array, ...], g: Array) -> tuple:

@@ -26,7 +26,7 @@ def _norm(eps: float, implementation: str, x: Array, weight: Array, bias: Array 
 
 
 def _forward(eps: float, implementation: str, x: Array, weight: Array, bias: Array | None) -> tuple:
-    return (forward(x, weight, bias, eps), x), (x, weight, bias)
+    return dispatch.backend("norm", implementation).fork(x, weight, bias, eps), (x, weight, bias)
 
 
 def _backward(eps: float, implementation: str, saved: tuple, cotangents: tuple[Array, Array]) -> tuple:

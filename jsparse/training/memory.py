@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jsparse.layers.attention import can_fuse
-from jsparse.ops.cross_entropy import MAX_LOGITS
+from jsparse.ops.cross_entropy import count_blocks
 from jsparse.parallel.mesh import DATA, MODEL
 from jsparse.training.config import Execution
 from jsparse.training.placement import device_bytes
@@ -81,7 +81,8 @@ def _activations(trainer: Trainer, execution: Execution) -> int:
         if model.attention_dropout or not can_fuse(trainer.length, model.head_size, dtype):
             block += model.n_head * trainer.length // shards
     blocks = model.n_layer * model.n_embd + block if execution.remat else model.n_layer * block
-    logits = min(MAX_LOGITS, tokens * model.padded_vocab_size // shards)
+    row = model.padded_vocab_size // shards
+    logits = tokens * row // count_blocks(tokens, row * dtype.itemsize)
     return (tokens * blocks + logits) * dtype.itemsize
 
 

@@ -63,7 +63,7 @@ def test_mosaic_runs_only_near_a_shape_where_it_won(card):
     assert [choose("dw", WIDE._replace(n_out=n), None) for n in (16384, 6144, 5120)] == ["mosaic", "mosaic", "triton"]
     assert [mosaic_tiles("dw", WIDE._replace(n_out=n)) for n in (8192, 4096)] == [won["mosaic"], lost["mosaic"]]
     assert choose("dx", WIDE, None) == choose("dw", WIDE, "triton") == "triton"
-    for change in [{"tokens": 2048}, {"tokens": 8200}, {"n_in": 2056}, {"chunk_size": 32}, {"dtype": np.dtype("f")}]:
+    for change in [{"tokens": 1024}, {"tokens": 8200}, {"n_in": 2056}, {"chunk_size": 32}, {"dtype": np.dtype("f")}]:
         assert choose("dw", WIDE._replace(**change), None) == "triton"
         assert choose("dw", WIDE._replace(**change), "mosaic") == "mosaic"
         assert mosaic_tiles("dw", WIDE._replace(**change)) == SHIPPED["default"]["mosaic_dw"]
@@ -80,7 +80,7 @@ def test_without_triton_only_hopper_gets_mosaic_with_one_warning(card, monkeypat
     assert ["no Pallas Triton" in str(warning.message) for warning in caught] == [True]
 
 
-@pytest.mark.parametrize("operation", ["chunk", "norm", "logsumexp", "csr"])
+@pytest.mark.parametrize("operation", ["chunk", "norm", "softmax", "csr"])
 def test_what_mosaic_lacks_goes_to_the_best_other_back_end(card, operation):
     card("NVIDIA H100", "9.0")
     assert dispatch.backend(operation, "mosaic").__name__ == f"jsparse.kernels.triton.{operation}"

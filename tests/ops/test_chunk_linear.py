@@ -133,13 +133,20 @@ def test_no_tokens_give_zero_gradients(implementation):
 
 
 @pytest.mark.parametrize(
-    ("tokens", "n_in", "chunk_size", "dtype"), [(2048, 512, 64, "bfloat16"), (7, 147, 3, "float32")]
+    ("tokens", "n_in", "chunk_size", "dtype", "named", "prefix"),
+    [
+        (2048, 512, 64, "bfloat16", None, "mosaic"),
+        (2048, 512, 64, "bfloat16", "triton", "chunk"),
+        (7, 147, 3, "float32", None, "chunk"),
+    ],
 )
-def test_a_gpu_gets_the_three_triton_kernels(lower_for_cuda, tokens, n_in, chunk_size, dtype):
+def test_an_h100_gets_a_kernel_for_each_of_the_three_parts(
+    lower_for_cuda, tokens, n_in, chunk_size, dtype, named, prefix
+):
     x, weight, bias, g = draw(0, (tokens,), n_in, 8 * chunk_size, dtype)
-    run = functools.partial(value_and_gradients, chunk_size=chunk_size, sparse_dx=True)
+    run = functools.partial(value_and_gradients, chunk_size=chunk_size, sparse_dx=True, implementation=named)
     program = lower_for_cuda(run, x, weight, bias, np.ones(8, bool), g)
-    assert all(f'name = "{name}"' in program for name in ("chunk_dw", "chunk_dx", "chunk_map"))
+    assert all(f'name = "{name}' in program for name in (f"{prefix}_dw", f"{prefix}_dx", "chunk_map"))
 
 
 @pytest.mark.parametrize(

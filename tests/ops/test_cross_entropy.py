@@ -14,15 +14,15 @@ def plain(hidden, weight, bias, targets):
     return jnp.where(targets >= 0, losses, 0).sum()
 
 
-@pytest.mark.parametrize(("vocabulary", "max_logits", "scale"), [(1, 100, 1), (37, 150, 1), (4100, 10**6, 30)])
-def test_loss_and_gradients_match_dense_autodiff_in_float64(implementation, vocabulary, max_logits, scale):
+@pytest.mark.parametrize(("vocabulary", "max_bytes", "scale"), [(1, 400, 1), (37, 600, 1), (16400, 10**7, 30)])
+def test_loss_and_gradients_match_dense_autodiff_in_float64(implementation, vocabulary, max_bytes, scale):
     rng = np.random.default_rng(0)
     arrays = [rng.standard_normal(shape, "float32") for shape in [(11, 8), (vocabulary, 8), vocabulary]]
     arrays[0] *= scale
     targets = np.where(np.arange(11) % 4 == 0, -1, rng.integers(vocabulary, size=11)).astype("int32")
 
     def ours(*arrays):
-        return 0.5 * cross_entropy(*arrays, targets, implementation=implementation, max_logits=max_logits)
+        return 0.5 * cross_entropy(*arrays, targets, implementation=implementation, max_bytes=max_bytes)
 
     got, value = jax.jit(lambda *a: (jax.value_and_grad(ours, (0, 1, 2))(*a), ours(*a)))(*arrays)
     with jax.enable_x64():
@@ -31,9 +31,19 @@ def test_loss_and_gradients_match_dense_autodiff_in_float64(implementation, voca
     chex.assert_trees_all_close(jax.device_get((got, value)), (want, want[0]), rtol=1e-4, atol=2e-5 * scale**2)
 
 
+def test_a_padded_vocabulary_in_bfloat16_gives_the_padding_no_probability(implementation):
+    rng, bias = np.random.default_rng(0), np.where(np.arange(384) < 257, 0, -1e30).astype("float32")
+    hidden, weight = (rng.integers(-1, 2, (n, 16)).astype(jnp.bfloat16) for n in (5, 384))
+    targets = np.array([0, 256, -1, 7, 100], "int32")
+    ours = jax.value_and_grad(lambda b: cross_entropy(hidden, weight, b, targets, implementation=implementation))
+    got, want = jax.jit(ours)(bias), jax.value_and_grad(plain, 2)(hidden.astype("f"), weight.astype("f"), bias, targets)
+    chex.assert_trees_all_close(got, want, rtol=1e-5, atol=0.01)
+    assert not got[1][257:].any()
+
+
 def test_blocks_never_hold_all_logits():
     shapes = [jax.ShapeDtypeStruct(shape, "float32") for shape in [(4096, 8), (1024, 8), (1024,)]]
-    gradient = jax.grad(lambda *a: cross_entropy(*a, jnp.zeros(4096, "int32"), max_logits=2**16), (0, 1, 2))
+    gradient = jax.grad(lambda *a: cross_entropy(*a, jnp.zeros(4096, "int32"), max_bytes=2**18), (0, 1, 2))
     assert jax.jit(gradient).lower(*shapes).compile().memory_analysis().temp_size_in_bytes < 4096 * 1024
 
 

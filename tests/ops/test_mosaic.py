@@ -10,10 +10,11 @@ import pytest
 from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks
 from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
+from scipy.stats import norm
 
 from jsparse import chunk_linear
 from jsparse.kernels import dispatch
-from jsparse.kernels.mosaic import chunk_dw, launch
+from jsparse.kernels.mosaic import chunk_dw, gelu, launch
 from jsparse.kernels.mosaic.chunk_dx import dx_with_tiles
 from jsparse.layouts.chunks import ChunkedLayer, ChunkLayout, Selection
 
@@ -81,6 +82,40 @@ def test_dx_is_exact_over_several_jobs_and_zero_without_active_chunks(without_ra
     for active in [(0, 0), (0, 1)]:
         got = without_races(run, g, weight, second_layer(128, 64, active).of_layers(1))
         np.testing.assert_array_equal(got, (g.astype("f") * np.repeat(active, 128)) @ weight.astype("f"))
+
+
+def assert_close_to_rounding(got, want):
+    """bfloat16 has eight bits. The rest is the fit's error, and that of the card's tanh."""
+    np.testing.assert_allclose(got, want, rtol=2**-8, atol=3e-4)
+
+
+def test_the_fused_products_match_the_exact_gelu_over_several_jobs(without_races):
+    rng = np.random.default_rng(0)
+    x, weight, bias = integers(0, 256, 128), integers(1, 128, 128) / 4, rng.standard_normal(128, "float32")
+    tiles, weight = {"columns": 64, "programs": 2, "stages": 2}, weight.astype(x.dtype)
+    hidden = x.astype("d") @ weight.astype("d").T + bias
+    got = without_races(lambda: jnp.stack(gelu.forward(x, weight, bias, **tiles)))
+    assert_close_to_rounding(got, [hidden, hidden * norm.cdf(hidden)])
+
+    g, hidden = integers(2, 256, 128) / 8, got[0]
+    slope = (g.astype("d") @ weight.astype("d")) * (norm.cdf(hidden) + hidden * norm.pdf(hidden))
+    arguments = g.astype(x.dtype), weight, hidden.astype(x.dtype)
+    assert_close_to_rounding(without_races(lambda: gelu.backward(*arguments, **tiles | {"columns": 128})), slope)
+
+
+@pytest.mark.gpu
+def test_on_a_card_the_fused_gelu_and_its_slope_are_right_for_every_number(without_races):
+    numbers = np.arange(2**16, dtype="uint16").view(jnp.bfloat16).reshape(256, 256)
+    numbers = np.where(np.abs(numbers.astype("f")) < 1e30, numbers, 0).astype(jnp.bfloat16)
+    x, identity = numbers.astype("d"), np.eye(256, dtype=jnp.bfloat16)
+    tiles = {"columns": 256, "programs": 1, "stages": 3}
+    assert_close_to_rounding(
+        without_races(lambda: gelu.forward(numbers, identity, np.zeros(256, "f"), **tiles)[1]), x * norm.cdf(x)
+    )
+    assert_close_to_rounding(
+        without_races(lambda: gelu.backward(np.ones_like(numbers), identity, numbers, **tiles)),
+        norm.cdf(x) + x * norm.pdf(x),
+    )
 
 
 def test_few_tiles_split_the_tokens_and_many_do_not():

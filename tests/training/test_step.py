@@ -134,6 +134,5 @@ def test_the_step_lowers_for_cuda_with_every_kernel():
     sparsity = dataclasses.replace(SPARSE, sparse_dx=True)
     trainer = Trainer(MODEL, sparsity, ADAMW, Execution(), batch_size=4, steps=4, mesh=mesh)
     program = trainer.lower(trainer.capacity(0)).as_text()
-    assert all(
-        f'name = "{name}"' in program for name in ("chunk_dw", "chunk_dx", "chunk_map", "logsumexp", "norm_backward")
-    )
+    for name in ("chunk_dw", "chunk_dx", "chunk_map", "logsumexp", "norm_fork", "norm_backward"):
+        assert f'name = "{name}"' in program

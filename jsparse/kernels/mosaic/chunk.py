@@ -5,16 +5,14 @@ slow, so the dispatch comes here with it only when the caller named this back en
 """
 
 import functools
-from collections.abc import Callable
-from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jsparse.kernels.chunk_choice import BLOCK, Problem, mosaic_tiles
 from jsparse.kernels.mosaic.chunk_dw import dw_with_tiles
 from jsparse.kernels.mosaic.chunk_dx import dx_with_tiles
+from jsparse.kernels.mosaic.launch import one_by_one
 from jsparse.layouts.chunks import ActiveChunks, sum_dtype
 
 # A float32 number is the sum of three bfloat16 terms. Six of the nine products of two such sums matter.
@@ -26,14 +24,14 @@ def accumulate_dw(pool: Array, g: Array, x: Array, chunks: ActiveChunks, *, bias
     problem = _checked(Problem(len(g), g.shape[1], x.shape[1], size, x.dtype, pool.dtype))
     product = functools.partial(dw_with_tiles, **mosaic_tiles("dw", problem))
     if problem._replace(tokens=BLOCK).suits_mosaic:
-        return _one_by_one(product, bias=bias)(pool, _padded(g, 0), _padded(x, 0), chunks)
+        return one_by_one(product, bias=bias)(pool, _padded(g, 0), _padded(x, 0), chunks)
 
     x = jnp.pad(x, ((0, 0), (0, int(bias))), constant_values=1)
     n_chunks, lines = g.shape[1] // size, x.shape[1]
     x = _padded(_terms(x, _RIGHT_TERMS, axis=0), 0, 1)
     g = _padded(_terms(g, _LEFT_TERMS, axis=0).reshape(-1, n_chunks, size), 0, 2).reshape(len(x), -1)
     sums = jnp.zeros_like(pool, shape=(n_chunks * x.shape[1], g.shape[1] // n_chunks))
-    sums = _one_by_one(product, bias=False)(sums, g, x, chunks._replace(table=chunks.table.at[:, 2].set(0)))
+    sums = one_by_one(product, bias=False)(sums, g, x, chunks._replace(table=chunks.table.at[:, 2].set(0)))
     sums = sums.reshape(n_chunks, x.shape[1], -1)[:, :lines, :size].reshape(-1, size)
     # After the active chunks come zeros, which change nothing where they land.
     return pool.at[chunks.table[chunks.layers[0], 2] + jnp.arange(len(sums))].add(sums, mode="drop")
@@ -44,7 +42,7 @@ def sparse_dx(g: Array, weight: Array, chunks: ActiveChunks, *, chunk_size: int)
     problem = _checked(Problem(tokens, n_out, width, chunk_size, g.dtype, sum_dtype(g)))
     left = _padded(_terms(g.reshape(tokens, -1, chunk_size), _LEFT_TERMS, axis=2), 0, 2)
     right = _padded(_terms(weight.reshape(-1, chunk_size, width), _RIGHT_TERMS, axis=1), 1, 2)
-    product = _one_by_one(dx_with_tiles, chunk_size=left.shape[2], dtype=g.dtype, **mosaic_tiles("dx", problem))
+    product = one_by_one(dx_with_tiles, chunk_size=left.shape[2], dtype=g.dtype, **mosaic_tiles("dx", problem))
     return product(left.reshape(len(left), -1), right.reshape(-1, right.shape[2]), chunks)[:tokens, :width]
 
 
@@ -53,11 +51,6 @@ def _checked(problem: Problem) -> Problem:
         if dtype.name not in ("bfloat16", "float16", "float32"):
             raise ValueError(f"implementation 'mosaic' cannot multiply {dtype.name}; use float32, or leave it out")
     return problem
-
-
-def _one_by_one(kernel: Callable[..., Array], **settings: Any) -> Callable[..., Array]:
-    """Under `vmap`, launch `kernel` once for each example."""
-    return jax.custom_batching.sequential_vmap(functools.partial(kernel, **settings))
 
 
 def _terms(array: Array, order: tuple[int, ...], axis: int) -> Array:

@@ -64,7 +64,7 @@ def dx_with_tiles(
 
             return Job(jnp.int32(0), strips.count, left, copy_right, finish)
 
-        run_jobs(ring, describe, n_jobs, programs, transpose_left=False)
+        run_jobs(ring, describe, n_jobs, programs)
         plgpu.wait_smem_to_gmem(0)
 
     shared = [ring_memory(multipliers, columns, stages, g.dtype), swizzled((multipliers, BLOCK, columns), dx.dtype)]

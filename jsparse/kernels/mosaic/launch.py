@@ -30,10 +30,12 @@ def launch(
     warpgroups: int = 1,
     shared: Sequence[Any] = (),
     in_place: Mapping[int, int] | None = None,
+    approximate: bool = False,
 ) -> list[Array]:
     """Run `kernel(*input_refs, *output_refs, *shared_refs)` in each warpgroup of each program, on whole arrays.
 
     `outputs` need only a shape and a dtype. `in_place` maps an input's position to the output that takes its memory.
+    `approximate` lets the card's own instructions compute functions such as tanh.
     """
     if interpreted() and jax.sharding.get_abstract_mesh().size > 1:  # The devices would trip each other's checks.
         raise ValueError("without a GPU, implementation 'mosaic' runs on one device only; use one, or leave it out")
@@ -48,11 +50,18 @@ def launch(
             [(mesh, body)],
             [jax.ShapeDtypeStruct(out.shape, out.dtype) for out in outputs],
             input_output_aliases=dict(in_place or {}),
-            compiler_params=plgpu.CompilerParams(lowering_semantics=plgpu.LoweringSemantics.Lane),
+            compiler_params=plgpu.CompilerParams(
+                approx_math=approximate, lowering_semantics=plgpu.LoweringSemantics.Lane
+            ),
             interpret=INTERPRETER if interpreted() else False,
             name=name,
         )(*inputs)
     return varying_over(results, varying_axes(inputs))
+
+
+def one_by_one(kernel: Callable[..., Any], **settings: Any) -> Callable[..., Any]:
+    """Under `vmap`, launch `kernel` once for each example."""
+    return jax.custom_batching.sequential_vmap(functools.partial(kernel, **settings))
 
 
 def program() -> Array:
@@ -69,7 +78,7 @@ def plain_refs_only() -> bool:
 
 
 def load(ref: Ref, layout: Any) -> Array:
-    """Read global memory into registers that lie as `layout` says."""
+    """Read memory into registers that lie as `layout` says."""
     if plain_refs_only():
         return ref[...]
     return plgpu.load(ref, *[()] * _OLD_JAX, layout=layout, optimized=False)

@@ -1,4 +1,4 @@
-"""The warp-specialised product loop of both chunk kernels.
+"""The warp-specialised product loop of all the kernels.
 
 A program has one warpgroup that loads and several that multiply. In each step the loader fills one stage of a ring in
 shared memory by TMA: a left block for each multiplier, and a right block that they share. The ring runs on from job to
@@ -34,6 +34,8 @@ class Job(NamedTuple):
     """For a step, start exactly one copy to the given block `[BLOCK, columns]`, with the given barrier."""
     finish: Callable[[Array], None]
     """Runs in each multiplier, on its sum `[BLOCK, columns]`."""
+    meanwhile: Callable[[Array], None] = lambda step: None
+    """Runs in each multiplier while a step's product is under way."""
 
 
 class Ring(NamedTuple):
@@ -64,7 +66,7 @@ class Strips:
         return blocks(chunk * self.per_chunk + lax.rem(strip, self.per_chunk))
 
 
-def blocks(index: Array, length: int = BLOCK) -> Any:
+def blocks(index: Array | int, length: int = BLOCK) -> Any:
     return pl.ds(index * length, length)
 
 
@@ -79,22 +81,34 @@ def swizzled(shape: tuple[int, ...], dtype: DTypeLike) -> Any:
     return plgpu.SMEM(shape, dtype, transforms=(tile, plgpu.SwizzleTransform(128)))
 
 
-def ring_memory(multipliers: int, columns: int, stages: int, dtype: DTypeLike) -> Ring:
+def ring_memory(
+    multipliers: int, columns: int, stages: int, dtype: DTypeLike, *, transpose_right: bool = False
+) -> Ring:
     if stages < 2:
         raise ValueError(f"stages must be at least 2, not {stages}: a stage is released only once the next is in use")
     return Ring(
         swizzled((stages + plain_refs_only(), multipliers, BLOCK, BLOCK), dtype),
-        swizzled((stages, BLOCK, columns), dtype),
+        swizzled((stages, columns, BLOCK) if transpose_right else (stages, BLOCK, columns), dtype),
         plgpu.Barrier(num_arrivals=multipliers + 1, num_barriers=stages),
         plgpu.Barrier(num_arrivals=multipliers, num_barriers=stages),
     )
 
 
 def run_jobs(
-    ring: Ring, describe: Callable[[Array], Job], n_jobs: Array | int, programs: int, *, transpose_left: bool
+    ring: Ring,
+    describe: Callable[[Array], Job],
+    n_jobs: Array | int,
+    programs: int,
+    *,
+    transpose_left: bool = False,
+    transpose_right: bool = False,
 ) -> None:
     """Program `p` does the jobs `p`, `p + programs`, and so on. Its last warpgroup is the loader."""
-    multipliers, (stages, _, columns) = ring.left.shape[1], ring.right.shape
+    multipliers, stages, columns = (
+        ring.left.shape[1],
+        ring.right.shape[0],
+        ring.right.shape[1 if transpose_right else 2],
+    )
     me, zero = warpgroup(), jnp.int32(0)
 
     def stage_of(turn: Array) -> Array:
@@ -136,9 +150,11 @@ def run_jobs(
             def _step(step: Array) -> None:
                 stage = stage_of(step + shift)
                 plgpu.barrier_wait(ring.full.at[stage])
-                plgpu.wgmma(total, left_operand(stage), ring.right.at[stage])
+                right = ring.right.at[stage]
+                plgpu.wgmma(total, left_operand(stage), right.transpose((1, 0)) if transpose_right else right)
                 plgpu.wgmma_wait(1)  # This step's product stays in flight, so the tensor cores never wait.
                 release_before(step)
+                job.meanwhile(step)
 
             return total[...]
 

@@ -17,6 +17,11 @@ def forward(x: Array, weight: Array, bias: Array | None, eps: float) -> Array:
     return (y if bias is None else y + bias).astype(x.dtype)
 
 
+def fork(x: Array, weight: Array, bias: Array | None, eps: float) -> tuple[Array, Array]:
+    """The normalised `x`, and `x`, where a backward pass will need `x` too."""
+    return forward(x, weight, bias, eps), x
+
+
 def backward(
     x: Array, weight: Array, bias: Array | None, eps: float, g: Array, bypass: Array
 ) -> tuple[Array, Array, Array | None]:

@@ -1,0 +1,91 @@
+"""The softmax's normaliser in one pass over the logits, and its gradient in a second that reads them from L2.
+
+A program owns one token. It is large, so that few rows are under way at once and they fit the cache. It therefore
+loads each block a turn ahead, and its threads keep their own sums until the row ends.
+"""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import triton as plt
+
+from jsparse.kernels.triton.chunk_tiles import Ref, span
+from jsparse.kernels.triton.launch import launch
+from jsparse.layouts.chunks import sum_dtype
+
+_MAX_BLOCK, _PER_THREAD = 8192, 8
+
+
+def logsumexp(logits: Array) -> Array:
+    def kernel(logits: Ref, out: Ref) -> None:
+        token = pl.program_id(0)
+        out[token] = _normaliser(logits, token)
+
+    return _by_token(kernel, [logits], "logsumexp")[0]
+
+
+def losses_and_slope(logits: Array, targets: Array) -> tuple[Array, Array]:
+    """The slope takes the memory of the logits."""
+    vocabulary, block, dtype = logits.shape[1], _block(logits), sum_dtype(logits)
+    last = pl.cdiv(vocabulary, block) - 1
+
+    def kernel(_: Ref, targets: Ref, losses: Ref, logits: Ref) -> None:
+        token = pl.program_id(0)
+        target = targets[token]
+        right, normaliser = logits[token, jnp.clip(target, 0, vocabulary - 1)], _normaliser(logits, token)
+        losses[token] = jnp.where(target >= 0, normaliser - right.astype(dtype), 0)
+
+        def write(turn: Array, found: Array) -> Array:
+            """From the row's end, which is the likeliest to be cached."""
+            column, upcoming = span(last - turn, block), _load(logits, token, last - turn - 1)
+            probabilities = _exp(found.astype(dtype) - normaliser)
+            slope = jnp.where(target >= 0, jnp.where(column == target, probabilities - 1, probabilities), 0)
+            plt.store(logits.at[token, column], slope.astype(logits.dtype), mask=column < vocabulary)
+            return upcoming
+
+        lax.fori_loop(jnp.int32(0), jnp.int32(last + 1), write, _load(logits, token, jnp.int32(last)))
+
+    losses, slope = _by_token(kernel, [logits, targets.astype(jnp.int32)], "softmax", logits, in_place={0: 1})
+    return losses, slope
+
+
+def _normaliser(logits: Ref, token: Array) -> Array:
+    """A thread's sum is rescaled when its maximum rises."""
+    threads, dtype = _block(logits) // _PER_THREAD, sum_dtype(logits)
+
+    def add_block(index: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        (peaks, totals, found), upcoming = carry, _load(logits, token, index + 1)
+        z = found.astype(dtype).reshape(threads, _PER_THREAD)
+        new_peaks = jnp.maximum(peaks, z.max(axis=1))
+        return new_peaks, totals * _exp(peaks - new_peaks) + _exp(z - new_peaks[:, None]).sum(axis=1), upcoming
+
+    start = jnp.full(threads, jnp.finfo(dtype).min), jnp.zeros(threads, dtype), _load(logits, token, jnp.int32(0))
+    blocks = jnp.int32(pl.cdiv(logits.shape[1], _block(logits)))
+    peaks, totals, _ = lax.fori_loop(jnp.int32(0), blocks, add_block, start)
+    peak = peaks.max()
+    return peak + jnp.log((totals * _exp(peaks - peak)).sum())
+
+
+def _exp(x: Array) -> Array:
+    return jnp.exp2(x * math.log2(math.e))  # A power of two is one instruction.
+
+
+def _load(logits: Ref, token: Array, index: Array) -> Array:
+    """A block of the row. There may be none at `index`."""
+    column = span(index, _block(logits))
+    return plt.load(logits.at[token, column], mask=(index >= 0) & (column < logits.shape[1]), other=-jnp.inf)
+
+
+def _block(logits: Ref) -> int:
+    return min(_MAX_BLOCK, max(32 * _PER_THREAD, pl.next_power_of_2(logits.shape[1])))
+
+
+def _by_token(kernel: Any, inputs: list[Array], name: str, *outputs: Array, **options: Any) -> list[Array]:
+    """The first output is one number for each token."""
+    logits = inputs[0]
+    numbers, warps = jax.ShapeDtypeStruct(logits.shape[:1], sum_dtype(logits)), _block(logits) // (32 * _PER_THREAD)
+    return launch(kernel, inputs, [numbers, *outputs], grid=(len(logits),), name=name, warps=warps, **options)

@@ -1,0 +1,31 @@
+"""The cross-entropy of rows of logits, and its gradient in them."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jsparse.layouts.chunks import sum_dtype
+
+
+def logsumexp(logits: Array) -> Array:
+    """`[tokens, vocabulary]` -> `[tokens]`, in float32 or wider."""
+    return jax.nn.logsumexp(logits.astype(sum_dtype(logits)), axis=1)
+
+
+def losses_and_slope(logits: Array, targets: Array) -> tuple[Array, Array]:
+    """Each token's loss, and its gradient in the type of `logits`. Both are zero where the target is negative."""
+    normaliser, counted = logsumexp(logits), targets >= 0
+    return jnp.where(counted, normaliser - pick(logits, targets), 0), slope(logits, normaliser, targets, counted)
+
+
+def pick(logits: Array, columns: Array) -> Array:
+    """One logit of each row, in float32 or wider; zero for a column that is not there."""
+    found = jnp.take_along_axis(logits, columns[:, None], axis=1, mode="clip")[:, 0]
+    return jnp.where((columns >= 0) & (columns < logits.shape[1]), found, 0).astype(sum_dtype(logits))
+
+
+def slope(logits: Array, normaliser: Array, columns: Array, counted: Array) -> Array:
+    """The probabilities, less 1 at `columns`, in the rows that are `counted`."""
+    chosen = jnp.arange(logits.shape[1]) == columns[:, None]
+    probabilities = jnp.exp(logits.astype(normaliser.dtype) - normaliser[:, None])
+    return jnp.where(counted[:, None], probabilities - chosen, 0).astype(logits.dtype)
