@@ -57,8 +57,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         if words[:length] == verb.split():
             from jsparse.cli.flags import parse
 
-            module, prog = importlib.import_module(f"jsparse.cli.{name}"), f"jsparse {verb}"
-            with one_line_errors(prog):
+            with one_line_errors(prog := f"jsparse {verb}"):
+                module = importlib.import_module(f"jsparse.cli.{name}")
                 read = getattr(module, "parse_options", functools.partial(parse, module.Options))
                 return module.run(read(words[length:], prog=prog))
     if words == ["--version"]:
@@ -73,6 +73,8 @@ def main(argv: Sequence[str] | None = None) -> None:
 @contextlib.contextmanager
 def one_line_errors(prog: str) -> Iterator[None]:
     """Turn bad input, or a lack of memory, into one line on standard error and exit status 2."""
+    # XLA logs pages before an error that it then raises. It reads this when JAX is imported.
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     try:
         yield
         sys.stdout.flush()
@@ -81,7 +83,7 @@ def one_line_errors(prog: str) -> Iterator[None]:
         sys.exit(141)
     except (ValueError, OSError, RuntimeError, MemoryError) as error:
         if isinstance(error, MemoryError) or _OUT_OF_MEMORY.match(str(error)):
-            detail = str(error).partition("\n")[0][:200] or "on the host"
+            detail = re.split(r"\n|\. See logs", str(error))[0][:200] or "on the host"
             _refuse(prog, f"out of memory ({detail}); {LESS_MEMORY.get(prog, 'free some, or use a larger machine')}")
         if isinstance(error, RuntimeError):
             raise

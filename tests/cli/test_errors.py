@@ -73,3 +73,11 @@ def test_a_reader_that_has_left_ends_the_command_in_silence():
         root = Path(__file__).parents[2]
         ended = subprocess.run([sys.executable, "-c", code], cwd=root, stdout=pipe, stderr=subprocess.PIPE)
     assert (ended.returncode, ended.stderr) == (141, b"")
+
+
+@pytest.mark.parametrize(("given", "level"), [({}, "3"), ({"TF_CPP_MIN_LOG_LEVEL": "0"}, "0")])
+def test_a_command_quietens_xla_before_jax_sets_its_own_level_unless_the_user_chose_one(given, level):
+    code = "import os, jsparse.cli.main as m\nm.main(['info'])\nprint(os.environ['TF_CPP_MIN_LOG_LEVEL'])"
+    environment = {name: value for name, value in os.environ.items() if name != "TF_CPP_MIN_LOG_LEVEL"} | given
+    printed = subprocess.check_output([sys.executable, "-c", code], cwd=Path(__file__).parents[2], env=environment)
+    assert printed.decode().splitlines()[-1] == level
