@@ -49,7 +49,7 @@ def chunk_backend(kernel: Kernel, problem: Problem, implementation: str | None) 
 
 
 def mosaic_tiles(kernel: Kernel, problem: Problem) -> dict[str, Any]:
-    return _measured(kernel, problem).get("mosaic") or dispatch.tiles("chunk")[f"mosaic_{kernel}"]
+    return dispatch.one_a_core(_measured(kernel, problem).get("mosaic") or dispatch.tiles("chunk")[f"mosaic_{kernel}"])
 
 
 def _measured(kernel: Kernel, problem: Problem) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from typing import Any, Literal, get_args
 
 import jax
 import numpy as np
+from jax import Array
 from jax.typing import DTypeLike
 
 Implementation = Literal["xla", "triton", "mosaic"]
@@ -57,6 +58,23 @@ def resolve(implementation: str | None, dtype: DTypeLike = "float32") -> str:
     if implementation is None or implementation == "mosaic":
         return "triton" if np.dtype(dtype).itemsize <= 4 and on_nvidia() and has_triton() else "xla"
     return implementation
+
+
+def resolve_dense(implementation: str | None, x: Array) -> str:
+    """`resolve` for a dense operation on `x`. XLA cannot cut a kernel among devices, and would gather its operands."""
+    return "xla" if implementation is None and partitioned(x) else resolve(implementation, x.dtype)
+
+
+def partitioned(x: Array) -> bool:
+    """Whether `x` may lie on several devices, outside `shard_map`."""
+    meshes = jax.typeof(x).sharding.mesh, jax.sharding.get_abstract_mesh()
+    return any(size > 1 and axis not in mesh.manual_axes for mesh in meshes for axis, size in mesh.shape.items())
+
+
+def one_a_core(tiles: dict[str, Any]) -> dict[str, Any]:
+    """Mosaic's `tiles` with no more programs than the target has cores, which differ among the cards of one name."""
+    cores = [getattr(device, "core_count", None) for device in jax.local_devices() if device.device_kind == target()[1]]
+    return tiles | {"programs": min(tiles["programs"], cores[0])} if cores and cores[0] else tiles
 
 
 @functools.cache

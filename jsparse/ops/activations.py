@@ -22,12 +22,15 @@ def tanh_gelu(x: Array) -> Array:
     return jax.nn.gelu(x.astype(sum_dtype(x)), approximate=True).astype(x.dtype)
 
 
-@jax.custom_vjp
 def swiglu(x: Array) -> Array:
-    """`[..., 2 n]` -> `[..., n]`: the first half is the gate, and the second the values.
+    """`[..., 2 n]` -> `[..., n]`: the first half is the gate, and the second the values."""
+    # In float16 the result behind a small gate underflows.
+    return _gate_and_result(x)[1] if x.dtype == jnp.float16 else _swiglu(x)
 
-    The backward pass reads the gate and the result, which the next layer keeps anyway, and needs no values.
-    """
+
+@jax.custom_vjp
+def _swiglu(x: Array) -> Array:
+    """The backward pass reads the gate and the result, which the next layer keeps anyway, and needs no values."""
     return _gate_and_result(x)[1]
 
 
@@ -51,4 +54,4 @@ def _swiglu_backward(saved: tuple[Array, Array], g: Array) -> tuple[Array]:
     return (jnp.concatenate([half.astype(g.dtype) for half in halves], axis=-1),)
 
 
-swiglu.defvjp(_swiglu_forward, _swiglu_backward)
+_swiglu.defvjp(_swiglu_forward, _swiglu_backward)

@@ -42,7 +42,7 @@ def cross_entropy(
     blocks = count_blocks(len(hidden), len(weight) * hidden.dtype.itemsize, max_bytes)
     padding = -len(hidden) % blocks
     hidden, targets = jnp.pad(hidden, ((0, padding), (0, 0))), jnp.pad(targets, (0, padding), constant_values=-1)
-    settings = _Settings(blocks, axis_name, dispatch.resolve(implementation, hidden.dtype))
+    settings = _Settings(blocks, axis_name, dispatch.resolve_dense(implementation, hidden))
     weight, bias = varying_over((weight, bias), varying_axes(hidden))
     return _cross_entropy(settings, hidden, weight, bias, targets)
 

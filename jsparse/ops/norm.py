@@ -17,7 +17,7 @@ def norm_and_bypass(
 
     Both cotangents then reach one backward rule, which adds them without another pass over memory.
     """
-    return _norm(eps, dispatch.resolve(implementation, x.dtype), *like_varying((x, weight, bias)))
+    return _norm(eps, dispatch.resolve_dense(implementation, x), *like_varying((x, weight, bias)))
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))

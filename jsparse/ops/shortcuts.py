@@ -38,7 +38,8 @@ def fuses_gelu(x: Array, hidden: Array) -> bool:
     width = x.shape[-1]
     if x.dtype != jnp.bfloat16 or hidden.size < _LEAST_HIDDEN or width > dispatch.tiles("gelu")["widest"]:
         return False
-    return not (x.size // width % (2 * BLOCK) or width % BLOCK or hidden.shape[-1] % (2 * BLOCK))
+    whole_tiles = not (x.size // width % (2 * BLOCK) or width % BLOCK or hidden.shape[-1] % (2 * BLOCK))
+    return whole_tiles and _compiled_for_one_device(x)
 
 
 def hidden_and_gelu(hidden: Array, x: Array, weight: Array, bias: Array | None) -> tuple[Array, Array]:
@@ -56,7 +57,12 @@ def through_gelu(y: Array, hidden: Array, weight: Array) -> Array:
 
 def _splits_weight(x: Array) -> bool:
     """A split is a copy. The weight's must be much the smaller."""
-    return dispatch.on_nvidia() and x.size >= max(_LEAST_APART, 4 * x.shape[-1] ** 2)
+    return dispatch.on_nvidia() and x.size >= max(_LEAST_APART, 4 * x.shape[-1] ** 2) and _compiled_for_one_device(x)
+
+
+def _compiled_for_one_device(x: Array) -> bool:
+    """Outside `jit` nothing drops the ordinary products."""
+    return isinstance(x, jax.core.Tracer) and not dispatch.partitioned(x)
 
 
 @jax.custom_vjp
@@ -76,7 +82,7 @@ _through_gelu.defvjp(lambda y, hidden, weight: (y, (hidden, weight)), _pull_back
 def _gelu_kernel(name: str, *arrays: Array) -> Any:
     from jsparse.kernels.mosaic import gelu
 
-    return getattr(gelu, name)(*like_varying(arrays), **dispatch.tiles("gelu")[name])
+    return getattr(gelu, name)(*like_varying(arrays), **dispatch.one_a_core(dispatch.tiles("gelu")[name]))
 
 
 @jax.custom_jvp

@@ -19,7 +19,7 @@ GIB = 2**30
 
 
 class MemoryPlan(NamedTuple):
-    """Bytes on each device. The first two are exact. The others are estimates that err on the low side."""
+    """Bytes on each device. The first two are exact. The others are estimates, which leave out short-lived arrays."""
 
     weights: int
     optimizer: int

@@ -69,6 +69,12 @@ def test_mosaic_runs_only_near_a_shape_where_it_won(card):
         assert mosaic_tiles("dw", WIDE._replace(**change)) == SHIPPED["default"]["mosaic_dw"]
 
 
+def test_a_smaller_card_of_the_same_name_gets_no_more_programs_than_it_has_cores(card):
+    card("NVIDIA H100 PCIe", "9.0")
+    jax.local_devices()[0].core_count = 114
+    assert mosaic_tiles("dw", WIDE) == SHIPPED["default"]["mosaic_dw"] | {"programs": 114}
+
+
 @pytest.mark.parametrize(("capability", "want"), [("9.0", "mosaic"), ("8.0", "xla"), ("10.0", "xla")])
 def test_without_triton_only_hopper_gets_mosaic_with_one_warning(card, monkeypatch, capability, want):
     card("NVIDIA", capability)

@@ -5,9 +5,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.sharding import AbstractDevice, AbstractMesh, AxisType
+from flax import nnx
+from jax.sharding import AbstractDevice, AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
 
-from jsparse import GPTConfig
+from jsparse import GPT, GPTConfig
 from jsparse.data.batches import Batch
 from jsparse.kernels import dispatch
 from jsparse.ops import shortcuts
@@ -61,6 +62,18 @@ def test_a_large_sharded_step_takes_the_fused_kernels_where_they_were_measured(c
     model = GPTConfig(vocab_size=23, block_size=1024, n_layer=1, n_head=8, n_embd=1024)
     trainer = Trainer(model, MODES["dense"], Optimizer(), Execution(), batch_size=16, steps=1, mesh=mesh)
     assert trainer.lower(None).as_text().count("custom_call @mosaic_gpu") == 2 * fused
+
+
+@pytest.mark.parametrize(("devices", "kernels"), [(1, True), (2, False)])
+def test_a_batch_that_xla_cuts_among_devices_meets_no_kernel_which_would_gather_it(monkeypatch, devices, kernels):
+    monkeypatch.setattr(dispatch, "target", lambda: ("gpu", "NVIDIA H100"))
+    config = GPTConfig(vocab_size=23, block_size=1024, n_layer=1, n_head=8, n_embd=1024)
+    graph, params = nnx.split(nnx.eval_shape(lambda: GPT(config, rngs=nnx.Rngs(0))))
+    rows = NamedSharding(Mesh(jax.devices("cpu")[:devices], ("data",)), PartitionSpec("data"))
+    tokens = jax.ShapeDtypeStruct((8, 1024), "int32", sharding=rows)
+    gradient = jax.grad(lambda params, tokens: nnx.merge(graph, params).loss(tokens, tokens))
+    program = str(jax.jit(gradient).trace(params, tokens).jaxpr)
+    assert [name in program for name in ("mosaic_gelu", "norm_backward", "pallas_call")] == [kernels] * 3
 
 
 @pytest.mark.gpu

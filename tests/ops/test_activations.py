@@ -7,7 +7,7 @@ from scipy.special import expit
 from jsparse.ops.activations import swiglu
 
 
-@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-5), ("bfloat16", 0.012)])
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-5), ("bfloat16", 0.012), ("float16", 0.003)])
 def test_swiglu_and_its_gradient_hold_at_any_gate_and_at_zero(dtype, tolerance):
     rng = np.random.default_rng(0)
     gate = np.concatenate([[0, -0.0, 1e-30, -1e-20, 1e-6, -1.28, -30, -200, 200], 3 * rng.standard_normal(200)])

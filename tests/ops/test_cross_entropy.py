@@ -39,6 +39,8 @@ def test_a_padded_vocabulary_in_bfloat16_gives_the_padding_no_probability(implem
     got, want = jax.jit(ours)(bias), jax.value_and_grad(plain, 2)(hidden.astype("f"), weight.astype("f"), bias, targets)
     chex.assert_trees_all_close(got, want, rtol=1e-5, atol=0.01)
     assert not got[1][257:].any()
+    for stray in (257, 999):
+        assert cross_entropy(hidden, weight, bias, np.full(5, stray, "int32"), implementation=implementation) > 1e29
 
 
 def test_blocks_never_hold_all_logits():

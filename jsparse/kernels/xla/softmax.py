@@ -15,7 +15,8 @@ def logsumexp(logits: Array) -> Array:
 def losses_and_slope(logits: Array, targets: Array) -> tuple[Array, Array]:
     """Each token's loss, and its gradient in the type of `logits`. Both are zero where the target is negative."""
     normaliser, counted = logsumexp(logits), targets >= 0
-    return jnp.where(counted, normaliser - pick(logits, targets), 0), slope(logits, normaliser, targets, counted)
+    right = pick(logits, jnp.minimum(targets, logits.shape[1] - 1))
+    return jnp.where(counted, normaliser - right, 0), slope(logits, normaliser, targets, counted)
 
 
 def pick(logits: Array, columns: Array) -> Array:
