@@ -34,7 +34,7 @@ class Options:
     """Train a language model on text files: jsparse train --data my_books/ --out run
 
     With --init_from a Hugging Face model, or with --optimizer_state compact, these defaults differ: --optimizer_state
-    compact --active_fraction 0.1 --policy importance --budget weights --warmup_steps 0 --anneal_steps 0. A Hugging
+    compact --active_fraction 0.25 --policy importance --budget weights --warmup_steps 0 --anneal_steps 0. A Hugging
     Face model also gets --learning_rate 2e-4. With --init_from a run, the defaults are that run's sparsity and
     optimizer settings, and its --seed plus 1.
     """

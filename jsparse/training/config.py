@@ -42,7 +42,7 @@ class Sparsity:
 
 COMPACT_RECIPE: dict[str, Any] = {
     "optimizer_state": "compact",
-    "active_fraction": 0.1,
+    "active_fraction": 0.25,
     "policy": "importance",
     "budget": "weights",
     "warmup_steps": 0,

@@ -91,8 +91,8 @@ def test_a_pretrained_model_is_tuned_sparsely_unless_the_settings_say_otherwise(
         return [parse(f"out = 'run'\n{toml}", *words)[name] for name in names]
 
     assert chosen("") == ["full", 1, "predicted_magnitude", 50, 5e-4]
-    assert chosen("optimizer_state = 'compact'") == ["compact", 0.1, "importance", 0, 5e-4]
-    assert chosen("", *base) == ["compact", 0.1, "importance", 0, 2e-4]
+    assert chosen("optimizer_state = 'compact'") == ["compact", 0.25, "importance", 0, 5e-4]
+    assert chosen("", *base) == ["compact", 0.25, "importance", 0, 2e-4]
     assert chosen("policy = 'random'", *base, "--active_fraction", "0.5") == ["compact", 0.5, "random", 0, 2e-4]
 
 

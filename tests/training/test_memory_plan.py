@@ -10,7 +10,7 @@ from jsparse.training.memory import GIB, check_memory, plan_memory
 from jsparse.training.trainer import Trainer
 
 MODEL = GPTConfig(vocab_size=256, block_size=64, n_layer=2, n_head=2, n_embd=128, dropout=0)
-DENSE, COMPACT = Sparsity(1), Sparsity(**COMPACT_RECIPE)
+DENSE, COMPACT = Sparsity(1), Sparsity(**COMPACT_RECIPE | {"active_fraction": 0.1})
 
 
 def trainer_for(sparsity=DENSE, model=MODEL, **execution):
