@@ -41,7 +41,7 @@ def test_an_adapter_adds_a_product_of_its_own_to_each_part_of_a_fused_layer():
 
 
 def test_each_timed_burst_holds_one_selection_with_its_probe(monkeypatch):
-    recipe = parse_recipe("chunk_size=8,reselect_interval=7", tuning=True)
+    recipe = parse_recipe("active_fraction=0.1,chunk_size=8,reselect_interval=7", tuning=True)
     trainer, programs = recipe.trainer(Shape(SMALL, 2), Execution("cpu", data_parallel=1)), []
     run = trainer._run
     monkeypatch.setattr(trainer, "_run", lambda program, *args: programs.append(program) or run(program, *args))
