@@ -111,8 +111,7 @@ class Contest:
         """The compiled trainer of the recipe without its warm-up and anneal."""
         sparsity = dataclasses.replace(recipe.sparsity, warmup_steps=0, anneal_steps=0)
         trainer = dataclasses.replace(recipe, sparsity=sparsity).trainer(self.shape, self.execution)
-        trainer.compile([0])
-        trainer.compile_evaluation()
+        trainer.compile([0], evaluation=True)
         return trainer
 
     def _fitted(self, recipe: Recipe, steady: Trainer) -> tuple[Trainer, int]:
@@ -158,4 +157,6 @@ def _search(run: Callable[[float, int], tuple[Trial, Any]], rates: Sequence[floa
             sweep.insert(0, run(best.rate / 2, 0)[0])
         elif best is sweep[-1]:
             sweep.append(run(best.rate * 2, 0)[0])
+        else:
+            break
     return sweep

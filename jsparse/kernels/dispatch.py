@@ -73,8 +73,8 @@ def partitioned(x: Array) -> bool:
 
 def one_a_core(tiles: dict[str, Any]) -> dict[str, Any]:
     """Mosaic's `tiles` with no more programs than the target has cores, which differ among the cards of one name."""
-    cores = [getattr(device, "core_count", None) for device in jax.local_devices() if device.device_kind == target()[1]]
-    return tiles | {"programs": min(tiles["programs"], cores[0])} if cores and cores[0] else tiles
+    cores = getattr(_local_target(), "core_count", None)
+    return tiles | {"programs": min(tiles["programs"], cores)} if cores else tiles
 
 
 @functools.cache
@@ -125,14 +125,18 @@ def _table(operation: str) -> dict[str, dict[str, Any]]:
     return json.loads((TABLES / f"{operation}.json").read_text())
 
 
+def _local_target() -> Any:
+    """A device of the target's kind, or `None` if that is only lowered for."""
+    return next((device for device in jax.local_devices() if device.device_kind == target()[1]), None)
+
+
 def _capability() -> float:
     """The target's CUDA compute capability, or 0. A card that is only lowered for is judged by its name."""
     platform, kind = target()
     if platform != "gpu":
         return 0
-    for device in jax.local_devices():
-        if device.device_kind == kind:
-            return float(device.compute_capability) if device.compute_capability[0].isdigit() else 0
+    if (device := _local_target()) is not None:
+        return float(device.compute_capability) if device.compute_capability[0].isdigit() else 0
     return 0 if not kind.startswith("NVIDIA") else 9 if re.search(r"\bG?H\d", kind) else 8
 
 

@@ -7,7 +7,6 @@ import math
 import signal
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
@@ -127,11 +126,8 @@ class _Run:
         # Past the anneal every interval runs the same programs.
         plan = self.trainer.plan
         enough = start + 1 if plan is None else max(start, plan.steady_from) + plan.interval
-        with ThreadPoolExecutor(1) as thread:
-            evaluates = start < self.steps and self.data.validation is not None
-            evaluation = thread.submit(self.trainer.compile_evaluation if evaluates else lambda: None)
-            self.trainer.compile(range(start, min(self.steps, enough)))
-        evaluation.result()
+        evaluates = start < self.steps and self.data.validation is not None
+        self.trainer.compile(range(start, min(self.steps, enough)), evaluation=evaluates)
         self.saver = Saver(self.trainer, self.checkpoints)
         if not start:
             return self.trainer.init(course.seed, weights)

@@ -152,21 +152,18 @@ class Trainer:
         """The executable of step number `index`."""
         return self.compile([index])[self.capacity(index)]
 
-    def compile(self, indices: Iterable[int]) -> dict[Program, Any]:
-        """The executables of these steps. Those that are missing are compiled side by side."""
+    def compile(self, indices: Iterable[int], *, evaluation: bool = False) -> dict[Program, Any]:
+        """The executables of these steps. Those that are missing are compiled side by side.
+
+        With `evaluation`, so is what `evaluate` needs for a state's weights.
+        """
         needed = dict.fromkeys(program for index in indices for program in self.programs(index))
         with ThreadPoolExecutor() as threads:
             jobs = {p: threads.submit(self.lower(p).compile) for p in needed if p not in self._compiled}
+            if evaluation:
+                self._lower_evaluation().compile()
         self._compiled |= {program: job.result() for program, job in jobs.items()}
         return {program: self._compiled[program] for program in needed}
-
-    def compile_evaluation(self) -> None:
-        """Compile now what `evaluate` needs for a state's weights, and not in the middle of a run."""
-        weights = self.placement.placed(self.abstract_state, self.placement.specs()).weights
-        shape, sharding = (self.batch_size, self.length), self.placement.shardings(P(DATA))
-        tokens: Any = jax.ShapeDtypeStruct(shape, jnp.int32, sharding=sharding)
-        with self.target():
-            self._total_loss.lower(weights, Batch(tokens, tokens)).compile()
 
     def lower(self, program: Program) -> jax.stages.Lowered:
         """`program`, lowered without allocating anything."""
@@ -243,6 +240,13 @@ class Trainer:
             self._compiled[program] = self.lower(program).compile()
         self._loaded.add(program)
         return _alone(self._compiled[program], *arguments)
+
+    def _lower_evaluation(self) -> jax.stages.Lowered:
+        weights = self.placement.placed(self.abstract_state, self.placement.specs()).weights
+        shape, sharding = (self.batch_size, self.length), self.placement.shardings(P(DATA))
+        tokens: Any = jax.ShapeDtypeStruct(shape, jnp.int32, sharding=sharding)
+        with self.target():
+            return self._total_loss.lower(weights, Batch(tokens, tokens))
 
     def _count(self, steps: int) -> jax.Array:
         if steps not in self._counts:

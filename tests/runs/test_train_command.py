@@ -107,7 +107,7 @@ def test_a_run_refuses_a_folder_whose_files_it_would_replace(refusal, standard, 
 
 
 def test_a_run_refuses_the_folder_of_a_live_one(start, refusal, standard, tmp_path):
-    live = start(*standard, "--out", tmp_path, prelude="Trainer.compile = lambda *_: time.sleep(600)")
+    live = start(*standard, "--out", tmp_path, prelude="Trainer.compile = lambda *_, **__: time.sleep(600)")
     live.wait_until(lambda: live.logs[0].exists() and "Compiling" in live.out)
     assert "live run" in refusal(*standard, "--out", tmp_path, "--resume")
     live.process.kill()
