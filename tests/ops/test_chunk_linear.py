@@ -146,7 +146,9 @@ def test_an_h100_gets_a_kernel_for_each_of_the_three_parts(
     x, weight, bias, g = draw(0, (tokens,), n_in, 8 * chunk_size, dtype)
     run = functools.partial(value_and_gradients, chunk_size=chunk_size, sparse_dx=True, implementation=named)
     program = lower_for_cuda(run, x, weight, bias, np.ones(8, bool), g)
-    assert all(name in program for name in (f"{prefix}_dw", f"{prefix}_dx", "chunk_map"))
+    launched = {name for name in ("chunk_dw", "chunk_dx", "chunk_map") if f'name = "{name}"' in program}
+    assert launched == ({"chunk_map"} if prefix == "mosaic" else {"chunk_dw", "chunk_dx", "chunk_map"})
+    assert program.count("custom_call @mosaic_gpu") == (3 if prefix == "mosaic" else 0)  # dW has a second, to sum.
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,9 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from scipy.special import logsumexp
 
+from jsparse.kernels import dispatch
 from jsparse.ops.chunk_linear import linear
 from jsparse.ops.cross_entropy import cross_entropy
 
@@ -41,6 +43,13 @@ def test_a_padded_vocabulary_in_bfloat16_gives_the_padding_no_probability(implem
     assert not got[1][257:].any()
     for stray in (257, 999):
         assert cross_entropy(hidden, weight, bias, np.full(5, stray, "int32"), implementation=implementation) > 1e29
+
+
+@pytest.mark.parametrize("vocabulary", [37, 16400])
+def test_the_normaliser_that_vocabulary_shards_take_matches_scipy(implementation, vocabulary):
+    logits = 30 * np.random.default_rng(0).standard_normal((5, vocabulary), "float32")
+    got = jax.jit(dispatch.backend("softmax", implementation).logsumexp)(logits)
+    np.testing.assert_allclose(got, logsumexp(logits.astype("float64"), axis=1), rtol=1e-6)
 
 
 def test_blocks_never_hold_all_logits():
