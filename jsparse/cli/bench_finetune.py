@@ -26,7 +26,7 @@ class Options:
     device: str = "auto"
     """cpu, gpu, cuda or tpu; auto takes the best that is present."""
     implementation: Literal["auto", "xla", "triton", "mosaic"] = "auto"
-    """Back end of the sparse kernels."""
+    """Back end of the kernels; xla uses none of jsparse's own."""
     json: bool = False
     """Print one JSON object instead of the table."""
 

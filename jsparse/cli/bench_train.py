@@ -28,7 +28,7 @@ class Options:
     device: str = "auto"
     """cpu, gpu, cuda or tpu; auto takes the best that is present."""
     implementation: Literal["auto", "xla", "triton", "mosaic"] = "auto"
-    """Back end of the sparse kernels."""
+    """Back end of the kernels; xla uses none of jsparse's own."""
     steps_per_call: int | None = None
     """Steps for each call from the host. Default: as in training."""
     json: bool = False

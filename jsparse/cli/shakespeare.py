@@ -82,8 +82,8 @@ class Options:
     """For the weights, the batches, dropout and selection."""
     device: str = "auto"
     """cpu, gpu, cuda or tpu; auto takes the best that is present."""
-    implementation: Literal["auto", "xla", "triton"] = "auto"
-    """Back end of the sparse kernels."""
+    implementation: Literal["auto", "xla", "triton", "mosaic"] = "auto"
+    """Back end of the kernels; xla uses none of jsparse's own."""
     steps_per_call: int | None = None
     """Steps for each call from the host. Default: 10 for a small model on an accelerator, else 1."""
     benchmark_sync: bool = False

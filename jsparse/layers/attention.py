@@ -38,6 +38,7 @@ class Attention(nnx.Module):
         qk_norm_eps: float | None,
         dropout_rate: float,
         axis: Axis,
+        implementation: str | None = None,
         rngs: nnx.Rngs,
     ) -> None:
         self.head_size = size = width // heads
@@ -46,7 +47,10 @@ class Attention(nnx.Module):
         )
         self.c_proj = RowLinear(width, width, use_bias=use_bias, axis=axis, rngs=rngs)
         self.q_norm, self.k_norm = (
-            None if qk_norm_eps is None else Norm(size, centred=False, eps=qk_norm_eps, axis=axis) for _ in "qk"
+            None
+            if qk_norm_eps is None
+            else Norm(size, centred=False, eps=qk_norm_eps, axis=axis, implementation=implementation)
+            for _ in "qk"
         )
         self.rope_frequencies, self.dropout_rate, self.axis = rope_frequencies, dropout_rate, axis
 

@@ -35,15 +35,16 @@ class Cache(NamedTuple):
 class FeedForward(nnx.Module):
     """With SwiGLU, the rows of `c_fc` are the gate and then the values."""
 
-    def __init__(self, config: GPTConfig, axis: Axis, rngs: nnx.Rngs) -> None:
+    def __init__(self, config: GPTConfig, axis: Axis, implementation: str | None, rngs: nnx.Rngs) -> None:
         parts = (config.mlp_width,) * (1 + config.use_swiglu)
         self.c_fc = ColumnLinear(config.n_embd, parts, use_bias=config.use_bias, axis=axis, rngs=rngs)
         self.c_proj = RowLinear(config.mlp_width, config.n_embd, use_bias=config.use_bias, axis=axis, rngs=rngs)
         self.activation = swiglu if config.use_swiglu else gelu if config.gelu == "erf" else tanh_gelu
+        self.may_fuse = self.activation is gelu and implementation in (None, "mosaic")
 
     def __call__(self, x: Array) -> Array:
         up, down, hidden = self.c_fc, self.c_proj, self.c_fc(x)
-        if not (self.activation is gelu and up.only_multiplies and down.only_multiplies and fuses_gelu(x, hidden)):
+        if not (self.may_fuse and up.only_multiplies and down.only_multiplies and fuses_gelu(x, hidden)):
             return down(self.activation(hidden))
         hidden, activated = hidden_and_gelu(hidden, x, up.weight[...], up.bias_value)
         if not down.exact_dx:
@@ -52,8 +53,8 @@ class FeedForward(nnx.Module):
 
 
 class Block(nnx.Module):
-    def __init__(self, config: GPTConfig, axis: Axis, rngs: nnx.Rngs) -> None:
-        self.ln1, self.ln2 = _norm(config), _norm(config)
+    def __init__(self, config: GPTConfig, axis: Axis, implementation: str | None, rngs: nnx.Rngs) -> None:
+        self.ln1, self.ln2 = _norm(config, implementation), _norm(config, implementation)
         self.attn = Attention(
             config.n_embd,
             config.n_head,
@@ -63,9 +64,10 @@ class Block(nnx.Module):
             qk_norm_eps=config.norm_eps if config.use_qk_norm else None,
             dropout_rate=config.attention_dropout,
             axis=axis,
+            implementation=implementation,
             rngs=rngs,
         )
-        self.mlp = FeedForward(config, axis, rngs)
+        self.mlp = FeedForward(config, axis, implementation, rngs)
         self.dropout_rate = config.dropout
 
     def __call__(
@@ -84,12 +86,19 @@ class GPT(nnx.Module):
 
     Parameters are float32. `dtype` is the type of the activations and products: by default bfloat16 on an accelerator
     and float32 on a CPU. `axis` is the tensor-parallel axis, for a model that runs inside `shard_map`.
+    `implementation` is the back end of the norms, the GELU and the loss; `None` takes the best on the device.
     """
 
     def __init__(
-        self, config: GPTConfig, *, dtype: DTypeLike | None = None, axis: Axis = SINGLE, rngs: nnx.Rngs
+        self,
+        config: GPTConfig,
+        *,
+        dtype: DTypeLike | None = None,
+        axis: Axis = SINGLE,
+        implementation: str | None = None,
+        rngs: nnx.Rngs,
     ) -> None:
-        self.config, self.axis = config, axis
+        self.config, self.axis, self.implementation = config, axis, implementation
         self.dtype = jnp.dtype(default_dtype() if dtype is None else dtype)
         width, rows = config.n_embd, config.padded_vocab_size
 
@@ -99,11 +108,11 @@ class GPT(nnx.Module):
 
         self.tok_emb = VocabularyTable(draw_table(config.vocab_size), None, rows=rows, axis=axis)
         self.pos_emb = None if config.use_rope else nnx.Dict(weight=nnx.Param(draw_table(config.positions)))
-        self.blocks = nnx.List([Block(config, axis, rngs) for _ in range(config.n_layer)])
+        self.blocks = nnx.List([Block(config, axis, implementation, rngs) for _ in range(config.n_layer)])
         self.conv = ConvolutionGate(width, config.causal_window_size, rngs=rngs) if config.causal_window_size else None
         self.sae = SparseAutoencoder(width, config.sae_k, rngs=rngs) if config.sae_k else None
         self.memory = SlotMemory(width, config.ntm_memory_slots, rngs=rngs) if config.ntm_memory_slots else None
-        self.ln_f = _norm(config)
+        self.ln_f = _norm(config, implementation)
         self.bridge = Linear(width, width, rngs=rngs) if config.use_bridge else None
         if not config.weight_tying:
             head = Linear(width, config.vocab_size, use_bias=config.use_head_bias, rngs=rngs)
@@ -114,13 +123,7 @@ class GPT(nnx.Module):
         return self._logits(self._hidden(tokens, dropout_keys)[0])
 
     def loss(
-        self,
-        tokens: ArrayLike,
-        targets: ArrayLike,
-        *,
-        dropout_keys: Array | None = None,
-        remat: bool = False,
-        implementation: str | None = None,
+        self, tokens: ArrayLike, targets: ArrayLike, *, dropout_keys: Array | None = None, remat: bool = False
     ) -> Array:
         """The cross-entropy, summed over the `targets` `[batch, tokens]` that are not negative.
 
@@ -133,7 +136,7 @@ class GPT(nnx.Module):
             self._head.masked_bias(),
             jnp.ravel(targets),
             axis_name=self.axis.name,
-            implementation=implementation,
+            implementation=self.implementation,
         )
 
     def empty_cache(self, batch: int) -> Cache:
@@ -204,5 +207,5 @@ def default_dtype() -> DTypeLike:
     return jnp.float32 if dispatch.target()[0] == "cpu" else jnp.bfloat16
 
 
-def _norm(config: GPTConfig) -> Norm:
-    return Norm(config.n_embd, centred=config.norm == "layer", eps=config.norm_eps)
+def _norm(config: GPTConfig, implementation: str | None) -> Norm:
+    return Norm(config.n_embd, centred=config.norm == "layer", eps=config.norm_eps, implementation=implementation)

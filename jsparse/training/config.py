@@ -98,7 +98,7 @@ class Execution:
     dtype: Literal["auto", "bfloat16", "float32"] = "auto"
     """Type of activations and products; auto is bfloat16 on an accelerator. Master weights are float32."""
     implementation: Literal["auto", "xla", "triton", "mosaic"] = "auto"
-    """Back end of the sparse kernels."""
+    """Back end of the kernels; xla uses none of jsparse's own."""
     grad_accum: int = 1
     """Micro-batches that each batch is cut into, to save memory."""
     remat: bool = False

@@ -45,7 +45,7 @@ class Objective:
     def total_loss(self, weights: Weights, batch: Batch) -> tuple[Array, Array]:
         """The loss without dropout, summed over the targets of `batch`, and their number."""
         model = self.bind(self.data.vary(weights))
-        losses = lax.map(lambda b: model.loss(*b, implementation=self.execution.backend), self._cut(tuple(batch)))
+        losses = lax.map(lambda b: model.loss(*b), self._cut(tuple(batch)))
         return self.data.sum(losses.sum()), self.count_targets(batch)
 
     def gradient(self, weights: Weights, batch: Batch, key: Array, selection: Selection | None) -> tuple[Array, Any]:
@@ -77,10 +77,10 @@ class Objective:
         Replicas exchange their sums once, after the last micro-batch, in float32.
         """
         rows, n_targets = len(batch.inputs), jnp.maximum(self.count_targets(batch), 1)
-        options: dict[str, Any] = {"remat": self.execution.remat, "implementation": self.execution.backend}
+        remat = self.execution.remat
 
         def of_part(part: _MicroBatch) -> Any:
-            return linear_in(lambda model: model.loss(*part[:2], dropout_keys=part.keys, **options) / n_targets)
+            return linear_in(lambda model: model.loss(*part[:2], dropout_keys=part.keys, remat=remat) / n_targets)
 
         keys = fold_each(key, self.data.index() * rows + jnp.arange(rows))
         whole = _MicroBatch(jnp.asarray(batch.inputs), jnp.asarray(batch.targets), keys)

@@ -78,8 +78,8 @@ class Trainer:
         data, shards = (Axis(name, self.mesh.shape[name]) if self._mapped else SINGLE for name in (DATA, MODEL))
 
         def build(config: GPTConfig, key: Any) -> GPT:
-            rngs = nnx.Rngs(key)
-            built = GPT(config, dtype=None if execution.dtype == "auto" else execution.dtype, axis=shards, rngs=rngs)
+            rngs, dtype = nnx.Rngs(key), None if execution.dtype == "auto" else execution.dtype
+            built = GPT(config, dtype=dtype, axis=shards, implementation=execution.backend, rngs=rngs)
             if adapt is not None:
                 adapt(built, rngs)
             return built

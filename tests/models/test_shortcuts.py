@@ -56,12 +56,24 @@ def test_the_gradients_are_those_of_the_ordinary_layers(monkeypatch, mode, execu
     chex.assert_trees_all_close((got_loss, got_moments), (loss, moments), rtol=1e-4, atol=1e-8)
 
 
+def large_sharded_step(card, mode, implementation="auto", **settings):
+    mesh = AbstractMesh((2, 2), ("data", "model"), (AxisType.Auto,) * 2, abstract_device=AbstractDevice(card, 1, "gpu"))
+    model = GPTConfig(vocab_size=23, block_size=1024, n_layer=1, n_head=8, n_embd=1024, **settings)
+    execution = Execution(implementation=implementation)
+    trainer = Trainer(model, MODES[mode], Optimizer(), execution, batch_size=16, steps=1, mesh=mesh)
+    return trainer.lower(trainer.capacity(0)).as_text()
+
+
 @pytest.mark.parametrize(("card", "fused"), [("NVIDIA H100", True), ("NVIDIA A100", False)])
 def test_a_large_sharded_step_takes_the_fused_kernels_where_they_were_measured(card, fused):
-    mesh = AbstractMesh((2, 2), ("data", "model"), (AxisType.Auto,) * 2, abstract_device=AbstractDevice(card, 1, "gpu"))
-    model = GPTConfig(vocab_size=23, block_size=1024, n_layer=1, n_head=8, n_embd=1024)
-    trainer = Trainer(model, MODES["dense"], Optimizer(), Execution(), batch_size=16, steps=1, mesh=mesh)
-    assert trainer.lower(None).as_text().count("custom_call @mosaic_gpu") == 2 * fused
+    assert large_sharded_step(card, "dense").count("custom_call @mosaic_gpu") == 2 * fused
+
+
+@pytest.mark.parametrize(("implementation", "mode"), [("xla", "sparse_dx"), ("triton", "dense")])
+def test_a_step_holds_no_kernel_of_another_back_end_than_the_named_one(implementation, mode):
+    program = large_sharded_step("NVIDIA H100", mode, implementation, use_qk_norm=True)
+    assert "@mosaic_gpu" not in program
+    assert ("xla.gpu.triton" in program) == (implementation == "triton")
 
 
 @pytest.mark.parametrize(("devices", "kernels"), [(1, True), (2, False)])
