@@ -15,6 +15,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from jsparse.formats.atomic import atomic_write
+from jsparse.formats.tensors import Tensors, watch
 
 MAGICS = (b"LMH2", b"LMH1")
 MAX_RANK = 32
@@ -22,34 +23,51 @@ MAX_NAME_BYTES = 4096
 
 
 def read_nfv1(path: str | os.PathLike[str]) -> dict[str, np.ndarray]:
-    """The tensors of a file by name, in its order. No length is believed before it is held against the file's size."""
-    if not Path(path).is_file():
+    """The tensors of a file by name, in its order."""
+    return dict(open_nfv1(Path(path)))
+
+
+def open_nfv1(path: Path) -> Tensors:
+    """Checks every record, and reads no values yet."""
+    if not path.is_file():
         raise ValueError(f"{path} does not exist or is not a file; give the path of an .nfv1 file")
-    size = Path(path).stat().st_size
-    tensors: dict[str, np.ndarray] = {}
+    check_same, records = watch(path), _records(path)
+
+    def read(name: str) -> np.ndarray:
+        start, shape = records[name]
+        with path.open("rb") as file:
+            check_same()
+            return np.fromfile(file, "<f4", math.prod(shape), offset=start).reshape(shape)
+
+    return Tensors({name: shape for name, (_, shape) in records.items()}, read)
+
+
+def _records(path: Path) -> dict[str, tuple[int, tuple[int, ...]]]:
+    """Each tensor's first byte and shape. No length is believed before it is held against the file's size."""
+    size = path.stat().st_size
+    tensors: dict[str, tuple[int, tuple[int, ...]]] = {}
 
     def refuse(cause: str) -> ValueError:
         return ValueError(f"{path} is cut off or damaged: {cause}; copy or export it again")
 
-    def take(count: int) -> bytearray:
+    def present(count: int) -> int:
         if count > size - file.tell():
             raise refuse(f"it ends at byte {size}, inside tensor {len(tensors) + 1}")
-        file.readinto(content := bytearray(count))
-        return content
+        return count
 
     def integers(count: int) -> tuple[int, ...]:
-        return struct.unpack(f"<{count}I", take(4 * count))
+        return struct.unpack(f"<{count}I", file.read(present(4 * count)))
 
     def bounded(what: str, limit: int) -> int:
         if (value := integers(1)[0]) > limit:
             raise refuse(f"tensor {len(tensors) + 1} has a {what} of {value}, and the limit is {limit}")
         return value
 
-    with Path(path).open("rb") as file:
+    with path.open("rb") as file:
         if file.read(4) not in MAGICS:
             raise ValueError(f"{path} does not begin with LMH2 or LMH1; give a whole .nfv1 file")
         while file.tell() < size and (length := bounded("name length", MAX_NAME_BYTES)):
-            name = take(length).decode(errors="surrogateescape")
+            name = file.read(present(length)).decode(errors="surrogateescape")
             shape = integers(bounded("rank", MAX_RANK))
             (count,) = integers(1)
             if not shape and not count:  # The C++ writer's tensor that was never allocated.
@@ -58,7 +76,8 @@ def read_nfv1(path: str | os.PathLike[str]) -> dict[str, np.ndarray]:
                 raise refuse(f"{count} bytes are not the float32 values of {name!r:.80}, of shape {list(shape)!s:.80}")
             if name in tensors:
                 raise refuse(f"it holds {name!r:.80} twice")
-            tensors[name] = np.frombuffer(take(count), "<f4").reshape(shape)
+            tensors[name] = file.tell(), shape
+            file.seek(present(count), os.SEEK_CUR)
     if not tensors:
         raise refuse("it holds no tensor")
     return tensors

@@ -41,7 +41,7 @@ class Safetensors(Tensors):
     """The file is opened for each read, which gives its mapped pages back. `mend` ends every complaint."""
 
     def __init__(self, path: Path, mend: str) -> None:
-        self.path, self._mend, self._identity = path, mend, _identity(path)
+        self.path, self._mend, self._check_same = path, mend, watch(path)
         with self._open() as file:
             self.metadata: dict[str, str] = file.metadata() or {}
             slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
@@ -70,8 +70,7 @@ class Safetensors(Tensors):
     def _tensor(self, name: str) -> np.ndarray:
         bfloat16()  # safetensors asks NumPy for the type by name.
         with self._open() as file:
-            if _identity(self.path) != self._identity:
-                raise ValueError(f"{self.path} was replaced while it was being read; try again")
+            self._check_same()
             return file.get_tensor(name)
 
     def _open(self) -> Any:
@@ -106,6 +105,17 @@ def resized(tensor: np.ndarray, rows: int) -> np.ndarray:
     if rows <= len(tensor):
         return tensor[:rows]
     return np.concatenate([tensor, np.zeros((rows - len(tensor), *tensor.shape[1:]), tensor.dtype)])
+
+
+def watch(path: Path) -> Callable[[], None]:
+    """A check that the file is still the present one, for a reader that opens it again for each tensor."""
+    first = _identity(path)
+
+    def check() -> None:
+        if _identity(path) != first:
+            raise ValueError(f"{path} was replaced while it was being read; try again")
+
+    return check
 
 
 def _identity(path: Path) -> tuple[int, int]:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jsparse.formats.nfv1 import MAGICS, read_nfv1
+from jsparse.formats.nfv1 import MAGICS, open_nfv1
 from jsparse.formats.tensors import Safetensors, Tensors, write_safetensors
 from jsparse.models.config import GPTConfig
 
@@ -43,10 +43,9 @@ def write_weights(path: Path, tensors: Mapping[str, np.ndarray], header: Header)
 
 
 def read_weights(path: Path) -> Tensors:
-    """The tensors by name. The file's first bytes tell its format; an `.nfv1` file is read whole."""
+    """The tensors by name. The file's first bytes tell its format."""
     if (file := open_export(path)) is None:
-        arrays = read_nfv1(path)
-        return Tensors({name: array.shape for name, array in arrays.items()}, arrays.__getitem__)
+        return open_nfv1(path)
     for name in file:
         file.check_float(name)
     return file
@@ -66,7 +65,7 @@ def is_export(path: Path) -> bool:
     """Whether jsparse wrote the file, as weights or as a delta."""
     try:
         if (file := open_export(path)) is None:
-            return "blocks.0.attn.c_attn.weight" in read_nfv1(path)
+            return "blocks.0.attn.c_attn.weight" in open_nfv1(path)
         return any(key.startswith(_KEY) for key in file.metadata)
     except ValueError:
         return False

@@ -1,5 +1,6 @@
 import random
 import struct
+import tracemalloc
 from pathlib import Path
 
 import jax.numpy as jnp
@@ -7,6 +8,7 @@ import numpy as np
 import pytest
 
 from jsparse import read_nfv1, write_nfv1
+from jsparse.formats.weights import is_export, read_weights
 
 TINY = (Path(__file__).parents[1] / "golden" / "tiny.nfv1").read_bytes()
 
@@ -107,3 +109,18 @@ def test_a_tensor_that_the_format_cannot_hold_leaves_the_old_file(tmp_path, bad)
     with pytest.raises(ValueError, match=f"a.nfv1: .*'{next(iter(bad))}'"):
         write_nfv1(tmp_path / "a.nfv1", {"fine": np.ones(2), **bad})
     assert (tmp_path / "a.nfv1").read_bytes() == TINY
+
+
+def test_an_export_is_read_one_tensor_at_a_time_and_never_from_two_files(tmp_path):
+    path, large = tmp_path / "a.nfv1", "blocks.0.attn.c_attn.weight"
+    write_nfv1(path, {large: np.ones(2**20), "small": [1, 2]})
+    tracemalloc.start()
+    try:
+        ours, small = is_export(path), (tensors := read_weights(path))["small"]
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert ours and small.tolist() == [1, 2] and peak < 2**20
+    write_nfv1(path, {large: np.zeros(3)})
+    with pytest.raises(ValueError, match="was replaced while it was being read"):
+        tensors[large]
