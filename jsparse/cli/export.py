@@ -43,6 +43,8 @@ def run(options: Options) -> None:
     model, tokenizer = record.config.model, read_tokenizer(folder)
     if options.base is not None and kind != "delta":
         raise ValueError("--base has no effect without --format delta; add that, or drop it")
+    if out.exists() and _is_base(out, folder, options.base):  # First, since other refusals advise deleting it.
+        raise ValueError(f"--out {out} is the run's own base, which its deltas need; give another name")
     if kind == "hf":
         hub_settings(model)  # A refusal need not wait for the checkpoint.
         check_replaceable(out)
@@ -51,12 +53,9 @@ def run(options: Options) -> None:
     elif out.is_file() and out.stat().st_size and not is_export(out):
         raise ValueError(f"--out {out} exists and is not an export; give another name")
 
-    from jsparse.training.run_base import BASE_FILE, read_base
+    from jsparse.training.run_base import read_base
     from jsparse.training.weights import base_weights, count_weights, run_weights
 
-    bases = [options.base, read_base(folder).name if (folder / BASE_FILE).exists() else None]
-    if str(out.resolve()) in [anchored_origin(name) for name in bases if name]:
-        raise ValueError(f"--out {out} is the run's own base, which its deltas need; give another name")
     step, tensors = run_weights(folder, note)
     header, count = Header(model, tokenizer.name, record.tokenizer_fingerprint), f"{count_weights(model):,}"
     if kind == "nfv1":
@@ -74,3 +73,10 @@ def run(options: Options) -> None:
         header = header._replace(saved_tokenizer=saved)
         count = f"{write_delta(out, tensors, before, base, header, record.config.sparsity.chunk_size):,} of {count}"
     print(printable(f"{out}: {count} weights of step {step:,}, as {kind}"))
+
+
+def _is_base(path: Path, run: Path, moved_to: str | None) -> bool:
+    from jsparse.training.run_base import BASE_FILE, read_base
+
+    bases = [moved_to, read_base(run).name if (run / BASE_FILE).exists() else None]
+    return str(path.resolve()) in [anchored_origin(name) for name in bases if name]

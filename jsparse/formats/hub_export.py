@@ -34,8 +34,10 @@ def check_replaceable(folder: Path) -> None:
     if others := sorted({path.name for path in folder.iterdir()} - ours):
         raise ValueError(f"--out {folder} holds {others[0]}, which is not part of an export; give another folder")
     for path in sorted(folder.iterdir()):
-        if path.stat().st_mtime_ns > (folder / MARKER).stat().st_mtime_ns:  # The marker is written last.
-            raise ValueError(f"{path} has changed since it was exported; delete {folder}, or give another --out")
+        if _touched(path) > _touched(folder / MARKER):  # The marker is written last.
+            raise ValueError(
+                f"{path} has changed since it was exported, or is a copy; delete {folder}, or give another --out"
+            )
 
 
 def write_hub_folder(
@@ -96,6 +98,12 @@ def _write_shards(folder: Path, tensors: Mapping[str, np.ndarray], family: str, 
         where = {name: file for file, names in zip(files, written, strict=True) for name in names}
         _write_json(folder / INDEX, {"metadata": {"total_size": total}, "weight_map": where})
     return dtype
+
+
+def _touched(path: Path) -> int:
+    """A file that was moved in keeps its old modification time, but not its change time."""
+    status = path.stat()
+    return max(status.st_mtime_ns, status.st_ctime_ns)
 
 
 def _write_json(path: Path, content: dict[str, Any]) -> None:

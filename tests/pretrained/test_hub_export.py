@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import os
+import time
 from pathlib import Path
 
 import pytest
@@ -119,3 +120,13 @@ def test_an_export_that_was_saved_over_is_not_replaced(tmp_path):
     os.utime(weights, (0, weights.stat().st_mtime + 60))
     with pytest.raises(ValueError, match=r"model\.safetensors has changed since it was exported"):
         export("gpt2", tmp_path / "out")
+
+
+def test_an_older_file_that_was_moved_into_an_export_is_not_lost(tmp_path):
+    (mine := tmp_path / "mine.json").write_text("my settings")
+    config = export("gpt2", tmp_path / "out") / "config.json"
+    time.sleep(0.05)  # File times advance in ticks.
+    mine.replace(config)
+    with pytest.raises(ValueError, match=r"config\.json has changed since it was exported"):
+        export("gpt2", tmp_path / "out")
+    assert config.read_text() == "my settings"

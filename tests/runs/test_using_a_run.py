@@ -311,3 +311,12 @@ def test_neither_an_export_nor_a_run_takes_the_place_of_a_model(tuned, tmp_path,
     (run / "jsparse_base.json").write_text(json.dumps(base | {"name": str(model)}))
     assert "the run's own base" in refusal("export", run, "--format", "hf", "--out", model)
     assert "holds a model" in refusal("train", "--data", tuned.folder / "chats.jsonl", "--out", model)
+
+
+def test_a_damaged_record_of_the_base_does_not_stop_an_export_to_a_new_file(tuned, tmp_path, refusal):
+    run = shutil.copytree(tuned.folder / "run", tmp_path / "run")
+    (run / "jsparse_base.json").write_text("{")
+    assert "jsparse_base.json is damaged" in refusal("export", run, "--out", tmp_path / "model.delta")
+    for folder, name in ((run, "saved"), (tuned.folder / "run", "sound")):
+        main(["export", str(folder), "--out", str(tmp_path / f"{name}.nfv1")])
+    assert (tmp_path / "saved.nfv1").read_bytes() == (tmp_path / "sound.nfv1").read_bytes()
