@@ -116,7 +116,13 @@ def save_tiles(path: Path, card: str, settings: dict[str, Any]) -> None:
 
 
 def compiler_options(platform: str) -> dict[str, Any]:
-    """For `jax.jit`. On a GPU, cuBLAS is faster than XLA's own products, and takes less time to compile."""
+    """For `jax.jit`."""
+    if platform == "cpu":  # These save memory: XLA would start work early, and copy Adam's moments.
+        return {
+            "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
+            "xla_cpu_copy_insertion_use_region_analysis": True,
+        }
+    # cuBLAS is faster than XLA's own products, and takes less time to compile.
     return {"xla_gpu_enable_triton_gemm": False} if platform == "gpu" else {}
 
 

@@ -5,6 +5,7 @@ import pytest
 
 from jsparse import GPTConfig
 from jsparse.bench.train import peak_bytes
+from jsparse.kernels import dispatch
 from jsparse.training.config import COMPACT_RECIPE, Execution, Optimizer, Sparsity
 from jsparse.training.memory import GIB, check_memory, plan_memory
 from jsparse.training.trainer import Trainer
@@ -21,6 +22,15 @@ def test_the_plan_is_below_what_the_compiled_step_holds_and_of_its_order():
     trainer = trainer_for(COMPACT)
     held = peak_bytes(trainer.lower(trainer.capacity(0)).compile())
     assert held / 4 < plan_memory(trainer).total < held
+
+
+def test_a_cpu_step_that_is_mostly_weights_holds_fewer_temporaries_than_with_xlas_defaults(monkeypatch):
+    def temporaries():
+        return trainer_for(model=dataclasses.replace(MODEL, block_size=4)).compiled(0).memory_analysis().temp_size_in_bytes
+
+    ours = temporaries()
+    monkeypatch.setattr(dispatch, "compiler_options", lambda _: {})
+    assert ours < 0.9 * temporaries()
 
 
 def test_compact_state_takes_two_bytes_a_weight_and_twelve_more_an_active_one():
