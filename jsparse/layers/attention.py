@@ -97,13 +97,30 @@ def _fused(q: Array, k: Array, v: Array) -> Array:
 
 
 def _attend(q: Array, k: Array, v: Array, positions: Array, rate: float, keys: Array | None) -> Array:
-    """Attention that holds its probabilities, so they can be dropped. `keys` is `[batch, heads]`."""
+    """Attention that holds its probabilities, so they can be dropped. `keys` is `[batch, heads]`.
+
+    On a CPU it is faster to put the heads first than to leave that to the products, and to add the mask than to select.
+    """
     batch, tokens, heads, size = q.shape
-    grouped = q.reshape(batch, tokens, k.shape[2], -1, size)
-    scores = jnp.einsum("btkgd,bskd->bkgts", grouped, k, preferred_element_type=sum_dtype(q)) * size**-0.5
-    weights = jax.nn.softmax(jnp.where(jnp.arange(k.shape[1]) <= positions[:, None], scores, -jnp.inf))
+    q, k, v = (part.swapaxes(1, 2) for part in (q, k, v))
+    grouped = q.reshape(batch, k.shape[1], -1, size)  # The queries of all heads that share these keys.
+    mask = jnp.where(jnp.arange(k.shape[2]) <= jnp.tile(positions, heads // k.shape[1])[:, None], 0, -jnp.inf)
+    scores = jnp.einsum("bktd,bksd->bkts", grouped, k, preferred_element_type=sum_dtype(q))
+    weights = _softmax(scores * size**-0.5 + mask)
     weights = dropout(weights.reshape(batch, heads, tokens, -1), rate, keys).reshape(weights.shape)
-    return jnp.einsum("bkgts,bskd->btkgd", weights.astype(v.dtype), v).reshape(q.shape)
+    return (weights.astype(v.dtype) @ v).reshape(q.shape).swapaxes(1, 2)
+
+
+@jax.custom_jvp
+def _softmax(x: Array) -> Array:
+    """The backward pass reads only the result. JAX's own keeps the exponentials too."""
+    return jax.nn.softmax(x)
+
+
+@_softmax.defjvp
+def _softmax_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    y, (dx,) = _softmax(*primals), tangents
+    return y, y * (dx - jnp.sum(y * dx, axis=-1, keepdims=True))
 
 
 def _rotate(x: Array, positions: Array, frequencies: tuple[float, ...]) -> Array:

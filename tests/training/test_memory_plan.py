@@ -26,7 +26,9 @@ def test_the_plan_is_below_what_the_compiled_step_holds_and_of_its_order():
 
 def test_a_cpu_step_that_is_mostly_weights_holds_fewer_temporaries_than_with_xlas_defaults(monkeypatch):
     def temporaries():
-        return trainer_for(model=dataclasses.replace(MODEL, block_size=4)).compiled(0).memory_analysis().temp_size_in_bytes
+        return (
+            trainer_for(model=dataclasses.replace(MODEL, block_size=4)).compiled(0).memory_analysis().temp_size_in_bytes
+        )
 
     ours = temporaries()
     monkeypatch.setattr(dispatch, "compiler_options", lambda _: {})
