@@ -77,8 +77,8 @@ def fit_columns(columns: int, width: int) -> int:
 
 def swizzled(shape: tuple[int, ...], dtype: DTypeLike) -> Any:
     """Shared memory in the order that TMA writes and wgmma reads."""
-    tile = plgpu.TilingTransform((8, 128 // jnp.dtype(dtype).itemsize))
-    return plgpu.SMEM(shape, dtype, transforms=(tile, plgpu.SwizzleTransform(128)))
+    tile = plgpu.TilingTransform((8, 128 // jnp.dtype(dtype).itemsize))  # type: ignore[abstract]
+    return plgpu.SMEM(shape, dtype, transforms=(tile, plgpu.SwizzleTransform(128)))  # type: ignore[abstract]
 
 
 def ring_memory(
