@@ -33,8 +33,8 @@ def check_replaceable(folder: Path) -> None:
         ours = set()
     if others := sorted({path.name for path in folder.iterdir()} - ours):
         raise ValueError(f"--out {folder} holds {others[0]}, which is not part of an export; give another folder")
-    for path in sorted(folder.iterdir()):
-        if _touched(path) > _touched(folder / MARKER):  # The marker is written last.
+    for path in sorted(set(folder.iterdir()) - {folder / MARKER}):
+        if _touched(path) > (folder / MARKER).stat().st_mtime_ns:  # The marker is written last.
             raise ValueError(
                 f"{path} has changed since it was exported, or is a copy; delete {folder}, or give another --out"
             )

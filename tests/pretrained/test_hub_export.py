@@ -130,3 +130,14 @@ def test_an_older_file_that_was_moved_into_an_export_is_not_lost(tmp_path):
     with pytest.raises(ValueError, match=r"config\.json has changed since it was exported"):
         export("gpt2", tmp_path / "out")
     assert config.read_text() == "my settings"
+
+
+def test_changing_an_exports_permissions_does_not_hide_an_edit(tmp_path):
+    folder = export("gpt2", tmp_path / "out")
+    time.sleep(0.05)
+    (folder / "config.json").write_text("my settings")
+    for path in sorted(folder.iterdir(), key=lambda path: path.name == "jsparse_export.json"):
+        path.chmod(0o600)
+    with pytest.raises(ValueError, match="has changed since it was exported"):
+        export("gpt2", folder)
+    assert (folder / "config.json").read_text() == "my settings"
