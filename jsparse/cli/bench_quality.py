@@ -18,14 +18,14 @@ from jsparse.cli.flags import fields_for
 from jsparse.data.batches import Windows
 from jsparse.data.config import DataConfig
 from jsparse.data.dataset import Dataset, load_dataset
-from jsparse.training.config import Execution
+from jsparse.training.config import Execution, Optimizer
 from jsparse.training.printable import note
 
 if TYPE_CHECKING:
     from jsparse.bench.quality import Outcome
 
 FROM_SCRATCH = ("dense", "active_fraction=0.5", "active_fraction=0.25", "active_fraction=0.25,dense_share=0.6")
-TUNING = ("dense", "lora=16", "lora=64", "active_fraction=0.1", "active_fraction=0.25", "active_fraction=0.5")
+TUNING = ("dense", "lora=16", "lora=64", "active_fraction=0.25", "active_fraction=0.25,train_embeddings=true")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,7 +54,7 @@ class Options:
     """The text to fine-tune on. Default: the C and C++ files of the installed packages."""
     pretrain_seconds: float = 60.0
     """Of pretraining, with --tune."""
-    pretrain_rate: float = 1e-3
+    pretrain_rate: float = Optimizer.learning_rate
     """The peak learning rate of pretraining."""
     val_tokens: int = 200_000
     """Tokens held out from the end of the text, but at most a tenth of it."""
