@@ -75,6 +75,7 @@ class Contest:
     seconds: float
     say: Callable[[str], None]
     base: HostWeights | None = None
+    warmup_ratio: float | None = None
 
     def run(
         self, recipes: Mapping[str, Recipe], rates: Sequence[float], seeds: int, finalists: int | None = None
@@ -134,7 +135,7 @@ class Contest:
 
     def _trial(self, name: str, trainer: Trainer, steps: int, rate: float, seed: int) -> tuple[Trial, TrainState]:
         assert self.data.validation is not None
-        trainer.reschedule(rate, steps)
+        trainer.reschedule(rate, steps, warmup_ratio=self.warmup_ratio)
         source, state = shuffled_epochs(self.data.train, trainer.batch_size, seed), trainer.init(seed, self.base)
         source(0)  # Shuffles, outside the clock.
         trial, spent = Trial(rate, seed, [], []), 0.0

@@ -40,6 +40,8 @@ class Options:
     """dense, lora=RANK, or settings such as active_fraction=0.25,chunk_size=16,dense_share=0.5. Default: a few."""
     rates: tuple[float, ...] = (1e-3, 2e-3)
     """Peak learning rates, tried for each recipe. Beyond the best of several, the search goes on by factors of 2."""
+    warmup_ratio: float = 0.2
+    """Share of each run in which the rate rises. A rise of only a few steps harms dense training most."""
     seeds: int = 1
     """Runs at each recipe's best rate."""
     finalists: int | None = None
@@ -68,6 +70,7 @@ class Options:
     def __post_init__(self) -> None:
         check_range(self, "seconds pretrain_seconds pretrain_rate", 0, ends="()")
         check_range(self, "seeds finalists val_tokens", 1)
+        check_range(self, "warmup_ratio", 0, 1, ends="[]")
         if not self.rates or not all(0 < rate < math.inf for rate in self.rates):
             raise ValueError("--rates must be one or more numbers above 0")
         if self.tune_data and not self.tune:
@@ -89,7 +92,7 @@ def run(options: Options) -> None:
     tuning = _dataset(options, options.tune_data, "c++") if options.tune else None
     shape = shape._replace(model=dataclasses.replace(shape.model, vocab_size=data.vocab_size))
     keep_compiled_steps()
-    contest = Contest(shape, execution, data, options.seconds, note)
+    contest = Contest(shape, execution, data, options.seconds, note, warmup_ratio=options.warmup_ratio)
     if tuning is not None:
         base = dataclasses.replace(contest, seconds=options.pretrain_seconds).pretrain(options.pretrain_rate)
         contest = dataclasses.replace(contest, data=tuning, base=base)

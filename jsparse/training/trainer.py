@@ -107,9 +107,10 @@ class Trainer:
         self._first = FirstState(model, build, self.rule, self.placement)
         self._total_loss = self.jit(self.objective.total_loss, (self.placement.specs().params, P(DATA)), P())
 
-    def reschedule(self, peak: float, steps: int) -> None:
+    def reschedule(self, peak: float, steps: int, *, warmup_ratio: float | None = None) -> None:
         """Set the learning rate and the run's length. This compiles nothing."""
-        shape = {"warmup_ratio": self.optimizer.warmup_ratio, "min_ratio": self.optimizer.lr_min_ratio}
+        rise = self.optimizer.warmup_ratio if warmup_ratio is None else warmup_ratio
+        shape = {"warmup_ratio": rise, "min_ratio": self.optimizer.lr_min_ratio}
         self.steps, self.schedule = steps, warmup_cosine(peak=peak, steps=steps, **shape)
         if isinstance(self.mesh, Mesh):
             self.schedule = jax.device_put(self.schedule, self.placement.shardings(P()))

@@ -1,3 +1,4 @@
+import collections
 import dataclasses
 import json
 import types
@@ -16,6 +17,7 @@ from jsparse.bench.train import Timing, time_step
 from jsparse.cli.main import main
 from jsparse.layouts.names import named_leaves, replace_leaves
 from jsparse.training.config import Execution
+from jsparse.training.loop import advance
 from jsparse.training.trainer import RESELECT
 
 SMALL = dataclasses.replace(LLAMAS["llama-tiny"].model, n_embd=32, swiglu_intermediate_size=24, block_size=8)
@@ -61,6 +63,11 @@ def test_bench_quality_fits_each_run_to_its_own_step_time_and_keeps_the_best_rat
     def step_time(trainer):
         return Timing(10 if trainer.capacity(0) is None else 5, 0, 0, 0)
 
+    def watched(trainer, state, source, stop, _):
+        return advance(trainer, state, source, stop, lambda record: rates[record.step].append(record.lr))
+
+    rates = collections.defaultdict(list)
+    monkeypatch.setattr(quality, "advance", watched)
     monkeypatch.setattr(quality, "time_step", step_time)
     monkeypatch.setitem(SHAPES, "tiny", Shape(SMALL, 4))
     for name, text in (("first", "one two three "), ("second", "three two one ")):
@@ -68,10 +75,14 @@ def test_bench_quality_fits_each_run_to_its_own_step_time_and_keeps_the_best_rat
     late = "active_fraction=0.5,chunk_size=8,optimizer_state=full,policy=random,dense_share=0.5"
     words = "bench quality --shape tiny --tokenizer bytes --device cpu --json --tune --seconds 0.2 --seeds 2"
     words += f" --pretrain_seconds 0.3 --pretrain_rate 0.01 --rates 1e-6 0.01 1e30 --recipes lora=2 {late}"
+    words += " --warmup_ratio 0.1"
     files = {"data": "first.txt", "tune_data": "second.txt", "plot": "loss.png"}
     main([*words.split(), *(f"--{flag}={tmp_path / name}" for flag, name in files.items())])
     results = json.loads(capsys.readouterr().out)["results"]
     assert [result["steps"] for result in results.values()] == [20, 10 + 20]
+    # The first step of pretraining, of each rate of each recipe, and of their second seeds.
+    rises = [0.01 / 3, 1e-6 / 2, 0.01 / 2, 1e30 / 2, 1e-6 / 3, 0.01 / 3, 1e30 / 3, 0.01 / 2, 0.01 / 3]
+    assert rates[1] == pytest.approx(rises, rel=1e-5)
     for result in results.values():
         slow, best, wild, again = (trial["losses"] for trial in result["trials"])
         assert (result["rate"], result["bracketed"]) == (0.01, True)
