@@ -48,12 +48,18 @@ class Outcome(NamedTuple):
     epochs: float
     sweep: list[Trial]
     """The first seed at every rate."""
-    best: list[Trial]
-    """Every seed at the best rate."""
+    repeats: list[Trial]
+    """The further seeds."""
+
+    @property
+    def best(self) -> list[Trial]:
+        """Every seed at the rate with the lowest mean loss. Once a rate has been repeated, only such rates count."""
+        rates = sorted({trial.rate for trial in self.repeats or self.sweep})
+        return min(([t for t in self.sweep + self.repeats if t.rate == rate] for rate in rates), key=_mean_loss)
 
     @property
     def loss(self) -> float:
-        return statistics.fmean(trial.loss for trial in self.best)
+        return _mean_loss(self.best)
 
     @property
     def seconds(self) -> float:
@@ -91,13 +97,12 @@ class Contest:
             trainer, steps = self._fitted(recipe, trainer)
             trials[name] = functools.partial(self._trial, name, trainer, steps)
             sweep = _search(trials[name], rates)
-            best = [min(sweep, key=lambda trial: trial.loss)]
-            outcomes[name] = Outcome(steps, steps * self.shape.batch_size / len(self.data.train), sweep, best)
+            outcomes[name] = Outcome(steps, steps * self.shape.batch_size / len(self.data.train), sweep, [])
         sparse = [name for name, recipe in recipes.items() if recipe.sparsity.active_fraction < 1]
         beaten = set(sparse) - set(sorted(sparse, key=lambda name: outcomes[name].loss)[:finalists])
         for name, outcome in outcomes.items():
             if name not in beaten:
-                outcome.best.extend([trials[name](outcome.best[0].rate, seed)[0] for seed in range(1, seeds)])
+                _repeat(trials[name], outcome, seeds)
         return outcomes
 
     def pretrain(self, rate: float) -> HostWeights:
@@ -161,3 +166,18 @@ def _search(run: Callable[[float, int], tuple[Trial, Any]], rates: Sequence[floa
         else:
             break
     return sweep
+
+
+def _repeat(run: Callable[[float, int], tuple[Trial, Any]], outcome: Outcome, seeds: int) -> None:
+    """Give the further seeds to the best rate, and to the next while its first seed beats the best mean.
+
+    A rate at the edge of stability can win with one seed and break with another.
+    """
+    for first in sorted(outcome.sweep, key=lambda trial: trial.loss):
+        if outcome.repeats and first.loss >= outcome.loss:
+            break
+        outcome.repeats.extend([run(first.rate, seed)[0] for seed in range(1, seeds)])
+
+
+def _mean_loss(trials: Sequence[Trial]) -> float:
+    return statistics.fmean(trial.loss for trial in trials)

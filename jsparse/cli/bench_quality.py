@@ -126,7 +126,7 @@ def _described(outcome: "Outcome") -> dict[str, Any]:
     def finite(loss: float) -> float | None:
         return loss if math.isfinite(loss) else None
 
-    trials = [t._asdict() | {"losses": list(map(finite, t.losses))} for t in (*outcome.sweep, *outcome.best[1:])]
+    trials = [t._asdict() | {"losses": list(map(finite, t.losses))} for t in outcome.sweep + outcome.repeats]
     numbers = {name: getattr(outcome, name) for name in ("seconds", "steps", "epochs", "bracketed")}
     return {"loss": finite(outcome.loss), "rate": outcome.best[0].rate, **numbers, "trials": trials}
 
