@@ -1,6 +1,7 @@
-"""Range checks for settings. A message names the setting, which is also its flag."""
+"""Checks for settings. A message names a setting in backticks, which the command line spells as a flag."""
 
 import dataclasses
+import io
 import math
 import typing
 from typing import Any, Literal
@@ -16,7 +17,7 @@ def check_range(
             continue
         bound = f"be {'at least' if ends[0] == '[' else 'above'} {low}"
         raise ValueError(
-            f"--{name} must {bound if high == math.inf else f'lie in {ends[0]}{low}, {high}{ends[1]}'}, not {value}"
+            f"`{name}` must {bound if high == math.inf else f'lie in {ends[0]}{low}, {high}{ends[1]}'}, not {value}"
         )
 
 
@@ -25,9 +26,17 @@ def check_choices(config: Any) -> None:
     for field in dataclasses.fields(config):
         choices, value = typing.get_args(field.type), getattr(config, field.name)
         if typing.get_origin(field.type) is Literal and value not in choices:
-            raise ValueError(f"--{field.name} must be one of {', '.join(choices)}, not {value!r}")
+            raise ValueError(f"`{field.name}` must be one of {', '.join(choices)}, not {value!r}")
 
 
 def divisors(number: int) -> str:
     """The divisors of `number`, for a message that offers values that would work."""
     return ", ".join(str(d) for d in range(1, number + 1) if number % d == 0)
+
+
+def check_encoding(encoding: str | None) -> None:
+    """Refuse a name that is not one of Python's text encodings."""
+    try:
+        io.TextIOWrapper(io.BytesIO(), "utf-8" if encoding is None else encoding)
+    except LookupError:
+        raise ValueError(f"`encoding` {encoding!r} is unknown; try cp1252, latin-1, shift_jis or utf-16-le") from None

@@ -20,13 +20,13 @@ import transformers
 from jsparse.checks import check_range
 from jsparse.cli.flags import given_flags
 from jsparse.cli.main import one_line_errors
+from jsparse.config.data import DataConfig
+from jsparse.config.run import Initialisation, RunLength
+from jsparse.config.settings import flatten, updated
+from jsparse.config.training import Optimizer
 from jsparse.data.batches import IGNORE, Batch, Examples, in_order, shuffled_epochs
-from jsparse.data.config import DataConfig
 from jsparse.data.dataset import load_dataset
-from jsparse.training.config import Optimizer
-from jsparse.training.origins import PRETRAINED_BLOCK_SIZE, describe, tokenizer_name
-from jsparse.training.run_config import Course
-from jsparse.training.settings import flatten, updated
+from jsparse.runs.sources import PRETRAINED_BLOCK_SIZE, describe, tokenizer_name
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,7 +48,8 @@ class Options:
     json: bool = False
     """Print one JSON object."""
     dataset: DataConfig = dataclasses.field(default_factory=DataConfig)
-    course: Course = dataclasses.field(default_factory=Course)
+    length: RunLength = dataclasses.field(default_factory=RunLength)
+    seed: int = Initialisation.seed
     optimizer: Optimizer = dataclasses.field(default_factory=Optimizer)
 
     def __post_init__(self) -> None:
@@ -69,7 +70,7 @@ class Tuner:
         self.config = config = options.optimizer
         gpu = options.device == "cuda" or (options.device == "auto" and torch.cuda.is_available())
         self.device = torch.device("cuda" if gpu else "cpu")
-        torch.manual_seed(options.course.seed)
+        torch.manual_seed(options.seed)
         dtype = torch.bfloat16 if gpu and options.rank else torch.float32  # PEFT keeps the adapters in float32.
         model = transformers.AutoModelForCausalLM.from_pretrained(options.model, dtype=dtype)
         if options.rank:
@@ -116,12 +117,12 @@ class Tuner:
 
 
 def fine_tune(options: Options) -> dict[str, Any]:
-    data, course = load_dataset(options.dataset, options.block_size), options.course
+    data, length = load_dataset(options.dataset, options.block_size), options.length
     if data.validation is None:
         raise ValueError("there is no held-out data to score; give --val_data or --val_fraction")
-    source = shuffled_epochs(data.train, course.batch_size, course.seed)
-    steps, tuner = course.length(source.steps_per_epoch), Tuner(options)
-    before, losses, seconds = tuner.evaluate(data.validation, course.batch_size), [], []
+    source = shuffled_epochs(data.train, length.batch_size, options.seed)
+    steps, tuner = length.count_steps(source.steps_per_epoch), Tuner(options)
+    before, losses, seconds = tuner.evaluate(data.validation, length.batch_size), [], []
     for step in range(steps):
         start = time.perf_counter()
         losses.append(tuner.step(source(step), learning_rate(step, steps, options.optimizer)))
@@ -136,7 +137,7 @@ def fine_tune(options: Options) -> dict[str, Any]:
         "trained_weights": sum(weight.numel() for weight in tuner.trained),
         "steps": steps,
         "val_loss_before": before,
-        "val_loss_after": tuner.evaluate(data.validation, course.batch_size),
+        "val_loss_after": tuner.evaluate(data.validation, length.batch_size),
         "seconds_per_step": statistics.median(seconds),
         "losses": losses,
     }

@@ -25,7 +25,7 @@ from jsparse.bench.shapes import LLAMAS, SHAPES, Shape
 from jsparse.checks import check_range
 from jsparse.cli.flags import parse
 from jsparse.cli.main import one_line_errors
-from jsparse.models.config import GPTConfig
+from jsparse.config.model import GPTConfig
 
 WARM_UP, REPEATS, CALLS = 5, 3, 10
 Row = dict[str, Any]

@@ -23,13 +23,14 @@ import numpy as np
 from jax import Array
 
 from jsparse.bench.kernel_time import Job, kernel_microseconds, normal, time_jobs
+from jsparse.chunks.layout import ChunkedLayer, ChunkLayout, Selection
 from jsparse.cli.flags import parse
 from jsparse.cli.main import one_line_errors
 from jsparse.kernels import dispatch
+from jsparse.kernels.active_chunks import ActiveChunks
 from jsparse.kernels.chunk_choice import Kernel, Problem
 from jsparse.kernels.mosaic import chunk_dw as mosaic_dw
 from jsparse.kernels.mosaic import chunk_dx as mosaic_dx
-from jsparse.layouts.chunks import ActiveChunks, ChunkedLayer, ChunkLayout, Selection
 
 Layer = tuple[int, int, int]
 CHUNK_SIZE, FRACTION = 64, 0.1

@@ -20,7 +20,7 @@ from jsparse.cli.main import one_line_errors
 from jsparse.kernels import dispatch
 from jsparse.kernels.mosaic import gelu as fused
 from jsparse.ops.activations import gelu
-from jsparse.ops.chunk_linear import linear
+from jsparse.ops.linear import linear
 
 TOKENS, WIDTHS = 8192, (768, 1024, 2048, 4096)
 CANDIDATES = {"forward": [(256, 4), (128, 6)], "backward": [(256, 3), (128, 5)]}  # Columns and stages.

@@ -11,7 +11,8 @@ import pytest
 from jsparse.cli import train
 from jsparse.cli.flags import given_flags, parse
 from jsparse.cli.main import VERBS
-from jsparse.training.settings import kinds, read_toml
+from jsparse.config.settings import kinds
+from jsparse.runs.settings_file import read_toml
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

@@ -11,8 +11,8 @@ import pytest
 import scipy.io
 import scipy.stats
 
+from jsparse.config.training import Optimizer
 from jsparse.optim.schedules import warmup_cosine
-from jsparse.training.config import Optimizer
 
 ROOT = Path(__file__).parents[1]
 

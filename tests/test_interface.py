@@ -13,7 +13,7 @@ from flax import nnx
 
 import jsparse
 from jsparse.cli import main, megatron, shakespeare
-from jsparse.training.settings import flatten, kinds
+from jsparse.config.settings import flatten, kinds
 
 PINNED = Path(__file__).with_name("interface.txt")
 API = Path(__file__).parents[1] / "docs" / "api.md"

@@ -9,20 +9,7 @@ import jsparse
 from jsparse.cli.main import VERBS
 
 PACKAGE = Path(jsparse.__file__).parent
-LAYERS = [
-    "cli",
-    "bench",
-    "training",
-    "data",
-    "formats",
-    "models",
-    "layers",
-    "parallel",
-    "optim",
-    "ops",
-    "kernels",
-    "layouts",
-]
+LAYERS = "cli bench api runs training io data models parallel optim chunks csr ops kernels config".split()  # noqa: SIM905
 
 
 def imports_of(path):
@@ -69,7 +56,8 @@ def run_python(code, **variables):
 def test_no_help_needs_jax():
     code = """
 import contextlib, sys
-from jsparse.cli.main import VERBS, main
+from jsparse.cli.main import VERBS
+from jsparse.cli.main import main
 main(["--help"])
 for verb in VERBS:
     with contextlib.suppress(SystemExit):

@@ -5,9 +5,9 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-from jsparse.layers.compact import chunk_layers
+from jsparse.chunks.gradient import chunk_layers
 from jsparse.models.gpt import GPT
-from jsparse.ops.chunk_linear import linear
+from jsparse.ops.linear import linear
 
 
 class Adapter(nnx.Module):

@@ -8,8 +8,8 @@ from jax.sharding import AbstractDevice, AbstractMesh, AxisType
 from jsparse.bench.collectives import collectives
 from jsparse.bench.shapes import Shape
 from jsparse.bench.train import bench_trainer, peak_bytes
+from jsparse.config.training import Execution
 from jsparse.parallel.mesh import DATA, MODEL, AnyMesh, make_mesh
-from jsparse.training.config import Execution
 from jsparse.training.placement import device_bytes
 from jsparse.training.trainer import Trainer
 

@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from jsparse.data.token_files import open_folder
-from jsparse.data.tokenizers import Tokenizer, load_tokenizer
+from jsparse.data.tokenizers.loading import Tokenizer, load_tokenizer
 
 
 @dataclass(frozen=True)

@@ -15,9 +15,9 @@ import numpy as np
 from jsparse.bench.recipes import Recipe
 from jsparse.bench.shapes import Shape
 from jsparse.bench.train import time_step
+from jsparse.config.training import Execution, Sparsity
 from jsparse.data.batches import shuffled_epochs
 from jsparse.data.dataset import Dataset
-from jsparse.training.config import Execution, Sparsity
 from jsparse.training.loop import advance
 from jsparse.training.state import TrainState
 from jsparse.training.trainer import Trainer
@@ -72,14 +72,14 @@ class Outcome(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Contest:
+class Comparison:
     """Every recipe gets `seconds` on the same batches, from the same weights: random ones, or `base`."""
 
     shape: Shape
     execution: Execution
     data: Dataset
     seconds: float
-    say: Callable[[str], None]
+    log: Callable[[str], None]
     base: HostWeights | None = None
     warmup_ratio: float | None = None
 
@@ -110,7 +110,7 @@ class Contest:
         dense = Recipe(Sparsity(1))
         trial, state = self._trial("pretraining", *self._fitted(dense, self._steady(dense)), rate, 0)
         if not math.isfinite(trial.loss):
-            raise ValueError("pretraining diverged; give a lower --pretrain_rate")
+            raise ValueError("pretraining diverged; give a lower `pretrain_rate`")
         return jax.tree.map(np.array, state.params)
 
     def _steady(self, recipe: Recipe) -> Trainer:
@@ -130,7 +130,7 @@ class Contest:
         # A step of the anneal is taken to cost the mean of the two.
         left = self.seconds - dense_steps * dense_seconds - sparsity.anneal_steps * (dense_seconds - sparse_seconds) / 2
         if left <= 0:
-            raise ValueError(f"a recipe's warm-up takes all of --seconds {self.seconds}; give more, or shorten it")
+            raise ValueError(f"a recipe's warm-up takes all of `seconds` {self.seconds}; give more, or shorten it")
         steps, trainer = (
             dense_steps + round(left / sparse_seconds),
             recipe.trainer(self.shape, self.execution, dense_steps),
@@ -150,7 +150,7 @@ class Contest:
             spent += time.perf_counter() - start
             trial.seconds.append(spent)
             trial.losses.append(trainer.evaluate(state.weights, self.data.validation))
-        self.say(f"{name}, rate {rate:g}, seed {seed}: loss {trial.loss:.4f} after {steps:,} steps in {spent:.1f} s")
+        self.log(f"{name}, rate {rate:g}, seed {seed}: loss {trial.loss:.4f} after {steps:,} steps in {spent:.1f} s")
         return trial, state
 
 

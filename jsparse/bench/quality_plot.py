@@ -7,7 +7,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from jsparse.bench.quality import Outcome
-from jsparse.training.plots import save_figure
+from jsparse.runs.plots import save_figure
 
 
 def plot_quality(outcomes: Mapping[str, Outcome], path: Path, title: str) -> None:

@@ -9,8 +9,8 @@ from pathlib import Path
 from jsparse.bench.lora import add_adapters
 from jsparse.bench.shapes import Shape
 from jsparse.checks import check_range
-from jsparse.training.config import COMPACT_RECIPE, Execution, Optimizer, Sparsity
-from jsparse.training.settings import kinds, typed, updated
+from jsparse.config.settings import kinds, typed, updated
+from jsparse.config.training import COMPACT_RECIPE, Execution, Optimizer, Sparsity
 from jsparse.training.trainer import Trainer
 
 
@@ -43,12 +43,12 @@ def parse_recipe(word: str, *, tuning: bool) -> Recipe:
         values[name] = text
         with contextlib.suppress(ValueError):
             values[name] = json.loads(text)
-    settings = typed(values, kinds(Recipe), Path(f"--recipes {word}"))
+    settings = typed(values, kinds(Recipe), Path(f"`recipes` {word}"))
     if "lora" in settings and (len(settings) > 1 or not tuning):
-        raise ValueError(f"--recipes {word}: lora needs --tune, and takes no other setting")
+        raise ValueError(f"`recipes` {word}: lora needs `tune`, and takes no other setting")
     if not settings or "lora" in settings:
         return Recipe(Sparsity(1), settings.get("lora"))
     recipe = updated(Recipe(Sparsity()), COMPACT_RECIPE | ({} if tuning else {"optimizer_state": "full"}) | settings)
     if recipe.dense_share and (recipe.sparsity.optimizer_state == "compact" or recipe.sparsity.active_fraction == 1):
-        raise ValueError(f"--recipes {word}: dense_share needs optimizer_state=full and an active_fraction under 1")
+        raise ValueError(f"`recipes` {word}: dense_share needs optimizer_state=full and an active_fraction under 1")
     return recipe

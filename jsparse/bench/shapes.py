@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from jsparse.models.config import GPTConfig
+from jsparse.config.model import GPTConfig
 
 
 class Shape(NamedTuple):

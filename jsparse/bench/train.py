@@ -11,9 +11,9 @@ import jax
 import numpy as np
 
 from jsparse.bench.shapes import Shape
+from jsparse.config.training import MODES, PLAIN_ADAM, Execution, Sparsity
 from jsparse.data.batches import Batch
 from jsparse.parallel.mesh import AnyMesh
-from jsparse.training.config import MODES, PLAIN_ADAM, Execution, Sparsity
 from jsparse.training.trainer import Trainer
 
 WARM_UP, REPEATS, CALLS = 5, 3, 10

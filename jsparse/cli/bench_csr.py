@@ -59,9 +59,9 @@ def run(options: Options) -> None:
     import jax
 
     from jsparse.bench.csr import measure
-    from jsparse.formats.csr import load_csr
+    from jsparse.csr.files import load_csr
+    from jsparse.csr.pattern import CSRPattern
     from jsparse.kernels.dispatch import resolve, target
-    from jsparse.layouts.csr import CSRPattern
 
     shape = options.out_features, options.in_features
     matrices = [("random", CSRPattern.random(jax.random.key(0), shape, density)) for density in options.densities]

@@ -6,7 +6,7 @@ from typing import Literal
 from jsparse.bench.shapes import LLAMAS
 from jsparse.cli.bench_train import report_times
 from jsparse.cli.flags import fields_for
-from jsparse.training.config import Execution
+from jsparse.config.training import Execution
 
 
 @dataclasses.dataclass(frozen=True)

@@ -15,11 +15,11 @@ from jsparse.bench.shapes import SHAPES
 from jsparse.bench.sources import gather_sources
 from jsparse.checks import check_range
 from jsparse.cli.flags import fields_for
+from jsparse.cli.spelling import note
+from jsparse.config.data import DataConfig
+from jsparse.config.training import Execution, Optimizer
 from jsparse.data.batches import Windows
-from jsparse.data.config import DataConfig
 from jsparse.data.dataset import Dataset, load_dataset
-from jsparse.training.config import Execution, Optimizer
-from jsparse.training.printable import note
 
 if TYPE_CHECKING:
     from jsparse.bench.quality import Outcome
@@ -78,11 +78,11 @@ class Options:
 
 
 def run(options: Options) -> None:
-    from jsparse.bench.quality import Contest
+    from jsparse.bench.quality import Comparison
     from jsparse.bench.quality_plot import plot_quality
     from jsparse.bench.recipes import parse_recipe
+    from jsparse.cli.compile_cache import keep_compiled_steps
     from jsparse.parallel.mesh import find_devices
-    from jsparse.training.compile_cache import keep_compiled_steps
 
     words = options.recipes or (TUNING if options.tune else FROM_SCRATCH)
     recipes = {word: parse_recipe(word, tuning=options.tune) for word in words}
@@ -92,11 +92,11 @@ def run(options: Options) -> None:
     tuning = _dataset(options, options.tune_data, "c++") if options.tune else None
     shape = shape._replace(model=dataclasses.replace(shape.model, vocab_size=data.vocab_size))
     keep_compiled_steps()
-    contest = Contest(shape, execution, data, options.seconds, note, warmup_ratio=options.warmup_ratio)
+    comparison = Comparison(shape, execution, data, options.seconds, note, warmup_ratio=options.warmup_ratio)
     if tuning is not None:
-        base = dataclasses.replace(contest, seconds=options.pretrain_seconds).pretrain(options.pretrain_rate)
-        contest = dataclasses.replace(contest, data=tuning, base=base)
-    outcomes = contest.run(recipes, options.rates, options.seeds, options.finalists)
+        base = dataclasses.replace(comparison, seconds=options.pretrain_seconds).pretrain(options.pretrain_rate)
+        comparison = dataclasses.replace(comparison, data=tuning, base=base)
+    outcomes = comparison.run(recipes, options.rates, options.seeds, options.finalists)
 
     if options.json:
         results = {name: _described(outcome) for name, outcome in outcomes.items()}

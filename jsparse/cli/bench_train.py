@@ -10,7 +10,7 @@ from rich.table import Table
 
 from jsparse.bench.shapes import SHAPES
 from jsparse.cli.flags import fields_for
-from jsparse.training.config import Execution, Mode
+from jsparse.config.training import Execution, Mode
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,7 +49,7 @@ def run(options: Options) -> None:
 def report_times(trainers: Mapping[Any, Any], kind: str, name: str, *, as_json: bool) -> None:
     """Time each trainer's step, and print the table of the `kind` of workload that is called `name`."""
     from jsparse.bench.train import time_steps
-    from jsparse.training.compile_cache import keep_compiled_steps
+    from jsparse.cli.compile_cache import keep_compiled_steps
     from jsparse.training.memory import check_memory
 
     for trainer in trainers.values():

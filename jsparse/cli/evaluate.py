@@ -10,12 +10,12 @@ import tyro
 
 from jsparse.checks import check_range
 from jsparse.cli.flags import fields_for
-from jsparse.data.config import SourceConfig
+from jsparse.cli.spelling import note
+from jsparse.config.data import SourceConfig
+from jsparse.config.training import Execution, Optimizer, Sparsity
 from jsparse.data.dataset import load_examples
-from jsparse.training.config import Execution, Optimizer, Sparsity
-from jsparse.training.origins import model_and_tokenizer
-from jsparse.training.printable import note
-from jsparse.training.run_folder import is_run, read_record, run_dataset
+from jsparse.runs.folder import is_run, read_record, run_dataset
+from jsparse.runs.sources import model_and_tokenizer
 
 
 @dataclasses.dataclass(frozen=True)
@@ -78,13 +78,13 @@ def run(options: Options) -> None:
     for text in notes:
         note(text)
 
-    from jsparse.training.compile_cache import keep_compiled_steps
+    from jsparse.cli.compile_cache import keep_compiled_steps
+    from jsparse.runs.weights import load_weights
     from jsparse.training.trainer import Trainer
-    from jsparse.training.weights import load_weights
 
     keep_compiled_steps()
     batch_size = options.batch_size or (
-        record.config.course.batch_size // record.config.execution.grad_accum if record else 4
+        record.config.length.batch_size // record.config.execution.grad_accum if record else 4
     )
     dense = Sparsity(active_fraction=1)
     trainer = Trainer(model, dense, Optimizer(), execution, batch_size=batch_size, steps=1, length=examples.length)

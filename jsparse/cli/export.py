@@ -6,16 +6,17 @@ from typing import Literal
 
 import tyro
 
-from jsparse.formats.delta import write_delta
-from jsparse.formats.hub_config import hub_settings
-from jsparse.formats.hub_export import check_replaceable, write_hub_folder
-from jsparse.formats.nfv1 import write_nfv1
-from jsparse.formats.weights import Header, is_export, write_weights
-from jsparse.training import carried_tokenizer
-from jsparse.training.origins import describe
-from jsparse.training.printable import note, printable
-from jsparse.training.run_config import anchored_origin
-from jsparse.training.run_folder import read_record, read_tokenizer
+from jsparse.cli.spelling import note
+from jsparse.io.delta import write_delta
+from jsparse.io.hub_config import hub_settings
+from jsparse.io.hub_export import check_replaceable, write_hub_folder
+from jsparse.io.nfv1 import write_nfv1
+from jsparse.io.weights import Header, is_export, write_weights
+from jsparse.printable import printable
+from jsparse.runs import carried_tokenizer
+from jsparse.runs.anchoring import anchored_source
+from jsparse.runs.folder import read_record, read_tokenizer
+from jsparse.runs.sources import describe
 
 _BY_ENDING = {"": "safetensors", ".safetensors": "safetensors", ".nfv1": "nfv1", ".delta": "delta"}
 
@@ -53,8 +54,8 @@ def run(options: Options) -> None:
     elif out.is_file() and out.stat().st_size and not is_export(out):
         raise ValueError(f"--out {out} exists and is not an export; give another name")
 
-    from jsparse.training.run_base import read_base
-    from jsparse.training.weights import base_weights, count_weights, run_weights
+    from jsparse.runs.base import read_base
+    from jsparse.runs.weights import base_weights, count_weights, run_weights
 
     step, tensors = run_weights(folder, note)
     header, count = Header(model, tokenizer.name, record.tokenizer_fingerprint), f"{count_weights(model):,}"
@@ -67,7 +68,7 @@ def run(options: Options) -> None:
         write_hub_folder(out, tensors, model, tokenizer.hub_files(), begin_id=begin, stop_ids=tokenizer.stop_ids)
     else:
         base = read_base(folder)
-        base = base._replace(name=anchored_origin(options.base or base.name))
+        base = base._replace(name=anchored_source(options.base or base.name))
         before, described = base_weights(base, model, note), describe(base.name)
         saved = carried_tokenizer.pack(tokenizer, None if described is None else described.tokenizer)
         header = header._replace(saved_tokenizer=saved)
@@ -76,7 +77,7 @@ def run(options: Options) -> None:
 
 
 def _is_base(path: Path, run: Path, moved_to: str | None) -> bool:
-    from jsparse.training.run_base import BASE_FILE, read_base
+    from jsparse.runs.base import BASE_FILE, read_base
 
     bases = [moved_to, read_base(run).name if (run / BASE_FILE).exists() else None]
-    return str(path.resolve()) in [anchored_origin(name) for name in bases if name]
+    return str(path.resolve()) in [anchored_source(name) for name in bases if name]

@@ -9,7 +9,7 @@ from typing import Annotated, Any, TypeVar
 
 import tyro
 
-from jsparse.training.settings import Settings, flatten
+from jsparse.config.settings import Settings, flatten
 
 Options = TypeVar("Options")
 

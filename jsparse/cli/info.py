@@ -8,7 +8,7 @@ import platform
 
 import jsparse
 from jsparse.data.downloads import cache_folder
-from jsparse.training.printable import printable
+from jsparse.printable import printable
 
 _PACKAGES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy", "tiktoken", "tokenizers")
 

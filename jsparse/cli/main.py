@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from typing import NoReturn
 
 import jsparse
-from jsparse.training.printable import printable
+from jsparse.cli.spelling import spelt
 
 # Each module has a dataclass `Options` and a function `run(options)`, and may have its own `parse_options`.
 # Only the chosen one is imported.
@@ -93,5 +93,5 @@ def one_line_errors(prog: str) -> Iterator[None]:
 
 
 def _refuse(prog: str, message: str) -> NoReturn:
-    print(f"{prog}: error: {printable(' '.join(message.splitlines()))}", file=sys.stderr)
+    print(f"{prog}: error: {spelt(' '.join(message.splitlines()))}", file=sys.stderr)
     sys.exit(2)

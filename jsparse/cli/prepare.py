@@ -6,11 +6,12 @@ from pathlib import Path
 import numpy as np
 from rich.console import Console
 
+from jsparse.cli.spelling import log
+from jsparse.config.data import SourceConfig
 from jsparse.data import paths
-from jsparse.data.config import SourceConfig
 from jsparse.data.dataset import with_chosen_template
 from jsparse.data.prepare import prepare
-from jsparse.data.tokenizers import load_tokenizer
+from jsparse.data.tokenizers.loading import load_tokenizer
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,6 +34,6 @@ def run(options: Options) -> None:
             files, options, tokenizer, options.out.expanduser(), lambda count: status.update(f"{count:,} tokens")
         )
     for note in (*notes, *prepared.notes):
-        print(f"note: {note}")
+        log(f"note: {note}")
     answers = "" if prepared.answers is None else f", {np.count_nonzero(prepared.answers):,} of them in answers"
     print(f"{options.out}: {len(prepared.tokens):,} tokens ({tokenizer.name}, {prepared.tokens.dtype.name}){answers}")

@@ -8,10 +8,11 @@ import tyro
 
 from jsparse.checks import check_range
 from jsparse.cli.flags import fields_for
-from jsparse.data.tokenizers import Tokenizer
-from jsparse.training.config import Execution
-from jsparse.training.origins import model_and_tokenizer
-from jsparse.training.printable import note, printable
+from jsparse.cli.spelling import note
+from jsparse.config.training import Execution
+from jsparse.data.tokenizers.loading import Tokenizer
+from jsparse.printable import printable
+from jsparse.runs.sources import model_and_tokenizer
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,11 +60,11 @@ def run(options: Options) -> None:
 
     import jax
 
-    from jsparse.formats.parameters import build_model
+    from jsparse.cli.compile_cache import keep_compiled_steps
+    from jsparse.io.parameters import build_model
+    from jsparse.models.sampling import Sampler, generate
     from jsparse.parallel.mesh import find_devices
-    from jsparse.training.compile_cache import keep_compiled_steps
-    from jsparse.training.sampling import Sampler, generate
-    from jsparse.training.weights import load_weights
+    from jsparse.runs.weights import load_weights
 
     keep_compiled_steps()
     with jax.default_device(find_devices(execution.device)[0]):

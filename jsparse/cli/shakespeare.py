@@ -8,16 +8,16 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
+from jsparse.atomic import atomic_write
 from jsparse.checks import check_range
 from jsparse.cli.flags import fields_for, parse
 from jsparse.cli.main import one_line_errors
-from jsparse.formats.atomic import atomic_write
-from jsparse.models.config import GPTConfig
-from jsparse.training.config import MODES, PLAIN_ADAM, Execution, Mode, Sparsity
+from jsparse.config.model import GPTConfig
+from jsparse.config.training import MODES, PLAIN_ADAM, Execution, Mode, Sparsity
 
 if TYPE_CHECKING:
-    from jsparse.layouts.chunks import ChunkLayout
-    from jsparse.training.comparison import Outcome
+    from jsparse.bench.shakespeare import Outcome
+    from jsparse.chunks.layout import ChunkLayout
 
 PROG = "train_shakespeare.py"
 SMALL = {
@@ -113,9 +113,9 @@ def run(options: Options) -> None:
     model, sparsity = fields_for(GPTConfig, options), fields_for(Sparsity, options)
     execution = fields_for(Execution, options, data_parallel=1)
 
+    from jsparse.bench.shakespeare import run_mode
+    from jsparse.cli.compile_cache import keep_compiled_steps
     from jsparse.data.shakespeare import load_shakespeare
-    from jsparse.training.comparison import run_mode
-    from jsparse.training.compile_cache import keep_compiled_steps
     from jsparse.training.trainer import Trainer
 
     keep_compiled_steps()
@@ -161,7 +161,7 @@ def run(options: Options) -> None:
 def _save(
     options: Options, outcomes: dict[str, "Outcome"], layouts: dict[str, "ChunkLayout"], *, data: str, device: str
 ) -> None:
-    from jsparse.training.plots import plot_activity, plot_losses
+    from jsparse.runs.plots import plot_activity, plot_losses
 
     results = {m: {"seconds": o.seconds, "step_ms": o.step_ms, "val_loss": o.val_loss} for m, o in outcomes.items()}
     with atomic_write(options.out / "results.json") as file:

@@ -8,13 +8,14 @@ from pathlib import Path
 
 from jsparse.cli.flags import given_flags
 from jsparse.cli.main import one_line_errors
+from jsparse.cli.spelling import spelt
+from jsparse.config.run import RunConfig, layered
+from jsparse.config.settings import Settings, flatten, kinds, updated
+from jsparse.config.training import COMPACT_RECIPE, FINE_TUNING
 from jsparse.data import paths
-from jsparse.training.config import COMPACT_RECIPE, FINE_TUNING
-from jsparse.training.origins import describe, kind_of, tokenizer_name
-from jsparse.training.printable import printable
-from jsparse.training.run_config import RunConfig, layered
-from jsparse.training.run_folder import is_run, read_record
-from jsparse.training.settings import Settings, flatten, kinds, read_toml, updated
+from jsparse.runs.folder import is_run, read_record
+from jsparse.runs.settings_file import read_toml
+from jsparse.runs.sources import describe, kind_of, tokenizer_name
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,7 +66,7 @@ def run(options: Options) -> None:
     from jsparse.parallel import hosts
 
     hosts.join(*dataclasses.astuple(options.cluster))
-    if not hosts.several():
+    if not hosts.is_distributed():
         return _train(options)
     try:
         with one_line_errors("jsparse train"), hosts.naming_lost_peers():
@@ -82,36 +83,36 @@ def _inherited(given: Settings) -> Settings:
     if given.get("resume") and is_run(out := Path(given["out"]).expanduser()):
         return flatten(read_record(out).config)
     recipe = COMPACT_RECIPE if given.get("optimizer_state") == "compact" else {}
-    if (origin := given.get("init_from")) is not None and (description := describe(origin, given.get("base"))):
-        tokenizer = tokenizer_name(origin, description, given.get("tokenizer"))
+    if (source := given.get("init_from")) is not None and (description := describe(source, given.get("base"))):
+        tokenizer = tokenizer_name(source, description, given.get("tokenizer"))
         if description.pretrained:
             recipe = FINE_TUNING
-        elif kind_of(origin) == "run":
-            before = read_record(Path(origin).expanduser()).config
+        elif kind_of(source) == "run":
+            before = read_record(Path(source).expanduser()).config
             # With the same seed it would take the same batches and the same chunks again.
-            inherited = flatten(before.sparsity) | flatten(before.optimizer) | {"seed": before.course.seed + 1}
+            inherited = flatten(before.sparsity) | flatten(before.optimizer) | {"seed": before.init.seed + 1}
             recipe = inherited if before.sparsity.optimizer_state == "compact" else inherited | recipe
         return recipe | flatten(description.model) | {"tokenizer": tokenizer}
     return recipe
 
 
 def _train(options: Options) -> None:
+    from jsparse.cli.compile_cache import keep_compiled_steps
     from jsparse.parallel import hosts
-    from jsparse.training.compile_cache import keep_compiled_steps
-    from jsparse.training.run import train
+    from jsparse.runs.training import train
 
-    def say(text: str) -> None:
+    def log(text: str) -> None:
         if hosts.is_first():
-            print(printable(text), flush=True)
+            print(spelt(text), flush=True)
 
     keep_compiled_steps()
-    ending = train(options.run, Path(options.out).expanduser(), resume=options.resume, say=say)
+    ending = train(options.run, Path(options.out).expanduser(), resume=options.resume, log=log)
     if ending.timed_steps:
-        say(
+        log(
             f"{1e3 * ending.seconds / ending.timed_steps:.2f} ms a step over {ending.timed_steps:,} steps, with "
             f"logging and saving; the last checkpoint then took {ending.last_save_seconds:.1f} s"
         )
     if ending.signal is not None:
-        say(f"Stopped and saved after step {ending.step:,}; add --resume to continue")
+        log(f"Stopped and saved after step {ending.step:,}; add --resume to continue")
         sys.exit(128 + ending.signal)
-    say(f"The model, its metrics and plots are in {options.out}")
+    log(f"The model, its metrics and plots are in {options.out}")

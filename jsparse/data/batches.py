@@ -136,7 +136,7 @@ class ShuffledEpochs:
 
     def __init__(self, examples: Examples, batch_size: int, seed: int) -> None:
         if not len(examples):
-            raise ValueError("there is no example to train on; give --data with at least two tokens")
+            raise ValueError("there is no example to train on; give `data` with at least two tokens")
         self.examples, self.batch_size = examples, batch_size
         self.steps_per_epoch = -(-len(examples) // batch_size)
         self._order = functools.lru_cache(1)(lambda epoch: _generator(seed, epoch).permutation(len(examples)))
@@ -154,7 +154,7 @@ def shuffled_epochs(examples: Examples, batch_size: int, seed: int) -> ShuffledE
 def random_windows(tokens: np.ndarray, block_size: int, batch_size: int, seed: int) -> BatchSource:
     """Full windows of `tokens` [n] at uniformly random offsets."""
     if len(tokens) <= block_size:
-        raise ValueError(f"{len(tokens)} tokens do not fill a context of {block_size}; lower --block_size")
+        raise ValueError(f"{len(tokens)} tokens do not fill a context of {block_size}; lower `block_size`")
 
     def source(step: int, rows: slice = ALL_ROWS) -> Batch:
         starts = _generator(seed, int(step)).integers(len(tokens) - block_size, size=batch_size)

@@ -153,4 +153,4 @@ def _shared_characters(text: str, start: str) -> int:
 
 
 def _left_out(what: str) -> ValueError:
-    return ValueError(f"the chat template leaves out {what}; remove that, or give a --chat_template that writes it")
+    return ValueError(f"the chat template leaves out {what}; remove that, or give a `chat_template` that writes it")

@@ -61,7 +61,7 @@ class ChatTemplate:
             marked = self._template.render(messages=messages, tools=tools, add_generation_prompt=ask)
         except Exception as error:  # A template is a program, and can raise anything.
             raise ValueError(
-                f"the chat template failed ({_cause(error)}); mend the messages, or give another --chat_template"
+                f"the chat template failed ({_cause(error)}); mend the messages, or give another `chat_template`"
             ) from None
         opened, spans = [], []
         for count, mark in enumerate(re.finditer(f"[{_OPEN}{_CLOSE}]", marked)):
@@ -75,11 +75,11 @@ class ChatTemplate:
 def read_template(file: str) -> str:
     """The source in the file that `--chat_template` names."""
     if not Path(file).expanduser().is_file():
-        raise ValueError(f"--chat_template {file} is not a file; give one that holds a Jinja template")
+        raise ValueError(f"`chat_template` {file} is not a file; give one that holds a Jinja template")
     source = read_whole(Path(file).expanduser(), MAX_TEMPLATE_CHARACTERS)
     if not source.strip():
-        raise ValueError(f"--chat_template {file} is empty; give a file that holds a Jinja template")
-    ChatTemplate(source, {}, f"--chat_template {file}")
+        raise ValueError(f"`chat_template` {file} is empty; give a file that holds a Jinja template")
+    ChatTemplate(source, {}, f"`chat_template` {file}")
     return source
 
 

@@ -8,15 +8,15 @@ from pathlib import Path
 
 import numpy as np
 
+from jsparse.config.data import DataConfig, SourceConfig
 from jsparse.data import paths, token_files
 from jsparse.data.batches import Examples, Joined, Records, Samples, Windows, last_answers
 from jsparse.data.chat_template import read_template
-from jsparse.data.config import DataConfig, SourceConfig
 from jsparse.data.encoder import PLAIN_NOTE
 from jsparse.data.prepare import Progress, prepare
 from jsparse.data.sources import Sources, find_sources
 from jsparse.data.token_files import TokenFile
-from jsparse.data.tokenizers import Tokenizer, load_tokenizer
+from jsparse.data.tokenizers.loading import Tokenizer, load_tokenizer
 
 DEFAULT_VAL_FRACTION = 0.1
 DEFAULT_MAX_VAL_TOKENS = 500_000
@@ -40,7 +40,7 @@ def load_dataset(
 ) -> Dataset:
     """The data of a run, prepared into the cache if need be. `vocab_size` is the model's, else the tokenizer's."""
     named = paths.expand(config.data)
-    held_out = paths.expand(config.val_data, "--val_data") if config.val_data else []
+    held_out = paths.expand(config.val_data, "`val_data`") if config.val_data else []
     own = next(filter(token_files.is_prepared, [*named, *held_out]), None)
     tokenizer = load_tokenizer(own if own and config.tokenizer == DataConfig.tokenizer else config.tokenizer)
     loader = _Loader(config, block_size, tokenizer, vocab_size or tokenizer.vocab_size, progress)
@@ -51,7 +51,7 @@ def load_dataset(
         validation = [file for file in train if file.path.name == "val.bin"]
         train = [file for file in train if file.path.name != "val.bin"]
         if validation and config.val_fraction is not None:
-            loader.notes.append("--val_fraction is not used, as val.bin is the validation data")
+            loader.notes.append("`val_fraction` is not used, as val.bin is the validation data")
     if not validation:
         fraction = config.val_fraction
         if fraction is None:
@@ -65,9 +65,9 @@ def load_dataset(
     length = loader.length([*train, *validation])
     training, checking = loader.examples(train, length), loader.examples(validation, length)
     if not len(training):
-        raise ValueError(f"--data {config.data[0]} leaves {_lack(train, block_size)}")
+        raise ValueError(f"`data` {config.data[0]} leaves {_lack(train, block_size)}")
     if not len(checking) and config.val_fraction != 0:
-        loader.notes.append("too little data for validation, so there is none; raise --val_fraction or give --val_data")
+        loader.notes.append("too little data for validation, so there is none; raise `val_fraction` or give `val_data`")
     return Dataset(training, checking or None, loader.tokenizer, loader.vocab_size, fingerprint, loader.notes)
 
 
@@ -86,7 +86,7 @@ def load_examples(
         loader.notes.append("train.bin and val.bin are scored together; name val.bin for the held-out loss")
     examples = loader.examples(files, loader.length(files))
     if not len(examples):
-        raise ValueError(f"--data {config.data[0]} holds {_lack(files, block_size)}")
+        raise ValueError(f"`data` {config.data[0]} holds {_lack(files, block_size)}")
     return examples, loader.notes
 
 
@@ -102,7 +102,7 @@ class _Loader:
         self, config: SourceConfig, block_size: int, tokenizer: Tokenizer, vocab_size: int, progress: Progress | None
     ) -> None:
         if block_size < 1:
-            raise ValueError(f"--block_size is {block_size}; give at least 1")
+            raise ValueError(f"`block_size` is {block_size}; give at least 1")
         self.config, self.block_size, self.vocab_size, self.progress = config, block_size, vocab_size, progress
         self.tokenizer = with_chosen_template(tokenizer, config)
         self.notes: list[str] = []
@@ -152,13 +152,13 @@ class _Loader:
         if file.tokenizer_fingerprint not in (None, self.tokenizer.fingerprint):
             raise ValueError(
                 f"{origin} was prepared with another tokenizer than {self.tokenizer.name}; "
-                "give the text itself, or prepare it again with that --tokenizer"
+                "give the text itself, or prepare it again with that `tokenizer`"
             )
         if file.chat_template:
             if self.tokenizer.chat_template not in (None, file.chat_template):
                 raise ValueError(
                     f"{origin} was prepared with another chat template than the one in use; "
-                    "give the records themselves, or prepare them again with that --chat_template"
+                    "give the records themselves, or prepare them again with that `chat_template`"
                 )
             self.tokenizer = self.tokenizer.with_template(file.chat_template)
         self.notes += [note for note in file.notes if note != PLAIN_NOTE or note not in self.notes]
@@ -169,7 +169,7 @@ class _Loader:
         elif file.largest_id >= self.vocab_size:
             raise ValueError(
                 f"{origin} holds the id {file.largest_id}, and the vocabulary has {self.vocab_size}; "
-                "give the --tokenizer that fits the data and the model"
+                "give the `tokenizer` that fits the data and the model"
             )
         return file
 
@@ -178,7 +178,7 @@ class _Loader:
         if (long := needs > self.block_size).any():
             skipped = np.count_nonzero(long & (last_answers(offsets, answers, self.block_size) == 0))
             self.notes.append(
-                f"records in {origin} longer than --block_size {self.block_size}: {long.sum():,} of {len(long):,} "
+                f"records in {origin} longer than `block_size` {self.block_size}: {long.sum():,} of {len(long):,} "
                 f"({long.sum() - skipped:,} cut short, {skipped:,} skipped as no answer fits); "
                 f"the longest needs {needs.max():,}"
             )
@@ -193,7 +193,7 @@ class _Loader:
         outside = count_outside(tokens) - count_outside(tokens[firsts])
         if outside and outside == len(tokens) - len(firsts):
             raise ValueError(
-                f"every target in {origin} is outside the vocabulary of {self.vocab_size}; give the right --tokenizer"
+                f"every target in {origin} is outside the vocabulary of {self.vocab_size}; give the right `tokenizer`"
             )
         if short := np.count_nonzero(lengths < 2):
             self.notes.append(f"samples under two tokens skipped: {short:,}")
@@ -203,7 +203,7 @@ class _Loader:
 
 def _lack(files: Sequence[TokenFile], block_size: int) -> str:
     if any(file.answers is not None for file in files):
-        return f"no answer within --block_size {block_size}; raise that, or shorten the prompts"
+        return f"no answer within `block_size` {block_size}; raise that, or shorten the prompts"
     return "no two tokens in a row; give more data"
 
 

@@ -8,6 +8,8 @@ import zlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from jsparse.checks import check_encoding
+
 PIECE_BYTES = 1 << 18
 
 # UTF-32's little-endian mark begins with UTF-16's, so it comes first.
@@ -19,14 +21,6 @@ _MARKS = {
     codecs.BOM_UTF8: "utf-8",
 }
 _PACKED = {b"PK\x03\x04": "zip", b"\xfd7zXZ\x00": "xz", b"\x28\xb5\x2f\xfd": "zstd", b"BZh91AY": "bzip2"}
-
-
-def check_encoding(encoding: str | None) -> None:
-    """Refuse a name that is not one of Python's text encodings."""
-    try:
-        io.TextIOWrapper(io.BytesIO(), "utf-8" if encoding is None else encoding)
-    except LookupError:
-        raise ValueError(f"--encoding {encoding!r} is unknown; try cp1252, latin-1, shift_jis or utf-16-le") from None
 
 
 def read_text(path: Path, encoding: str | None = None) -> Iterator[str]:
@@ -46,7 +40,7 @@ def read_whole(path: Path, limit: int) -> str:
             pieces.append(piece)
             if (length := length + len(piece)) > limit:
                 break
-    except ValueError as error:  # Its advice is --encoding, which is for the data alone.
+    except ValueError as error:  # Its advice is `encoding`, which is for the data alone.
         raise ValueError(f"{str(error).rpartition('; ')[0]}; save it as UTF-8 text") from None
     if length > limit:
         raise ValueError(f"{path} passes the limit of {limit:,} characters; check that it is the right file")
@@ -66,7 +60,7 @@ def _choose_encoding(path: Path, given: str | None) -> str:
     if not given:
         raise ValueError(
             f"{path}: byte offset {head.index(0)} is zero, which is rare in UTF-8 text; "
-            "if this is text, name its encoding with --encoding (such as utf-16-le or utf-8)"
+            "if this is text, name its encoding with `encoding` (such as utf-16-le or utf-8)"
         )
     return given
 
@@ -91,7 +85,7 @@ def _decode(path: Path, encoding: str) -> Iterator[str]:
             offset = position - len(error.object) + error.start if isinstance(error, UnicodeDecodeError) else 0
             raise ValueError(
                 f"{path}: byte offset {offset} is not valid {encoding.upper()}; "
-                "name the file's encoding with --encoding (such as cp1252 or latin-1)"
+                "name the file's encoding with `encoding` (such as cp1252 or latin-1)"
             ) from None
         if text := text.removeprefix("\ufeff") if first else text:
             yield text

@@ -137,7 +137,7 @@ def _content(value: Any, text_field: str) -> str | list[int] | Instruction:
         if field is None or (field != text_field and text_field != "text"):
             filled = [name[:40] for name in value if value[name] is not None]
             raise ValueError(
-                f"there is no field {text_field!r}, only {filled[:10]}; name the right one with --text_field, "
+                f"there is no field {text_field!r}, only {filled[:10]}; name the right one with `text_field`, "
                 "or write 'messages', or 'prompt' and 'completion'"
             )
         value, what, record = value[field], f"the field {field!r}", value

@@ -11,7 +11,7 @@ from concurrent.futures import Future
 from contextlib import suppress
 from pathlib import Path
 
-from jsparse.formats.atomic import atomic_write
+from jsparse.atomic import atomic_write
 from jsparse.offline import is_offline
 
 CONNECT_SECONDS = 3.0

@@ -11,11 +11,11 @@ from jsparse.data.documents import Document, DocumentReader
 from jsparse.data.instructions import Completion, Conversation, Labelled
 from jsparse.data.streaming import encode_pieces
 from jsparse.data.token_files import Findings, Piece
-from jsparse.data.tokenizers import Tokenizer
+from jsparse.data.tokenizers.loading import Tokenizer
 
 PLAIN_NOTE = (
     "the tokenizer came without a chat template, so chats are written plainly, as 'User: ...' and 'Assistant: ...'; "
-    "--chat_template names another"
+    "`chat_template` names another"
 )
 _UNANSWERED = "records without an answer skipped"
 _UNENDED = "chats whose answers the template ends with no special token, so that the model cannot learn to stop"
@@ -28,7 +28,7 @@ class DocumentEncoder:
         self._reader, self._tokenizer, self._documents = reader, tokenizer, iter(reader)
         self._counts: collections.Counter[str] = collections.Counter()
         if (first := next(self._documents, None)) is None:
-            raise ValueError(f"there is no text in {self._files()}; give --data a file that is not empty")
+            raise ValueError(f"there is no text in {self._files()}; give `data` a file that is not empty")
         self._first, self.kind, self.findings = first, first.kind, Findings()
 
     def __iter__(self) -> Iterator[Piece]:
@@ -37,7 +37,7 @@ class DocumentEncoder:
             if document.kind != self.kind:
                 raise ValueError(
                     f"{self._first.place} and {document.place} mix {self.kind} with {document.kind}; "
-                    "prepare each kind by itself with jsparse prepare, and give --data both folders"
+                    "prepare each kind by itself with jsparse prepare, and give `data` both folders"
                 )
             for piece in self._pieces(document):
                 empty = False

@@ -15,7 +15,7 @@ def suffix(path: Path) -> str:
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
-def expand(patterns: Sequence[str | os.PathLike[str]], flag: str = "--data") -> list[Path]:
+def expand(patterns: Sequence[str | os.PathLike[str]], flag: str = "`data`") -> list[Path]:
     """The files and folders that `patterns` name. A path that exists is never taken for a glob."""
     if not patterns:
         raise ValueError(f"{flag} is missing; give the files, folders or globs to read")
@@ -39,7 +39,7 @@ def text_files(paths: Sequence[Path]) -> tuple[list[Path], list[str]]:
         for file in _walk(path, set()) if path.is_dir() else [path]:
             (files if file == path or suffix(file) in endings else passed).append(file)
     if not files:
-        raise ValueError(f"{paths[0]} holds no file that ends in {', '.join(endings)}; give --data files or a glob")
+        raise ValueError(f"{paths[0]} holds no file that ends in {', '.join(endings)}; give `data` files or a glob")
     for file in files:
         if not file.is_file():
             raise ValueError(f"{file} is a pipe, a device or a broken link; save the text in a file and give that")

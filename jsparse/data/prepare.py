@@ -8,13 +8,13 @@ from pathlib import Path
 
 import filelock
 
+from jsparse.config.data import SourceConfig
 from jsparse.data import token_files
-from jsparse.data.config import SourceConfig
 from jsparse.data.documents import DocumentReader, holds_records
 from jsparse.data.downloads import cache_folder
 from jsparse.data.encoder import DocumentEncoder
 from jsparse.data.token_files import Piece, TokenFile
-from jsparse.data.tokenizers import Tokenizer
+from jsparse.data.tokenizers.loading import Tokenizer
 
 Progress = Callable[[int], None]
 """Called now and then with the number of tokens written so far."""
@@ -39,7 +39,7 @@ def prepare(
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
-        mend = "choose another --out" if out else "set JSPARSE_CACHE_DIR to a folder that you can write to"
+        mend = "choose another `out`" if out else "set JSPARSE_CACHE_DIR to a folder that you can write to"
         raise ValueError(f"cannot make {folder} ({error.strerror}); {mend}") from None
     with filelock.FileLock(folder / LOCK):
         if ready := _finished(folder, source, replace=not out):
@@ -69,7 +69,7 @@ def _check_free(out: Path) -> None:
     """A folder with our lock in it is one that another process is filling, or was when it died."""
     names = {path.name for path in out.iterdir()} if out.is_dir() else set()
     if names and not names & {LOCK, token_files.MANIFEST}:
-        raise ValueError(f"--out {out} holds other files; give a new or empty folder")
+        raise ValueError(f"`out` {out} holds other files; give a new or empty folder")
 
 
 def _finished(folder: Path, source: str, *, replace: bool) -> TokenFile | None:
@@ -79,7 +79,7 @@ def _finished(folder: Path, source: str, *, replace: bool) -> TokenFile | None:
     with suppress(*[ValueError] if replace else []):
         if (found := token_files.open_folder(folder)).source == source:
             return found
-        raise ValueError(f"--out {folder} was prepared from other data or settings; delete it or give a new folder")
+        raise ValueError(f"`out` {folder} was prepared from other data or settings; delete it or give a new folder")
     return None
 
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from jsparse.data import downloads, paths
 from jsparse.data.documents import read_documents
-from jsparse.data.tokenizers import ByteTokenizer, Tokenizer, load_tokenizer
+from jsparse.data.tokenizers.loading import ByteTokenizer, Tokenizer, load_tokenizer
 
 FILE = "tinyshakespeare.txt"
 URL = "https://raw.githubusercontent.com/karpathy/char-rnn/master/data/tinyshakespeare/input.txt"
@@ -49,10 +49,10 @@ def load_shakespeare(
     tokens = np.concatenate(parts[1:])
     train, validation = np.split(tokens, [int(TRAIN_SHARE * len(tokens))])
     if (shortest := min(len(train), len(validation))) <= block_size:
-        mend = f"lower --block_size to {shortest - 1} or give" if shortest > 1 else "give"
+        mend = f"lower `block_size` to {shortest - 1} or give" if shortest > 1 else "give"
         raise ValueError(
             f"{title} splits into {len(train):,} training and {len(validation):,} validation tokens, "
-            f"and --block_size {block_size} needs {block_size + 1} in each; {mend} a longer text with --data"
+            f"and `block_size` {block_size} needs {block_size + 1} in each; {mend} a longer text with `data`"
         )
     description = f"{title}, {chosen.name} tokenizer: {len(train):,} training and {len(validation):,} validation tokens"
     if lacking:
@@ -77,5 +77,5 @@ def find_documents(data: Path | None, encoding: str | None = None) -> tuple[list
 def _read(path: Path, encoding: str | None) -> list[str]:
     documents = [text for found in paths.expand([path]) for text in read_documents(found, encoding=encoding)]
     if not documents:
-        raise ValueError(f"{path} is empty; give --data a file that holds text")
+        raise ValueError(f"{path} is empty; give `data` a file that holds text")
     return documents

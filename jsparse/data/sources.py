@@ -23,9 +23,9 @@ class Sources:
         if not held_out or not (shared := [path for path in files if path.resolve() in held_out]):
             return self
         if shared == files:
-            note = "--val_data holds all of --data, so the validation loss is not on held-out data"
+            note = "`val_data` holds all of `data`, so the validation loss is not on held-out data"
             return replace(self, notes=[*self.notes, note])
-        note = f"files of --val_data left out of training: {len(shared):,}, such as {shared[0]}"
+        note = f"files of `val_data` left out of training: {len(shared):,}, such as {shared[0]}"
         dropped = set(shared)
         tokens, texts = ([path for path in found if path not in dropped] for found in (self.tokens, self.texts))
         return replace(self, tokens=tokens, texts=texts, notes=[*self.notes, note])

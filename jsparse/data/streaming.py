@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from jsparse.data.tokenizers import Tokenizer
+from jsparse.data.tokenizers.loading import Tokenizer
 
 CONTEXT = 256
 MAX_UNCUT = 1_500_000  # Characters. The memory that a tokenizer takes grows with its longest word.

@@ -14,10 +14,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jsparse.atomic import atomic_write
 from jsparse.data.decoding import read_whole
 from jsparse.data.documents import Kind
-from jsparse.data.tokenizers import SAVED_FILE, Tokenizer
-from jsparse.formats.atomic import atomic_write
+from jsparse.data.tokenizers.loading import SAVED_FILE, Tokenizer
 
 VERSION = 2
 MANIFEST, TOKENS, OFFSETS, ANSWERS = "jsparse_tokens.json", "tokens.bin", "offsets.bin", "answers.bin"

@@ -7,15 +7,15 @@ from typing import Literal, get_args
 import numpy as np
 from jax.typing import DTypeLike
 
+from jsparse.kernels.csr_bitmap import MAX_DENSE_ELEMENTS, can_densify
+from jsparse.kernels.csr_operand import Pattern
 from jsparse.kernels.dispatch import resolve, tiles
-from jsparse.layouts.csr import CSRPattern
-from jsparse.layouts.csr_bitmap import MAX_DENSE_ELEMENTS, can_densify
 
 Method = Literal["sparse", "dense"]
 
 
 def choose_method(
-    pattern: CSRPattern, tokens: int, dtype: DTypeLike, *, implementation: str | None = None, method: str | None = None
+    pattern: Pattern, tokens: int, dtype: DTypeLike, *, implementation: str | None = None, method: str | None = None
 ) -> str:
     """`method` if it is given, else the one that was measured to be faster, forward plus backward."""
     if method not in (None, *get_args(Method)):

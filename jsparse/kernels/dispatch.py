@@ -102,7 +102,7 @@ def card_name(card: str | None) -> str:
     """The name under which a tuner files the target's settings: `card`, or by default its whole kind."""
     kind = target()[1]
     if card and card not in kind:
-        raise ValueError(f"--card {card} is no part of this device's kind, {kind!r}, so it would never be read")
+        raise ValueError(f"`card` {card} is no part of this device's kind, {kind!r}, so it would never be read")
     return card or kind
 
 

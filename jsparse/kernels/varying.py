@@ -22,3 +22,8 @@ def varying_over(tree: Tree, axes: Iterable[str]) -> Tree:
         return jax.lax.pcast(array, missing, to="varying") if missing else array
 
     return jax.tree.map(cast, tree)
+
+
+def like_varying(tree: Tree) -> Tree:
+    """Make all arrays vary over the same axes, as the arguments of a `custom_vjp` must for their cotangents to fit."""
+    return varying_over(tree, varying_axes(tree))

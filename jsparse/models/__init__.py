@@ -1,1 +1,1 @@
-"""The GPT and the MLP."""
+"""The decoder and its layers, and the MLP."""

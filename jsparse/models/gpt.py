@@ -9,19 +9,19 @@ from flax import nnx
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
+from jsparse.chunks.layer import Linear
+from jsparse.config.model import GPTConfig
 from jsparse.kernels import dispatch
-from jsparse.layers.attention import Attention, KeysValues
-from jsparse.layers.dropout import dropout, fold_each
-from jsparse.layers.linear import Linear
-from jsparse.layers.norm import Norm
-from jsparse.layers.optional_blocks import ConvolutionGate, SlotMemory, SparseAutoencoder
-from jsparse.layers.sharded import ColumnLinear, RowLinear, VocabularyTable
-from jsparse.models.config import GPTConfig
+from jsparse.models.attention import Attention, KeysValues
+from jsparse.models.dropout import dropout, fold_each
+from jsparse.models.norm import Norm
+from jsparse.models.optional_blocks import ConvolutionGate, SlotMemory, SparseAutoencoder
 from jsparse.ops.activations import gelu, swiglu, tanh_gelu
-from jsparse.ops.chunk_linear import linear
 from jsparse.ops.cross_entropy import cross_entropy
-from jsparse.ops.shortcuts import fuses_gelu, hidden_and_gelu, through_gelu
+from jsparse.ops.fused import fuses_gelu, hidden_and_gelu, through_gelu
+from jsparse.ops.linear import linear
 from jsparse.parallel.axis import SINGLE, Axis
+from jsparse.parallel.layers import ColumnLinear, RowLinear, VocabularyTable
 
 
 class Cache(NamedTuple):

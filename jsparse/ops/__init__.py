@@ -1,1 +1,1 @@
-"""Operations with their own differentiation rules."""
+"""Dense operations with their own differentiation rules."""

@@ -8,10 +8,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jsparse.kernels import dispatch
+from jsparse.kernels.dtypes import sum_dtype
+from jsparse.kernels.varying import like_varying, varying_axes, varying_over
 from jsparse.kernels.xla import softmax
-from jsparse.layouts.chunks import sum_dtype
-from jsparse.ops.chunk_linear import linear
-from jsparse.ops.varying import like_varying, varying_axes, varying_over
+from jsparse.ops.linear import linear
 
 MAX_LOGIT_BYTES = 10**9
 _ONES = 8  # So that a row stays a multiple of 16 bytes.
@@ -57,13 +57,13 @@ def _block(settings: _Settings, hidden: Array, weight: Array, bias: Array, targe
     logits, axis = linear(hidden, weight, bias), settings.axis_name
     kernels = dispatch.backend("softmax", settings.implementation)
     if axis is None or lax.axis_size(axis) == 1:
-        losses, slope = kernels.losses_and_slope(*like_varying((logits, targets)))
-        return losses.sum() if axis is None else lax.psum(losses.sum(), axis), slope
+        losses, grad = kernels.losses_and_grad(*like_varying((logits, targets)))
+        return losses.sum() if axis is None else lax.psum(losses.sum(), axis), grad
     normaliser, columns, counted = kernels.logsumexp(logits), targets - lax.axis_index(axis) * len(weight), targets >= 0
     peak = lax.pmax(normaliser, axis)
     total, right = lax.psum(jnp.stack([jnp.exp(normaliser - peak), softmax.pick(logits, columns)]), axis)
     normaliser = peak + jnp.log(total)
-    return jnp.where(counted, normaliser - right, 0).sum(), softmax.slope(logits, normaliser, columns, counted)
+    return jnp.where(counted, normaliser - right, 0).sum(), softmax.grad(logits, normaliser, columns, counted)
 
 
 def _in_blocks(settings: _Settings, hidden: Array, targets: Array) -> tuple[Array, Array]:
@@ -81,11 +81,11 @@ def _forward(settings: _Settings, hidden: Array, weight: Array, bias: Array, tar
     dtype, matrix, width = sum_dtype(hidden), weight.astype(hidden.dtype), hidden.shape[1]
 
     def gradients(hidden: Array, targets: Array) -> tuple[Array, tuple[Array, Array]]:
-        loss, slope = _block(settings, hidden, matrix, bias, targets)
-        # Columns of ones make db a part of dW, which saves a pass over the slope.
+        loss, grad = _block(settings, hidden, matrix, bias, targets)
+        # Columns of ones make db a part of dW, which saves a pass over the grad.
         extended = jnp.pad(hidden, ((0, 0), (0, _ONES)), constant_values=1)
-        dw = jnp.matmul(slope.T, extended, preferred_element_type=weight.dtype if settings.blocks == 1 else dtype)
-        return dw, (loss, slope @ matrix)
+        dw = jnp.matmul(grad.T, extended, preferred_element_type=weight.dtype if settings.blocks == 1 else dtype)
+        return dw, (loss, grad @ matrix)
 
     def add_block(total: Array, block: tuple[Array, Array]) -> tuple:
         dw, results = gradients(*block)

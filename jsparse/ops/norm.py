@@ -6,8 +6,8 @@ import jax
 from jax import Array
 
 from jsparse.kernels import dispatch
+from jsparse.kernels.varying import like_varying
 from jsparse.kernels.xla.norm import forward
-from jsparse.ops.varying import like_varying
 
 
 def norm_and_bypass(

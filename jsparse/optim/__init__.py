@@ -1,1 +1,1 @@
-"""Selection rules, schedules and chunked Adam."""
+"""Update rules and schedules."""

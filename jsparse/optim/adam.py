@@ -12,10 +12,11 @@ import optax
 from jax import Array
 from jax.typing import ArrayLike
 
+from jsparse.chunks.layout import Compact, Selection
+from jsparse.chunks.pool import add_pool, map_active
+from jsparse.kernels.dtypes import sum_dtype
 from jsparse.kernels.row_rule import RowRule
-from jsparse.layouts.chunks import Compact, Selection, sum_dtype
-from jsparse.layouts.names import named_leaves, replace_leaves
-from jsparse.ops.active_rows import add_pool, map_active
+from jsparse.names import named_leaves, replace_leaves
 
 Params = TypeVar("Params")
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jsparse.layouts.chunks import ChunkLayout, Lines, Selection
+from jsparse.chunks.layout import ChunkLayout, Lines, Selection
 from jsparse.parallel.axis import Axis
 from jsparse.parallel.split import Split
 

@@ -20,10 +20,10 @@ _LOST_PEER = ("gloo", "nccl", "coordination", "unavailable", "barrier")
 def join(coordinator: str | None, num_processes: int | None, process_id: int | None) -> None:
     """Join the job that the flags or the environment describe, if any. Call it before JAX touches a device."""
     launcher = _launcher()
-    flags = {"--coordinator": coordinator, "--num_processes": num_processes, "--process_id": process_id}
+    flags = {"`coordinator`": coordinator, "`num_processes`": num_processes, "`process_id`": process_id}
     missing = [flag for flag, value in flags.items() if value is None]
     if num_processes is not None and not 0 <= (process_id or 0) < num_processes:
-        raise ValueError(f"--process_id must be at least 0 and under --num_processes {num_processes}")
+        raise ValueError(f"`process_id` must be at least 0 and under `num_processes` {num_processes}")
     if num_processes == 1 or (launcher is None and len(missing) == len(flags)):
         return
     if launcher is None and missing:
@@ -41,17 +41,17 @@ def join(coordinator: str | None, num_processes: int | None, process_id: int | N
         raise ValueError(f"this {launcher} job does not set {error}; give {' and '.join(missing)}") from None
 
 
-def several() -> bool:
+def is_distributed() -> bool:
     return jax.distributed.is_initialized()
 
 
 def is_first() -> bool:
-    return not several() or jax.process_index() == 0
+    return not is_distributed() or jax.process_index() == 0
 
 
 def gather(number: int) -> list[int]:
     """Every process's `number`, in order. It waits for all of them, and only the main thread may call it."""
-    return np.ravel(multihost_utils.process_allgather(np.int32(number))).tolist() if several() else [number]
+    return np.ravel(multihost_utils.process_allgather(np.int32(number))).tolist() if is_distributed() else [number]
 
 
 @contextlib.contextmanager
@@ -62,11 +62,11 @@ def naming_lost_peers() -> Iterator[None]:
     except (jax.errors.JaxRuntimeError, ValueError) as error:
         status, _, detail = str(error).partition(": ")
         lost = status != "RESOURCE_EXHAUSTED" and any(word in str(error).lower() for word in _LOST_PEER)
-        if not (several() and status.isupper() and lost):
+        if not (is_distributed() and status.isupper() and lost):
             raise
         raise ConnectionError(
             f"process {jax.process_index()} lost another process of the run, which has died or cannot be reached; "
-            f"start all of them again with --resume ({detail.splitlines()[0][:200]})"
+            f"start all of them again with `resume` ({detail.splitlines()[0][:200]})"
         ) from error
 
 
@@ -80,13 +80,15 @@ class StopRequest:
     def poll(self) -> bool:
         """Whether to stop now. Every process must call it after the same steps; it does not wait for a device."""
         self._polls += 1
-        self.agreed |= multihost_utils.reached_preemption_sync_point(self._polls) if several() else bool(self.signal)
+        self.agreed |= (
+            multihost_utils.reached_preemption_sync_point(self._polls) if is_distributed() else bool(self.signal)
+        )
         return self.agreed
 
     @contextlib.contextmanager
     def listening(self) -> Iterator[None]:
         # With several processes SIGTERM belongs to JAX's preemption service, which finds the common step.
-        numbers = [signal.SIGINT] if several() else [signal.SIGINT, signal.SIGTERM]
+        numbers = [signal.SIGINT] if is_distributed() else [signal.SIGINT, signal.SIGTERM]
         before: dict[int, Callable | int | None] = {number: signal.signal(number, self._hear) for number in numbers}
         try:
             yield
@@ -99,7 +101,7 @@ class StopRequest:
             signal.signal(number, signal.SIG_DFL)
             signal.raise_signal(number)
         self.signal = number
-        if several():
+        if is_distributed():
             signal.raise_signal(signal.SIGTERM)
 
 
@@ -118,7 +120,7 @@ def _bind_address(coordinator: str, *, serving: bool) -> str | None:
     """Where process 0 listens: on a loopback address only there, else everywhere (`None`)."""
     host, _, port = coordinator.rpartition(":")
     if not (host and port.isdecimal() and 0 < int(port) < 2**16):
-        raise ValueError(f"--coordinator {coordinator} is not HOST:PORT; give process 0's address and a free port")
+        raise ValueError(f"`coordinator` {coordinator} is not HOST:PORT; give process 0's address and a free port")
     try:
         loopback = ipaddress.ip_address(host := host.strip("[]")).is_loopback
     except ValueError:
@@ -129,6 +131,6 @@ def _bind_address(coordinator: str, *, serving: bool) -> str | None:
             socket.create_server((host if loopback else "", int(port)), family=family).close()
         except OSError as error:
             raise ValueError(
-                f"--coordinator {coordinator}: {os.strerror(error.errno or 0)}; give a free port"
+                f"`coordinator` {coordinator}: {os.strerror(error.errno or 0)}; give a free port"
             ) from None
     return coordinator if loopback else None

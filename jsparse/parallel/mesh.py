@@ -20,7 +20,7 @@ def find_devices(device: str) -> list[Any]:
         return jax.devices({"auto": None, "cuda": "gpu"}.get(device, device))
     except RuntimeError:
         advice = "; for an NVIDIA card, install jsparse with its cuda extra" if device in ("gpu", "cuda") else ""
-        raise ValueError(f"--device {device}: JAX finds none; use --device {jax.default_backend()}{advice}") from None
+        raise ValueError(f"`device` {device}: JAX finds none; use `device` {jax.default_backend()}{advice}") from None
 
 
 def make_mesh(
@@ -32,23 +32,23 @@ def make_mesh(
     """
     if batch_size % micro_batches:
         raise ValueError(
-            f"--grad_accum {micro_batches} does not divide --batch_size {batch_size}; use one of {divisors(batch_size)}"
+            f"`grad_accum` {micro_batches} does not divide `batch_size` {batch_size}; use one of {divisors(batch_size)}"
         )
     if shards > len(devices):
-        raise ValueError(f"--tensor_parallel {shards} needs {shards} devices; use at most {len(devices)}")
+        raise ValueError(f"`tensor_parallel` {shards} needs {shards} devices; use at most {len(devices)}")
     rows, hosts = batch_size // micro_batches, len({device.process_index for device in devices})
     fitting = [n for n in range(1, len(devices) // shards + 1) if rows % n == 0]
     if hosts > 1:  # A host without a device in the mesh would wait for ever.
         fitting = [n for n in fitting if n * shards == len(devices)]
         if not fitting:
             raise ValueError(
-                f"{hosts} processes must use all their {len(devices)} devices: --tensor_parallel must be one of "
-                f"{divisors(len(devices))}, and --batch_size a multiple of --grad_accum times the devices over that"
+                f"{hosts} processes must use all their {len(devices)} devices: `tensor_parallel` must be one of "
+                f"{divisors(len(devices))}, and `batch_size` a multiple of `grad_accum` times the devices over that"
             )
     if replicas is not None and replicas not in fitting:
         raise ValueError(
-            f"--data_parallel {replicas} does not fit {len(devices)} devices with --tensor_parallel {shards}, "
-            f"--batch_size {batch_size} and --grad_accum {micro_batches}; use one of {', '.join(map(str, fitting))}"
+            f"`data_parallel` {replicas} does not fit {len(devices)} devices with `tensor_parallel` {shards}, "
+            f"`batch_size` {batch_size} and `grad_accum` {micro_batches}; use one of {', '.join(map(str, fitting))}"
         )
     replicas = replicas or fitting[-1]
     return Mesh(np.array(devices[: replicas * shards]).reshape(replicas, shards), (DATA, MODEL))

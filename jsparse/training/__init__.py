@@ -1,1 +1,1 @@
-"""The train step, the loop, and what surrounds them."""
+"""The state, the step, the loop and the memory plan, for any model and any update rule."""

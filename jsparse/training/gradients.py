@@ -9,16 +9,17 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array, lax
 
+from jsparse.chunks.gradient import sparse_value_and_grad
+from jsparse.chunks.layout import ChunkLayout, Selection
+from jsparse.chunks.probe import project_gradients
+from jsparse.config.training import Execution
 from jsparse.data.batches import Batch
-from jsparse.layers.compact import sparse_value_and_grad
-from jsparse.layers.dropout import fold_each
-from jsparse.layers.probe import project_gradients
-from jsparse.layouts.chunks import ChunkLayout, Selection, sum_dtype
-from jsparse.layouts.names import replace_leaves
+from jsparse.kernels.dtypes import sum_dtype
+from jsparse.kernels.varying import varying_axes, varying_over
+from jsparse.models.dropout import fold_each
 from jsparse.models.gpt import GPT
-from jsparse.ops.varying import varying_axes, varying_over
+from jsparse.names import replace_leaves
 from jsparse.parallel.axis import Axis
-from jsparse.training.config import Execution
 from jsparse.training.state import Weights
 
 

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jsparse.layers.attention import can_fuse
+from jsparse.config.training import Execution
+from jsparse.models.attention import can_fuse
 from jsparse.ops.cross_entropy import count_blocks
 from jsparse.parallel.mesh import DATA, MODEL
-from jsparse.training.config import Execution
 from jsparse.training.placement import device_bytes
 from jsparse.training.trainer import Trainer
 
@@ -62,13 +62,13 @@ def _advice(trainer: Trainer, room: float) -> str:
         for parts in (n for n in range(execution.grad_accum, rows + 1) if rows % n == 0):
             # The estimate is low, so the advice leaves a margin.
             if 1.5 * _activations(trainer, dataclasses.replace(execution, grad_accum=parts, remat=remat)) <= room:
-                cut = f" --grad_accum {parts}" if parts > execution.grad_accum else ""
-                return f"give{cut}{' --remat' if remat > execution.remat else ''}"
-    smaller = "a lower --active_fraction" if trainer.placement.compact else "--optimizer_state compact"
+                cut = f" `grad_accum` {parts}" if parts > execution.grad_accum else ""
+                return f"give{cut}{' `remat`' if remat > execution.remat else ''}"
+    smaller = "a lower `active_fraction`" if trainer.placement.compact else "`optimizer_state` compact"
     if room > 0:
-        smaller += f", a shorter --block_size with --remat --grad_accum {rows}"
+        smaller += f", a shorter `block_size` with `remat` `grad_accum` {rows}"
     hint = "; JAX takes 75% of a card unless XLA_CLIENT_MEM_FRACTION says more" if trainer.platform == "gpu" else ""
-    return f"give {smaller}, or use more devices with --tensor_parallel{hint}"
+    return f"give {smaller}, or use more devices with `tensor_parallel`{hint}"
 
 
 def _activations(trainer: Trainer, execution: Execution) -> int:

@@ -12,9 +12,9 @@ from jax import Array
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from jsparse.layouts.chunks import Selection
-from jsparse.layouts.names import named_leaves
+from jsparse.chunks.layout import Selection
 from jsparse.models.gpt import GPT
+from jsparse.names import named_leaves
 from jsparse.optim.adam import ChunkedAdamState, count_slices
 from jsparse.parallel.mesh import MODEL, AnyMesh
 from jsparse.parallel.split import Split

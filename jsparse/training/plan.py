@@ -6,13 +6,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jsparse.layouts.chunks import ChunkLayout
+from jsparse.chunks.layout import ChunkLayout
+from jsparse.chunks.selection import DENSE_FROM, POLICIES, Selector
+from jsparse.config.training import HELD_STEPS, Sparsity
 from jsparse.optim.schedules import active_fraction
-from jsparse.optim.selection import DENSE_FROM, POLICIES, Selector
 from jsparse.parallel.axis import Axis
 from jsparse.parallel.chunks import ShardChunks
 from jsparse.parallel.split import Split
-from jsparse.training.config import HELD_STEPS, Sparsity
 
 
 class SparsePlan:
@@ -87,11 +87,11 @@ class SparsePlan:
 
 def warm_up_note(sparsity: Sparsity, steps: int) -> str | None:
     """For a user who may have meant the learning rate's warm-up, as other trainers do by that flag."""
-    dense, other = sparsity.warmup_steps, "--warmup_ratio sets the learning rate's warm-up"
+    dense, other = sparsity.warmup_steps, "`warmup_ratio` sets the learning rate's warm-up"
     if sparsity.active_fraction >= DENSE_FROM:
-        return None if dense in (0, Sparsity.warmup_steps) else f"a dense run has no --warmup_steps; {other}"
+        return None if dense in (0, Sparsity.warmup_steps) else f"a dense run has no `warmup_steps`; {other}"
     if dense >= steps:
-        return f"every step is dense, as --warmup_steps is {dense:,}; {other}"
+        return f"every step is dense, as `warmup_steps` is {dense:,}; {other}"
     if dense and sparsity.optimizer_state == "compact":
-        return f"--warmup_steps {dense:,} are dense, so the state holds every chunk; {other}"
+        return f"`warmup_steps` {dense:,} are dense, so the state holds every chunk; {other}"
     return None

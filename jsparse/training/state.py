@@ -7,9 +7,9 @@ import numpy as np
 from flax import nnx
 from jax import Array
 
-from jsparse.layers.linear import ChunkLinear
-from jsparse.layouts.names import named_leaves
+from jsparse.chunks.layer import ChunkLinear
 from jsparse.models.gpt import GPT
+from jsparse.names import named_leaves
 from jsparse.optim.adam import ChunkedAdamState
 
 Weights = dict[str, Array]

@@ -10,12 +10,12 @@ import optax
 from jax import Array
 from jax.typing import ArrayLike
 
+from jsparse.chunks.layout import Compact, Selection
+from jsparse.chunks.selection import POLICIES
+from jsparse.config.training import Optimizer
 from jsparse.data.batches import Batch
-from jsparse.layouts.chunks import Compact, Selection
 from jsparse.optim.schedules import Schedule
-from jsparse.optim.selection import POLICIES
 from jsparse.parallel.split import Split
-from jsparse.training.config import Optimizer
 from jsparse.training.gradients import Objective
 from jsparse.training.plan import SparsePlan
 from jsparse.training.state import TrainState, Weights

@@ -14,19 +14,19 @@ from flax import nnx
 from jax.sharding import AbstractMesh, Mesh
 from jax.sharding import PartitionSpec as P
 
+from jsparse.chunks.gradient import chunk_layout
+from jsparse.chunks.selection import DENSE_FROM, check_policy
+from jsparse.config.model import GPTConfig
+from jsparse.config.training import Execution, Optimizer, Sparsity
 from jsparse.data.batches import Batch, Examples, in_order
 from jsparse.kernels import dispatch
-from jsparse.layers.compact import chunk_layout
-from jsparse.models.config import GPTConfig
 from jsparse.models.gpt import GPT
 from jsparse.optim.schedules import warmup_cosine
-from jsparse.optim.selection import DENSE_FROM, check_policy
 from jsparse.parallel.axis import SINGLE, Axis
 from jsparse.parallel.mesh import DATA, MODEL, AnyMesh, find_devices, make_mesh, on_each_device
-from jsparse.training.config import Execution, Optimizer, Sparsity
-from jsparse.training.first_state import FirstState
 from jsparse.training.fit import check_fit
 from jsparse.training.gradients import Objective
+from jsparse.training.initial_state import InitialState
 from jsparse.training.placement import Placement, model_splits
 from jsparse.training.plan import SparsePlan
 from jsparse.training.state import TrainState, Weights, storage_of
@@ -104,7 +104,7 @@ class Trainer:
         self._compiled: dict[Program, Any] = {}
         self._loaded: set[Program] = set()
         self._counts: dict[int, jax.Array] = {}
-        self._first = FirstState(model, build, self.rule, self.placement)
+        self._first = InitialState(model, build, self.rule, self.placement)
         self._total_loss = self.jit(self.objective.total_loss, (self.placement.specs().params, P(DATA)), P())
 
     def reschedule(self, peak: float, steps: int, *, warmup_ratio: float | None = None) -> None:

@@ -9,11 +9,11 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from jsparse.layouts.chunks import Compact, Selection
-from jsparse.ops.active_rows import add_pool, read_pool, write_pool
+from jsparse.chunks.layout import Compact, Selection
+from jsparse.chunks.pool import add_pool, read_pool, write_pool
+from jsparse.config.training import Optimizer
 from jsparse.optim.adam import ChunkedAdamState, chunked_adam
 from jsparse.optim.rounding import round_stochastically
-from jsparse.training.config import Optimizer
 from jsparse.training.plan import SparsePlan
 from jsparse.training.state import POOL, TrainState, Weights
 

@@ -6,7 +6,7 @@ import pytest
 
 from jsparse.bench import prepare as benchmark
 from jsparse.cli.main import main
-from jsparse.data.tokenizers import ByteTokenizer
+from jsparse.data.tokenizers.loading import ByteTokenizer
 
 
 @pytest.fixture

@@ -15,8 +15,8 @@ from jsparse.bench.recipes import parse_recipe
 from jsparse.bench.shapes import LLAMAS, SHAPES, Shape
 from jsparse.bench.train import Timing, time_step
 from jsparse.cli.main import main
-from jsparse.layouts.names import named_leaves, replace_leaves
-from jsparse.training.config import Execution
+from jsparse.config.training import Execution
+from jsparse.names import named_leaves, replace_leaves
 from jsparse.training.loop import advance
 from jsparse.training.trainer import RESELECT
 
@@ -93,22 +93,22 @@ def test_bench_quality_fits_each_run_to_its_own_step_time_and_keeps_the_best_rat
     assert (tmp_path / "loss.png").read_bytes().startswith(b"\x89PNG")
 
 
-def contest_with(loss, monkeypatch):
-    """A contest that trains nothing: a run ends at `loss(name, rate, seed)`."""
+def comparison_with(loss, monkeypatch):
+    """A comparison that trains nothing: a run ends at `loss(name, rate, seed)`."""
 
     def trial(self, name, trainer, steps, rate, seed):
         return quality.Trial(rate, seed, [1], [loss(name, rate, seed)]), None
 
-    monkeypatch.setattr(quality.Contest, "_trial", trial)
-    monkeypatch.setattr(quality.Contest, "_steady", lambda *_: None)
-    monkeypatch.setattr(quality.Contest, "_fitted", lambda *_: (None, 1))
-    return quality.Contest(SHAPES["tiny"], Execution(), types.SimpleNamespace(train=[0]), 1, print)
+    monkeypatch.setattr(quality.Comparison, "_trial", trial)
+    monkeypatch.setattr(quality.Comparison, "_steady", lambda *_: None)
+    monkeypatch.setattr(quality.Comparison, "_fitted", lambda *_: (None, 1))
+    return quality.Comparison(SHAPES["tiny"], Execution(), types.SimpleNamespace(train=[0]), 1, print)
 
 
 def test_the_rate_is_searched_until_it_is_bracketed_and_only_baselines_and_finalists_get_more_seeds(monkeypatch):
     best = {"dense": (0.25, 5), "active_fraction=0.5": (8, 2), "active_fraction=0.25": (1000, 1)}
-    contest = contest_with(lambda name, rate, _: best[name][1] + abs(np.log(rate / best[name][0])), monkeypatch)
-    outcomes = contest.run({word: parse_recipe(word, tuning=False) for word in best}, [2, 1], seeds=3, finalists=1)
+    comparison = comparison_with(lambda name, rate, _: best[name][1] + abs(np.log(rate / best[name][0])), monkeypatch)
+    outcomes = comparison.run({word: parse_recipe(word, tuning=False) for word in best}, [2, 1], seeds=3, finalists=1)
     assert [([t.rate for t in o.sweep], o.bracketed, len(o.best)) for o in outcomes.values()] == [
         ([0.125, 0.25, 0.5, 1, 2], True, 3),
         ([1, 2, 4, 8, 16], True, 3),
@@ -130,8 +130,8 @@ def test_a_rate_that_wins_with_one_seed_and_breaks_with_another_is_not_the_best(
     monkeypatch, at_4, at_8, repeated, rate, loss
 ):
     losses = {2: [3.4, 3.5], 4: at_4, 8: at_8, 16: [5.6]}
-    contest = contest_with(lambda _, rate, seed: losses[rate][seed], monkeypatch)
-    outcome = contest.run({"lora": parse_recipe("lora=16", tuning=True)}, list(losses), seeds=2)["lora"]
+    comparison = comparison_with(lambda _, rate, seed: losses[rate][seed], monkeypatch)
+    outcome = comparison.run({"lora": parse_recipe("lora=16", tuning=True)}, list(losses), seeds=2)["lora"]
     assert [trial.rate for trial in outcome.repeats] == repeated
     assert [(trial.rate, trial.seed) for trial in outcome.best] == [(rate, 0), (rate, 1)]
     assert outcome.loss == pytest.approx(loss)

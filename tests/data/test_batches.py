@@ -89,9 +89,9 @@ def test_random_windows_are_full_and_start_everywhere_alike():
 
 
 def test_sources_refuse_data_that_fills_no_row():
-    with pytest.raises(ValueError, match="--block_size"):
+    with pytest.raises(ValueError, match="`block_size`"):
         random_windows(np.arange(4), 4, 1, 0)
-    with pytest.raises(ValueError, match="--data"):
+    with pytest.raises(ValueError, match="`data`"):
         shuffled_epochs(Windows(np.arange(1), 4), 1, 0)
 
 

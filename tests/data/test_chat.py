@@ -11,7 +11,7 @@ import pytest
 import tokenizers
 
 from jsparse.data.instructions import parse_instruction
-from jsparse.data.tokenizers import TiktokenTokenizer, load_tokenizer
+from jsparse.data.tokenizers.loading import TiktokenTokenizer, load_tokenizer
 
 CHATS = Path(__file__).parent / "chats"
 REFERENCES = json.loads((CHATS / "references.json").read_text())
@@ -131,7 +131,7 @@ def test_tool_calls_carry_a_loss_and_their_results_do_not():
     ],
 )
 def test_what_a_template_would_drop_is_refused(message, fields, cause):
-    with pytest.raises(ValueError, match=f"leaves out {cause}.*--chat_template"):
+    with pytest.raises(ValueError, match=f"leaves out {cause}.*`chat_template`"):
         encode(tiny("byte_level", "brackets"), [*turns("a", "b"), message], **fields)
 
 

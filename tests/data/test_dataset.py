@@ -10,12 +10,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from jsparse.config.data import DataConfig
 from jsparse.data import dataset, decoding, downloads, token_files
 from jsparse.data.batches import IGNORE
-from jsparse.data.config import DataConfig
 from jsparse.data.dataset import load_dataset, load_examples
 from jsparse.data.prepare import prepare
-from jsparse.data.tokenizers import TiktokenTokenizer, load_tokenizer
+from jsparse.data.tokenizers.loading import TiktokenTokenizer, load_tokenizer
 
 STORED = Path(__file__).parent / "stored"
 BYTES = load_tokenizer("bytes")
@@ -70,7 +70,7 @@ def test_a_tiny_text_trains_and_has_a_validation_target_or_a_note(write, length)
     data = load(write("a.txt", "x" * length))
     if length < 19:
         assert (data.validation, len(targets(data.train))) == (None, length)
-        assert "--val_fraction" in data.notes[0]
+        assert "`val_fraction`" in data.notes[0]
     else:
         assert (targets(data.validation), data.notes) == ([256], [])
 
@@ -108,13 +108,13 @@ def test_nanogpt_files_are_read_as_they_are(write):
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("a.txt", "", "no text in .*a.txt; give --data"),
-        ("a.jsonl", "[1]\n[2]", "--data .*a.jsonl leaves no two tokens"),
+        ("a.txt", "", "no text in .*a.txt; give `data`"),
+        ("a.jsonl", "[1]\n[2]", "`data` .*a.jsonl leaves no two tokens"),
         ("a.jsonl", "[1, 999]", "every target in .*a.jsonl is outside"),
         ("a.jsonl", '[1, 2]\n{"text": "x"}', "line 1 and .*line 2 mix token lists with text"),
         ("train.bin", b"\1\0\1", "train.bin has 3 bytes, so it is cut off"),
-        ("train.bin", b"\1\0\1\1", "train.bin holds the id 257.*--tokenizer"),
-        ("train.bin", b"", "--data .*train.bin leaves no two tokens"),
+        ("train.bin", b"\1\0\1\1", "train.bin holds the id 257.*`tokenizer`"),
+        ("train.bin", b"", "`data` .*train.bin leaves no two tokens"),
     ],
 )
 def test_data_that_cannot_train_is_refused_by_name(write, name, content, message):
@@ -136,7 +136,7 @@ def test_data_that_cannot_train_is_refused_by_name(write, name, content, message
     ids=str,
 )
 def test_a_bad_option_is_named(options):
-    with pytest.raises(ValueError, match=f"--{next(iter(options))} "):
+    with pytest.raises(ValueError, match=f"`{next(iter(options))}` "):
         load_dataset(DataConfig(**options), 8)
 
 
@@ -163,7 +163,7 @@ def test_the_cache_is_used_again_and_mends_itself(write):
 def test_processes_that_ask_at_once_prepare_once_and_none_imports_jax(write):
     program = """
 import sys, time
-from jsparse.data.config import DataConfig
+from jsparse.config.data import DataConfig
 from jsparse.data.dataset import load_dataset
 print(flush=True), input()
 data = load_dataset(DataConfig(sys.argv[1], "bytes"), 8, progress=lambda _: (print("wrote"), time.sleep(0.2)))
@@ -283,7 +283,7 @@ def test_validation_data_inside_the_training_data_is_not_trained_on(write, endin
     train, val = (write(f"d/{name}.{ending}", (name * 3).encode(encoding)) for name in ("train", "val"))
     data, apart = (load(source, val_data=val) for source in (train.parent, train))
     assert (targets(data.train), data.fingerprint) == (targets(apart.train), apart.fingerprint)
-    assert data.notes == [f"files of --val_data left out of training: 1, such as {val}"]
+    assert data.notes == [f"files of `val_data` left out of training: 1, such as {val}"]
     assert "not on held-out data" in load(val, val_data=val).notes[0]
 
 

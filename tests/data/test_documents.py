@@ -45,7 +45,7 @@ def test_marks_line_ends_and_gzip_change_nothing(read, encoding, line_end):
     ],
 )
 def test_another_encoding_is_named_by_file_offset_and_flag(read, content, offset):
-    with pytest.raises(ValueError, match=rf"a\.txt: byte offset {offset} .*--encoding"):
+    with pytest.raises(ValueError, match=rf"a\.txt: byte offset {offset} .*`encoding`"):
         read(content)
 
 
@@ -60,7 +60,7 @@ def test_a_named_encoding_is_used_but_never_garbles_a_unicode_file(read, text, e
 
 @pytest.mark.parametrize("encoding", ["klingon", "hex", "ascii"])
 def test_a_wrong_encoding_is_refused(read, encoding):
-    with pytest.raises(ValueError, match="--encoding"):
+    with pytest.raises(ValueError, match="`encoding`"):
         read(b"sch\xf6n", encoding=encoding)
 
 
@@ -77,7 +77,7 @@ def test_the_marker_parts_documents_wherever_a_piece_ends(read):
         ('{"text": "cut', "not JSON"),
         ("[" * 100_000, "not JSON"),
         ("[", "does that to an array"),
-        ('{"body": "x"}', "only ['body']; name the right one with --text_field"),
+        ('{"body": "x"}', "only ['body']; name the right one with `text_field`"),
         ('{"text": null}', "is null"),
         ('{"text": 7}', "is 7"),
         ('[{"text": "x"}]', "one record on each line"),

@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 
 from jsparse import read_documents
+from jsparse.config.data import DataConfig
 from jsparse.data.batches import IGNORE, in_order
-from jsparse.data.config import DataConfig
 from jsparse.data.dataset import load_dataset, load_examples
 from jsparse.data.prepare import prepare
-from jsparse.data.tokenizers import load_tokenizer
+from jsparse.data.tokenizers.loading import load_tokenizer
 
 HERE = Path(__file__).parent
 BYTES = load_tokenizer("bytes")
@@ -135,13 +135,13 @@ def test_long_records_are_cut_or_skipped_and_counted(write, seed):
     assert rows(data.train) == [("p" * p, text) for p, text in kept]
     long, skipped = sum(p + c > block for p, c in sizes), len(sizes) - len(kept)
     assert data.notes == [
-        f"records in {path} longer than --block_size 10: {long} of 24 ({long - skipped} cut short, "
+        f"records in {path} longer than `block_size` 10: {long} of 24 ({long - skipped} cut short, "
         f"{skipped} skipped as no answer fits); the longest needs {max(map(sum, sizes))}"
     ]
 
 
 def test_data_in_which_no_answer_fits_is_refused(write):
-    with pytest.raises(ValueError, match="no answer within --block_size 8; raise"):
+    with pytest.raises(ValueError, match="no answer within `block_size` 8; raise"):
         load(write(CHAT), block_size=8)
 
 
@@ -223,9 +223,9 @@ def test_a_template_that_ends_no_answer_is_noted(write, template):
 @pytest.mark.parametrize(
     ("source", "message"),
     [
-        (None, r"--chat_template .*t\.jinja is not a file"),
-        (" \n", r"--chat_template .*t\.jinja is empty"),
-        ("\n\n{% if %}", r"--chat_template .*t\.jinja is not valid Jinja at its line 3"),
+        (None, r"`chat_template` .*t\.jinja is not a file"),
+        (" \n", r"`chat_template` .*t\.jinja is empty"),
+        ("\n\n{% if %}", r"`chat_template` .*t\.jinja is not valid Jinja at its line 3"),
         (
             "{{ raise_exception('no') if messages | length > 2 }}" + ARROWS,
             r"a\.jsonl, line 2: the chat template failed",

@@ -52,13 +52,13 @@ def test_offline_it_takes_pythons_help_in_bytes_and_says_so():
 
 
 def test_a_tokenizer_that_was_asked_for_is_never_replaced():
-    with pytest.raises(ValueError, match="--tokenizer gpt2"):
+    with pytest.raises(ValueError, match="`tokenizer` gpt2"):
         load_shakespeare(None, 256, tokenizer="gpt2")
 
 
 @pytest.mark.parametrize(
     ("text", "message"),
-    [(None, "--data .*does not exist"), (" \n", "is empty; give --data"), ("x" * 100, "lower --block_size to 9 ")],
+    [(None, "`data` .*does not exist"), (" \n", "is empty; give `data`"), ("x" * 100, "lower `block_size` to 9 ")],
 )
 def test_a_missing_empty_or_short_text_names_the_flag(tmp_path, text, message):
     if text:

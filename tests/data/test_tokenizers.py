@@ -11,9 +11,10 @@ import pytest
 import tiktoken
 from tiktoken_ext import openai_public
 
-from jsparse.data import downloads, hub_tokenizer, streaming, tiktoken_sources
+from jsparse.data import downloads, streaming
 from jsparse.data.streaming import encode_pieces
-from jsparse.data.tokenizers import SAVED_FILE, TiktokenTokenizer, load_tokenizer
+from jsparse.data.tokenizers import hub_tokenizer, tiktoken_sources
+from jsparse.data.tokenizers.loading import SAVED_FILE, TiktokenTokenizer, load_tokenizer
 
 STORED = Path(__file__).parent / "stored"
 HUB_FILE = "/openai-community/gpt2/resolve/main/vocab.json"
@@ -98,7 +99,7 @@ def test_a_damaged_or_newer_file_is_refused_by_name(tmp_path, content, cause):
     [
         ({"name": 7}, "is damaged"),
         ({"special_tokens": {"<|endoftext|>": 2**31}}, "pass the limit of 16,777,216"),
-        ({"pattern": "a*"}, "--tokenizer tiny cannot encode"),
+        ({"pattern": "a*"}, "`tokenizer` tiny cannot encode"),
     ],
 )
 def test_a_saved_tokenizer_with_impossible_values_is_refused(tmp_path, change, message):
@@ -148,7 +149,7 @@ def test_the_fingerprints_of_stored_tokenizers_never_change():
 
 
 def test_an_unknown_name_lists_the_known_ones():
-    with pytest.raises(ValueError, match=r"--tokenizer gtp2 .*bytes, gpt2"):
+    with pytest.raises(ValueError, match=r"`tokenizer` gtp2 .*bytes, gpt2"):
         load_tokenizer("gtp2")
 
 
@@ -181,7 +182,7 @@ def test_any_tiktoken_encoding_is_downloaded_once(server, bpe, monkeypatch):
 
     tiktoken.list_encoding_names()
     monkeypatch.setitem(tiktoken.registry.ENCODING_CONSTRUCTORS, "small", constructor)
-    with pytest.raises(downloads.Unavailable, match=r"--tokenizer small .*404.*--tokenizer bytes"):
+    with pytest.raises(downloads.Unavailable, match=r"`tokenizer` small .*404.*`tokenizer` bytes"):
         load_tokenizer("small")
     server.files["/small.tiktoken"] = b"".join(b"%s %d\n" % (base64.b64encode(t), r) for t, r in bpe.ranks.items())
     first, second = load_tokenizer("small"), load_tokenizer("small")

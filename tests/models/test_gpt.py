@@ -9,10 +9,10 @@ from flax import nnx
 from scipy.special import expit, softmax
 
 from jsparse import GPT, GPTConfig, Selection, apply_sparse_updates, chunk_layout, sparse_value_and_grad
-from jsparse.layers.attention import Attention
-from jsparse.layers.dropout import dropout
-from jsparse.layers.optional_blocks import ConvolutionGate, SlotMemory, SparseAutoencoder
-from jsparse.layouts.names import named_leaves, replace_leaves
+from jsparse.models.attention import Attention
+from jsparse.models.dropout import dropout
+from jsparse.models.optional_blocks import ConvolutionGate, SlotMemory, SparseAutoencoder
+from jsparse.names import named_leaves, replace_leaves
 from jsparse.parallel.axis import SINGLE
 
 BASE = GPTConfig(vocab_size=23, block_size=8, n_layer=1, n_head=4, n_embd=16, dropout=0)
@@ -171,7 +171,7 @@ def test_fused_attention_gets_an_even_length_and_gives_the_same_logits(monkeypat
         return attend(q, k, v, **options)
 
     monkeypatch.setattr(jax.nn, "dot_product_attention", in_place_of_cudnn)
-    monkeypatch.setattr("jsparse.layers.attention.can_fuse", lambda *sizes: True)
+    monkeypatch.setattr("jsparse.models.attention.can_fuse", lambda *sizes: True)
     np.testing.assert_allclose(jax.jit(lambda: model(tokens))(), want, atol=1e-5)
     assert set(lengths) == {8}
 

@@ -7,8 +7,8 @@ import pytest
 from scipy.special import logsumexp
 
 from jsparse.kernels import dispatch
-from jsparse.ops.chunk_linear import linear
 from jsparse.ops.cross_entropy import cross_entropy
+from jsparse.ops.linear import linear
 
 
 def plain(hidden, weight, bias, targets):

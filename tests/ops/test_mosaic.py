@@ -13,10 +13,10 @@ from jax.sharding import PartitionSpec as P
 from scipy.stats import norm
 
 from jsparse import chunk_linear
+from jsparse.chunks.layout import ChunkedLayer, ChunkLayout, Selection
 from jsparse.kernels import dispatch
 from jsparse.kernels.mosaic import chunk_dw, gelu, launch
 from jsparse.kernels.mosaic.chunk_dx import dx_with_tiles
-from jsparse.layouts.chunks import ChunkedLayer, ChunkLayout, Selection
 
 pytestmark = pytest.mark.usefixtures("quick_mosaic_interpreter")
 

@@ -8,7 +8,7 @@ import optax
 import pytest
 
 from jsparse import ChunkLayout, Compact, Selection, apply_sparse_updates, chunked_adam
-from jsparse.layouts.chunks import ChunkedLayer
+from jsparse.chunks.layout import ChunkedLayer
 
 SHAPES = {"w": (12, 20), "b": (12,), "table": (8, 3), "gain": ()}
 

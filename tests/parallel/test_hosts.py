@@ -71,13 +71,13 @@ def test_a_port_that_is_taken_is_named(initialize):
 def test_a_launcher_that_does_not_name_the_coordinator_asks_for_the_flag(initialize, monkeypatch):
     monkeypatch.setenv("OMPI_COMM_WORLD_SIZE", "2")
     initialize.side_effect = KeyError("OMPI_MCA_orte_hnp_uri")
-    with pytest.raises(ValueError, match=r"OMPI_MCA_orte_hnp_uri.*--coordinator"):
+    with pytest.raises(ValueError, match=r"OMPI_MCA_orte_hnp_uri.*`coordinator`"):
         hosts.join(None, None, None)
 
 
 @pytest.mark.parametrize(
     ("flags", "named"),
-    [(("localhost", 2, 0), "HOST:PORT"), (("localhost:9", 2, 2), "--process_id"), ((None, 2, 0), "need --coordinator")],
+    [(("localhost", 2, 0), "HOST:PORT"), (("localhost:9", 2, 2), "`process_id`"), ((None, 2, 0), "need `coordinator`")],
 )
 def test_flags_that_describe_no_job_are_refused(initialize, flags, named):
     with pytest.raises(ValueError, match=named):

@@ -13,8 +13,8 @@ from jax.sharding import Mesh
 from jsparse import GPTConfig
 from jsparse.bench.collectives import collectives
 from jsparse.cli.main import main
+from jsparse.config.training import Execution, Optimizer, Sparsity
 from jsparse.data.batches import Batch, Windows
-from jsparse.training.config import Execution, Optimizer, Sparsity
 from jsparse.training.loop import advance
 from jsparse.training.trainer import Trainer
 
@@ -117,10 +117,10 @@ def test_weights_and_moments_are_created_split_and_fall_as_one_over_the_shards()
     [
         ({"tensor_parallel": 16}, "needs 16 devices; use at most 8"),
         ({"tensor_parallel": 3}, "must divide the 4 key/value heads .* use one of 1, 2, 4$"),
-        ({"tensor_parallel": 4}, "--chunk_size 16 does not divide .* use one of 1, 2, 4, 8$"),
-        ({"data_parallel": 3}, "--data_parallel 3 does not fit .* use one of 1, 2, 4$"),
+        ({"tensor_parallel": 4}, "`chunk_size` 16 does not divide .* use one of 1, 2, 4, 8$"),
+        ({"data_parallel": 3}, "`data_parallel` 3 does not fit .* use one of 1, 2, 4$"),
         ({"data_parallel": 4, "grad_accum": 2}, "use one of 1, 2$"),
-        ({"grad_accum": 3}, "--grad_accum 3 does not divide --batch_size 4"),
+        ({"grad_accum": 3}, "`grad_accum` 3 does not divide `batch_size` 4"),
     ],
 )
 def test_a_mesh_that_does_not_fit_is_refused_with_sizes_that_would(options, message):

@@ -10,13 +10,13 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from jsparse import GPTConfig
-from jsparse.formats.delta import Base, fingerprint, read_delta, write_delta
-from jsparse.formats.hub_export import write_hub_folder
-from jsparse.formats.parameters import stored_shapes
-from jsparse.formats.tensors import Tensors, bfloat16
-from jsparse.formats.weights import Header
-from jsparse.training.origins import describe
-from jsparse.training.weights import load_weights, stored_weights
+from jsparse.io.delta import Base, fingerprint, read_delta, write_delta
+from jsparse.io.hub_export import write_hub_folder
+from jsparse.io.parameters import stored_shapes
+from jsparse.io.tensors import Tensors, bfloat16
+from jsparse.io.weights import Header
+from jsparse.runs.sources import describe
+from jsparse.runs.weights import load_weights, stored_weights
 
 HERE = Path(__file__).parent
 SAMPLE = HERE / "gpt2_v1.delta"
@@ -60,7 +60,7 @@ def test_the_stored_delta_of_version_1_applies_to_its_base_wherever_that_is():
     for name, index in CHANGES.items():
         expected[name][index] = 7
     assert bits(applied(SAMPLE, HERE / "gpt2")) == bits(expected)
-    with pytest.raises(ValueError, match=r"needs its base, which --base can point to .*tiny-gpt2"):
+    with pytest.raises(ValueError, match=r"needs its base, which `base` can point to .*tiny-gpt2"):
         load_weights(SAMPLE, describe(SAMPLE).model, print)
 
 

@@ -8,11 +8,12 @@ from pathlib import Path
 import huggingface_hub.constants
 import pytest
 
-from jsparse.data.tokenizers import ByteTokenizer, load_tokenizer
-from jsparse.formats import hub_files
-from jsparse.training.origins import describe
-from jsparse.training.run_config import Course, RunConfig, anchored
-from jsparse.training.weights import load_weights
+from jsparse.config.run import Initialisation, RunConfig
+from jsparse.data.tokenizers.loading import ByteTokenizer, load_tokenizer
+from jsparse.io import hub_files
+from jsparse.runs.anchoring import anchored
+from jsparse.runs.sources import describe
+from jsparse.runs.weights import load_weights
 
 NAME, FIRST, SECOND = "someone/tiny", "1" * 40, "2" * 40
 FILES = {path.name: path.read_bytes() for path in (Path(__file__).parent / "llama3").iterdir()}
@@ -126,7 +127,7 @@ def test_a_passing_failure_is_tried_again_and_a_lasting_one_is_not_taken_for_a_m
 
 def test_a_name_stays_a_name_and_a_folder_of_that_name_wins(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
-    config = RunConfig(course=Course(init_from=NAME))
-    assert anchored(config).course.init_from == NAME
+    config = RunConfig(init=Initialisation(init_from=NAME))
+    assert anchored(config).init.init_from == NAME
     (tmp_path / NAME).mkdir(parents=True)
-    assert anchored(config).course.init_from == str(tmp_path / NAME)
+    assert anchored(config).init.init_from == str(tmp_path / NAME)

@@ -10,11 +10,11 @@ import pytest
 import safetensors
 
 from jsparse import GPTConfig
-from jsparse.formats import hub_export
-from jsparse.formats.hub_config import hub_settings, parse_config
-from jsparse.formats.tensors import Tensors
-from jsparse.training.origins import describe
-from jsparse.training.weights import stored_weights
+from jsparse.io import hub_export
+from jsparse.io.hub_config import hub_settings, parse_config
+from jsparse.io.tensors import Tensors
+from jsparse.runs.sources import describe
+from jsparse.runs.weights import stored_weights
 
 HERE = Path(__file__).parent
 GPT2 = GPTConfig(use_head_bias=False)
@@ -106,7 +106,7 @@ def test_nothing_but_an_export_is_replaced(copy_of, tmp_path, monkeypatch):
     + [(GPT2, name, 2) for name in ("causal_window_size", "sae_k", "ntm_memory_slots")],
 )
 def test_an_option_that_fits_no_family_is_refused_by_name(family, option, value):
-    with pytest.raises(ValueError, match=f"cannot hold --{option} {value}, as"):
+    with pytest.raises(ValueError, match=f"cannot hold `{option}` {value}, as"):
         hub_settings(dataclasses.replace(family, **{option: value}))
 
 

@@ -11,7 +11,7 @@ from flax import nnx
 from safetensors.numpy import load_file, save_file
 
 from jsparse import load_pretrained
-from jsparse.layouts.names import named_leaves
+from jsparse.names import named_leaves
 
 HERE = Path(__file__).parent
 

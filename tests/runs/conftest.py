@@ -84,7 +84,7 @@ class Command:
 @pytest.fixture(scope="session")
 def start(tmp_path_factory):
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["jsparse.training.run", "jsparse.cli.train"])
+    context.set_forkserver_preload(["jsparse.runs.training", "jsparse.cli.train"])
     shared, commands = tmp_path_factory.mktemp("commands"), []
 
     def start(*words, prelude="", folder=shared):

@@ -15,11 +15,11 @@ from flax import nnx
 
 from jsparse import GPTConfig, read_nfv1, write_nfv1
 from jsparse.cli.main import main
-from jsparse.data.tokenizers import ByteTokenizer, TiktokenTokenizer, load_tokenizer
-from jsparse.formats.hub_export import write_hub_folder
-from jsparse.formats.parameters import build_model, stored_shapes
-from jsparse.training.origins import describe
-from jsparse.training.weights import load_weights
+from jsparse.data.tokenizers.loading import ByteTokenizer, TiktokenTokenizer, load_tokenizer
+from jsparse.io.hub_export import write_hub_folder
+from jsparse.io.parameters import build_model, stored_shapes
+from jsparse.runs.sources import describe
+from jsparse.runs.weights import load_weights
 
 STORED = Path(__file__).parent / "stored"
 
@@ -299,8 +299,8 @@ def test_a_chat_stops_at_the_end_of_its_turn_and_a_text_at_its_own(tuned, monkey
         assert (ids, model.config.block_size) == (prompt, 4096)
         return iter([*b"o", END, *b"k", 256, *b"!"])
 
-    monkeypatch.setattr("jsparse.training.sampling.generate", generate)
-    monkeypatch.setattr("jsparse.training.compile_cache.keep_compiled_steps", lambda: None)
+    monkeypatch.setattr("jsparse.models.sampling.generate", generate)
+    monkeypatch.setattr("jsparse.cli.compile_cache.keep_compiled_steps", lambda: None)
     main(["sample", str(tuned.folder / "delta"), "--base", tuned.base, "--prompt", "hi", *flags])
     assert capsys.readouterr().out == printed
 

@@ -13,9 +13,9 @@ import numpy as np
 import pytest
 
 from jsparse import GPTConfig
-from jsparse.training.checkpoints import MANIFEST, Checkpoints
-from jsparse.training.config import Execution, Optimizer, Sparsity
-from jsparse.training.saver import Saver
+from jsparse.config.training import Execution, Optimizer, Sparsity
+from jsparse.runs.checkpoints import MANIFEST, Checkpoints
+from jsparse.runs.saver import Saver
 from jsparse.training.trainer import Trainer
 
 

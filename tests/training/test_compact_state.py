@@ -12,9 +12,9 @@ import pytest
 from jax.sharding import AbstractDevice, AbstractMesh, AxisType
 
 from jsparse import GPTConfig
+from jsparse.config.training import COMPACT_RECIPE, Execution, Optimizer, Sparsity
 from jsparse.data.batches import Batch
 from jsparse.optim.rounding import round_stochastically
-from jsparse.training.config import COMPACT_RECIPE, Execution, Optimizer, Sparsity
 from jsparse.training.loop import advance
 from jsparse.training.memory import plan_memory
 from jsparse.training.trainer import RESELECT, Trainer

@@ -5,8 +5,8 @@ import pytest
 
 from jsparse import GPTConfig
 from jsparse.bench.train import peak_bytes
+from jsparse.config.training import COMPACT_RECIPE, Execution, Optimizer, Sparsity
 from jsparse.kernels import dispatch
-from jsparse.training.config import COMPACT_RECIPE, Execution, Optimizer, Sparsity
 from jsparse.training.memory import GIB, check_memory, plan_memory
 from jsparse.training.trainer import Trainer
 
@@ -43,7 +43,7 @@ def test_compact_state_takes_two_bytes_a_weight_and_twelve_more_an_active_one():
     assert halved.weights == pytest.approx(whole.weights / 2, rel=0.04)
 
 
-@pytest.mark.parametrize(("share", "advice"), [(0.8, "--grad_accum 2$"), (0.17, "--grad_accum 4 --remat$")])
+@pytest.mark.parametrize(("share", "advice"), [(0.8, "`grad_accum` 2$"), (0.17, "`grad_accum` 4 `remat`$")])
 def test_activations_that_do_not_fit_are_refused_with_flags_that_do(share, advice):
     model = dataclasses.replace(MODEL, n_layer=6)
     plan = plan_memory(trainer_for(COMPACT, model))
@@ -54,7 +54,7 @@ def test_activations_that_do_not_fit_are_refused_with_flags_that_do(share, advic
     assert "weights" in check_memory(trainer_for(COMPACT, model, device_memory=memory, grad_accum=parts, remat=remat))
 
 
-@pytest.mark.parametrize(("sparsity", "advice"), [(DENSE, "--optimizer_state compact"), (COMPACT, "--active_fraction")])
+@pytest.mark.parametrize(("sparsity", "advice"), [(DENSE, "`optimizer_state` compact"), (COMPACT, "`active_fraction`")])
 def test_a_state_larger_than_this_machine_is_refused_without_allocating_it(sparsity, advice):
-    with pytest.raises(ValueError, match=f"{advice}.*--tensor_parallel"):
+    with pytest.raises(ValueError, match=f"{advice}.*`tensor_parallel`"):
         check_memory(trainer_for(sparsity, dataclasses.replace(MODEL, n_embd=2**16, n_layer=1, vocab_size=2**23)))

@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
-from jsparse.training.history import Speed
+from jsparse.runs.history import Speed
+from jsparse.runs.progress import Progress
 from jsparse.training.loop import StepRecord
-from jsparse.training.progress import Progress
 
 
 @pytest.mark.parametrize("terminal", [True, False])
@@ -16,7 +16,7 @@ def test_it_is_a_bar_on_a_terminal_and_plain_lines_elsewhere_and_text_stays_text
     with Progress("train", 0, 2) as progress:
         for step in (1, 2):
             progress.update(StepRecord(step, 1.5, 64, 1.0, 0.1, False, np.zeros(0, bool), 1.0))
-        progress.say("[red]:smile: \x1b[5m")
+        progress.log("[red]:smile: \x1b[5m")
     shown = capsys.readouterr().out
     assert "step 2/2  loss 1.5000" in shown and "tokens/s  0:00:00 left" in shown
     assert "[red]:smile: \\x1b[5m" in shown

@@ -8,8 +8,8 @@ import pytest
 from jax.sharding import AbstractDevice, AbstractMesh, AxisType
 
 from jsparse import GPTConfig
+from jsparse.config.training import Execution, Optimizer, Sparsity
 from jsparse.data.batches import Batch
-from jsparse.training.config import Execution, Optimizer, Sparsity
 from jsparse.training.loop import advance
 from jsparse.training.trainer import Trainer
 

@@ -7,9 +7,9 @@ import pytest
 from flax import nnx
 
 from jsparse import GPT, GPTConfig
+from jsparse.config.training import PLAIN_ADAM, Execution, Sparsity
 from jsparse.data.batches import Batch
-from jsparse.layouts.names import named_leaves, replace_leaves
-from jsparse.training.config import PLAIN_ADAM, Execution, Sparsity
+from jsparse.names import named_leaves, replace_leaves
 from jsparse.training.loop import advance
 from jsparse.training.trainer import Trainer
 

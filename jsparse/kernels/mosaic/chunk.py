@@ -9,11 +9,12 @@ import functools
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jsparse.kernels.active_chunks import ActiveChunks
 from jsparse.kernels.chunk_choice import BLOCK, Problem, mosaic_tiles
+from jsparse.kernels.dtypes import sum_dtype
 from jsparse.kernels.mosaic.chunk_dw import dw_with_tiles
 from jsparse.kernels.mosaic.chunk_dx import dx_with_tiles
 from jsparse.kernels.mosaic.launch import one_by_one
-from jsparse.layouts.chunks import ActiveChunks, sum_dtype
 
 # A float32 number is the sum of three bfloat16 terms. Six of the nine products of two such sums matter.
 _LEFT_TERMS, _RIGHT_TERMS = (2, 1, 0, 1, 0, 0), (0, 1, 2, 0, 1, 0)

@@ -17,10 +17,10 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from jsparse.kernels.active_chunks import ActiveChunks
 from jsparse.kernels.chunk_choice import BLOCK
 from jsparse.kernels.mosaic.launch import Ref, launch, load, program, store_transposed, warpgroup
 from jsparse.kernels.mosaic.pipeline import Job, Strips, blocks, fit_columns, ring_memory, run_jobs
-from jsparse.layouts.chunks import ActiveChunks
 
 _MAX_SPLITS = 16
 _SUM_NUMBERS, _SUM_LOADS, _SUM_WAVES = 2048, 4, 4  # A job of the second kernel, its loads in flight, programs a core.

@@ -13,10 +13,10 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
+from jsparse.kernels.active_chunks import ActiveChunks
 from jsparse.kernels.chunk_choice import BLOCK
 from jsparse.kernels.mosaic.launch import Ref, launch, warpgroup
 from jsparse.kernels.mosaic.pipeline import Job, Ring, Strips, blocks, fit_columns, ring_memory, run_jobs, swizzled
-from jsparse.layouts.chunks import ActiveChunks
 
 
 @functools.partial(jax.jit, static_argnames=["chunk_size", "tokens", "columns", "programs", "stages", "dtype"])

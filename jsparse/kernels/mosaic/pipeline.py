@@ -18,9 +18,9 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
+from jsparse.kernels.active_chunks import ActiveChunks
 from jsparse.kernels.chunk_choice import BLOCK
 from jsparse.kernels.mosaic.launch import Ref, plain_refs_only, program, warpgroup
-from jsparse.layouts.chunks import ActiveChunks
 
 
 class Job(NamedTuple):

@@ -10,6 +10,7 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as plt
 
+from jsparse.kernels.active_chunks import ActiveChunks
 from jsparse.kernels.triton.chunk_tiles import (
     MIN_DOT,
     Layer,
@@ -25,7 +26,6 @@ from jsparse.kernels.triton.chunk_tiles import (
     span,
 )
 from jsparse.kernels.triton.launch import launch
-from jsparse.layouts.chunks import ActiveChunks
 
 _MAX_SPLITS = 16
 _WAVES = 4

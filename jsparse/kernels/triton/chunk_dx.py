@@ -8,6 +8,8 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as plt
 
+from jsparse.kernels.active_chunks import ActiveChunks
+from jsparse.kernels.dtypes import sum_dtype
 from jsparse.kernels.triton.chunk_tiles import (
     Layer,
     Ref,
@@ -20,7 +22,6 @@ from jsparse.kernels.triton.chunk_tiles import (
     span,
 )
 from jsparse.kernels.triton.launch import launch
-from jsparse.layouts.chunks import ActiveChunks, sum_dtype
 
 
 def sparse_dx(g: Array, weight: Array, chunks: ActiveChunks, *, chunk_size: int) -> Array:

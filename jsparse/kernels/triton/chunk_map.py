@@ -8,6 +8,7 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as plt
 
+from jsparse.kernels.active_chunks import ActiveChunks
 from jsparse.kernels.dispatch import interpreted
 from jsparse.kernels.row_rule import LayerArrays, RowRule
 from jsparse.kernels.triton.chunk_tiles import (
@@ -20,7 +21,6 @@ from jsparse.kernels.triton.chunk_tiles import (
     span,
 )
 from jsparse.kernels.triton.launch import launch
-from jsparse.layouts.chunks import ActiveChunks
 
 
 @functools.partial(jax.jit, static_argnames="rule")

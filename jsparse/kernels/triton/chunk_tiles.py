@@ -14,7 +14,8 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as plt
 
 from jsparse.kernels import dispatch
-from jsparse.layouts.chunks import ActiveChunks, sum_dtype
+from jsparse.kernels.active_chunks import ActiveChunks
+from jsparse.kernels.dtypes import sum_dtype
 
 Ref = Any
 MIN_DOT = 16

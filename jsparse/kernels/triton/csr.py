@@ -16,11 +16,11 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as plt
 
+from jsparse.kernels.csr_operand import Pattern
+from jsparse.kernels.csr_rows import Rows
 from jsparse.kernels.dispatch import tiles
 from jsparse.kernels.triton.csr_dense import densify, sample
 from jsparse.kernels.triton.launch import launch
-from jsparse.layouts.csr import CSRPattern
-from jsparse.layouts.csr_rows import Rows
 
 __all__ = ["backward", "densify", "sample", "sddmm", "spmm"]
 
@@ -34,18 +34,18 @@ class Tile(NamedTuple):
     in_flight: int
 
 
-def spmm(pattern: CSRPattern, values: Array, b: Array, *, transpose: bool = False) -> Array:
+def spmm(pattern: Pattern, values: Array, b: Array, *, transpose: bool = False) -> Array:
     """`W @ b` for `values` [nnz] and `b` [columns, tokens]; or `W.T @ b` for `b` [rows, tokens]."""
     rows = pattern.by_column if transpose else pattern.by_row
     return walk(rows, b, values, None, Tile(**tiles("csr")["forward"]))[0]
 
 
-def sddmm(pattern: CSRPattern, a: Array, b: Array) -> Array:
+def sddmm(pattern: Pattern, a: Array, b: Array) -> Array:
     """`a @ b.T` at the entries, float32 [nnz], for `a` [rows, tokens] and `b` [columns, tokens]."""
     return walk(pattern.by_row, b, None, a, Tile(**tiles("csr")["backward"]))[0]
 
 
-def backward(pattern: CSRPattern, values: Array, dy: Array, x: Array) -> tuple[Array, Array]:
+def backward(pattern: Pattern, values: Array, dy: Array, x: Array) -> tuple[Array, Array]:
     """dX [columns, tokens] and dValues [nnz] of `W @ x`, for `dy` [rows, tokens] and `x` [columns, tokens]."""
     dx, dvalues = walk(pattern.by_column, dy, values, x, Tile(**tiles("csr")["backward"]))
     return dx, dvalues

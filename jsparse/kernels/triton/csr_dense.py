@@ -15,17 +15,17 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as plt
 from jax.typing import DTypeLike
 
+from jsparse.kernels.csr_bitmap import WORD
+from jsparse.kernels.csr_operand import Pattern
 from jsparse.kernels.triton.launch import launch
 from jsparse.kernels.xla import csr as xla
-from jsparse.layouts.csr import CSRPattern
-from jsparse.layouts.csr_bitmap import WORD
 
 _WORDS_PER_PROGRAM = 64
 # Below this density a gather by index leaves much of the matrix unread, which a pass over all of it cannot match.
 _GATHER_BELOW = 0.15
 
 
-def densify(pattern: CSRPattern, values: Array, dtype: DTypeLike) -> Array:
+def densify(pattern: Pattern, values: Array, dtype: DTypeLike) -> Array:
     """The matrix `[rows, columns]` with `values` [nnz] at its entries."""
     if pattern.bitmap is None:
         return xla.densify(pattern, values, dtype)
@@ -39,7 +39,7 @@ def densify(pattern: CSRPattern, values: Array, dtype: DTypeLike) -> Array:
     return _pass(kernel, pattern, values, jax.ShapeDtypeStruct((size,), dtype), "csr_densify").reshape(pattern.shape)
 
 
-def sample(pattern: CSRPattern, matrix: Array) -> Array:
+def sample(pattern: Pattern, matrix: Array) -> Array:
     """The entries `[nnz]` of a dense `matrix` [rows, columns]."""
     if pattern.bitmap is None or pattern.density < _GATHER_BELOW:
         return xla.sample(pattern, matrix)

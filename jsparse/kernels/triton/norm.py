@@ -9,10 +9,10 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as plt
 
+from jsparse.kernels.dtypes import sum_dtype
 from jsparse.kernels.triton.chunk_tiles import Ref, span
 from jsparse.kernels.triton.launch import launch
 from jsparse.kernels.xla import norm as plain
-from jsparse.layouts.chunks import sum_dtype
 
 _MAX_WIDTH = 8192
 _WARPS_IN_ALL = 2112  # 16 on each of an H100's cores.
@@ -103,9 +103,9 @@ def backward(
             index = turn * programs + program
             (dw, db, fetched), upcoming = carry, fetch(index + programs)
             found, dy, extra = (tile.astype(dtype) for tile in fetched)
-            (y, inverse), slope = tiles.normalised(found, index, bias is not None, eps), dy * scale
-            slope -= 0 if bias is None else tiles.mean(slope)
-            tiles.store(dx, index, (slope - y * tiles.mean(slope * y)) * inverse + extra)
+            (y, inverse), grad = tiles.normalised(found, index, bias is not None, eps), dy * scale
+            grad -= 0 if bias is None else tiles.mean(grad)
+            tiles.store(dx, index, (grad - y * tiles.mean(grad * y)) * inverse + extra)
             return dw + dy * y, db + dy, upcoming
 
         zeros, turns = jnp.zeros((tiles.rows, tiles.columns), dtype), jnp.int32(pl.cdiv(tiles.number, programs))

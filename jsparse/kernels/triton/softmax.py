@@ -13,9 +13,9 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as plt
 
+from jsparse.kernels.dtypes import sum_dtype
 from jsparse.kernels.triton.chunk_tiles import Ref, span
 from jsparse.kernels.triton.launch import launch
-from jsparse.layouts.chunks import sum_dtype
 
 _MAX_BLOCK, _PER_THREAD = 8192, 8
 
@@ -28,8 +28,8 @@ def logsumexp(logits: Array) -> Array:
     return _by_token(kernel, [logits], "logsumexp")[0]
 
 
-def losses_and_slope(logits: Array, targets: Array) -> tuple[Array, Array]:
-    """The slope takes the memory of the logits."""
+def losses_and_grad(logits: Array, targets: Array) -> tuple[Array, Array]:
+    """The grad takes the memory of the logits."""
     vocabulary, block, dtype = logits.shape[1], _block(logits), sum_dtype(logits)
     last = pl.cdiv(vocabulary, block) - 1
 
@@ -43,14 +43,14 @@ def losses_and_slope(logits: Array, targets: Array) -> tuple[Array, Array]:
             """From the row's end, which is the likeliest to be cached."""
             column, upcoming = span(last - turn, block), _load(logits, token, last - turn - 1)
             probabilities = _exp(found.astype(dtype) - normaliser)
-            slope = jnp.where(target >= 0, jnp.where(column == target, probabilities - 1, probabilities), 0)
-            plt.store(logits.at[token, column], slope.astype(logits.dtype), mask=column < vocabulary)
+            grad = jnp.where(target >= 0, jnp.where(column == target, probabilities - 1, probabilities), 0)
+            plt.store(logits.at[token, column], grad.astype(logits.dtype), mask=column < vocabulary)
             return upcoming
 
         lax.fori_loop(jnp.int32(0), jnp.int32(last + 1), write, _load(logits, token, jnp.int32(last)))
 
-    losses, slope = _by_token(kernel, [logits, targets.astype(jnp.int32)], "softmax", logits, in_place={0: 1})
-    return losses, slope
+    losses, grad = _by_token(kernel, [logits, targets.astype(jnp.int32)], "softmax", logits, in_place={0: 1})
+    return losses, grad
 
 
 def _normaliser(logits: Ref, token: Array) -> Array:

@@ -7,8 +7,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jsparse.kernels.active_chunks import ActiveChunks
+from jsparse.kernels.dtypes import sum_dtype
 from jsparse.kernels.row_rule import LayerArrays, RowRule
-from jsparse.layouts.chunks import ActiveChunks, sum_dtype
 
 _ROWS = 64  # Smaller chunks are gathered up to this many rows. On a CPU, taller products gain little more.
 

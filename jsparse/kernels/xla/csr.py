@@ -8,11 +8,11 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
 
+from jsparse.kernels.csr_operand import MAX_SIDE, Pattern
 from jsparse.kernels.dispatch import tiles
-from jsparse.layouts.csr import MAX_SIDE, CSRPattern
 
 
-def spmm(pattern: CSRPattern, values: Array, b: Array, *, transpose: bool = False) -> Array:
+def spmm(pattern: Pattern, values: Array, b: Array, *, transpose: bool = False) -> Array:
     """`W @ b` for `values` [nnz] and `b` [columns, tokens]; or `W.T @ b` for `b` [rows, tokens]."""
     targets, sources = (pattern.columns, pattern.rows) if transpose else (pattern.rows, pattern.columns)
 
@@ -25,24 +25,24 @@ def spmm(pattern: CSRPattern, values: Array, b: Array, *, transpose: bool = Fals
     return lax.scan(add_batch, zeros, _batches(b.shape[1], targets, sources, values))[0].astype(b.dtype)
 
 
-def sddmm(pattern: CSRPattern, a: Array, b: Array) -> Array:
+def sddmm(pattern: Pattern, a: Array, b: Array) -> Array:
     """`a @ b.T` at the entries, float32 [nnz], for `a` [rows, tokens] and `b` [columns, tokens]."""
     batches = _batches(b.shape[1], pattern.rows, pattern.columns)
     return lax.map(lambda at: (_rows_of(a, at[0]) * _rows_of(b, at[1])).sum(1), batches).ravel()[: pattern.nnz]
 
 
-def backward(pattern: CSRPattern, values: Array, dy: Array, x: Array) -> tuple[Array, Array]:
+def backward(pattern: Pattern, values: Array, dy: Array, x: Array) -> tuple[Array, Array]:
     """dX [columns, tokens] and dValues [nnz] of `W @ x`, for `dy` [rows, tokens] and `x` [columns, tokens]."""
     return spmm(pattern, values, dy, transpose=True), sddmm(pattern, dy, x)
 
 
-def densify(pattern: CSRPattern, values: Array, dtype: DTypeLike) -> Array:
+def densify(pattern: Pattern, values: Array, dtype: DTypeLike) -> Array:
     """The matrix `[rows, columns]` with `values` [nnz] at its entries."""
     entries = jnp.zeros_like(values, dtype, pattern.shape).at[pattern.rows, pattern.columns]
     return entries.set(values.astype(dtype), indices_are_sorted=True, unique_indices=True, mode="promise_in_bounds")
 
 
-def sample(pattern: CSRPattern, matrix: Array) -> Array:
+def sample(pattern: Pattern, matrix: Array) -> Array:
     """The entries `[nnz]` of a dense `matrix` [rows, columns]."""
     return matrix.at[pattern.rows, pattern.columns].get(mode="promise_in_bounds")
 

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jsparse.layouts.chunks import sum_dtype
+from jsparse.kernels.dtypes import sum_dtype
 
 
 def logsumexp(logits: Array) -> Array:
@@ -12,11 +12,11 @@ def logsumexp(logits: Array) -> Array:
     return jax.nn.logsumexp(logits.astype(sum_dtype(logits)), axis=1)
 
 
-def losses_and_slope(logits: Array, targets: Array) -> tuple[Array, Array]:
+def losses_and_grad(logits: Array, targets: Array) -> tuple[Array, Array]:
     """Each token's loss, and its gradient in the type of `logits`. Both are zero where the target is negative."""
     normaliser, counted = logsumexp(logits), targets >= 0
     right = pick(logits, jnp.minimum(targets, logits.shape[1] - 1))
-    return jnp.where(counted, normaliser - right, 0), slope(logits, normaliser, targets, counted)
+    return jnp.where(counted, normaliser - right, 0), grad(logits, normaliser, targets, counted)
 
 
 def pick(logits: Array, columns: Array) -> Array:
@@ -25,7 +25,7 @@ def pick(logits: Array, columns: Array) -> Array:
     return jnp.where((columns >= 0) & (columns < logits.shape[1]), found, 0).astype(sum_dtype(logits))
 
 
-def slope(logits: Array, normaliser: Array, columns: Array, counted: Array) -> Array:
+def grad(logits: Array, normaliser: Array, columns: Array, counted: Array) -> Array:
     """The probabilities, less 1 at `columns`, in the rows that are `counted`."""
     chosen = jnp.arange(logits.shape[1]) == columns[:, None]
     probabilities = jnp.exp(logits.astype(normaliser.dtype) - normaliser[:, None])

@@ -1,0 +1,57 @@
+"""Random projections of the layers' weight gradients, which score every chunk for the price of a pass without dW."""
+
+from collections.abc import Callable, Sequence
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array
+
+from jsparse.chunks.gradient import chunk_layers
+from jsparse.chunks.layout import ChunkLayout
+from jsparse.kernels.dtypes import sum_dtype
+from jsparse.kernels.varying import like_varying, varying_over
+from jsparse.ops.linear import linear
+
+
+def project_gradients(
+    loss_fn: Callable[[nnx.Module], Array], model: nnx.Module, layout: ChunkLayout, directions: Sequence[Array]
+) -> list[Array]:
+    """`dW @ directions[i].T` `[out, rank]` for each layer of `layout`, taken as `g.T @ (x @ directions[i].T)`.
+
+    `directions[i]` is `[rank, in]`. If they are random signs, a row's mean square estimates that of dW times `in`.
+    """
+
+    def run(projections: list[Array]) -> Array:
+        probed = nnx.clone(model)
+        for module, layer in chunk_layers(probed):
+            place = layout.layers.index(layer)
+            module.tap = nnx.data(_Probe(directions[place], projections[place]))
+        return loss_fn(probed)
+
+    zeros = [jnp.zeros((layer.out_features, len(directions[0])), jnp.float32) for layer in layout.layers]
+    return jax.grad(run)(varying_over(zeros, jax.sharding.get_abstract_mesh().manual_axes))
+
+
+class _Probe(nnx.Module):
+    def __init__(self, directions: Array, projection: Array) -> None:
+        self.directions, self.projection = nnx.Variable(directions), nnx.Variable(projection)
+
+    def __call__(self, x: Array, weight: Array, bias: Array | None) -> Array:
+        narrow = linear(jax.lax.stop_gradient(x), self.directions[...], None)
+        return _observed(*like_varying((linear(x, weight, bias), narrow, self.projection[...])))
+
+
+@jax.custom_vjp
+def _observed(y: Array, narrow: Array, projection: Array) -> Array:
+    return y
+
+
+def _project(narrow: Array, g: Array) -> tuple[Array, None, Array]:
+    projection = jnp.einsum("...o,...r->or", g, narrow, preferred_element_type=sum_dtype(g))
+    # Without the barrier XLA may put this off to the end of the pass, and keep every layer's `g` until then.
+    g, projection = jax.lax.optimization_barrier((g, projection.astype(jnp.float32)))
+    return g, None, projection
+
+
+_observed.defvjp(lambda y, narrow, _: (y, narrow), _project)

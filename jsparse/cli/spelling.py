@@ -1,0 +1,38 @@
+"""The library's messages in the command line's words."""
+
+import functools
+import re
+import sys
+
+from jsparse.config.run import RunConfig
+from jsparse.config.settings import kinds
+from jsparse.printable import printable
+
+# Flags that are no settings of a run. Only known names are respelt, since a message may quote a user's text.
+_OTHER_FLAGS = """
+    card chat config coordinator dense_share finalists format lora max_new_tokens num_processes out pretrain_rate
+    pretrain_seconds process_id prompt recipes resume seconds seeds step temperature top_k top_p tune val_tokens
+"""
+
+
+def spelt(message: str) -> str:
+    """`message` with each setting as its flag, and safe to show on a terminal."""
+    return printable(re.sub(r"`(\w+)`", lambda found: f"--{found[1]}" if found[1] in _flags() else found[0], message))
+
+
+def log(message: str) -> None:
+    print(spelt(message), flush=True)
+
+
+def log_aside(message: str) -> None:
+    """Print on standard error, apart from the command's result."""
+    print(spelt(message), file=sys.stderr)
+
+
+def note(message: str) -> None:
+    log_aside(f"note: {message}")
+
+
+@functools.cache
+def _flags() -> frozenset[str]:
+    return frozenset([*kinds(RunConfig), *_OTHER_FLAGS.split()])

@@ -1,0 +1,1 @@
+"""Settings as plain dataclasses, and recipes as data. No JAX."""

@@ -1,0 +1,105 @@
+"""The settings of a whole run, and which of them may change when it is resumed."""
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from jsparse.checks import check_range
+from jsparse.config.data import DataConfig
+from jsparse.config.model import GPTConfig
+from jsparse.config.settings import Settings, flatten
+from jsparse.config.training import Execution, Optimizer, Sparsity
+
+_ALTERNATIVES = ({"steps": None, "epochs": None}, {"val_fraction": None, "val_data": ()})
+
+
+@dataclasses.dataclass(frozen=True)
+class RunLength:
+    """How long the run is."""
+
+    steps: int | None = None
+    """Updates in the whole run."""
+    epochs: float | None = None
+    """Passes over the data, in place of --steps. Without either, the run is one pass."""
+    batch_size: int = 8
+    """Sequences in a step, over all devices and micro-batches."""
+
+    def __post_init__(self) -> None:
+        check_range(self, "steps", 1, 2**31)
+        check_range(self, "batch_size", 1)
+        check_range(self, "epochs", 0, ends="()")
+        if self.steps is not None and self.epochs is not None:
+            raise ValueError("`steps` and `epochs` both set the run's length; give one of them")
+
+    def count_steps(self, steps_per_epoch: int) -> int:
+        steps = self.steps or max(1, math.ceil(round((self.epochs or 1) * steps_per_epoch, 6)))
+        if steps >= 2**31:
+            raise ValueError(f"`epochs` {self.epochs} makes {steps:,} steps, and the limit is 2^31; give fewer")
+        return steps
+
+
+@dataclasses.dataclass(frozen=True)
+class Initialisation:
+    """Where the run starts."""
+
+    seed: int = 42
+    """For the weights, the order of the data, dropout and selection."""
+    init_from: str | None = None
+    """Weights to start from: a name on the Hugging Face hub, a folder of that format, a run, an export or a delta."""
+    base: str | None = None
+    """Where the base of the delta in --init_from is now, if it has moved."""
+
+    def __post_init__(self) -> None:
+        if self.base is not None and self.init_from is None:
+            raise ValueError("`base` has no effect without a delta in `init_from`; add that, or drop it")
+
+
+@dataclasses.dataclass(frozen=True)
+class Reporting:
+    """Logs and checkpoints. The last step is always logged, evaluated and saved."""
+
+    log_interval: int = 10
+    """Steps between lines of metrics.jsonl."""
+    eval_interval: int = 500
+    """Steps between measurements of the validation loss; 0 measures at the end only."""
+    save_interval: int = 500
+    """Steps between checkpoints; 0 saves at the end only."""
+    keep_checkpoints: int = 3
+    """The newest checkpoints that stay on disk."""
+    tensorboard: bool = False
+    """Also write the metrics to OUT/tensorboard."""
+
+    def __post_init__(self) -> None:
+        check_range(self, "log_interval keep_checkpoints", 1)
+        check_range(self, "eval_interval save_interval", 0)
+
+
+@dataclasses.dataclass(frozen=True)
+class RunConfig:
+    """All that is saved with a run."""
+
+    dataset: DataConfig = dataclasses.field(default_factory=DataConfig)
+    length: RunLength = dataclasses.field(default_factory=RunLength)
+    init: Initialisation = dataclasses.field(default_factory=Initialisation)
+    model: GPTConfig = dataclasses.field(default_factory=GPTConfig)
+    sparsity: Sparsity = dataclasses.field(default_factory=lambda: Sparsity(active_fraction=1.0))
+    optimizer: Optimizer = dataclasses.field(default_factory=Optimizer)
+    execution: Execution = dataclasses.field(default_factory=Execution)
+    reporting: Reporting = dataclasses.field(default_factory=Reporting)
+
+    @property
+    def fixed(self) -> Settings:
+        """What a resumed run must keep. The data is judged by its tokens instead, so its files may move."""
+        free = {*flatten(self.dataset), *flatten(self.execution), *flatten(self.reporting), "vocab_size", "base"}
+        return {name: value for name, value in flatten(self).items() if name not in free}
+
+
+def layered(*layers: Mapping[str, Any]) -> Settings:
+    """Later layers win, also where two settings are alternatives: `--steps` replaces a file's `epochs`."""
+    settings: Settings = {}
+    for layer in layers:
+        for unset in _ALTERNATIVES:
+            settings |= unset if unset.keys() & layer.keys() else {}
+        settings |= layer
+    return settings

@@ -1,0 +1,1 @@
+"""Sparse weights: patterns, products, the layer, regrowth and matrix files."""

@@ -1,0 +1,109 @@
+"""A linear layer that stores, multiplies and trains only the non-zero weights."""
+
+from collections.abc import Callable
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax import Array
+from numpy.typing import ArrayLike
+
+from jsparse.csr.pattern import CSRPattern, count_at, csr_from_coordinates
+from jsparse.csr.products import csr_linear
+from jsparse.kernels.csr_method import Method
+from jsparse.kernels.dispatch import Implementation
+
+
+class Connectivity(nnx.Variable):
+    """Holds a `CSRPattern`. It is saved with the model but is no `nnx.Param`, so gradients and optimizers skip it."""
+
+
+class CSRLinear(nnx.Module):
+    """`x @ W.T + bias` in the type of `x`, where `W` [out, in] has `values` [nnz] at a random pattern of `density`.
+
+    `implementation`, `method` and `feature_major` are those of `csr_linear`.
+    """
+
+    probe: Callable[[Array, Array], Array] | None = None
+    """Set only while RigL measures the gradient of absent weights: `probe(x, y)` replaces `y`."""
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        *,
+        density: float,
+        use_bias: bool = True,
+        implementation: Implementation | None = None,
+        method: Method | None = None,
+        feature_major: bool = False,
+        rngs: nnx.Rngs,
+    ) -> None:
+        pattern = CSRPattern.random(rngs.params(), (out_features, in_features), density)
+        # LeCun's rule with the inputs that a unit really has. The dense fan-in would shrink the signal in every layer.
+        fan_in = max(pattern.nnz / out_features, 1)
+        self.connectivity = Connectivity(pattern)
+        self.values = nnx.Param(jax.random.normal(rngs.params(), (pattern.nnz,), jnp.float32) * fan_in**-0.5)
+        self.bias = nnx.Param(jnp.zeros(out_features, jnp.float32)) if use_bias else None
+        self.implementation, self.method, self.feature_major = implementation, method, feature_major
+
+    @classmethod
+    def from_csr(cls, pattern: CSRPattern, values: ArrayLike, bias: ArrayLike | None = None, **options: Any) -> Self:
+        """A layer with `values` [nnz] at `pattern` [out, in], as `load_csr` gives them, and perhaps a `bias` [out].
+
+        `options` are `implementation`, `method` and `feature_major`.
+        """
+        pattern.check_values(values)
+        if bias is not None and np.shape(bias) != pattern.shape[:1]:
+            raise ValueError(f"bias must have shape {pattern.shape[:1]}, one for each row, not {np.shape(bias)}")
+        layer = cls(*pattern.shape[::-1], density=0, use_bias=bias is not None, rngs=nnx.Rngs(0), **options)
+        layer.connectivity, layer.values = Connectivity(pattern), nnx.Param(jnp.asarray(values, jnp.float32))
+        if bias is not None:
+            layer.bias = nnx.Param(jnp.asarray(bias, jnp.float32))
+        return layer
+
+    @classmethod
+    def from_dense(cls, weight: ArrayLike, bias: ArrayLike | None = None, *, density: float, **options: Any) -> Self:
+        """Keep the share `density` of `weight` [out, in] that is largest in magnitude; of equals, the first.
+
+        An `nnx.Linear` stores `[in, out]`: pass `linear.kernel[...].T`. `options` are those of `from_csr`.
+        """
+        weight = np.asarray(weight)
+        if weight.ndim != 2 or not np.isfinite(weight).all():
+            raise ValueError(f"weight must be a matrix [out, in] of finite numbers; its shape is {weight.shape}")
+        kept = largest(np.abs(weight).ravel(), count_at(density, weight.shape))
+        rows, columns = np.divmod(kept, weight.shape[1])
+        return cls.from_csr(*csr_from_coordinates(rows, columns, weight[rows, columns], weight.shape), bias, **options)
+
+    @property
+    def pattern(self) -> CSRPattern:
+        return self.connectivity.get_value()
+
+    def __call__(self, x: Array) -> Array:
+        """`[..., in]` -> `[..., out]`; feature-major, `[in, ...]` -> `[out, ...]`."""
+        y = csr_linear(
+            x,
+            self.values[...],
+            self.pattern,
+            implementation=self.implementation,
+            method=self.method,
+            feature_major=self.feature_major,
+        )
+        if self.probe is not None:
+            y = self.probe(x, y)
+        if self.bias is None:
+            return y
+        bias = jnp.expand_dims(self.bias[...], range(1, y.ndim)) if self.feature_major else self.bias[...]
+        return (y + bias).astype(y.dtype)
+
+
+def largest(scores: np.ndarray, count: int) -> np.ndarray:
+    """The indices of the `count` largest `scores` [n], ascending. Of equal scores the first win."""
+    if count >= len(scores) or count == 0:
+        return np.arange(min(count, len(scores)))
+    threshold = np.partition(scores, -count)[-count]
+    chosen = scores > threshold
+    chosen[np.flatnonzero(scores == threshold)[: count - chosen.sum()]] = True
+    return np.flatnonzero(chosen)

@@ -1,0 +1,1 @@
+"""Tokenizers: bytes, tiktoken's encodings and Hugging Face's files."""

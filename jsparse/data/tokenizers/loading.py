@@ -1,0 +1,106 @@
+"""Finding and loading a tokenizer of any kind."""
+
+import base64
+import operator
+import os
+import re
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import tiktoken
+
+from jsparse.data import downloads
+from jsparse.data.instructions import check_whole
+from jsparse.data.tokenizers import hub_tokenizer, tiktoken_sources
+from jsparse.data.tokenizers.base import SAVED_FILE, SAVED_VERSION, Tokenizer
+from jsparse.data.tokenizers.kinds import ByteTokenizer, HuggingFaceTokenizer, TiktokenTokenizer
+
+
+def load_tokenizer(name_or_path: str | os.PathLike[str]) -> Tokenizer:
+    """`bytes`, a tiktoken encoding, a `tokenizer.json` or its folder, or a folder written by `Tokenizer.save`.
+
+    A name wins over a folder of that name; write `./gpt2` for the folder.
+    """
+    if name_or_path == "bytes":
+        return ByteTokenizer()
+    names = tiktoken.list_encoding_names()
+    if isinstance(name_or_path, str) and name_or_path in names:
+        return _load_encoding(name_or_path)
+    path = Path(name_or_path).expanduser()
+    for file in (path / SAVED_FILE, path / hub_tokenizer.TOKENIZER, path):
+        if file.is_file():
+            return _load_file(file)
+    raise ValueError(
+        f"`tokenizer` {name_or_path} is not a tokenizer; "
+        f"give a tokenizer.json, a folder that holds one, or one of: bytes, {', '.join(names)}"
+    )
+
+
+def _load_encoding(name: str) -> Tokenizer:
+    cached = downloads.cache_folder() / "tokenizers" / name
+    try:
+        if name == "gpt2":
+            return TiktokenTokenizer(name, **tiktoken_sources.gpt2_definition())
+        with suppress(ValueError, OSError):
+            return _load_file(cached / SAVED_FILE)
+        tokenizer = TiktokenTokenizer(name, **tiktoken_sources.definition(name))
+    except downloads.Unavailable as error:
+        raise downloads.Unavailable(
+            f"`tokenizer` {name} is not in the cache and could not be downloaded ({error}); "
+            "go online once, or give a tokenizer.json or `tokenizer` bytes"
+        ) from error
+    with suppress(OSError):
+        tokenizer.save(cached)
+    return tokenizer
+
+
+def _load_file(path: Path) -> Tokenizer:
+    content = hub_tokenizer.read_json(path)
+    settings = None if "kind" in content else hub_tokenizer.read_settings(path.parent)
+    try:
+        version = SAVED_VERSION if settings else operator.index(content["version"])
+        if version in (1, SAVED_VERSION):
+            tokenizer = _from_hub(_name_of(path), content, settings) if settings else _restore(content)
+            template = settings.chat_template if settings else content.get("chat_template")
+            check_whole(tokenizer.name + ("" if template is None else template))
+            return tokenizer.with_template(template)
+    except (ValueError, KeyError, TypeError, AttributeError, OverflowError, RecursionError) as error:
+        cause = f"it lacks {error}" if isinstance(error, KeyError) else error
+        raise ValueError(f"{path} is damaged or is not a tokenizer ({cause}); copy it again") from None
+    raise ValueError(f"{path} has version {version}, and this jsparse reads up to {SAVED_VERSION}; upgrade jsparse")
+
+
+def _from_hub(name: str, content: dict[str, Any], settings: hub_tokenizer.Settings) -> Tokenizer:
+    """Files that `hub_files` made from another kind give that kind again, and so its fingerprint, unless edited."""
+    if settings.origin:
+        with suppress(ValueError):
+            special = {token["content"]: token["id"] for token in content["added_tokens"]}
+            ranks = hub_tokenizer.ranks_of({t: i for t, i in content["model"]["vocab"].items() if t not in special})
+            definition = {"pat_str": tiktoken_sources.GPT2_PATTERN, "mergeable_ranks": ranks, "special_tokens": special}
+            origin = ByteTokenizer() if settings.origin == "bytes" else TiktokenTokenizer(settings.origin, **definition)
+            if (origin._hub_content(), origin.named_tokens) == (content, settings.named_tokens):
+                return origin
+    return HuggingFaceTokenizer(name, content, settings.named_tokens)
+
+
+def _name_of(path: Path) -> str:
+    """The file's name, its folder's if that says more, or the model's if it lies in Hugging Face's cache."""
+    if cached := re.search(r"/models--([^/]+)/snapshots/[^/]+/[^/]+$", path.absolute().as_posix()):
+        return cached[1].replace("--", "/")
+    return path.absolute().parent.name if path.name == hub_tokenizer.TOKENIZER else path.name
+
+
+def _restore(saved: dict[str, Any]) -> Tokenizer:
+    match saved["kind"]:
+        case "bytes":
+            return ByteTokenizer()
+        case "huggingface":
+            named = saved.get("named_tokens", {}) | {"eos_token": saved["end_token"]}
+            return HuggingFaceTokenizer(saved["name"], saved["tokenizer"], named)
+        case "tiktoken":
+            ranks = {base64.b64decode(token): rank for token, rank in saved["ranks"].items()}
+            return TiktokenTokenizer(
+                saved["name"], pat_str=saved["pattern"], mergeable_ranks=ranks, special_tokens=saved["special_tokens"]
+            )
+    raise ValueError(f"unknown kind {saved['kind']!r}")

@@ -1,1 +1,0 @@
-"""File formats for matrices and weights."""

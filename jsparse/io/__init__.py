@@ -1,0 +1,1 @@
+"""Weights in files: Hugging Face folders, safetensors, deltas and `.nfv1`."""

@@ -1,0 +1,122 @@
+"""A model as its difference from a base, in one safetensors file.
+
+A matrix that changed is `rows/NAME`, the new rows of the chunks that changed, and `chunks/NAME`, their ascending
+numbers. A vector that changed is one chunk. Rows are stored and not differences, so no sum has to round the same way.
+The header's `types` lists, for each tensor, the types through which the base's is rounded.
+"""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from jsparse.io.tensors import Safetensors, Tensors, bfloat16, write_safetensors
+from jsparse.io.weights import Header, open_export
+
+VERSION = 1
+
+_KEY = "jsparse_delta"
+_ROUNDINGS = (["float32"], ["bfloat16"], ["bfloat16", "float32"])
+
+
+class Base(NamedTuple):
+    name: str
+    """A hub name or a path."""
+    fingerprint: str
+
+
+def fingerprint(tensors: Mapping[str, np.ndarray]) -> str:
+    """A hash of names, shapes, types and values, however they are spread over files."""
+    digest = hashlib.sha256()
+    for name in sorted(tensors):
+        tensor = tensors[name]
+        digest.update(json.dumps([name, tensor.shape, tensor.dtype.name]).encode())
+        digest.update(_bytes(tensor).data)
+    return digest.hexdigest()
+
+
+def write_delta(
+    path: Path,
+    tensors: Mapping[str, np.ndarray],
+    before: Mapping[str, np.ndarray],
+    base: Base,
+    header: Header,
+    chunk_size: int,
+) -> int:
+    """Write what `tensors` changed in `before`, the tensors of `base`. Gives the number of weights stored."""
+    stored: dict[str, np.ndarray] = {}
+    types = {}
+    for name in sorted(tensors):
+        tensor, old = tensors[name], before[name]
+        chunk_of_row = _chunk_of_row(tensor.shape, chunk_size)
+        options = [
+            (np.unique(chunk_of_row[(_bytes(tensor) != _bytes(_rounded(old, rounding))).any(axis=1)]), rounding)
+            for rounding in _ROUNDINGS
+            if rounding[-1] == tensor.dtype.name
+        ]
+        # A run in float32 that began from one in bfloat16 still holds the base as that one rounded it.
+        chunks, types[name] = min(options, key=lambda option: len(option[0]))
+        if len(chunks):
+            stored |= {f"chunks/{name}": chunks, f"rows/{name}": tensor[np.isin(chunk_of_row, chunks)]}
+    values = {"version": VERSION, "base": base._asdict(), "chunk_size": chunk_size, "types": types}
+    values |= {"checksum": fingerprint(stored), "header": header.as_json()}
+    write_safetensors(path, stored, {_KEY: json.dumps(values)})
+    return sum(tensor.size for name, tensor in stored.items() if name.startswith("rows/"))
+
+
+class Delta(NamedTuple):
+    file: Safetensors
+    header: Header
+    base: Base
+    chunk_size: int
+    types: dict[str, list[str]]
+    checksum: str
+
+    def applied(self, before: Tensors) -> Tensors:
+        """The model. The caller has checked that `before` has the fingerprint of `base`."""
+        if fingerprint(self.file) != self.checksum or self.types.keys() != before.keys():
+            raise self.file.damaged("its tensors are not those that were written")
+
+        def read(name: str) -> np.ndarray:
+            tensor = _rounded(before[name], self.types[name])
+            if f"rows/{name}" in self.file:
+                changed = np.isin(_chunk_of_row(tensor.shape, self.chunk_size), self.file[f"chunks/{name}"])
+                if (rows := self.file[f"rows/{name}"]).shape != (changed.sum(), *tensor.shape[1:]):
+                    raise self.file.damaged(f"the rows of {name} are not those of its chunks")
+                tensor[changed] = rows
+            return tensor
+
+        return Tensors(before.shapes, read)
+
+
+def read_delta(path: Path) -> Delta | None:
+    """`None` for another kind of export."""
+    if (file := open_export(path)) is None or (values := file.header(_KEY, VERSION)) is None:
+        return None
+    try:
+        delta = Delta(file, Header.from_json(values.pop("header")), Base(**values.pop("base")), **values)
+        if delta.chunk_size < 1 or not isinstance(delta.base.name, str):
+            raise ValueError("its base or chunk size is misspelt")
+        if odd := [types for types in delta.types.values() if types not in _ROUNDINGS]:
+            raise ValueError(f"unknown types {odd[0]}")
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise file.damaged(error) from None
+    return delta
+
+
+def _chunk_of_row(shape: tuple[int, ...], chunk_size: int) -> np.ndarray:
+    return np.arange(shape[0], dtype=np.int32) // (chunk_size if len(shape) > 1 else shape[0])
+
+
+def _rounded(tensor: np.ndarray, types: list[str]) -> np.ndarray:
+    for name in types:
+        tensor = tensor.astype(bfloat16() if name == "bfloat16" else np.float32)
+    return tensor
+
+
+def _bytes(tensor: np.ndarray) -> np.ndarray:
+    """`[rows, bytes]`. Comparing these tells the two zeros apart."""
+    return np.ascontiguousarray(tensor).view(np.uint8).reshape(len(tensor), -1)

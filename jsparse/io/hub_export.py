@@ -1,0 +1,111 @@
+"""A model as a folder that Transformers loads."""
+
+import json
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jsparse.atomic import atomic_folder, atomic_write
+from jsparse.config.model import GPTConfig
+from jsparse.io.hub_config import hub_settings
+from jsparse.io.hub_files import CONFIG, GENERATION, INDEX, WEIGHTS
+from jsparse.io.hub_names import source_of, with_prefix
+from jsparse.io.tensors import write_safetensors
+
+VERSION = 1
+MARKER = "jsparse_export.json"
+SHARD_BYTES = 5 * 10**9
+
+
+def check_replaceable(folder: Path) -> None:
+    """Only an empty folder, or an export in which nothing has been added or changed, may be replaced."""
+    if not folder.exists():
+        return
+    if not folder.is_dir():
+        raise ValueError(f"`out` {folder} is a file, and `format` hf writes a folder; give another name")
+    if Path.cwd().is_relative_to(folder.resolve()):
+        raise ValueError(f"`out` {folder} holds the working folder, and would be replaced; give a new folder")
+    try:
+        ours = {MARKER, *json.loads((folder / MARKER).read_bytes())["files"]}
+    except (OSError, ValueError, KeyError, TypeError):
+        ours = set()
+    if others := sorted({path.name for path in folder.iterdir()} - ours):
+        raise ValueError(f"`out` {folder} holds {others[0]}, which is not part of an export; give another folder")
+    for path in sorted(set(folder.iterdir()) - {folder / MARKER}):
+        if _touched(path) > (folder / MARKER).stat().st_mtime_ns:  # The marker is written last.
+            raise ValueError(
+                f"{path} has changed since it was exported, or is a copy; delete {folder}, or give another `out`"
+            )
+
+
+def write_hub_folder(
+    folder: Path,
+    tensors: Mapping[str, np.ndarray],
+    config: GPTConfig,
+    tokenizer_files: Mapping[str, bytes],
+    *,
+    begin_id: int | None,
+    stop_ids: Sequence[int],
+) -> None:
+    """`tensors` have no padding, and keep their types. The host holds one shard at a time."""
+    settings = hub_settings(config)
+    ids = {
+        "bos_token_id": begin_id,
+        "eos_token_id": list(stop_ids) if len(stop_ids) > 1 else next(iter(stop_ids), None),
+    }
+    check_replaceable(folder)
+    with atomic_folder(folder) as partial:
+        dtype = _write_shards(partial, tensors, settings["model_type"], config)
+        for name, content in tokenizer_files.items():
+            with atomic_write(partial / name) as file:
+                file.write(content)
+        # Transformers 4 has the longer name.
+        _write_json(partial / CONFIG, settings | ids | {"dtype": dtype, "torch_dtype": dtype})
+        _write_json(partial / GENERATION, ids)
+        _write_json(partial / MARKER, {"version": VERSION, "files": sorted(path.name for path in partial.iterdir())})
+        check_replaceable(folder)
+
+
+def _write_shards(folder: Path, tensors: Mapping[str, np.ndarray], family: str, config: GPTConfig) -> str:
+    """Gives the type of the blocks' matrices, in which Transformers runs the model unless it is told otherwise."""
+    shard: dict[str, np.ndarray] = {}
+    written: list[list[str]] = []
+    total, held = 0, 0
+
+    def write() -> None:
+        write_safetensors(folder / str(len(written)), shard, {"format": "pt"})
+        written.append(list(shard))
+        shard.clear()
+
+    for name in sorted(tensors):
+        tensor = tensors[name]
+        if shard and held + tensor.nbytes > SHARD_BYTES:
+            write()
+            held = 0
+        if name == "blocks.0.mlp.c_fc.weight":
+            dtype = tensor.dtype.name
+        shard |= {with_prefix(n, family): t for n, t in source_of(name, family, config).pieces(tensor).items()}
+        total, held = total + tensor.nbytes, held + tensor.nbytes
+    write()
+
+    count = len(written)
+    files = [WEIGHTS] if count == 1 else [f"model-{i + 1:05d}-of-{count:05d}.safetensors" for i in range(count)]
+    for number, file in enumerate(files):
+        (folder / str(number)).rename(folder / file)
+    if count > 1:
+        where = {name: file for file, names in zip(files, written, strict=True) for name in names}
+        _write_json(folder / INDEX, {"metadata": {"total_size": total}, "weight_map": where})
+    return dtype
+
+
+def _touched(path: Path) -> int:
+    """A file that was moved in keeps its old modification time, but not its change time."""
+    status = path.stat()
+    return max(status.st_mtime_ns, status.st_ctime_ns)
+
+
+def _write_json(path: Path, content: dict[str, Any]) -> None:
+    with atomic_write(path) as file:
+        file.write(json.dumps(content, indent=2, sort_keys=True).encode() + b"\n")

@@ -1,0 +1,52 @@
+"""The parameters that a `GPTConfig` implies, and a `GPT` made of given ones."""
+
+import functools
+from collections.abc import Mapping
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax.typing import DTypeLike
+
+from jsparse.config.model import GPTConfig
+from jsparse.io.tensors import Shapes, Tensors, resized
+from jsparse.models.gpt import GPT, default_dtype
+from jsparse.names import named_leaves, replace_leaves
+from jsparse.parallel.layers import VocabularyTable
+
+
+def stored_shapes(config: GPTConfig) -> Shapes:
+    """As files hold them: without the rows that pad the vocabulary."""
+    model = _abstract(config, "float32")
+    tables = [path[0] for path, module in nnx.iter_modules(model) if isinstance(module, VocabularyTable)]
+    return {n: (config.vocab_size, *s[1:]) if n.split(".")[0] in tables else s for n, s in held_shapes(config).items()}
+
+
+def held_shapes(config: GPTConfig) -> Shapes:
+    return {name: leaf.shape for name, leaf in named_leaves(nnx.state(_abstract(config, "float32"))).items()}
+
+
+def padded(tensors: Mapping[str, np.ndarray], config: GPTConfig) -> Tensors:
+    """Stored tensors as the model holds them."""
+    shapes = held_shapes(config)
+    return Tensors(shapes, lambda name: resized(tensors[name], shapes[name][0]))
+
+
+def build_model(config: GPTConfig, weights: Mapping[str, np.ndarray], dtype: DTypeLike | None = None) -> GPT:
+    """The model with `padded` weights on the default device. Matrices take the type of the activations."""
+    abstract = _abstract(config, jnp.dtype(default_dtype() if dtype is None else dtype).name)
+    graph, params = nnx.split(abstract)
+    leaves = {
+        name: jax.block_until_ready(
+            jax.device_put(weights[name].astype(abstract.dtype if leaf.ndim == 2 else np.float32, copy=False))
+        )
+        for name, leaf in named_leaves(params).items()
+    }
+    return nnx.merge(graph, replace_leaves(params, leaves))
+
+
+@functools.lru_cache(4)
+def _abstract(config: GPTConfig, dtype: str) -> GPT:
+    """Tracing thirty blocks takes a second, and loading a model asks several times."""
+    return nnx.eval_shape(lambda: GPT(config, dtype=dtype, rngs=nnx.Rngs(0)))

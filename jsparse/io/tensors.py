@@ -1,0 +1,123 @@
+"""Named tensors that are read one at a time, and safetensors files of them."""
+
+import json
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+from jsparse.atomic import atomic_path
+
+Shapes = Mapping[str, tuple[int, ...]]
+
+_FLOATS = ("F64", "F32", "F16", "BF16")
+
+
+class Tensors(Mapping[str, np.ndarray]):
+    """Every access reads anew, and nothing is kept, so a model need not fit the host."""
+
+    def __init__(self, shapes: Shapes, read: Callable[[str], np.ndarray]) -> None:
+        self.shapes, self._read = shapes, read
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        if name not in self.shapes:
+            raise KeyError(name)
+        return self._read(name)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.shapes
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.shapes)
+
+    def __len__(self) -> int:
+        return len(self.shapes)
+
+
+class Safetensors(Tensors):
+    """The file is opened for each read, which gives its mapped pages back. `mend` ends every complaint."""
+
+    def __init__(self, path: Path, mend: str) -> None:
+        self.path, self._mend, self._check_same = path, mend, watch(path)
+        with self._open() as file:
+            self.metadata: dict[str, str] = file.metadata() or {}
+            slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
+            self._types = {name: piece.get_dtype() for name, piece in slices.items()}
+            super().__init__({name: tuple(piece.get_shape()) for name, piece in slices.items()}, self._tensor)
+
+    def check_float(self, name: str) -> None:
+        if self._types[name] not in _FLOATS:
+            raise ValueError(f"{self.path}: {name} has type {self._types[name]}; use the model before it was quantised")
+
+    def header(self, key: str, version: int) -> dict[str, Any] | None:
+        """The JSON object that `write_safetensors` stored under `key`, without its version."""
+        if key not in self.metadata:
+            return None
+        try:
+            header = json.loads(self.metadata[key])
+            if (found := header.pop("version")) == version:
+                return header
+        except (ValueError, KeyError, TypeError, AttributeError) as error:
+            raise self.damaged(error) from None
+        raise ValueError(f"{self.path} has version {found}, and this jsparse reads {version}; upgrade jsparse")
+
+    def damaged(self, cause: object) -> ValueError:
+        return ValueError(f"{self.path} is damaged or from a newer jsparse ({cause}); {self._mend}")
+
+    def _tensor(self, name: str) -> np.ndarray:
+        bfloat16()  # safetensors asks NumPy for the type by name.
+        with self._open() as file:
+            self._check_same()
+            return file.get_tensor(name)
+
+    def _open(self) -> Any:
+        self.path.open("rb").close()  # safetensors reports a file that may not be read as missing.
+        try:
+            return safetensors.safe_open(self.path, "numpy")
+        except safetensors.SafetensorError as error:
+            raise ValueError(f"{self.path} is cut off or is not safetensors ({error}); {self._mend}") from None
+
+
+def write_safetensors(path: Path, tensors: Mapping[str, np.ndarray], metadata: dict[str, str]) -> None:
+    """Atomically, and with one copy of `tensors` on the host."""
+    contiguous = {name: np.ascontiguousarray(tensor) for name, tensor in tensors.items()}
+    with atomic_path(path) as partial:
+        mode = partial.stat().st_mode
+        try:
+            safetensors.numpy.save_file(contiguous, partial, metadata)
+        except safetensors.SafetensorError as error:  # Also that of a full disk.
+            raise OSError(f"could not write {path} ({error})") from None
+        partial.chmod(mode)  # safetensors leaves a file that only its owner can read.
+
+
+def bfloat16() -> np.dtype:
+    """NumPy learns the type from this import, which is too slow for a command that reads no tensor."""
+    import ml_dtypes
+
+    return np.dtype(ml_dtypes.bfloat16)
+
+
+def resized(tensor: np.ndarray, rows: int) -> np.ndarray:
+    """`tensor` cut to `rows`, or padded with zeros."""
+    if rows <= len(tensor):
+        return tensor[:rows]
+    return np.concatenate([tensor, np.zeros((rows - len(tensor), *tensor.shape[1:]), tensor.dtype)])
+
+
+def watch(path: Path) -> Callable[[], None]:
+    """A check that the file is still the present one, for a reader that opens it again for each tensor."""
+    first = _identity(path)
+
+    def check() -> None:
+        if _identity(path) != first:
+            raise ValueError(f"{path} was replaced while it was being read; try again")
+
+    return check
+
+
+def _identity(path: Path) -> tuple[int, int]:
+    status = path.stat()
+    return status.st_size, status.st_mtime_ns

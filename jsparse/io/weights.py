@@ -1,0 +1,84 @@
+"""A model's weights in one file: `.nfv1`, or safetensors, whose header also describes the model."""
+
+import dataclasses
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jsparse.config.model import GPTConfig
+from jsparse.io.nfv1 import MAGICS, open_nfv1
+from jsparse.io.tensors import Safetensors, Tensors, write_safetensors
+
+VERSION = 1
+
+_KEY = "jsparse"
+
+
+class Header(NamedTuple):
+    """What the weights alone do not say."""
+
+    model: GPTConfig
+    tokenizer: str
+    """Its name."""
+    tokenizer_fingerprint: str
+    saved_tokenizer: dict[str, Any] | None = None
+    """What `Tokenizer.save` writes, where the name is not enough to load it."""
+
+    def as_json(self) -> dict[str, Any]:
+        return self._asdict() | {"model": dataclasses.asdict(self.model)}
+
+    @classmethod
+    def from_json(cls, values: dict[str, Any]) -> "Header":
+        header = cls(**values)._replace(model=GPTConfig(**values["model"]))
+        if not isinstance(header.tokenizer, str) or not isinstance(header.saved_tokenizer, dict | None):
+            raise TypeError("the tokenizer is misspelt")
+        return header
+
+
+def write_weights(path: Path, tensors: Mapping[str, np.ndarray], header: Header) -> None:
+    write_safetensors(path, tensors, {_KEY: json.dumps({"version": VERSION, **header.as_json()})})
+
+
+def read_weights(path: Path) -> Tensors:
+    """The tensors by name. The file's first bytes tell its format."""
+    if (file := open_export(path)) is None:
+        return open_nfv1(path)
+    for name in file:
+        file.check_float(name)
+    return file
+
+
+def read_header(path: Path) -> Header | None:
+    """`None` for a file that has no room for one, or that another program wrote."""
+    if (file := open_export(path)) is None or (values := file.header(_KEY, VERSION)) is None:
+        return None
+    try:
+        return Header.from_json(values)
+    except (ValueError, KeyError, TypeError) as error:
+        raise file.damaged(error) from None
+
+
+def is_export(path: Path) -> bool:
+    """Whether jsparse wrote the file, as weights or as a delta."""
+    try:
+        if (file := open_export(path)) is None:
+            return "blocks.0.attn.c_attn.weight" in open_nfv1(path)
+        return any(key.startswith(_KEY) for key in file.metadata)
+    except ValueError:
+        return False
+
+
+def open_export(path: Path) -> Safetensors | None:
+    """`None` for an `.nfv1` file."""
+    if not path.is_file():
+        raise ValueError(
+            f"{path} does not exist; give a run, an export, a Hugging Face folder or a name such as "
+            "openai-community/gpt2"
+        )
+    with path.open("rb") as file:
+        if file.read(4) in MAGICS:
+            return None
+    return Safetensors(path, "give a file from jsparse export")

@@ -1,1 +1,0 @@
-"""Plain pytrees that say which weights exist or train."""

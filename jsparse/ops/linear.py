@@ -1,0 +1,54 @@
+"""The product of a linear layer."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jsparse.kernels.dtypes import sum_dtype
+from jsparse.kernels.varying import like_varying
+
+
+def linear(x: Array, weight: Array, bias: Array | None) -> Array:
+    """`x @ weight.T + bias` in the type of `x`: `[..., in]`, `[out, in]`, `[out]` -> `[..., out]`."""
+    y = jnp.einsum("...i,oi->...o", x, cast_for(x, weight))
+    return y if bias is None else _add_bias(*like_varying((y, bias)))
+
+
+def check_operands(x: Array, weight: Array, bias: Array | None) -> None:
+    if weight.ndim != 2 or not weight.size or x.shape[-1:] != weight.shape[1:]:
+        raise ValueError(f"x must be [..., in] and weight [out, in], not {list(x.shape)} and {list(weight.shape)}")
+    if bias is not None and bias.shape != weight.shape[:1]:
+        raise ValueError(f"bias must be [{len(weight)}], one number for each row of weight, not {list(bias.shape)}")
+    for name, array in (("x", x), ("weight", weight), ("bias", bias)):
+        if array is not None and not jnp.issubdtype(array.dtype, jnp.floating):
+            raise ValueError(f"{name} must hold floating-point numbers, not {array.dtype}")
+
+
+def cast_for(x: Array, weight: Array) -> Array:
+    """`weight` in the type of `x`. A widened copy is made only once `x` exists, so that it is short-lived.
+
+    XLA would otherwise widen all 16-bit weights first and keep them for the backward pass. On a CPU it drops barriers
+    too early to prevent that, so the copy depends on a test of `x` that always holds.
+    """
+    if not (x.size and weight.dtype.itemsize == 2 < x.dtype.itemsize):
+        return weight.astype(x.dtype)
+    first = jax.lax.stop_gradient(x)[(0,) * x.ndim]
+    return jnp.where((first >= 0) | (first < 0) | jnp.isnan(first), weight.astype(x.dtype), 0)
+
+
+@jax.custom_jvp
+def _add_bias(y: Array, bias: Array) -> Array:
+    return y + bias.astype(y.dtype)
+
+
+@_add_bias.defjvp
+def _add_bias_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
+    """Written for its transpose, which sums db in float32 and in two stages: in one, XLA leaves most of a GPU idle."""
+    dy, db = tangents
+    tokens, width = math.prod(dy.shape[:-1]), dy.shape[-1]
+    group = 128 if tokens % 128 == 0 else tokens
+    partial = jax.lax.optimization_barrier(jnp.broadcast_to(db.astype(sum_dtype(dy)), (tokens // group, 1, width)))
+    spread = jnp.broadcast_to(partial, (tokens // group, group, width)).reshape(dy.shape)
+    return _add_bias(*primals), dy + spread.astype(dy.dtype)

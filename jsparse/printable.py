@@ -1,0 +1,8 @@
+"""Text that is safe to show on a terminal."""
+
+import re
+
+
+def printable(text: str) -> str:
+    """`text` with control characters spelt out, but for line feeds and tabs. So are a file name's stray bytes."""
+    return re.sub("[\0-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda found: ascii(found[0])[1:-1], text)

@@ -1,0 +1,45 @@
+"""The weights that a run began from, by name and fingerprint, which a delta is written against."""
+
+import json
+from pathlib import Path
+
+from jsparse.atomic import atomic_write
+from jsparse.config.run import RunConfig
+from jsparse.io.delta import Base, fingerprint, read_delta
+from jsparse.runs.anchoring import anchored_source
+from jsparse.runs.sources import kind_of
+from jsparse.runs.weights import stored_weights
+
+VERSION = 1
+BASE_FILE = "jsparse_base.json"
+
+
+def find_base(config: RunConfig) -> Base | None:
+    """For a run that is about to begin. One that begins from a delta shares its base, so deltas never form a chain.
+
+    Every process must call this, since they read a checkpoint together.
+    """
+    if (source := config.init.init_from) is None:
+        return None
+    if kind_of(source) == "delta" and (delta := read_delta(Path(source).expanduser())):
+        return delta.base._replace(name=anchored_source(config.init.base or delta.base.name))
+    return Base(anchored_source(source), fingerprint(stored_weights(source, config.model, lambda _: None)))
+
+
+def write_base(run: Path, base: Base | None) -> None:
+    if base is None:  # An earlier start in this folder may have failed.
+        return (run / BASE_FILE).unlink(missing_ok=True)
+    with atomic_write(run / BASE_FILE) as file:
+        file.write(json.dumps({"version": VERSION, **base._asdict()}, indent=2).encode() + b"\n")
+
+
+def read_base(run: Path) -> Base:
+    if not (path := run / BASE_FILE).is_file():
+        raise ValueError(f"{run} has no {BASE_FILE}, so its base is not known; give another `format`")
+    try:
+        content = json.loads(path.read_bytes())
+        if (version := content["version"]) == VERSION:
+            return Base(str(content["name"]), content["fingerprint"])
+    except (ValueError, KeyError, TypeError) as error:
+        raise ValueError(f"{path} is damaged ({error}); copy it again") from None
+    raise ValueError(f"{path} has version {version}, and this jsparse reads {VERSION}; upgrade jsparse")

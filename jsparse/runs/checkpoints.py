@@ -1,0 +1,218 @@
+"""Checkpoints on disk: named arrays in Orbax's format, under a manifest that holds every file's checksum.
+
+A checkpoint is written as `step_N.partial` and renamed when all of it is on the disk. Older ones go only after that.
+"""
+
+import contextlib
+import ctypes
+import errno
+import functools
+import hashlib
+import json
+import logging
+import mmap
+import os
+import re
+import shutil
+import sys
+import tempfile
+import uuid
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+import orbax.checkpoint as ocp
+
+from jsparse.atomic import atomic_write
+from jsparse.parallel import hosts
+from jsparse.runs.folder import CHECKPOINTS
+
+VERSION = 1
+MANIFEST, ARRAYS = "jsparse_checkpoint.json", "arrays"
+
+_MIN_FILE_BYTES = 64 << 20
+_THREADS = min(8, max(1, (os.cpu_count() or 1) // 2))  # The training loop needs a core too.
+_READ_BYTES = 4 << 20  # Each read takes the GIL back from the training loop, so they are few.
+
+
+class Checkpoints:
+    """Those of one run folder. With several processes, all call `write` and `read`, on a shared file system."""
+
+    def __init__(self, run: Path) -> None:
+        self.run, self.folder = run, run.resolve() / CHECKPOINTS
+
+    def path(self, step: int) -> Path:
+        return self.folder / f"step_{step:08d}"
+
+    def steps(self) -> list[int]:
+        """Those that were completed, oldest first."""
+        names = (re.fullmatch(r"step_(\d{8,})", path.name) for path in self.folder.glob("step_*"))
+        return sorted(int(name[1]) for name in names if name)
+
+    def newest(self, log: Callable[[str], None]) -> int | None:
+        """The newest step whose files are sound, or `None` if none was ever completed."""
+        steps = self.steps()
+        for step in reversed(steps):
+            if not (fault := self._fault(step)):
+                return step
+            log(f"the checkpoint of step {step} is damaged ({fault}), and is passed over")
+        if steps:
+            raise ValueError(f"every checkpoint in {self.folder} is damaged; copy one again, or delete them all")
+        return None
+
+    def clear_after(self, step: int) -> None:
+        """Remove unfinished saves, and set aside the damaged checkpoints after `step`, which will be written anew."""
+        for partial in self.folder.glob("step_*.partial"):
+            shutil.rmtree(partial)
+        for path in (self.path(later) for later in self.steps() if later > step):
+            path.rename(path.with_suffix(f".damaged-{uuid.uuid4().hex[:8]}"))
+
+    def write(self, step: int, arrays: Mapping[str, Any]) -> None:
+        """It runs no collective on a device, so a thread may call it while training goes on.
+
+        NumPy arrays are written from where they lie, and must not change meanwhile.
+        """
+        partial = self.path(step).with_suffix(".partial")
+        stored = {name: array for name, array in arrays.items() if array.size}  # Orbax refuses an empty one.
+        # Many files are written and hashed side by side. But Orbax cuts an array that is larger than a file by the
+        # divisors of its shape, which for a prime number of rows is into single rows.
+        file_bytes = max([_MIN_FILE_BYTES, *(array.nbytes for array in stored.values())])
+        request = ocp.args.PyTreeSave(stored, ocdbt_target_data_file_size=file_bytes)
+        try:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            with _orbax() as checkpointer, _plainly_named(self.folder) as folder:
+                checkpointer.save(folder / partial.name / ARRAYS, request)
+            if hosts.is_first():
+                self._complete(step, partial)
+        except (OSError, ValueError) as error:  # TensorStore reports a full disk as a ValueError.
+            shutil.rmtree(partial, ignore_errors=True)
+            cause = re.sub(r" \[\w[\w ]*='.*", "", str(error), flags=re.DOTALL)
+            raise OSError(
+                f"could not write {self.path(step)} ({cause}); earlier checkpoints are intact, "
+                "so make room on the disk and add `resume`"
+            ) from error
+        _trim_heap()
+
+    def prune(self, keep: int) -> None:
+        for step in self.steps()[:-keep] if hosts.is_first() else []:
+            shutil.rmtree(self.path(step).rename(self.path(step).with_suffix(".partial")))
+
+    def read(self, step: int, wanted: Mapping[str, Any]) -> dict[str, Any]:
+        """The arrays that `wanted` describes: on their sharding where they have one, else in NumPy."""
+
+        def how(like: Any) -> ocp.RestoreArgs:
+            if getattr(like, "sharding", None) is None:
+                return ocp.RestoreArgs(restore_type=np.ndarray)
+            return ocp.ArrayRestoreArgs(sharding=like.sharding, global_shape=like.shape)
+
+        stored = {name: like for name, like in wanted.items() if like.size}
+        request = ocp.args.PyTreeRestore(stored, {n: how(like) for n, like in stored.items()}, partial_restore=True)
+        with _orbax() as checkpointer, _plainly_named(self.path(step)) as folder:
+            found = checkpointer.metadata(folder / ARRAYS).item_metadata.tree
+            if odd := [name for name, like in stored.items() if name not in found or found[name].shape != like.shape]:
+                raise ValueError(
+                    f"{self.path(step)} does not fit the settings of {self.run}, as its {odd[0]} is missing or has "
+                    "another shape; restore the run's own files"
+                )
+            arrays = checkpointer.restore(folder / ARRAYS, request)
+        return {name: arrays[name] if like.size else np.zeros(like.shape, like.dtype) for name, like in wanted.items()}
+
+    def _complete(self, step: int, partial: Path) -> None:
+        """TensorStore flushes its own files, but Orbax flushes neither its metadata nor the folders."""
+        paths = sorted(partial.rglob("*"))
+        files = [path for path in paths if path.is_file()]
+        with ThreadPoolExecutor(_THREADS) as threads:
+            list(threads.map(_flush, paths))
+            names = (path.relative_to(partial).as_posix() for path in files)
+            sums = dict(zip(names, threads.map(_checksum, files), strict=True))
+        with atomic_write(partial / MANIFEST) as file:
+            file.write(json.dumps({"version": VERSION, "step": step, "sha256": sums}, indent=2).encode())
+        _flush(partial)
+        partial.rename(self.path(step))
+        _flush(self.folder)
+        _flush(self.folder.parent)
+
+    def _fault(self, step: int) -> str | None:
+        path = self.path(step)
+        try:
+            manifest = json.loads((path / MANIFEST).read_bytes())
+            if (version := manifest["version"]) == VERSION:
+                sums = manifest["sha256"]
+                with ThreadPoolExecutor(_THREADS) as threads:
+                    found = zip(sums.items(), threads.map(_checksum, map(path.joinpath, sums)), strict=True)
+                    return next((f"{name} has changed" for (name, digest), now in found if now != digest), None)
+        except FileNotFoundError as error:
+            return f"{Path(error.filename).name} is missing"
+        except (ValueError, KeyError, TypeError, AttributeError):
+            return f"{MANIFEST} cannot be read"
+        raise ValueError(f"{path} has version {version}, and this jsparse reads {VERSION}; upgrade jsparse")
+
+
+@contextlib.contextmanager
+def _orbax() -> Iterator[ocp.Checkpointer]:
+    _quieten_orbax()
+    # Naming the processes makes Orbax wait for them through the coordinator, and not through the devices.
+    everyone = set(range(jax.process_count())) if hosts.is_distributed() else None
+    options = ocp.options.MultiprocessingOptions(active_processes=everyone)
+    handlers = ocp.type_handlers.create_type_handler_registry(
+        (np.ndarray, ocp.type_handlers.NumpyHandler(deepcopy_host_arrays=False)),
+        *((kind, ocp.type_handlers.get_type_handler(kind)) for kind in (np.number, jax.Array)),
+    )
+    # Trained float32 values hardly compress.
+    handler = ocp.PyTreeCheckpointHandler(
+        use_compression=False, multiprocessing_options=options, type_handler_registry=handlers
+    )
+    with contextlib.closing(ocp.Checkpointer(handler, multiprocessing_options=options)) as checkpointer:
+        yield checkpointer
+
+
+@functools.cache
+def _quieten_orbax() -> None:
+    """It logs the errors that it also raises, and after one, each write still under way prints a traceback."""
+    logging.getLogger("absl").setLevel(logging.CRITICAL)
+    report = sys.unraisablehook
+    sys.unraisablehook = lambda event: None if str(event.exc_value) == "Event loop is closed" else report(event)
+
+
+@contextlib.contextmanager
+def _plainly_named(folder: Path) -> Iterator[Path]:
+    """`folder`, or a link to it. Orbax takes a path for a glob: under `[a]` it saves, silently, what it cannot read."""
+    if re.fullmatch(r"[\w/. -]+", str(folder)):
+        yield folder
+        return
+    with tempfile.TemporaryDirectory() as temporary:
+        (link := Path(temporary, folder.name)).symlink_to(folder)
+        yield link
+
+
+def _checksum(path: Path) -> str:
+    digest = hashlib.sha256()
+    # From malloc, a freed buffer would stay at the top of its thread's arena, which not even `malloc_trim` gives back.
+    # The threads of each save are new and land in other arenas, of which glibc has eight for each core.
+    with path.open("rb", buffering=0) as file, mmap.mmap(-1, _READ_BYTES) as pages, memoryview(pages) as buffer:
+        while count := file.readinto(buffer):
+            digest.update(buffer[:count])
+    return digest.hexdigest()
+
+
+def _trim_heap() -> None:
+    """Give back the pages that TensorStore's many threads have freed. glibc would keep more of them with each save."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):  # musl has none.
+        trim(ctypes.c_size_t(0))
+
+
+def _flush(path: Path) -> None:
+    """Make a file, or the names in a folder, outlast a power cut."""
+    if os.name != "posix":  # Windows flushes only what is open for writing.
+        return
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # Some network file systems cannot flush a folder.
+            raise
+    finally:
+        os.close(descriptor)

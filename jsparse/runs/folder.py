@@ -1,0 +1,139 @@
+"""A run's folder: what is in it, who may write to it, and the record of its settings."""
+
+import contextlib
+import dataclasses
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import filelock
+
+import jsparse
+from jsparse.atomic import atomic_write
+from jsparse.config.run import RunConfig
+from jsparse.config.settings import flatten, kinds, typed, updated
+from jsparse.data import paths
+from jsparse.data.dataset import Dataset, load_dataset
+from jsparse.data.prepare import Progress
+from jsparse.data.tokenizers.loading import SAVED_FILE, Tokenizer, load_tokenizer
+from jsparse.io.hub_files import CONFIG
+from jsparse.runs.anchoring import anchored, differences
+
+VERSION = 1
+RECORD, METRICS, CHECKPOINTS = paths.RUN_RECORD, paths.RUN_METRICS, paths.RUN_CHECKPOINTS
+TENSORBOARD, LOSS_PLOT, CHUNK_PLOT = "tensorboard", "loss.png", "chunks.png"
+
+_LOCK = ".jsparse_run.lock"
+_OURS = (METRICS, CHECKPOINTS, TENSORBOARD, LOSS_PLOT, CHUNK_PLOT, SAVED_FILE)
+
+
+class RunRecord(NamedTuple):
+    config: RunConfig
+    data_fingerprint: str
+    tokenizer_fingerprint: str
+
+
+def is_run(folder: Path) -> bool:
+    return (folder / RECORD).is_file()
+
+
+def read_record(folder: Path) -> RunRecord:
+    path = folder / RECORD
+    if not is_run(folder):
+        raise ValueError(f"{folder} is not a run, as it has no {RECORD}; give the `out` of jsparse train")
+    try:
+        content = json.loads(path.read_bytes())
+        version = content["version"]
+        if version == VERSION:
+            config = updated(RunConfig(), typed(content["settings"], kinds(RunConfig), path))
+            return RunRecord(config, content["data_fingerprint"], content["tokenizer_fingerprint"])
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise ValueError(f"{path} is damaged or from a newer jsparse ({error}); copy it again, or upgrade") from None
+    raise ValueError(f"{path} has version {version}, and this jsparse reads {VERSION}; upgrade jsparse")
+
+
+def write_record(folder: Path, record: RunRecord, tokenizer: Tokenizer) -> None:
+    content = {
+        "version": VERSION,
+        "jsparse": jsparse.__version__,
+        "settings": flatten(anchored(record.config)),
+        "data_fingerprint": record.data_fingerprint,
+        "tokenizer_fingerprint": record.tokenizer_fingerprint,
+    }
+    with atomic_write(folder / RECORD) as file:
+        file.write(json.dumps(content, indent=2).encode() + b"\n")
+    tokenizer.save(folder)
+
+
+def read_tokenizer(folder: Path) -> Tokenizer:
+    if not (folder / SAVED_FILE).is_file():
+        raise ValueError(f"{folder} has no {SAVED_FILE}; copy the whole run")
+    return load_tokenizer(folder)
+
+
+def run_dataset(config: RunConfig, out: Path, saved: RunRecord | None, progress: Progress | None = None) -> Dataset:
+    """The data of a run. One that has begun uses its own tokenizer and template, unless others are named."""
+    source = config.dataset
+    if saved is not None and source.tokenizer == saved.config.dataset.tokenizer and (out / SAVED_FILE).is_file():
+        same_template = anchored(config).dataset.chat_template == saved.config.dataset.chat_template
+        template = None if same_template else source.chat_template
+        source = dataclasses.replace(source, tokenizer=str(out.resolve()), chat_template=template)
+    return load_dataset(source, config.model.block_size, progress=progress)
+
+
+@contextlib.contextmanager
+def claimed(folder: Path, *, resume: bool) -> Iterator[None]:
+    """Hold the folder for one run. The lock is the operating system's, so it ends with the process."""
+    lock = filelock.FileLock(folder / _LOCK, blocking=False)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock.acquire()
+    except filelock.Timeout:
+        raise ValueError(f"`out` {folder} is in use by a live run; stop that, or give another folder") from None
+    except OSError as error:
+        raise ValueError(f"`out` {folder}: {error.strerror}; give a folder that can be written") from None
+    try:
+        if not is_run(folder):
+            if taken := [name for name in _OURS if (folder / name).exists()]:
+                raise ValueError(f"`out` {folder} is not a run, and its {taken[0]} would be lost; give another folder")
+            if (folder / CONFIG).exists() and any(folder.glob("*.safetensors")):
+                raise ValueError(f"`out` {folder} holds a model, which the run would hide; give another folder")
+        elif not resume and _has_results(folder):
+            raise ValueError(f"`out` {folder} holds a run; add `resume` to continue it, or give another folder")
+        yield
+    finally:
+        lock.release()
+
+
+def check_settings(folder: Path, config: RunConfig, saved: RunConfig) -> None:
+    if changed := differences(anchored(config).fixed, saved.fixed):
+        raise ValueError(f"cannot resume {folder} with {changed}; leave that out, or {_new_run(folder)}")
+
+
+def check_data(folder: Path, record: RunRecord, saved: RunRecord) -> None:
+    now, before = (flatten(anchored(r.config).dataset) for r in (record, saved))
+    if record.tokenizer_fingerprint != saved.tokenizer_fingerprint:
+        raise ValueError(
+            f"cannot resume {folder} with `tokenizer` {now['tokenizer']}, as it was trained with another; leave it out"
+        )
+    if record.data_fingerprint != saved.data_fingerprint:
+        cause = differences(now, before) or "the `data` files as they are now"
+        raise ValueError(
+            f"cannot resume {folder} with {cause}, as the tokens are not those it was trained on; "
+            f"give the same data, or {_new_run(folder)}"
+        )
+
+
+def _new_run(folder: Path) -> str:
+    return "start a new run " + (f"with `init_from` {folder}" if _has_checkpoint(folder) else "in another folder")
+
+
+def _has_checkpoint(folder: Path) -> bool:
+    return any((folder / CHECKPOINTS).glob("*"))
+
+
+def _has_results(folder: Path) -> bool:
+    """A run that failed before its first logged step has nothing to lose."""
+    metrics = folder / METRICS
+    return (metrics.exists() and metrics.stat().st_size > 0) or _has_checkpoint(folder)

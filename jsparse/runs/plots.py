@@ -1,0 +1,51 @@
+"""Pictures of a run: its losses, and which chunks were active when."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from jsparse.atomic import atomic_write
+from jsparse.chunks.layout import ChunkLayout
+
+
+def plot_losses(runs: Mapping[str, Sequence[Mapping[str, Any]]], path: Path, title: str) -> None:
+    """One curve for each run, from its rows of `metrics.jsonl`; dots are held-out losses."""
+    figure = Figure(figsize=(7, 3.8), layout="constrained")
+    axes = figure.subplots()
+    for name, rows in runs.items():
+        steps, losses = _column(rows, "loss")
+        window = max(1, len(steps) // 50)
+        smooth = (
+            [losses[max(0, i - window) : i + window + 1].mean() for i in range(len(steps))] if window > 1 else losses
+        )
+        (curve,) = axes.plot(steps, smooth, linewidth=1.4, label=name)
+        axes.plot(*_column(rows, "val_loss"), "o", color=curve.get_color(), markersize=5)
+    axes.set(xlabel="step", ylabel="loss (lines: training, dots: validation)")
+    axes.set_title(title, fontsize=9, parse_math=False, wrap=True)
+    axes.grid(alpha=0.3)
+    axes.legend()
+    save_figure(figure, path)
+
+
+def plot_activity(runs: Mapping[str, np.ndarray], layout: ChunkLayout, steps: int, path: Path) -> None:
+    """One panel for each run. Its array `[spans of steps, chunks]` says how often each chunk was active."""
+    figure = Figure(figsize=(1.5 + 4.5 * len(runs), 4.5), layout="constrained")
+    starts = {layer.weight.split(".")[1]: layout.offsets[i] for i, layer in reversed(list(enumerate(layout.layers)))}
+    for axes, (name, activity) in zip(figure.subplots(1, len(runs), squeeze=False)[0], runs.items(), strict=True):
+        axes.imshow(activity.T, aspect="auto", cmap="Blues", vmin=0, vmax=1, extent=(0, steps, layout.n_chunks, 0))
+        axes.set_yticks(list(starts.values()), list(starts))
+        axes.set(xlabel="step", ylabel="chunks, by block (dark: active)", title=name)
+    save_figure(figure, path)
+
+
+def _column(rows: Sequence[Mapping[str, Any]], key: str) -> tuple[np.ndarray, np.ndarray]:
+    pairs = np.array([(row["step"], row[key]) for row in rows if row.get(key) is not None]).reshape(-1, 2)
+    return pairs[:, 0], pairs[:, 1]
+
+
+def save_figure(figure: Figure, path: Path) -> None:
+    with atomic_write(path) as file:
+        figure.savefig(file, format="png", dpi=110)

@@ -1,0 +1,57 @@
+"""A progress bar on a terminal, and plain lines in a log."""
+
+import datetime
+import time
+from types import TracebackType
+from typing import Self
+
+import rich.progress
+from rich.console import Console
+
+from jsparse.printable import printable
+from jsparse.training.loop import StepRecord
+
+_SECONDS_BETWEEN_LINES = 10
+
+
+class Progress:
+    """Shows loss, tokens a second and time left. Rates count from `start`, the steps done when it is entered."""
+
+    def __init__(self, label: str, start: int, steps: int, *, quiet: bool = False) -> None:
+        self.label, self.start, self.steps = label, start, steps
+        self.console = Console(markup=False, emoji=False, highlight=False, soft_wrap=True, quiet=quiet)
+        self.bar = rich.progress.Progress(
+            rich.progress.TextColumn(label, markup=False),
+            rich.progress.BarColumn(bar_width=20),
+            rich.progress.TextColumn("{task.description}"),
+            console=self.console,
+            transient=True,
+        )
+        self.task = self.bar.add_task("", total=steps, completed=start)
+        self.tokens, self.began, self.last_line = 0, time.monotonic(), -float("inf")
+
+    def __enter__(self) -> Self:
+        if self.console.is_terminal:
+            self.bar.start()
+        return self
+
+    def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
+        if self.console.is_terminal:
+            self.bar.stop()
+
+    def log(self, text: str) -> None:
+        """Print a line that stays, above the bar."""
+        self.console.print(printable(text))
+
+    def update(self, record: StepRecord) -> None:
+        self.tokens += record.targets
+        now = time.monotonic()
+        elapsed = max(now - self.began, 1e-9)
+        left = datetime.timedelta(seconds=round(elapsed * (self.steps - record.step) / (record.step - self.start)))
+        loss = "skipped" if record.skipped else f"loss {record.loss:.4f}"
+        text = f"step {record.step}/{self.steps}  {loss}  {self.tokens / elapsed:,.0f} tokens/s  {left} left"
+        if self.console.is_terminal:
+            self.bar.update(self.task, completed=record.step, description=text)
+        elif now - self.last_line >= _SECONDS_BETWEEN_LINES or record.step == self.steps:
+            self.last_line = now
+            self.log(f"{self.label}  {text}")

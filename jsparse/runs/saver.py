@@ -1,0 +1,103 @@
+"""Moving the training state between the devices and a checkpoint, without holding up the loop."""
+
+import functools
+import math
+import warnings
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jsparse.names import named_leaves, replace_leaves
+from jsparse.parallel import hosts
+from jsparse.runs.checkpoints import Checkpoints
+from jsparse.training.placement import device_bytes
+from jsparse.training.state import TrainState
+from jsparse.training.trainer import Trainer
+
+_USABLE_MEMORY = 0.85  # Of a device; the rest is left for fragmentation.
+
+
+class Saver:
+    """A save copies the state on the device; a thread then moves the copy to the host and writes it.
+
+    Where the devices have no room for a copy, the loop waits for the transfer instead.
+    `extras` are NumPy arrays that are stored beside the state. One save runs at a time.
+    """
+
+    def __init__(self, trainer: Trainer, checkpoints: Checkpoints) -> None:
+        self.checkpoints, placement = checkpoints, trainer.placement
+        whole, sharded = placement.shardings(placement.whole_specs()), placement.shardings(placement.specs())
+        self._device = trainer.mesh.local_devices[0]
+        self._shapes = placement.placed(trainer.abstract_whole_state, placement.whole_specs())
+        copy = jax.jit(lambda state: jax.tree.map(jnp.copy, placement.to_whole(state)), out_shardings=whole)
+        self._copy = copy.lower(placement.placed(trainer.abstract_state, placement.specs())).compile()
+        self._to_whole = _in_place(placement.to_whole, whole)
+        self._to_sharded = _in_place(placement.to_sharded, sharded)
+        self._thread = ThreadPoolExecutor(1, "jsparse-save")
+        self._pending: Future[None] | None = None
+
+    def restore(self, step: int, extras: Mapping[str, np.ndarray]) -> tuple[TrainState, dict[str, np.ndarray]]:
+        """The state on this trainer's mesh, whichever saved it, and the arrays that are shaped like `extras`."""
+        arrays = self.checkpoints.read(step, named_leaves(self._shapes) | dict(extras))
+        return self._to_sharded(replace_leaves(self._shapes, arrays)), {name: arrays[name] for name in extras}
+
+    def save(self, step: int, state: TrainState, extras: Mapping[str, np.ndarray], keep: int | None) -> TrainState:
+        """Start a save, after which `keep` checkpoints stay (`None`: all). Go on with the state that is returned."""
+        self.wait()
+        if self.copy_fits:
+            self._pending = self._thread.submit(self._write, step, named_leaves(self._copy(state)) | dict(extras), keep)
+            return state
+        whole = self._to_whole(state)
+        arrays = named_leaves(whole) | dict(extras)
+        _move_to_host(arrays)
+        self._pending = self._thread.submit(self._write, step, arrays, keep)
+        if any(isinstance(array, jax.Array) for array in arrays.values()):
+            self.wait()
+        return self._to_sharded(whole)
+
+    def wait(self) -> None:
+        """Until the last save is on disk. Its error is raised here."""
+        pending, self._pending = self._pending, None
+        if pending is not None:
+            pending.result()
+
+    def check(self) -> None:
+        """Raise the error of a save that has failed, without waiting for one that is still running."""
+        if self._pending is not None and self._pending.done():
+            self.wait()
+
+    @functools.cached_property
+    def copy_fits(self) -> bool:
+        """Whether every device has room for a copy beside the most that training has used so far."""
+        memory = self._device.memory_stats() or {}
+        room = _USABLE_MEMORY * (memory.get("bytes_limit") or math.inf) - memory.get("peak_bytes_in_use", 0)
+        return all(hosts.gather(device_bytes(self._shapes) <= room))
+
+    def _write(self, step: int, arrays: dict[str, Any], keep: int | None) -> None:
+        _move_to_host(arrays)
+        self.checkpoints.write(step, arrays)
+        if keep is not None:
+            self.checkpoints.prune(keep)
+
+
+def _in_place(convert: Callable[[TrainState], TrainState], shardings: Any) -> Callable[[TrainState], TrainState]:
+    """`convert` with its argument donated, so that it needs no room for a second state."""
+    compiled = jax.jit(convert, out_shardings=shardings, donate_argnums=0)
+
+    def call(state: TrainState) -> TrainState:
+        with warnings.catch_warnings():  # A few small leaves have another shape in each form.
+            warnings.filterwarnings("ignore", "Some donated buffers were not usable")
+            return compiled(state)
+
+    return call
+
+
+def _move_to_host(arrays: dict[str, Any]) -> None:
+    """One array at a time, since the loop's metrics queue behind each transfer. Orbax fetches those that span hosts."""
+    for name, array in arrays.items():
+        if isinstance(array, jax.Array) and (array.is_fully_addressable or array.is_fully_replicated):
+            arrays[name] = np.asarray(array)

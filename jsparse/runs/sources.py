@@ -1,0 +1,145 @@
+"""What a source says about its model. This reads no weights, and needs no JAX.
+
+A source is a run folder, an export, a delta, a Hugging Face folder or a hub name. Every function takes `base`, the
+place of a delta's base if that has moved.
+"""
+
+import dataclasses
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from jsparse.config.model import GPTConfig
+from jsparse.config.settings import flatten
+from jsparse.data.tokenizers.loading import Tokenizer, load_tokenizer
+from jsparse.io.delta import Delta, read_delta
+from jsparse.io.hub_files import CONFIG, TOKENIZER, is_hub_name
+from jsparse.io.hub_weights import HubModel
+from jsparse.io.weights import Header, read_header
+from jsparse.runs import carried_tokenizer
+from jsparse.runs.anchoring import differences
+from jsparse.runs.folder import RECORD, is_run, read_record
+
+PRETRAINED_BLOCK_SIZE = 1024
+
+# The weights mean the same under any of these. Learned positions fix the context by their shape.
+_FREE = ("dropout", "attention_dropout", "block_size", "max_positions")
+_PROBE = "It's 1984: the quick brown fox naps,\n  and Zoë doesn't."
+
+
+class Description(NamedTuple):
+    model: GPTConfig
+    tokenizer: str | None
+    """What to give `load_tokenizer`; `None` for a Hugging Face model that comes without one."""
+    tokenizer_fingerprint: str | None
+    """`None` where the weights were not trained by jsparse."""
+    pretrained: bool
+    """A Hugging Face model or a delta."""
+
+
+def kind_of(source: str | Path) -> Literal["run", "hub", "delta", "export"]:
+    path = Path(source).expanduser()
+    if not str(source):
+        raise ValueError("the model's name is empty; give a run, an export, a Hugging Face folder or a hub name")
+    if is_hub_name(str(source)):
+        return "hub"
+    if not path.is_dir():
+        return "export" if read_delta(path) is None else "delta"
+    if is_run(path):
+        return "run"
+    if (path / CONFIG).is_file() or any(path.glob("adapter_config.json")):
+        return "hub"
+    raise ValueError(
+        f"{source} is not a run or a Hugging Face model, as it has no {RECORD} and no {CONFIG}; "
+        "give the `out` of jsparse train, or a folder that Transformers saved"
+    )
+
+
+def describe(source: str | Path, base: str | None = None) -> Description | None:
+    """`None` for a file of bare weights, such as `.nfv1`."""
+    path, kind = Path(source).expanduser(), kind_of(source)
+    if base is not None and kind != "delta":
+        raise ValueError(f"`base` has no effect, as {source} is not a delta; drop it")
+    if kind == "run":
+        record = read_record(path)
+        return Description(record.config.model, str(path.resolve()), record.tokenizer_fingerprint, pretrained=False)
+    if kind == "hub":
+        hub = HubModel(source)
+        context, folder = hub.config.block_size, hub.tokenizer_folder()
+        model = dataclasses.replace(hub.config, block_size=min(context, PRETRAINED_BLOCK_SIZE), max_positions=context)
+        return Description(model, None if folder is None else str(folder), None, pretrained=True)
+    delta = read_delta(path)
+    if (header := read_header(path) if delta is None else delta.header) is None:
+        return None
+    tokenizer = _carried(path, header, delta, base)
+    return Description(header.model, tokenizer, header.tokenizer_fingerprint, pretrained=delta is not None)
+
+
+def base_of(delta: Delta, base: str | None) -> str:
+    """Where the delta's base is."""
+    name = delta.base.name if base is None else base
+    try:
+        if kind_of(name) == "hub":
+            HubModel(name)
+        elif kind_of(name) == "delta":
+            raise ValueError(f"{name} is a delta itself")
+    except ValueError as error:
+        raise ValueError(f"{delta.file.path} needs its base, which `base` can point to ({error})") from None
+    return name
+
+
+def tokenizer_name(source: str | Path, description: Description, given: str | None) -> str:
+    """What to give `load_tokenizer`, where `given` is the user's --tokenizer."""
+    if (name := given or description.tokenizer) is None:
+        raise ValueError(f"{source} has no {TOKENIZER}; give its tokenizer with `tokenizer`")
+    return name
+
+
+def model_and_tokenizer(source: str, base: str | None, tokenizer: str | None) -> tuple[GPTConfig, Tokenizer]:
+    """For a command that only runs the model."""
+    if (description := describe(source, base)) is None:
+        raise ValueError(
+            f"{source} does not say what model it holds; give a run, a Hugging Face folder or another export"
+        )
+    loaded = load_tokenizer(tokenizer_name(source, description, tokenizer))
+    _check_tokenizer(source, description, loaded)
+    return description.model, loaded
+
+
+def fitted(model: GPTConfig, source: str | Path, tokenizer: Tokenizer, base: str | None = None) -> GPTConfig:
+    """`model` with the vocabulary of `source`, which may have ids that its tokenizer lacks.
+
+    Refuses settings under which the weights of `source` would be another model.
+    """
+    if (description := describe(source, base)) is None:
+        return model
+    _check_tokenizer(source, description, tokenizer)
+    model = dataclasses.replace(model, vocab_size=description.model.vocab_size)
+    fixed = {name: value for name, value in flatten(model).items() if name not in _FREE}
+    if changed := differences(fixed, flatten(description.model)):
+        raise ValueError(f"`init_from` {source} does not fit {changed}; leave that out")
+    return model
+
+
+def _check_tokenizer(source: str | Path, description: Description, tokenizer: Tokenizer) -> None:
+    """Another template or end token is fine, as is GPT-2's vocabulary in another library."""
+    if description.tokenizer is not None and description.tokenizer_fingerprint != tokenizer.fingerprint:
+        own = load_tokenizer(description.tokenizer)
+        if (
+            own.fingerprint != tokenizer.fingerprint
+            and own.encode(_PROBE).tolist() != tokenizer.encode(_PROBE).tolist()
+        ):
+            raise ValueError(f"{source} was trained with another `tokenizer`; leave that out")
+    if tokenizer.vocab_size > description.model.vocab_size:
+        raise ValueError(
+            f"{source} has {description.model.vocab_size:,} token ids, and its tokenizer {tokenizer.vocab_size:,}; "
+            "give the `tokenizer` that it was trained with"
+        )
+
+
+def _carried(path: Path, header: Header, delta: Delta | None, base: str | None) -> str:
+    if header.saved_tokenizer is None:
+        return header.tokenizer
+    inherited = None
+    if delta is not None and carried_tokenizer.is_partial(header):
+        inherited = (described := describe(base_of(delta, base))) and described.tokenizer
+    return carried_tokenizer.unpack(path, header, inherited or None)

@@ -1,0 +1,106 @@
+"""A model's weights from any source, read as they are asked for."""
+
+import functools
+import math
+from collections.abc import Callable
+from pathlib import Path
+
+import jax
+import numpy as np
+
+from jsparse.config.model import GPTConfig
+from jsparse.io.delta import Base, fingerprint, read_delta
+from jsparse.io.hub_weights import HubModel
+from jsparse.io.parameters import held_shapes, padded, stored_shapes
+from jsparse.io.tensors import Shapes, Tensors, resized
+from jsparse.io.weights import read_weights
+from jsparse.runs.checkpoints import Checkpoints
+from jsparse.runs.folder import read_record
+from jsparse.runs.sources import base_of, kind_of
+
+Log = Callable[[str], None]
+
+# Opening a checkpoint costs more than reading a small tensor, so neighbours up to this many weights come together.
+_WEIGHTS_PER_READ = 2**27
+
+
+def load_weights(source: str | Path, config: GPTConfig, log: Log, base: str | None = None) -> Tensors:
+    """Weights as the model holds them, with the vocabulary padded, each in its stored type.
+
+    Names and shapes are checked at once, and values when they are read. A run gives its newest sound checkpoint.
+    """
+    tensors = stored_weights(source, config, log, base)
+
+    def read(name: str) -> np.ndarray:
+        if not np.isfinite(tensor := tensors[name]).all():
+            raise ValueError(f"{name} of {source} is not finite; give a model that has not diverged")
+        return tensor
+
+    return padded(Tensors(tensors.shapes, read), config)
+
+
+def stored_weights(source: str | Path, config: GPTConfig, log: Log, base: str | None = None) -> Tensors:
+    """Without the padding."""
+    path, kind = Path(source).expanduser(), kind_of(source)
+    if kind == "hub":
+        hub = HubModel(source)
+        tensors = hub.tensors(stored_shapes(hub.config))
+    elif kind == "run":
+        tensors = run_weights(path, log)[1]
+    elif delta := read_delta(path):
+        tensors = delta.applied(base_weights(delta.base._replace(name=base_of(delta, base)), delta.header.model, log))
+    else:
+        tensors = read_weights(path)
+    _check_fit(source, tensors.shapes, stored_shapes(config))
+    return tensors
+
+
+def base_weights(base: Base, config: GPTConfig, log: Log) -> Tensors:
+    """The stored weights of `base`, if they are still those that it names. Checking reads all of them."""
+    mend = "give the one that the run began from with `base`"
+    try:
+        tensors = stored_weights(base.name, config, log)
+    except ValueError as error:
+        raise ValueError(f"{base.name} cannot be the base; {mend} ({error})") from None
+    if fingerprint(tensors) != base.fingerprint:
+        raise ValueError(f"{base.name} is the wrong base, or its weights have changed; {mend}")
+    return tensors
+
+
+def run_weights(run: Path, log: Log) -> tuple[int, Tensors]:
+    """The step of the newest sound checkpoint, and its weights in their stored types, without the padding."""
+    config, checkpoints = read_record(run).config.model, Checkpoints(run)
+    if (step := checkpoints.newest(log)) is None:
+        raise ValueError(f"{run} has no checkpoint yet; let it train to its first `save_interval`")
+    held, shapes = held_shapes(config), stored_shapes(config)
+    group_of, before = {}, 0
+    for name in sorted(held):
+        group_of[name], before = before // _WEIGHTS_PER_READ, before + math.prod(held[name])
+
+    @functools.lru_cache(1)
+    def group(number: int) -> dict[str, np.ndarray]:
+        group.cache_clear()
+        names = [name for name in held if group_of[name] == number]
+        return checkpoints.read(step, {f"params.{n}": jax.ShapeDtypeStruct(held[n], np.float32) for n in names})
+
+    return step, Tensors(shapes, lambda name: resized(group(group_of[name])[f"params.{name}"], shapes[name][0]))
+
+
+def count_weights(config: GPTConfig) -> int:
+    """Without the rows that pad the vocabulary."""
+    return sum(map(math.prod, stored_shapes(config).values()))
+
+
+def _check_fit(source: str | Path, found: Shapes, wanted: Shapes) -> None:
+    faults = [f"{name} is missing" for name in wanted if name not in found]
+    for name, shape in found.items():
+        if name not in wanted:
+            faults.append(f"{name} is not in the model")
+        elif shape != wanted[name]:
+            faults.append(f"{name} is {list(shape)} and not {list(wanted[name])}")
+    if faults:
+        more = f", and {len(faults) - 3} more" if len(faults) > 3 else ""
+        raise ValueError(
+            f"{source} does not fit the model: {', '.join(faults[:3])}{more}; "
+            "give the model flags and `tokenizer` that it was trained with, or export it again if it is cut off"
+        )

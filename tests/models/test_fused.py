@@ -1,0 +1,104 @@
+"""The faster ways through a block give what the ordinary layers give."""
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+from jax.sharding import AbstractDevice, AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
+
+from jsparse import GPT, GPTConfig
+from jsparse.config.training import Execution, Optimizer, Sparsity
+from jsparse.data.batches import Batch
+from jsparse.kernels import dispatch
+from jsparse.ops import fused
+from jsparse.ops.activations import gelu
+from jsparse.training.loop import advance
+from jsparse.training.trainer import Trainer
+
+SPARSE = {"active_fraction": 0.3, "warmup_steps": 0, "anneal_steps": 0, "policy": "random"}
+MODES = {"dense": Sparsity(1), "exact": Sparsity(**SPARSE), "sparse_dx": Sparsity(**SPARSE, sparse_dx=True)}
+
+
+def first_step(model, sparsity, batch_size, **execution):
+    """The loss, the first moments (which are linear in the gradients), and the compiled step."""
+    trainer = Trainer(model, sparsity, Optimizer(), Execution(**execution), batch_size=batch_size, steps=1)
+    tokens = np.random.default_rng(0).integers(model.vocab_size, size=(2, batch_size, model.block_size), dtype="int32")
+    records = []
+    state = advance(trainer, trainer.init(0), lambda _, rows: Batch(*tokens[:, rows]), 1, records.append)
+    return records[0].loss, jax.device_get(jax.jit(trainer.placement.to_whole)(state).adam.mu), trainer.compiled(0)
+
+
+@pytest.mark.parametrize(
+    ("mode", "execution", "kernels"),
+    [
+        ("dense", {"data_parallel": 1}, {"forward", "backward"}),
+        ("exact", {"data_parallel": 2, "tensor_parallel": 2, "remat": True}, {"forward", "backward"}),
+        ("sparse_dx", {"data_parallel": 1}, {"forward"}),
+    ],
+)
+def test_the_gradients_are_those_of_the_ordinary_layers(monkeypatch, mode, execution, kernels):
+    model, called = GPTConfig(vocab_size=23, block_size=4, n_layer=1, n_head=2, n_embd=128), set()
+    loss, moments, _ = first_step(model, MODES[mode], 2, device="cpu", data_parallel=1)
+
+    def in_place_of_mosaic(name, left, weight, other):
+        called.add(name)
+        if name == "backward":
+            return jax.vjp(gelu, other)[1](left @ weight)[0]
+        return (hidden := left @ weight.T + other), gelu(hidden)
+
+    monkeypatch.setattr(fused, "_gelu_kernel", in_place_of_mosaic)
+    monkeypatch.setattr("jsparse.models.gpt.fuses_gelu", lambda *_: True)
+    monkeypatch.setattr(fused, "_splits_weight", lambda _: not called.add("apart"))
+    got_loss, got_moments, _ = first_step(model, MODES[mode], 2, device="cpu", **execution)
+    assert called == kernels | {"apart"}
+    chex.assert_trees_all_close((got_loss, got_moments), (loss, moments), rtol=1e-4, atol=1e-8)
+
+
+def large_sharded_step(card, mode, implementation="auto", **settings):
+    mesh = AbstractMesh((2, 2), ("data", "model"), (AxisType.Auto,) * 2, abstract_device=AbstractDevice(card, 1, "gpu"))
+    model = GPTConfig(vocab_size=23, block_size=1024, n_layer=1, n_head=8, n_embd=1024, **settings)
+    execution = Execution(implementation=implementation)
+    trainer = Trainer(model, MODES[mode], Optimizer(), execution, batch_size=16, steps=1, mesh=mesh)
+    return trainer.lower(trainer.capacity(0)).as_text()
+
+
+@pytest.mark.parametrize(("card", "fused"), [("NVIDIA H100", True), ("NVIDIA A100", False)])
+def test_a_large_sharded_step_takes_the_fused_kernels_where_they_were_measured(card, fused):
+    assert large_sharded_step(card, "dense").count("custom_call @mosaic_gpu") == 2 * fused
+
+
+@pytest.mark.parametrize(("implementation", "mode"), [("xla", "sparse_dx"), ("triton", "dense")])
+def test_a_step_holds_no_kernel_of_another_back_end_than_the_named_one(implementation, mode):
+    program = large_sharded_step("NVIDIA H100", mode, implementation, use_qk_norm=True)
+    assert "@mosaic_gpu" not in program
+    assert ("xla.gpu.triton" in program) == (implementation == "triton")
+
+
+@pytest.mark.parametrize(("devices", "kernels"), [(1, True), (2, False)])
+def test_a_batch_that_xla_cuts_among_devices_meets_no_kernel_which_would_gather_it(monkeypatch, devices, kernels):
+    monkeypatch.setattr(dispatch, "target", lambda: ("gpu", "NVIDIA H100"))
+    config = GPTConfig(vocab_size=23, block_size=1024, n_layer=1, n_head=8, n_embd=1024)
+    graph, params = nnx.split(nnx.eval_shape(lambda: GPT(config, rngs=nnx.Rngs(0))))
+    rows = NamedSharding(Mesh(jax.devices("cpu")[:devices], ("data",)), PartitionSpec("data"))
+    tokens = jax.ShapeDtypeStruct((8, 1024), "int32", sharding=rows)
+    gradient = jax.grad(lambda params, tokens: nnx.merge(graph, params).loss(tokens, tokens))
+    program = str(jax.jit(gradient).trace(params, tokens).jaxpr)
+    assert [name in program for name in ("mosaic_gelu", "norm_backward", "pallas_call")] == [kernels] * 3
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("mode", MODES)
+def test_on_a_card_a_large_step_agrees_with_the_ordinary_one(monkeypatch, mode):
+    if dispatch.tiles("gelu")["widest"] < 1024:
+        pytest.skip("needs a card whose table has the fused kernels")
+    model = GPTConfig(vocab_size=1000, block_size=1024, n_layer=1, n_head=8, n_embd=1024, dropout=0)
+    loss, moments, step = first_step(model, MODES[mode], 8, data_parallel=1, steps_per_call=1)
+    assert "mosaic_gelu" in step.as_text()
+    monkeypatch.setattr("jsparse.models.gpt.fuses_gelu", lambda *_: False)
+    monkeypatch.setattr(fused, "_splits_weight", lambda _: False)
+    want_loss, want, _ = first_step(model, MODES[mode], 8, data_parallel=1, steps_per_call=1)
+    assert loss == pytest.approx(want_loss, rel=1e-4)
+    for name, moment in moments.items():
+        assert jnp.linalg.norm(moment - want[name]) <= 0.02 * jnp.linalg.norm(want[name]), name
