@@ -18,6 +18,7 @@ from jsparse.atomic import atomic_write
 from jsparse.data.decoding import read_whole
 from jsparse.data.documents import Kind
 from jsparse.data.tokenizers.loading import SAVED_FILE, Tokenizer
+from jsparse.versions import UnknownVersion, check_version
 
 VERSION = 2
 MANIFEST, TOKENS, OFFSETS, ANSWERS = "jsparse_tokens.json", "tokens.bin", "offsets.bin", "answers.bin"
@@ -102,19 +103,14 @@ def open_folder(folder: Path) -> TokenFile:
     """A prepared folder, after holding its content against its checksum."""
     try:
         manifest = json.loads(read_whole(folder / MANIFEST, MAX_MANIFEST_CHARACTERS))
-        if type(manifest["version"]) is not int:
-            raise ValueError("its version is not a whole number")
-        if manifest["version"] == 1:
-            return _open_described(folder, manifest | {"answers": False, "chat_template": None})
-        if manifest["version"] == VERSION:
-            return _open_described(folder, manifest)
+        if check_version(folder, manifest["version"], [1, VERSION]) == 1:
+            manifest |= {"answers": False, "chat_template": None}
+        return _open_described(folder, manifest)
+    except UnknownVersion:
+        raise
     except (ValueError, KeyError, TypeError, RecursionError) as error:
         cause = f"its manifest lacks {error}" if isinstance(error, KeyError) else error
         raise ValueError(f"{folder} is damaged ({cause}); delete it and run jsparse prepare again") from None
-    raise ValueError(
-        f"{folder} holds token files of version {manifest['version']}, and this jsparse reads up to {VERSION}; "
-        "upgrade jsparse or prepare the text again"
-    )
 
 
 def open_bin(path: Path, tokenizer: Tokenizer) -> TokenFile:

@@ -10,6 +10,7 @@ import safetensors
 import safetensors.numpy
 
 from jsparse.atomic import atomic_path
+from jsparse.versions import UnknownVersion, check_version
 
 Shapes = Mapping[str, tuple[int, ...]]
 
@@ -58,11 +59,12 @@ class Safetensors(Tensors):
             return None
         try:
             header = json.loads(self.metadata[key])
-            if (found := header.pop("version")) == version:
-                return header
+            check_version(self.path, header.pop("version"), [version])
+            return header
+        except UnknownVersion:
+            raise
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise self.damaged(error) from None
-        raise ValueError(f"{self.path} has version {found}, and this jsparse reads {version}; upgrade jsparse")
 
     def damaged(self, cause: object) -> ValueError:
         return ValueError(f"{self.path} is damaged or from a newer jsparse ({cause}); {self._mend}")

@@ -9,6 +9,7 @@ from jsparse.io.delta import Base, fingerprint, read_delta
 from jsparse.runs.anchoring import anchored_source
 from jsparse.runs.sources import kind_of
 from jsparse.runs.weights import stored_weights
+from jsparse.versions import UnknownVersion, check_version
 
 VERSION = 1
 BASE_FILE = "jsparse_base.json"
@@ -38,8 +39,9 @@ def read_base(run: Path) -> Base:
         raise ValueError(f"{run} has no {BASE_FILE}, so its base is not known; give another `format`")
     try:
         content = json.loads(path.read_bytes())
-        if (version := content["version"]) == VERSION:
-            return Base(str(content["name"]), content["fingerprint"])
+        check_version(path, content["version"], [VERSION])
+        return Base(str(content["name"]), content["fingerprint"])
+    except UnknownVersion:
+        raise
     except (ValueError, KeyError, TypeError) as error:
         raise ValueError(f"{path} is damaged ({error}); copy it again") from None
-    raise ValueError(f"{path} has version {version}, and this jsparse reads {VERSION}; upgrade jsparse")

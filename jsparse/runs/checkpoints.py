@@ -29,6 +29,7 @@ import orbax.checkpoint as ocp
 from jsparse.atomic import atomic_write
 from jsparse.parallel import hosts
 from jsparse.runs.folder import CHECKPOINTS
+from jsparse.versions import UnknownVersion, check_version
 
 VERSION = 1
 MANIFEST, ARRAYS = "jsparse_checkpoint.json", "arrays"
@@ -139,16 +140,17 @@ class Checkpoints:
         path = self.path(step)
         try:
             manifest = json.loads((path / MANIFEST).read_bytes())
-            if (version := manifest["version"]) == VERSION:
-                sums = manifest["sha256"]
-                with ThreadPoolExecutor(_THREADS) as threads:
-                    found = zip(sums.items(), threads.map(_checksum, map(path.joinpath, sums)), strict=True)
-                    return next((f"{name} has changed" for (name, digest), now in found if now != digest), None)
+            check_version(path, manifest["version"], [VERSION])
+            sums = manifest["sha256"]
+            with ThreadPoolExecutor(_THREADS) as threads:
+                found = zip(sums.items(), threads.map(_checksum, map(path.joinpath, sums)), strict=True)
+                return next((f"{name} has changed" for (name, digest), now in found if now != digest), None)
+        except UnknownVersion:
+            raise
         except FileNotFoundError as error:
             return f"{Path(error.filename).name} is missing"
         except (ValueError, KeyError, TypeError, AttributeError):
             return f"{MANIFEST} cannot be read"
-        raise ValueError(f"{path} has version {version}, and this jsparse reads {VERSION}; upgrade jsparse")
 
 
 @contextlib.contextmanager

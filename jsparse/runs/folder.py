@@ -19,6 +19,7 @@ from jsparse.data.prepare import Progress
 from jsparse.data.tokenizers.loading import SAVED_FILE, Tokenizer, load_tokenizer
 from jsparse.io.hub_files import CONFIG
 from jsparse.runs.anchoring import anchored, differences
+from jsparse.versions import UnknownVersion, check_version
 
 VERSION = 1
 RECORD, METRICS, CHECKPOINTS = paths.RUN_RECORD, paths.RUN_METRICS, paths.RUN_CHECKPOINTS
@@ -44,13 +45,13 @@ def read_record(folder: Path) -> RunRecord:
         raise ValueError(f"{folder} is not a run, as it has no {RECORD}; give the `out` of jsparse train")
     try:
         content = json.loads(path.read_bytes())
-        version = content["version"]
-        if version == VERSION:
-            config = updated(RunConfig(), typed(content["settings"], kinds(RunConfig), path))
-            return RunRecord(config, content["data_fingerprint"], content["tokenizer_fingerprint"])
+        check_version(path, content["version"], [VERSION])
+        config = updated(RunConfig(), typed(content["settings"], kinds(RunConfig), path))
+        return RunRecord(config, content["data_fingerprint"], content["tokenizer_fingerprint"])
+    except UnknownVersion:
+        raise
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise ValueError(f"{path} is damaged or from a newer jsparse ({error}); copy it again, or upgrade") from None
-    raise ValueError(f"{path} has version {version}, and this jsparse reads {VERSION}; upgrade jsparse")
 
 
 def write_record(folder: Path, record: RunRecord, tokenizer: Tokenizer) -> None:

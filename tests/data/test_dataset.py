@@ -221,7 +221,7 @@ def test_evaluation_takes_all_of_the_data_in_the_tokenizer_given(write):
 def test_a_newer_version_is_refused_by_name(tmp_path):
     manifest = Path(shutil.copytree(STORED / "stream_v1", tmp_path / "new")) / token_files.MANIFEST
     manifest.write_text('{"version": 3}')
-    with pytest.raises(ValueError, match="new holds token files of version 3"):
+    with pytest.raises(ValueError, match="new has version 3, and this jsparse reads 1 and 2; upgrade"):
         load(manifest.parent)
 
 

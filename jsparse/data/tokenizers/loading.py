@@ -1,7 +1,6 @@
 """Finding and loading a tokenizer of any kind."""
 
 import base64
-import operator
 import os
 import re
 from contextlib import suppress
@@ -15,6 +14,7 @@ from jsparse.data.instructions import check_whole
 from jsparse.data.tokenizers import hub_tokenizer, tiktoken_sources
 from jsparse.data.tokenizers.base import SAVED_FILE, SAVED_VERSION, Tokenizer
 from jsparse.data.tokenizers.kinds import ByteTokenizer, HuggingFaceTokenizer, TiktokenTokenizer
+from jsparse.versions import UnknownVersion, check_version
 
 
 def load_tokenizer(name_or_path: str | os.PathLike[str]) -> Tokenizer:
@@ -59,16 +59,18 @@ def _load_file(path: Path) -> Tokenizer:
     content = hub_tokenizer.read_json(path)
     settings = None if "kind" in content else hub_tokenizer.read_settings(path.parent)
     try:
-        version = SAVED_VERSION if settings else operator.index(content["version"])
-        if version in (1, SAVED_VERSION):
-            tokenizer = _from_hub(_name_of(path), content, settings) if settings else _restore(content)
-            template = settings.chat_template if settings else content.get("chat_template")
-            check_whole(tokenizer.name + ("" if template is None else template))
-            return tokenizer.with_template(template)
+        if settings:
+            tokenizer, template = _from_hub(_name_of(path), content, settings), settings.chat_template
+        else:
+            check_version(path, content["version"], [1, SAVED_VERSION])
+            tokenizer, template = _restore(content), content.get("chat_template")
+        check_whole(tokenizer.name + ("" if template is None else template))
+        return tokenizer.with_template(template)
+    except UnknownVersion:
+        raise
     except (ValueError, KeyError, TypeError, AttributeError, OverflowError, RecursionError) as error:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else error
         raise ValueError(f"{path} is damaged or is not a tokenizer ({cause}); copy it again") from None
-    raise ValueError(f"{path} has version {version}, and this jsparse reads up to {SAVED_VERSION}; upgrade jsparse")
 
 
 def _from_hub(name: str, content: dict[str, Any], settings: hub_tokenizer.Settings) -> Tokenizer:
