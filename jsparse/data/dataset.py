@@ -65,7 +65,7 @@ def load_dataset(
     length = loader.length([*train, *validation])
     training, checking = loader.examples(train, length), loader.examples(validation, length)
     if not len(training):
-        raise ValueError(f"`data` {config.data[0]} leaves {_lack(train, block_size)}")
+        raise ValueError(f"{paths.label(config.data[0], '`data` ')} leaves {_lack(train, block_size)}")
     if not len(checking) and config.val_fraction != 0:
         loader.notes.append("too little data for validation, so there is none; raise `val_fraction` or give `val_data`")
     return Dataset(training, checking or None, loader.tokenizer, loader.vocab_size, fingerprint, loader.notes)
@@ -86,12 +86,12 @@ def load_examples(
         loader.notes.append("train.bin and val.bin are scored together; name val.bin for the held-out loss")
     examples = loader.examples(files, loader.length(files))
     if not len(examples):
-        raise ValueError(f"`data` {config.data[0]} holds {_lack(files, block_size)}")
+        raise ValueError(f"{paths.label(config.data[0], '`data` ')} holds {_lack(files, block_size)}")
     return examples, loader.notes
 
 
 def with_chosen_template(tokenizer: Tokenizer, config: SourceConfig) -> Tokenizer:
-    """`tokenizer` with the template of `--chat_template`, if one is named."""
+    """`tokenizer` with the template of `chat_template`, if one is named."""
     return tokenizer.with_template(read_template(config.chat_template)) if config.chat_template else tokenizer
 
 
@@ -113,13 +113,13 @@ class _Loader:
         opened = [self._open_tokens(path) for path in sources.tokens]
         if sources.texts:
             prepared = prepare(sources.texts, self.config, self.tokenizer, progress=self.progress)
-            opened.append(self._checked(prepared, sources.named_texts[0]))
+            opened.append(self._checked(prepared, paths.label(sources.named_texts[0])))
         return opened
 
     def _open_tokens(self, path: Path) -> TokenFile:
         if path.is_dir():
-            return self._checked(token_files.open_folder(path), path)
-        file, meta = self._checked(token_files.open_bin(path, self.tokenizer), path), path.with_name("meta.pkl")
+            return self._checked(token_files.open_folder(path), str(path))
+        file, meta = self._checked(token_files.open_bin(path, self.tokenizer), str(path)), path.with_name("meta.pkl")
         note = f"{meta} is a pickle and is not read: ids are taken for {self.tokenizer.name}'s"
         if meta.exists() and note not in self.notes:
             self.notes.append(note)
@@ -148,7 +148,7 @@ class _Loader:
 
         return part(files[0]) if len(files) == 1 else Joined(list(map(part, files)))
 
-    def _checked(self, file: TokenFile, origin: Path) -> TokenFile:
+    def _checked(self, file: TokenFile, origin: str) -> TokenFile:
         if file.tokenizer_fingerprint not in (None, self.tokenizer.fingerprint):
             raise ValueError(
                 f"{origin} was prepared with another tokenizer than {self.tokenizer.name}; "
@@ -173,7 +173,7 @@ class _Loader:
             )
         return file
 
-    def _count_long(self, offsets: np.ndarray, answers: np.ndarray, origin: Path) -> None:
+    def _count_long(self, offsets: np.ndarray, answers: np.ndarray, origin: str) -> None:
         needs = last_answers(offsets, answers)
         if (long := needs > self.block_size).any():
             skipped = np.count_nonzero(long & (last_answers(offsets, answers, self.block_size) == 0))
@@ -183,7 +183,7 @@ class _Loader:
                 f"the longest needs {needs.max():,}"
             )
 
-    def _count_skipped(self, tokens: np.ndarray, offsets: np.ndarray, origin: Path) -> None:
+    def _count_skipped(self, tokens: np.ndarray, offsets: np.ndarray, origin: str) -> None:
         def count_outside(ids: np.ndarray) -> int:
             blocks = np.array_split(ids, 1 + len(ids) // 2**22)
             return sum(int(np.count_nonzero((block < 0) | (block >= self.vocab_size))) for block in blocks)

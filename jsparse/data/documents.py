@@ -63,13 +63,13 @@ class DocumentReader:
 
     def __iter__(self) -> Iterator[Document]:
         for path in self.files:
-            pieces = read_text(path, self.encoding)
+            pieces = read_text(path, None if paths.is_copy(path) else self.encoding)
             if not holds_records(path):
                 yield from self._texts(str(path), pieces)
                 continue
             for number, line in enumerate(_lines(path, pieces), 1):
                 if line := line.removeprefix("\ufeff").strip():  # Files joined by `cat` keep their marks.
-                    place = f"{path}, line {number}"
+                    place = _place(path, number)
                     content = _parse_record(line, place, self.text_field)
                     yield from self._texts(place, [content]) if isinstance(content, str) else [Document(place, content)]
 
@@ -99,6 +99,10 @@ def _number_pieces(pieces: Iterable[str]) -> Iterator[tuple[int, str]]:
         yield number, held
 
 
+def _place(path: Path, number: int) -> str:
+    return f"{paths.label(path)}, {'record' if paths.is_copy(path) else 'line'} {number}"
+
+
 def _lines(path: Path, pieces: Iterable[str]) -> Iterator[str]:
     """Lines end at a line feed only: JSON strings may hold the other characters at which `splitlines` cuts."""
     held: list[str] = []
@@ -107,7 +111,7 @@ def _lines(path: Path, pieces: Iterable[str]) -> Iterator[str]:
         first, *others = piece.split("\n")
         held.append(first)
         if (length := length + len(first)) > MAX_RECORD_CHARACTERS:
-            raise ValueError(f"{path}, line {number} passes {MAX_RECORD_CHARACTERS:,} characters; split the record")
+            raise ValueError(f"{_place(path, number)} passes {MAX_RECORD_CHARACTERS:,} characters; split the record")
         if others:
             yield "".join(held)
             yield from others[:-1]
@@ -144,9 +148,7 @@ def _content(value: Any, text_field: str) -> str | list[int] | Instruction:
     if isinstance(value, list) and all(type(id_) is int or (type(id_) is float and id_.is_integer()) for id_ in value):
         return parse_tokens(record, list(map(int, value)))  # Data frames write whole numbers as 7.0.
     if not isinstance(value, str):
-        raise ValueError(
-            f"{what} is {shown(value)}, neither text nor a list of token ids; "
-            "mend or remove it, and write one record on each line"
-        )
+        mend = "" if record else ", and write one record on each line"
+        raise ValueError(f"{what} is {shown(value)}, neither text nor a list of token ids; mend or remove it{mend}")
     check_whole(value)
     return value

@@ -2,17 +2,42 @@
 
 import glob
 import os
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 RECORD_SUFFIXES = (".jsonl", ".ndjson")
 TEXT_SUFFIXES = (".txt", ".text", ".md", ".rst")
 RUN_RECORD, RUN_METRICS, RUN_CHECKPOINTS = "jsparse_run.json", "metrics.jsonl", "checkpoints"
+COPIES = "records"
+"""The folder in the cache for records that were given in memory."""
+
+_COPY_NAME = re.compile(r"(?P<digest>[0-9a-f]{32})\.(?P<setting>\w+)\.jsonl")
 
 
 def suffix(path: Path) -> str:
     """The ending that tells a file's kind: in lower case, and without `.gz`."""
     return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+def copy_name(digest: str, setting: str) -> str:
+    """The name of the file for the records of the argument `setting`, whose hash is `digest`."""
+    return f"{digest[:32]}.{setting}.jsonl"
+
+
+def is_copy(path: Path) -> bool:
+    """Whether `path` holds records that were given in memory."""
+    return _as_copy(path) is not None
+
+
+def label(path: str | os.PathLike[str], prefix: str = "") -> str:
+    """What a message calls `path`: itself after `prefix`, or the argument whose records it holds."""
+    return f"`{copy['setting']}`" if (copy := _as_copy(Path(path))) else f"{prefix}{path}"
+
+
+def identity(path: Path) -> str:
+    """Equal for two names of one file, and for the same records under two arguments."""
+    return copy["digest"] if (copy := _as_copy(path)) else os.path.realpath(path)
 
 
 def expand(patterns: Sequence[str | os.PathLike[str]], flag: str = "`data`") -> list[Path]:
@@ -24,6 +49,8 @@ def expand(patterns: Sequence[str | os.PathLike[str]], flag: str = "`data`") -> 
         name = os.fspath(pattern) if os.path.lexists(pattern) else os.path.expanduser(pattern)  # noqa: PTH111
         matches = [name] if os.path.lexists(name) else sorted(glob.glob(name, recursive=True))  # noqa: PTH207
         matches = [match for match in matches if match == name or not _is_run_output(Path(match))]
+        if not matches and is_copy(Path(pattern)):
+            raise ValueError(f"{label(pattern)} was given in memory, and its copy has left the cache; give it again")
         if not matches:
             raise ValueError(f"{flag} {pattern} does not exist and matches no file; check the path")
         paths += map(Path, matches)
@@ -48,6 +75,10 @@ def text_files(paths: Sequence[Path]) -> tuple[list[Path], list[str]]:
     return _distinct(files), notes
 
 
+def _as_copy(path: Path) -> re.Match[str] | None:
+    return _COPY_NAME.fullmatch(path.name) if path.parent.name == COPIES else None
+
+
 def _walk(folder: Path, seen: set[Path]) -> Iterator[Path]:
     """The files below `folder` in order of name, without hidden ones. `seen` ends a circle of links."""
     seen.add(folder.resolve())
@@ -69,5 +100,5 @@ def _is_run_output(path: Path) -> bool:
 def _distinct(paths: Iterable[Path]) -> list[Path]:
     first: dict[str, Path] = {}
     for path in paths:
-        first.setdefault(os.path.realpath(path), path)
+        first.setdefault(identity(path), path)
     return list(first.values())

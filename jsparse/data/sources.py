@@ -18,9 +18,9 @@ class Sources:
 
     def without(self, validation: "Sources") -> "Sources":
         """Leave out what `validation` holds, unless that is all."""
-        held_out = {path.resolve() for path in (*validation.tokens, *validation.texts)}
+        held_out = {paths.identity(path) for path in (*validation.tokens, *validation.texts)}
         files = [*self.tokens, *self.texts]
-        if not held_out or not (shared := [path for path in files if path.resolve() in held_out]):
+        if not held_out or not (shared := [path for path in files if paths.identity(path) in held_out]):
             return self
         if shared == files:
             note = "`val_data` holds all of `data`, so the validation loss is not on held-out data"

@@ -1,0 +1,113 @@
+"""Data as a Python program gives it. Records are copied to a file in the cache, for the readers of files."""
+
+import datetime
+import hashlib
+import itertools
+import json
+import math
+import os
+import re
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping, Set
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jsparse.data import paths
+from jsparse.data.downloads import cache_folder
+
+Data = str | os.PathLike[str] | Iterable[str | os.PathLike[str]] | Iterable[Mapping[str, Any]]
+"""A path, a glob, several of them, or records."""
+
+_EXAMPLES = "such as {'text': ...}, {'messages': ...} or {'input_ids': ...}"
+# Prose has a line end or many blanks, or else a blank or a great length with no folder, wildcard or ending.
+_PROSE = re.compile(r".*[\n\0]|(?:[^ ]* ){9}|(?!.*(?:[/\\*]|\.\w+$))(?:.* |.{256})")
+
+
+def as_paths(data: Data | None, setting: str) -> tuple[str, ...]:
+    """The paths in `data`, or that of a JSON Lines copy of its records. `None` and `()` mean that none is given.
+
+    `setting` is the argument's name, for messages. An iterable is read once, and the same records give the same path.
+    """
+    if data is None or (isinstance(data, tuple) and not data):
+        return ()
+    items = _items(data, setting)
+    if not (head := list(itertools.islice(items, 1))):
+        raise ValueError(f"`{setting}` is empty, or an iterator that is used up; give at least one path or record")
+    numbered = enumerate(itertools.chain(head, items), 1)
+    if not isinstance(head[0], str | os.PathLike):
+        return (str(_copy((_line(record, number, setting) for number, record in numbered), setting)),)
+    names = [_path(item, number, setting) for number, item in numbered]
+    return tuple(sorted(names) if isinstance(data, Set) else names)  # A set's order changes from process to process.
+
+
+def _items(data: Any, setting: str) -> Iterator[Any]:
+    if isinstance(data, str | os.PathLike):
+        return iter([data])
+    if isinstance(data, Mapping):
+        raise ValueError(
+            f"`{setting}` is one {type(data).__name__}, with the keys {str(list(data))[:60]}; give a list of records: "
+            f"[{setting}] if it is one, {setting}['train'] if it holds splits, or a dict a row if it holds columns"
+        )
+    if hasattr(data, "itertuples"):  # A pandas DataFrame iterates over the names of its columns.
+        return (dict(zip(data.columns, row, strict=True)) for row in data.itertuples(index=False, name=None))
+    if isinstance(data, bytes) or not (isinstance(data, Iterable) or hasattr(data, "__getitem__")):
+        raise ValueError(f"`{setting}` is of type {type(data).__name__}; give paths, or a list of dicts {_EXAMPLES}")
+    return iter(data)
+
+
+def _path(item: Any, number: int, setting: str) -> str:
+    if not isinstance(item, str | os.PathLike):
+        raise ValueError(f"`{setting}` begins with a path, and item {number} is none; give only paths or only dicts")
+    if isinstance(item, str) and _PROSE.match(item) and not os.path.lexists(os.path.expanduser(item)):  # noqa: PTH111
+        raise ValueError(
+            f"`{setting}` takes a string as a path, and {item[:40]!r} names no file; "
+            "check the path, or give texts as records: [{'text': text} for text in texts]"
+        )
+    return os.fsdecode(item)
+
+
+def _line(record: Any, number: int, setting: str) -> bytes:
+    place = f"`{setting}`, record {number}"
+    if not isinstance(record, Mapping):
+        raise ValueError(f"{place} is of type {type(record).__name__}; give only dicts, {_EXAMPLES}, or only paths")
+    fields = []
+    for name, value in record.items():
+        missing = isinstance(value, float | np.floating) and math.isnan(value)  # As data frames mark an empty cell.
+        try:
+            fields.append(f"{json.dumps(str(name))}: {json.dumps(None if missing else value, default=_plain)}")
+        except (TypeError, ValueError, RecursionError) as error:
+            raise ValueError(
+                f"{place}: the field {name!r} cannot be read ({error}); make it text or numbers, or drop it"
+            ) from None
+    return f"{{{', '.join(fields)}}}\n".encode()
+
+
+def _plain(value: Any) -> Any:
+    """What JSON writes for a value that is not of its own types."""
+    if hasattr(value, "tolist"):  # The scalars and arrays of NumPy, JAX and PyTorch.
+        return value.tolist()
+    if isinstance(value, Mapping):
+        return dict(value)
+    if isinstance(value, datetime.date | datetime.time):
+        return value.isoformat()
+    raise TypeError(f"it holds a value of type {type(value).__name__}")
+
+
+def _copy(lines: Iterable[bytes], setting: str) -> Path:
+    folder, digest = cache_folder().absolute() / paths.COPIES, hashlib.sha256()
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        scratch = tempfile.TemporaryDirectory(dir=folder, prefix=".")
+    except OSError as error:
+        raise ValueError(
+            f"cannot copy `{setting}` to {folder} ({error.strerror}); "
+            "set JSPARSE_CACHE_DIR to a folder that you can write to"
+        ) from None
+    with scratch:
+        with (partial := Path(scratch.name, "partial")).open("wb") as file:
+            for line in lines:
+                digest.update(line)
+                file.write(line)
+        return partial.replace(folder / paths.copy_name(digest.hexdigest(), setting))
