@@ -7,6 +7,7 @@ from jsparse.bench.shapes import LLAMAS
 from jsparse.cli.bench_train import report_times
 from jsparse.cli.flags import fields_for
 from jsparse.config.training import Execution
+from jsparse.implementations import ImplementationOrAuto
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,7 +26,7 @@ class Options:
     """Recompute each block in the backward pass, to save memory."""
     device: str = "auto"
     """cpu, gpu, cuda or tpu; auto takes the best that is present."""
-    implementation: Literal["auto", "xla", "triton", "mosaic"] = "auto"
+    implementation: ImplementationOrAuto = "auto"
     """Back end of the kernels; xla uses none of jsparse's own."""
     json: bool = False
     """Print one JSON object instead of the table."""

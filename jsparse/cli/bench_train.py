@@ -11,6 +11,7 @@ from rich.table import Table
 from jsparse.bench.shapes import SHAPES
 from jsparse.cli.flags import fields_for
 from jsparse.config.training import Execution, Mode
+from jsparse.implementations import ImplementationOrAuto
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,7 +28,7 @@ class Options:
     """Of the sparse steps. The embeddings train with either."""
     device: str = "auto"
     """cpu, gpu, cuda or tpu; auto takes the best that is present."""
-    implementation: Literal["auto", "xla", "triton", "mosaic"] = "auto"
+    implementation: ImplementationOrAuto = "auto"
     """Back end of the kernels; xla uses none of jsparse's own."""
     steps_per_call: int | None = None
     """Steps for each call from the host. Default: as in training."""

@@ -14,6 +14,7 @@ from jsparse.cli.flags import fields_for, parse
 from jsparse.cli.main import one_line_errors
 from jsparse.config.model import GPTConfig
 from jsparse.config.training import MODES, PLAIN_ADAM, Execution, Mode, Sparsity
+from jsparse.implementations import ImplementationOrAuto
 
 if TYPE_CHECKING:
     from jsparse.bench.shakespeare import Outcome
@@ -82,7 +83,7 @@ class Options:
     """For the weights, the batches, dropout and selection."""
     device: str = "auto"
     """cpu, gpu, cuda or tpu; auto takes the best that is present."""
-    implementation: Literal["auto", "xla", "triton", "mosaic"] = "auto"
+    implementation: ImplementationOrAuto = "auto"
     """Back end of the kernels; xla uses none of jsparse's own."""
     steps_per_call: int | None = None
     """Steps for each call from the host. Default: 10 for a small model on an accelerator, else 1."""

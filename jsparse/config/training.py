@@ -4,6 +4,7 @@ import dataclasses
 from typing import Any, Literal
 
 from jsparse.checks import check_choices, check_range
+from jsparse.implementations import ImplementationOrAuto
 
 HELD_STEPS = 50
 
@@ -97,7 +98,7 @@ class Execution:
     """auto takes the best that is present."""
     dtype: Literal["auto", "bfloat16", "float32"] = "auto"
     """Type of activations and products; auto is bfloat16 on an accelerator. Master weights are float32."""
-    implementation: Literal["auto", "xla", "triton", "mosaic"] = "auto"
+    implementation: ImplementationOrAuto = "auto"
     """Back end of the kernels; xla uses none of jsparse's own."""
     grad_accum: int = 1
     """Micro-batches that each batch is cut into, to save memory."""

@@ -7,14 +7,15 @@ import re
 import warnings
 from pathlib import Path
 from types import ModuleType
-from typing import Any, Literal, get_args
+from typing import Any, get_args
 
 import jax
 import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
-Implementation = Literal["xla", "triton", "mosaic"]
+from jsparse.implementations import Implementation
+
 TABLES = Path(__file__).parent / "tiles"
 
 
@@ -45,7 +46,7 @@ def on_hopper() -> bool:
 
 
 def resolve(implementation: str | None, dtype: DTypeLike = "float32") -> str:
-    """`"xla"` or `"triton"`, the back ends that have every operation. A named one is never replaced.
+    """A back end that has every operation. A named one is never replaced.
 
     `None` picks the best for `dtype`. So does `"mosaic"`, whose only two kernels `chunk_choice.py` picks.
     """
