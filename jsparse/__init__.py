@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from jsparse.models.gpt import GPT
     from jsparse.models.mlp import MLP
     from jsparse.optim.adam import apply_sparse_updates, chunked_adam
+    from jsparse.optim.chunked import chunked
     from jsparse.parallel.megatron import megatron_mlp
 
 __version__ = "0.1.0"
@@ -45,6 +46,7 @@ _PUBLIC = {
     "chunks.products": ["chunk_linear"],
     "csr.products": ["csr_linear", "sddmm", "spmm"],
     "optim.adam": ["apply_sparse_updates", "chunked_adam"],
+    "optim.chunked": ["chunked"],
     "chunks.selection": ["Selector"],
     "parallel.megatron": ["megatron_mlp"],
 }

@@ -12,6 +12,7 @@ from typing import NamedTuple, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import nnx
 from jax import Array
 from jax.typing import ArrayLike
 
@@ -173,3 +174,11 @@ class Compact(NamedTuple):
     """The parameters that are not cut into chunks, by name."""
     pool: Array
     """`[capacity, chunk_size]`; lines that no chunk owns are zero."""
+
+
+# `nnx.Optimizer` drops all of a gradient but its `nnx.Param`s. So NNX sees the fields as such, and JAX as arrays.
+nnx.graphlib.register_pytree_node_type(
+    Compact,
+    flatten=lambda compact: ([(field, nnx.Param(value)) for field, value in compact._asdict().items()], None),
+    unflatten=lambda fields, _: Compact(*(param.get_value() for _, param in fields)),
+)

@@ -17,6 +17,7 @@ from jsparse.chunks.pool import add_pool, map_active
 from jsparse.kernels.dtypes import sum_dtype
 from jsparse.kernels.row_rule import RowRule
 from jsparse.names import named_leaves, replace_leaves
+from jsparse.optim.active import active_chunks, check_chunk_size, count_slices, either_gradient
 
 Params = TypeVar("Params")
 
@@ -71,8 +72,7 @@ def chunked_adam(
     """
     if any(isinstance(setting, jax.core.Tracer) for setting in (chunk_size, b1, b2, eps)):
         raise ValueError("chunk_size, b1, b2 and eps must be static; name them in inject_hyperparams' static_args")
-    if chunk_size < 1:
-        raise ValueError(f"chunk_size must be at least 1, not {chunk_size}")
+    check_chunk_size(chunk_size)
     if not (0 <= b1 < 1 and 0 <= b2 < 1):
         raise ValueError(f"b1 and b2 must lie in [0, 1), not {b1} and {b2}")
     rule = RowRule(functools.partial(_adam, b1=b1, b2=b2, eps=eps), written=2, writes_pool=True)
@@ -100,8 +100,6 @@ def chunked_adam(
         **_: Any,
     ) -> tuple[Any, ChunkedAdamState]:
         compact = isinstance(grads, Compact)
-        if compact != isinstance(active, Selection):
-            raise ValueError("active must be the Selection for a compact gradient, and masks for a full-size one")
         if decays and params is None:
             raise ValueError("chunked_adam needs params for weight_decay: call update(grads, state, params)")
         mu, nu = named_leaves(state.mu), named_leaves(state.nu)
@@ -118,7 +116,7 @@ def chunked_adam(
             return jnp.stack([jnp.broadcast_to(c, live.shape).astype(dtype) for c in (live, rate, *corrections)])
 
         live = jnp.logical_not(skip)
-        chunk_live = live & (_selected(active, slices) if compact else _masked(active, slices, mu, chunk_size))
+        chunk_live = live & active_chunks(active, slices, mu, chunk_size)
         count, chunk_counts = state.count + live, state.chunk_counts + chunk_live
         whole, by_chunk = coefficients(live, count), coefficients(chunk_live, chunk_counts)
 
@@ -138,7 +136,7 @@ def chunked_adam(
         )
         return (Compact(updates, pool) if compact else replace_leaves(grads, updates)), state
 
-    return optax.GradientTransformationExtraArgs(init, update)
+    return optax.GradientTransformationExtraArgs(init, either_gradient(update, implementation))
 
 
 def apply_sparse_updates(
@@ -148,15 +146,6 @@ def apply_sparse_updates(
     leaves = named_leaves(params)
     dense = optax.apply_updates({name: leaves[name] for name in updates.dense}, updates.dense)
     return replace_leaves(params, dense | add_pool([leaves], updates.pool, selection, implementation)[0])
-
-
-def count_slices(leaves: Mapping[str, Any], chunk_size: int, chunked: Collection[str] | None) -> dict[str, slice]:
-    """Where each leaf's chunks lie in `chunk_counts`. One flat array is one small kernel a step, not one a leaf."""
-    slices, end = {}, 0
-    for name, leaf in leaves.items():
-        if (chunked is None or name in chunked) and leaf.ndim and leaf.size and leaf.shape[0] % chunk_size == 0:
-            slices[name] = slice(end, end := end + leaf.shape[0] // chunk_size)
-    return slices
 
 
 def _decays(name: str, mask: Mapping[str, Any]) -> Any:
@@ -186,38 +175,6 @@ def _adam(
 def _correction(beta: float, count: Array) -> Array:
     """`1 / (1 - beta^count)`, without the cancellation that float32 suffers for `beta` near 1."""
     return -1 / jnp.expm1(jnp.maximum(count, 1) * (math.log(beta) if beta else -math.inf))
-
-
-def _masked(masks: Any, slices: Mapping[str, slice], leaves: Mapping[str, Array], chunk_size: int) -> Array:
-    """bool, like `chunk_counts`, from a tree of masks."""
-    given = named_leaves(masks)
-    for name, mask in given.items():
-        if name not in slices:
-            raise ValueError(
-                f"active has a mask for {name!r}, which "
-                + (f"is not cut into chunks of {chunk_size} rows" if name in leaves else "is no leaf of params")
-                + "; active must mirror params, with None for a dense leaf"
-            )
-        n_chunks = len(leaves[name]) // chunk_size
-        if jnp.shape(mask) != (n_chunks,) or jnp.result_type(mask) != np.bool_:
-            raise ValueError(f"the mask of {name!r} must be bool[{n_chunks}], not {jax.typeof(mask).str_short()}")
-    pieces = [given.get(name, np.ones(s.stop - s.start, bool)) for name, s in slices.items()]
-    return jnp.concatenate(pieces) if pieces else jnp.ones(0, bool)
-
-
-def _selected(selection: Selection, slices: Mapping[str, slice]) -> Array:
-    """bool, like `chunk_counts`, from a selection. Leaves outside its layout are active."""
-    layout = selection.layout
-    source = np.full(max((s.stop for s in slices.values()), default=0), layout.n_chunks)
-    for layer, first, last in zip(layout.layers, layout.offsets, layout.offsets[1:], strict=False):
-        for name in layer.names:
-            if name not in slices or slices[name].stop - slices[name].start != last - first:
-                raise ValueError(
-                    f"the selection cuts {name!r} into chunks of {layout.chunk_size} rows, and chunked_adam does not; "
-                    "give both the same chunk_size and the same model"
-                )
-            source[slices[name]] = np.arange(first, last)
-    return jnp.append(selection.active, True)[source]
 
 
 def _by_selection(
