@@ -67,7 +67,7 @@ def find_documents(data: Path | None, encoding: str | None = None) -> tuple[list
     if local := downloads.local_copy(FILE):
         return _read(local, encoding), TITLE
     try:
-        return [downloads.fetch(FILE, SHA256, [lambda: downloads.download(URL)]).decode()], TITLE
+        return [downloads.fetch(FILE, SHA256, [URL]).decode()], TITLE
     except downloads.Unavailable:
         from pydoc_data.topics import topics
 

@@ -3,7 +3,6 @@ import hashlib
 import json
 import shutil
 import socket
-import threading
 from pathlib import Path
 
 import numpy as np
@@ -153,9 +152,7 @@ def test_an_unknown_name_lists_the_known_ones():
         load_tokenizer("gtp2")
 
 
-def test_gpt2_comes_from_the_data_folder_the_cache_tiktokens_source_and_the_hub_in_turn(
-    server, data_folder, monkeypatch
-):
+def test_gpt2_comes_from_the_data_folder_the_cache_openai_and_the_hub_in_turn(server, data_folder, monkeypatch):
     local = data_folder / "gpt2" / "vocab.json"
     content, wanted = local.read_bytes(), load_tokenizer("gpt2").fingerprint
     assert server.asked == []
@@ -182,26 +179,26 @@ def test_any_tiktoken_encoding_is_downloaded_once(server, bpe, monkeypatch):
 
     tiktoken.list_encoding_names()
     monkeypatch.setitem(tiktoken.registry.ENCODING_CONSTRUCTORS, "small", constructor)
+    with monkeypatch.context() as offline:
+        offline.setenv("JSPARSE_OFFLINE", "1")
+        with pytest.raises(downloads.Unavailable, match="JSPARSE_OFFLINE is set"):
+            load_tokenizer("small")
     with pytest.raises(downloads.Unavailable, match=r"`tokenizer` small .*404.*`tokenizer` bytes"):
         load_tokenizer("small")
     server.files["/small.tiktoken"] = b"".join(b"%s %d\n" % (base64.b64encode(t), r) for t, r in bpe.ranks.items())
-    first, second = load_tokenizer("small"), load_tokenizer("small")
+    first = load_tokenizer("small")
+    monkeypatch.setenv("JSPARSE_OFFLINE", "1")
+    second = load_tokenizer("small")
     assert len(server.asked) == 2
     assert (second.vocab_size, second.end_of_text, second.fingerprint) == (1000, None, first.fingerprint)
 
 
-def test_a_download_gives_up_when_even_the_name_look_up_hangs(server, monkeypatch):
-    over = threading.Event()
-
-    def hang(*_):
-        over.wait(60)
-        raise socket.gaierror
-
-    monkeypatch.setattr(socket, "getaddrinfo", hang)
-    monkeypatch.setattr(downloads, "CONNECT_SECONDS", 0.02)
-    with pytest.raises(downloads.Unavailable, match=f"encoder.json: no answer.*{HUB_FILE}: no answer"):
-        load_tokenizer("gpt2")
-    over.set()
+def test_a_source_that_never_answers_is_given_up_for_the_next(server, monkeypatch):
+    monkeypatch.setattr(downloads, "TIMEOUT_SECONDS", 0.2)
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        monkeypatch.setattr(tiktoken_sources, "GPT2_URL", f"http://127.0.0.1:{silent.getsockname()[1]}/encoder.json")
+        with pytest.raises(downloads.Unavailable, match=f"encoder.json: timed out; .*{HUB_FILE}"):
+            load_tokenizer("gpt2")
 
 
 def assert_pieces_match_whole(tokenizer, text, size):
@@ -214,7 +211,8 @@ def assert_pieces_match_whole(tokenizer, text, size):
 @pytest.mark.parametrize("encoding", ["r50k_base", "cl100k_base", "o200k_base"])
 def test_pieces_give_the_tokens_of_the_whole_under_each_tiktoken_pattern(encoding, spaces, bpe, prose, monkeypatch):
     monkeypatch.setattr(openai_public, "load_tiktoken_bpe", lambda *_, **__: bpe.ranks)
-    tokenizer = TiktokenTokenizer(encoding, **tiktoken_sources.definition(encoding))
+    pattern = getattr(openai_public, encoding)()["pat_str"]
+    tokenizer = TiktokenTokenizer(encoding, pat_str=pattern, mergeable_ranks=bpe.ranks, special_tokens={})
     assert_pieces_match_whole(tokenizer, prose(5, 9000).replace(" ", " " if spaces else ""), 331)
 
 

@@ -1,14 +1,10 @@
-"""The vocabularies of tiktoken's encodings, fetched with the time-outs that its own loader lacks."""
+"""The vocabularies of tiktoken's encodings."""
 
 import json
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
-from unittest import mock
 
 import tiktoken
-import tiktoken.load
 import tiktoken.registry
 from tiktoken_ext.openai_public import ENDOFTEXT, r50k_pat_str
 
@@ -23,18 +19,11 @@ HUB_URL = "https://huggingface.co"
 
 
 def gpt2_definition() -> dict[str, Any]:
-    """Arguments of `tiktoken.Encoding`: from `$JSPARSE_DATA_DIR`, the cache, tiktoken's source, or the model hub."""
-
-    def from_tiktoken() -> bytes:
-        with _timed_downloads():
-            return tiktoken.load.read_file_cached(GPT2_URL, GPT2_SHA256)
-
-    def from_hub() -> bytes:
-        hub = os.environ.get("HF_ENDPOINT") or HUB_URL
-        return downloads.download(f"{hub.rstrip('/')}/openai-community/gpt2/resolve/main/vocab.json")
-
+    """Arguments of `tiktoken.Encoding`: from `$JSPARSE_DATA_DIR`, the cache, OpenAI, or the model hub."""
+    hub = (os.environ.get("HF_ENDPOINT") or HUB_URL).rstrip("/")
+    urls = GPT2_URL, f"{hub}/openai-community/gpt2/resolve/main/vocab.json"
     local = downloads.local_copy(GPT2_FILE)
-    content = local.read_bytes() if local else downloads.fetch(GPT2_FILE, GPT2_SHA256, [from_tiktoken, from_hub])
+    content = local.read_bytes() if local else downloads.fetch(GPT2_FILE, GPT2_SHA256, urls)
     try:
         ids = json.loads(content)
         special = {ENDOFTEXT: ids.pop(ENDOFTEXT)}
@@ -47,22 +36,10 @@ def gpt2_definition() -> dict[str, Any]:
 
 def definition(name: str) -> dict[str, Any]:
     """Arguments of `tiktoken.Encoding` for one of `tiktoken.list_encoding_names()`."""
+    downloads.check_online()  # tiktoken's loader cannot be held to its cache.
     tiktoken.list_encoding_names()  # Fills the table of constructors.
-    with _timed_downloads():
-        arguments = (tiktoken.registry.ENCODING_CONSTRUCTORS or {})[name]()
-    return {key: arguments[key] for key in ("pat_str", "mergeable_ranks", "special_tokens")}
-
-
-@contextmanager
-def _timed_downloads() -> Iterator[None]:
-    """tiktoken keeps its addresses, checksums and cache; only its function that reads an address is ours."""
-    untimed = tiktoken.load.read_file
-
-    def read(address: str) -> bytes:
-        return downloads.download(address) if address.startswith(("http://", "https://")) else untimed(address)
-
     try:
-        with mock.patch.object(tiktoken.load, "read_file", read):
-            yield
+        arguments = (tiktoken.registry.ENCODING_CONSTRUCTORS or {})[name]()
     except (ValueError, OSError) as error:
         raise downloads.Unavailable(str(error)) from error
+    return {key: arguments[key] for key in ("pat_str", "mergeable_ranks", "special_tokens")}
