@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import importlib
+import logging
 import os
 import re
 import sys
@@ -75,6 +76,7 @@ def one_line_errors(prog: str) -> Iterator[None]:
     """Turn bad input, or a lack of memory, into one line on standard error and exit status 2."""
     # XLA logs pages before an error that it then raises. It reads this when JAX is imported.
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    _quieten_orbax()
     try:
         yield
         sys.stdout.flush()
@@ -90,6 +92,14 @@ def one_line_errors(prog: str) -> Iterator[None]:
         _refuse(prog, str(error))
     except KeyboardInterrupt:
         sys.exit(130)
+
+
+@functools.cache
+def _quieten_orbax() -> None:
+    """After a save has failed, each write that was under way logs or prints a traceback, up to the very exit."""
+    logging.getLogger("absl").setLevel(logging.CRITICAL)
+    report = sys.unraisablehook
+    sys.unraisablehook = lambda event: None if str(event.exc_value) == "Event loop is closed" else report(event)
 
 
 def _refuse(prog: str, message: str) -> NoReturn:

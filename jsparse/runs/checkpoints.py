@@ -6,10 +6,8 @@ A checkpoint is written as `step_N.partial` and renamed when all of it is on the
 import contextlib
 import ctypes
 import errno
-import functools
 import hashlib
 import json
-import logging
 import mmap
 import os
 import re
@@ -24,12 +22,15 @@ from typing import Any
 
 import jax
 import numpy as np
-import orbax.checkpoint as ocp
 
 from jsparse.atomic import atomic_write
 from jsparse.parallel import hosts
 from jsparse.runs.folder import CHECKPOINTS
+from jsparse.runs.orbax_logging import logging_left_alone
 from jsparse.versions import UnknownVersion, check_version
+
+with logging_left_alone():
+    import orbax.checkpoint as ocp
 
 VERSION = 1
 MANIFEST, ARRAYS = "jsparse_checkpoint.json", "arrays"
@@ -84,8 +85,8 @@ class Checkpoints:
         request = ocp.args.PyTreeSave(stored, ocdbt_target_data_file_size=file_bytes)
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
-            with _orbax() as checkpointer, _plainly_named(self.folder) as folder:
-                checkpointer.save(folder / partial.name / ARRAYS, request)
+            with _plainly_named(self.folder) as folder:
+                _with_orbax(lambda checkpointer: checkpointer.save(folder / partial.name / ARRAYS, request))
             if hosts.is_first():
                 self._complete(step, partial)
         except (OSError, ValueError) as error:  # TensorStore reports a full disk as a ValueError.
@@ -111,14 +112,14 @@ class Checkpoints:
 
         stored = {name: like for name, like in wanted.items() if like.size}
         request = ocp.args.PyTreeRestore(stored, {n: how(like) for n, like in stored.items()}, partial_restore=True)
-        with _orbax() as checkpointer, _plainly_named(self.path(step)) as folder:
-            found = checkpointer.metadata(folder / ARRAYS).item_metadata.tree
+        with _plainly_named(self.path(step)) as folder:
+            found = _with_orbax(lambda checkpointer: checkpointer.metadata(folder / ARRAYS)).item_metadata.tree
             if odd := [name for name, like in stored.items() if name not in found or found[name].shape != like.shape]:
                 raise ValueError(
                     f"{self.path(step)} does not fit the settings of {self.run}, as its {odd[0]} is missing or has "
                     "another shape; restore the run's own files"
                 )
-            arrays = checkpointer.restore(folder / ARRAYS, request)
+            arrays = _with_orbax(lambda checkpointer: checkpointer.restore(folder / ARRAYS, request))
         return {name: arrays[name] if like.size else np.zeros(like.shape, like.dtype) for name, like in wanted.items()}
 
     def _complete(self, step: int, partial: Path) -> None:
@@ -153,9 +154,18 @@ class Checkpoints:
             return f"{MANIFEST} cannot be read"
 
 
-@contextlib.contextmanager
-def _orbax() -> Iterator[ocp.Checkpointer]:
-    _quieten_orbax()
+def _with_orbax(action: Callable[[ocp.Checkpointer], Any]) -> Any:
+    """In a thread of its own, since Orbax unsets or patches the event loop of the thread that calls it."""
+
+    def act() -> Any:
+        with contextlib.closing(_checkpointer()) as checkpointer:
+            return action(checkpointer)
+
+    with logging_left_alone(), ThreadPoolExecutor(1, "jsparse-orbax") as thread:
+        return thread.submit(act).result()
+
+
+def _checkpointer() -> ocp.Checkpointer:
     # Naming the processes makes Orbax wait for them through the coordinator, and not through the devices.
     everyone = set(range(jax.process_count())) if hosts.is_distributed() else None
     options = ocp.options.MultiprocessingOptions(active_processes=everyone)
@@ -167,16 +177,7 @@ def _orbax() -> Iterator[ocp.Checkpointer]:
     handler = ocp.PyTreeCheckpointHandler(
         use_compression=False, multiprocessing_options=options, type_handler_registry=handlers
     )
-    with contextlib.closing(ocp.Checkpointer(handler, multiprocessing_options=options)) as checkpointer:
-        yield checkpointer
-
-
-@functools.cache
-def _quieten_orbax() -> None:
-    """It logs the errors that it also raises, and after one, each write still under way prints a traceback."""
-    logging.getLogger("absl").setLevel(logging.CRITICAL)
-    report = sys.unraisablehook
-    sys.unraisablehook = lambda event: None if str(event.exc_value) == "Event loop is closed" else report(event)
+    return ocp.Checkpointer(handler, multiprocessing_options=options)
 
 
 @contextlib.contextmanager

@@ -4,7 +4,10 @@ import errno
 import hashlib
 import json
 import os
+import subprocess
+import sys
 import tracemalloc
+from pathlib import Path
 from types import SimpleNamespace
 
 import jax
@@ -106,6 +109,46 @@ def test_a_run_does_not_start_afresh_over_damaged_or_newer_checkpoints(tmp_path)
 def test_an_array_that_does_not_fit_is_named(tmp_path, wanted):
     with pytest.raises(ValueError, match=f"its {next(iter(wanted))} is missing or has another shape"):
         written(tmp_path, 1).read(1, wanted)
+
+
+def test_saves_and_restores_work_in_threads_and_event_loops_and_change_no_global_setting(tmp_path):
+    code = """
+import asyncio, logging, pathlib, signal, sys, threading, warnings
+from concurrent.futures import ThreadPoolExecutor
+import jax, numpy as np
+from jsparse.runs.checkpoints import Checkpoints
+
+def settings():
+    loggers = logging.root, logging.getLogger("absl"), logging.getLogger("jax")
+    return {
+        "hooks": (sys.excepthook, sys.unraisablehook, threading.excepthook, signal.getsignal(signal.SIGINT)),
+        "logging": [(each.level, list(each.handlers), list(each.filters)) for each in loggers],
+        "warnings": list(warnings.filters),
+        "asyncio": (asyncio.get_event_loop_policy(), asyncio.get_event_loop(), asyncio.run, asyncio.Task),
+        "jax": dict(jax.config.values),
+    }
+
+def save_and_restore(step):
+    checkpoints = Checkpoints(pathlib.Path(sys.argv[1], str(step)))
+    arrays = {"host": np.arange(9.0) + step, "device": jax.numpy.arange(5) * step}
+    checkpoints.write(step, arrays)
+    np.testing.assert_equal(jax.device_get(checkpoints.read(step, arrays)), jax.device_get(arrays))
+
+async def cell():
+    save_and_restore(4)
+
+asyncio.set_event_loop(loop := asyncio.new_event_loop())
+before = settings()
+assert not logging.root.handlers
+save_and_restore(1)
+with ThreadPoolExecutor(2) as threads:
+    list(threads.map(save_and_restore, [2, 3]))
+loop.run_until_complete(cell())
+print([name for name, value in settings().items() if value != before[name]])
+"""
+    # In a new process, since pytest has hooks and handlers of its own.
+    ended = subprocess.run([sys.executable, "-c", code, tmp_path], cwd=Path(__file__).parents[2], capture_output=True)
+    assert ended.stdout.split() == [b"[]"], ended.stderr.decode()
 
 
 def test_the_state_is_copied_on_the_device_only_if_there_is_room(tmp_path):
