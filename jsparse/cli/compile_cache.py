@@ -15,9 +15,8 @@ def keep_compiled_steps() -> None:
     So are jobs of several processes: only the first writes, and it must not load what the others compile.
     """
     on_cpu = jax.default_backend() == "cpu"
-    if (
-        on_cpu and hosts.is_distributed()
-    ):  # Even in a shared folder only the first finds its programs, and JAX 0.12 hangs.
+    if on_cpu and hosts.is_distributed():
+        # Even in a shared folder only the first finds its programs, and JAX 0.12 hangs.
         jax.config.update("jax_enable_compilation_cache", False)
     elif not (on_cpu or hosts.is_distributed() or "JAX_COMPILATION_CACHE_DIR" in os.environ):
         jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "compiled"))

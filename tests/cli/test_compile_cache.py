@@ -1,41 +1,38 @@
-"""Where the commands keep compiled programs."""
+"""Where the commands keep compiled programs. JAX's real cache runs, on a CPU that may pass for a card."""
 
-import jax
+import os
+import subprocess
+import sys
+from pathlib import Path
+
 import pytest
 
+COMMAND = """
+import sys, jax
 from jsparse.cli.compile_cache import keep_compiled_steps
 from jsparse.parallel import hosts
 
-
-@pytest.fixture
-def changes(monkeypatch, tmp_path):
-    """The settings of JAX that a command would change."""
-
-    def changes(backend, *, several=False, own_folder=False):
-        changed = {}
-        with monkeypatch.context() as patch:
-            patch.setenv("JSPARSE_CACHE_DIR", str(tmp_path))
-            patch.setenv("JAX_COMPILATION_CACHE_DIR", "theirs")
-            if not own_folder:
-                patch.delenv("JAX_COMPILATION_CACHE_DIR")
-            patch.setattr(jax, "default_backend", lambda: backend)
-            patch.setattr(hosts, "is_distributed", lambda: several)
-            patch.setattr(jax.config, "update", changed.__setitem__)
-            keep_compiled_steps()
-        return changed
-
-    return changes
+jax.default_backend, hosts.is_distributed = lambda: sys.argv[1], lambda: sys.argv[2] != "1"
+keep_compiled_steps()
+jax.jit(lambda x: x + 1)(1.0)
+"""
 
 
-def test_one_process_keeps_a_cards_programs_but_not_a_cpus(changes, tmp_path):
-    assert changes("gpu") == {"jax_compilation_cache_dir": str(tmp_path / "compiled")}
-    assert changes("cpu") == {}
-
-
-def test_the_users_own_folder_is_respected(changes):
-    assert changes("gpu", own_folder=True) == changes("gpu", several=True, own_folder=True) == {}
-
-
-def test_no_process_of_a_job_loads_a_program_that_the_others_must_compile(changes):
-    assert changes("gpu", several=True) == {}
-    assert changes("cpu", several=True, own_folder=True) == {"jax_enable_compilation_cache": False}
+@pytest.mark.parametrize(
+    ("platform", "processes", "own_folder", "kept_in"),
+    [
+        ("gpu", 1, False, {"cache/compiled"}),
+        ("gpu", 1, True, {"theirs"}),
+        ("gpu", 2, False, set()),
+        ("cpu", 1, False, set()),
+        ("cpu", 2, True, set()),
+    ],
+)
+def test_a_compiled_program_is_kept_only_where_it_is_safe_to_load(tmp_path, platform, processes, own_folder, kept_in):
+    environment = {name: value for name, value in os.environ.items() if "COMPILATION_CACHE" not in name}
+    environment |= {"JSPARSE_CACHE_DIR": str(tmp_path / "cache"), "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
+    if own_folder:
+        environment["JAX_COMPILATION_CACHE_DIR"] = str(tmp_path / "theirs")
+    command = [sys.executable, "-c", COMMAND, platform, str(processes)]
+    subprocess.run(command, cwd=Path(__file__).parents[2], env=environment, check=True)
+    assert {path.parent.relative_to(tmp_path).as_posix() for path in tmp_path.rglob("jit_*")} == kept_in
