@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from jsparse.optim.adam import apply_sparse_updates, chunked_adam
     from jsparse.optim.chunked import chunked
     from jsparse.parallel.megatron import megatron_mlp
+    from jsparse.runs.language_model import LanguageModel, load
 
 __version__ = "0.1.0"
 
@@ -49,6 +50,7 @@ _PUBLIC = {
     "optim.chunked": ["chunked"],
     "chunks.selection": ["Selector"],
     "parallel.megatron": ["megatron_mlp"],
+    "runs.language_model": ["LanguageModel", "load"],
 }
 _HOME = {name: module for module, names in _PUBLIC.items() for name in names}
 __all__ = sorted(_HOME)

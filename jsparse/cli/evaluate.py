@@ -2,20 +2,14 @@
 
 import dataclasses
 import json
-import math
-from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import tyro
 
 from jsparse.checks import check_range
-from jsparse.cli.flags import fields_for
 from jsparse.cli.spelling import note
-from jsparse.config.data import SourceConfig
-from jsparse.config.training import Execution, Optimizer, Sparsity
-from jsparse.data.dataset import load_examples
-from jsparse.runs.folder import is_run, read_record, run_dataset
-from jsparse.runs.sources import model_and_tokenizer
+from jsparse.data import paths
+from jsparse.runs.language_model import LanguageModel
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,40 +50,17 @@ class Options:
 
 
 def run(options: Options) -> None:
-    origin, execution = options.model, fields_for(Execution, options)
-    model, tokenizer = model_and_tokenizer(origin, options.base, options.tokenizer)
-    model = dataclasses.replace(model, block_size=options.block_size or model.block_size, max_positions=model.positions)
-    folder = Path(origin).expanduser()
-    record = read_record(folder) if is_run(folder) else None
+    model = LanguageModel(options.model, log=note, **_pick(options, "base dtype tokenizer device"))
     if options.data:
-        source = fields_for(SourceConfig, options, tokenizer=tokenizer.name)
-        examples, notes = load_examples(source, model.block_size, tokenizer, vocab_size=model.vocab_size)
-    elif record is None:
-        raise ValueError(f"{origin} is not a run, so it has no validation data; give --data")
-    elif options.block_size or options.tokenizer or options.chat_template:
-        raise ValueError(
-            "a run's validation data has its own context, tokenizer and template; give --data to change them"
-        )
-    else:
-        data = run_dataset(record.config, folder, record)
-        if data.validation is None or data.fingerprint != record.data_fingerprint:
-            raise ValueError(f"{folder} had no validation data, or its files have changed; give --data")
-        examples, notes = data.validation, data.notes
-    for text in notes:
-        note(text)
+        paths.expand(options.data)  # A wrong path is named before JAX loads.
 
     from jsparse.cli.compile_cache import keep_compiled_steps
-    from jsparse.runs.weights import load_weights
-    from jsparse.training.trainer import Trainer
 
     keep_compiled_steps()
-    batch_size = options.batch_size or (
-        record.config.length.batch_size // record.config.execution.grad_accum if record else 4
-    )
-    dense = Sparsity(active_fraction=1)
-    trainer = Trainer(model, dense, Optimizer(), execution, batch_size=batch_size, steps=1, length=examples.length)
-    loss = trainer.evaluate(trainer.place(load_weights(origin, model, note, options.base)), examples)
-    if not loss < 700:  # The exponential overflows soon after.
-        raise ValueError(f"the model in {origin} has diverged, and has no finite perplexity; train it at a lower rate")
-    result = {"loss": loss, "perplexity": math.exp(loss)}
+    settings = _pick(options, "batch_size block_size encoding text_field chat_template tensor_parallel data_parallel")
+    result = model.evaluate(options.data, **settings)._asdict()
     print(json.dumps(result) if options.json else "loss {loss:.4f}  perplexity {perplexity:.2f}".format(**result))
+
+
+def _pick(options: Options, names: str) -> dict[str, Any]:
+    return {name: getattr(options, name) for name in names.split()}

@@ -8,10 +8,7 @@ from rich.console import Console
 
 from jsparse.cli.spelling import log
 from jsparse.config.data import SourceConfig
-from jsparse.data import paths
-from jsparse.data.dataset import with_chosen_template
-from jsparse.data.prepare import prepare
-from jsparse.data.tokenizers.loading import load_tokenizer
+from jsparse.data.dataset import prepare_folder
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,13 +24,9 @@ class Options(SourceConfig):
 
 
 def run(options: Options) -> None:
-    files, notes = paths.text_files(paths.expand(options.data))
-    tokenizer = with_chosen_template(load_tokenizer(options.tokenizer), options)
     with Console(stderr=True).status("Reading") as status:
-        prepared = prepare(
-            files, options, tokenizer, options.out.expanduser(), lambda count: status.update(f"{count:,} tokens")
-        )
-    for note in (*notes, *prepared.notes):
+        prepared, tokenizer, notes = prepare_folder(options, options.out, lambda n: status.update(f"{n:,} tokens"))
+    for note in notes:
         log(f"note: {note}")
     answers = "" if prepared.answers is None else f", {np.count_nonzero(prepared.answers):,} of them in answers"
     print(f"{options.out}: {len(prepared.tokens):,} tokens ({tokenizer.name}, {prepared.tokens.dtype.name}){answers}")

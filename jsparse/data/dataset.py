@@ -90,6 +90,16 @@ def load_examples(
     return examples, loader.notes
 
 
+def prepare_folder(
+    config: SourceConfig, out: Path, progress: Progress | None = None
+) -> tuple[TokenFile, Tokenizer, list[str]]:
+    """The tokens of `config.data`, written to the folder `out`; their tokenizer; and notes on what was skipped."""
+    files, notes = paths.text_files(paths.expand(config.data))
+    tokenizer = with_chosen_template(load_tokenizer(config.tokenizer), config)
+    prepared = prepare(files, config, tokenizer, out.expanduser(), progress)
+    return prepared, tokenizer, [*notes, *prepared.notes]
+
+
 def with_chosen_template(tokenizer: Tokenizer, config: SourceConfig) -> Tokenizer:
     """`tokenizer` with the template of `chat_template`, if one is named."""
     return tokenizer.with_template(read_template(config.chat_template)) if config.chat_template else tokenizer

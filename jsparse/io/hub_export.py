@@ -24,19 +24,19 @@ def check_replaceable(folder: Path) -> None:
     if not folder.exists():
         return
     if not folder.is_dir():
-        raise ValueError(f"`out` {folder} is a file, and `format` hf writes a folder; give another name")
+        raise ValueError(f"`path` {folder} is a file, and `format` hf writes a folder; give another name")
     if Path.cwd().is_relative_to(folder.resolve()):
-        raise ValueError(f"`out` {folder} holds the working folder, and would be replaced; give a new folder")
+        raise ValueError(f"`path` {folder} holds the working folder, and would be replaced; give a new folder")
     try:
         ours = {MARKER, *json.loads((folder / MARKER).read_bytes())["files"]}
     except (OSError, ValueError, KeyError, TypeError):
         ours = set()
     if others := sorted({path.name for path in folder.iterdir()} - ours):
-        raise ValueError(f"`out` {folder} holds {others[0]}, which is not part of an export; give another folder")
+        raise ValueError(f"`path` {folder} holds {others[0]}, which is not part of an export; give another folder")
     for path in sorted(set(folder.iterdir()) - {folder / MARKER}):
         if _touched(path) > (folder / MARKER).stat().st_mtime_ns:  # The marker is written last.
             raise ValueError(
-                f"{path} has changed since it was exported, or is a copy; delete {folder}, or give another `out`"
+                f"{path} has changed since it was exported, or is a copy; delete {folder}, or give another `path`"
             )
 
 

@@ -1,8 +1,11 @@
-"""Writing text with a model, one token at a time, through its key/value cache."""
+"""Writing text with a model, one token at a time, through its key/value cache.
+
+The model has one position for a whole batch. Here it is mapped over batches of one, so each row has its own.
+"""
 
 import dataclasses
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -14,70 +17,131 @@ from jsparse.models.gpt import GPT, Cache
 
 _TINY = 1e-30  # Not zero in float32.
 _PIECE = 512  # The shortest cache, and the most tokens at once: attention holds a score for each pair of the two.
+_SHORTEST_PIECE = 64
 
 
+@jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Sampler:
     """Temperature first, then top-k, then top-p among what is left. Temperature 0 takes the likeliest token."""
 
     temperature: float = 1.0
-    top_k: int | None = None
+    top_k: int | None = dataclasses.field(default=None, metadata={"static": True})
     top_p: float = 1.0
 
     def __call__(self, logits: Array, key: Array) -> Array:
         """`[vocab_size]` -> one id."""
-        if self.temperature == 0:
-            return jnp.argmax(logits)
-        top, ids = jax.lax.top_k(logits.astype(jnp.float32), min(self.top_k or len(logits), len(logits)))
-        top = (top - top[0]) / max(self.temperature, _TINY)
-        if self.top_p < 1:
+
+        def draw(logits: Array) -> Array:
+            top, ids = jax.lax.top_k(logits, min(self.top_k or len(logits), len(logits)))
+            top = (top - top[0]) / jnp.maximum(self.temperature, _TINY)
             shares = jax.nn.softmax(top)
-            top = jnp.where(jnp.cumsum(shares) - shares < max(self.top_p, _TINY), top, -jnp.inf)
-        return ids[jax.random.categorical(key, top)]
+            kept = (self.top_p >= 1) | (jnp.cumsum(shares) - shares < jnp.maximum(self.top_p, _TINY))
+            return ids[jax.random.categorical(key, jnp.where(kept, top, -jnp.inf))]
+
+        likeliest = jnp.argmax(logits).astype(jnp.int32)
+        return jax.lax.cond(self.temperature == 0, lambda _: likeliest, draw, logits.astype(jnp.float32))
 
 
-def generate(model: GPT, prompt: Sequence[int], sampler: Sampler, seed: int) -> Iterator[int]:
-    """The ids that follow `prompt`, without end. The model gives no logits for the rows that pad its vocabulary.
+def generate(
+    model: GPT,
+    prompts: Sequence[Sequence[int]],
+    sampler: Sampler,
+    seeds: Sequence[int],
+    *,
+    max_new_tokens: int,
+    stop_ids: Collection[int] = (),
+) -> list[list[int]]:
+    """The ids that follow each of `prompts`, up to and without a stop id. A row with an empty prompt only pads.
 
     The cache grows with the text, since a context may be far longer. Positions are absolute, so a cache as long as the
-    context cannot slide. It is filled anew from the later half of its tokens.
+    context cannot slide. A row that has filled it begins anew from the later half of its tokens.
     """
     graph, params = nnx.split(model)
-    context, key = model.config.block_size, jax.random.key(seed % 2**32)
+    decoder, context = _decoder(graph), model.config.block_size
+    windows = [list(prompt[-context:]) for prompt in prompts]
+    written: list[list[int]] = [[] for _ in prompts]
+    row_seeds = np.array([seed % 2**32 for seed in seeds], np.uint32)
 
-    @functools.partial(jax.jit, donate_argnums=2)
-    def draw(params: nnx.State, tokens: Array, cache: Cache, count: int) -> tuple[Array, Cache]:
-        logits, cache = nnx.merge(graph, params).extend(tokens, cache)
-        return sampler(logits[0], jax.random.fold_in(key, count)), cache
+    def room() -> int:
+        return min(context, max(_PIECE, 1 << max(map(len, windows)).bit_length()))
 
-    @functools.partial(jax.jit, static_argnums=1)
-    def empty(params: nnx.State, size: int) -> Cache:
-        whole = nnx.merge(graph, params).empty_cache(1)  # Only its shapes are used, so it is never allocated.
-        return whole._replace(
-            attention=jax.tree.map(lambda a: jnp.zeros((1, size, *a.shape[2:]), a.dtype), whole.attention)
-        )
+    cache = decoder.filled(params, windows, size := room())
+    for count in range(max_new_tokens):
+        if size < min(context, max(map(len, windows))):
+            cache = _grown(cache, size := room())
+        for row, window in enumerate(windows):
+            if len(window) > context:
+                del window[: -max(1, context // 2)]
+                cache = _with_row(cache, decoder.filled(params, [window], size), row)
+        last = np.array([window[-1:] or [0] for window in windows], np.int32)
+        positions = np.array([max(len(window) - 1, 0) for window in windows], np.int32)
+        tokens, cache = decoder.draw(params, cache, last, positions, row_seeds, sampler, count)
+        for window, ids, token in zip(windows, written, tokens.tolist(), strict=True):
+            if window and token not in stop_ids:
+                window.append(token)
+                ids.append(token)
+            else:
+                window.clear()
+        if not any(windows):
+            break
+    return written
 
-    def room_for(tokens: int) -> int:
-        return min(context, max(_PIECE, 1 << tokens.bit_length()))
 
-    window, count = list(prompt[-context:]), 0
-    while True:
-        size = room_for(len(window))
-        cache, new = empty(params, size), window
-        while len(window) <= context:
-            if len(window) > size:
-                cache = _grown(cache, size := room_for(len(window)))
-            for start in range(0, len(new), _PIECE):
-                token, cache = draw(params, np.array([new[start : start + _PIECE]], np.int32), cache, count)
-            new, count = [int(token)], count + 1
-            window = window + new
-            yield new[0]
-        window = window[-max(1, context // 2) :]
+class _Decoder:
+    """The compiled functions of one architecture. It holds no array. A cache's leaves are `[rows, 1, ...]`."""
+
+    def __init__(self, graph: nnx.GraphDef) -> None:
+        def extend(params: nnx.State, cache: Cache, tokens: Array, position: Array) -> tuple[Array, Cache]:
+            return nnx.merge(graph, params).extend(tokens[None], cache._replace(length=position))
+
+        def empty(params: nnx.State, rows: int, size: int) -> Cache:
+            whole = nnx.merge(graph, params).empty_cache(1)  # Its keys and values only give shapes.
+            attention = jax.tree.map(lambda a: jnp.zeros((1, size, *a.shape[2:]), a.dtype), whole.attention)
+            return jax.tree.map(lambda a: jnp.broadcast_to(a, (rows, *a.shape)), whole._replace(attention=attention))
+
+        def read(params: nnx.State, cache: Cache, tokens: Array, remembered: Array, start: Array) -> Cache:
+            _, new = extend(params, cache, tokens, start)
+            return new._replace(extras=jax.tree.map(functools.partial(jnp.where, remembered), new.extras, cache.extras))
+
+        def draw(
+            params: nnx.State, cache: Cache, token: Array, position: Array, seed: Array, sampler: Sampler, count: Array
+        ) -> tuple[Array, Cache]:
+            logits, cache = extend(params, cache, token, position)
+            return sampler(logits[0], jax.random.fold_in(jax.random.key(seed), count)), cache
+
+        self._empty = jax.jit(empty, static_argnums=(1, 2))
+        self._read = jax.jit(jax.vmap(read, (None, 0, 0, 0, None)), donate_argnums=1)
+        self.draw = jax.jit(jax.vmap(draw, (None, 0, 0, 0, 0, None, None)), donate_argnums=1)
+
+    def filled(self, params: nnx.State, windows: Sequence[Sequence[int]], size: int) -> Cache:
+        """A cache of `size` tokens that is ready for the last token of each window.
+
+        Pieces are padded to a few widths. No token attends to a later one, and `draw` overwrites the padding's keys and
+        values. An optional block's memory cannot be overwritten, so such a model reads one token at a time.
+        """
+        cache, lengths = self._empty(params, len(windows), size), np.array([len(window) for window in windows])
+        tokens, longest = np.zeros((len(windows), size), np.int32), int(lengths.max())
+        for row, window in zip(tokens, windows, strict=True):
+            row[: len(window)] = window
+        width = max(_SHORTEST_PIECE, min(_PIECE // len(windows), 1 << (longest - 1).bit_length()))
+        width = 1 if jax.tree.leaves(cache.extras) else width
+        for start in range(0, longest, width):
+            cache = self._read(params, cache, tokens[:, start : start + width], start < lengths - 1, np.int32(start))
+        return cache
+
+
+_decoder = functools.lru_cache(8)(_Decoder)
 
 
 @functools.partial(jax.jit, static_argnums=1)
 def _grown(cache: Cache, size: int) -> Cache:
     def grown(array: Array) -> Array:
-        return jnp.pad(array, [(0, 0), (0, size - array.shape[1]), (0, 0), (0, 0)])
+        return jnp.pad(array, [(0, 0), (0, 0), (0, size - array.shape[2]), (0, 0), (0, 0)])
 
     return cache._replace(attention=jax.tree.map(grown, cache.attention))
+
+
+@functools.partial(jax.jit, donate_argnums=0)
+def _with_row(cache: Cache, one: Cache, row: int) -> Cache:
+    return jax.tree.map(lambda rows, new: rows.at[row].set(new[0]), cache, one)

@@ -50,7 +50,7 @@ def kind_of(source: str | Path) -> Literal["run", "hub", "delta", "export"]:
         return "hub"
     raise ValueError(
         f"{source} is not a run or a Hugging Face model, as it has no {RECORD} and no {CONFIG}; "
-        "give the `out` of jsparse train, or a folder that Transformers saved"
+        "give the folder that a run was trained into, or a folder that Transformers saved"
     )
 
 
@@ -88,21 +88,10 @@ def base_of(delta: Delta, base: str | None) -> str:
 
 
 def tokenizer_name(source: str | Path, description: Description, given: str | None) -> str:
-    """What to give `load_tokenizer`, where `given` is the user's --tokenizer."""
+    """What to give `load_tokenizer`, where `given` is the one that the user named."""
     if (name := given or description.tokenizer) is None:
         raise ValueError(f"{source} has no {TOKENIZER}; give its tokenizer with `tokenizer`")
     return name
-
-
-def model_and_tokenizer(source: str, base: str | None, tokenizer: str | None) -> tuple[GPTConfig, Tokenizer]:
-    """For a command that only runs the model."""
-    if (description := describe(source, base)) is None:
-        raise ValueError(
-            f"{source} does not say what model it holds; give a run, a Hugging Face folder or another export"
-        )
-    loaded = load_tokenizer(tokenizer_name(source, description, tokenizer))
-    _check_tokenizer(source, description, loaded)
-    return description.model, loaded
 
 
 def fitted(model: GPTConfig, source: str | Path, tokenizer: Tokenizer, base: str | None = None) -> GPTConfig:
@@ -112,7 +101,7 @@ def fitted(model: GPTConfig, source: str | Path, tokenizer: Tokenizer, base: str
     """
     if (description := describe(source, base)) is None:
         return model
-    _check_tokenizer(source, description, tokenizer)
+    check_tokenizer(source, description, tokenizer)
     model = dataclasses.replace(model, vocab_size=description.model.vocab_size)
     fixed = {name: value for name, value in flatten(model).items() if name not in _FREE}
     if changed := differences(fixed, flatten(description.model)):
@@ -120,7 +109,7 @@ def fitted(model: GPTConfig, source: str | Path, tokenizer: Tokenizer, base: str
     return model
 
 
-def _check_tokenizer(source: str | Path, description: Description, tokenizer: Tokenizer) -> None:
+def check_tokenizer(source: str | Path, description: Description, tokenizer: Tokenizer) -> None:
     """Another template or end token is fine, as is GPT-2's vocabulary in another library."""
     if description.tokenizer is not None and description.tokenizer_fingerprint != tokenizer.fingerprint:
         own = load_tokenizer(description.tokenizer)

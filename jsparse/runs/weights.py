@@ -1,6 +1,5 @@
 """A model's weights from any source, read as they are asked for."""
 
-import functools
 import math
 from collections.abc import Callable
 from pathlib import Path
@@ -17,6 +16,7 @@ from jsparse.io.weights import read_weights
 from jsparse.runs.checkpoints import Checkpoints
 from jsparse.runs.folder import read_record
 from jsparse.runs.sources import base_of, kind_of
+from jsparse.runs.steps import choose_step
 
 Log = Callable[[str], None]
 
@@ -29,7 +29,11 @@ def load_weights(source: str | Path, config: GPTConfig, log: Log, base: str | No
 
     Names and shapes are checked at once, and values when they are read. A run gives its newest sound checkpoint.
     """
-    tensors = stored_weights(source, config, log, base)
+    return held_weights(stored_weights(source, config, log, base), source, config)
+
+
+def held_weights(tensors: Tensors, source: str | Path, config: GPTConfig) -> Tensors:
+    """The stored `tensors` of `source` with their padding. One that is not finite is refused when it is read."""
 
     def read(name: str) -> np.ndarray:
         if not np.isfinite(tensor := tensors[name]).all():
@@ -46,7 +50,7 @@ def stored_weights(source: str | Path, config: GPTConfig, log: Log, base: str | 
         hub = HubModel(source)
         tensors = hub.tensors(stored_shapes(hub.config))
     elif kind == "run":
-        tensors = run_weights(path, log)[1]
+        tensors = run_weights(path, choose_step(path, None, log))
     elif delta := read_delta(path):
         tensors = delta.applied(base_weights(delta.base._replace(name=base_of(delta, base)), delta.header.model, log))
     else:
@@ -67,23 +71,25 @@ def base_weights(base: Base, config: GPTConfig, log: Log) -> Tensors:
     return tensors
 
 
-def run_weights(run: Path, log: Log) -> tuple[int, Tensors]:
-    """The step of the newest sound checkpoint, and its weights in their stored types, without the padding."""
+def run_weights(run: Path, step: int) -> Tensors:
+    """The weights of a sound checkpoint in their stored types, without the padding. Nothing else reads them."""
     config, checkpoints = read_record(run).config.model, Checkpoints(run)
-    if (step := checkpoints.newest(log)) is None:
-        raise ValueError(f"{run} has no checkpoint yet; let it train to its first `save_interval`")
     held, shapes = held_shapes(config), stored_shapes(config)
     group_of, before = {}, 0
     for name in sorted(held):
         group_of[name], before = before // _WEIGHTS_PER_READ, before + math.prod(held[name])
 
-    @functools.lru_cache(1)
-    def group(number: int) -> dict[str, np.ndarray]:
-        group.cache_clear()
-        names = [name for name in held if group_of[name] == number]
-        return checkpoints.read(step, {f"params.{n}": jax.ShapeDtypeStruct(held[n], np.float32) for n in names})
+    group: dict[str, np.ndarray] = {}
 
-    return step, Tensors(shapes, lambda name: resized(group(group_of[name])[f"params.{name}"], shapes[name][0]))
+    def read(name: str) -> np.ndarray:
+        if f"params.{name}" not in group:
+            group.clear()
+            names = [other for other in held if group_of[other] == group_of[name]]
+            wanted = {f"params.{n}": jax.ShapeDtypeStruct(held[n], np.float32) for n in names}
+            group.update(checkpoints.read(step, wanted))
+        return resized(group[f"params.{name}"], shapes[name][0])
+
+    return Tensors(shapes, read)
 
 
 def count_weights(config: GPTConfig) -> int:
@@ -102,5 +108,5 @@ def _check_fit(source: str | Path, found: Shapes, wanted: Shapes) -> None:
         more = f", and {len(faults) - 3} more" if len(faults) > 3 else ""
         raise ValueError(
             f"{source} does not fit the model: {', '.join(faults[:3])}{more}; "
-            "give the model flags and `tokenizer` that it was trained with, or export it again if it is cut off"
+            "give the settings and the `tokenizer` that it was trained with, or export it again if it is cut off"
         )

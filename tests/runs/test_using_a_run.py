@@ -1,5 +1,6 @@
 """`jsparse eval`, `sample`, `export` and `info`, `--init_from`, and the files that earlier versions stored."""
 
+import itertools
 import json
 import math
 import shutil
@@ -13,7 +14,7 @@ import safetensors.numpy
 import scipy.special
 from flax import nnx
 
-from jsparse import GPTConfig, read_nfv1, write_nfv1
+from jsparse import GPTConfig, load, read_nfv1, write_nfv1
 from jsparse.cli.main import main
 from jsparse.data.tokenizers.loading import ByteTokenizer, TiktokenTokenizer, load_tokenizer
 from jsparse.io.hub_export import write_hub_folder
@@ -295,9 +296,9 @@ def test_eval_of_a_hugging_face_folder_is_the_cross_entropy_of_the_answer(start,
     [(["--chat"], [*b"u:hi", END, *b"a:"], "o\n"), ([], [BEGIN, *b"hi"], "hio<end>k\n")],
 )
 def test_a_chat_stops_at_the_end_of_its_turn_and_a_text_at_its_own(tuned, monkeypatch, capsys, flags, prompt, printed):
-    def generate(model, ids, sampler, seed):
-        assert (ids, model.config.block_size) == (prompt, 4096)
-        return iter([*b"o", END, *b"k", 256, *b"!"])
+    def generate(model, prompts, sampler, seeds, max_new_tokens, stop_ids):
+        assert (prompts, model.config.block_size) == ([prompt], 4096)
+        return [list(itertools.takewhile(lambda id_: id_ not in stop_ids, [*b"o", END, *b"k", 256, *b"!"]))]
 
     monkeypatch.setattr("jsparse.models.sampling.generate", generate)
     monkeypatch.setattr("jsparse.cli.compile_cache.keep_compiled_steps", lambda: None)
@@ -320,3 +321,14 @@ def test_a_damaged_record_of_the_base_does_not_stop_an_export_to_a_new_file(tune
     for folder, name in ((run, "saved"), (tuned.folder / "run", "sound")):
         main(["export", str(folder), "--out", str(tmp_path / f"{name}.nfv1")])
     assert (tmp_path / "saved.nfv1").read_bytes() == (tmp_path / "sound.nfv1").read_bytes()
+
+
+def test_a_loaded_delta_exports_as_its_run_does_and_keeps_its_base(tuned, tmp_path):
+    delta = load(tuned.folder / "delta", base=tuned.base)
+    for kind, file in (("delta", ""), ("safetensors", ""), ("hf", "model.safetensors")):
+        folders = delta.export(tmp_path / kind, kind).path, tuned.folder / kind
+        ours, theirs = (bits(safetensors.numpy.load_file(folder / file)) for folder in folders)
+        assert ours == theirs
+    assert describe(tmp_path / "delta").pretrained
+    with pytest.raises(ValueError, match="the delta's own base"):
+        delta.export(tuned.base, "hf")

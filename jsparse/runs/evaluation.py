@@ -1,0 +1,65 @@
+"""A stored model's loss on some data."""
+
+import dataclasses
+import math
+from pathlib import Path
+from typing import NamedTuple
+
+from jsparse.config.data import SourceConfig
+from jsparse.config.model import GPTConfig
+from jsparse.config.training import Execution, Optimizer, Sparsity
+from jsparse.data.batches import Examples
+from jsparse.data.dataset import load_examples
+from jsparse.runs.folder import run_dataset
+from jsparse.runs.stored_model import StoredModel
+
+DEFAULT_BATCH_SIZE = 4
+
+
+class Evaluation(NamedTuple):
+    """The mean loss in nats over every target, and its exponential."""
+
+    loss: float
+    perplexity: float
+
+
+def evaluate(
+    stored: StoredModel, source: SourceConfig, execution: Execution, batch_size: int | None, block_size: int | None
+) -> Evaluation:
+    """On `source.data`, or without any on a run's validation data."""
+    config, run = stored.config, stored.record and stored.record.config
+    config = dataclasses.replace(config, block_size=block_size or config.block_size, max_positions=config.positions)
+    if source.data:
+        examples, notes = load_examples(source, config.block_size, stored.tokenizer, vocab_size=config.vocab_size)
+    else:
+        examples, notes = _validation(stored, changed=bool(block_size or source.chat_template))
+    for note in notes:
+        stored.log(note)
+    batch_size = batch_size or (run.length.batch_size // run.execution.grad_accum if run else DEFAULT_BATCH_SIZE)
+    if not (loss := _loss(stored, config, examples, execution, batch_size)) < 700:  # The exponential overflows soon.
+        raise ValueError(
+            f"the model in {stored.name} has diverged, and has no finite perplexity; train it at a lower rate"
+        )
+    return Evaluation(loss, math.exp(loss))
+
+
+def _validation(stored: StoredModel, *, changed: bool) -> tuple[Examples, list[str]]:
+    if (record := stored.record) is None:
+        raise ValueError(f"{stored.name} is not a run, so it has no validation data; give `data`")
+    if changed or not stored.own_tokenizer:
+        raise ValueError(
+            "a run's validation data has its own context, tokenizer and template; give `data` to change them"
+        )
+    data = run_dataset(record.config, Path(stored.name), record)
+    if data.validation is None or data.fingerprint != record.data_fingerprint:
+        raise ValueError(f"{stored.name} had no validation data, or its files have changed; give `data`")
+    return data.validation, data.notes
+
+
+def _loss(stored: StoredModel, config: GPTConfig, examples: Examples, execution: Execution, batch_size: int) -> float:
+    from jsparse.runs.weights import held_weights
+    from jsparse.training.trainer import Trainer
+
+    dense = Sparsity(active_fraction=1)
+    trainer = Trainer(config, dense, Optimizer(), execution, batch_size=batch_size, steps=1, length=examples.length)
+    return trainer.evaluate(trainer.place(held_weights(stored.weights(), stored.name, config)), examples)

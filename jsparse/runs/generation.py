@@ -1,0 +1,72 @@
+"""From prompts and chats to ids, and from the ids that a model writes to text."""
+
+import dataclasses
+import numbers
+from collections.abc import Collection, Sequence
+from typing import TYPE_CHECKING, Any
+
+from jsparse.checks import check_range
+from jsparse.data.instructions import check_whole
+from jsparse.data.tokenizers.loading import Tokenizer
+
+if TYPE_CHECKING:
+    from jsparse.models.gpt import GPT
+
+_SEED_STRIDE = 0x9E3779B9  # Odd and large, so that the lists of neighbouring seeds share no draws.
+
+
+@dataclasses.dataclass(frozen=True)
+class Generation:
+    """The settings of `LanguageModel.generate`."""
+
+    max_new_tokens: int = 200
+    temperature: float = 0.8
+    top_k: int | None = None
+    top_p: float = 1.0
+    seed: int = 0
+    batch_size: int = 32
+
+    def __post_init__(self) -> None:
+        for field in dataclasses.fields(self):
+            value, whole = getattr(self, field.name), field.type is not float
+            if value is None and field.default is None:
+                continue
+            kind: Any = numbers.Integral if whole else numbers.Real
+            if not isinstance(value, kind):
+                raise ValueError(f"`{field.name}` is {value!r}; give a {'whole ' * whole}number")
+            # Another type of number would be compiled for again.
+            object.__setattr__(self, field.name, int(value) if whole else float(value))
+        check_range(self, "max_new_tokens top_k batch_size", 1, 2**31)
+        check_range(self, "temperature", 0)
+        check_range(self, "top_p", 0, 1, ends="(]")
+
+
+def prompt_ids(tokenizer: Tokenizer, text: str) -> list[int]:
+    """The ids of a document that begins with `text`."""
+    if not isinstance(text, str):
+        raise ValueError(f"it is of type {type(text).__name__}; give a text or a list of texts")
+    check_whole(text)
+    if ids := [*tokenizer.opening.tolist(), *tokenizer.encode(text).tolist()] or tokenizer.separator.tolist():
+        return ids
+    raise ValueError("it is empty, and this tokenizer has no token that begins a document; give some text")
+
+
+def continuation(tokenizer: Tokenizer, text: str, written: Sequence[int]) -> str:
+    """What `written` adds to `text`. They are decoded together, since some tokenizers drop a leading blank."""
+    ids = tokenizer.encode(text).tolist()
+    head, whole = tokenizer.decode(ids), tokenizer.decode([*ids, *written])
+    # With byte fallback, a stray byte also garbles the bytes before it.
+    return whole[len(head) :] if whole.startswith(head) else tokenizer.decode(written)
+
+
+def write(model: "GPT", prompts: list[list[int]], settings: Generation, stop_ids: Collection[int]) -> list[list[int]]:
+    """The ids that follow each prompt. Batches are padded to a few sizes, and each prompt has draws of its own."""
+    from jsparse.models.sampling import Sampler, generate
+
+    sampler, written = Sampler(settings.temperature, settings.top_k, settings.top_p), []
+    rows = min(settings.batch_size, 1 << (len(prompts) - 1).bit_length())
+    for start in range(0, len(prompts), rows):
+        batch = [prompts[i] if i < len(prompts) else [] for i in range(start, start + rows)]
+        seeds = [settings.seed + i * _SEED_STRIDE for i in range(start, start + rows)]
+        written += generate(model, batch, sampler, seeds, max_new_tokens=settings.max_new_tokens, stop_ids=stop_ids)
+    return written[: len(prompts)]

@@ -1,0 +1,85 @@
+"""One model on disk: its settings, its tokenizer and its weights. JAX is imported only for the weights."""
+
+import functools
+import numbers
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Literal
+
+from jsparse.data.tokenizers.loading import Tokenizer, load_tokenizer
+from jsparse.io.tensors import Tensors, watch
+from jsparse.runs.anchoring import anchored_source
+from jsparse.runs.folder import read_record, read_tokenizer
+from jsparse.runs.sources import check_tokenizer, describe, kind_of, tokenizer_name
+
+Name = str | os.PathLike[str]
+Step = int | Literal["best"] | None
+
+
+class StoredModel:
+    """`name` and `base` are absolute, so the working folder may change. `record` is `None` unless it is a run."""
+
+    def __init__(
+        self, source: Name, step: Step, base: Name | None, tokenizer: Name | None, log: Callable[[str], None]
+    ) -> None:
+        if not isinstance(source, str | os.PathLike):
+            raise ValueError(f"`source` is of type {type(source).__name__}; give a path or a name on the hub")
+        source, base = os.fspath(source), None if base is None else os.fspath(base)
+        if (description := describe(source, base)) is None:
+            raise ValueError(
+                f"{source} does not say what model it holds; give a run, a Hugging Face folder or another export"
+            )
+        self.name, self.base, self.kind = anchored_source(source), base and anchored_source(base), kind_of(source)
+        self.config, self.log, self._description = description.model, log, description
+        self.record = read_record(Path(self.name)) if self.kind == "run" else None
+        if step not in (None, "best") and (isinstance(step, bool) or not isinstance(step, numbers.Integral)):
+            raise ValueError(f"`step` is {step!r}; give a whole number or 'best'")
+        if step is not None and self.record is None:
+            raise ValueError(f"`step` has no effect, as {source} is not a run; drop it")
+        self._wanted_step, self.own_tokenizer = step, not tokenizer
+        self.has_tokenizer = bool(tokenizer or description.tokenizer)
+        if self.has_tokenizer:
+            if self.record and self.own_tokenizer:
+                self.tokenizer = read_tokenizer(Path(self.name))
+            else:
+                self.tokenizer = load_tokenizer(tokenizer or tokenizer_name(source, description, None))
+            check_tokenizer(source, description, self.tokenizer)
+
+    @functools.cached_property
+    def tokenizer(self) -> Tokenizer:
+        """A model that has none is refused only by what needs one."""
+        return load_tokenizer(tokenizer_name(self.name, self._description, None))
+
+    @property
+    def step(self) -> int | None:
+        return self._pinned[0]
+
+    def weights(self) -> Tensors:
+        """In their stored types, without the padding. Every call gives the same ones, or an error."""
+        return self._pinned[1]()
+
+    @functools.cached_property
+    def _pinned(self) -> tuple[int | None, Callable[[], Tensors]]:
+        from jsparse.runs.checkpoints import MANIFEST, Checkpoints
+        from jsparse.runs.steps import choose_step
+        from jsparse.runs.weights import run_weights, stored_weights
+
+        if self.record is None:
+            tensors = stored_weights(self.name, self.config, self.log, self.base)
+            return None, lambda: tensors
+        run = Path(self.name)
+        step = int(choose_step(run, self._wanted_step, self.log))
+        check_same = watch(Checkpoints(run).path(step) / MANIFEST)
+
+        def weights() -> Tensors:  # Made anew each time, since they keep the part of the checkpoint last read.
+            try:
+                check_same()
+            except (ValueError, FileNotFoundError):
+                raise ValueError(
+                    f"the checkpoint of step {step} in {run} was removed or replaced after it was loaded; "
+                    "load the run again, and raise `keep_checkpoints` if it is still training"
+                ) from None
+            return run_weights(run, step)
+
+        return step, weights
