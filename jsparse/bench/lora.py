@@ -6,11 +6,12 @@ from flax import nnx
 from jax import Array
 
 from jsparse.chunks.gradient import chunk_layers
+from jsparse.chunks.tap import Tap
 from jsparse.models.gpt import GPT
 from jsparse.ops.linear import linear
 
 
-class Adapter(nnx.Module):
+class Adapter(Tap):
     """Adds `x A.T B.T`, with `B` zero at first. Each of a fused layer's `parts` has its own pair, as in PEFT."""
 
     def __init__(self, in_features: int, parts: tuple[int, ...], rank: int, rngs: nnx.Rngs) -> None:

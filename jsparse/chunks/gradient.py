@@ -1,8 +1,8 @@
 """The compact gradient of an NNX model that is built on `ChunkLinear`."""
 
 import functools
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -13,10 +13,12 @@ from jax.custom_derivatives import SymbolicZero
 from jsparse.chunks.layer import ChunkLinear
 from jsparse.chunks.layout import ChunkedLayer, ChunkLayout, Compact, Selection
 from jsparse.chunks.products import Backward
-from jsparse.chunks.tap import Pool, Tap, expecting
+from jsparse.chunks.tap import Pool, PoolTap, Tap, expecting
 from jsparse.kernels.dtypes import sum_dtype
 from jsparse.kernels.varying import varying_axes, varying_over
 from jsparse.names import named_leaves, replace_leaves
+
+Sinks = TypeVar("Sinks")
 
 
 def chunk_layout(model: nnx.Module, chunk_size: int) -> ChunkLayout:
@@ -49,34 +51,62 @@ def sparse_value_and_grad(
         layout = selection.layout
         if chunk_layout(model, layout.chunk_size) != layout:
             raise ValueError("the selection was made for another model; build it on chunk_layout(model, chunk_size)")
-        graph, params, *rest = nnx.split(model, nnx.Param, ...)
-        dense = named_leaves(params)
-        chunked = {name: dense.pop(name) for name in layout.names}
-        backward = Backward(layout.chunk_size, sparse_dx, implementation)
-
-        def run(dense: dict[str, Array], chunked: dict[str, Array], pool: Array) -> tuple[Array, Any]:
-            guarded = {name: _layer_only(name, leaf) for name, leaf in chunked.items()}
-            tapped = nnx.merge(graph, replace_leaves(params, dense | guarded), *rest, copy=True)
-            layers, shared = chunk_layers(tapped), Pool(varying_over(pool, varying_axes(inputs)))
-            marks = {layer: chunked[layer.weight][0, 0] for layer in layout.layers}
-            for module, layer in layers:
-                chunks = selection.of_layers(layout.layers.index(layer))
-                module.tap = nnx.data(Tap(shared, chunks, backward, marks[layer]))
-            with expecting({id(mark): {name: guarded[name] for name in layer.names} for layer, mark in marks.items()}):
-                value = loss_fn(tapped, *args, **kwargs)
-            for module, _ in layers:
-                del module.tap
-            return value[0] if has_aux else value, (value, nnx.state(tapped, nnx.Not(nnx.Param)))
-
+        _, params, *rest = nnx.split(model, nnx.Param, ...)
+        leaves, backward = named_leaves(params), Backward(layout.chunk_size, sparse_dx, implementation)
+        chunked = [leaves[name] for name in layout.names]
         # Under `shard_map`, JAX then sums the pool over the same mesh axes as it would the weights' own gradients.
-        inputs = [leaf for leaf in jax.tree.leaves((dense, rest, args, kwargs)) if isinstance(leaf, Array)]
-        pool = jnp.zeros(selection.pool_shape, sum_dtype(*chunked.values()))
-        pool = varying_over(pool, varying_axes((chunked, selection)))
-        (dense_grads, _, pool), (value, changed) = jax.grad(run, (0, 1, 2), has_aux=True)(dense, chunked, pool)
-        nnx.update(model, changed)
-        return value, Compact(dense_grads, pool)
+        pool = varying_over(jnp.zeros(selection.pool_shape, sum_dtype(*chunked)), varying_axes((chunked, selection)))
+        others = [leaf for name, leaf in leaves.items() if name not in layout.names]
+        inputs = [leaf for leaf in jax.tree.leaves((others, rest, args, kwargs)) if isinstance(leaf, Array)]
+
+        def make_taps(pool: Array) -> Callable[[ChunkedLayer], Tap]:
+            shared = Pool(varying_over(pool, varying_axes(inputs)))
+            return lambda layer: PoolTap(shared, selection.of_layers(layout.layers.index(layer)), backward)
+
+        value, dense, pool = tapped_value_and_grad(
+            lambda tapped: loss_fn(tapped, *args, **kwargs), model, layout.names, pool, make_taps, has_aux=has_aux
+        )
+        return value, Compact(dense, pool)
 
     return value_and_grad
+
+
+def tapped_value_and_grad(
+    loss_fn: Callable[[Any], Any],
+    model: nnx.Module,
+    covered: Sequence[str],
+    sinks: Sinks,
+    make_taps: Callable[[Sinks], Callable[[ChunkedLayer], Tap]],
+    *,
+    has_aux: bool,
+) -> tuple[Any, dict[str, Array], Sinks]:
+    """The value of `loss_fn(model)` with a tap in every `ChunkLinear`, and two gradients.
+
+    The first is in the parameters that are not `covered`, by name. The second is in `sinks`: zeros that the taps are
+    made with, and whose cotangents they fill. A gradient in a covered parameter that no tap sees is refused.
+    """
+    graph, params, *rest = nnx.split(model, nnx.Param, ...)
+    dense = named_leaves(params)
+    tapped_leaves = {name: dense.pop(name) for name in covered}
+
+    def run(dense: dict[str, Array], tapped_leaves: dict[str, Array], sinks: Sinks) -> tuple[Array, Any]:
+        guarded = {name: _layer_only(name, leaf) for name, leaf in tapped_leaves.items()}
+        tapped = nnx.merge(graph, replace_leaves(params, dense | guarded), *rest, copy=True)
+        layers, tap_of = chunk_layers(tapped), make_taps(sinks)
+        marks = {layer: tapped_leaves[layer.weight][0, 0] for _, layer in layers}
+        for module, layer in layers:
+            tap = tap_of(layer)
+            tap.mark, module.tap = nnx.data(nnx.Variable(marks[layer])), nnx.data(tap)
+        given = {id(m): {n: guarded[n] for n in layer.names if n in guarded} for layer, m in marks.items()}
+        with expecting(given):
+            value = loss_fn(tapped)
+        for module, _ in layers:
+            del module.tap
+        return value[0] if has_aux else value, (value, nnx.state(tapped, nnx.Not(nnx.Param)))
+
+    (dense_grads, _, sunk), (value, changed) = jax.grad(run, (0, 1, 2), has_aux=True)(dense, tapped_leaves, sinks)
+    nnx.update(model, changed)
+    return value, dense_grads, sunk
 
 
 def chunk_layers(model: nnx.Module) -> list[tuple[ChunkLinear, ChunkedLayer]]:

@@ -1,7 +1,5 @@
 """Linear layers with weights `[out, in]`."""
 
-from collections.abc import Callable
-
 import jax
 import jax.numpy as jnp
 from flax import nnx
@@ -42,6 +40,15 @@ class Linear(nnx.Module):
     def bias_value(self) -> Array | None:
         return None if self.bias is None else self.bias[...]
 
+    @property
+    def matrix(self) -> Array:
+        """`[out, in]`: what the layer multiplies by, from which a fused kernel may compute its result."""
+        return self.weight[...]
+
+    @property
+    def exact_dx(self) -> bool:
+        return True
+
     def product(self, x: Array, bias: Array | None) -> Array:
         check_operands(x, self.weight[...], bias)
         return linear(x, self.weight[...], bias)
@@ -54,19 +61,14 @@ class ChunkLinear(Linear):
     pool. Anywhere else, `nnx.grad` included, it is an ordinary dense layer.
     """
 
-    tap: Callable[[Array, Array, Array | None], Array] | None = None
+    tap: Tap | None = None
     """Computes the product of `(x, weight, bias)` in the layer's place."""
 
     def product(self, x: Array, bias: Array | None) -> Array:
-        if isinstance(self.tap, Tap):
+        if self.tap is not None:
             self.tap.check_unchanged(self.weight, self.bias)
         return super().product(x, bias) if self.tap is None else self.tap(x, self.weight[...], bias)
 
     @property
-    def only_multiplies(self) -> bool:
-        """Whether the result is `x @ weight.T + bias`, so that a shortcut may compute it."""
-        return self.tap is None or isinstance(self.tap, Tap)
-
-    @property
     def exact_dx(self) -> bool:
-        return not (isinstance(self.tap, Tap) and self.tap.backward.sparse_dx)
+        return self.tap is None or self.tap.exact_dx

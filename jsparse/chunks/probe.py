@@ -9,8 +9,9 @@ from jax import Array
 
 from jsparse.chunks.gradient import chunk_layers
 from jsparse.chunks.layout import ChunkLayout
-from jsparse.kernels.dtypes import sum_dtype
-from jsparse.kernels.varying import like_varying, varying_over
+from jsparse.chunks.narrow import with_narrow_gradient
+from jsparse.chunks.tap import Tap
+from jsparse.kernels.varying import varying_over
 from jsparse.ops.linear import linear
 
 
@@ -33,25 +34,10 @@ def project_gradients(
     return jax.grad(run)(varying_over(zeros, jax.sharding.get_abstract_mesh().manual_axes))
 
 
-class _Probe(nnx.Module):
+class _Probe(Tap):
     def __init__(self, directions: Array, projection: Array) -> None:
         self.directions, self.projection = nnx.Variable(directions), nnx.Variable(projection)
 
     def __call__(self, x: Array, weight: Array, bias: Array | None) -> Array:
         narrow = linear(jax.lax.stop_gradient(x), self.directions[...], None)
-        return _observed(*like_varying((linear(x, weight, bias), narrow, self.projection[...])))
-
-
-@jax.custom_vjp
-def _observed(y: Array, narrow: Array, projection: Array) -> Array:
-    return y
-
-
-def _project(narrow: Array, g: Array) -> tuple[Array, None, Array]:
-    projection = jnp.einsum("...o,...r->or", g, narrow, preferred_element_type=sum_dtype(g))
-    # Without the barrier XLA may put this off to the end of the pass, and keep every layer's `g` until then.
-    g, projection = jax.lax.optimization_barrier((g, projection.astype(jnp.float32)))
-    return g, None, projection
-
-
-_observed.defvjp(lambda y, narrow, _: (y, narrow), _project)
+        return with_narrow_gradient(linear(x, weight, bias), narrow, self.projection[...])

@@ -1,4 +1,4 @@
-"""What ties a `ChunkLinear` to the gradient pool while `sparse_value_and_grad` runs."""
+"""Taps: what takes a part of a `ChunkLinear`'s weight gradient while a loss is differentiated."""
 
 import contextlib
 import contextvars
@@ -15,18 +15,37 @@ from jsparse.kernels.active_chunks import ActiveChunks
 _EXPECTED: contextvars.ContextVar[Mapping[int, Mapping[str, Array]]] = contextvars.ContextVar("expected")
 
 
+class Tap(nnx.Module):
+    """Computes `x @ weight.T + bias` in a layer's place, with a backward rule of its own."""
+
+    exact_dx = True
+    mark: nnx.Variable | None = None
+    """A differentiated scalar, so a transformation that replaces the parameters' tracers replaces it too."""
+
+    def __call__(self, x: Array, weight: Array, bias: Array | None) -> Array:
+        raise NotImplementedError
+
+    def check_unchanged(self, weight: nnx.Param, bias: nnx.Param | None) -> None:
+        """Refuse parameters that the loss has replaced. Inside or after a transformation, that cannot be told."""
+        expected = {} if self.mark is None else _EXPECTED.get({}).get(id(self.mark.get_value()), {})
+        for (name, array), param in zip(expected.items(), (weight, bias), strict=False):
+            if param is None or param.get_value() is not array:
+                raise ValueError(
+                    f"the loss changes {name} before its ChunkLinear runs (a normalisation, a mask, a cast or "
+                    "stop_gradient), and the compact gradient cannot follow that; change it outside the loss, or "
+                    "make that layer an nnx.Linear"
+                )
+
+
 class Pool(nnx.Variable):
     """The gradient pool. All layers share one, and pass it on in the order in which they run."""
 
 
-class Tap(nnx.Module):
-    """Sends one layer's dW and db to the pool.
+class PoolTap(Tap):
+    """Sends one layer's dW and db to the pool."""
 
-    `mark` is a differentiated scalar, so a transformation that replaces the parameters' tracers replaces it too.
-    """
-
-    def __init__(self, pool: Pool, chunks: ActiveChunks, backward: Backward, mark: Array) -> None:
-        self.pool, self.backward, self.mark = pool, nnx.static(backward), nnx.Variable(mark)
+    def __init__(self, pool: Pool, chunks: ActiveChunks, backward: Backward) -> None:
+        self.pool, self.backward, self.exact_dx = pool, nnx.static(backward), not backward.sparse_dx
         self.ids, self.table, self.layers = (nnx.Variable(array) for array in chunks)
 
     def __call__(self, x: Array, weight: Array, bias: Array | None) -> Array:
@@ -40,17 +59,6 @@ class Tap(nnx.Module):
                 "checkpoint or jit; pass the layer or model as an argument of nnx.scan, nnx.remat or nnx.jit"
             ) from None
         return y
-
-    def check_unchanged(self, weight: nnx.Param, bias: nnx.Param | None) -> None:
-        """Refuse parameters that the loss has replaced. Inside or after a transformation, that cannot be told."""
-        expected = _EXPECTED.get({}).get(id(self.mark.get_value()), {})
-        for (name, array), param in zip(expected.items(), (weight, bias), strict=False):
-            if param is None or param.get_value() is not array:
-                raise ValueError(
-                    f"the loss changes {name} before its ChunkLinear runs (a normalisation, a mask, a cast or "
-                    "stop_gradient), and the compact gradient cannot follow that; change it outside the loss, or "
-                    "make that layer an nnx.Linear"
-                )
 
 
 @contextlib.contextmanager

@@ -1,6 +1,7 @@
 """Causal self-attention, split by head under tensor parallelism."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -8,13 +9,15 @@ import numpy as np
 from flax import nnx
 from jax import Array, lax
 
+from jsparse.chunks.layer import ChunkLinear, Linear
 from jsparse.kernels import dispatch
 from jsparse.kernels.dtypes import sum_dtype
 from jsparse.models.dropout import dropout, fold_each
 from jsparse.models.norm import Norm
 from jsparse.ops.fused import products_apart
 from jsparse.parallel.axis import Axis
-from jsparse.parallel.layers import ColumnLinear, RowLinear
+from jsparse.parallel.layers import column_parallel, pieces, row_parallel
+from jsparse.parallel.split import Split
 
 
 class KeysValues(NamedTuple):
@@ -39,13 +42,13 @@ class Attention(nnx.Module):
         dropout_rate: float,
         axis: Axis,
         implementation: str | None = None,
+        linear: Callable[..., Any] = ChunkLinear,
         rngs: nnx.Rngs,
     ) -> None:
         self.head_size = size = width // heads
-        self.c_attn = ColumnLinear(
-            width, (width, kv_heads * size, kv_heads * size), use_bias=use_bias, axis=axis, rngs=rngs
-        )
-        self.c_proj = RowLinear(width, width, use_bias=use_bias, axis=axis, rngs=rngs)
+        self.parts = width, kv_heads * size, kv_heads * size
+        self.c_attn = linear(width, sum(self.parts), use_bias=use_bias, rngs=rngs)
+        self.c_proj = linear(width, width, use_bias=use_bias, rngs=rngs)
         self.q_norm, self.k_norm = (
             None
             if qk_norm_eps is None
@@ -54,6 +57,9 @@ class Attention(nnx.Module):
         )
         self.rope_frequencies, self.dropout_rate, self.axis = rope_frequencies, dropout_rate, axis
 
+    def splits(self) -> dict[str, Split]:
+        return {"c_attn": Split(0, self.parts), "c_proj": Split(1, self.parts[:1])}
+
     def __call__(
         self, x: Array, positions: Array, keys: Array | None, past: KeysValues | None
     ) -> tuple[Array, KeysValues | None]:
@@ -61,10 +67,10 @@ class Attention(nnx.Module):
 
         With `past`, the tokens also attend to it, and it comes back with their keys and values written in.
         """
-        layer, pieces = self.c_attn, self.c_attn.pieces(x)
-        if layer.only_multiplies and self.q_norm is None and self.rope_frequencies is None:  # Those split for nothing.
-            pieces = products_apart(pieces, x, layer.weight[...], layer.bias_value)
-        q, k, v = (piece.reshape(*x.shape[:2], -1, self.head_size) for piece in pieces)
+        layer, qkv = self.c_attn, pieces(column_parallel(self.c_attn, x, self.axis), self.parts)
+        if isinstance(layer, Linear) and self.q_norm is None and self.rope_frequencies is None:  # Those split for free.
+            qkv = products_apart(qkv, x, layer.matrix, layer.bias_value)
+        q, k, v = (piece.reshape(*x.shape[:2], -1, self.head_size) for piece in qkv)
         if self.q_norm is not None and self.k_norm is not None:
             q, k = self.q_norm(q), self.k_norm(k)
         if self.rope_frequencies is not None:
@@ -80,7 +86,7 @@ class Attention(nnx.Module):
             y = _fused(q, k, v)
         else:
             y = _attend(q, k, v, positions, 0, None)
-        return self.c_proj(y.reshape(*x.shape[:2], -1)), past
+        return row_parallel(self.c_proj, y.reshape(*x.shape[:2], -1), self.axis), past
 
 
 def can_fuse(tokens: int, head_size: int, dtype: np.dtype) -> bool:

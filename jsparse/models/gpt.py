@@ -1,5 +1,7 @@
 """The language model: a pre-norm Transformer on `ChunkLinear`."""
 
+import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -9,7 +11,7 @@ from flax import nnx
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from jsparse.chunks.layer import Linear
+from jsparse.chunks.layer import ChunkLinear, Linear
 from jsparse.config.model import GPTConfig
 from jsparse.kernels import dispatch
 from jsparse.models.attention import Attention, KeysValues
@@ -21,7 +23,10 @@ from jsparse.ops.cross_entropy import cross_entropy
 from jsparse.ops.fused import fuses_gelu, hidden_and_gelu, through_gelu
 from jsparse.ops.linear import linear
 from jsparse.parallel.axis import SINGLE, Axis
-from jsparse.parallel.layers import ColumnLinear, RowLinear, VocabularyTable
+from jsparse.parallel.layers import VocabularyTable, column_parallel, row_parallel
+from jsparse.parallel.split import Split
+
+LinearFactory = Callable[..., Any]
 
 
 class Cache(NamedTuple):
@@ -35,25 +40,33 @@ class Cache(NamedTuple):
 class FeedForward(nnx.Module):
     """With SwiGLU, the rows of `c_fc` are the gate and then the values."""
 
-    def __init__(self, config: GPTConfig, axis: Axis, implementation: str | None, rngs: nnx.Rngs) -> None:
-        parts = (config.mlp_width,) * (1 + config.use_swiglu)
-        self.c_fc = ColumnLinear(config.n_embd, parts, use_bias=config.use_bias, axis=axis, rngs=rngs)
-        self.c_proj = RowLinear(config.mlp_width, config.n_embd, use_bias=config.use_bias, axis=axis, rngs=rngs)
+    def __init__(
+        self, config: GPTConfig, axis: Axis, implementation: str | None, linear: LinearFactory, rngs: nnx.Rngs
+    ) -> None:
+        self.parts, self.axis = (config.mlp_width,) * (1 + config.use_swiglu), axis
+        self.c_fc = linear(config.n_embd, sum(self.parts), use_bias=config.use_bias, rngs=rngs)
+        self.c_proj = linear(config.mlp_width, config.n_embd, use_bias=config.use_bias, rngs=rngs)
         self.activation = swiglu if config.use_swiglu else gelu if config.gelu == "erf" else tanh_gelu
-        self.may_fuse = self.activation is gelu and implementation in (None, "mosaic")
+        dense = isinstance(self.c_fc, Linear) and isinstance(self.c_proj, Linear)
+        self.may_fuse = dense and self.activation is gelu and implementation in (None, "mosaic")
+
+    def splits(self) -> dict[str, Split]:
+        return {"c_fc": Split(0, self.parts), "c_proj": Split(1, self.parts[:1])}
 
     def __call__(self, x: Array) -> Array:
-        up, down, hidden = self.c_fc, self.c_proj, self.c_fc(x)
-        if not (self.may_fuse and up.only_multiplies and down.only_multiplies and fuses_gelu(x, hidden)):
-            return down(self.activation(hidden))
-        hidden, activated = hidden_and_gelu(hidden, x, up.weight[...], up.bias_value)
-        if not down.exact_dx:
-            return down(activated)
-        return through_gelu(down(jax.lax.stop_gradient(activated)), hidden, down.weight[...])
+        hidden, down = column_parallel(self.c_fc, x, self.axis), functools.partial(row_parallel, self.c_proj)
+        if not (self.may_fuse and fuses_gelu(x, hidden)):
+            return down(self.activation(hidden), self.axis)
+        hidden, activated = hidden_and_gelu(hidden, x, self.c_fc.matrix, self.c_fc.bias_value)
+        if not self.c_proj.exact_dx:
+            return down(activated, self.axis)
+        return through_gelu(down(jax.lax.stop_gradient(activated), self.axis), hidden, self.c_proj.matrix)
 
 
 class Block(nnx.Module):
-    def __init__(self, config: GPTConfig, axis: Axis, implementation: str | None, rngs: nnx.Rngs) -> None:
+    def __init__(
+        self, config: GPTConfig, axis: Axis, implementation: str | None, linear: LinearFactory, rngs: nnx.Rngs
+    ) -> None:
         self.ln1, self.ln2 = _norm(config, implementation), _norm(config, implementation)
         self.attn = Attention(
             config.n_embd,
@@ -65,9 +78,10 @@ class Block(nnx.Module):
             dropout_rate=config.attention_dropout,
             axis=axis,
             implementation=implementation,
+            linear=linear,
             rngs=rngs,
         )
-        self.mlp = FeedForward(config, axis, implementation, rngs)
+        self.mlp = FeedForward(config, axis, implementation, linear, rngs)
         self.dropout_rate = config.dropout
 
     def __call__(
@@ -87,6 +101,7 @@ class GPT(nnx.Module):
     Parameters are float32. `dtype` is the type of the activations and products: by default bfloat16 on an accelerator
     and float32 on a CPU. `axis` is the tensor-parallel axis, for a model that runs inside `shard_map`.
     `implementation` is the back end of the norms, the GELU and the loss; `None` takes the best on the device.
+    `linear(in_features, out_features, use_bias=..., rngs=...)` builds each of the blocks' linear layers.
     """
 
     def __init__(
@@ -96,6 +111,7 @@ class GPT(nnx.Module):
         dtype: DTypeLike | None = None,
         axis: Axis = SINGLE,
         implementation: str | None = None,
+        linear: LinearFactory = ChunkLinear,
         rngs: nnx.Rngs,
     ) -> None:
         self.config, self.axis, self.implementation = config, axis, implementation
@@ -108,7 +124,7 @@ class GPT(nnx.Module):
 
         self.tok_emb = VocabularyTable(draw_table(config.vocab_size), None, rows=rows, axis=axis)
         self.pos_emb = None if config.use_rope else nnx.Dict(weight=nnx.Param(draw_table(config.positions)))
-        self.blocks = nnx.List([Block(config, axis, implementation, rngs) for _ in range(config.n_layer)])
+        self.blocks = nnx.List([Block(config, axis, implementation, linear, rngs) for _ in range(config.n_layer)])
         self.conv = ConvolutionGate(width, config.causal_window_size, rngs=rngs) if config.causal_window_size else None
         self.sae = SparseAutoencoder(width, config.sae_k, rngs=rngs) if config.sae_k else None
         self.memory = SlotMemory(width, config.ntm_memory_slots, rngs=rngs) if config.ntm_memory_slots else None

@@ -12,7 +12,10 @@ from jsparse.kernels.varying import like_varying
 
 def linear(x: Array, weight: Array, bias: Array | None) -> Array:
     """`x @ weight.T + bias` in the type of `x`: `[..., in]`, `[out, in]`, `[out]` -> `[..., out]`."""
-    y = jnp.einsum("...i,oi->...o", x, cast_for(x, weight))
+    return add_bias(jnp.einsum("...i,oi->...o", x, cast_for(x, weight)), bias)
+
+
+def add_bias(y: Array, bias: Array | None) -> Array:
     return y if bias is None else _add_bias(*like_varying((y, bias)))
 
 

@@ -1,53 +1,56 @@
-"""Megatron's column- and row-parallel layers, and tables split by vocabulary.
+"""Megatron's column- and row-parallel uses of a linear layer, and tables split by vocabulary.
 
-Each is built at full size and says in `splits` how its parameters are cut. Inside `shard_map` it then runs on whatever
-piece it is given. On a single device all of them are plain layers.
+A layer is built at full size, and its owner says in `splits` how it is cut. Inside `shard_map` it then runs on whatever
+piece it is given. On a single device these are plain calls, which serve a layer of any kind.
 """
+
+import itertools
+from typing import Any
 
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 from jax.typing import DTypeLike
 
-from jsparse.chunks.layer import ChunkLinear
+from jsparse.chunks.layer import Linear
 from jsparse.parallel.axis import Axis
 from jsparse.parallel.split import Split
 
 
-class ColumnLinear(ChunkLinear):
-    """Every shard takes the whole input and computes its piece of each of the outputs `parts`."""
-
-    def __init__(self, in_features: int, parts: tuple[int, ...], *, use_bias: bool, axis: Axis, rngs: nnx.Rngs) -> None:
-        super().__init__(in_features, sum(parts), use_bias=use_bias, rngs=rngs)
-        self.parts, self.axis = parts, axis
-
-    def splits(self) -> dict[str, Split]:
-        return {"weight": Split(0, self.parts), "bias": Split(0, self.parts)}
-
-    def __call__(self, x: Array) -> Array:
-        return super().__call__(self.axis.enter(x))
-
-    def pieces(self, x: Array) -> list[Array]:
-        """`[..., in]` -> this shard's `[..., part / shards]` for each part."""
-        y = self(x)
-        ends = [sum(self.parts[:i]) * y.shape[-1] // sum(self.parts) for i in range(1, len(self.parts))]
-        return jnp.split(y, ends, axis=-1)
+def column_parallel(layer: Any, x: Array, axis: Axis) -> Array:
+    """Every shard takes the whole input and computes its piece of the output."""
+    return layer(axis.enter(x))
 
 
-class RowLinear(ChunkLinear):
+def row_parallel(layer: Any, x: Array, axis: Axis) -> Array:
     """Every shard takes its piece of the input, and the partial outputs are summed. The first shard adds the bias."""
+    if axis.name is None:
+        return layer(x)
+    bias = None if layer.bias is None else jnp.where(axis.index() == 0, layer.bias[...], 0)
+    return axis.leave(layer.product(x, bias))
 
-    def __init__(self, in_features: int, out_features: int, *, use_bias: bool, axis: Axis, rngs: nnx.Rngs) -> None:
-        super().__init__(in_features, out_features, use_bias=use_bias, rngs=rngs)
-        self.axis = axis
 
-    def splits(self) -> dict[str, Split]:
-        out_features, in_features = self.weight.shape
-        return {"weight": Split(1, (in_features,)), "bias": Split(0, (out_features,), copied=True)}
+def pieces(array: Array, parts: tuple[int, ...], dim: int = -1) -> list[Array]:
+    """A shard's piece of each of `parts`, such as q, k and v, which lie end to end along `dim`."""
+    return jnp.split(array, [end * array.shape[dim] // sum(parts) for end in itertools.accumulate(parts[:-1])], dim)
 
-    def __call__(self, x: Array) -> Array:
-        bias = None if self.bias is None else jnp.where(self.axis.index() == 0, self.bias[...], 0)
-        return self.axis.leave(self.product(x, bias))
+
+def model_splits(model: nnx.Module) -> dict[str, Split]:
+    """How each parameter is cut. Those that are not named are the same on all shards.
+
+    A module's `splits` names its own parameters, or linear layers with the split of their weight.
+    """
+    splits = {}
+    for path, module in nnx.iter_modules(model):
+        for name, split in getattr(module, "splits", dict)().items():
+            place, member = ".".join(map(str, (*path, name))), getattr(module, name)
+            if isinstance(member, nnx.Param):
+                splits[place] = split
+            elif isinstance(member, Linear):
+                splits[f"{place}.weight"] = split
+                if member.bias is not None:
+                    splits[f"{place}.bias"] = Split(0, member.bias.shape, copied=True) if split.dim else split
+    return splits
 
 
 class VocabularyTable(nnx.Module):

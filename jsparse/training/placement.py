@@ -24,16 +24,6 @@ from jsparse.training.state import POOL, Storage, TrainState, Weights
 Convert = Callable[[Array], Array]
 
 
-def model_splits(model: GPT) -> dict[str, Split]:
-    """How each parameter is cut. Those that are not named are the same on all shards."""
-    splits = {}
-    for path, module in nnx.iter_modules(model):
-        for name, split in getattr(module, "splits", dict)().items():
-            if getattr(module, name) is not None:
-                splits[".".join(map(str, (*path, name)))] = split
-    return splits
-
-
 def device_bytes(arrays: Any) -> int:
     """What one device holds of `arrays`, which may be abstract and must have shardings."""
     return sum(math.prod(a.sharding.shard_shape(a.shape)) * a.dtype.itemsize for a in jax.tree.leaves(arrays))

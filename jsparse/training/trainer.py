@@ -23,11 +23,12 @@ from jsparse.kernels import dispatch
 from jsparse.models.gpt import GPT
 from jsparse.optim.schedules import warmup_cosine
 from jsparse.parallel.axis import SINGLE, Axis
+from jsparse.parallel.layers import model_splits
 from jsparse.parallel.mesh import DATA, MODEL, AnyMesh, find_devices, make_mesh, on_each_device
 from jsparse.training.fit import check_fit
 from jsparse.training.gradients import Objective
 from jsparse.training.initial_state import InitialState
-from jsparse.training.placement import Placement, model_splits
+from jsparse.training.placement import Placement
 from jsparse.training.plan import SparsePlan
 from jsparse.training.state import TrainState, Weights, storage_of
 from jsparse.training.step import Metrics, Step

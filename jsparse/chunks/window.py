@@ -1,0 +1,118 @@
+"""The column window: the input columns of a matrix that train, and their gradient."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array, lax
+
+from jsparse.chunks.gradient import tapped_value_and_grad
+from jsparse.chunks.layout import ChunkedLayer
+from jsparse.chunks.narrow import with_narrow_gradient
+from jsparse.chunks.tap import Tap
+from jsparse.kernels.dtypes import sum_dtype
+from jsparse.kernels.varying import like_varying, varying_over
+from jsparse.names import named_leaves
+from jsparse.ops.linear import check_operands, linear
+
+# Products want rows of 16 bytes, and Muon cuts a wide window into equal strips.
+_MULTIPLES = 64, 32, 16, 8
+_SLACK = 0.03
+
+
+@dataclasses.dataclass(frozen=True)
+class Window:
+    """The columns of a matrix lie in groups of `span`. In each group, `width` neighbours train.
+
+    A matrix is one group, unless tensor parallelism may cut its columns. Then every shard holds whole groups, so all
+    shards have the same share and every mesh trains the same weights. The methods take a shard's piece too.
+    """
+
+    span: int
+    width: int
+
+    @classmethod
+    def of(cls, in_features: int, fraction: float, groups: int = 1) -> "Window":
+        """`fraction` of the columns, or a round number of them that is within 3% of that."""
+        span = in_features // groups
+        wanted = fraction * span
+        near = sorted(range(1, span + 1), key=lambda width: abs(width - wanted))
+        close = [width for width in near if abs(width - wanted) <= _SLACK * wanted]
+        return cls(span, next((w for multiple in _MULTIPLES for w in close if w * groups % multiple == 0), near[0]))
+
+    @property
+    def turns(self) -> int:
+        """The places that the window takes to get round all columns."""
+        return -(-self.span // self.width)
+
+    def start(self, turn: Array) -> Array:
+        """The first column in each group. The last place overlaps the one before, where `width` does not divide."""
+        return jnp.minimum(turn % self.turns * self.width, self.span - self.width)
+
+    def take(self, x: Array, start: Array) -> Array:
+        """`[..., in]` -> `[..., columns in the window]`."""
+        return lax.dynamic_slice_in_dim(self._grouped(x), start, self.width, -1).reshape(*x.shape[:-1], -1)
+
+    def put(self, x: Array, values: Array, start: Array) -> Array:
+        """`x` with `values` in the window, rounded to its type."""
+        values = values.astype(x.dtype).reshape(*x.shape[:-1], -1, self.width)
+        return lax.dynamic_update_slice_in_dim(self._grouped(x), values, start, -1).reshape(x.shape)
+
+    def columns(self, in_features: int) -> int:
+        return in_features // self.span * self.width
+
+    def _grouped(self, x: Array) -> Array:
+        return x.reshape(*x.shape[:-1], -1, self.span)
+
+
+def window_value_and_grad(
+    loss_fn: Callable[[Any], Any],
+    model: nnx.Module,
+    windows: Mapping[str, Window],
+    starts: Mapping[str, Array],
+    *,
+    has_aux: bool = False,
+) -> tuple[Any, dict[str, Array]]:
+    """The value of `loss_fn(model)`, and its gradient by name.
+
+    `windows` and `starts` name the weight of every `ChunkLinear`, whose gradient is `[out, columns in the window]`.
+    No other part of dW is computed, and only those columns of a layer's input are kept for it.
+    """
+    leaves = named_leaves(nnx.state(model, nnx.Param))
+    zeros = {
+        name: jnp.zeros((len(leaves[name]), window.columns(leaves[name].shape[1])), sum_dtype(leaves[name]))
+        for name, window in windows.items()
+    }
+
+    def make_taps(sinks: dict[str, Array]) -> Callable[[ChunkedLayer], Tap]:
+        return lambda layer: _WindowTap(windows[layer.weight], starts[layer.weight], sinks[layer.weight])
+
+    sinks = varying_over(zeros, jax.sharding.get_abstract_mesh().manual_axes)
+    value, dense, windowed = tapped_value_and_grad(loss_fn, model, list(windows), sinks, make_taps, has_aux=has_aux)
+    return value, dense | windowed
+
+
+class _WindowTap(Tap):
+    def __init__(self, window: Window, start: Array, sink: Array) -> None:
+        self.window, self.start, self.sink = nnx.static(window), nnx.Variable(start), nnx.Variable(sink)
+
+    def __call__(self, x: Array, weight: Array, bias: Array | None) -> Array:
+        check_operands(x, weight, bias)
+        x, kept = _keeping(self.window, *like_varying((x, self.start[...])))
+        return with_narrow_gradient(linear(x, lax.stop_gradient(weight), bias), kept, self.sink[...])
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _keeping(window: Window, x: Array, start: Array) -> tuple[Array, Array]:
+    """`x` and its window. Without the barrier XLA would cut that out in the backward pass, and keep all of `x`."""
+    return lax.optimization_barrier((x, window.take(x, start)))
+
+
+@_keeping.defjvp
+def _keeping_jvp(window: Window, primals: tuple[Array, Array], tangents: tuple[Array, Any]) -> tuple[Any, Any]:
+    x, kept = _keeping(window, *primals)
+    return (x, kept), (tangents[0], jnp.zeros_like(kept))
