@@ -48,9 +48,10 @@ def write_hub_folder(
     *,
     begin_id: int | None,
     stop_ids: Sequence[int],
+    model_type: str | None = None,
 ) -> None:
     """`tensors` have no padding, and keep their types. The host holds one shard at a time."""
-    settings = hub_settings(config)
+    settings = hub_settings(config, model_type)
     ids = {
         "bos_token_id": begin_id,
         "eos_token_id": list(stop_ids) if len(stop_ids) > 1 else next(iter(stop_ids), None),

@@ -9,8 +9,9 @@ import numpy as np
 
 from jsparse.io.hub_config import parse_config
 from jsparse.io.hub_files import CONFIG, INDEX, WEIGHTS, HubFiles, read_json
-from jsparse.io.hub_names import is_buffer, source_of, without_prefix
+from jsparse.io.hub_names import source_of, without_prefix
 from jsparse.io.tensors import Safetensors, Shapes, Tensors
+from jsparse.models.families import FAMILIES
 
 
 class HubModel:
@@ -38,7 +39,7 @@ class HubModel:
 
         with self._named():
             files = [Safetensors(path, "fetch it again") for path in self._weight_files()]
-            stored = {without_prefix(name): (file, name) for file in files for name in file}
+            stored = {without_prefix(name, self.family): (file, name) for file in files for name in file}
             if len(stored) < sum(map(len, files)):
                 raise ValueError("its weights hold a tensor twice; fetch them again")
             wanted = {n: s for name, source in sources.items() for n, s in source.shapes(shapes[name]).items()}
@@ -49,12 +50,13 @@ class HubModel:
                 file.check_float(theirs)
                 if file.shapes[theirs] != shape:
                     raise ValueError(f"the shape of {name} does not fit {CONFIG}; they do not belong together")
-            extra = {name for name in stored.keys() - wanted.keys() if not is_buffer(name)}
-            if "lm_head.weight" in extra:
-                file, theirs = stored["lm_head.weight"]
+            extra = {name for name in stored.keys() - wanted.keys() if not name.endswith(FAMILIES[self.family].buffers)}
+            (head,) = source_of("lm_head.weight", self.family, self.config).names
+            if head in extra:
+                file, theirs = stored[head]
                 file.check_float(theirs)
                 if np.array_equal(file[theirs], read("tok_emb.weight")):
-                    extra.remove("lm_head.weight")  # A tied head that was stored twice.
+                    extra.remove(head)  # A tied head that was stored twice.
             if extra:
                 raise ValueError(
                     f"its weights hold {min(extra)}, for which {CONFIG} has no place; they do not belong together"
