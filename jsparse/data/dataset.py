@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from jsparse.config.data import DataConfig, SourceConfig
-from jsparse.data import paths, token_files
+from jsparse.data import copies, paths, token_files
 from jsparse.data.batches import Examples, Joined, Records, Samples, Windows, last_answers
 from jsparse.data.chat_template import read_template
 from jsparse.data.encoder import PLAIN_NOTE
@@ -65,7 +65,7 @@ def load_dataset(
     length = loader.length([*train, *validation])
     training, checking = loader.examples(train, length), loader.examples(validation, length)
     if not len(training):
-        raise ValueError(f"{paths.label(config.data[0], '`data` ')} leaves {_lack(train, block_size)}")
+        raise ValueError(f"{copies.label(config.data[0], '`data` ')} leaves {_lack(train, block_size)}")
     if not len(checking) and config.val_fraction != 0:
         loader.notes.append("too little data for validation, so there is none; raise `val_fraction` or give `val_data`")
     return Dataset(training, checking or None, loader.tokenizer, loader.vocab_size, fingerprint, loader.notes)
@@ -86,7 +86,7 @@ def load_examples(
         loader.notes.append("train.bin and val.bin are scored together; name val.bin for the held-out loss")
     examples = loader.examples(files, loader.length(files))
     if not len(examples):
-        raise ValueError(f"{paths.label(config.data[0], '`data` ')} holds {_lack(files, block_size)}")
+        raise ValueError(f"{copies.label(config.data[0], '`data` ')} holds {_lack(files, block_size)}")
     return examples, loader.notes
 
 
@@ -123,7 +123,7 @@ class _Loader:
         opened = [self._open_tokens(path) for path in sources.tokens]
         if sources.texts:
             prepared = prepare(sources.texts, self.config, self.tokenizer, progress=self.progress)
-            opened.append(self._checked(prepared, paths.label(sources.named_texts[0])))
+            opened.append(self._checked(prepared, copies.label(sources.named_texts[0])))
         return opened
 
     def _open_tokens(self, path: Path) -> TokenFile:

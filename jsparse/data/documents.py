@@ -1,7 +1,6 @@
-"""Documents from plain text and JSON Lines, streamed."""
+"""Documents from plain text and from files of records, streamed."""
 
 import itertools
-import json
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -14,7 +13,6 @@ from jsparse.data.instructions import Instruction, check_whole, parse_instructio
 
 END_OF_TEXT = "<|endoftext|>"
 TOKEN_FIELDS = ("tokens", "input_ids")
-MAX_RECORD_CHARACTERS = 1 << 28
 
 Kind = Literal["text", "token lists", "instructions"]
 
@@ -49,11 +47,6 @@ def read_documents(
         yield "".join(document.content)
 
 
-def holds_records(path: Path) -> bool:
-    """Whether a file is read as JSON Lines. Many such files are named `.json`, but so is much that is not data."""
-    return paths.suffix(path) in (*paths.RECORD_SUFFIXES, ".json")
-
-
 class DocumentReader:
     """The documents of `files`. No plain text is ever whole in memory. `blank` counts the empty files and records."""
 
@@ -63,15 +56,15 @@ class DocumentReader:
 
     def __iter__(self) -> Iterator[Document]:
         for path in self.files:
-            pieces = read_text(path, None if paths.is_copy(path) else self.encoding)
-            if not holds_records(path):
-                yield from self._texts(str(path), pieces)
+            if (container := paths.container_of(path)) is None:
+                yield from self._texts(str(path), read_text(path, self.encoding))
                 continue
-            for number, line in enumerate(_lines(path, pieces), 1):
-                if line := line.removeprefix("\ufeff").strip():  # Files joined by `cat` keep their marks.
-                    place = _place(path, number)
-                    content = _parse_record(line, place, self.text_field)
-                    yield from self._texts(place, [content]) if isinstance(content, str) else [Document(place, content)]
+            for place, record in container.read(path, self.encoding):
+                try:
+                    content = _content(record, self.text_field)
+                except ValueError as error:
+                    raise ValueError(f"{place}: {error}") from None
+                yield from self._texts(place, [content]) if isinstance(content, str) else [Document(place, content)]
 
     def _texts(self, place: str, pieces: Iterable[str]) -> Iterator[Document]:
         found = False
@@ -97,39 +90,6 @@ def _number_pieces(pieces: Iterable[str]) -> Iterator[tuple[int, str]]:
         number += len(ended)
     if held:
         yield number, held
-
-
-def _place(path: Path, number: int) -> str:
-    return f"{paths.label(path)}, {'record' if paths.is_copy(path) else 'line'} {number}"
-
-
-def _lines(path: Path, pieces: Iterable[str]) -> Iterator[str]:
-    """Lines end at a line feed only: JSON strings may hold the other characters at which `splitlines` cuts."""
-    held: list[str] = []
-    number, length = 1, 0
-    for piece in pieces:
-        first, *others = piece.split("\n")
-        held.append(first)
-        if (length := length + len(first)) > MAX_RECORD_CHARACTERS:
-            raise ValueError(f"{_place(path, number)} passes {MAX_RECORD_CHARACTERS:,} characters; split the record")
-        if others:
-            yield "".join(held)
-            yield from others[:-1]
-            held, number, length = others[-1:], number + len(others), len(others[-1])
-    yield "".join(held)
-
-
-def _parse_record(line: str, place: str, text_field: str) -> str | list[int] | Instruction:
-    try:
-        value: Any = json.loads(line)
-    except (ValueError, RecursionError) as error:
-        cause = str(error).replace("line 1 column", "column").partition(" (char")[0]
-        mend = " (jq -c '.[]' does that to an array)" if line.startswith("[") else ""
-        raise ValueError(f"{place} is not JSON ({cause}); write one whole record on each line{mend}") from None
-    try:
-        return _content(value, text_field)
-    except ValueError as error:
-        raise ValueError(f"{place}: {error}") from None
 
 
 def _content(value: Any, text_field: str) -> str | list[int] | Instruction:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from jsparse.data import paths
+from jsparse.data import copies
 from jsparse.data.chat import shared_length
 from jsparse.data.documents import Document, DocumentReader
 from jsparse.data.instructions import Completion, Conversation, Labelled
@@ -29,7 +29,7 @@ class DocumentEncoder:
         self._reader, self._tokenizer, self._documents = reader, tokenizer, iter(reader)
         self._counts: collections.Counter[str] = collections.Counter()
         if (first := next(self._documents, None)) is None:
-            mend = "records that are" if paths.is_copy(reader.files[0]) else "`data` a file that is"
+            mend = "records that are" if copies.is_copy(reader.files[0]) else "`data` a file that is"
             raise ValueError(f"there is no text in {self._files()}; give {mend} not empty")
         self._first, self.kind, self.findings = first, first.kind, Findings()
 
@@ -96,4 +96,4 @@ class DocumentEncoder:
 
     def _files(self) -> str:
         files = self._reader.files
-        return f"{files[0]} and {len(files) - 1:,} more" if len(files) > 1 else paths.label(files[0])
+        return f"{files[0]} and {len(files) - 1:,} more" if len(files) > 1 else copies.label(files[0])

@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from jsparse.data import paths
+from jsparse.data import copies
 from jsparse.data.downloads import cache_folder
 
 Data = str | os.PathLike[str] | Iterable[str | os.PathLike[str]] | Iterable[Mapping[str, Any]]
@@ -96,7 +96,7 @@ def _plain(value: Any) -> Any:
 
 
 def _copy(lines: Iterable[bytes], setting: str) -> Path:
-    folder, digest = cache_folder().absolute() / paths.COPIES, hashlib.sha256()
+    folder, digest = cache_folder().absolute() / copies.COPIES, hashlib.sha256()
     try:
         folder.mkdir(parents=True, exist_ok=True)
         scratch = tempfile.TemporaryDirectory(dir=folder, prefix=".")
@@ -110,4 +110,4 @@ def _copy(lines: Iterable[bytes], setting: str) -> Path:
             for line in lines:
                 digest.update(line)
                 file.write(line)
-        return partial.replace(folder / paths.copy_name(digest.hexdigest(), setting))
+        return partial.replace(folder / copies.copy_name(digest.hexdigest(), setting))

@@ -2,17 +2,14 @@
 
 import glob
 import os
-import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
-RECORD_SUFFIXES = (".jsonl", ".ndjson")
+from jsparse.data.containers import CONTAINERS, Container
+from jsparse.data.copies import identity, is_copy, label
+
 TEXT_SUFFIXES = (".txt", ".text", ".md", ".rst")
 RUN_RECORD, RUN_METRICS, RUN_CHECKPOINTS = "jsparse_run.json", "metrics.jsonl", "checkpoints"
-COPIES = "records"
-"""The folder in the cache for records that were given in memory."""
-
-_COPY_NAME = re.compile(r"(?P<digest>[0-9a-f]{32})\.(?P<setting>\w+)\.jsonl")
 
 
 def suffix(path: Path) -> str:
@@ -20,24 +17,9 @@ def suffix(path: Path) -> str:
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
-def copy_name(digest: str, setting: str) -> str:
-    """The name of the file for the records of the argument `setting`, whose hash is `digest`."""
-    return f"{digest[:32]}.{setting}.jsonl"
-
-
-def is_copy(path: Path) -> bool:
-    """Whether `path` holds records that were given in memory."""
-    return _as_copy(path) is not None
-
-
-def label(path: str | os.PathLike[str], prefix: str = "") -> str:
-    """What a message calls `path`: itself after `prefix`, or the argument whose records it holds."""
-    return f"`{copy['setting']}`" if (copy := _as_copy(Path(path))) else f"{prefix}{path}"
-
-
-def identity(path: Path) -> str:
-    """Equal for two names of one file, and for the same records under two arguments."""
-    return copy["digest"] if (copy := _as_copy(path)) else os.path.realpath(path)
+def container_of(path: Path) -> Container | None:
+    """How the file holds its records; `None` for plain text."""
+    return CONTAINERS.get(suffix(path))
 
 
 def expand(patterns: Sequence[str | os.PathLike[str]], flag: str = "`data`") -> list[Path]:
@@ -61,7 +43,7 @@ def text_files(paths: Sequence[Path]) -> tuple[list[Path], list[str]]:
     """Each file once, with folders searched for the usual endings; and notes on what they hold besides."""
     files: list[Path] = []
     passed: list[Path] = []
-    endings = (*TEXT_SUFFIXES, *RECORD_SUFFIXES)
+    endings = (*TEXT_SUFFIXES, *(ending for ending, container in CONTAINERS.items() if container.in_folders))
     for path in paths:
         for file in _walk(path, set()) if path.is_dir() else [path]:
             (files if file == path or suffix(file) in endings else passed).append(file)
@@ -73,10 +55,6 @@ def text_files(paths: Sequence[Path]) -> tuple[list[Path], list[str]]:
     others = sorted(set(passed) - set(files))
     notes = [f"files passed over for their endings: {len(others):,}, such as {others[0]}"] if others else []
     return _distinct(files), notes
-
-
-def _as_copy(path: Path) -> re.Match[str] | None:
-    return _COPY_NAME.fullmatch(path.name) if path.parent.name == COPIES else None
 
 
 def _walk(folder: Path, seen: set[Path]) -> Iterator[Path]:

@@ -9,8 +9,9 @@ from pathlib import Path
 import filelock
 
 from jsparse.config.data import SourceConfig
-from jsparse.data import token_files
-from jsparse.data.documents import DocumentReader, holds_records
+from jsparse.data import paths, token_files
+from jsparse.data.containers import PLAIN_TEXT_TAG
+from jsparse.data.documents import DocumentReader
 from jsparse.data.downloads import cache_folder
 from jsparse.data.encoder import DocumentEncoder
 from jsparse.data.token_files import Piece, TokenFile
@@ -56,12 +57,13 @@ def prepare(
 def _source_hash(files: Sequence[Path], config: SourceConfig, tokenizer: Tokenizer) -> str:
     """A hash of all that decides the tokens. Names and times are not part of it, so moved files are not read anew."""
     settings: list[object] = [token_files.VERSION, tokenizer.fingerprint, config.encoding, config.text_field]
-    if any(map(holds_records, files)):
+    if any(map(paths.container_of, files)):
         settings += [tokenizer.chat_template or tokenizer.plain_template, tokenizer.named_tokens]
     digest = hashlib.sha256(json.dumps(settings, sort_keys=True).encode())
     for path in files:
+        tag = container.tag if (container := paths.container_of(path)) else PLAIN_TEXT_TAG
         with path.open("rb") as file:
-            digest.update(hashlib.file_digest(file, "sha256").digest() + bytes([holds_records(path)]))
+            digest.update(hashlib.file_digest(file, "sha256").digest() + tag)
     return digest.hexdigest()
 
 

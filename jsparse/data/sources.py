@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from jsparse.data import paths, token_files
+from jsparse.data import copies, paths, token_files
 
 
 @dataclass(frozen=True)
@@ -18,9 +18,9 @@ class Sources:
 
     def without(self, validation: "Sources") -> "Sources":
         """Leave out what `validation` holds, unless that is all."""
-        held_out = {paths.identity(path) for path in (*validation.tokens, *validation.texts)}
+        held_out = {copies.identity(path) for path in (*validation.tokens, *validation.texts)}
         files = [*self.tokens, *self.texts]
-        if not held_out or not (shared := [path for path in files if paths.identity(path) in held_out]):
+        if not held_out or not (shared := [path for path in files if copies.identity(path) in held_out]):
             return self
         if shared == files:
             note = "`val_data` holds all of `data`, so the validation loss is not on held-out data"

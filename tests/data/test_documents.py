@@ -7,7 +7,7 @@ import re
 import pytest
 
 from jsparse import read_documents
-from jsparse.data import decoding, documents
+from jsparse.data import decoding, json_lines
 
 TEXT = "Größe “eins”\n\n羅生門 😀 <b>\u2028ende"
 
@@ -93,7 +93,7 @@ def test_a_bad_record_is_named_by_file_and_line(read, record, cause):
 
 
 def test_a_record_past_the_limit_is_refused(read, monkeypatch):
-    monkeypatch.setattr(documents, "MAX_RECORD_CHARACTERS", 20)
+    monkeypatch.setattr(json_lines, "MAX_RECORD_CHARACTERS", 20)
     with pytest.raises(ValueError, match="line 1 passes 20 characters"):
         read(json.dumps({"text": "x" * 50}), "a.jsonl")
 
