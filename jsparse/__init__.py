@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from jsparse.chunks.layout import ChunkLayout, Compact, Selection
     from jsparse.chunks.products import chunk_linear
     from jsparse.chunks.selection import Selector
+    from jsparse.chunks.sparsify import sparsify
     from jsparse.config.model import GPTConfig
     from jsparse.csr.files import load_csr, save_csr
     from jsparse.csr.layer import CSRLinear
@@ -49,6 +50,7 @@ _PUBLIC = {
     "optim.adam": ["apply_sparse_updates", "chunked_adam"],
     "optim.chunked": ["chunked"],
     "chunks.selection": ["Selector"],
+    "chunks.sparsify": ["sparsify"],
     "parallel.megatron": ["megatron_mlp"],
     "runs.language_model": ["LanguageModel", "load"],
 }

@@ -1,6 +1,5 @@
 """The compact gradient of an NNX model that is built on `ChunkLinear`."""
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -8,16 +7,17 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
-from jax.custom_derivatives import SymbolicZero
 
 from jsparse.chunks.layer import ChunkLinear
 from jsparse.chunks.layout import ChunkedLayer, ChunkLayout, Compact, Selection
 from jsparse.chunks.products import Backward
+from jsparse.chunks.provenance import check_provenance, watched
 from jsparse.chunks.tap import Pool, PoolTap, Tap, expecting
 from jsparse.kernels.dtypes import sum_dtype
 from jsparse.kernels.varying import varying_axes, varying_over
 from jsparse.names import named_leaves, replace_leaves
 
+Leaves = dict[str, Array]
 Sinks = TypeVar("Sinks")
 
 
@@ -38,7 +38,7 @@ def sparse_value_and_grad(
     """Like `nnx.value_and_grad`, with gradients for the selected chunks only. No full-size dW is ever made.
 
     For `loss_fn(model, *args)` the result is called as `(model, selection, *args)`. It gives the value and a `Compact`
-    gradient for `chunked_adam`. State other than parameters, such as batch statistics, is updated in `model`.
+    gradient for `chunked` or `chunked_adam`. Other state, such as batch statistics, is updated in `model`.
 
     A layer may run several times, under `nnx.remat`, or under `nnx.scan` with the model carried or broadcast. `vmap`,
     layers stacked along a leading axis, a second derivative, and changing a `ChunkLinear`'s weight in the loss or using
@@ -88,23 +88,29 @@ def tapped_value_and_grad(
     graph, params, *rest = nnx.split(model, nnx.Param, ...)
     dense = named_leaves(params)
     tapped_leaves = {name: dense.pop(name) for name in covered}
+    names = {layer.weight: [name for name in layer.names if name in tapped_leaves] for _, layer in chunk_layers(model)}
+    doubts: list[None] = []
 
-    def run(dense: dict[str, Array], tapped_leaves: dict[str, Array], sinks: Sinks) -> tuple[Array, Any]:
-        guarded = {name: _layer_only(name, leaf) for name, leaf in tapped_leaves.items()}
-        tapped = nnx.merge(graph, replace_leaves(params, dense | guarded), *rest, copy=True)
+    def run(dense: Leaves, tapped_leaves: Leaves, marks: Leaves, sinks: Sinks) -> tuple[Array, Any]:
+        given, marks = jax.tree.map(lambda leaf: watched(lambda: doubts.append(None), leaf), (tapped_leaves, marks))
+        tapped = nnx.merge(graph, replace_leaves(params, dense | given), *rest, copy=True)
         layers, tap_of = chunk_layers(tapped), make_taps(sinks)
-        marks = {layer: tapped_leaves[layer.weight][0, 0] for _, layer in layers}
         for module, layer in layers:
             tap = tap_of(layer)
-            tap.mark, module.tap = nnx.data(nnx.Variable(marks[layer])), nnx.data(tap)
-        given = {id(m): {n: guarded[n] for n in layer.names if n in guarded} for layer, m in marks.items()}
-        with expecting(given):
+            tap.had_bias = layer.bias is not None
+            tap.mark, module.tap = nnx.data(nnx.Variable(marks[layer.weight])), nnx.data(tap)
+        with expecting({id(mark): [given[name] for name in names[layer]] for layer, mark in marks.items()}):
             value = loss_fn(tapped)
         for module, _ in layers:
             del module.tap
         return value[0] if has_aux else value, (value, nnx.state(tapped, nnx.Not(nnx.Param)))
 
-    (dense_grads, _, sunk), (value, changed) = jax.grad(run, (0, 1, 2), has_aux=True)(dense, tapped_leaves, sinks)
+    marks = dict.fromkeys(names, jnp.zeros(()))
+    loss, pull_back, (value, changed) = jax.vjp(run, dense, tapped_leaves, marks, sinks, has_aux=True)
+    seed = jax.grad(lambda loss: loss)(loss)  # One, in the type of the loss, which must be a real scalar.
+    dense_grads, _, _, sunk = pull_back(seed)
+    if doubts:
+        check_provenance(lambda seed: pull_back(seed)[:3], seed, names)
     nnx.update(model, changed)
     return value, dense_grads, sunk
 
@@ -125,21 +131,3 @@ def chunk_layers(model: nnx.Module) -> list[tuple[ChunkLinear, ChunkedLayer]]:
                 (module, ChunkedLayer(weight, None if module.bias is None else names[id(module.bias)], *shape))
             )
     return found
-
-
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _layer_only(name: str, leaf: Array) -> Array:
-    """`leaf`, refusing any gradient: the layer sends its own to the pool, and another would be lost."""
-    return leaf
-
-
-def _refuse_gradient(name: str, _: None, cotangent: Any) -> tuple[None]:
-    if not isinstance(cotangent, SymbolicZero):
-        raise ValueError(
-            f"the loss uses {name} outside its ChunkLinear (a tied weight, or a penalty), and the compact gradient "
-            "cannot hold that part; make that layer an nnx.Linear, or use weight_decay"
-        )
-    return (None,)
-
-
-_layer_only.defvjp(lambda name, leaf: (leaf.value, None), _refuse_gradient, symbolic_zeros=True)

@@ -1,9 +1,12 @@
 """Linear layers with weights `[out, in]`."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
+from jax.nn.initializers import Initializer
 from jax.typing import DTypeLike
 
 from jsparse.chunks.tap import Tap
@@ -11,7 +14,13 @@ from jsparse.ops.linear import check_operands, linear
 
 
 class Linear(nnx.Module):
-    """`x @ weight.T + bias` in the type of `x`. It starts as PyTorch's does, and always trains densely."""
+    """`x @ weight.T + bias` in the type of `x`. It starts as PyTorch's does, and always trains densely.
+
+    `dtype`, `kernel_init` and `bias_init` are those of `nnx.Linear`, so `kernel_init` draws `[in, out]`.
+    """
+
+    promotes = False
+    """Whether, without a `dtype`, the product takes the widest type of its operands, as that of `nnx.Linear` does."""
 
     def __init__(
         self,
@@ -19,18 +28,27 @@ class Linear(nnx.Module):
         out_features: int,
         *,
         use_bias: bool = True,
+        dtype: DTypeLike | None = None,
         param_dtype: DTypeLike = jnp.float32,
+        kernel_init: Initializer | None = None,
+        bias_init: Initializer | None = None,
         rngs: nnx.Rngs,
     ) -> None:
         if min(in_features, out_features) < 1:
             raise ValueError(f"in_features and out_features must be at least 1, not {in_features} and {out_features}")
 
-        def draw(*shape: int) -> nnx.Param:
+        def draw(init: Initializer | None, *shape: int) -> nnx.Param:
+            if init is not None:
+                return nnx.Param(init(rngs.params(), shape, param_dtype))
             bound = in_features**-0.5
             return nnx.Param(jax.random.uniform(rngs.params(), shape, param_dtype, -bound, bound))
 
-        self.weight = draw(out_features, in_features)
-        self.bias = draw(out_features) if use_bias else None
+        self.in_features, self.out_features, self.dtype = in_features, out_features, dtype
+        if kernel_init is None:
+            self.weight = draw(None, out_features, in_features)
+        else:
+            self.weight = transposed(draw(kernel_init, in_features, out_features))
+        self.bias = draw(bias_init, out_features) if use_bias else None
 
     def __call__(self, x: Array) -> Array:
         """`[..., in]` -> `[..., out]`."""
@@ -50,8 +68,14 @@ class Linear(nnx.Module):
         return True
 
     def product(self, x: Array, bias: Array | None) -> Array:
+        x = self._cast(x, bias)
         check_operands(x, self.weight[...], bias)
         return linear(x, self.weight[...], bias)
+
+    def _cast(self, x: Array, bias: Array | None) -> Array:
+        if self.dtype is None and self.promotes:
+            return jnp.asarray(x, jnp.result_type(*jax.tree.leaves((jnp.asarray(x), self.weight[...], bias))))
+        return x if self.dtype is None else jnp.asarray(x, self.dtype)
 
 
 class ChunkLinear(Linear):
@@ -65,10 +89,21 @@ class ChunkLinear(Linear):
     """Computes the product of `(x, weight, bias)` in the layer's place."""
 
     def product(self, x: Array, bias: Array | None) -> Array:
-        if self.tap is not None:
-            self.tap.check_unchanged(self.weight, self.bias)
-        return super().product(x, bias) if self.tap is None else self.tap(x, self.weight[...], bias)
+        if self.tap is None:
+            return super().product(x, bias)
+        weight = self.weight[...]
+        return self.tap.witness(self.tap(self._cast(x, bias), weight, bias), weight, self.bias_value)
 
     @property
     def exact_dx(self) -> bool:
         return self.tap is None or self.tap.exact_dx
+
+
+def transposed(kernel: nnx.Variable) -> Any:
+    """`[in, out]` -> `[out, in]`, also for an abstract kernel, and with the names of its sharding in the new order."""
+    value, metadata = kernel.get_value(), kernel.get_metadata()
+    value = jax.eval_shape(jnp.transpose, value) if isinstance(value, jax.ShapeDtypeStruct) else value.T
+    if isinstance(axes := metadata.get("out_sharding"), tuple | list | jax.P):
+        rows, columns = (axes[dim] if dim < len(axes) else None for dim in range(2))
+        metadata["out_sharding"] = jax.P(columns, rows) if isinstance(axes, jax.P) else (columns, rows)
+    return type(kernel).from_metadata(value, metadata)

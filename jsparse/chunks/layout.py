@@ -48,7 +48,7 @@ class ChunkLayout:
                 common = np.gcd.reduce([other.out_features for other in self.layers])
                 raise ValueError(
                     f"chunk_size {self.chunk_size} does not divide the {layer.out_features} rows of {layer.weight}; "
-                    f"use a divisor of {common}"
+                    f"use a divisor of {common}, or keep that layer dense, as sparsify does with `where`"
                 )
         if self.lines.sum() >= 2**31:
             raise ValueError(f"chunk_size {self.chunk_size} is too small to address a model this large; raise it")

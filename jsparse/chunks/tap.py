@@ -2,17 +2,18 @@
 
 import contextlib
 import contextvars
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 import flax.errors
 from flax import nnx
 from jax import Array
 
 from jsparse.chunks.products import Backward, pooled_linear
+from jsparse.chunks.provenance import changed, witnessed
 from jsparse.kernels.active_chunks import ActiveChunks
 
 # By the `id` of a tap's mark. A tap cannot hold these itself: NNX would pass them through every transformation.
-_EXPECTED: contextvars.ContextVar[Mapping[int, Mapping[str, Array]]] = contextvars.ContextVar("expected")
+_EXPECTED: contextvars.ContextVar[Mapping[int, Sequence[Array]]] = contextvars.ContextVar("expected")
 
 
 class Tap(nnx.Module):
@@ -21,20 +22,23 @@ class Tap(nnx.Module):
     exact_dx = True
     mark: nnx.Variable | None = None
     """A differentiated scalar, so a transformation that replaces the parameters' tracers replaces it too."""
+    covers_bias = False
+    """Whether the tap takes the bias's gradient too, if there is a bias."""
+    had_bias = True
 
     def __call__(self, x: Array, weight: Array, bias: Array | None) -> Array:
         raise NotImplementedError
 
-    def check_unchanged(self, weight: nnx.Param, bias: nnx.Param | None) -> None:
-        """Refuse parameters that the loss has replaced. Inside or after a transformation, that cannot be told."""
-        expected = {} if self.mark is None else _EXPECTED.get({}).get(id(self.mark.get_value()), {})
-        for (name, array), param in zip(expected.items(), (weight, bias), strict=False):
-            if param is None or param.get_value() is not array:
-                raise ValueError(
-                    f"the loss changes {name} before its ChunkLinear runs (a normalisation, a mask, a cast or "
-                    "stop_gradient), and the compact gradient cannot follow that; change it outside the loss, or "
-                    "make that layer an nnx.Linear"
-                )
+    def witness(self, y: Array, weight: Array, bias: Array | None) -> Array:
+        """`y`, the tap's result. Unless the parameters are plainly the layer's own, the backward pass checks them."""
+        if self.mark is None:
+            return y
+        if self.covers_bias and bias is not None and not self.had_bias:
+            raise changed("a bias from None")
+        mark, used = self.mark.get_value(), (weight, bias) if self.covers_bias and bias is not None else (weight,)
+        if [*map(id, used)] == [*map(id, _EXPECTED.get({}).get(id(mark), ()))]:
+            return y
+        return witnessed(y, (mark, *used))
 
 
 class Pool(nnx.Variable):
@@ -43,6 +47,8 @@ class Pool(nnx.Variable):
 
 class PoolTap(Tap):
     """Sends one layer's dW and db to the pool."""
+
+    covers_bias = True
 
     def __init__(self, pool: Pool, chunks: ActiveChunks, backward: Backward) -> None:
         self.pool, self.backward, self.exact_dx = pool, nnx.static(backward), not backward.sparse_dx
@@ -62,8 +68,8 @@ class PoolTap(Tap):
 
 
 @contextlib.contextmanager
-def expecting(parameters: Mapping[int, Mapping[str, Array]]) -> Iterator[None]:
-    """Tell each tap, by the `id` of its mark, the weight and bias that its layer was given."""
+def expecting(parameters: Mapping[int, Sequence[Array]]) -> Iterator[None]:
+    """Tell each tap, by the `id` of its mark, the parameters that it covers, as its layer was given them."""
     token = _EXPECTED.set(parameters)
     try:
         yield
