@@ -7,11 +7,12 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from jsparse.api import train, tune
     from jsparse.chunks.gradient import chunk_layout, sparse_value_and_grad
     from jsparse.chunks.layer import ChunkLinear
     from jsparse.chunks.layout import ChunkLayout, Compact, Selection
     from jsparse.chunks.products import chunk_linear
-    from jsparse.chunks.selection import Selector
+    from jsparse.chunks.selection import Policy, Selector
     from jsparse.chunks.sparsify import sparsify
     from jsparse.config.model import GPTConfig
     from jsparse.csr.files import load_csr, save_csr
@@ -28,10 +29,13 @@ if TYPE_CHECKING:
     from jsparse.optim.chunked import chunked
     from jsparse.parallel.megatron import megatron_mlp
     from jsparse.runs.language_model import LanguageModel, load
+    from jsparse.runs.result import Run
 
 __version__ = "0.1.0"
 
 _PUBLIC = {
+    "api": ["train", "tune"],
+    "runs.result": ["Run"],
     "data.documents": ["read_documents"],
     "csr.files": ["load_csr", "save_csr"],
     "io.nfv1": ["read_nfv1", "write_nfv1"],
@@ -49,7 +53,7 @@ _PUBLIC = {
     "csr.products": ["csr_linear", "sddmm", "spmm"],
     "optim.adam": ["apply_sparse_updates", "chunked_adam"],
     "optim.chunked": ["chunked"],
-    "chunks.selection": ["Selector"],
+    "chunks.selection": ["Policy", "Selector"],
     "chunks.sparsify": ["sparsify"],
     "parallel.megatron": ["megatron_mlp"],
     "runs.language_model": ["LanguageModel", "load"],

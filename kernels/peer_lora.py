@@ -148,7 +148,9 @@ def _targets(batch: Batch) -> int:
 
 
 def main(words: list[str]) -> None:
-    given = given_flags(Options(), words, prog="peer_lora.py", hidden=["init_from", "base", "bias_correction"])
+    given = given_flags(
+        Options(), words, prog="peer_lora.py", hidden=["init_from", "base", "bias_correction", "optimizer"]
+    )
     name = given.get("model", Options.model)
     if (description := describe(name)) is None or not description.pretrained:
         raise ValueError(f"--model {name} is not a Hugging Face model; give a name on the hub, or a folder")

@@ -9,7 +9,7 @@ import jsparse
 from jsparse.cli.main import VERBS
 
 PACKAGE = Path(jsparse.__file__).parent
-LAYERS = "cli bench api runs training io data models parallel optim chunks csr ops kernels config".split()  # noqa: SIM905
+LAYERS = "cli bench api runs training tasks io data models parallel optim chunks csr ops kernels config".split()  # noqa: SIM905
 
 
 def imports_of(path):

@@ -49,7 +49,7 @@ def compare(
 
 def _measure(trainer: Trainer) -> Traffic:
     if isinstance(trainer.mesh, AbstractMesh):
-        hlo, peak = trainer.lower(trainer.capacity(0)).as_text("hlo"), None
+        hlo, peak = trainer.lower(trainer.method.variant(0)).as_text("hlo"), None
     else:
         hlo, peak = trainer.compiled(0).as_text(), peak_bytes(trainer.compiled(0))
     exchanged = [c for c in collectives(hlo) if len(c.group) > 1]
@@ -57,7 +57,7 @@ def _measure(trainer: Trainer) -> Traffic:
     tensor = sum(c.bytes for c in exchanged if c.group == among_shards)
     data = sum(c.bytes for c in exchanged if c.group != among_shards)
 
-    state = trainer.placement.placed(trainer.abstract_state, trainer.placement.specs())
+    state = trainer.placed_state
     # Embeddings, norms and the head are exchanged in full in both modes, as float32, the type of their masters.
     others = device_bytes(
         [leaf for name, leaf in state.params.items() if not (".attn.c_" in name or ".mlp.c_" in name)]

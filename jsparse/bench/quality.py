@@ -1,4 +1,4 @@
-"""Held-out loss at equal wall time: what a faster step is worth."""
+"""Held-out loss at equal wall time, which shows what a faster step is worth, or at equal steps."""
 
 import dataclasses
 import functools
@@ -14,9 +14,9 @@ import numpy as np
 
 from jsparse.bench.recipes import Recipe
 from jsparse.bench.shapes import Shape
-from jsparse.bench.train import time_step
+from jsparse.bench.train import compile_steady, time_step
 from jsparse.config.training import Execution, Sparsity
-from jsparse.data.batches import shuffled_epochs
+from jsparse.data.batches import Examples, shuffled_epochs
 from jsparse.data.dataset import Dataset
 from jsparse.training.loop import advance
 from jsparse.training.state import TrainState
@@ -37,6 +37,8 @@ class Trial(NamedTuple):
     seconds: list[float]
     """Time in the loop at each measurement. Compilation and evaluation are left out."""
     losses: list[float]
+    other_losses: list[float]
+    """On the other text, before and after. The rise is what the model forgot."""
 
     @property
     def loss(self) -> float:
@@ -73,7 +75,7 @@ class Outcome(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Comparison:
-    """Every recipe gets `seconds` on the same batches, from the same weights: random ones, or `base`."""
+    """Every recipe gets `seconds` or `steps` on the same batches, from the same weights: random ones, or `base`."""
 
     shape: Shape
     execution: Execution
@@ -82,6 +84,8 @@ class Comparison:
     log: Callable[[str], None]
     base: HostWeights | None = None
     warmup_ratio: float | None = None
+    steps: int | None = None
+    other: Examples | None = None
 
     def run(
         self, recipes: Mapping[str, Recipe], rates: Sequence[float], seeds: int, finalists: int | None = None
@@ -96,7 +100,7 @@ class Comparison:
         for (name, recipe), trainer in zip(recipes.items(), steady, strict=True):
             trainer, steps = self._fitted(recipe, trainer)
             trials[name] = functools.partial(self._trial, name, trainer, steps)
-            sweep = _search(trials[name], rates)
+            sweep = _search(trials[name], rates if (own := recipe.own_rate) is None else (own, 2 * own))
             outcomes[name] = Outcome(steps, steps * self.shape.batch_size / len(self.data.train), sweep, [])
         sparse = [name for name, recipe in recipes.items() if recipe.sparsity.active_fraction < 1]
         beaten = set(sparse) - set(sorted(sparse, key=lambda name: outcomes[name].loss)[:finalists])
@@ -117,13 +121,20 @@ class Comparison:
         """The compiled trainer of the recipe without its warm-up and anneal."""
         sparsity = dataclasses.replace(recipe.sparsity, warmup_steps=0, anneal_steps=0)
         trainer = dataclasses.replace(recipe, sparsity=sparsity).trainer(self.shape, self.execution)
-        trainer.compile([0], evaluation=True)
+        compile_steady(trainer, evaluation=True)
         return trainer
 
     def _fitted(self, recipe: Recipe, steady: Trainer) -> tuple[Trainer, int]:
         """The recipe's trainer, and the steps that fill the time."""
-        sparsity, sparse_seconds = recipe.sparsity, time_step(steady).step_ms / 1e3
-        if steady.plan is None or not (recipe.dense_share or sparsity.warmup_steps or sparsity.anneal_steps):
+        sparsity = recipe.sparsity
+        warms = steady.plan is not None and (recipe.dense_share or sparsity.warmup_steps or sparsity.anneal_steps)
+        if self.steps is not None:
+            dense_steps = round(recipe.dense_share * self.steps)
+            trainer = recipe.trainer(self.shape, self.execution, dense_steps) if warms else steady
+            trainer.compile(range(self.steps))
+            return trainer, self.steps
+        sparse_seconds = time_step(steady).step_ms / 1e3
+        if not warms:
             return steady, max(1, round(self.seconds / sparse_seconds))
         dense_seconds = time_step(recipe.trainer(self.shape, self.execution, 2**30)).step_ms / 1e3
         dense_steps = round(recipe.dense_share * self.seconds / dense_seconds) or sparsity.warmup_steps
@@ -143,13 +154,15 @@ class Comparison:
         trainer.reschedule(rate, steps, warmup_ratio=self.warmup_ratio)
         source, state = shuffled_epochs(self.data.train, trainer.batch_size, seed), trainer.init(seed, self.base)
         source(0)  # Shuffles, outside the clock.
-        trial, spent = Trial(rate, seed, [], []), 0.0
+        trial, spent = Trial(rate, seed, [], [], []), 0.0
         for stop in sorted({math.ceil(steps * point / POINTS) for point in range(POINTS + 1)}):
             start = time.perf_counter()
             state = advance(trainer, jax.block_until_ready(state), source, stop, lambda record: None) if stop else state
             spent += time.perf_counter() - start
             trial.seconds.append(spent)
             trial.losses.append(trainer.evaluate(state.weights, self.data.validation))
+            if self.other is not None and stop in (0, steps):
+                trial.other_losses.append(trainer.evaluate(state.weights, self.other))
         self.log(f"{name}, rate {rate:g}, seed {seed}: loss {trial.loss:.4f} after {steps:,} steps in {spent:.1f} s")
         return trial, state
 

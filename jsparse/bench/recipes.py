@@ -2,53 +2,71 @@
 
 import contextlib
 import dataclasses
-import functools
 import json
 from pathlib import Path
+from typing import Any
 
-from jsparse.bench.lora import add_adapters
 from jsparse.bench.shapes import Shape
 from jsparse.checks import check_range
+from jsparse.config.recipes import COMPACT_RECIPE, LORA, train_recipe, tune_recipe
 from jsparse.config.settings import kinds, typed, updated
-from jsparse.config.training import COMPACT_RECIPE, Execution, Optimizer, Sparsity
+from jsparse.config.training import Execution, Optimizer, Sparsity
+from jsparse.tasks.language import LanguageTask
 from jsparse.training.trainer import Trainer
+
+_LONG_RUN = 10_000
 
 
 @dataclasses.dataclass(frozen=True)
 class Recipe:
     sparsity: Sparsity
-    lora: int | None = None
-    """The rank of adapters that train in place of the matrices."""
+    optimizer: Optimizer = dataclasses.field(default_factory=Optimizer)
     dense_share: float = 0.0
     """The share of the run's time that is dense, before it turns sparse."""
 
     def __post_init__(self) -> None:
-        check_range(self, "lora", 1)
         check_range(self, "dense_share", 0, 1)
 
     def trainer(self, shape: Shape, execution: Execution, dense_steps: int = 0) -> Trainer:
-        """With the default AdamW, and a length that is yet to be set."""
+        """That of a long run, until it is rescheduled."""
         sparsity = dataclasses.replace(self.sparsity, warmup_steps=dense_steps or self.sparsity.warmup_steps)
-        adapt = None if self.lora is None else functools.partial(add_adapters, rank=self.lora)
-        return Trainer(shape.model, sparsity, Optimizer(), execution, batch_size=shape.batch_size, steps=1, adapt=adapt)
+        task = LanguageTask(shape.model, shape.length)
+        return Trainer(task, sparsity, self.optimizer, execution, batch_size=shape.batch_size, steps=_LONG_RUN)
+
+    @property
+    def own_rate(self) -> float | None:
+        """Where the search for its rate begins, if not where that of the others does."""
+        return None if (rate := self.optimizer.learning_rate) == Optimizer.learning_rate else rate
 
 
-def parse_recipe(word: str, *, tuning: bool) -> Recipe:
-    """`dense`, `lora=RANK`, or settings such as `active_fraction=0.25,chunk_size=16`.
+def parse_recipe(word: str, *, tuning: bool, pretrained: bool = False) -> Recipe:
+    """`dense`, `window`, `lora=RANK` or none of them for chunks, and settings, as in `lora=16,optimizer=muon`.
 
-    Settings that are left out are those of fine-tuning, but with full state when training from scratch.
+    What is left out is as in `tune` for a `pretrained` model, and for a window whenever it is `tuning`. Else it is as
+    in `train`, and chunks have compact state only when `tuning`.
     """
-    values = {}
-    for name, _, text in (item.partition("=") for item in word.split(",") if item != "dense"):
+    values: dict[str, Any] = {}
+    for name, _, text in (item.partition("=") for item in word.split(",")):
         values[name] = text
         with contextlib.suppress(ValueError):
             values[name] = json.loads(text)
-    settings = typed(values, kinds(Recipe), Path(f"`recipes` {word}"))
-    if "lora" in settings and (len(settings) > 1 or not tuning):
-        raise ValueError(f"`recipes` {word}: lora needs `tune`, and takes no other setting")
-    if not settings or "lora" in settings:
-        return Recipe(Sparsity(1), settings.get("lora"))
-    recipe = updated(Recipe(Sparsity()), COMPACT_RECIPE | ({} if tuning else {"optimizer_state": "full"}) | settings)
-    if recipe.dense_share and (recipe.sparsity.optimizer_state == "compact" or recipe.sparsity.active_fraction == 1):
+    if values.pop("dense", None) is not None:
+        values = {"method": "chunks", "active_fraction": 1.0} | values
+    if values.pop("window", None) is not None:
+        values["method"] = "window"
+    given = typed(values, kinds(Recipe), Path(f"`recipes` {word}"))
+    if "lora" in given and not tuning:
+        raise ValueError(f"`recipes` {word}: lora needs `tune` or `model`")
+    if pretrained or (tuning and given.get("method") == "window"):
+        defaults = {name: value for name, value in tune_recipe(given).items() if name in kinds(Recipe)}
+    elif given.get("method") == "window":
+        defaults = train_recipe(given, pretrained=False)
+    else:
+        defaults = LORA if "lora" in given else COMPACT_RECIPE | ({} if tuning else {"optimizer_state": "full"})
+    recipe = updated(Recipe(Sparsity()), defaults | given)
+    sparsity = recipe.sparsity
+    if recipe.dense_share and (
+        sparsity.optimizer_state == "compact" or sparsity.active_fraction == 1 or sparsity.method == "window"
+    ):
         raise ValueError(f"`recipes` {word}: dense_share needs optimizer_state=full and an active_fraction under 1")
     return recipe

@@ -25,7 +25,7 @@ class Outcome(NamedTuple):
 
 def run_mode(name: str, trainer: Trainer, corpus: Corpus, *, seed: int, timed_from: int) -> Outcome:
     """Train from scratch with a compiled `trainer`, timing from step `timed_from`, and score the validation split."""
-    steps, block_size = trainer.steps, trainer.config.block_size
+    steps, block_size = trainer.steps, trainer.task.tokens_in_row
     source = random_windows(corpus.train, block_size, trainer.batch_size, seed)
     state = trainer.init(seed)
     rows: list[dict[str, Any]] = []

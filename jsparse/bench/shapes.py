@@ -8,6 +8,8 @@ from jsparse.config.model import GPTConfig
 class Shape(NamedTuple):
     model: GPTConfig
     batch_size: int
+    length: int | None = None
+    """The tokens in a row, if fewer than the model's context."""
 
 
 def _shape(layers: int, heads: int, width: int, batch: int, sequence: int, vocab_size: int = 50257) -> Shape:

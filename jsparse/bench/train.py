@@ -14,6 +14,7 @@ from jsparse.bench.shapes import Shape
 from jsparse.config.training import MODES, PLAIN_ADAM, Execution, Sparsity
 from jsparse.data.batches import Batch
 from jsparse.parallel.mesh import AnyMesh
+from jsparse.tasks.language import LanguageTask
 from jsparse.training.trainer import Trainer
 
 WARM_UP, REPEATS, CALLS = 5, 3, 10
@@ -38,46 +39,51 @@ def bench_trainer(
     sparsity = Sparsity(fraction, warmup_steps=0, anneal_steps=0, policy="random", budget="weights", **sparse)
     sparsity = dataclasses.replace(sparsity, **MODES[mode])
     adam = dataclasses.replace(PLAIN_ADAM, bias_correction=True)  # Its rate is constant, so the run has no length.
-    return Trainer(shape.model, sparsity, adam, execution, batch_size=shape.batch_size, steps=1, mesh=mesh)
+    return Trainer(
+        LanguageTask(shape.model), sparsity, adam, execution, batch_size=shape.batch_size, steps=1, mesh=mesh
+    )
 
 
 def time_step(trainer: Trainer) -> Timing:
     """The median of `REPEATS` bursts on random tokens, by the host's clock.
 
-    A burst is `CALLS` calls, or a selection with all the steps that hold it.
+    A burst is `CALLS` calls, or a move with all the steps up to the next.
     """
-    length, plan = trainer.steps_per_call, trainer.plan
-    shape = length, 2, trainer.batch_size, trainer.length
-    tokens = np.random.default_rng(0).integers(trainer.config.vocab_size, size=shape, dtype=np.int32)
+    length, plan, method = trainer.steps_per_call, trainer.plan, trainer.method
+    shape = length, 2, trainer.batch_size, trainer.task.tokens_in_row
+    assert isinstance(trainer.task, LanguageTask)
+    tokens = np.random.default_rng(0).integers(trainer.task.config.vocab_size, size=shape, dtype=np.int32)
     batches, state = trainer.stack([Batch(*pair) for pair in tokens]), trainer.init(0)
     bursts, metrics = [], []
-    for steps in [WARM_UP * length] + [plan.interval if plan and plan.holds else CALLS * length] * REPEATS:
+    for steps in [WARM_UP * length] + [method.interval if method.moves(method.interval) else CALLS * length] * REPEATS:
         done, start = int(state.step), time.perf_counter()
         for call in trainer.calls(done, done + steps):
             state, latest = trainer.take_steps(state, batches, call)
         metrics.append(jax.device_get(latest))
         jax.block_until_ready(state)
         bursts.append((time.perf_counter() - start) / steps)
-    if int(state.adam.count) != int(state.step):
+    if int(state.opt_state.count) != int(state.step):
         raise FloatingPointError("a timed step was not finite, so its time says nothing")
 
-    frozen, shapes = trainer.objective.frozen, trainer.placement.shapes
-    in_blocks = [name for name in shapes if name.startswith("blocks.") and shapes[name].ndim == 2]
-    sizes = [sum(shapes[name].size for name in in_blocks if (name in frozen) == kind) for kind in (False, True)]
-    weights, layers = sizes[0] / (sizes[1] or sizes[0]), 1.0  # Adapters, over the matrices that they stand for.
+    weights, layers = method.share(metrics[-1].active[0]), 1.0
     if plan is not None:
         layout, active = plan.layout, np.concatenate([m.active for m in metrics])
         weights = float(np.average(active.mean(axis=0), weights=layout.lines))
         layers = float(np.logical_or.reduceat(active, layout.offsets[:-1], axis=1).mean())
-    peak = max(map(peak_bytes, trainer.compile([0]).values()))
+    peak = max(map(peak_bytes, compile_steady(trainer).values()))
     return Timing(1e3 * statistics.median(bursts[1:]), peak / 2**30, weights, layers)
 
 
 def time_steps(trainers: Mapping[str, Trainer]) -> dict[str, Timing]:
     """Compile all side by side, then time one after another."""
     with ThreadPoolExecutor() as threads:
-        list(threads.map(lambda trainer: trainer.compile([0]), trainers.values()))
+        list(threads.map(compile_steady, trainers.values()))
     return {name: time_step(trainer) for name, trainer in trainers.items()}
+
+
+def compile_steady(trainer: Trainer, *, evaluation: bool = False) -> dict[Any, Any]:
+    """The step and the move of a run that has no warm-up."""
+    return trainer.compile([0, trainer.method.interval], evaluation=evaluation)
 
 
 def peak_bytes(compiled: Any) -> int:

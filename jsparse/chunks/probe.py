@@ -11,7 +11,7 @@ from jsparse.chunks.gradient import chunk_layers
 from jsparse.chunks.layout import ChunkLayout
 from jsparse.chunks.narrow import with_narrow_gradient
 from jsparse.chunks.tap import Tap
-from jsparse.kernels.varying import varying_over
+from jsparse.names import named_leaves
 from jsparse.ops.linear import linear
 
 
@@ -30,8 +30,9 @@ def project_gradients(
             module.tap = nnx.data(_Probe(directions[place], projections[place]))
         return loss_fn(probed)
 
-    zeros = [jnp.zeros((layer.out_features, len(directions[0])), jnp.float32) for layer in layout.layers]
-    return jax.grad(run)(varying_over(zeros, jax.sharding.get_abstract_mesh().manual_axes))
+    leaves = named_leaves(nnx.state(model, nnx.Param))
+    weights = [leaves[layer.weight] for layer in layout.layers]
+    return jax.grad(run)([jnp.zeros_like(w, jnp.float32, (len(w), len(directions[0]))) for w in weights])
 
 
 class _Probe(Tap):

@@ -28,6 +28,8 @@ class Evidence(NamedTuple):
 
 
 class Policy(NamedTuple):
+    """A rule that ranks all chunks."""
+
     priority: Callable[[Evidence], Array]
     """`[chunks]`. The highest win, and ties are broken at random."""
     probe: Literal["exact", "projected"] | None = None
@@ -52,9 +54,15 @@ POLICIES = {
 }
 
 
-def check_policy(policy: str) -> None:
-    if policy not in POLICIES:
+def as_policy(policy: str | Policy | Callable[[Evidence], Array]) -> Policy:
+    """A policy from its name, or from its `priority` alone."""
+    if isinstance(policy, Policy):
+        return policy
+    if callable(policy):
+        return Policy(policy)
+    if not isinstance(policy, str) or policy not in POLICIES:
         raise ValueError(f"`policy` must be one of {', '.join(POLICIES)}, not {policy!r}")
+    return POLICIES[policy]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,11 +74,11 @@ class Selector:
     """
 
     layout: ChunkLayout
-    policy: str = "predicted_magnitude"
+    policy: str | Policy | Callable[[Evidence], Array] = "predicted_magnitude"
     budget: str = "chunks"
 
     def __post_init__(self) -> None:
-        check_policy(self.policy)
+        as_policy(self.policy)
         if self.budget not in ("chunks", "weights"):
             raise ValueError(f"budget must be chunks or weights, not {self.budget!r}")
 
@@ -121,9 +129,13 @@ class Selector:
         costs, chunks = self.costs, jnp.arange(self.layout.n_chunks)
         waited = jnp.asarray(rested, jnp.float32) * allowance / np.float32(costs.sum())
         evidence = Evidence(scores / np.sqrt(costs).astype(np.float32), waited, jax.random.fold_in(key, 1))
-        priority = POLICIES[self.policy].priority(evidence)
+        priority = as_policy(self.policy).priority(evidence)
+        if jnp.shape(priority) != costs.shape:
+            raise ValueError(
+                f"`policy` must give a number for each of {len(costs)} chunks, not {list(jnp.shape(priority))}"
+            )
         *_, order, cost = lax.sort(
-            (-priority, jax.random.bits(key, costs.shape, jnp.uint32), chunks, jnp.asarray(costs)), num_keys=2
+            (-1.0 * priority, jax.random.bits(key, costs.shape, jnp.uint32), chunks, jnp.asarray(costs)), num_keys=2
         )
         taken = (jnp.cumsum(cost) <= allowance) | (chunks == 0)
         return jnp.zeros_like(taken).at[order].set(taken, unique_indices=True)

@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jax import Array, lax
 
@@ -15,7 +16,7 @@ from jsparse.chunks.layout import ChunkedLayer
 from jsparse.chunks.narrow import with_narrow_gradient
 from jsparse.chunks.tap import Tap
 from jsparse.kernels.dtypes import sum_dtype
-from jsparse.kernels.varying import like_varying, varying_over
+from jsparse.kernels.varying import like_varying
 from jsparse.names import named_leaves
 from jsparse.ops.linear import check_operands, linear
 
@@ -49,10 +50,6 @@ class Window:
         """The places that the window takes to get round all columns."""
         return -(-self.span // self.width)
 
-    def start(self, turn: Array) -> Array:
-        """The first column in each group. The last place overlaps the one before, where `width` does not divide."""
-        return jnp.minimum(turn % self.turns * self.width, self.span - self.width)
-
     def take(self, x: Array, start: Array) -> Array:
         """`[..., in]` -> `[..., columns in the window]`."""
         return lax.dynamic_slice_in_dim(self._grouped(x), start, self.width, -1).reshape(*x.shape[:-1], -1)
@@ -69,6 +66,12 @@ class Window:
         return x.reshape(*x.shape[:-1], -1, self.span)
 
 
+def window_starts(windows: Mapping[str, Window], turns: Array) -> dict[str, Array]:
+    """Each window's first column in a group, at `turns` `[windows]`. The last place may overlap the one before."""
+    span, width, places = np.array([(w.span, w.width, w.turns) for w in windows.values()], np.int32).T
+    return dict(zip(windows, jnp.minimum(turns % places * width, span - width), strict=True))
+
+
 def window_value_and_grad(
     loss_fn: Callable[[Any], Any],
     model: nnx.Module,
@@ -83,15 +86,15 @@ def window_value_and_grad(
     No other part of dW is computed, and only those columns of a layer's input are kept for it.
     """
     leaves = named_leaves(nnx.state(model, nnx.Param))
-    zeros = {
-        name: jnp.zeros((len(leaves[name]), window.columns(leaves[name].shape[1])), sum_dtype(leaves[name]))
-        for name, window in windows.items()
+    sinks = {
+        name: jnp.zeros_like(w, sum_dtype(w), (len(w), windows[name].columns(w.shape[1])))
+        for name, w in leaves.items()
+        if name in windows
     }
 
     def make_taps(sinks: dict[str, Array]) -> Callable[[ChunkedLayer], Tap]:
         return lambda layer: _WindowTap(windows[layer.weight], starts[layer.weight], sinks[layer.weight])
 
-    sinks = varying_over(zeros, jax.sharding.get_abstract_mesh().manual_axes)
     value, dense, windowed = tapped_value_and_grad(loss_fn, model, list(windows), sinks, make_taps, has_aux=has_aux)
     return value, dense | windowed
 

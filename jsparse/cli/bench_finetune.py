@@ -12,12 +12,12 @@ from jsparse.implementations import ImplementationOrAuto
 
 @dataclasses.dataclass(frozen=True)
 class Options:
-    """Time the real fine-tuning step on one device, selections and their probe included, beside LoRA."""
+    """Time the real fine-tuning step on one device, its moves and selections included, beside LoRA."""
 
     model: Literal["llama-tiny", "llama-1b", "llama-8b"] = "llama-1b"
     """The model and batch. The weights are random."""
-    methods: tuple[Literal["sparse", "lora", "dense"], ...] = ("sparse", "lora")
-    """sparse is compact state with the importance policy, and dense trains all weights."""
+    methods: tuple[Literal["window", "sparse", "lora", "dense"], ...] = ("sparse", "lora")
+    """window is the recipe of jsparse tune, sparse is chunks with compact state, and dense trains all weights."""
     active_fraction: float = 0.1
     """Share of the blocks' weights that trains in a sparse step."""
     rank: int = 16
@@ -30,6 +30,8 @@ class Options:
     """Back end of the kernels; xla uses none of jsparse's own."""
     json: bool = False
     """Print one JSON object instead of the table."""
+    optimizer: Literal["adam", "muon"] | None = None
+    """The rule of every method. Default: muon for the window, and adam for the others."""
 
 
 def run(options: Options) -> None:
@@ -37,7 +39,11 @@ def run(options: Options) -> None:
 
     if not options.methods:
         raise ValueError("--methods is empty; name at least one")
-    words = {"sparse": f"active_fraction={options.active_fraction}", "lora": f"lora={options.rank}", "dense": "dense"}
+    share, rule = f"active_fraction={options.active_fraction}", f",optimizer={options.optimizer}"
+    words = {"window": f"window,{share}", "sparse": share, "lora": f"lora={options.rank}", "dense": "dense"}
     execution, shape = fields_for(Execution, options, data_parallel=1), LLAMAS[options.model]
-    trainers = {name: parse_recipe(words[name], tuning=True).trainer(shape, execution) for name in options.methods}
+    recipes = {
+        name: parse_recipe(words[name] + rule * bool(options.optimizer), tuning=True) for name in options.methods
+    }
+    trainers = {name: recipe.trainer(shape, execution) for name, recipe in recipes.items()}
     report_times(trainers, "model", options.model, as_json=options.json)

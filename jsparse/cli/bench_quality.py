@@ -11,35 +11,38 @@ import numpy as np
 from rich.console import Console
 from rich.table import Table
 
-from jsparse.bench.shapes import SHAPES
+from jsparse.bench.shapes import SHAPES, Shape
 from jsparse.bench.sources import gather_sources
 from jsparse.checks import check_range
 from jsparse.cli.flags import fields_for
 from jsparse.cli.spelling import note
-from jsparse.config.data import DataConfig
+from jsparse.config.data import DataConfig, SourceConfig
 from jsparse.config.training import Execution, Optimizer
-from jsparse.data.batches import Windows
-from jsparse.data.dataset import Dataset, load_dataset
+from jsparse.data.batches import Records, Windows
+from jsparse.data.dataset import Dataset, load_dataset, load_examples
 
 if TYPE_CHECKING:
-    from jsparse.bench.quality import Outcome
+    from jsparse.bench.quality import Comparison, Outcome
 
 FROM_SCRATCH = ("dense", "active_fraction=0.5", "active_fraction=0.25", "active_fraction=0.25,dense_share=0.6")
 TUNING = ("dense", "lora=16", "lora=64", "active_fraction=0.25", "active_fraction=0.25,train_embeddings=true")
+PRETRAINED = ("window", "lora=16", "lora=64", "lora=64,optimizer=muon")
 
 
 @dataclasses.dataclass(frozen=True)
 class Options:
-    """Train each recipe for the same wall time on one device, and compare the held-out losses."""
+    """Train each recipe for the same wall time, or the same steps, on one device, and compare the held-out losses."""
 
     shape: Literal["tiny", "shakespeare", "bytes", "medium", "gpt2", "wide"] = "medium"
     """The model and batch. The vocabulary is the tokenizer's."""
     seconds: float = 20.0
     """Of training, for each recipe, rate and seed."""
     recipes: tuple[str, ...] = ()
-    """dense, lora=RANK, or settings such as active_fraction=0.25,chunk_size=16,dense_share=0.5. Default: a few."""
+    """dense, window, lora=RANK or none of them for chunks, with settings: window,active_fraction=0.1 or
+    lora=64,optimizer=muon or active_fraction=0.25,chunk_size=16,dense_share=0.5. Default: a few."""
     rates: tuple[float, ...] = (1e-3, 2e-3)
-    """Peak learning rates, tried for each recipe. Beyond the best of several, the search goes on by factors of 2."""
+    """Peak learning rates, tried for each recipe. Beyond the best of several, the search goes on by factors of 2.
+    A recipe with a learning_rate of its own, as all have with --model, begins with that and its double."""
     warmup_ratio: float = 0.2
     """Share of each run in which the rate rises. A rise of only a few steps harms dense training most."""
     seeds: int = 1
@@ -66,57 +69,93 @@ class Options:
     """A PNG file for the losses against seconds."""
     json: bool = False
     """Print one JSON object instead of the table."""
+    model: str | None = None
+    """Fine-tune this model, as jsparse tune does, on --tune_data, which may then be instructions or chats."""
+    steps: int | None = None
+    """Give each recipe this many steps, in place of --seconds."""
+    batch_size: int | None = None
+    """Rows in a batch. Default: the shape's."""
+    block_size: int | None = None
+    """Tokens in a row. Default: the shape's."""
+    other_data: tuple[str, ...] = ()
+    """Other text, whose loss before and after shows what a model forgets."""
 
     def __post_init__(self) -> None:
         check_range(self, "seconds pretrain_seconds pretrain_rate", 0, ends="()")
-        check_range(self, "seeds finalists val_tokens", 1)
+        check_range(self, "seeds finalists val_tokens steps batch_size block_size", 1)
         check_range(self, "warmup_ratio", 0, 1, ends="[]")
         if not self.rates or not all(0 < rate < math.inf for rate in self.rates):
             raise ValueError("--rates must be one or more numbers above 0")
-        if self.tune_data and not self.tune:
-            raise ValueError("--tune_data has no effect without --tune; add that, or drop it")
+        if self.tune_data and not (self.tune or self.model):
+            raise ValueError("--tune_data has no effect without --tune or --model; add one, or drop it")
+        if self.model and (self.tune or self.data):
+            raise ValueError("--model is pretrained already; leave out --tune and --data, and give --tune_data")
 
 
 def run(options: Options) -> None:
-    from jsparse.bench.quality import Comparison
     from jsparse.bench.quality_plot import plot_quality
     from jsparse.bench.recipes import parse_recipe
     from jsparse.cli.compile_cache import keep_compiled_steps
     from jsparse.parallel.mesh import find_devices
 
-    words = options.recipes or (TUNING if options.tune else FROM_SCRATCH)
-    recipes = {word: parse_recipe(word, tuning=options.tune) for word in words}
-    shape, execution = SHAPES[options.shape], fields_for(Execution, options, data_parallel=1)
-    title = f"{options.shape}, {find_devices(execution.device)[0].device_kind}"
-    data = _dataset(options, options.data, "python")
-    tuning = _dataset(options, options.tune_data, "c++") if options.tune else None
-    shape = shape._replace(model=dataclasses.replace(shape.model, vocab_size=data.vocab_size))
+    pretrained = options.model is not None
+    words = options.recipes or (PRETRAINED if pretrained else TUNING if options.tune else FROM_SCRATCH)
+    recipes = {word: parse_recipe(word, tuning=options.tune or pretrained, pretrained=pretrained) for word in words}
+    title = f"{options.model or options.shape}, {find_devices(options.device)[0].device_kind}"
     keep_compiled_steps()
-    comparison = Comparison(shape, execution, data, options.seconds, note, warmup_ratio=options.warmup_ratio)
-    if tuning is not None:
-        base = dataclasses.replace(comparison, seconds=options.pretrain_seconds).pretrain(options.pretrain_rate)
-        comparison = dataclasses.replace(comparison, data=tuning, base=base)
-    outcomes = comparison.run(recipes, options.rates, options.seeds, options.finalists)
+    outcomes = _comparison(options).run(recipes, options.rates, options.seeds, options.finalists)
 
     if options.json:
         results = {name: _described(outcome) for name, outcome in outcomes.items()}
-        print(json.dumps({"workload": title, "seconds": options.seconds, "tune": options.tune, "results": results}))
+        budget = {"seconds": options.seconds} if options.steps is None else {"steps": options.steps}
+        print(json.dumps({"workload": title, **budget, "tune": options.tune or pretrained, "results": results}))
     else:
         Console().print(_table(outcomes, title))
     if options.plot is not None:
         plot_quality(outcomes, options.plot.expanduser(), title)
 
 
-def _dataset(options: Options, paths: tuple[str, ...], language: str) -> Dataset:
+def _comparison(options: Options) -> "Comparison":
+    from jsparse.bench.quality import Comparison
+    from jsparse.runs.settings import resolve
+    from jsparse.runs.sources import fitted
+    from jsparse.runs.weights import load_weights
+
+    shape, execution = SHAPES[options.shape], fields_for(Execution, options, data_parallel=1)
+    length, base = options.block_size or shape.model.block_size, None
+    if options.model is None:
+        data = _dataset(options, options.data, "python", options.tokenizer, length)
+        model = dataclasses.replace(shape.model, vocab_size=data.vocab_size, block_size=length)
+    else:
+        config = resolve({"init_from": options.model, "out": "."}, tuning=True).config
+        data = _dataset(options, options.tune_data, "c++", config.dataset.tokenizer, length)
+        model = fitted(config.model, options.model, data.tokenizer)
+        if length > model.block_size:
+            raise ValueError(f"--block_size {length} is more than the {model.block_size} of {options.model}; lower it")
+        base = dict(load_weights(options.model, model, note))
+    other = load_examples(SourceConfig(options.other_data), length, data.tokenizer)[0] if options.other_data else None
+    shape = Shape(model, options.batch_size or shape.batch_size, length)
+    comparison = Comparison(
+        shape, execution, data, options.seconds, note, base, options.warmup_ratio, options.steps, other
+    )
+    if not options.tune:
+        return comparison
+    tuning = _dataset(options, options.tune_data, "c++", options.tokenizer, length)
+    pretraining = dataclasses.replace(comparison, seconds=options.pretrain_seconds, steps=None)
+    return dataclasses.replace(comparison, data=tuning, base=pretraining.pretrain(options.pretrain_rate))
+
+
+def _dataset(options: Options, paths: tuple[str, ...], language: str, tokenizer: str, length: int) -> Dataset:
     with tempfile.TemporaryDirectory() as folder:
         if not paths:
-            gather_sources(language, file := Path(folder, f"{language}.jsonl"))
+            gather_sources(language, file := Path(folder, f"{language}.jsonl"), varied=options.model is not None)
             paths = (str(file),)
-        config, length = DataConfig(paths, options.tokenizer, val_fraction=0), SHAPES[options.shape].model.block_size
+        config = DataConfig(paths, tokenizer, val_fraction=0)
         whole = load_dataset(config, length).train
-        if not isinstance(whole, Windows) or len(whole) < 10:
+        if not isinstance(whole, Windows | Records) or len(whole) < 10:
             raise ValueError(
-                f"{paths[0]} must be plain text of at least {10 * length:,} tokens; give more, or other data"
+                f"{paths[0]} must be plain text of at least {10 * length:,} tokens, or ten records; "
+                "give more, or other data"
             )
         share = min(0.1, max(2, options.val_tokens) / len(whole.tokens))
         return load_dataset(dataclasses.replace(config, val_fraction=share), length)
@@ -126,7 +165,10 @@ def _described(outcome: "Outcome") -> dict[str, Any]:
     def finite(loss: float) -> float | None:
         return loss if math.isfinite(loss) else None
 
-    trials = [t._asdict() | {"losses": list(map(finite, t.losses))} for t in outcome.sweep + outcome.repeats]
+    trials = [
+        t._asdict() | {name: list(map(finite, getattr(t, name))) for name in ("losses", "other_losses")}
+        for t in outcome.sweep + outcome.repeats
+    ]
     numbers = {name: getattr(outcome, name) for name in ("seconds", "steps", "epochs", "bracketed")}
     return {"loss": finite(outcome.loss), "rate": outcome.best[0].rate, **numbers, "trials": trials}
 
@@ -135,9 +177,12 @@ def _table(outcomes: dict[str, "Outcome"], title: str) -> Table:
     caption = "* the lowest or highest rate tried, so a better one may lie beyond"
     table = Table("Recipe", "Loss", "Seeds' range", "Rate", "Steps", "Seconds", "Epochs", title=title, caption=caption)
     table.columns[0].overflow = "fold"
+    if any(outcome.sweep[0].other_losses for outcome in outcomes.values()):
+        table.add_column("Other text")
     for name, o in outcomes.items():
         spread = f"{np.ptp([trial.loss for trial in o.best]):.3f}" if len(o.best) > 1 else ""
         rate = f"{o.best[0].rate:g}{'' if o.bracketed else ' *'}"
+        other = np.mean([trial.other_losses for trial in o.best], axis=0)
         table.add_row(
             name.replace(",", "\n"),
             f"{o.loss:.3f}",
@@ -146,5 +191,6 @@ def _table(outcomes: dict[str, "Outcome"], title: str) -> Table:
             f"{o.steps:,}",
             f"{o.seconds:.1f}",
             f"{o.epochs:.2f}",
+            *[f"{other[0]:.3f} to {other[1]:.3f}"] if len(other) else [],
         )
     return table

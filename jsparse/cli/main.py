@@ -16,7 +16,8 @@ from jsparse.cli.spelling import spelt
 # Each module has a dataclass `Options` and a function `run(options)`, and may have its own `parse_options`.
 # Only the chosen one is imported.
 VERBS = {
-    "train": ("train", "Train or fine-tune a language model on text files."),
+    "tune": ("tune", "Fine-tune a pretrained model on text, instructions or chats."),
+    "train": ("train", "Train a language model on text files."),
     "eval": ("evaluate", "Give a model's loss and perplexity on a text."),
     "sample": ("sample", "Write text with a model."),
     "prepare": ("prepare", "Turn text into token files."),
@@ -32,6 +33,7 @@ VERBS = {
 
 # What to advise when memory runs out. The other commands have no flag that helps.
 LESS_MEMORY = {
+    "jsparse tune": "add --remat or --grad_accum, or lower --batch_size or --active_fraction",
     "jsparse train": "lower --batch_size, or add --grad_accum, --remat, --optimizer_state compact or --tensor_parallel",
     "jsparse eval": "lower --batch_size or --block_size, or add --dtype bfloat16 or --tensor_parallel",
     "jsparse sample": "shorten --prompt, lower --max_new_tokens, or add --dtype bfloat16 or --device cpu",

@@ -117,6 +117,7 @@ def run(options: Options) -> None:
     from jsparse.bench.shakespeare import run_mode
     from jsparse.cli.compile_cache import keep_compiled_steps
     from jsparse.data.shakespeare import load_shakespeare
+    from jsparse.tasks.language import LanguageTask
     from jsparse.training.trainer import Trainer
 
     keep_compiled_steps()
@@ -124,7 +125,7 @@ def run(options: Options) -> None:
     model = dataclasses.replace(model, vocab_size=corpus.tokenizer.vocab_size)
     sizes = {"batch_size": options.batch_size, "steps": options.steps}
     trainers: dict[str, Trainer] = {
-        mode: Trainer(model, dataclasses.replace(sparsity, **MODES[mode]), PLAIN_ADAM, execution, **sizes)  # type: ignore[arg-type]
+        mode: Trainer(LanguageTask(model), dataclasses.replace(sparsity, **MODES[mode]), PLAIN_ADAM, execution, **sizes)  # type: ignore[arg-type]
         for mode in options.modes
     }
     try:

@@ -3,19 +3,18 @@
 import dataclasses
 import os
 import sys
-from collections.abc import Sequence
-from pathlib import Path
+from collections.abc import Callable, Sequence
+from typing import Any
 
+from jsparse import api
 from jsparse.cli.flags import given_flags
 from jsparse.cli.main import one_line_errors
-from jsparse.cli.spelling import spelt
-from jsparse.config.run import RunConfig, layered
-from jsparse.config.settings import Settings, flatten, kinds, updated
-from jsparse.config.training import COMPACT_RECIPE, FINE_TUNING
+from jsparse.cli.spelling import log
+from jsparse.config.run import RunConfig
+from jsparse.config.settings import Settings, kinds
 from jsparse.data import paths
-from jsparse.runs.folder import is_run, read_record
-from jsparse.runs.settings_file import read_toml
-from jsparse.runs.sources import describe, kind_of, tokenizer_name
+from jsparse.runs.result import Interrupted
+from jsparse.runs.settings import KNOWN, with_file
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,7 +36,7 @@ class Options:
     With --init_from a Hugging Face model, or with --optimizer_state compact, these defaults differ: --optimizer_state
     compact --active_fraction 0.25 --policy importance --budget weights --warmup_steps 0 --anneal_steps 0. A Hugging
     Face model also gets --learning_rate 2e-4. With --init_from a run, the defaults are that run's sparsity and
-    optimizer settings, and its --seed plus 1.
+    optimizer settings, and its --seed plus 1. To fine-tune, see jsparse tune first.
     """
 
     out: str = ""
@@ -50,69 +49,54 @@ class Options:
     cluster: Cluster = dataclasses.field(default_factory=Cluster)
 
 
-def parse_options(words: Sequence[str], *, prog: str) -> Options:
-    """Flags win over the TOML file, and that over the settings of the run that is resumed or started from."""
-    given = given_flags(Options(), words, prog=prog, hidden=["vocab_size"])
-    if given.get("config") is not None:
-        known = {name: kind for name, kind in kinds(Options).items() if name not in ("vocab_size", "config")}
-        given = layered(read_toml(Path(given["config"]).expanduser(), known), given)
-    if not given.get("out"):
-        raise ValueError("--out is missing; give a folder for the run")
-    return updated(Options(), layered(_inherited(given), given))
+def parse_options(words: Sequence[str], *, prog: str) -> Settings:
+    return given_settings(given_flags(Options(), words, prog=prog, hidden=["vocab_size"]))
 
 
-def run(options: Options) -> None:
-    paths.expand(options.run.dataset.data)  # A wrong path is named before JAX loads.
+def given_settings(flags: Settings) -> Settings:
+    """The flags over the TOML file, which may also describe the cluster."""
+    return with_file(flags, KNOWN | kinds(Cluster))
+
+
+def run(settings: Settings) -> None:
+    launch(api.train, settings, "jsparse train")
+
+
+def launch(verb: Callable[..., Any], settings: Settings, prog: str) -> None:
+    """Join the cluster, and call `verb` with the other settings."""
+    cluster = Cluster(**{name: settings.pop(name) for name in kinds(Cluster) if name in settings})
+    if "data" in settings:
+        paths.expand(settings["data"])  # A wrong path is named before JAX loads.
     from jsparse.parallel import hosts
 
-    hosts.join(*dataclasses.astuple(options.cluster))
+    hosts.join(*dataclasses.astuple(cluster))
     if not hosts.is_distributed():
-        return _train(options)
+        return _call(verb, settings)
     try:
-        with one_line_errors("jsparse train"), hosts.naming_lost_peers():
-            _train(options)
+        with one_line_errors(prog), hosts.naming_lost_peers():
+            _call(verb, settings)
     except SystemExit as stop:
         if stop.code != 2:
             raise
-        # An ordinary exit waits for the other processes, which may be dead, or waiting for this one.
-        sys.stderr.flush()
-        os._exit(2)
+        _exit_at_once(2)  # An ordinary exit waits for the other processes, which may be dead, or waiting for this one.
 
 
-def _inherited(given: Settings) -> Settings:
-    if given.get("resume") and is_run(out := Path(given["out"]).expanduser()):
-        return flatten(read_record(out).config)
-    recipe = COMPACT_RECIPE if given.get("optimizer_state") == "compact" else {}
-    if (source := given.get("init_from")) is not None and (description := describe(source, given.get("base"))):
-        tokenizer = tokenizer_name(source, description, given.get("tokenizer"))
-        if description.pretrained:
-            recipe = FINE_TUNING
-        elif kind_of(source) == "run":
-            before = read_record(Path(source).expanduser()).config
-            # With the same seed it would take the same batches and the same chunks again.
-            inherited = flatten(before.sparsity) | flatten(before.optimizer) | {"seed": before.init.seed + 1}
-            recipe = inherited if before.sparsity.optimizer_state == "compact" else inherited | recipe
-        return recipe | flatten(description.model) | {"tokenizer": tokenizer}
-    return recipe
-
-
-def _train(options: Options) -> None:
+def _call(verb: Callable[..., Any], settings: Settings) -> None:
     from jsparse.cli.compile_cache import keep_compiled_steps
     from jsparse.parallel import hosts
-    from jsparse.runs.training import train
-
-    def log(text: str) -> None:
-        if hosts.is_first():
-            print(spelt(text), flush=True)
 
     keep_compiled_steps()
-    ending = train(options.run, Path(options.out).expanduser(), resume=options.resume, log=log)
-    if ending.timed_steps:
-        log(
-            f"{1e3 * ending.seconds / ending.timed_steps:.2f} ms a step over {ending.timed_steps:,} steps, with "
-            f"logging and saving; the last checkpoint then took {ending.last_save_seconds:.1f} s"
-        )
-    if ending.signal is not None:
-        log(f"Stopped and saved after step {ending.step:,}; add --resume to continue")
-        sys.exit(128 + ending.signal)
-    log(f"The model, its metrics and plots are in {options.out}")
+    conclude: Callable[[str], None] = log if hosts.is_first() else lambda text: None
+    try:
+        verb(**settings, log=log)
+    except Interrupted as stop:
+        if stop.step is None:
+            _exit_at_once(128 + stop.signal)
+        conclude(f"Stopped and saved after step {stop.step:,}; add --resume to continue")
+        sys.exit(128 + stop.signal)
+    conclude(f"The model, its metrics and plots are in {settings['out']}")
+
+
+def _exit_at_once(status: int) -> None:
+    sys.stderr.flush()
+    os._exit(status)

@@ -69,6 +69,8 @@ class Reporting:
     """The newest checkpoints that stay on disk."""
     tensorboard: bool = False
     """Also write the metrics to OUT/tensorboard."""
+    eval_at_start: bool = False
+    """Also measure the validation loss before the first step."""
 
     def __post_init__(self) -> None:
         check_range(self, "log_interval keep_checkpoints", 1)

@@ -42,18 +42,18 @@ def kinds(config: type) -> dict[str, Any]:
     return found
 
 
-def typed(values: Mapping[str, Any], known: Mapping[str, Any], origin: Path) -> Settings:
-    """Values from a TOML or JSON file as settings of the `known` types."""
-    settings = {}
+def typed(values: Mapping[str, Any], known: Mapping[str, Any], file: Path | None = None) -> Settings:
+    """Values from a TOML or JSON file, or from a call, as settings of the `known` types."""
+    settings, where = {}, "" if file is None else f"{file}: "
     for name, value in values.items():
         if name not in known:
             close = difflib.get_close_matches(name.lower(), known, 1)
-            mend = f"did you mean {close[0]}?" if close else "jsparse train `help` lists them"
-            raise ValueError(f"{origin}: {name!r:.80} is not a setting; {mend}")
+            mend = f"did you mean {close[0]}?" if close else "the help of jsparse train lists them"
+            raise ValueError(f"{where}{name!r:.80} is not a setting; {mend}")
         try:
             settings[name] = _convert(value, known[name])
         except TypeError as wanted:
-            raise ValueError(f"{origin}: {name} is {value!r:.80}; give {wanted}") from None
+            raise ValueError(f"{where}{name if file else f'`{name}`'} is {value!r:.80}; give {wanted}") from None
     return settings
 
 
@@ -63,7 +63,7 @@ def _convert(value: Any, kind: Any) -> Any:
     if origin in (types.UnionType, typing.Union):
         return None if value is None else _convert(value, arguments[0])
     if origin is tuple:
-        return tuple(_convert(item, arguments[0]) for item in (value if isinstance(value, list) else [value]))
+        return tuple(_convert(item, arguments[0]) for item in (value if isinstance(value, list | tuple) else [value]))
     if origin is Literal:
         if value not in arguments:
             raise TypeError(f"one of {', '.join(arguments)}")

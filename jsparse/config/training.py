@@ -11,14 +11,14 @@ HELD_STEPS = 50
 
 @dataclasses.dataclass(frozen=True)
 class Sparsity:
-    """Chunk-sparse training."""
+    """What trains."""
 
     active_fraction: float = 0.1
     """Share of the blocks' matrices that trains in a step, after annealing. 1 is dense training."""
     chunk_size: int = 64
     """Output rows in a chunk."""
     warmup_steps: int = 50
-    """Dense steps at the start, which give every chunk a score."""
+    """Dense steps at the start, which give every chunk a score. The learning rate's warm-up is --warmup_ratio."""
     anneal_steps: int = 200
     """Steps in which the active share falls from 1 to active_fraction."""
     policy: str = "predicted_magnitude"
@@ -28,42 +28,42 @@ class Sparsity:
     sparse_dx: bool = False
     """Take dX from the active chunks only: faster, and no longer the true gradient."""
     reselect_interval: int | None = None
-    """Steps for which a selection is held. Default: 50 with the importance policy or compact state, else 1."""
+    """Steps for which a selection is held. Default: 50 with the importance policy or compact state, else 1. A window
+    is held for 50 too, or for fewer if the run would not get round all columns."""
     optimizer_state: Literal["full", "compact"] = "full"
     """compact keeps float32 weights and moments for the active chunks only. It is the default when fine-tuning."""
     train_embeddings: bool = False
-    """With compact state, train the embeddings and the head too. With full state they always train."""
+    """Train the embeddings and the head too; with a window or LoRA, also the norms. With full state all do anyway."""
+    method: Literal["chunks", "window"] = "chunks"
+    """What --active_fraction is a share of: chunks of rows that a policy picks, or a moving window of input columns."""
+    lora: int | None = None
+    """Freeze the blocks' matrices, and train LoRA adapters of this rank in their place."""
+    relative_rate: bool = False
+    """With a window, --learning_rate is a share of each matrix's root mean square, so one value suits any model."""
 
     def __post_init__(self) -> None:
         check_choices(self)
         check_range(self, "active_fraction", 0, 1, ends="(]")
-        check_range(self, "chunk_size reselect_interval", 1)
+        check_range(self, "chunk_size reselect_interval lora", 1)
         check_range(self, "warmup_steps anneal_steps", 0)
-
-
-COMPACT_RECIPE: dict[str, Any] = {
-    "optimizer_state": "compact",
-    "active_fraction": 0.25,
-    "policy": "importance",
-    "budget": "weights",
-    "warmup_steps": 0,
-    "anneal_steps": 0,
-}
-"""The defaults that go with compact state, as changes to a `Sparsity`. A warm-up would need a pool of every chunk."""
-FINE_TUNING = COMPACT_RECIPE | {"learning_rate": 2e-4}
-"""The defaults of a run that starts from a pretrained model."""
+        if self.lora and (self.method == "window" or self.active_fraction < 1):
+            raise ValueError(
+                "`lora` trains adapters in place of the matrices; leave out `method` and `active_fraction`"
+            )
+        if self.relative_rate and self.method != "window":
+            raise ValueError("`relative_rate` has no effect without `method` window; add that, or drop it")
 
 
 @dataclasses.dataclass(frozen=True)
 class Optimizer:
-    """AdamW and its schedule."""
+    """The update rule and its schedule."""
 
     learning_rate: float = 5e-4
     """The peak rate."""
     weight_decay: float = 0.1
     """Decoupled decay, on matrices only."""
     adam_beta1: float = 0.9
-    """Decay of the first moment."""
+    """Decay of the first moment, and of Muon's momentum."""
     adam_beta2: float = 0.95
     """Decay of the second moment."""
     adam_eps: float = 1e-8
@@ -73,11 +73,14 @@ class Optimizer:
     grad_clip: float = 1.0
     """Largest global norm of the gradient; 0 turns clipping off."""
     warmup_ratio: float = 0.02
-    """Share of the run in which the rate rises linearly."""
+    """The learning rate's warm-up: the share of the run in which it rises linearly."""
     lr_min_ratio: float = 0.1
     """The last step's rate over the peak; the fall is a half cosine."""
+    optimizer: Literal["adam", "muon"] = "adam"
+    """adam is AdamW. muon orthogonalises the updates of the blocks' matrices, and leaves the rest to AdamW."""
 
     def __post_init__(self) -> None:
+        check_choices(self)
         check_range(self, "learning_rate adam_eps", 0, ends="()")
         check_range(self, "weight_decay grad_clip", 0)
         check_range(self, "adam_beta1 adam_beta2", 0, 1)

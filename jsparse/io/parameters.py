@@ -18,13 +18,13 @@ from jsparse.parallel.layers import VocabularyTable
 
 def stored_shapes(config: GPTConfig) -> Shapes:
     """As files hold them: without the rows that pad the vocabulary."""
-    model = _abstract(config, "float32")
+    model = abstract_model(config, "float32")
     tables = [path[0] for path, module in nnx.iter_modules(model) if isinstance(module, VocabularyTable)]
     return {n: (config.vocab_size, *s[1:]) if n.split(".")[0] in tables else s for n, s in held_shapes(config).items()}
 
 
 def held_shapes(config: GPTConfig) -> Shapes:
-    return {name: leaf.shape for name, leaf in named_leaves(nnx.state(_abstract(config, "float32"))).items()}
+    return {name: leaf.shape for name, leaf in named_leaves(nnx.state(abstract_model(config, "float32"))).items()}
 
 
 def padded(tensors: Mapping[str, np.ndarray], config: GPTConfig) -> Tensors:
@@ -35,7 +35,7 @@ def padded(tensors: Mapping[str, np.ndarray], config: GPTConfig) -> Tensors:
 
 def build_model(config: GPTConfig, weights: Mapping[str, np.ndarray], dtype: DTypeLike | None = None) -> GPT:
     """The model with `padded` weights on the default device. Matrices take the type of the activations."""
-    abstract = _abstract(config, jnp.dtype(default_dtype() if dtype is None else dtype).name)
+    abstract = abstract_model(config, jnp.dtype(default_dtype() if dtype is None else dtype).name)
     graph, params = nnx.split(abstract)
     leaves = {
         name: jax.block_until_ready(
@@ -47,6 +47,6 @@ def build_model(config: GPTConfig, weights: Mapping[str, np.ndarray], dtype: DTy
 
 
 @functools.lru_cache(4)
-def _abstract(config: GPTConfig, dtype: str) -> GPT:
+def abstract_model(config: GPTConfig, dtype: str) -> GPT:
     """Tracing thirty blocks takes a second, and loading a model asks several times."""
     return nnx.eval_shape(lambda: GPT(config, dtype=dtype, rngs=nnx.Rngs(0)))

@@ -10,6 +10,11 @@ def round_stochastically(x: Array, key: Array) -> Array:
 
     The result is float32, so that a later cast to bfloat16 is exact.
     """
-    noisy = lax.bitcast_convert_type(x, jnp.uint32) + jax.random.bits(key, x.shape, jnp.uint16)
+    return round_with(x, jax.random.bits(key, x.shape, jnp.uint16))
+
+
+def round_with(x: Array, noise: Array) -> Array:
+    """`round_stochastically`, given its uniform uint16 `noise`."""
+    noisy = lax.bitcast_convert_type(x, jnp.uint32) + noise
     rounded = lax.bitcast_convert_type(noisy & jnp.uint32(0xFFFF0000), jnp.float32)
     return jnp.where(jnp.isfinite(x), rounded, x)

@@ -1,7 +1,8 @@
 """The chunks of a model as one tensor-parallel shard holds them. Chunk ids always follow the unsharded weights."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +12,31 @@ from jax import Array, lax
 from jsparse.chunks.layout import ChunkLayout, Lines, Selection
 from jsparse.parallel.axis import Axis
 from jsparse.parallel.split import Split
+
+
+@dataclasses.dataclass(frozen=True)
+class Places:
+    """Like a `Split`, for an array that goes by chunk or by line of the pool.
+
+    `find()` gives the place in the unsharded array of each row of the shards' arrays, end to end, and that array's
+    length. A row that holds nothing points past the end.
+    """
+
+    find: Callable[[], tuple[Any, int]]
+    dim = 0
+
+    def to_sharded(self, unsharded: Array, shards: int) -> Array:
+        return unsharded if shards == 1 else jnp.take(unsharded, self.find()[0], axis=0, mode="fill", fill_value=0)
+
+    def to_unsharded(self, sharded: Array, shards: int) -> Array:
+        if shards == 1:
+            return sharded
+        places, length = self.find()
+        # Where several shards hold the same place, they hold the same values.
+        return jnp.zeros_like(sharded, shape=(length, *sharded.shape[1:])).at[places].set(sharded, mode="drop")
+
+    def divides(self, shards: int) -> bool:
+        return False
 
 
 class ShardChunks:
@@ -23,13 +49,13 @@ class ShardChunks:
         self.axis, self.layout = axis, layout
         layers, ids, copied = [], [], []
         for layer, first in zip(layout.layers, layout.offsets, strict=False):
-            split = splits[layer.weight]
+            split = splits.get(layer.weight, Split(0, (layer.out_features,)))
             places = split.indices(axis.size)
             rows = places if split.dim == 0 else np.tile(np.arange(layer.out_features), (axis.size, 1))
             width = layer.in_features if split.dim == 0 else places.shape[1]
             layers.append(layer._replace(out_features=rows.shape[1], in_features=width))
             ids.append(first + rows[:, :: layout.chunk_size] // layout.chunk_size)
-            copied.append(layer.bias is not None and splits[layer.bias].copied)
+            copied.append(layer.bias is not None and layer.bias in splits and splits[layer.bias].copied)
         self.local = dataclasses.replace(layout, layers=tuple(layers))
         self.ids = np.hstack(ids).astype(np.int32)
         """`[shards, local chunks]`: the id of each chunk that a shard holds."""

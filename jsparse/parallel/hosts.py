@@ -5,6 +5,7 @@ import ipaddress
 import os
 import signal
 import socket
+import threading
 from collections.abc import Callable, Iterator
 
 import jax
@@ -89,6 +90,8 @@ class StopRequest:
     def listening(self) -> Iterator[None]:
         # With several processes SIGTERM belongs to JAX's preemption service, which finds the common step.
         numbers = [signal.SIGINT] if is_distributed() else [signal.SIGINT, signal.SIGTERM]
+        if threading.current_thread() is not threading.main_thread():  # Python gives signals to that one alone.
+            numbers = []
         before: dict[int, Callable | int | None] = {number: signal.signal(number, self._hear) for number in numbers}
         try:
             yield
@@ -98,8 +101,7 @@ class StopRequest:
 
     def _hear(self, number: int, frame: object) -> None:
         if self.signal == number == signal.SIGINT:  # A second Ctrl-C does not wait for the checkpoint.
-            signal.signal(number, signal.SIG_DFL)
-            signal.raise_signal(number)
+            raise KeyboardInterrupt
         self.signal = number
         if is_distributed():
             signal.raise_signal(signal.SIGTERM)

@@ -12,6 +12,7 @@ from flax import nnx
 from jax import Array
 from jax.typing import DTypeLike
 
+from jsparse.chunks.gradient import chunk_layers
 from jsparse.chunks.layer import Linear
 from jsparse.parallel.axis import Axis
 from jsparse.parallel.split import Split
@@ -51,6 +52,12 @@ def model_splits(model: nnx.Module) -> dict[str, Split]:
                 if member.bias is not None:
                     splits[f"{place}.bias"] = Split(0, member.bias.shape, copied=True) if split.dim else split
     return splits
+
+
+def row_parts(model: nnx.Module) -> dict[str, tuple[int, ...]]:
+    """For the weight of each `ChunkLinear`: the rows of each matrix that is fused in it."""
+    by_row = {name: split.parts for name, split in model_splits(model).items() if split.dim == 0}
+    return {layer.weight: by_row.get(layer.weight, (layer.out_features,)) for _, layer in chunk_layers(model)}
 
 
 class VocabularyTable(nnx.Module):

@@ -5,7 +5,9 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
+
+from jsparse.parallel.axis import Axis
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,9 +34,25 @@ class Split:
         """A NumPy array stays on the host."""
         return self._take(whole, self.indices(shards).ravel())
 
-    def to_whole(self, sharded: Array, shards: int) -> Array:
+    def to_unsharded(self, sharded: Array, shards: int) -> Array:
         _, first = np.unique(self.indices(shards), return_index=True)
         return self._take(sharded, first[: sum(self.parts)])
+
+    def piece(self, unsharded: Array, axis: Axis) -> Array:
+        """This shard's piece, inside `shard_map`."""
+        if axis.size == 1:
+            return unsharded
+        return jnp.take(unsharded, jnp.asarray(self.indices(axis.size))[axis.index()], axis=self.dim, mode="clip")
+
+    def gathered(self, piece: Array, axis: Axis) -> Array:
+        """The unsharded array from every shard's piece, inside `shard_map`."""
+        if axis.size == 1:
+            return piece
+        return self.to_unsharded(lax.all_gather(piece, axis.name, axis=self.dim, tiled=True), axis.size)
+
+    def divides(self, shards: int) -> bool:
+        """Whether the unsharded array can be spread over the shards as it is."""
+        return sum(self.parts) % shards == 0
 
     def _take(self, array: Any, places: np.ndarray) -> Any:
         if np.array_equal(places, np.arange(array.shape[self.dim])):

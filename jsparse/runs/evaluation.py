@@ -58,8 +58,11 @@ def _validation(stored: StoredModel, *, changed: bool) -> tuple[Examples, list[s
 
 def _loss(stored: StoredModel, config: GPTConfig, examples: Examples, execution: Execution, batch_size: int) -> float:
     from jsparse.runs.weights import held_weights
+    from jsparse.tasks.language import LanguageTask
     from jsparse.training.trainer import Trainer
 
     dense = Sparsity(active_fraction=1)
-    trainer = Trainer(config, dense, Optimizer(), execution, batch_size=batch_size, steps=1, length=examples.length)
+    trainer = Trainer(
+        LanguageTask(config, examples.length), dense, Optimizer(), execution, batch_size=batch_size, steps=1
+    )
     return trainer.evaluate(trainer.place(held_weights(stored.weights(), stored.name, config)), examples)

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import json
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -21,7 +21,7 @@ from jsparse.io.hub_files import CONFIG
 from jsparse.runs.anchoring import anchored, differences
 from jsparse.versions import UnknownVersion, check_version
 
-VERSION = 1
+VERSION = 2
 RECORD, METRICS, CHECKPOINTS = paths.RUN_RECORD, paths.RUN_METRICS, paths.RUN_CHECKPOINTS
 TENSORBOARD, LOSS_PLOT, CHUNK_PLOT = "tensorboard", "loss.png", "chunks.png"
 
@@ -33,6 +33,8 @@ class RunRecord(NamedTuple):
     config: RunConfig
     data_fingerprint: str
     tokenizer_fingerprint: str
+    objects: tuple[str, ...] = ()
+    """The arguments that were Python objects, which no record can hold: `model`, `optimizer` or `policy`."""
 
 
 def is_run(folder: Path) -> bool:
@@ -45,26 +47,30 @@ def read_record(folder: Path) -> RunRecord:
         raise ValueError(f"{folder} is not a run, as it has no {RECORD}; give the `out` of jsparse train")
     try:
         content = json.loads(path.read_bytes())
-        check_version(path, content["version"], [VERSION])
+        check_version(path, content["version"], [1, VERSION])
         config = updated(RunConfig(), typed(content["settings"], kinds(RunConfig), path))
-        return RunRecord(config, content["data_fingerprint"], content["tokenizer_fingerprint"])
+        return RunRecord(
+            config, content["data_fingerprint"], content["tokenizer_fingerprint"], tuple(content.get("objects", ()))
+        )
     except UnknownVersion:
         raise
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise ValueError(f"{path} is damaged or from a newer jsparse ({error}); copy it again, or upgrade") from None
 
 
-def write_record(folder: Path, record: RunRecord, tokenizer: Tokenizer) -> None:
+def write_record(folder: Path, record: RunRecord, tokenizer: Tokenizer | None) -> None:
     content = {
         "version": VERSION,
         "jsparse": jsparse.__version__,
         "settings": flatten(anchored(record.config)),
         "data_fingerprint": record.data_fingerprint,
         "tokenizer_fingerprint": record.tokenizer_fingerprint,
+        "objects": record.objects,
     }
     with atomic_write(folder / RECORD) as file:
         file.write(json.dumps(content, indent=2).encode() + b"\n")
-    tokenizer.save(folder)
+    if tokenizer is not None:
+        tokenizer.save(folder)
 
 
 def read_tokenizer(folder: Path) -> Tokenizer:
@@ -107,8 +113,11 @@ def claimed(folder: Path, *, resume: bool) -> Iterator[None]:
         lock.release()
 
 
-def check_settings(folder: Path, config: RunConfig, saved: RunConfig) -> None:
-    if changed := differences(anchored(config).fixed, saved.fixed):
+def check_settings(folder: Path, config: RunConfig, objects: Collection[str], saved: RunRecord) -> None:
+    for name in sorted(set(objects) ^ set(saved.objects)):
+        was, mend = ("was", "give it again, from Python") if name in saved.objects else ("was not", "leave it out")
+        raise ValueError(f"cannot resume {folder}, as its `{name}` {was} an object of your own; {mend}")
+    if changed := differences(anchored(config).fixed, saved.config.fixed):
         raise ValueError(f"cannot resume {folder} with {changed}; leave that out, or {_new_run(folder)}")
 
 

@@ -11,6 +11,11 @@ from jsparse.training.loop import StepRecord
 _MAX_SPANS = 500
 
 
+def first_row(val_loss: float) -> dict[str, Any]:
+    """The line for the validation loss before the first step."""
+    return metrics_row(StepRecord(0, math.nan, 0, math.nan, math.nan, False, np.zeros(0), math.nan), val_loss=val_loss)
+
+
 def metrics_row(record: StepRecord, **more: float) -> dict[str, Any]:
     """A line of `metrics.jsonl`. JSON has no NaN, so a number that is not finite is null."""
     row = {name: getattr(record, name) for name in ("step", "loss", "lr", "active_fraction", "grad_norm")} | more

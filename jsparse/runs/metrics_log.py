@@ -33,7 +33,7 @@ def check_tensorboard() -> None:
 @contextlib.contextmanager
 def metrics_log(run: Path, start: int, *, tensorboard: bool) -> Iterator[Callable[[Row], None]]:
     """A function that logs a row. Rows after step `start` are dropped first, as those steps will be taken again."""
-    rows = [row for row in read_rows(run) if row["step"] <= start]
+    rows = [row for row in read_rows(run) if start and row["step"] <= start]
     with atomic_write(run / METRICS) as file:
         file.writelines(map(_line, rows))
     with contextlib.ExitStack() as stack:

@@ -2,6 +2,7 @@
 
 import datetime
 import time
+from collections.abc import Callable
 from types import TracebackType
 from typing import Self
 
@@ -17,8 +18,10 @@ _SECONDS_BETWEEN_LINES = 10
 class Progress:
     """Shows loss, tokens a second and time left. Rates count from `start`, the steps done when it is entered."""
 
-    def __init__(self, label: str, start: int, steps: int, *, quiet: bool = False) -> None:
-        self.label, self.start, self.steps = label, start, steps
+    def __init__(
+        self, label: str, start: int, steps: int, log: Callable[[str], None] = print, *, quiet: bool = False
+    ) -> None:
+        self.label, self.start, self.steps, self._log = label, start, steps, log
         self.console = Console(markup=False, emoji=False, highlight=False, soft_wrap=True, quiet=quiet)
         self.bar = rich.progress.Progress(
             rich.progress.TextColumn(label, markup=False),
@@ -41,7 +44,7 @@ class Progress:
 
     def log(self, text: str) -> None:
         """Print a line that stays, above the bar."""
-        self.console.print(printable(text))
+        self._log(printable(text))  # The bar takes over standard output while it is shown.
 
     def update(self, record: StepRecord) -> None:
         self.tokens += record.targets

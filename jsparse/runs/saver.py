@@ -2,6 +2,7 @@
 
 import functools
 import math
+import re
 import warnings
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -30,40 +31,50 @@ class Saver:
 
     def __init__(self, trainer: Trainer, checkpoints: Checkpoints) -> None:
         self.checkpoints, placement = checkpoints, trainer.placement
-        whole, sharded = placement.shardings(placement.whole_specs()), placement.shardings(placement.specs())
-        self._device = trainer.mesh.local_devices[0]
-        self._shapes = placement.placed(trainer.abstract_whole_state, placement.whole_specs())
-        copy = jax.jit(lambda state: jax.tree.map(jnp.copy, placement.to_whole(state)), out_shardings=whole)
-        self._copy = copy.lower(placement.placed(trainer.abstract_state, placement.specs())).compile()
-        self._to_whole = _in_place(placement.to_whole, whole)
+        shapes = trainer.abstract_unsharded_state
+        self._device, self._shapes = (
+            trainer.mesh.local_devices[0],
+            placement.placed(shapes, placement.unsharded_specs(shapes)),
+        )
+        unsharded, sharded = (
+            jax.tree.map(lambda x: x.sharding, state) for state in (self._shapes, trainer.placed_state)
+        )
+        copy = jax.jit(lambda state: jax.tree.map(jnp.copy, placement.to_unsharded(state)), out_shardings=unsharded)
+        self._copy = copy.lower(trainer.placed_state).compile()
+        self._to_unsharded = _in_place(placement.to_unsharded, unsharded)
         self._to_sharded = _in_place(placement.to_sharded, sharded)
         self._thread = ThreadPoolExecutor(1, "jsparse-save")
         self._pending: Future[None] | None = None
 
     def restore(self, step: int, extras: Mapping[str, np.ndarray]) -> tuple[TrainState, dict[str, np.ndarray]]:
         """The state on this trainer's mesh, whichever saved it, and the arrays that are shaped like `extras`."""
-        arrays = self.checkpoints.read(step, named_leaves(self._shapes) | dict(extras))
-        return self._to_sharded(replace_leaves(self._shapes, arrays)), {name: arrays[name] for name in extras}
+        arrays = self.checkpoints.read(step, _stored(self._shapes) | dict(extras))
+        leaves = {name: arrays[_stored_name(name)] for name in named_leaves(self._shapes)}
+        return self._to_sharded(replace_leaves(self._shapes, leaves)), {name: arrays[name] for name in extras}
 
     def save(self, step: int, state: TrainState, extras: Mapping[str, np.ndarray], keep: int | None) -> TrainState:
         """Start a save, after which `keep` checkpoints stay (`None`: all). Go on with the state that is returned."""
         self.wait()
         if self.copy_fits:
-            self._pending = self._thread.submit(self._write, step, named_leaves(self._copy(state)) | dict(extras), keep)
+            self._pending = self._thread.submit(self._write, step, _stored(self._copy(state)) | dict(extras), keep)
             return state
-        whole = self._to_whole(state)
-        arrays = named_leaves(whole) | dict(extras)
+        unsharded = self._to_unsharded(state)
+        arrays = _stored(unsharded) | dict(extras)
         _move_to_host(arrays)
         self._pending = self._thread.submit(self._write, step, arrays, keep)
         if any(isinstance(array, jax.Array) for array in arrays.values()):
             self.wait()
-        return self._to_sharded(whole)
+        return self._to_sharded(unsharded)
 
     def wait(self) -> None:
         """Until the last save is on disk. Its error is raised here."""
         pending, self._pending = self._pending, None
         if pending is not None:
             pending.result()
+
+    def close(self) -> None:
+        """Let the thread end after the save that it is writing, without waiting for that."""
+        self._thread.shutdown(wait=False)
 
     def check(self) -> None:
         """Raise the error of a save that has failed, without waiting for one that is still running."""
@@ -82,6 +93,15 @@ class Saver:
         self.checkpoints.write(step, arrays)
         if keep is not None:
             self.checkpoints.prune(keep)
+
+
+def _stored(state: TrainState) -> dict[str, Any]:
+    return {_stored_name(name): leaf for name, leaf in named_leaves(state).items()}
+
+
+def _stored_name(name: str) -> str:
+    """Checkpoints call the state of every rule `adam`."""
+    return re.sub(r"^opt_state\.", "adam.", name)
 
 
 def _in_place(convert: Callable[[TrainState], TrainState], shardings: Any) -> Callable[[TrainState], TrainState]:

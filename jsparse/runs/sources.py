@@ -60,7 +60,11 @@ def describe(source: str | Path, base: str | None = None) -> Description | None:
     if base is not None and kind != "delta":
         raise ValueError(f"`base` has no effect, as {source} is not a delta; drop it")
     if kind == "run":
-        record = read_record(path)
+        if "model" in (record := read_record(path)).objects:
+            raise ValueError(
+                f"{source} holds a model of your own class; "
+                "the call that trained it puts its weights into that model, with `resume`"
+            )
         return Description(record.config.model, str(path.resolve()), record.tokenizer_fingerprint, pretrained=False)
     if kind == "hub":
         hub = HubModel(source)

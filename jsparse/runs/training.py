@@ -1,149 +1,178 @@
 """A run from its settings to its last checkpoint: the one loop, in segments between evaluations and saves."""
 
 import contextlib
-import dataclasses
 import functools
 import math
 import signal
 import time
 from collections.abc import Callable
-from pathlib import Path
 from typing import NamedTuple
 
-from rich.console import Console
-
+from jsparse.config.recipes import TUNE_FRACTIONS
 from jsparse.config.run import RunConfig
 from jsparse.config.settings import updated
-from jsparse.data.batches import shuffled_epochs
-from jsparse.data.dataset import Dataset
 from jsparse.parallel import hosts
 from jsparse.runs import folder as run_folder
 from jsparse.runs.base import find_base, write_base
 from jsparse.runs.checkpoints import Checkpoints
-from jsparse.runs.folder import RunRecord
-from jsparse.runs.history import History, Speed, metrics_row
+from jsparse.runs.history import History, Speed, first_row, metrics_row
+from jsparse.runs.jobs import Job, OwnModel, custom_job, language_job
 from jsparse.runs.metrics_log import Row, check_tensorboard, metrics_log, read_rows
 from jsparse.runs.plots import plot_activity, plot_losses
 from jsparse.runs.progress import Progress
+from jsparse.runs.result import Interrupted, Run
 from jsparse.runs.saver import Saver
-from jsparse.runs.sources import fitted
-from jsparse.runs.weights import count_weights, load_weights
+from jsparse.runs.settings import Request
+from jsparse.runs.summary import notes, what_trains
+from jsparse.runs.weights import Log
 from jsparse.training.loop import StepRecord, advance
-from jsparse.training.memory import check_memory
-from jsparse.training.plan import warm_up_note
+from jsparse.training.memory import check_memory, fits_with_margin
 from jsparse.training.state import TrainState
 from jsparse.training.trainer import Trainer
 
 MAX_SKIPPED_IN_A_ROW = 10
 
-Log = Callable[[str], None]
+
+class Listeners(NamedTuple):
+    log: Log | None
+    """`None` shows nothing, not even progress."""
+    callback: Callable[[Row], object] | None
 
 
-class RunResult(NamedTuple):
-    step: int
-    """The step of the last checkpoint."""
-    signal: int | None
-    """The signal that stopped the run early."""
-    timed_steps: int
-    seconds: float
-    """Of the timed steps, with logging and saving. Compilation, the first step and evaluation are left out."""
-    last_save_seconds: float
-    """The wait for the last checkpoint, which no step can hide."""
-
-
-def train(config: RunConfig, out: Path, *, resume: bool, log: Log) -> RunResult:
-    """Train into the folder `out`. With several processes all call this, and only the first writes logs."""
+def train(request: Request, own: OwnModel | None, listeners: Listeners) -> Run:
+    """Train into the request's folder. With several processes all call this, and only the first writes logs."""
+    config, out, objects = request.config, request.out, (*request.objects, *["model"] * (own is not None))
+    log: Log = listeners.log if listeners.log and hosts.is_first() else lambda text: None
     if config.reporting.tensorboard:
         check_tensorboard()
-    with run_folder.claimed(out, resume=resume) if hosts.is_first() else contextlib.nullcontext():
-        saved = run_folder.read_record(out) if resume and run_folder.is_run(out) else None
+    with run_folder.claimed(out, resume=request.resume) if hosts.is_first() else contextlib.nullcontext():
+        saved = run_folder.read_record(out) if request.resume and run_folder.is_run(out) else None
         if saved is not None:
-            run_folder.check_settings(out, config, saved.config)
-        with Console(stderr=True, quiet=not hosts.is_first()).status("Reading") as status:
-            data = run_folder.run_dataset(config, out, saved, lambda count: status.update(f"{count:,} tokens"))
-        config = updated(config, {"vocab_size": data.vocab_size if saved is None else saved.config.model.vocab_size})
-        if saved is None and (source := config.init.init_from) is not None:
-            config = dataclasses.replace(config, model=fitted(config.model, source, data.tokenizer, config.init.base))
-        record = RunRecord(config, data.fingerprint, data.tokenizer.fingerprint)
-        if saved is not None:
-            run_folder.check_data(out, record, saved)
-        for note in data.notes:
-            log(f"note: {note}")
-        return _Run(record, data, out, log).train()
+            run_folder.check_settings(out, config, objects, saved)
+        quiet = listeners.log is None or not hosts.is_first()
+        job = language_job(request, saved, log, quiet=quiet) if own is None else custom_job(request, saved, own)
+        config, trainer = _planned(job, request, log)
+        job = job._replace(record=job.record._replace(config=config, objects=objects))
+        _Run(job, trainer, request, log, listeners.callback, quiet=quiet).train()
+    hosts.gather(0)
+    return Run(out, read_rows(out))
+
+
+def _planned(job: Job, request: Request, log: Log) -> tuple[RunConfig, Trainer]:
+    """The settings with those that the run chooses itself, so that they are stored, and their trainer."""
+    config, objects = job.record.config, request.objects
+    for fraction in TUNE_FRACTIONS if request.choose_fraction else [config.sparsity.active_fraction]:
+        config = updated(config, {"active_fraction": fraction})
+        trainer = Trainer(
+            job.task,
+            config.sparsity,
+            config.optimizer,
+            config.execution,
+            batch_size=config.length.batch_size,
+            steps=config.length.count_steps(job.steps_per_epoch),
+            rule=objects.get("optimizer"),
+            policy=objects.get("policy"),
+        )
+        if not request.choose_fraction:
+            break
+        if all(hosts.gather(fits_with_margin(trainer))):
+            log(f"`active_fraction` is {fraction:g}, the largest up to {TUNE_FRACTIONS[0]:g} that fits the devices")
+            break
+    else:
+        log(f"`active_fraction` is {fraction:g}, the smallest that is tried, as none leaves the devices room to spare")
+    if config.sparsity.method == "window":
+        config = updated(config, {"reselect_interval": trainer.method.interval})
+    return config, trainer
 
 
 class _Run:
-    def __init__(self, record: RunRecord, data: Dataset, out: Path, log: Log) -> None:
-        self.record, self.data, self.out, self.log = record, data, out, log
-        self.config = config = record.config
-        self.reporting = config.reporting
-        batch_size = config.length.batch_size
-        self.source = shuffled_epochs(data.train, batch_size, config.init.seed)
-        self.steps = steps = config.length.count_steps(self.source.steps_per_epoch)
-        settings = config.model, config.sparsity, config.optimizer, config.execution
-        self.trainer = Trainer(*settings, batch_size=batch_size, steps=steps, length=data.train.length)
-        n_chunks = 0 if self.trainer.plan is None else self.trainer.plan.layout.n_chunks
-        self.history = History(steps, self.source.steps_per_epoch, n_chunks)
-        self.checkpoints, self.stop = Checkpoints(out), hosts.StopRequest()
+    def __init__(
+        self,
+        job: Job,
+        trainer: Trainer,
+        request: Request,
+        log: Log,
+        callback: Callable[[Row], object] | None,
+        *,
+        quiet: bool,
+    ) -> None:
+        self.job, self.trainer, self.out, self.log, self.callback, self.quiet = (
+            job,
+            trainer,
+            request.out,
+            log,
+            callback,
+            quiet,
+        )
+        self.config, self.reporting, self.steps = job.record.config, job.record.config.reporting, trainer.steps
+        # A finished optax rule has a rate of its own.
+        self.has_rate = callable(request.objects.get("optimizer", callable))
+        self.history = History(self.steps, job.steps_per_epoch, len(trainer.abstract_state.scores))
+        self.checkpoints, self.stop = Checkpoints(self.out), hosts.StopRequest()
         self.evaluating = 0.0
-        self.write: Callable[[Row], None] = lambda row: None
+        self.write: Callable[[Row], None] | None = None
 
-    def train(self) -> RunResult:
+    def train(self) -> None:
         start = hosts.gather((self.checkpoints.newest(self.log) or 0) if hosts.is_first() else 0)[0]
         self.log(self._summary)
-        if note := warm_up_note(self.config.sparsity, self.steps):
+        for note in notes(self.config, self.steps):
             self.log(f"note: {note}")
         self.log(check_memory(self.trainer))
         state = self._first_state(start)
         base = None if start else find_base(self.config)
         with contextlib.ExitStack() as stack:
+            stack.enter_context(contextlib.closing(self.saver))
             stack.enter_context(self.stop.listening())
             if hosts.is_first():
                 self.checkpoints.clear_after(start)
-                run_folder.write_record(self.out, self.record, self.data.tokenizer)
+                run_folder.write_record(self.out, self.job.record, self.job.tokenizer)
                 if not start:
                     write_base(self.out, base)
                 self.write = stack.enter_context(metrics_log(self.out, start, tensorboard=self.reporting.tensorboard))
             hosts.gather(0)  # No process may save before the folder is cleared.
-            self.progress = stack.enter_context(Progress("train", start, self.steps, quiet=not hosts.is_first()))
+            self.progress = stack.enter_context(Progress("train", start, self.steps, self.log, quiet=self.quiet))
             try:
-                ending = self._loop(state, start) if start < self.steps else RunResult(start, None, 0, 0, 0)
-            finally:
+                state = self._loop(state, start) if start < self.steps else state
+            except KeyboardInterrupt:  # A second Ctrl-C does not wait for a checkpoint.
+                raise Interrupted(signal.SIGINT, None) from None
+            except BaseException:
                 if not hosts.is_distributed():  # Else the save may be waiting for a process that has died.
                     self.saver.wait()
+                raise
+            self.job.receive(state.params)
             if hosts.is_first():
                 self._plot()
-        return ending
+        if (step := int(state.step)) < self.steps:
+            raise Interrupted(self.stop.signal or signal.SIGTERM, step)
 
     def _first_state(self, start: int) -> TrainState:
-        init, weights = self.config.init, None
-        if init.init_from is not None and not start:
-            weights = load_weights(init.init_from, self.config.model, self.log, init.base)
+        weights, method = None if start else self.job.first_weights(), self.trainer.method
         if start < self.steps:
             self.log(f"Resuming after step {start:,}; compiling" if start else "Compiling")
         else:
             self.log(f"{self.out} has finished all its steps")
-        # Past the anneal every interval runs the same programs.
-        plan = self.trainer.plan
-        enough = start + 1 if plan is None else max(start, plan.steady_from) + plan.interval
-        evaluates = start < self.steps and self.data.validation is not None
+        enough = max(start, method.steady_from) + method.interval
+        evaluates = start < self.steps and self.job.validation is not None
         self.trainer.compile(range(start, min(self.steps, enough)), evaluation=evaluates)
         self.saver = Saver(self.trainer, self.checkpoints)
         if not start:
-            return self.trainer.init(init.seed, weights)
+            return self.trainer.init(self.config.init.seed, weights)
         state, arrays = self.saver.restore(start, self.history.arrays())
         self.history.restore(arrays)
         return state
 
-    def _loop(self, state: TrainState, start: int) -> RunResult:
+    def _loop(self, state: TrainState, start: int) -> TrainState:
         reporting, step = self.reporting, start
+        if not start and reporting.eval_at_start and self.job.validation is not None:
+            self.progress.log(f"step 0  validation loss {_spelt(loss := self._evaluate(state))}")
+            self._emit(first_row(loss))
         self.speed = Speed(self._clock)
         while True:
             # The first step loads the program, so it is a segment of its own, before the clock starts.
             intervals = [1] if step == start else filter(None, (reporting.eval_interval, reporting.save_interval))
             until = min([self.steps, *((step // interval + 1) * interval for interval in intervals)])
             self.speed.expect(self.trainer.calls(step, until))
-            state = advance(self.trainer, state, self.source, until, self._on_step, lambda _: self.stop.poll())
+            state = advance(self.trainer, state, self.job.source, until, self._on_step, lambda _: self.stop.poll())
             if step == start:
                 began = self._clock()
             step = self.latest.step
@@ -154,10 +183,15 @@ class _Run:
             if self._due(step, reporting.save_interval) and not self.history.skipped_in_a_row:
                 state = self._save(state)
         ended = self._clock()
-        self._save(state)
+        state = self._save(state)
         self.saver.wait()
-        stopped_by = None if step == self.steps else self.stop.signal or signal.SIGTERM
-        return RunResult(step, stopped_by, step - start - 1, ended - began, self._clock() - ended)
+        # Compilation, the first step and evaluation are left out, and the last save is the one that no step can hide.
+        if timed := step - start - 1:
+            self.progress.log(
+                f"{1e3 * (ended - began) / timed:.2f} ms a step over {timed:,} steps, with logging and saving; "
+                f"the last checkpoint then took {self._clock() - ended:.1f} s"
+            )
+        return state
 
     def _on_step(self, record: StepRecord) -> None:
         self.latest = record
@@ -183,17 +217,22 @@ class _Run:
         if record.skipped:
             more["skipped"] = int(self.history.skipped[1])
         if self._ends_epoch(record.step):
-            more |= {"epoch": record.step // self.source.steps_per_epoch, "epoch_loss": self.history.epoch_loss}
+            more |= {"epoch": record.step // self.job.steps_per_epoch, "epoch_loss": self.history.epoch_loss}
             self.progress.log(f"epoch {more['epoch']}  mean loss {_spelt(more['epoch_loss'])}")
         if val_loss is not None:
             more["val_loss"] = val_loss
             self.progress.log(f"step {record.step}  validation loss {_spelt(val_loss)}")
-        self.write(metrics_row(record, **more))
+        self._emit(metrics_row(record if self.has_rate else record._replace(lr=math.nan), **more))
+
+    def _emit(self, row: Row) -> None:
+        if self.write is not None:
+            self.write(row)
+            if self.callback is not None:
+                self.callback(row)
 
     def _evaluate(self, state: TrainState) -> float:
-        assert self.data.validation is not None
         began = time.perf_counter()
-        loss = self.trainer.evaluate(state.weights, self.data.validation)
+        loss = self.trainer.evaluate(state.weights, self.job.validation)
         self.evaluating += time.perf_counter() - began
         return loss
 
@@ -210,15 +249,10 @@ class _Run:
 
     @functools.cached_property
     def _summary(self) -> str:
-        trainer, sparsity = self.trainer, self.config.sparsity
-        weights = count_weights(self.config.model)
-        share = "dense" if trainer.plan is None else f"{sparsity.active_fraction:.0%} of the {sparsity.budget} active"
-        if trainer.placement.compact:
-            share += ", compact state" + ("" if sparsity.train_embeddings else ", embeddings frozen")
+        trainer, mesh = self.trainer, " x ".join(map(str, self.trainer.mesh.shape.values()))
         return (
-            f"{weights:,} parameters, {share}; {self.steps:,} steps of {trainer.batch_size} x "
-            f"{trainer.length} tokens ({self.data.tokenizer.name}), {self.source.steps_per_epoch:,} to "
-            f"an epoch; {' x '.join(map(str, trainer.mesh.shape.values()))} {trainer.device_kind}"
+            f"{self.job.parameters:,} parameters, {what_trains(self.config, trainer.method)}; "
+            f"{self.steps:,} steps of {self.job.batches}; {mesh} {trainer.device_kind}"
         )
 
     def _clock(self) -> float:
@@ -229,10 +263,10 @@ class _Run:
         return step == self.steps or (interval > 0 and step % interval == 0)
 
     def _evaluates(self, step: int) -> bool:
-        return self.data.validation is not None and self._due(step, self.reporting.eval_interval)
+        return self.job.validation is not None and self._due(step, self.reporting.eval_interval)
 
     def _ends_epoch(self, step: int) -> bool:
-        return step % self.source.steps_per_epoch == 0
+        return step % self.job.steps_per_epoch == 0
 
 
 def _spelt(loss: float) -> str:

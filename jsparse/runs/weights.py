@@ -10,9 +10,11 @@ import numpy as np
 from jsparse.config.model import GPTConfig
 from jsparse.io.delta import Base, fingerprint, read_delta
 from jsparse.io.hub_weights import HubModel
-from jsparse.io.parameters import held_shapes, padded, stored_shapes
+from jsparse.io.parameters import abstract_model, held_shapes, padded, stored_shapes
 from jsparse.io.tensors import Shapes, Tensors, resized
 from jsparse.io.weights import read_weights
+from jsparse.models.lora import adapter_shapes, merged
+from jsparse.parallel.layers import row_parts
 from jsparse.runs.checkpoints import Checkpoints
 from jsparse.runs.folder import read_record
 from jsparse.runs.sources import base_of, kind_of
@@ -72,8 +74,13 @@ def base_weights(base: Base, config: GPTConfig, log: Log) -> Tensors:
 
 
 def run_weights(run: Path, step: int) -> Tensors:
-    """The weights of a sound checkpoint in their stored types, without the padding. Nothing else reads them."""
-    config, checkpoints = read_record(run).config.model, Checkpoints(run)
+    """The weights of a sound checkpoint in their stored types, without the padding. Nothing else reads them.
+
+    LoRA's adapters are merged into their matrices.
+    """
+    settings, checkpoints = read_record(run).config, Checkpoints(run)
+    config, rank = settings.model, settings.sparsity.lora
+    parts = row_parts(abstract_model(config, "float32")) if rank else {}
     held, shapes = held_shapes(config), stored_shapes(config)
     group_of, before = {}, 0
     for name in sorted(held):
@@ -82,12 +89,21 @@ def run_weights(run: Path, step: int) -> Tensors:
     group: dict[str, np.ndarray] = {}
 
     def read(name: str) -> np.ndarray:
-        if f"params.{name}" not in group:
+        if name not in group:
             group.clear()
             names = [other for other in held if group_of[other] == group_of[name]]
-            wanted = {f"params.{n}": jax.ShapeDtypeStruct(held[n], np.float32) for n in names}
-            group.update(checkpoints.read(step, wanted))
-        return resized(group[f"params.{name}"], shapes[name][0])
+            wanted = {n: held[n] for n in names}
+            wanted |= {
+                a: shape
+                for n in names
+                if n in parts
+                for a, shape in adapter_shapes(n, held[n], parts[n], rank or 0).items()
+            }
+            arrays = checkpoints.read(
+                step, {f"params.{n}": jax.ShapeDtypeStruct(s, np.float32) for n, s in wanted.items()}
+            )
+            group.update({n: arrays[f"params.{n}"] for n in wanted})
+        return merged(name, group, parts[name]) if name in parts else resized(group[name], shapes[name][0])
 
     return Tensors(shapes, read)
 

@@ -1,97 +1,87 @@
 """The loss of a batch and its gradient, summed over micro-batches and data replicas."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array, lax
 
-from jsparse.chunks.gradient import sparse_value_and_grad
-from jsparse.chunks.layout import ChunkLayout, Selection
-from jsparse.chunks.probe import project_gradients
 from jsparse.config.training import Execution
-from jsparse.data.batches import Batch
 from jsparse.kernels.dtypes import sum_dtype
 from jsparse.kernels.varying import varying_axes, varying_over
 from jsparse.models.dropout import fold_each
-from jsparse.models.gpt import GPT
-from jsparse.names import replace_leaves
+from jsparse.names import named_leaves, replace_leaves
 from jsparse.parallel.axis import Axis
+from jsparse.tasks.task import Task
+from jsparse.training.anatomy import Anatomy
 from jsparse.training.state import Weights
 
-
-class _MicroBatch(NamedTuple):
-    inputs: Array
-    targets: Array
-    keys: Array
+Loss = Callable[[Any], tuple[Array, Weights]]
+"""Of a model: its loss, and how much its variables changed."""
+Bind = Callable[[Weights], Any]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Objective:
-    """The mean cross-entropy as a function of named weights. `model` gives the structure only, and may be abstract."""
+    """A task's mean loss as a function of named weights."""
 
-    model: GPT
+    task: Task
+    anatomy: Anatomy
     data: Axis
     execution: Execution
-    sparse_dx: bool
-    frozen: frozenset[str]
 
-    def bind(self, weights: Weights) -> GPT:
-        graph, params = nnx.split(self.model)
-        return nnx.merge(graph, replace_leaves(params, weights))
+    def bind(self, weights: Weights, key: Array | None = None) -> Any:
+        """The model with these weights. Its own random streams, if it has any, begin anew from `key`."""
+        graph, streams, *rest = nnx.split(self.anatomy.model, nnx.RngState, ...)
 
-    def total_loss(self, weights: Weights, batch: Batch) -> tuple[Array, Array]:
+        def restarted(index: int, leaf: Any) -> Array:
+            if not jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+                return jnp.zeros(leaf.shape, leaf.dtype)
+            return jax.random.split(jax.random.fold_in(jax.random.key(0) if key is None else key, index), leaf.shape)
+
+        fresh = {name: restarted(i, leaf) for i, (name, leaf) in enumerate(named_leaves(streams).items())}
+        return nnx.merge(graph, replace_leaves(streams, fresh), *(replace_leaves(state, weights) for state in rest))
+
+    def total_loss(self, weights: Weights, batch: Any) -> tuple[Array, Array]:
         """The loss without dropout, summed over the targets of `batch`, and their number."""
-        model = self.bind(self.data.vary(weights))
-        losses = lax.map(lambda b: model.loss(*b), self._cut(tuple(batch)))
+        weights = self.data.vary(weights)
+        losses = lax.map(lambda part: self.task.loss(self.bind(weights), part, None, remat=False), self._parts(batch))
         return self.data.sum(losses.sum()), self.count_targets(batch)
 
-    def gradient(self, weights: Weights, batch: Batch, key: Array, selection: Selection | None) -> tuple[Array, Any]:
-        """The mean loss, and its gradient in what is not frozen: `Compact` with a selection, else by name."""
-        weights = self.data.vary(weights)
-
-        def trained(leaves: Weights) -> Weights:
-            return {name: leaf for name, leaf in leaves.items() if name not in self.frozen}
-
-        def differentiate(loss: Callable[[Any], Array]) -> tuple[Array, Any]:
-            if selection is None:
-                return jax.value_and_grad(lambda some: loss(self.bind(weights | some)))(trained(weights))
-            compute = sparse_value_and_grad(loss, sparse_dx=self.sparse_dx, implementation=self.execution.backend)
-            value, grads = compute(self.bind(weights), selection)
-            return value, grads._replace(dense=trained(grads.dense))  # What is dropped here is never computed.
-
-        return self._summed(differentiate, batch, key)
-
-    def project(
-        self, weights: Weights, batch: Batch, key: Array, layout: ChunkLayout, directions: Sequence[Array]
-    ) -> list[Array]:
-        """The gradient of each of the layout's weights, times its `directions`."""
-        weights = self.data.vary(weights)
-        return self._summed(lambda loss: project_gradients(loss, self.bind(weights), layout, directions), batch, key)
-
-    def _summed(self, linear_in: Callable[[Callable[[Any], Array]], Any], batch: Batch, key: Array) -> Any:
-        """`linear_in(loss)` for the mean loss of the whole batch, as a sum over its parts.
+    def summed(self, linear_in: Callable[[Loss, Bind, Weights], Any], weights: Weights, batch: Any, key: Array) -> Any:
+        """`linear_in(loss, bind, weights)` for the mean loss of the whole batch, as a sum over its parts.
 
         Replicas exchange their sums once, after the last micro-batch, in float32.
         """
-        rows, n_targets = len(batch.inputs), jnp.maximum(self.count_targets(batch), 1)
-        remat = self.execution.remat
+        rows, n_targets = len(jax.tree.leaves(batch)[0]), jnp.maximum(self.count_targets(batch), 1)
+        weights, share = self.data.vary(weights), 1 / (self.execution.grad_accum * self.data.size)
 
-        def of_part(part: _MicroBatch) -> Any:
-            return linear_in(lambda model: model.loss(*part[:2], dropout_keys=part.keys, remat=remat) / n_targets)
+        def of_part(part: tuple[Any, Array]) -> Any:
+            def loss(model: Any) -> tuple[Array, Weights]:
+                before = self._variables(model)
+                value = self.task.loss(model, *part, remat=self.execution.remat) / n_targets
+                after = self._variables(model)
+                return value, {
+                    name: share * (after[name] - old) for name, old in before.items() if after[name] is not old
+                }
 
-        keys = fold_each(key, self.data.index() * rows + jnp.arange(rows))
-        whole = _MicroBatch(jnp.asarray(batch.inputs), jnp.asarray(batch.targets), keys)
-        result = of_part(whole) if self.execution.grad_accum == 1 else _sum_over(of_part, self._cut(whole))
+            return linear_in(loss, lambda some: self.bind(some, part[1][0]), weights)
+
+        parts = jax.tree.map(jnp.asarray, batch), fold_each(key, self.data.index() * rows + jnp.arange(rows))
+        result = of_part(parts) if self.execution.grad_accum == 1 else _sum_over(of_part, self._parts(parts))
         return self.data.sum(jax.tree.map(lambda x: x.astype(sum_dtype(x)), result))
 
-    def count_targets(self, batch: Batch) -> Array:
-        return self.data.sum(jnp.sum(batch.targets >= 0, dtype=jnp.int32))
+    def count_targets(self, batch: Any) -> Array:
+        return self.data.sum(self.task.count(batch))
 
-    def _cut(self, tree: Any) -> Any:
+    def _variables(self, model: Any) -> Weights:
+        leaves = named_leaves(nnx.state(model)) if self.anatomy.variables else {}
+        return {n: leaves[n] for n in self.anatomy.variables if jnp.issubdtype(leaves[n].dtype, jnp.number)}
+
+    def _parts(self, tree: Any) -> Any:
         return jax.tree.map(lambda x: x.reshape(self.execution.grad_accum, -1, *x.shape[1:]), tree)
 
 

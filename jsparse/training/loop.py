@@ -26,9 +26,9 @@ class StepRecord(NamedTuple):
     lr: float
     skipped: bool
     active: np.ndarray
-    """bool `[chunks]`; empty in dense training."""
+    """bool `[chunks]`; empty where there are none."""
     active_fraction: float
-    """The share that was active, in the unit of the budget."""
+    """The share of the linear layers that trained."""
 
 
 def advance(
@@ -49,7 +49,7 @@ def advance(
     def report() -> None:
         indices, stacked = in_flight.popleft()
         for index, loss, targets, norm, lr, skipped, active in zip(indices, *jax.device_get(stacked), strict=False):
-            share = 1.0 if trainer.plan is None else float(np.average(active, weights=trainer.plan.selector.costs))
+            share = trainer.method.share(active)
             on_step(
                 StepRecord(index + 1, float(loss), int(targets), float(norm), float(lr), bool(skipped), active, share)
             )

@@ -6,16 +6,14 @@ import os
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from jsparse.config.training import Execution
-from jsparse.models.attention import can_fuse
-from jsparse.ops.cross_entropy import count_blocks
 from jsparse.parallel.mesh import DATA, MODEL
 from jsparse.training.placement import device_bytes
 from jsparse.training.trainer import Trainer
 
 GIB = 2**30
+MARGIN = 1.5
+"""On the estimate of the activations, which is low, wherever a choice rests on it."""
 
 
 class MemoryPlan(NamedTuple):
@@ -35,18 +33,22 @@ class MemoryPlan(NamedTuple):
 
 
 def plan_memory(trainer: Trainer) -> MemoryPlan:
-    state = trainer.placement.placed(trainer.abstract_state, trainer.placement.specs())
-    weights = device_bytes((state.params, state.rounded))
+    state = trainer.placed_state
+    weights, gradients = device_bytes((state.params, state.compute_params)), device_bytes(state.master)
     # One micro-batch's dense gradient takes the room of the activations as they go. A sum over several cannot.
-    summed = trainer.execution.grad_accum > 1 and trainer.capacity(0) is None
-    gradients = device_bytes(state.adam.mu if summed else state.master)
+    if trainer.execution.grad_accum > 1 and trainer.method.variant(0) is None:
+        gradients += device_bytes(trainer.method.trained(state.params))
     return MemoryPlan(weights, device_bytes(state) - weights, gradients, _activations(trainer, trainer.execution))
 
 
+def fits_with_margin(trainer: Trainer) -> bool:
+    plan, limit = plan_memory(trainer), _limit(trainer)
+    return limit is None or plan.total + (MARGIN - 1) * plan.activations <= limit
+
+
 def check_memory(trainer: Trainer) -> str:
-    """The plan in words. One that cannot fit is refused, with the flags that would help."""
-    plan, given = plan_memory(trainer), trainer.execution.device_memory
-    limit = given * GIB if given else _capacity(trainer.mesh.local_devices)
+    """The plan in words. One that cannot fit is refused, with the settings that would help."""
+    plan, limit = plan_memory(trainer), _limit(trainer)
     if limit is None or plan.total <= limit:
         return f"Memory for each device: {plan}" + ("" if limit is None else f", of {_spelt(limit)}")
     raise ValueError(
@@ -60,11 +62,10 @@ def _advice(trainer: Trainer, room: float) -> str:
     execution, rows = trainer.execution, trainer.batch_size // trainer.mesh.shape[DATA]
     for remat in (execution.remat, True):
         for parts in (n for n in range(execution.grad_accum, rows + 1) if rows % n == 0):
-            # The estimate is low, so the advice leaves a margin.
-            if 1.5 * _activations(trainer, dataclasses.replace(execution, grad_accum=parts, remat=remat)) <= room:
+            if MARGIN * _activations(trainer, dataclasses.replace(execution, grad_accum=parts, remat=remat)) <= room:
                 cut = f" `grad_accum` {parts}" if parts > execution.grad_accum else ""
                 return f"give{cut}{' `remat`' if remat > execution.remat else ''}"
-    smaller = "a lower `active_fraction`" if trainer.placement.compact else "`optimizer_state` compact"
+    smaller = "a lower `active_fraction`" if device_bytes(trainer.placed_state.master) else "`optimizer_state` compact"
     if room > 0:
         smaller += f", a shorter `block_size` with `remat` `grad_accum` {rows}"
     hint = "; JAX takes 75% of a card unless XLA_CLIENT_MEM_FRACTION says more" if trainer.platform == "gpu" else ""
@@ -72,18 +73,17 @@ def _advice(trainer: Trainer, room: float) -> str:
 
 
 def _activations(trainer: Trainer, execution: Execution) -> int:
-    """What the forward pass of one micro-batch keeps for the backward pass, and one block of logits."""
-    model, shards, dtype = trainer.config, trainer.mesh.shape[MODEL], np.dtype(trainer.placement.dtype)
-    tokens = trainer.batch_size // trainer.mesh.shape[DATA] // execution.grad_accum * trainer.length
-    # Each norm's input and output; q, k, v and the attention's result; two arrays of the MLP's width.
-    block = 4 * model.n_embd + 2 * (model.n_embd + model.kv_heads * model.head_size + model.mlp_width) // shards
+    """What the forward pass of one micro-batch keeps for the backward pass."""
+    rows, shards = trainer.batch_size // trainer.mesh.shape[DATA] // execution.grad_accum, trainer.mesh.shape[MODEL]
     with trainer.target():
-        if model.attention_dropout or not can_fuse(trainer.length, model.head_size, dtype):
-            block += model.n_head * trainer.length // shards
-    blocks = model.n_layer * model.n_embd + block if execution.remat else model.n_layer * block
-    row = model.padded_vocab_size // shards
-    logits = tokens * row // count_blocks(tokens, row * dtype.itemsize)
-    return (tokens * blocks + logits) * dtype.itemsize
+        return trainer.task.activation_bytes(
+            trainer.anatomy.model, rows, shards, remat=execution.remat, inputs_kept=trainer.method.inputs_kept
+        )
+
+
+def _limit(trainer: Trainer) -> float | None:
+    given = trainer.execution.device_memory
+    return given * GIB if given else _capacity(trainer.mesh.local_devices)
 
 
 def _capacity(devices: list[Any]) -> int | None:

@@ -8,37 +8,34 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax.sharding import AbstractMesh, Mesh
 from jax.sharding import PartitionSpec as P
 
-from jsparse.chunks.gradient import chunk_layout
-from jsparse.chunks.selection import DENSE_FROM, check_policy
-from jsparse.config.model import GPTConfig
 from jsparse.config.training import Execution, Optimizer, Sparsity
-from jsparse.data.batches import Batch, Examples, in_order
 from jsparse.kernels import dispatch
-from jsparse.models.gpt import GPT
+from jsparse.models.lora import add_adapters
+from jsparse.optim.rules import CustomRule, Rule
 from jsparse.optim.schedules import warmup_cosine
 from jsparse.parallel.axis import SINGLE, Axis
-from jsparse.parallel.layers import model_splits
 from jsparse.parallel.mesh import DATA, MODEL, AnyMesh, find_devices, make_mesh, on_each_device
-from jsparse.training.fit import check_fit
+from jsparse.tasks.task import Task
+from jsparse.training.anatomy import Anatomy
 from jsparse.training.gradients import Objective
 from jsparse.training.initial_state import InitialState
+from jsparse.training.methods.choice import make_method, uses_chunks
+from jsparse.training.methods.chunk_plan import SparsePlan
 from jsparse.training.placement import Placement
-from jsparse.training.plan import SparsePlan
-from jsparse.training.state import TrainState, Weights, storage_of
+from jsparse.training.state import TrainState, Weights
 from jsparse.training.step import Metrics, Step
 
 # Floating-point operations under which an H100 ends a step about as soon as the host has passed it its arrays.
 _SMALL_STEP = 2e12
 
-RESELECT = "reselect"
+MOVE = "move"
 Program = int | str | None
-"""`RESELECT`, or a step by the capacity of its pool."""
+"""`MOVE`, or a step by its variant."""
 
 
 class Trainer:
@@ -47,25 +44,23 @@ class Trainer:
     Without `mesh` it takes the devices that `execution` asks for, and uses `shard_map` only if there are several. A
     given mesh always goes through `shard_map`; an abstract one can be lowered for, and not run.
 
-    `length` is the tokens in a row, if fewer than the model's context. `adapt` adds parameters to the model, which
-    train in place of its matrices.
+    `rule` and `policy` take the place of those that the settings name.
     """
 
     def __init__(
         self,
-        model: GPTConfig,
+        task: Task,
         sparsity: Sparsity,
         optimizer: Optimizer,
         execution: Execution,
         *,
         batch_size: int,
         steps: int,
-        length: int | None = None,
         mesh: AnyMesh | None = None,
-        adapt: Callable[[GPT, nnx.Rngs], None] | None = None,
+        rule: CustomRule | None = None,
+        policy: Any = None,
     ) -> None:
-        self.config, self.execution, self.batch_size = model, execution, batch_size
-        self.length, self.optimizer = length or model.block_size, optimizer
+        self.task, self.execution, self.batch_size, self.optimizer = task, execution, batch_size, optimizer
         self.mesh = mesh or make_mesh(
             find_devices(execution.device),
             shards=execution.tensor_parallel,
@@ -73,31 +68,26 @@ class Trainer:
             batch_size=batch_size,
             micro_batches=execution.grad_accum,
         )
-        sparse = sparsity.active_fraction < DENSE_FROM
-        check_fit(model, sparsity.chunk_size if sparse else None, self.mesh.shape[MODEL])
+        task.check_fit(sparsity.chunk_size if uses_chunks(sparsity) else None, self.mesh.shape[MODEL])
         self._mapped = mesh is not None or self.mesh.size > 1
-        data, shards = (Axis(name, self.mesh.shape[name]) if self._mapped else SINGLE for name in (DATA, MODEL))
+        data = Axis(DATA, self.mesh.shape[DATA]) if self._mapped else SINGLE
+        sharded = task.shardable and (mesh is not None or self.mesh.shape[MODEL] > 1)
+        shards = Axis(MODEL, self.mesh.shape[MODEL]) if sharded else SINGLE
 
-        def build(config: GPTConfig, key: Any) -> GPT:
-            rngs, dtype = nnx.Rngs(key), None if execution.dtype == "auto" else execution.dtype
-            built = GPT(config, dtype=dtype, axis=shards, implementation=execution.backend, rngs=rngs)
-            if adapt is not None:
-                adapt(built, rngs)
-            return built
+        def build() -> nnx.Module:
+            model = task.build(shards, execution)
+            if sparsity.lora:
+                add_adapters(model, sparsity.lora, shards)
+            return model
 
         with self.target():
-            abstract = nnx.eval_shape(lambda: build(model, 0))
-        splits = model_splits(abstract)
-        check_policy(sparsity.policy)
-        self.plan = (
-            SparsePlan(chunk_layout(abstract, sparsity.chunk_size), sparsity, splits, shards) if sparse else None
-        )
-        compact = self.plan is not None and self.plan.compact
-        storage = storage_of(abstract, compact=compact, adapted=bool(adapt), train_embeddings=sparsity.train_embeddings)
-        self.objective = Objective(abstract, data, execution, sparsity.sparse_dx, storage.frozen)
-        self.rule = Step(self.objective, self.plan, splits, optimizer)
-        self.placement = Placement(abstract, storage, splits, self.plan, self.mesh)
-        work = 6 * sum(leaf.size for leaf in self.placement.shapes.values()) * batch_size * self.length
+            model = nnx.eval_shape(build)
+        self.anatomy = anatomy = Anatomy(model, task.roles(model), shards)
+        self.objective = Objective(task, anatomy, data, execution)
+        update_rule = Rule(optimizer, rule, anatomy.roles.compute_dtype, execution.backend)
+        self.method = make_method(self.objective, update_rule, sparsity, policy)
+        self.step, self.placement = Step(self.method, optimizer.grad_clip), Placement(self.method, self.mesh)
+        work = 6 * sum(leaf.size for leaf in anatomy.shapes.values()) * batch_size * task.tokens_in_row
         small = self.platform != "cpu" and work < _SMALL_STEP * self.mesh.size
         self.steps_per_call = execution.steps_per_call or (10 if small else 1)
 
@@ -105,54 +95,58 @@ class Trainer:
         self._compiled: dict[Program, Any] = {}
         self._loaded: set[Program] = set()
         self._counts: dict[int, jax.Array] = {}
-        self._first = InitialState(model, build, self.rule, self.placement)
-        self._total_loss = self.jit(self.objective.total_loss, (self.placement.specs().params, P(DATA)), P())
+        self._initial = InitialState(self.placement)
+        self._total_loss = self.jit(self.objective.total_loss, (self.placement.param_specs, P(DATA)), P())
+
+    @property
+    def plan(self) -> SparsePlan | None:
+        """The method's, if it trains chunks."""
+        return getattr(self.method, "plan", None)
 
     def reschedule(self, peak: float, steps: int, *, warmup_ratio: float | None = None) -> None:
         """Set the learning rate and the run's length. This compiles nothing."""
         rise = self.optimizer.warmup_ratio if warmup_ratio is None else warmup_ratio
         shape = {"warmup_ratio": rise, "min_ratio": self.optimizer.lr_min_ratio}
         self.steps, self.schedule = steps, warmup_cosine(peak=peak, steps=steps, **shape)
+        self.method.reschedule(steps)
         if isinstance(self.mesh, Mesh):
             self.schedule = jax.device_put(self.schedule, self.placement.shardings(P()))
 
     def init(self, seed: int, weights: Mapping[str, Any] | None = None) -> TrainState:
         """The state before the first step, created in place on the mesh. `weights` replace the random ones."""
         with self.target():
-            return self._first.create(seed, weights or {})
+            return self._initial.create(seed, weights or {})
 
     def place(self, weights: Mapping[str, Any]) -> Weights:
         """`weights` on the mesh in their own types, for `evaluate`. The host holds one at a time."""
         return self.placement.send(weights, None)
 
     def calls(self, start: int, stop: int) -> Iterator[range]:
-        """These steps in groups of up to `steps_per_call` that share one executable and one held selection."""
+        """These steps in groups of up to `steps_per_call` that share one executable, with no move among them."""
+        first = start
+        for index in range(start + 1, stop + 1):
+            same = self.programs(index) == [self.method.variant(first)]
+            if index == stop or index - first == self.steps_per_call or not same:
+                yield range(first, first := index)
 
-        def kind(index: int) -> tuple[int | None, int]:
-            return self.capacity(index), self.plan.selected_at(index) if self.plan and self.plan.holds else 0
-
-        for _, alike in itertools.groupby(range(start, stop), kind):
-            while group := list(itertools.islice(alike, self.steps_per_call)):
-                yield range(group[0], group[-1] + 1)
-
-    def stack(self, batches: Sequence[Batch]) -> Batch:
+    def stack(self, batches: Sequence[Any]) -> Any:
         """Send this process's `rows` of one call's batches to its devices."""
         padded = [*batches, *[batches[-1]] * (self.steps_per_call - len(batches))]
         return self._place(jax.tree.map(lambda *parts: np.stack(parts), *padded), P(None, DATA))
 
-    def take_steps(self, state: TrainState, batches: Batch, indices: range) -> tuple[TrainState, Metrics]:
+    def take_steps(self, state: TrainState, batches: Any, indices: range) -> tuple[TrainState, Metrics]:
         """Take one of `calls`, which must begin at `state.step`, on its `stack`. `state` is donated."""
-        if RESELECT in self.programs(indices.start):
-            state = self._run(RESELECT, state, batches)
-        return self._run(self.capacity(indices.start), state, batches, self._count(len(indices)), self.schedule)
+        if MOVE in self.programs(indices.start):
+            state = self._run(MOVE, state, batches)
+        return self._run(self.method.variant(indices.start), state, batches, self._count(len(indices)), self.schedule)
 
     def programs(self, index: int) -> list[Program]:
         """What step number `index` runs."""
-        return [RESELECT, self.capacity(index)] if self.plan and self.plan.reselects(index) else [self.capacity(index)]
+        return [MOVE, self.method.variant(index)] if self.method.moves(index) else [self.method.variant(index)]
 
     def compiled(self, index: int) -> Any:
         """The executable of step number `index`."""
-        return self.compile([index])[self.capacity(index)]
+        return self.compile([index])[self.method.variant(index)]
 
     def compile(self, indices: Iterable[int], *, evaluation: bool = False) -> dict[Program, Any]:
         """The executables of these steps. Those that are missing are compiled side by side.
@@ -169,29 +163,31 @@ class Trainer:
 
     def lower(self, program: Program) -> jax.stages.Lowered:
         """`program`, lowered without allocating anything."""
-        specs = self.placement.specs()
-        tokens: Any = jax.ShapeDtypeStruct((self.steps_per_call, self.batch_size, self.length), jnp.int32)
-        arguments: list[Any] = [self.abstract_state, Batch(tokens, tokens)]
+        specs, steps = self.placement.specs(self.abstract_state), self.steps_per_call
+        batches = jax.tree.map(lambda x: x.update(shape=(steps, *x.shape)), self.task.batch_shapes(self.batch_size))
+        arguments: list[Any] = [self.abstract_state, batches]
         if isinstance(program, str):
-            function = self.jit(self.rule.reselect, (specs, P(None, DATA)), specs, donate=(0,))
+            function = self.jit(self.step.move, (specs, P(None, DATA)), specs, donate=(0,))
         else:
-            several = functools.partial(self.rule.several, capacity=program)
-            function = self.jit(several, (specs, P(None, DATA), P(), P()), (specs, P()), donate=(0,))
+            scan = functools.partial(self.step.scan, variant=program)
+            function = self.jit(scan, (specs, P(None, DATA), P(), P()), (specs, P()), donate=(0,))
             arguments += [np.int32(1), self.schedule]
         with self.target():
             return function.trace(*arguments).lower(lowering_platforms=self._lowering_platforms())
 
-    def capacity(self, index: int) -> int | None:
-        return None if self.plan is None else self.plan.capacity(index)
-
-    @functools.cached_property
+    @property
     def abstract_state(self) -> TrainState:
-        return jax.eval_shape(self.placement.to_sharded, self.abstract_whole_state)
+        return self._initial.shapes
 
     @functools.cached_property
-    def abstract_whole_state(self) -> TrainState:
+    def placed_state(self) -> TrainState:
+        """The state's shapes with their shardings."""
+        return self.placement.placed(self.abstract_state, self.placement.specs(self.abstract_state))
+
+    @property
+    def abstract_unsharded_state(self) -> TrainState:
         """The shapes of the form that is the same on every mesh."""
-        return jax.eval_shape(self._first.whole)
+        return self._initial.unsharded_shapes
 
     @functools.cached_property
     def rows(self) -> slice:
@@ -200,9 +196,9 @@ class Trainer:
         bounds = [index.indices(self.batch_size) for (index,) in mine]
         return slice(min(start for start, *_ in bounds), max(stop for _, stop, _ in bounds))
 
-    def evaluate(self, weights: Weights, examples: Examples) -> float:
-        """The mean loss over every target of `examples`, without dropout. `weights` are a state's, or from `place`."""
-        batches = (self._place(batch, P(DATA)) for batch in in_order(examples, self.batch_size, self.rows))
+    def evaluate(self, weights: Weights, held_out: Any) -> float:
+        """The mean loss over every target of `held_out`, without dropout. `weights` are a state's, or from `place`."""
+        batches = (self._place(batch, P(DATA)) for batch in self.task.batches(held_out, self.batch_size, self.rows))
         with self.target():
             sums = [_alone(self._total_loss, weights, first) for first in itertools.islice(batches, 1)]
             sums += [self._total_loss(weights, batch) for batch in batches]
@@ -244,11 +240,10 @@ class Trainer:
         return _alone(self._compiled[program], *arguments)
 
     def _lower_evaluation(self) -> jax.stages.Lowered:
-        weights = self.placement.placed(self.abstract_state, self.placement.specs()).weights
-        shape, sharding = (self.batch_size, self.length), self.placement.shardings(P(DATA))
-        tokens: Any = jax.ShapeDtypeStruct(shape, jnp.int32, sharding=sharding)
+        batch = self.task.batch_shapes(self.batch_size)
+        batch = self.placement.placed(batch, jax.tree.map(lambda _: P(DATA), batch))
         with self.target():
-            return self._total_loss.lower(weights, Batch(tokens, tokens))
+            return self._total_loss.lower(self.placed_state.weights, batch)
 
     def _count(self, steps: int) -> jax.Array:
         if steps not in self._counts:
@@ -256,10 +251,15 @@ class Trainer:
             self._counts[steps] = jax.make_array_from_callback((), sharding, lambda _: np.int32(steps))
         return self._counts[steps]
 
-    def _place(self, batch: Batch, spec: P) -> Batch:
-        shape = (*batch.inputs.shape[:-2], self.batch_size, batch.inputs.shape[-1])
-        sharding = self.placement.shardings(spec)
-        return jax.tree.map(lambda part: jax.make_array_from_process_local_data(sharding, part, shape), batch)
+    def _place(self, batch: Any, spec: P) -> Any:
+        """The rows are the last axis that `spec` names."""
+        sharding, axis = self.placement.shardings(spec), len(spec) - 1
+
+        def place(part: np.ndarray) -> jax.Array:
+            shape = (*part.shape[:axis], self.batch_size, *part.shape[axis + 1 :])
+            return jax.make_array_from_process_local_data(sharding, part, shape)
+
+        return jax.tree.map(place, batch)
 
     def _lowering_platforms(self) -> tuple[str, ...] | None:
         return None if isinstance(self.mesh, Mesh) else ({"gpu": "cuda"}.get(self.platform, self.platform),)

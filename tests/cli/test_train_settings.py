@@ -8,7 +8,7 @@ import pytest
 
 from jsparse.cli.train import Options, parse_options
 from jsparse.config.settings import flatten
-from jsparse.training.plan import warm_up_note
+from jsparse.training.methods.chunk_plan import warm_up_note
 
 TOML = """# Bücher
 out = "run"
@@ -115,7 +115,7 @@ def test_a_repeated_flag_for_several_values_is_refused(parse):
     [
         ("", "None"),
         ("--active_fraction 0.1", "None"),
-        ("--warmup_steps 10", "a dense run has no `warmup_steps`"),
+        ("--warmup_steps 10", "a run without chunks has no `warmup_steps`"),
         ("--active_fraction 0.1 --warmup_steps 60", "every step is dense"),
         ("--optimizer_state compact --warmup_steps 10", "the state holds every chunk"),
     ],

@@ -7,10 +7,10 @@ import jax
 import numpy as np
 import pytest
 from flax import nnx
+from jsparse.bench.lora import add_adapters
 
 from jsparse import GPT
 from jsparse.bench import quality, sources
-from jsparse.bench.lora import add_adapters
 from jsparse.bench.recipes import parse_recipe
 from jsparse.bench.shapes import LLAMAS, SHAPES, Shape
 from jsparse.bench.train import Timing, time_step
@@ -18,7 +18,7 @@ from jsparse.cli.main import main
 from jsparse.config.training import Execution
 from jsparse.names import named_leaves, replace_leaves
 from jsparse.training.loop import advance
-from jsparse.training.trainer import RESELECT
+from jsparse.training.trainer import MOVE
 
 SMALL = dataclasses.replace(LLAMAS["llama-tiny"].model, n_embd=32, swiglu_intermediate_size=24, block_size=8)
 
@@ -48,7 +48,7 @@ def test_each_timed_burst_holds_one_selection_with_its_probe(monkeypatch):
     run = trainer._run
     monkeypatch.setattr(trainer, "_run", lambda program, *args: programs.append(program) or run(program, *args))
     timing = time_step(trainer)
-    assert (programs.count(RESELECT), len(programs)) == (1 + 3, 4 + 5 + 3 * 7)
+    assert (programs.count(MOVE), len(programs)) == (1 + 3, 4 + 5 + 3 * 7)
     assert 0.05 < timing.active_weights <= 0.1
 
 
@@ -61,7 +61,7 @@ def test_bench_finetune_counts_the_adapters_as_peft_does(capsys):
 
 def test_bench_quality_fits_each_run_to_its_own_step_time_and_keeps_the_best_rate(monkeypatch, tmp_path, capsys):
     def step_time(trainer):
-        return Timing(10 if trainer.capacity(0) is None else 5, 0, 0, 0)
+        return Timing(10 if trainer.method.variant(0) is None else 5, 0, 0, 0)
 
     def watched(trainer, state, source, stop, _):
         return advance(trainer, state, source, stop, lambda record: rates[record.step].append(record.lr))

@@ -14,6 +14,7 @@ from jsparse.data.batches import Batch
 from jsparse.kernels import dispatch
 from jsparse.ops import fused
 from jsparse.ops.activations import gelu
+from jsparse.tasks.language import LanguageTask
 from jsparse.training.loop import advance
 from jsparse.training.trainer import Trainer
 
@@ -23,11 +24,17 @@ MODES = {"dense": Sparsity(1), "exact": Sparsity(**SPARSE), "sparse_dx": Sparsit
 
 def first_step(model, sparsity, batch_size, **execution):
     """The loss, the first moments (which are linear in the gradients), and the compiled step."""
-    trainer = Trainer(model, sparsity, Optimizer(), Execution(**execution), batch_size=batch_size, steps=1)
+    trainer = Trainer(
+        LanguageTask(model), sparsity, Optimizer(), Execution(**execution), batch_size=batch_size, steps=1
+    )
     tokens = np.random.default_rng(0).integers(model.vocab_size, size=(2, batch_size, model.block_size), dtype="int32")
     records = []
     state = advance(trainer, trainer.init(0), lambda _, rows: Batch(*tokens[:, rows]), 1, records.append)
-    return records[0].loss, jax.device_get(jax.jit(trainer.placement.to_whole)(state).adam.mu), trainer.compiled(0)
+    return (
+        records[0].loss,
+        jax.device_get(jax.jit(trainer.placement.to_unsharded)(state).opt_state.mu),
+        trainer.compiled(0),
+    )
 
 
 @pytest.mark.parametrize(
@@ -60,8 +67,8 @@ def large_sharded_step(card, mode, implementation="auto", **settings):
     mesh = AbstractMesh((2, 2), ("data", "model"), (AxisType.Auto,) * 2, abstract_device=AbstractDevice(card, 1, "gpu"))
     model = GPTConfig(vocab_size=23, block_size=1024, n_layer=1, n_head=8, n_embd=1024, **settings)
     execution = Execution(implementation=implementation)
-    trainer = Trainer(model, MODES[mode], Optimizer(), execution, batch_size=16, steps=1, mesh=mesh)
-    return trainer.lower(trainer.capacity(0)).as_text()
+    trainer = Trainer(LanguageTask(model), MODES[mode], Optimizer(), execution, batch_size=16, steps=1, mesh=mesh)
+    return trainer.lower(trainer.method.variant(0)).as_text()
 
 
 @pytest.mark.parametrize(("card", "fused"), [("NVIDIA H100", True), ("NVIDIA A100", False)])

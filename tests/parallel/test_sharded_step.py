@@ -15,6 +15,7 @@ from jsparse.bench.collectives import collectives
 from jsparse.cli.main import main
 from jsparse.config.training import Execution, Optimizer, Sparsity
 from jsparse.data.batches import Batch, Windows
+from jsparse.tasks.language import LanguageTask
 from jsparse.training.loop import advance
 from jsparse.training.trainer import Trainer
 
@@ -37,16 +38,16 @@ def source(step, rows=slice(None)):
 @functools.cache
 def trainer_on(replicas, shards, sparsity, model=PLAIN, **options):
     execution = Execution("cpu", tensor_parallel=shards, data_parallel=replicas, **options)
-    return Trainer(model, sparsity, ADAMW, execution, batch_size=4, steps=10)
+    return Trainer(LanguageTask(model), sparsity, ADAMW, execution, batch_size=4, steps=10)
 
 
 @functools.cache
 def run(trainer):
     """The whole state after each of the first two steps and after ten, the steps' records, and the held-out loss."""
-    state, states, records, to_whole = trainer.init(0), [], [], jax.jit(trainer.placement.to_whole)
+    state, states, records, to_unsharded = trainer.init(0), [], [], jax.jit(trainer.placement.to_unsharded)
     for stop in (1, 2, 10):
         state = advance(trainer, state, source, stop, records.append)
-        states.append(jax.tree.map(np.array, to_whole(state)))
+        states.append(jax.tree.map(np.array, to_unsharded(state)))
     return states, records, trainer.evaluate(state.weights, HELD_OUT)
 
 
@@ -56,7 +57,7 @@ def assert_same_run(trainer, single):
     chex.assert_trees_all_close((records, held_out), (want_records, want_held_out), rtol=2e-5)
     # The first moment is linear in the raw gradients, and the records hold the norm that clipping divides them by.
     chex.assert_trees_all_close(
-        *([state.adam.mu for state in ss[:2]] for ss in (states, want_states)), atol=2e-8, rtol=1e-4
+        *([state.opt_state.mu for state in ss[:2]] for ss in (states, want_states)), atol=2e-8, rtol=1e-4
     )
     chex.assert_trees_all_close(states[2], want_states[2], rtol=1e-4, atol=1e-5)
 
@@ -79,9 +80,9 @@ def test_the_pallas_kernels_run_inside_the_shards():
 
 def test_the_whole_form_of_a_state_moves_between_meshes_unchanged():
     placement, whole = trainer_on(1, 4, SPARSE).placement, run(trainer_on(2, 2, SPARSE))[0][2]
-    assert len(set(whole.adam.chunk_counts.tolist())) > 1
+    assert len(set(whole.opt_state.chunk_counts.tolist())) > 1
     moved = jax.jit(placement.to_sharded, out_shardings=placement.shardings(placement.specs()))(whole)
-    chex.assert_trees_all_equal(jax.device_get(jax.jit(placement.to_whole)(moved)), whole)
+    chex.assert_trees_all_equal(jax.device_get(jax.jit(placement.to_unsharded)(moved)), whole)
 
 
 @pytest.mark.parametrize("sparsity", [DENSE, SPARSE], ids=["dense", "sparse"])
@@ -101,13 +102,13 @@ def test_shards_sum_activations_once_each_way_and_gather_nothing(sparsity):
 def test_replicas_reduce_the_pool_and_no_dense_gradient_of_a_block():
     trainer = trainer_on(4, 1, SPARSE)
     shapes = {c.shape for c in collectives(trainer.compiled(5).as_text()) if len(c.group) > 1}
-    assert (trainer.capacity(5), 8) in shapes
+    assert (trainer.method.variant(5), 8) in shapes
     assert not shapes & {(layer.out_features, layer.in_features) for layer in trainer.plan.layout.layers}
 
 
 def test_weights_and_moments_are_created_split_and_fall_as_one_over_the_shards():
     state = trainer_on(1, 4, SPARSE).init(0)
-    for tree in (state.params, state.adam.mu, state.adam.nu):
+    for tree in (state.params, state.opt_state.mu, state.opt_state.nu):
         matrices = [leaf for name, leaf in tree.items() if leaf.ndim == 2 and name != "pos_emb.weight"]
         assert [4 * leaf.addressable_shards[0].data.size for leaf in matrices] == [leaf.size for leaf in matrices]
 
@@ -125,11 +126,14 @@ def test_weights_and_moments_are_created_split_and_fall_as_one_over_the_shards()
 )
 def test_a_mesh_that_does_not_fit_is_refused_with_sizes_that_would(options, message):
     with pytest.raises(ValueError, match=message):
-        Trainer(PLAIN, Sparsity(0.1, 16), ADAMW, Execution("cpu", **options), batch_size=4, steps=1)
+        Trainer(LanguageTask(PLAIN), Sparsity(0.1, 16), ADAMW, Execution("cpu", **options), batch_size=4, steps=1)
 
 
 def test_by_default_as_many_replicas_are_used_as_the_batch_allows():
-    assert Trainer(PLAIN, DENSE, ADAMW, Execution("cpu"), batch_size=12, steps=1).mesh.shape == {"data": 6, "model": 1}
+    assert Trainer(LanguageTask(PLAIN), DENSE, ADAMW, Execution("cpu"), batch_size=12, steps=1).mesh.shape == {
+        "data": 6,
+        "model": 1,
+    }
 
 
 def test_the_benchmark_reads_the_same_bytes_from_the_program_as_arithmetic_gives(capsys):
@@ -158,7 +162,9 @@ def test_the_benchmark_reads_the_same_bytes_from_the_program_as_arithmetic_gives
 def test_the_sharded_step_runs_on_one_gpu_as_the_plain_one_does():
     model, losses = dataclasses.replace(PLAIN, attention_dropout=0), []
     for mesh in (None, Mesh(np.array(jax.devices()[:1]).reshape(1, 1), ("data", "model"))):
-        trainer = Trainer(model, SPARSE, ADAMW, Execution(data_parallel=1), batch_size=4, steps=10, mesh=mesh)
+        trainer = Trainer(
+            LanguageTask(model), SPARSE, ADAMW, Execution(data_parallel=1), batch_size=4, steps=10, mesh=mesh
+        )
         losses.append([record.loss for record in run(trainer)[1]])
         assert all(kernel in trainer.compiled(5).as_text() for kernel in ("chunk_dw", "cudnn"))
     chex.assert_trees_all_close(*losses, rtol=5e-3)

@@ -19,6 +19,7 @@ from jsparse import GPTConfig
 from jsparse.config.training import Execution, Optimizer, Sparsity
 from jsparse.runs.checkpoints import MANIFEST, Checkpoints
 from jsparse.runs.saver import Saver
+from jsparse.tasks.language import LanguageTask
 from jsparse.training.trainer import Trainer
 
 
@@ -153,7 +154,7 @@ print([name for name, value in settings().items() if value != before[name]])
 
 def test_the_state_is_copied_on_the_device_only_if_there_is_room(tmp_path):
     model = GPTConfig(vocab_size=10, block_size=4, n_layer=1, n_head=1, n_embd=4)
-    trainer = Trainer(model, Sparsity(1), Optimizer(), Execution(data_parallel=1), batch_size=1, steps=1)
+    trainer = Trainer(LanguageTask(model), Sparsity(1), Optimizer(), Execution(data_parallel=1), batch_size=1, steps=1)
     saver = Saver(trainer, Checkpoints(tmp_path))
     size = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(trainer.abstract_state))
     for used, fits in ((7, True), (8, False)):

@@ -12,12 +12,14 @@ import pytest
 from jax.sharding import AbstractDevice, AbstractMesh, AxisType
 
 from jsparse import GPTConfig
-from jsparse.config.training import COMPACT_RECIPE, Execution, Optimizer, Sparsity
+from jsparse.config.recipes import COMPACT_RECIPE
+from jsparse.config.training import Execution, Optimizer, Sparsity
 from jsparse.data.batches import Batch
 from jsparse.optim.rounding import round_stochastically
+from jsparse.tasks.language import LanguageTask
 from jsparse.training.loop import advance
 from jsparse.training.memory import plan_memory
-from jsparse.training.trainer import RESELECT, Trainer
+from jsparse.training.trainer import MOVE, Trainer
 
 MODEL = GPTConfig(vocab_size=23, block_size=8, n_layer=1, n_head=2, n_embd=16, dropout=0)
 LLAMA = dataclasses.replace(MODEL, use_swiglu=True, swiglu_intermediate_size=32, use_rope=True, dropout=0.2)
@@ -33,7 +35,7 @@ def source(step, rows=slice(None)):
 @functools.cache
 def trainer_for(sparsity=COMPACT, model=MODEL, **execution):
     execution = Execution(**{"dtype": "float32", "data_parallel": 1} | execution)
-    return Trainer(model, sparsity, ADAMW, execution, batch_size=4, steps=300)
+    return Trainer(LanguageTask(model), sparsity, ADAMW, execution, batch_size=4, steps=300)
 
 
 def train(trainer, state, stop):
@@ -70,7 +72,7 @@ def test_the_step_is_adamw_on_masters_that_stay_come_and_go_with_their_chunks(im
     for step in range(7):
         before = chunks_of(layout, state.params)
         if step % 3 == 0:  # The selection alone, to see the weights that the step starts from.
-            probed = trainer.compile([step])[RESELECT](jax.tree.map(jnp.copy, state), trainer.stack([source(step)]))
+            probed = trainer.compile([step])[MOVE](jax.tree.map(jnp.copy, state), trainer.stack([source(step)]))
         weights = jax.tree.map(np.array, (probed if step % 3 == 0 else state).params)
         state, (record,) = train(trainer, state, step + 1)
         active, after = set(np.flatnonzero(record.active)), chunks_of(layout, state.params)
@@ -116,7 +118,7 @@ def test_stochastic_rounding_keeps_the_mean_of_an_update_that_nearest_rounding_l
 def test_the_probe_estimates_every_chunks_gradient_norm_without_bias():
     trainer = trainer_for()
     state, layout = trainer.init(0), trainer.plan.layout
-    score = jax.jit(lambda step: trainer.rule.scores(trainer.plan, state._replace(step=step), source(0)))
+    score = jax.jit(lambda step: trainer.method.scores(state._replace(step=step), source(0)))
     estimates = np.square([score(step) for step in range(200)])
     exact = [np.square(chunk[:, :-1]).sum() for chunk in chunks_of(layout, dense_gradient()(state.params, source(0)))]
     np.testing.assert_allclose(estimates.mean(axis=0), exact, rtol=0.08)
@@ -145,7 +147,7 @@ def test_after_a_hundred_selections_every_chunk_has_trained_and_the_state_is_as_
 def whole_run(sparsity, **execution):
     trainer = trainer_for(sparsity, LLAMA, device="cpu", **execution)
     state, records = train(trainer, trainer.init(0), 7)
-    return jax.device_get(jax.jit(trainer.placement.to_whole)(state)), records
+    return jax.device_get(jax.jit(trainer.placement.to_unsharded)(state)), records
 
 
 @pytest.mark.parametrize("state", ["compact", "full"])
@@ -161,7 +163,7 @@ def test_shards_replicas_accumulation_and_rematerialisation_change_nothing(state
 
     placement = trainer_for(sparsity, LLAMA, device="cpu", **mesh).placement
     moved = jax.jit(placement.to_sharded, out_shardings=placement.shardings(placement.specs()))(want)
-    chex.assert_trees_all_equal(jax.device_get(jax.jit(placement.to_whole)(moved)), want)
+    chex.assert_trees_all_equal(jax.device_get(jax.jit(placement.to_unsharded)(moved)), want)
 
 
 def test_a_step_that_is_not_finite_keeps_the_pools():
@@ -173,7 +175,7 @@ def test_a_step_that_is_not_finite_keeps_the_pools():
     chex.assert_trees_all_equal(jax.device_get(state), before._replace(step=np.int32(3)))
     state, (record,) = train(trainer, state, 4)  # Its probe is not finite either.
     assert record.skipped and 0.2 < record.active_fraction <= 0.4
-    chex.assert_tree_all_finite((state.master, state.adam))
+    chex.assert_tree_all_finite((state.master, state.opt_state))
 
 
 def test_neither_program_makes_a_gradient_of_a_whole_matrix():
@@ -182,10 +184,10 @@ def test_neither_program_makes_a_gradient_of_a_whole_matrix():
     model = dataclasses.replace(LLAMA, n_embd=40, swiglu_intermediate_size=56)
 
     def matrix_products(sparsity, program):
-        trainer = Trainer(model, sparsity, ADAMW, Execution(), batch_size=4, steps=4, mesh=mesh)
+        trainer = Trainer(LanguageTask(model), sparsity, ADAMW, Execution(), batch_size=4, steps=4, mesh=mesh)
         lines = trainer.lower(trainer.programs(0)[program]).as_text().splitlines()
         results = {line.rpartition("-> tensor<")[2].rpartition("x")[0] for line in lines if "dot_general" in line}
-        shapes = [leaf.shape for leaf in trainer.placement.shapes.values() if leaf.ndim == 2]
+        shapes = [leaf.shape for leaf in trainer.anatomy.shapes.values() if leaf.ndim == 2]
         shapes.append((model.padded_vocab_size, model.n_embd + 8))  # The head's, with the columns for its bias.
         return results & {f"{a}x{b}" for shape in shapes for a, b in (shape, shape[::-1])}
 

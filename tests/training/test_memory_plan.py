@@ -5,8 +5,10 @@ import pytest
 
 from jsparse import GPTConfig
 from jsparse.bench.train import peak_bytes
-from jsparse.config.training import COMPACT_RECIPE, Execution, Optimizer, Sparsity
+from jsparse.config.recipes import COMPACT_RECIPE
+from jsparse.config.training import Execution, Optimizer, Sparsity
 from jsparse.kernels import dispatch
+from jsparse.tasks.language import LanguageTask
 from jsparse.training.memory import GIB, check_memory, plan_memory
 from jsparse.training.trainer import Trainer
 
@@ -15,12 +17,19 @@ DENSE, COMPACT = Sparsity(1), Sparsity(**COMPACT_RECIPE | {"active_fraction": 0.
 
 
 def trainer_for(sparsity=DENSE, model=MODEL, **execution):
-    return Trainer(model, sparsity, Optimizer(), Execution("cpu", data_parallel=1, **execution), batch_size=8, steps=1)
+    return Trainer(
+        LanguageTask(model),
+        sparsity,
+        Optimizer(),
+        Execution("cpu", data_parallel=1, **execution),
+        batch_size=8,
+        steps=1,
+    )
 
 
 def test_the_plan_is_below_what_the_compiled_step_holds_and_of_its_order():
     trainer = trainer_for(COMPACT)
-    held = peak_bytes(trainer.lower(trainer.capacity(0)).compile())
+    held = peak_bytes(trainer.lower(trainer.method.variant(0)).compile())
     assert held / 4 < plan_memory(trainer).total < held
 
 

@@ -10,6 +10,7 @@ from jax.sharding import AbstractDevice, AbstractMesh, AxisType
 from jsparse import GPTConfig
 from jsparse.config.training import Execution, Optimizer, Sparsity
 from jsparse.data.batches import Batch
+from jsparse.tasks.language import LanguageTask
 from jsparse.training.loop import advance
 from jsparse.training.trainer import Trainer
 
@@ -26,7 +27,7 @@ def source(step, rows=slice(None)):
 
 def trainer_for(sparsity, model=MODEL, **execution):
     execution = Execution(**{"dtype": "float32", "data_parallel": 1} | execution)
-    return Trainer(model, sparsity, ADAMW, execution, batch_size=4, steps=4)
+    return Trainer(LanguageTask(model), sparsity, ADAMW, execution, batch_size=4, steps=4)
 
 
 def train(trainer, state=None, stop=3):
@@ -108,8 +109,10 @@ def test_the_bfloat16_copies_are_always_the_rounded_masters(implementation):
     trainer = trainer_for(SPARSE, dtype="bfloat16", implementation=implementation or "auto")
     state, records = train(trainer)
     assert not any(record.skipped for record in records)
-    assert set(trainer.plan.layout.names) < set(state.rounded)
-    chex.assert_trees_all_equal(state.rounded, {name: state.params[name].astype("bfloat16") for name in state.rounded})
+    assert set(trainer.plan.layout.names) < set(state.compute_params)
+    chex.assert_trees_all_equal(
+        state.compute_params, {name: state.params[name].astype("bfloat16") for name in state.compute_params}
+    )
 
 
 @pytest.mark.parametrize(("warmup", "anneal", "budget"), [(50, 200, "chunks"), (0, 7, "weights"), (3, 0, "chunks")])
@@ -132,7 +135,7 @@ def test_the_step_lowers_for_cuda_with_every_kernel():
     card = AbstractDevice("NVIDIA H100", None, "gpu")
     mesh = AbstractMesh((2, 2), ("data", "model"), (AxisType.Auto,) * 2, abstract_device=card)
     sparsity = dataclasses.replace(SPARSE, sparse_dx=True)
-    trainer = Trainer(MODEL, sparsity, ADAMW, Execution(), batch_size=4, steps=4, mesh=mesh)
-    program = trainer.lower(trainer.capacity(0)).as_text()
+    trainer = Trainer(LanguageTask(MODEL), sparsity, ADAMW, Execution(), batch_size=4, steps=4, mesh=mesh)
+    program = trainer.lower(trainer.method.variant(0)).as_text()
     for name in ("chunk_dw", "chunk_dx", "chunk_map", "logsumexp", "norm_fork", "norm_backward"):
         assert f'name = "{name}"' in program

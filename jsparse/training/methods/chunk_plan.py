@@ -7,7 +7,7 @@ import numpy as np
 from jax import Array
 
 from jsparse.chunks.layout import ChunkLayout
-from jsparse.chunks.selection import DENSE_FROM, POLICIES, Selector
+from jsparse.chunks.selection import DENSE_FROM, Policy, Selector
 from jsparse.config.training import HELD_STEPS, Sparsity
 from jsparse.optim.schedules import active_fraction
 from jsparse.parallel.axis import Axis
@@ -21,11 +21,14 @@ class SparsePlan:
     Compact state is a pool too, so it has one size for the whole run: that of the first step.
     """
 
-    def __init__(self, layout: ChunkLayout, config: Sparsity, splits: Mapping[str, Split], axis: Axis) -> None:
+    def __init__(
+        self, layout: ChunkLayout, config: Sparsity, policy: Policy, splits: Mapping[str, Split], axis: Axis
+    ) -> None:
         self.layout, self.config, self.compact = layout, config, config.optimizer_state == "compact"
-        self.selector = Selector(layout, config.policy, config.budget)
+        self.selector = Selector(layout, policy, config.budget)
+        self.policy = policy
         self.shard = ShardChunks(layout, splits, axis)
-        must_hold = self.compact or POLICIES[config.policy].probe == "projected"
+        must_hold = self.compact or policy.probe == "projected"
         self.interval = config.reselect_interval or (HELD_STEPS if must_hold else 1)
         self.holds = must_hold or self.interval > 1
         """Whether the selection is part of the state and made between steps, and not made anew inside each."""
@@ -46,7 +49,7 @@ class SparsePlan:
         return self.config.warmup_steps + -(-self.config.anneal_steps // self.interval) * self.interval
 
     @property
-    def whole_capacity(self) -> int:
+    def unsharded_capacity(self) -> int:
         """Lines in compact state's pools when they are not sharded."""
         return self.selector.capacity(self._allowance(0))
 
@@ -88,8 +91,8 @@ class SparsePlan:
 def warm_up_note(sparsity: Sparsity, steps: int) -> str | None:
     """For a user who may have meant the learning rate's warm-up, as other trainers do by that flag."""
     dense, other = sparsity.warmup_steps, "`warmup_ratio` sets the learning rate's warm-up"
-    if sparsity.active_fraction >= DENSE_FROM:
-        return None if dense in (0, Sparsity.warmup_steps) else f"a dense run has no `warmup_steps`; {other}"
+    if sparsity.active_fraction >= DENSE_FROM or sparsity.method == "window" or sparsity.lora:
+        return None if dense in (0, Sparsity.warmup_steps) else f"a run without chunks has no `warmup_steps`; {other}"
     if dense >= steps:
         return f"every step is dense, as `warmup_steps` is {dense:,}; {other}"
     if dense and sparsity.optimizer_state == "compact":

@@ -1,0 +1,120 @@
+"""The library's verbs. Each verb of the command line is a few lines over one of them."""
+
+import contextlib
+import os
+import traceback
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
+
+from jsparse.data import paths
+from jsparse.data.in_memory import as_paths
+from jsparse.printable import printable
+from jsparse.runs.language_model import LanguageModel, load
+from jsparse.runs.result import Run
+from jsparse.runs.settings import resolve
+
+if TYPE_CHECKING:
+    from flax import nnx
+
+__all__ = ["LanguageModel", "load", "train", "tune"]
+
+
+def show(message: str) -> None:
+    print(printable(message), flush=True)
+
+
+def train(
+    *,
+    data: Any = None,
+    out: str | os.PathLike[str] | None = None,
+    model: "nnx.Module | None" = None,
+    loss: Callable[[Any, Any], Any] | None = None,
+    callback: Callable[[dict[str, Any]], object] | None = None,
+    log: Callable[[str], None] | None = show,
+    **settings: Any,
+) -> Run:
+    """Train into the folder `out`, as `jsparse train` does. The `settings` have the names of its flags.
+
+    `data` and `val_data` are paths, globs, or any iterable of records. `optimizer` may also be an optax rule, or a
+    function such as `optax.lion` that makes one from the scheduled rate; `policy` may also be a `Policy`.
+    `callback(row)` hears each row of `metrics.jsonl`. `log` is called with each line of progress; `None` shows nothing.
+
+    With `model` and `loss`, your own NNX model trains, and has the trained weights afterwards. `loss(model, batch)` is
+    the mean over a batch, which is a pytree of arrays. `data` is then a list of batches, an iterator of them, or a
+    function from the step to its batch.
+
+    Ctrl-C or SIGTERM saves a checkpoint and raises `KeyboardInterrupt`; `resume=True` then goes on, bit for bit.
+    """
+    return _run(model, loss, data, callback, log, settings | ({} if out is None else {"out": out}), tuning=False)
+
+
+def tune(
+    model: "str | os.PathLike[str] | nnx.Module | None" = None,
+    *,
+    data: Any = None,
+    out: str | os.PathLike[str] | None = None,
+    loss: Callable[[Any, Any], Any] | None = None,
+    callback: Callable[[dict[str, Any]], object] | None = None,
+    log: Callable[[str], None] | None = show,
+    **settings: Any,
+) -> Run:
+    """`train` with the fine-tuning recipe: Muon on a moving window of each matrix's columns, or LoRA with `lora=RANK`.
+
+    `model` is anything that `load` takes, or with `loss` your own NNX model. A run that is resumed needs no source.
+    """
+    settings |= {} if out is None else {"out": out}
+    if isinstance(model, str | os.PathLike):
+        if "init_from" in settings:
+            raise ValueError("`init_from` is the first argument of tune; give the model once")
+        model, settings = None, settings | {"init_from": model}
+    return _run(model, loss, data, callback, log, settings, tuning=True)
+
+
+def _run(model: Any, loss: Any, data: Any, callback: Any, log: Any, settings: dict[str, Any], *, tuning: bool) -> Run:
+    for name, function in (("loss", loss), ("callback", callback), ("log", log)):
+        if not (function is None or callable(function)):
+            raise ValueError(f"`{name}` must be a function, not {function!r:.80}")
+    val_data = settings.pop("val_data", None)
+    if model is None and loss is None:
+        settings |= {
+            n: as_paths(given, n) for n, given in (("data", data), ("val_data", val_data)) if given is not None
+        }
+    else:
+        _check_own(model, loss)
+    request = resolve(settings, tuning=tuning, own_model=model is not None)
+    if model is None:
+        paths.expand(request.config.dataset.data)  # A wrong path is named before JAX loads.
+        if tuning and request.config.init.init_from is None:
+            raise ValueError("the model to tune is missing; give a hub name, a folder, a run or an export first")
+
+    from jsparse.runs import training
+    from jsparse.runs.jobs import OwnModel
+
+    own = None if model is None else OwnModel(model, loss, data, val_data)
+    with _releasing_arrays():
+        return training.train(request, own, training.Listeners(log, callback))
+
+
+def _check_own(model: Any, loss: Any) -> None:
+    from flax import nnx
+
+    if not isinstance(model, nnx.Module):
+        raise ValueError(
+            f"`model` must be an NNX module, with `loss`, not {type(model).__name__}; "
+            "to start from a stored model, give its name to tune, or as `init_from`"
+        )
+    if loss is None:
+        raise ValueError("`model` needs `loss`; give a function of the model and a batch")
+
+
+@contextlib.contextmanager
+def _releasing_arrays() -> Iterator[None]:
+    """A notebook keeps the last error, whose frames would keep the training state on the device."""
+    try:
+        yield
+    except BaseException as error:
+        cause: BaseException | None = error
+        while cause is not None:
+            traceback.clear_frames(cause.__traceback__)
+            cause = cause.__context__
+        raise

@@ -1,0 +1,39 @@
+"""`jsparse tune`."""
+
+import dataclasses
+from collections.abc import Sequence
+
+import tyro
+
+from jsparse import api
+from jsparse.cli import train
+from jsparse.cli.flags import given_flags
+from jsparse.config.model import GPTConfig
+from jsparse.config.recipes import TUNE_WINDOW
+from jsparse.config.run import RunConfig
+from jsparse.config.settings import Settings, kinds, updated
+
+# The model brings these.
+_HIDDEN = [*kinds(GPTConfig).keys() - {"block_size", "dropout", "attention_dropout"}, "init_from"]
+
+
+@dataclasses.dataclass(frozen=True)
+class Options(train.Options):
+    """Fine-tune a model: jsparse tune HuggingFaceTB/SmolLM2-135M-Instruct --data chats.jsonl --out run
+
+    Muon trains a window of each matrix's columns, which moves until all have trained. Unless --active_fraction is
+    given, the window is the largest up to a quarter that fits the devices. --lora RANK trains LoRA in its place, by
+    default with Adam at a rate of 1e-3. The model brings the defaults of --tokenizer, --block_size and --dropout.
+    """
+
+    run: RunConfig = dataclasses.field(default_factory=lambda: updated(RunConfig(), TUNE_WINDOW))
+    model: tyro.conf.Positional[str | None] = None
+    """A name on the hub, a Hugging Face folder, a run, an export or a delta. With --resume it may be left out."""
+
+
+def parse_options(words: Sequence[str], *, prog: str) -> Settings:
+    return train.given_settings(given_flags(Options(), words, prog=prog, hidden=_HIDDEN))
+
+
+def run(settings: Settings) -> None:
+    train.launch(api.tune, settings, "jsparse tune")

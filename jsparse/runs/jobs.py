@@ -1,0 +1,118 @@
+"""What a run trains, and on what: a language model on text, or someone's own model on their batches."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from rich.console import Console
+
+from jsparse.config.settings import updated
+from jsparse.data.batches import BatchSource, shuffled_epochs
+from jsparse.data.tokenizers.loading import Tokenizer
+from jsparse.models.lora import merged
+from jsparse.names import named_leaves, replace_leaves
+from jsparse.parallel import hosts
+from jsparse.parallel.layers import row_parts
+from jsparse.runs.folder import RunRecord, check_data, run_dataset
+from jsparse.runs.settings import Request
+from jsparse.runs.sources import fitted
+from jsparse.runs.weights import Log, count_weights, load_weights
+from jsparse.tasks.custom import CustomTask
+from jsparse.tasks.custom_batches import CustomBatches
+from jsparse.tasks.language import LanguageTask
+from jsparse.tasks.task import Task
+
+_NO_EPOCHS = 2**31
+
+
+class Job(NamedTuple):
+    record: RunRecord
+    task: Task
+    source: BatchSource
+    steps_per_epoch: int
+    validation: Any
+    """What the task's `batches` takes, or `None`."""
+    parameters: int
+    batches: str
+    """In words."""
+    tokenizer: Tokenizer | None = None
+    first_weights: Callable[[], Mapping[str, Any]] = dict
+    """Those that replace the task's own."""
+    receive: Callable[[Mapping[str, Any]], None] = lambda params: None
+    """Hears the state's parameters when the run ends."""
+
+
+class OwnModel(NamedTuple):
+    model: nnx.Module
+    loss: Callable[[Any, Any], Any]
+    data: Any
+    val_data: Any
+
+
+def language_job(request: Request, saved: RunRecord | None, log: Log, *, quiet: bool) -> Job:
+    config, out, init = request.config, request.out, request.config.init
+    with Console(stderr=True, quiet=quiet or not hosts.is_first()).status("Reading") as status:
+        data = run_dataset(config, out, saved, lambda count: status.update(f"{count:,} tokens"))
+    config = updated(config, {"vocab_size": data.vocab_size if saved is None else saved.config.model.vocab_size})
+    if saved is None and init.init_from is not None:
+        config = dataclasses.replace(config, model=fitted(config.model, init.init_from, data.tokenizer, init.base))
+    record = RunRecord(config, data.fingerprint, data.tokenizer.fingerprint)
+    if saved is not None:
+        check_data(out, record, saved)
+    for note in data.notes:
+        log(f"note: {note}")
+    batch_size, length = config.length.batch_size, data.train.length
+    source = shuffled_epochs(data.train, batch_size, init.seed)
+    return Job(
+        record,
+        LanguageTask(config.model, length),
+        source,
+        source.steps_per_epoch,
+        data.validation,
+        count_weights(config.model),
+        f"{batch_size} x {length} tokens ({data.tokenizer.name}), {source.steps_per_epoch:,} to an epoch",
+        data.tokenizer,
+        lambda: {} if init.init_from is None else load_weights(init.init_from, config.model, log, init.base),
+    )
+
+
+def custom_job(request: Request, saved: RunRecord | None, own: OwnModel) -> Job:
+    source, held_out = CustomBatches(own.data, "data"), None
+    if own.val_data is not None:
+        if not (held_out := CustomBatches(own.val_data, "val_data")).steps_per_epoch:
+            raise ValueError("`val_data` is read at every evaluation; give a list of batches")
+        if held_out.shapes != source.shapes:
+            raise ValueError(
+                f"a batch of `val_data` holds {held_out.shapes[1]}; give those of `data`, {source.shapes[1]}"
+            )
+    if not source.steps_per_epoch and request.config.length.steps is None:
+        raise ValueError("`data` has no length, so it has no epochs; give `steps`")
+    described = f"{source.steps_per_epoch or 'any number of'} batches of {source.shapes[1]}"
+    if saved is not None and saved.data_fingerprint != described:
+        raise ValueError(
+            f"cannot resume {request.out} on {described}, as it had {saved.data_fingerprint}; give the same `data`"
+        )
+    config = updated(request.config, {"batch_size": source.batch_size})
+
+    def receive(params: Mapping[str, Any]) -> None:
+        state = nnx.state(own.model, nnx.Not(nnx.RngState))
+        parts = row_parts(own.model) if config.sparsity.lora else {}
+        leaves = {
+            name: jnp.asarray(merged(name, params, parts[name]) if name in parts else np.array(params[name]), old.dtype)
+            for name, old in named_leaves(state).items()
+        }
+        nnx.update(own.model, replace_leaves(state, leaves))
+
+    return Job(
+        RunRecord(config, described, ""),
+        CustomTask(own.model, own.loss, source.first),
+        source,
+        source.steps_per_epoch or _NO_EPOCHS,
+        held_out,
+        sum(leaf.size for leaf in named_leaves(nnx.state(own.model, nnx.Param)).values()),
+        f"{source.batch_size} rows",
+        receive=receive,
+    )

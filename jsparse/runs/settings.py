@@ -1,0 +1,114 @@
+"""From what a caller gives to the settings of a run. This needs no JAX."""
+
+import os
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jsparse.config.recipes import train_recipe, tune_recipe
+from jsparse.config.run import RunConfig, layered
+from jsparse.config.settings import Settings, flatten, kinds, typed, updated
+from jsparse.runs.folder import is_run, read_record
+from jsparse.runs.settings_file import read_toml
+from jsparse.runs.sources import describe, kind_of, tokenizer_name
+
+KNOWN = {name: kind for name, kind in kinds(RunConfig).items() if name != "vocab_size"} | {"out": str, "resume": bool}
+"""What `train` takes, and its type."""
+
+_OF_A_RULE = "learning_rate warmup_ratio lr_min_ratio"
+_OF_OUR_RULES = "weight_decay adam_beta1 adam_beta2 adam_eps bias_correction"
+_OF_TEXT = [
+    *flatten(RunConfig().dataset),
+    *flatten(RunConfig().model),
+    "init_from",
+    "base",
+    "dtype",
+    "remat",
+    "batch_size",
+]
+
+
+class Request(NamedTuple):
+    config: RunConfig
+    out: Path
+    resume: bool
+    objects: dict[str, Any]
+    """`optimizer` and `policy`, where they are no names."""
+    choose_fraction: bool
+    """Whether `active_fraction` is only the most that may be taken."""
+
+
+def with_file(given: Mapping[str, Any], known: Mapping[str, Any] = KNOWN) -> Settings:
+    """`given` over the settings in the TOML file that it names as `config`."""
+    rest = {name: value for name, value in given.items() if name != "config"}
+    return rest if given.get("config") is None else layered(read_toml(Path(given["config"]).expanduser(), known), rest)
+
+
+def resolve(given: Mapping[str, Any], *, tuning: bool, own_model: bool = False) -> Request:
+    """What is given wins over the file, and that over the run that is resumed, or over the recipe and the source."""
+    objects = {name: given[name] for name in ("optimizer", "policy") if not isinstance(given.get(name, ""), str)}
+    plain = {name: _plain(name, value) for name, value in given.items() if name not in objects}
+    settings = with_file(typed(plain, KNOWN | {"config": str | None}))
+    if not settings.get("out"):
+        raise ValueError("`out` is missing; give a folder for the run")
+    if "optimizer" in objects:
+        idle = _OF_OUR_RULES if callable(objects["optimizer"]) else f"{_OF_A_RULE} {_OF_OUR_RULES}"
+        _refuse(
+            settings,
+            idle.split(),
+            "an optax rule as `optimizer`; set it there, as in optimizer=lambda rate: optax.lion(rate, b1=0.95)",
+        )
+    if own_model:
+        _refuse(settings, _OF_TEXT, "your own model and batches; leave it out")
+    out, resume = Path(settings["out"]).expanduser(), settings.get("resume", False)
+    if resume and is_run(out):
+        return Request(
+            updated(RunConfig(), layered(flatten(read_record(out).config), settings)), out, resume, objects, False
+        )
+    defaults = _defaults(settings, tuning=tuning)
+    if own_model:
+        # Under `shard_map` its batch statistics would depend on the number of devices.
+        defaults |= {"train_embeddings": not settings.get("lora"), "data_parallel": 1}
+    if "optimizer" in objects and not callable(objects["optimizer"]):
+        defaults |= {"relative_rate": False}
+    config = updated(RunConfig(), layered(defaults, settings))
+    chooses = tuning and config.sparsity.method == "window" and "active_fraction" not in settings
+    return Request(config, out, resume, objects, chooses)
+
+
+def _defaults(given: Settings, *, tuning: bool) -> Settings:
+    source = given.get("init_from")
+    description = None if source is None else describe(source, given.get("base"))
+    pretrained = description is not None and description.pretrained
+    recipe = tune_recipe(given) if tuning else train_recipe(given, pretrained=pretrained)
+    if source is None or description is None:
+        return recipe
+    if kind_of(source) == "run":
+        before = read_record(Path(source).expanduser()).config
+        inherited = flatten(before.sparsity) | flatten(before.optimizer)
+        if not tuning and all(given.get(name, inherited[name]) == inherited[name] for name in ("method", "lora")):
+            # A recipe that the run already followed must not undo its changes to it.
+            same = before.sparsity.optimizer_state == "compact" or given.keys() & {"method", "lora"}
+            recipe = inherited if same else inherited | recipe
+        # With the same seed it would take the same batches and the same chunks again.
+        recipe = recipe | {"seed": before.init.seed + 1}
+    return (
+        recipe | flatten(description.model) | {"tokenizer": tokenizer_name(source, description, given.get("tokenizer"))}
+    )
+
+
+def _plain(name: str, value: Any) -> Any:
+    """A path, a NumPy number or a type as the flags spell it."""
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if name == "dtype" and isinstance(value, type | np.dtype):
+        return np.dtype(value).name
+    return value.item() if isinstance(value, np.generic) else value
+
+
+def _refuse(settings: Settings, names: Collection[str], beside: str) -> None:
+    for name in names:
+        if name in settings:
+            raise ValueError(f"`{name}` has no effect with {beside}")

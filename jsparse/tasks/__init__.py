@@ -1,0 +1,1 @@
+"""What the trainer is given: a model with its loss."""

@@ -1,0 +1,65 @@
+"""Someone's own NNX model, with their loss."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array
+
+from jsparse.config.training import Execution
+from jsparse.names import named_leaves
+from jsparse.parallel.axis import Axis
+from jsparse.tasks.custom_batches import CustomBatches
+from jsparse.tasks.task import Draw, Roles
+
+
+class CustomTask:
+    """`loss(model, batch)` is the mean over the rows of a batch, which has the shapes of `example`."""
+
+    shardable, tokens_in_row = False, 1
+
+    def __init__(self, model: nnx.Module, loss: Callable[[Any, Any], Array], example: Any) -> None:
+        self.model, self._loss, self._example = model, loss, example
+
+    @property
+    def weights(self) -> Mapping[str, Any]:
+        return named_leaves(nnx.state(self.model, nnx.Not(nnx.RngState)))
+
+    def check_fit(self, chunk_size: int | None, shards: int) -> None:
+        if shards > 1:
+            raise ValueError("`tensor_parallel` cuts only jsparse's GPT; for your own model, give `data_parallel`")
+
+    def build(self, axis: Axis, execution: Execution) -> nnx.Module:
+        return nnx.clone(self.model)
+
+    def roles(self, model: nnx.Module) -> Roles:
+        tables = [path for path, module in nnx.iter_modules(model) if isinstance(module, nnx.Embed)]
+        embeddings = frozenset(".".join(map(str, (*path, "embedding"))) for path in tables)
+        return Roles(embeddings, frozenset(), jnp.dtype(jnp.float32), None, 1)
+
+    def draws(self, model: nnx.Module) -> Iterable[Draw]:
+        return ()
+
+    def batch_shapes(self, rows: int) -> Any:
+        return jax.tree.map(lambda x: jax.ShapeDtypeStruct((rows, *x.shape[1:]), x.dtype), self._example)
+
+    def batches(self, held_out: CustomBatches, batch_size: int, rows: slice) -> Iterator[Any]:
+        return (held_out(index, rows) for index in range(held_out.steps_per_epoch))
+
+    def loss(self, model: nnx.Module, batch: Any, keys: Array | None, *, remat: bool) -> Array:
+        if keys is None:
+            model.eval()
+        value = self._loss(model, batch)
+        if not isinstance(value, Array) or value.shape:
+            found = f"shape {list(value.shape)}" if isinstance(value, Array) else f"a {type(value).__name__}"
+            raise ValueError(f"`loss` must give one number, the mean over the batch, not {found}")
+        return value.astype(jnp.float32) * self.count(batch)
+
+    def count(self, batch: Any) -> Array:
+        return jnp.int32(len(jax.tree.leaves(batch)[0]))
+
+    def activation_bytes(self, model: nnx.Module, rows: int, shards: int, *, remat: bool, inputs_kept: float) -> int:
+        """They are not known."""
+        return 0

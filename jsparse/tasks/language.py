@@ -1,0 +1,123 @@
+"""Predicting the next token with our `GPT`."""
+
+import dataclasses
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array
+
+from jsparse.checks import divisors
+from jsparse.chunks.layer import Linear
+from jsparse.config.model import GPTConfig
+from jsparse.config.training import Execution
+from jsparse.data.batches import Batch, Examples, in_order
+from jsparse.models.attention import can_fuse
+from jsparse.models.gpt import GPT
+from jsparse.names import named_leaves
+from jsparse.ops.cross_entropy import count_blocks
+from jsparse.parallel.axis import Axis
+from jsparse.tasks.task import Draw, Roles
+
+
+class LanguageTask:
+    """`length` is the tokens in a row, if fewer than the model's context."""
+
+    shardable = True
+
+    def __init__(self, config: GPTConfig, length: int | None = None) -> None:
+        self.config, self.tokens_in_row = config, length or config.block_size
+        self.weights: Mapping[str, Any] = {}
+        self._most_shards = math.gcd(config.kv_heads, config.mlp_width)
+
+    def check_fit(self, chunk_size: int | None, shards: int) -> None:
+        model = self.config
+        if (splittable := self._most_shards) % shards:
+            raise ValueError(
+                f"`tensor_parallel` {shards} must divide the {model.kv_heads} key/value heads and the MLP's width "
+                f"{model.mlp_width}; use one of {divisors(splittable)}"
+            )
+        if chunk_size is None:
+            return
+        keys = model.kv_heads * model.head_size
+        outputs = [model.n_embd, model.n_embd + 2 * keys, model.mlp_width * (1 + model.use_swiglu)]
+        # No chunk may lie across two shards, and a shard holds a piece of each of q, k, v, gate and values.
+        widths = outputs if shards == 1 else [width // shards for width in (model.n_embd, keys, model.mlp_width)]
+        if (common := math.gcd(*widths)) % chunk_size:
+            where = (
+                "the layers' widths" if shards == 1 else f"the widths on each of the `tensor_parallel` {shards} shards"
+            )
+            raise ValueError(
+                f"`chunk_size` {chunk_size} does not divide {where} ({', '.join(map(str, sorted(set(widths))))}); "
+                f"use one of {divisors(common)}"
+            )
+
+    def build(self, axis: Axis, execution: Execution) -> GPT:
+        dtype = None if execution.dtype == "auto" else execution.dtype
+        return GPT(self.config, dtype=dtype, axis=axis, implementation=execution.backend, rngs=nnx.Rngs(0))
+
+    def roles(self, model: GPT) -> Roles:
+        names = named_leaves(nnx.state(model)).keys()
+        paths = [path for path, module in nnx.iter_modules(model.blocks) if isinstance(module, Linear)]
+        linear = {".".join(map(str, ("blocks", *path, name))) for path in paths for name in ("weight", "bias")}
+        return Roles(
+            frozenset(name for name in names if name.startswith(("tok_emb.", "pos_emb.", "lm_head."))),
+            # An embedding's gradient is a long sum, so it stays in float32, also where it is the head too.
+            frozenset((linear | {"lm_head.weight"}) & names),
+            model.dtype,
+            jnp.dtype(jnp.bfloat16),
+            self._most_shards,
+        )
+
+    def draws(self, model: GPT) -> Iterator[Draw]:
+        """One program draws a block, and runs once for each. In one, they would compile for longer than the step."""
+
+        def draw(key: Any) -> dict[str, Array]:
+            one_block = GPT(dataclasses.replace(self.config, n_layer=1), dtype=model.dtype, rngs=nnx.Rngs(key))
+            return named_leaves(nnx.state(one_block))
+
+        names = list(jax.eval_shape(lambda: draw(0)))
+        outside = [name for name in names if not name.startswith("blocks.")]
+        inside = [name for name in names if name not in outside]
+
+        def draw_outside(key: Array, _: Array) -> list[Array]:
+            return list(map(draw(jax.random.split(key)[0]).__getitem__, outside))
+
+        def draw_block(key: Array, index: Array) -> list[Array]:
+            return list(map(draw(jax.random.fold_in(jax.random.split(key)[1], index)).__getitem__, inside))
+
+        yield Draw(outside, draw_outside, 0)
+        for index in range(self.config.n_layer):
+            yield Draw([name.replace("blocks.0.", f"blocks.{index}.") for name in inside], draw_block, index)
+
+    def batch_shapes(self, rows: int) -> Batch:
+        tokens: Any = jax.ShapeDtypeStruct((rows, self.tokens_in_row), jnp.int32)
+        return Batch(tokens, tokens)
+
+    def batches(self, held_out: Examples, batch_size: int, rows: slice) -> Iterator[Batch]:
+        return in_order(held_out, batch_size, rows)
+
+    def loss(self, model: GPT, batch: Batch, keys: Array | None, *, remat: bool) -> Array:
+        return model.loss(batch.inputs, batch.targets, dropout_keys=keys, remat=remat)
+
+    def count(self, batch: Batch) -> Array:
+        return jnp.sum(batch.targets >= 0, dtype=jnp.int32)
+
+    def activation_bytes(self, model: GPT, rows: int, shards: int, *, remat: bool, inputs_kept: float) -> int:
+        """With one block of logits."""
+        config, length, itemsize = self.config, self.tokens_in_row, model.dtype.itemsize
+        width, tokens = config.n_embd, rows * length
+        # Each norm's input and output; q, k, v and the attention's result; two arrays of the MLP's width.
+        block = (
+            2 * (1 + inputs_kept) * width + 2 * (width + config.kv_heads * config.head_size + config.mlp_width) / shards
+        )
+        if inputs_kept < 1:  # The windows of the last two are copies.
+            block += inputs_kept * (width + config.mlp_width) / shards
+        if config.attention_dropout or not can_fuse(length, config.head_size, model.dtype):
+            block += config.n_head * length / shards
+        blocks = config.n_layer * width + block if remat else config.n_layer * block
+        row = config.padded_vocab_size // shards
+        return int(tokens * blocks + tokens * row // count_blocks(tokens, row * itemsize)) * itemsize

@@ -1,0 +1,79 @@
+"""A model as the trainer sees it: arrays by name, and what each is for."""
+
+import dataclasses
+import functools
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import jax.numpy as jnp
+from flax import nnx
+
+from jsparse.chunks.gradient import chunk_layers
+from jsparse.chunks.layout import ChunkedLayer
+from jsparse.kernels.dtypes import sum_dtype
+from jsparse.names import named_leaves
+from jsparse.optim.muon import Matrix
+from jsparse.parallel.axis import Axis
+from jsparse.parallel.layers import model_splits, row_parts
+from jsparse.parallel.split import Split
+from jsparse.tasks.task import Roles
+from jsparse.training.state import Storage
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Anatomy:
+    """`model` is abstract, and `axis` is the tensor-parallel one."""
+
+    model: nnx.Module
+    roles: Roles
+    axis: Axis
+
+    @functools.cached_property
+    def shapes(self) -> dict[str, Any]:
+        """Of all that the state holds: the parameters and the `variables`."""
+        return dict(sorted(named_leaves(nnx.state(self.model, nnx.Not(nnx.RngState))).items()))
+
+    @functools.cached_property
+    def variables(self) -> frozenset[str]:
+        """What is no parameter, and may change as the model runs, such as batch statistics."""
+        return frozenset(self.shapes.keys() - named_leaves(nnx.state(self.model, nnx.Param)).keys())
+
+    @functools.cached_property
+    def layers(self) -> tuple[ChunkedLayer, ...]:
+        return tuple(dict.fromkeys(layer for _, layer in chunk_layers(self.model)))
+
+    @functools.cached_property
+    def splits(self) -> dict[str, Split]:
+        return model_splits(self.model)
+
+    @functools.cached_property
+    def row_parts(self) -> dict[str, tuple[int, ...]]:
+        """For the layers' weights, or their adapters: the rows of each matrix that is fused in them."""
+        parts = row_parts(self.model)
+        for path, module in nnx.iter_modules(self.model):
+            parts |= {".".join(map(str, (*path, n))): rows for n, rows in getattr(module, "row_parts", dict)().items()}
+        return parts
+
+    def matrices(self, splits: Mapping[str, Split], strip: int | None = None) -> dict[str, Matrix]:
+        """For a rule that sees the matrices, or columns of them, cut by `splits`."""
+
+        def exchange(split: Split) -> tuple[Any, Any]:
+            return functools.partial(split.gathered, axis=self.axis), functools.partial(split.piece, axis=self.axis)
+
+        return {
+            n: Matrix(rows, strip, *exchange(splits[n]) if n in splits else ()) for n, rows in self.row_parts.items()
+        }
+
+    def storage(self, *, frozen: Collection[str], partial: Collection[str] = ()) -> Storage:
+        """`partial` parameters train a part at a time, and have their master weights apart."""
+        frozen, roles = frozenset(frozen) | self.variables, self.roles
+        resting = frozen | frozenset(partial)
+
+        def dtype(name: str, leaf: Any) -> Any:
+            if name not in resting:
+                return sum_dtype(leaf)
+            return roles.resting_dtype if leaf.ndim == 2 and roles.resting_dtype is not None else leaf.dtype
+
+        trained = tuple(name for name in self.shapes if name not in resting)
+        copied = tuple(name for name in trained if name in roles.operands and roles.compute_dtype != jnp.float32)
+        return Storage({name: dtype(name, leaf) for name, leaf in self.shapes.items()}, frozen, trained, copied)

@@ -1,0 +1,38 @@
+"""The method that the settings ask for."""
+
+from typing import Any
+
+from jsparse.chunks.gradient import chunk_layout
+from jsparse.chunks.selection import DENSE_FROM, as_policy
+from jsparse.config.training import Sparsity
+from jsparse.optim.rules import Rule
+from jsparse.training.gradients import Objective
+from jsparse.training.methods.chunk_plan import SparsePlan
+from jsparse.training.methods.chunks import Chunks
+from jsparse.training.methods.dense import Method
+from jsparse.training.methods.lora import Adapters
+from jsparse.training.methods.pooled import PooledChunks
+from jsparse.training.methods.window import ColumnWindow
+
+
+def uses_chunks(config: Sparsity) -> bool:
+    return config.method == "chunks" and config.active_fraction < DENSE_FROM
+
+
+def make_method(objective: Objective, rule: Rule, config: Sparsity, policy: Any = None) -> Method:
+    """`policy` takes the place of the one that `config` names."""
+    anatomy, chosen = objective.anatomy, as_policy(config.policy if policy is None else policy)
+    if rule.custom is not None and anatomy.axis.size > 1:
+        raise ValueError("an optax rule as `optimizer` would see only a shard's piece; leave out `tensor_parallel`")
+    if policy is not None and not uses_chunks(config):
+        raise ValueError("`policy` picks chunks, and this run has none; give `method` chunks and an `active_fraction`")
+    if (config.lora or config.method == "window" or uses_chunks(config)) and not anatomy.row_parts:
+        raise ValueError(f"{type(anatomy.model).__name__} has no ChunkLinear layer; call jsparse.sparsify on it first")
+    if config.lora:
+        return Adapters(objective, rule, config)
+    if config.method == "window":
+        return ColumnWindow(objective, rule, config)
+    if not uses_chunks(config):
+        return Method(objective, rule, anatomy.storage(frozen=()))
+    plan = SparsePlan(chunk_layout(anatomy.model, config.chunk_size), config, chosen, anatomy.splits, anatomy.axis)
+    return (PooledChunks if plan.compact else Chunks)(objective, rule, plan)

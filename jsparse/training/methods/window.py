@@ -1,0 +1,145 @@
+"""Training a moving window of each matrix's input columns."""
+
+import functools
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jsparse.chunks.window import Window, window_starts, window_value_and_grad
+from jsparse.config.training import HELD_STEPS, Sparsity
+from jsparse.kernels.dtypes import sum_dtype
+from jsparse.optim.rounding import round_with
+from jsparse.optim.rules import Rule
+from jsparse.parallel.axis import Axis
+from jsparse.parallel.layers import pieces
+from jsparse.parallel.split import Split
+from jsparse.training.gradients import Bind, Loss, Objective
+from jsparse.training.methods.dense import RAMP_STEPS, Gradient, Method
+from jsparse.training.state import TrainState, Weights
+
+STRIP = 256
+"""The most columns of a window that Muon takes together."""
+LEAST_HELD_STEPS = 2 * RAMP_STEPS
+LEAST_SCALE = 1e-3
+"""What a relative rate is relative to, for a parameter that starts at zero."""
+
+
+class WindowState(NamedTuple):
+    count: Array  # type: ignore[assignment]
+    turns: Array
+    """int32 `[layers]`: each window's place."""
+    scales: Array
+    """With a relative rate, the first RMS of each part of each parameter that trains, in the order of their names."""
+    windows: Any
+    """The rule's state for the windows, which starts afresh at every move."""
+    others: Any
+
+
+class ColumnWindow(Method):
+    """Only the windows have float32 masters, gradients and optimizer state. Each step writes them to the weights."""
+
+    def __init__(self, objective: Objective, rule: Rule, config: Sparsity) -> None:
+        anatomy, self.config = objective.anatomy, config
+        self.windows, self.splits = {}, dict(anatomy.splits)
+        for name, _, _, in_features in anatomy.layers:
+            by_column = name in self.splits and self.splits[name].dim == 1
+            self.windows[name] = Window.of(
+                in_features, config.active_fraction, anatomy.roles.most_shards if by_column else 1
+            )
+            if by_column:
+                self.splits[name] = Split(1, (self.windows[name].columns(in_features),))
+        frozen = () if config.train_embeddings else anatomy.shapes.keys() - self.windows.keys()
+        super().__init__(objective, rule, anatomy.storage(frozen=frozen, partial=self.windows))
+        self.matrices = anatomy.matrices(self.splits, STRIP)
+        self.turns = max(window.turns for window in self.windows.values())
+        shares = [window.width / window.span for window in self.windows.values()]
+        self.inputs_kept = float(np.average(shares, weights=[anatomy.shapes[name].size for name in self.windows]))
+
+    def init(self, state: TrainState) -> TrainState:
+        turns = jax.random.randint(state.step_keys().choice, (len(self.windows),), 0, 2**20, jnp.int32)
+        master, rule = self._masters(state.params, turns), self.rule.at(0, self.matrices)
+        parts = [part for name in self._scaled for part in self._parts(name, state.params[name])]
+        scales = jnp.array([jnp.sqrt(jnp.mean(jnp.square(part.astype(jnp.float32)))) for part in parts], jnp.float32)
+        rules = rule.init(master), rule.init(self.trained(state.params))
+        return state._replace(
+            master=master, opt_state=WindowState(jnp.int32(0), turns, jnp.maximum(scales, LEAST_SCALE), *rules)
+        )
+
+    def gradient(self, state: TrainState, batch: Any, variant: int | None) -> Gradient:
+        starts = window_starts(self.windows, state.opt_state.turns)
+
+        def differentiate(loss: Loss, bind: Bind, weights: Weights) -> Any:
+            value, grads = window_value_and_grad(loss, bind(weights), self.windows, starts, has_aux=True)
+            return value, self.unfrozen(grads)
+
+        (loss, changes), grads = self.objective.summed(differentiate, state.weights, batch, state.step_keys().dropout)
+        return Gradient(loss, changes, grads, self.squared_norms(grads)[1], jnp.ones(0, bool), starts)
+
+    def step(self, state: TrainState, gradient: Gradient, rate: Array, skip: Array) -> TrainState:
+        rule, old, grads = self.rule.at(rate, self.matrices), state.opt_state, gradient.grads
+        updates, windows = rule.update(
+            {name: grads[name] for name in self.windows}, old.windows, state.master, skip=skip
+        )
+        others, rest = rule.update(self.trained(grads), old.others, self.trained(state.params), skip=skip)
+        updates, ramp = self._relative(updates | others, old.scales), jnp.minimum(windows.count / RAMP_STEPS, 1)
+        master = {name: state.master[name] + ramp * updates.pop(name) for name in self.windows}
+        written = {n: window.put(state.params[n], master[n], gradient.extra[n]) for n, window in self.windows.items()}
+        opt_state = old._replace(count=old.count + ~skip, windows=windows, others=rest)
+        return state._replace(params=state.params | written, master=master, opt_state=opt_state).added(updates)
+
+    def move(self, state: TrainState, batch: Any) -> TrainState:
+        old, key, params = state.opt_state, state.step_keys().rounding, dict(state.params)
+        starts = window_starts(self.windows, old.turns)
+        for index, (name, window) in enumerate(self.windows.items()):
+            # To the nearest bfloat16, a window would lose every update under half a unit in the last place, each time.
+            if params[name].dtype == jnp.bfloat16:
+                rounded = _rounded(
+                    state.master[name], jax.random.fold_in(key, index), self.splits.get(name), self.anatomy.axis
+                )
+                params[name] = window.put(params[name], rounded, starts[name])
+        master = self._masters(params, old.turns + 1)
+        opt_state = old._replace(turns=old.turns + 1, windows=self.rule.at(0, self.matrices).init(master))
+        return state._replace(params=params, master=master, opt_state=opt_state)
+
+    def moves(self, step: int) -> bool:
+        return self.turns > 1 and step > 0 and step % self.interval == 0
+
+    def reschedule(self, steps: int) -> None:
+        self.interval = self.config.reselect_interval or min(max(steps // self.turns, LEAST_HELD_STEPS), HELD_STEPS)
+        self.steady_from = self.interval
+
+    def share(self, active: np.ndarray) -> float:
+        return self.inputs_kept
+
+    def state_splits(self, state: TrainState) -> Mapping[str, Any]:
+        return self.splits
+
+    @property
+    def _scaled(self) -> list[str]:
+        return sorted([*self.windows, *self.storage.trained]) if self.config.relative_rate else []
+
+    def _parts(self, name: str, array: Array) -> list[Array]:
+        return pieces(array, self.anatomy.row_parts[name], 0) if name in self.windows else [array]
+
+    def _relative(self, updates: Weights, scales: Array) -> Weights:
+        each, scaled = iter(scales), {}
+        for name in self._scaled:
+            parts = [part * next(each) for part in self._parts(name, updates[name])]
+            scaled[name] = jnp.concatenate(parts) if len(parts) > 1 else parts[0]
+        return updates | scaled
+
+    def _masters(self, params: Weights, turns: Array) -> Weights:
+        starts = window_starts(self.windows, turns)
+        return {n: w.take(params[n], starts[n]).astype(sum_dtype(params[n])) for n, w in self.windows.items()}
+
+
+@functools.partial(jax.jit, static_argnums=(2, 3))
+def _rounded(master: Array, key: Array, split: Split | None, axis: Axis) -> Array:
+    """Stochastically, with the noise that the unsharded window would get."""
+    shape = [size * axis.size if split and dim == split.dim else size for dim, size in enumerate(master.shape)]
+    noise = jax.random.bits(key, shape, jnp.uint16)
+    return round_with(master, noise if split is None else split.piece(noise, axis))
