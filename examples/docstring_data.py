@@ -1,6 +1,8 @@
-"""Write instruction data from Python's own library: given a function, say in one line what it does.
+"""Write instruction data from Python code: given a function, say in one line what it does.
 
-python examples/docstring_data.py docstrings.jsonl
+python examples/docstring_data.py docstrings.jsonl [FOLDER]
+
+It reads Python's own library, or the code in FOLDER.
 """
 
 import ast
@@ -22,8 +24,8 @@ def records(source: bytes) -> Iterator[dict[str, str]]:
                 yield {"prompt": f"{code}\n\nWhat does it do?\n", "completion": summary}
 
 
-def main(out: str) -> None:
-    library = Path(sysconfig.get_path("stdlib"))
+def main(out: str = "docstrings.jsonl", folder: str = sysconfig.get_path("stdlib")) -> None:
+    library = Path(folder)
     skipped = {"site-packages", "test", "tests", "idle_test", "lib2to3"}
     files = sorted(path for path in library.rglob("*.py") if skipped.isdisjoint(path.relative_to(library).parts))
     # The end of the data is held out. Shuffling whole files, and keeping an answer once, keeps it unseen.
@@ -34,4 +36,4 @@ def main(out: str) -> None:
 
 
 if __name__ == "__main__":
-    main(sys.argv[1] if len(sys.argv) > 1 else "docstrings.jsonl")
+    main(*sys.argv[1:])

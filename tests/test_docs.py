@@ -50,8 +50,8 @@ def test_a_pages_commands_parse(page):
             words = words[: min(words.index(end) for end in (";", "|", ">", ">>", "&&", "&") if end in words)]
             if "--help" in words:
                 continue
-            if command[1] == "train":  # Its own parser would go on to open the files that the flags name.
-                assert given_flags(train.Options(), words, prog=line)
+            if command[1] in ("train", "tune"):  # Their own parsers would go on to open the TOML file.
+                assert given_flags(options_of(command[1])(), words, prog=line)
             else:
                 parse(options_of(command[1]), words, prog=line)
 

@@ -63,7 +63,7 @@ def newton_schulz(x: Array) -> Array:
     """
     if x.shape[1] < x.shape[2]:
         return newton_schulz(x.mT).mT
-    small, eye = jnp.float16 if x.dtype == jnp.bfloat16 else x.dtype, np.eye(x.shape[2], dtype=np.float32)
+    small, eye = jnp.float16 if x.dtype == jnp.bfloat16 else x.dtype, jnp.eye(x.shape[2], dtype=jnp.float32)
     for stage, steps in enumerate(_STAGES):
         gram = jnp.einsum("bri,brj->bij", x, x, preferred_element_type=jnp.promote_types(x.dtype, jnp.float32))
         scale = 1 if stage else jax.lax.rsqrt(jnp.trace(gram, axis1=1, axis2=2)[:, None, None] + _TINY)

@@ -8,6 +8,7 @@ import pytest
 
 from jsparse.cli.train import Options, parse_options
 from jsparse.config.settings import flatten
+from jsparse.runs.settings import resolve
 from jsparse.training.methods.chunk_plan import warm_up_note
 
 TOML = """# Bücher
@@ -23,11 +24,16 @@ use_rope = true
 """
 
 
+def request_of(*words):
+    return resolve(parse_options(words, prog="train"), tuning=False)
+
+
 @pytest.fixture
 def parse(tmp_path):
     def parse(toml, *words):
         (tmp_path / "run.toml").write_bytes(toml.encode() if isinstance(toml, str) else toml)
-        return flatten(parse_options(["--config", str(tmp_path / "run.toml"), *words], prog="train"))
+        request = request_of("--config", str(tmp_path / "run.toml"), *words)
+        return flatten(request.config) | {"out": str(request.out)}
 
     return parse
 
@@ -36,8 +42,8 @@ def test_the_default_is_dense_and_every_setting_has_a_name_of_its_own():
     def count(config):
         return sum(count(v) if dataclasses.is_dataclass(v) else 1 for v in vars(config).values())
 
-    options = parse_options(["--out", "run"], prog="train")
-    assert options == Options(out="run")
+    options = Options()
+    assert request_of("--out", "run").config == options.run
     assert options.run.sparsity.active_fraction == 1
     assert len(flatten(options)) == count(options)
 
@@ -121,5 +127,4 @@ def test_a_repeated_flag_for_several_values_is_refused(parse):
     ],
 )
 def test_warmup_steps_that_were_likely_meant_for_the_learning_rate_get_a_note(flags, note):
-    options = parse_options(["--out", "run", *flags.split()], prog="train")
-    assert note in str(warm_up_note(options.run.sparsity, 60))
+    assert note in str(warm_up_note(request_of("--out", "run", *flags.split()).config.sparsity, 60))

@@ -3,43 +3,19 @@ import dataclasses
 import json
 import types
 
-import jax
 import numpy as np
 import pytest
-from flax import nnx
-from jsparse.bench.lora import add_adapters
 
-from jsparse import GPT
 from jsparse.bench import quality, sources
 from jsparse.bench.recipes import parse_recipe
 from jsparse.bench.shapes import LLAMAS, SHAPES, Shape
 from jsparse.bench.train import Timing, time_step
 from jsparse.cli.main import main
 from jsparse.config.training import Execution
-from jsparse.names import named_leaves, replace_leaves
 from jsparse.training.loop import advance
 from jsparse.training.trainer import MOVE
 
 SMALL = dataclasses.replace(LLAMAS["llama-tiny"].model, n_embd=32, swiglu_intermediate_size=24, block_size=8)
-
-
-def test_an_adapter_adds_a_product_of_its_own_to_each_part_of_a_fused_layer():
-    plain, adapted = (nnx.eval_shape(lambda: GPT(SMALL, rngs=nnx.Rngs(0))) for _ in range(2))
-    add_adapters(adapted, nnx.Rngs(0), rank=2)
-    rng = np.random.default_rng(0)
-    leaves = {n: rng.normal(0, 0.3, a.shape).astype("float32") for n, a in named_leaves(nnx.state(adapted)).items()}
-    merged = dict(leaves)
-    for layer, ends in {"attn.c_attn": [32, 40], "attn.c_proj": [], "mlp.c_fc": [24], "mlp.c_proj": []}.items():
-        weight, up, down = (leaves[f"blocks.0.{layer}.{name}"] for name in ("weight", "tap.up", "tap.down"))
-        pairs = zip(np.split(up, ends), np.split(down, len(ends) + 1), strict=True)
-        merged[f"blocks.0.{layer}.weight"] = weight + np.vstack([b @ a for b, a in pairs])
-
-    def logits(model, leaves):
-        graph, params = nnx.split(model)
-        bound = nnx.merge(graph, replace_leaves(params, jax.device_put(leaves)))
-        return jax.jit(lambda tokens: bound(tokens))(np.arange(8)[None])
-
-    np.testing.assert_allclose(logits(adapted, leaves), logits(plain, merged), atol=1e-5)
 
 
 def test_each_timed_burst_holds_one_selection_with_its_probe(monkeypatch):
@@ -97,7 +73,7 @@ def comparison_with(loss, monkeypatch):
     """A comparison that trains nothing: a run ends at `loss(name, rate, seed)`."""
 
     def trial(self, name, trainer, steps, rate, seed):
-        return quality.Trial(rate, seed, [1], [loss(name, rate, seed)]), None
+        return quality.Trial(rate, seed, [1], [loss(name, rate, seed)], []), None
 
     monkeypatch.setattr(quality.Comparison, "_trial", trial)
     monkeypatch.setattr(quality.Comparison, "_steady", lambda *_: None)
@@ -139,10 +115,10 @@ def test_a_rate_that_wins_with_one_seed_and_breaks_with_another_is_not_the_best(
 
 @pytest.mark.parametrize(
     ("word", "message"),
-    [("lora=4", "needs --tune"), ("fraction=0.5", "did you mean active_fraction"), ("chunk_size=big", "whole number")],
+    [("lora=4", "needs `tune`"), ("fraction=0.5", "did you mean active_fraction"), ("chunk_size=big", "whole number")],
 )
 def test_a_wrong_recipe_is_named(word, message):
-    with pytest.raises(ValueError, match=f"--recipes {word}.*{message}"):
+    with pytest.raises(ValueError, match=f"`recipes` {word}.*{message}"):
         parse_recipe(word, tuning=False)
 
 

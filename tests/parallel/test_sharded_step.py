@@ -79,9 +79,10 @@ def test_the_pallas_kernels_run_inside_the_shards():
 
 
 def test_the_whole_form_of_a_state_moves_between_meshes_unchanged():
-    placement, whole = trainer_on(1, 4, SPARSE).placement, run(trainer_on(2, 2, SPARSE))[0][2]
+    trainer, whole = trainer_on(1, 4, SPARSE), run(trainer_on(2, 2, SPARSE))[0][2]
+    placement, shardings = trainer.placement, jax.tree.map(lambda leaf: leaf.sharding, trainer.placed_state)
     assert len(set(whole.opt_state.chunk_counts.tolist())) > 1
-    moved = jax.jit(placement.to_sharded, out_shardings=placement.shardings(placement.specs()))(whole)
+    moved = jax.jit(placement.to_sharded, out_shardings=shardings)(whole)
     chex.assert_trees_all_equal(jax.device_get(jax.jit(placement.to_unsharded)(moved)), whole)
 
 

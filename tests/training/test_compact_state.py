@@ -161,8 +161,9 @@ def test_shards_replicas_accumulation_and_rematerialisation_change_nothing(state
     for name, leaf in want.params.items():  # A master that differs in its last bit may round the other way.
         assert np.isclose(np.float32(got.params[name]), np.float32(leaf), atol=2e-5).mean() > 0.99
 
-    placement = trainer_for(sparsity, LLAMA, device="cpu", **mesh).placement
-    moved = jax.jit(placement.to_sharded, out_shardings=placement.shardings(placement.specs()))(want)
+    trainer = trainer_for(sparsity, LLAMA, device="cpu", **mesh)
+    placement, shardings = trainer.placement, jax.tree.map(lambda leaf: leaf.sharding, trainer.placed_state)
+    moved = jax.jit(placement.to_sharded, out_shardings=shardings)(want)
     chex.assert_trees_all_equal(jax.device_get(jax.jit(placement.to_unsharded)(moved)), want)
 
 
