@@ -92,9 +92,10 @@ def _strips(part: Array, most: int | None) -> Array:
 
 
 def _joined(strips: Array, shape: tuple[int, ...]) -> Array:
-    """The inverse of `_strips`, with an RMS of `RMS` over the columns that are real."""
-    rows, columns = shape
-    scale = RMS * (rows * columns / strips.size) ** 0.5
+    """The inverse of `_strips`, with an RMS of `RMS` over the real columns of each strip."""
+    (rows, columns), width = shape, strips.shape[2]
+    real = np.minimum(columns - np.arange(columns) // width * width, width)
+    scale = RMS * np.sqrt(real / width, dtype=np.float32)
     return strips.swapaxes(0, 1).reshape(rows, -1)[:, :columns].astype(jnp.float32) * scale
 
 
