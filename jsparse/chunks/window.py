@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -38,10 +39,13 @@ class Window:
 
     @classmethod
     def of(cls, in_features: int, fraction: float, groups: int = 1) -> "Window":
-        """`fraction` of the columns, or a round number of them that is within 3% of that."""
+        """`fraction` of the columns, or a round number of them that is within 3% of that.
+
+        It is never rounded down so far that it needs one more turn, which would train nearly the same columns twice.
+        """
         span = in_features // groups
-        wanted = fraction * span
-        near = sorted(range(1, span + 1), key=lambda width: abs(width - wanted))
+        wanted, least = fraction * span, -(-span // count_turns(fraction))
+        near = sorted(range(least, span + 1), key=lambda width: abs(width - wanted))
         close = [width for width in near if abs(width - wanted) <= _SLACK * wanted]
         return cls(span, next((w for multiple in _MULTIPLES for w in close if w * groups % multiple == 0), near[0]))
 
@@ -64,6 +68,11 @@ class Window:
 
     def _grouped(self, x: Array) -> Array:
         return x.reshape(*x.shape[:-1], -1, self.span)
+
+
+def count_turns(fraction: float) -> int:
+    """The most places that a window of that share needs. A third may be spelt 0.333."""
+    return math.ceil(round(1 / fraction, 2))
 
 
 def window_starts(windows: Mapping[str, Window], turns: Array) -> dict[str, Array]:
