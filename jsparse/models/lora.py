@@ -89,10 +89,10 @@ def adapter_shapes(
 
 
 def merged(weight: str, arrays: Mapping[str, Any], parts: tuple[int, ...]) -> np.ndarray:
-    """The matrix of that name with its adapters added, in its own type, on the host."""
+    """The matrix of that name with its adapters added, on the host. In bfloat16 the sum would lose small updates."""
     matrix, a, b = (np.asarray(arrays[name]) for name in (weight, *_names(weight)))
     pairs = zip(np.split(b, np.cumsum(parts)[:-1]), np.split(a, len(parts)), strict=True)
-    return (matrix + np.vstack([up @ down for up, down in pairs])).astype(matrix.dtype)
+    return matrix + np.vstack([up @ down for up, down in pairs])
 
 
 def _names(weight: str) -> list[str]:

@@ -76,7 +76,7 @@ def base_weights(base: Base, config: GPTConfig, log: Log) -> Tensors:
 def run_weights(run: Path, step: int) -> Tensors:
     """The weights of a sound checkpoint in their stored types, without the padding. Nothing else reads them.
 
-    LoRA's adapters are merged into their matrices.
+    LoRA's adapters are merged into their matrices, which makes those float32.
     """
     settings, checkpoints = read_record(run).config, Checkpoints(run)
     config, rank = settings.model, settings.sparsity.lora
