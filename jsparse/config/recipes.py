@@ -43,4 +43,7 @@ def train_recipe(given: Mapping[str, Any], *, pretrained: bool) -> dict[str, Any
 def tune_recipe(given: Mapping[str, Any]) -> dict[str, Any]:
     if given.get("lora"):
         return TUNE_LORA
-    return TUNE_CHUNKS if given.get("method") == "chunks" else TUNE_WINDOW
+    if given.get("method") == "chunks":
+        return TUNE_CHUNKS
+    # Taken as an absolute rate, the relative one would wreck the model.
+    return TUNE_WINDOW | ({} if given.get("relative_rate", True) else {"learning_rate": FINE_TUNING["learning_rate"]})
