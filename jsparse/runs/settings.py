@@ -19,6 +19,7 @@ KNOWN = {name: kind for name, kind in kinds(RunConfig).items() if name != "vocab
 
 _OF_A_RULE = "learning_rate warmup_ratio lr_min_ratio"
 _OF_OUR_RULES = "weight_decay adam_beta1 adam_beta2 adam_eps bias_correction"
+_OF_CHUNKS = "chunk_size anneal_steps policy budget sparse_dx optimizer_state"
 _OF_TEXT = [
     *flatten(RunConfig().dataset),
     *flatten(RunConfig().model),
@@ -74,6 +75,11 @@ def resolve(given: Mapping[str, Any], *, tuning: bool, own_model: bool = False) 
     if "optimizer" in objects and not callable(objects["optimizer"]):
         defaults |= {"relative_rate": False}
     config = updated(RunConfig(), layered(defaults, settings))
+    if config.sparsity.lora or config.sparsity.method == "window":
+        method = "`lora`" if config.sparsity.lora else "a window"
+        _refuse(settings, ["warmup_steps"], f"{method}; the learning rate's warm-up is `warmup_ratio`")
+        _refuse(settings, _OF_CHUNKS.split(), f"{method}; leave it out, or give `method` chunks and no `lora`")
+        _refuse(settings, ["reselect_interval"] if config.sparsity.lora else [], "`lora`; leave it out")
     chooses = tuning and config.sparsity.method == "window" and "active_fraction" not in settings
     return Request(config, out, resume, objects, chooses)
 

@@ -91,7 +91,7 @@ class SparsePlan:
 def warm_up_note(sparsity: Sparsity, steps: int) -> str | None:
     """For a user who may have meant the learning rate's warm-up, as other trainers do by that flag."""
     dense, other = sparsity.warmup_steps, "`warmup_ratio` sets the learning rate's warm-up"
-    if sparsity.active_fraction >= DENSE_FROM or sparsity.method == "window" or sparsity.lora:
+    if sparsity.active_fraction >= DENSE_FROM or sparsity.method == "window":
         return None if dense in (0, Sparsity.warmup_steps) else f"a run without chunks has no `warmup_steps`; {other}"
     if dense >= steps:
         return f"every step is dense, as `warmup_steps` is {dense:,}; {other}"
