@@ -65,7 +65,7 @@ def _advice(trainer: Trainer, room: float) -> str:
             if MARGIN * _activations(trainer, dataclasses.replace(execution, grad_accum=parts, remat=remat)) <= room:
                 cut = f" `grad_accum` {parts}" if parts > execution.grad_accum else ""
                 return f"give{cut}{' `remat`' if remat > execution.remat else ''}"
-    smaller = "a lower `active_fraction`" if device_bytes(trainer.placed_state.master) else "`optimizer_state` compact"
+    smaller = trainer.method.smaller_state
     if room > 0:
         smaller += f", a shorter `block_size` with `remat` `grad_accum` {rows}"
     hint = "; JAX takes 75% of a card unless XLA_CLIENT_MEM_FRACTION says more" if trainer.platform == "gpu" else ""

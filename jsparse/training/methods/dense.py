@@ -41,6 +41,8 @@ class Method:
     """From `steady_from` on, every `interval` steps run the same programs."""
     inputs_kept = 1.0
     """The share of a linear layer's input that is kept for the backward pass."""
+    smaller_state = "`optimizer_state` compact"
+    """What to give if the state does not fit."""
 
     def __init__(self, objective: Objective, rule: Rule, storage: Storage) -> None:
         self.objective, self.anatomy, self.rule, self.storage = objective, objective.anatomy, rule, storage

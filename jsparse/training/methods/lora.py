@@ -10,6 +10,8 @@ from jsparse.training.methods.dense import Method
 
 
 class Adapters(Method):
+    smaller_state = "a lower `lora`"
+
     def __init__(self, objective: Objective, rule: Rule, config: Sparsity) -> None:
         shapes = objective.anatomy.shapes
         adapters = {name for name in shapes if name.endswith(ADAPTERS)}

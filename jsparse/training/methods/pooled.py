@@ -23,6 +23,8 @@ from jsparse.training.state import TrainState
 class PooledChunks(Chunks):
     """The masters lie in a pool like the gradient's. Every step writes them to the weights that the model reads."""
 
+    smaller_state = "a lower `active_fraction`"
+
     def __init__(self, objective: Objective, rule: Rule, plan: SparsePlan) -> None:
         anatomy = objective.anatomy
         frozen = () if plan.config.train_embeddings else anatomy.roles.embeddings

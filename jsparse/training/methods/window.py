@@ -42,6 +42,8 @@ class WindowState(NamedTuple):
 class ColumnWindow(Method):
     """Only the windows have float32 masters, gradients and optimizer state. Each step writes them to the weights."""
 
+    smaller_state = "a lower `active_fraction`"
+
     def __init__(self, objective: Objective, rule: Rule, config: Sparsity) -> None:
         anatomy, self.config = objective.anatomy, config
         self.windows, self.splits = {}, dict(anatomy.splits)
