@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
+from typing import Annotated
 
 import tyro
 
@@ -14,7 +15,7 @@ from jsparse.config.run import RunConfig
 from jsparse.config.settings import Settings, kinds, updated
 
 # The model brings these.
-_HIDDEN = [*kinds(GPTConfig).keys() - {"block_size", "dropout", "attention_dropout"}, "init_from"]
+_HIDDEN = kinds(GPTConfig).keys() - {"block_size", "dropout", "attention_dropout"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,11 +25,13 @@ class Options(train.Options):
     Muon trains a window of each matrix's columns, which moves until all have trained. Unless --active_fraction is
     given, the window is the largest up to a quarter that fits the devices. --lora RANK trains LoRA in its place, by
     default with Adam at a rate of 1e-3. The model brings the defaults of --tokenizer, --block_size and --dropout.
+    --chunk_size, --warmup_steps, --anneal_steps, --policy, --budget, --sparse_dx and --optimizer_state go with --method
+    chunks only, which has the defaults of jsparse train --init_from.
     """
 
     run: RunConfig = dataclasses.field(default_factory=lambda: updated(RunConfig(), TUNE_WINDOW))
-    model: tyro.conf.Positional[str | None] = None
-    """A name on the hub, a Hugging Face folder, a run, an export or a delta. With --resume it may be left out."""
+    model: Annotated[tyro.conf.Positional[str | None], tyro.conf.arg(metavar="MODEL")] = None
+    """A hub name, a Hugging Face folder, a run, an export or a delta; the same as --init_from. --resume needs none."""
 
 
 def parse_options(words: Sequence[str], *, prog: str) -> Settings:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from jsparse.chunks.window import count_turns
 from jsparse.config.recipes import TUNE_WINDOW
 from jsparse.config.run import RunConfig
 from jsparse.training.methods.choice import uses_chunks
@@ -15,8 +16,8 @@ def what_trains(config: RunConfig, method: Method) -> str:
     if sparsity.lora:
         return f"LoRA of rank {sparsity.lora}{frozen}"
     if sparsity.method == "window":
-        moving = f"that moves every {method.interval} steps"
-        return f"a window of {sparsity.active_fraction:.0%} of the columns {moving}{frozen}"
+        moving = f" that moves every {method.interval} steps" if method.moves(method.interval) else ""
+        return f"a window of {100 * sparsity.active_fraction:.3g}% of the columns{moving}{frozen}"
     if not uses_chunks(sparsity):
         return "dense"
     share = f"{sparsity.active_fraction:.0%} of the {sparsity.budget} active"
@@ -29,6 +30,13 @@ def notes(config: RunConfig, steps: int) -> Iterator[str]:
         yield note
     if config.init.init_from is not None and uses_chunks(config.sparsity):
         yield "jsparse tune fine-tunes with a moving window of columns, which learns more than chunks do"
+    if config.sparsity.method == "window" and (interval := config.sparsity.reselect_interval):
+        places, turns = -(-steps // interval), count_turns(config.sparsity.active_fraction)
+        if places < turns:
+            yield (
+                f"the window gets to only {places} of its {turns} places, so some columns never train; "
+                "more `steps` or `epochs`, or a lower `reselect_interval`, would reach them"
+            )
     usual = TUNE_WINDOW["learning_rate"]
     if config.sparsity.relative_rate and config.optimizer.learning_rate < usual / 10:
         yield (

@@ -1,0 +1,181 @@
+"""`jsparse tune` on the tiny pretrained samples: what it says and stores, resuming, and exports."""
+
+import shutil
+import string
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tokenizers
+
+import jsparse
+from jsparse.config.settings import updated
+from jsparse.io.delta import read_delta
+from jsparse.runs.folder import read_record
+from jsparse.runs.settings import resolve
+from jsparse.runs.sources import describe
+from jsparse.runs.summary import notes
+from jsparse.runs.weights import stored_weights
+from jsparse.tasks.language import LanguageTask
+from jsparse.training.memory import MARGIN, plan_memory
+from jsparse.training.trainer import Trainer
+
+SAMPLES = Path(__file__).parents[1] / "pretrained"
+SHORT = {"block_size": 16, "batch_size": 4, "steps": 12, "log_interval": 1, "save_interval": 5}
+SIXTH = 0.16667
+
+
+def flags(settings):
+    return [word for name, value in settings.items() for word in (f"--{name}", value)]
+
+
+def weights(source):
+    return dict(stored_weights(source, describe(source).model, print))
+
+
+def bits(tensors):
+    return {name: (tensor.dtype, tensor.tobytes()) for name, tensor in tensors.items()}
+
+
+@pytest.fixture(scope="module")
+def bases(tmp_path_factory):
+    """The samples, with a tokenizer of single characters."""
+    folder, characters = tmp_path_factory.mktemp("bases"), ["<|endoftext|>", *string.ascii_lowercase, *" .\n012"]
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE({c: i for i, c in enumerate(characters)}, []))
+    tokenizer.add_special_tokens(characters[:1])
+    for name in ("gpt2", "llama3"):
+        tokenizer.save(str(shutil.copytree(SAMPLES / name, folder / name) / "tokenizer.json"))
+    return folder
+
+
+@pytest.fixture(scope="module")
+def window(start, bases, text, tmp_path_factory, run_at):
+    """A run on a device that has just room for a window of a sixth."""
+    out, settings = tmp_path_factory.mktemp("window") / "run", SHORT | {"reselect_interval": 2, "learning_rate": 0.2}
+    config = resolve(settings | {"out": out, "init_from": bases / "gpt2"}, tuning=True).config
+    config = updated(config, {"active_fraction": SIXTH, "data_parallel": 1, "device": "cpu"})
+    parts = LanguageTask(config.model), config.sparsity, config.optimizer, config.execution
+    plan = plan_memory(Trainer(*parts, batch_size=4, steps=12))
+    settings["device_memory"] = (plan.total + (MARGIN - 1) * plan.activations + 1) / 2**30
+    return run_at(out, start("tune", bases / "gpt2", "--data", text, "--out", out, *flags(settings)).ends_with(0).out)
+
+
+@pytest.fixture(scope="module")
+def lora(start, bases, text, tmp_path_factory, run_at):
+    out, settings = tmp_path_factory.mktemp("lora") / "run", SHORT | {"lora": 2, "learning_rate": 0.01}
+    return run_at(out, start("tune", bases / "llama3", "--data", text, "--out", out, *flags(settings)).ends_with(0).out)
+
+
+@pytest.fixture(params=["window", "lora"])
+def tuned(request):
+    return request.getfixturevalue(request.param)
+
+
+@pytest.fixture
+def stopped(window, tmp_path, run_at):
+    """A copy of the window's run that ends with step 5, in the middle of a hold."""
+    run = run_at(shutil.copytree(window.path, tmp_path / "run"))
+    for step in (10, 12):
+        shutil.rmtree(run.checkpoint(step))
+    return run
+
+
+def test_it_prints_the_held_out_loss_before_the_first_step_and_a_lower_one_at_the_end(tuned):
+    losses = {row["step"]: row["val_loss"] for row in tuned.rows if "val_loss" in row}
+    assert list(losses) == [0, 12]
+    assert losses[12] < losses[0] - 0.05
+    assert all(f"step {step}  validation loss {loss:.4f}" in tuned.printed for step, loss in losses.items())
+    assert "note:" not in tuned.printed
+
+
+def test_the_fraction_is_the_largest_that_fits_and_is_said_and_stored(window):
+    assert f"--active_fraction is {SIXTH}, the largest up to 0.25 that fits" in window.printed
+    assert read_record(window.path).config.sparsity.active_fraction == SIXTH
+
+
+def test_a_resumed_run_keeps_its_fraction_on_a_larger_device_and_ends_bit_for_bit_alike(start, window, stopped):
+    command = start("tune", "--out", stopped.path, "--resume", "--device_memory", 100).ends_with(0)
+    assert "Resuming after step 5" in command.out
+    stopped.assert_same_as(window, 12)
+
+
+@pytest.mark.slow
+def test_a_run_resumes_on_another_mesh(start, window, stopped):
+    mesh, devices = flags({"tensor_parallel": 3, "data_parallel": 2}), "jax.config.update('jax_num_cpu_devices', 6)"
+    assert "2 x 3" in start("tune", "--out", stopped.path, "--resume", *mesh, prelude=devices).ends_with(0).out
+    np.testing.assert_allclose(*([row["loss"] for row in run.rows[1:]] for run in (stopped, window)), rtol=1e-3)
+    assert stopped.rows[-1]["val_loss"] == pytest.approx(window.rows[-1]["val_loss"], rel=1e-3)
+
+
+def test_a_loaded_run_has_the_loss_that_training_ended_with(tuned):
+    loss = jsparse.load(tuned.path, device="cpu").evaluate(data_parallel=1).loss
+    assert loss == pytest.approx(tuned.rows[-1]["val_loss"], rel=1e-5)
+
+
+@pytest.mark.parametrize("kind", ["hf", "safetensors", "delta"])
+def test_every_export_holds_the_runs_weights(tuned, kind, tmp_path):
+    jsparse.load(tuned.path).export(tmp_path / "export", kind)
+    assert bits(weights(tmp_path / "export")) == bits(weights(tuned.path))
+
+
+def test_a_delta_holds_the_blocks_matrices_and_nothing_frozen(tuned, tmp_path):
+    jsparse.load(tuned.path).export(tmp_path / "tuned.delta")
+    layers = "attn.c_attn", "attn.c_proj", "mlp.c_fc", "mlp.c_proj"
+    stored = {name for name in read_delta(tmp_path / "tuned.delta").file if name.startswith("rows/")}
+    assert stored == {f"rows/blocks.{block}.{layer}.weight" for block in (0, 1) for layer in layers}
+
+
+def test_the_model_that_samples_holds_each_weight_plus_the_products_of_its_adapters(lora):
+    arrays = lora.arrays(12)
+    weight, a, b = (np.float64(arrays[f"params.blocks.1.mlp.c_fc.{n}"]) for n in ("weight", "lora_a", "lora_b"))
+    loaded = jsparse.load(lora.path, device="cpu").model.blocks[1].mlp.c_fc.weight[...]
+    np.testing.assert_allclose(loaded - weight, np.vstack([b[:20] @ a[:2], b[20:] @ a[2:]]), atol=1e-6)
+    assert np.abs(loaded - weight).max() > 1e-3
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("--lora 2 --method window", "--lora trains adapters in place of the matrices"),
+        ("--lora 2 --active_fraction 0.1", "--lora trains adapters in place of the matrices"),
+        ("--lora 2 --reselect_interval 5", "--reselect_interval has no effect with --lora"),
+        ("--lora 2 --chunk_size 4", "--chunk_size has no effect with --lora"),
+        ("--lora 2 --relative_rate", "--relative_rate has no effect"),
+        ("--lora 0", "--lora"),
+        ("--policy random", "--policy has no effect with a window; leave it out, or give --method chunks"),
+        ("--sparse_dx", "--sparse_dx has no effect with a window"),
+        ("--optimizer_state compact", "--optimizer_state has no effect with a window"),
+        ("--warmup_steps 50", "the learning rate's warm-up is --warmup_ratio"),
+        ("--n_layer 1", "'--n_layer' is not an argument"),
+        ("--lora 2 --device_memory 1e-6", "give a lower --lora"),
+        ("--active_fraction 0.25 --device_memory 1e-6", "give a lower --active_fraction"),
+    ],
+)
+def test_settings_that_do_not_go_together_are_refused(refusal, bases, text, tmp_path, words, message):
+    short = "--data", text, "--block_size", 16, "--out", tmp_path
+    assert message in refusal("tune", bases / "gpt2", *short, *words.split())
+
+
+def test_a_missing_model_is_named(refusal, text, tmp_path):
+    assert "the model to tune is missing" in refusal("tune", "--data", text, "--out", tmp_path)
+
+
+def notes_on(bases, steps, *, tuning, **settings):
+    return list(notes(resolve(settings | {"out": "run", "init_from": bases / "gpt2"}, tuning=tuning).config, steps))
+
+
+def test_train_from_a_pretrained_model_mentions_tune_in_one_line(bases):
+    (note,) = notes_on(bases, 100, tuning=False)
+    assert "jsparse tune" in note
+    assert "\n" not in note
+
+
+def test_a_run_that_is_too_short_to_get_round_says_so(bases):
+    assert "only 3 of its 4 places" in notes_on(bases, 30, tuning=True, reselect_interval=10)[0]
+    assert not notes_on(bases, 31, tuning=True, reselect_interval=10)
+
+
+def test_the_default_relative_rate_is_not_taken_for_an_absolute_one(bases):
+    settings = {"out": "run", "init_from": bases / "gpt2"}
+    relative, absolute = (resolve(settings | {"relative_rate": on}, tuning=True).config for on in (True, False))
+    assert absolute.optimizer.learning_rate < relative.optimizer.learning_rate
