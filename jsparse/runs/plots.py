@@ -33,12 +33,17 @@ def plot_losses(runs: Mapping[str, Sequence[Mapping[str, Any]]], path: Path, tit
 def plot_activity(runs: Mapping[str, np.ndarray], layout: ChunkLayout, steps: int, path: Path) -> None:
     """One panel for each run. Its array `[spans of steps, chunks]` says how often each chunk was active."""
     figure = Figure(figsize=(1.5 + 4.5 * len(runs), 4.5), layout="constrained")
-    starts = {layer.weight.split(".")[1]: layout.offsets[i] for i, layer in reversed(list(enumerate(layout.layers)))}
+    starts = {_block(layer.weight): layout.offsets[i] for i, layer in reversed(list(enumerate(layout.layers)))}
     for axes, (name, activity) in zip(figure.subplots(1, len(runs), squeeze=False)[0], runs.items(), strict=True):
         axes.imshow(activity.T, aspect="auto", cmap="Blues", vmin=0, vmax=1, extent=(0, steps, layout.n_chunks, 0))
         axes.set_yticks(list(starts.values()), list(starts))
         axes.set(xlabel="step", ylabel="chunks, by block (dark: active)", title=name)
     save_figure(figure, path)
+
+
+def _block(weight: str) -> str:
+    """The first number in a weight's name. A layer outside any list stands for itself."""
+    return next(filter(str.isdecimal, weight.split(".")), weight.rpartition(".")[0])
 
 
 def _column(rows: Sequence[Mapping[str, Any]], key: str) -> tuple[np.ndarray, np.ndarray]:
