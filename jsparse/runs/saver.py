@@ -3,7 +3,6 @@
 import functools
 import math
 import re
-import warnings
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
@@ -36,20 +35,18 @@ class Saver:
             trainer.mesh.local_devices[0],
             placement.placed(shapes, placement.unsharded_specs(shapes)),
         )
-        unsharded, sharded = (
-            jax.tree.map(lambda x: x.sharding, state) for state in (self._shapes, trainer.placed_state)
-        )
+        unsharded = _shardings(self._shapes)
         copy = jax.jit(lambda state: jax.tree.map(jnp.copy, placement.to_unsharded(state)), out_shardings=unsharded)
         self._copy = copy.lower(trainer.placed_state).compile()
-        self._to_unsharded = _in_place(placement.to_unsharded, unsharded)
-        self._to_sharded = _in_place(placement.to_sharded, sharded)
+        self._to_unsharded = _in_place(placement.to_unsharded, trainer.placed_state, self._shapes)
+        self._to_sharded = _in_place(placement.to_sharded, self._shapes, trainer.placed_state)
         self._thread = ThreadPoolExecutor(1, "jsparse-save")
         self._pending: Future[None] | None = None
 
     def restore(self, step: int, extras: Mapping[str, np.ndarray]) -> tuple[TrainState, dict[str, np.ndarray]]:
         """The state on this trainer's mesh, whichever saved it, and the arrays that are shaped like `extras`."""
         arrays = self.checkpoints.read(step, _stored(self._shapes) | dict(extras))
-        leaves = {name: arrays[_stored_name(name)] for name in named_leaves(self._shapes)}
+        leaves = {name: _as_held(arrays[_stored_name(name)], like) for name, like in named_leaves(self._shapes).items()}
         return self._to_sharded(replace_leaves(self._shapes, leaves)), {name: arrays[name] for name in extras}
 
     def save(self, step: int, state: TrainState, extras: Mapping[str, np.ndarray], keep: int | None) -> TrainState:
@@ -96,7 +93,20 @@ class Saver:
 
 
 def _stored(state: TrainState) -> dict[str, Any]:
-    return {_stored_name(name): leaf for name, leaf in named_leaves(state).items()}
+    return {_stored_name(name): _as_stored(leaf) for name, leaf in named_leaves(state).items()}
+
+
+def _as_stored(leaf: Any) -> Any:
+    """A random key, which a rule's state may hold, is stored as its raw data."""
+    if not jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+        return leaf
+    if isinstance(leaf, jax.Array):
+        return jax.random.key_data(leaf)
+    return jax.eval_shape(jax.random.key_data, leaf).update(sharding=leaf.sharding)
+
+
+def _as_held(array: Any, like: Any) -> Any:
+    return jax.random.wrap_key_data(array) if jnp.issubdtype(like.dtype, jax.dtypes.prng_key) else array
 
 
 def _stored_name(name: str) -> str:
@@ -104,14 +114,28 @@ def _stored_name(name: str) -> str:
     return re.sub(r"^opt_state\.", "adam.", name)
 
 
-def _in_place(convert: Callable[[TrainState], TrainState], shardings: Any) -> Callable[[TrainState], TrainState]:
-    """`convert` with its argument donated, so that it needs no room for a second state."""
-    compiled = jax.jit(convert, out_shardings=shardings, donate_argnums=0)
+def _shardings(state: TrainState) -> TrainState:
+    return jax.tree.map(lambda leaf: leaf.sharding, state)
+
+
+def _in_place(
+    convert: Callable[[TrainState], TrainState], before: TrainState, after: TrainState
+) -> Callable[[TrainState], TrainState]:
+    """`convert` between states of these shapes, with its argument donated, so that it needs no room for a second one.
+
+    A few leaves have another shape in each form. JAX would warn that it cannot reuse them, so they are not donated.
+    """
+    old, new = named_leaves(before), named_leaves(after)
+    same = {name for name in old.keys() & new.keys() if old[name].shape == new[name].shape}
+    compiled = jax.jit(
+        lambda donated, kept: convert(replace_leaves(before, donated | kept)),
+        out_shardings=_shardings(after),
+        donate_argnums=0,
+    )
 
     def call(state: TrainState) -> TrainState:
-        with warnings.catch_warnings():  # A few small leaves have another shape in each form.
-            warnings.filterwarnings("ignore", "Some donated buffers were not usable")
-            return compiled(state)
+        leaves = named_leaves(state)
+        return compiled({name: leaves.pop(name) for name in same}, leaves)
 
     return call
 
