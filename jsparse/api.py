@@ -1,15 +1,13 @@
 """The library's verbs. Each verb of the command line is a few lines over one of them."""
 
-import contextlib
 import os
-import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from jsparse.data import paths
-from jsparse.data.in_memory import as_paths
 from jsparse.printable import printable
 from jsparse.runs.language_model import LanguageModel, load
+from jsparse.runs.release import releasing_arrays
 from jsparse.runs.result import Run
 from jsparse.runs.settings import resolve
 
@@ -43,7 +41,8 @@ def train(
     the mean over a batch, which is a pytree of arrays. `data` is then a list of batches, an iterator of them, or a
     function from the step to its batch.
 
-    Ctrl-C or SIGTERM saves a checkpoint and raises `KeyboardInterrupt`; `resume=True` then goes on, bit for bit.
+    Ctrl-C or SIGTERM saves a checkpoint and raises `KeyboardInterrupt`; `resume=True` then goes on, bit for bit. An
+    exception in `callback` stops the run in the same way, and is raised after the save.
     """
     return _run(model, loss, data, callback, log, settings | ({} if out is None else {"out": out}), tuning=False)
 
@@ -74,14 +73,9 @@ def _run(model: Any, loss: Any, data: Any, callback: Any, log: Any, settings: di
     for name, function in (("loss", loss), ("callback", callback), ("log", log)):
         if not (function is None or callable(function)):
             raise ValueError(f"`{name}` must be a function, not {function!r:.80}")
-    val_data = settings.pop("val_data", None)
-    if model is None and loss is None:
-        settings |= {
-            n: as_paths(given, n) for n, given in (("data", data), ("val_data", val_data)) if given is not None
-        }
-    else:
+    if model is not None or loss is not None:
         _check_own(model, loss)
-    request = resolve(settings, tuning=tuning, own_model=model is not None)
+    request = resolve(settings | {"data": data}, tuning=tuning, own_model=model is not None)
     if model is None:
         paths.expand(request.config.dataset.data)  # A wrong path is named before JAX loads.
         if tuning and request.config.init.init_from is None:
@@ -90,14 +84,16 @@ def _run(model: Any, loss: Any, data: Any, callback: Any, log: Any, settings: di
     from jsparse.runs import training
     from jsparse.runs.jobs import OwnModel
 
-    own = None if model is None else OwnModel(model, loss, data, val_data)
-    with _releasing_arrays():
+    own = None if model is None else OwnModel(model, loss, data, settings.get("val_data"))
+    with releasing_arrays():
         return training.train(request, own, training.Listeners(log, callback))
 
 
 def _check_own(model: Any, loss: Any) -> None:
     from flax import nnx
 
+    if model is None:
+        raise ValueError("`loss` is for your own NNX module; give that as `model`, or leave `loss` out")
     if not isinstance(model, nnx.Module):
         raise ValueError(
             f"`model` must be an NNX module, with `loss`, not {type(model).__name__}; "
@@ -105,16 +101,3 @@ def _check_own(model: Any, loss: Any) -> None:
         )
     if loss is None:
         raise ValueError("`model` needs `loss`; give a function of the model and a batch")
-
-
-@contextlib.contextmanager
-def _releasing_arrays() -> Iterator[None]:
-    """A notebook keeps the last error, whose frames would keep the training state on the device."""
-    try:
-        yield
-    except BaseException as error:
-        cause: BaseException | None = error
-        while cause is not None:
-            traceback.clear_frames(cause.__traceback__)
-            cause = cause.__context__
-        raise

@@ -35,6 +35,8 @@ class RunRecord(NamedTuple):
     tokenizer_fingerprint: str
     objects: tuple[str, ...] = ()
     """The arguments that were Python objects, which no record can hold: `model`, `optimizer` or `policy`."""
+    model_fingerprint: str = ""
+    """Of the names and shapes in a `model` that was an object."""
 
 
 def is_run(folder: Path) -> bool:
@@ -49,9 +51,8 @@ def read_record(folder: Path) -> RunRecord:
         content = json.loads(path.read_bytes())
         check_version(path, content["version"], [1, VERSION])
         config = updated(RunConfig(), typed(content["settings"], kinds(RunConfig), path))
-        return RunRecord(
-            config, content["data_fingerprint"], content["tokenizer_fingerprint"], tuple(content.get("objects", ()))
-        )
+        own = tuple(content.get("objects", ())), content.get("model_fingerprint", "")
+        return RunRecord(config, content["data_fingerprint"], content["tokenizer_fingerprint"], *own)
     except UnknownVersion:
         raise
     except (ValueError, KeyError, TypeError, AttributeError) as error:
@@ -66,6 +67,7 @@ def write_record(folder: Path, record: RunRecord, tokenizer: Tokenizer | None) -
         "data_fingerprint": record.data_fingerprint,
         "tokenizer_fingerprint": record.tokenizer_fingerprint,
         "objects": record.objects,
+        "model_fingerprint": record.model_fingerprint,
     }
     with atomic_write(folder / RECORD) as file:
         file.write(json.dumps(content, indent=2).encode() + b"\n")

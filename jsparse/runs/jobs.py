@@ -1,9 +1,11 @@
 """What a run trains, and on what: a language model on text, or someone's own model on their batches."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
@@ -14,7 +16,6 @@ from jsparse.data.batches import BatchSource, shuffled_epochs
 from jsparse.data.tokenizers.loading import Tokenizer
 from jsparse.models.lora import merged
 from jsparse.names import named_leaves, replace_leaves
-from jsparse.parallel import hosts
 from jsparse.parallel.layers import row_parts
 from jsparse.runs.folder import RunRecord, check_data, run_dataset
 from jsparse.runs.settings import Request
@@ -54,7 +55,9 @@ class OwnModel(NamedTuple):
 
 def language_job(request: Request, saved: RunRecord | None, log: Log, *, quiet: bool) -> Job:
     config, out, init = request.config, request.out, request.config.init
-    with Console(stderr=True, quiet=quiet or not hosts.is_first()).status("Reading") as status:
+    # On a terminal or in Jupyter the spinner takes over standard output, and a quiet one would swallow it.
+    console = Console(stderr=True, quiet=quiet, force_terminal=False if quiet else None, force_jupyter=False)
+    with console.status("Reading") as status:
         data = run_dataset(config, out, saved, lambda count: status.update(f"{count:,} tokens"))
     config = updated(config, {"vocab_size": data.vocab_size if saved is None else saved.config.model.vocab_size})
     if saved is None and init.init_from is not None:
@@ -95,24 +98,32 @@ def custom_job(request: Request, saved: RunRecord | None, own: OwnModel) -> Job:
         raise ValueError(
             f"cannot resume {request.out} on {described}, as it had {saved.data_fingerprint}; give the same `data`"
         )
+    task = CustomTask(own.model, own.loss, source.first)
+    if saved is not None and saved.model_fingerprint != task.fingerprint:
+        raise ValueError(
+            f"cannot resume {request.out} with this `model`, as its arrays have other names or shapes; "
+            "build it as before, and sparsify the same layers"
+        )
     config = updated(request.config, {"batch_size": source.batch_size})
 
-    def receive(params: Mapping[str, Any]) -> None:
-        state = nnx.state(own.model, nnx.Not(nnx.RngState))
-        parts = row_parts(own.model) if config.sparsity.lora else {}
-        leaves = {
-            name: jnp.asarray(merged(name, params, parts[name]) if name in parts else np.array(params[name]), old.dtype)
-            for name, old in named_leaves(state).items()
-        }
-        nnx.update(own.model, replace_leaves(state, leaves))
-
     return Job(
-        RunRecord(config, described, ""),
-        CustomTask(own.model, own.loss, source.first),
+        RunRecord(config, described, "", model_fingerprint=task.fingerprint),
+        task,
         source,
         source.steps_per_epoch or _NO_EPOCHS,
         held_out,
-        sum(leaf.size for leaf in named_leaves(nnx.state(own.model, nnx.Param)).values()),
+        sum(np.size(leaf) for leaf in named_leaves(nnx.state(own.model, nnx.Param)).values()),
         f"{source.batch_size} rows",
-        receive=receive,
+        receive=functools.partial(_update, own.model, merge=bool(config.sparsity.lora)),
     )
+
+
+def _update(model: nnx.Module, params: Mapping[str, Any], *, merge: bool) -> None:
+    """Give `model` these values, each in the type and place of the one that it has. `merge` adds LoRA's adapters."""
+    state, parts = nnx.state(model, nnx.Not(nnx.RngState)), row_parts(model) if merge else {}
+
+    def value(name: str, old: Any) -> jax.Array:
+        new = np.array(merged(name, params, parts[name]) if name in parts else params[name], jnp.result_type(old))
+        return jax.device_put(new, old.sharding if getattr(old, "committed", False) else None)
+
+    nnx.update(model, replace_leaves(state, {name: value(name, old) for name, old in named_leaves(state).items()}))

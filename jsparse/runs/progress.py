@@ -22,7 +22,8 @@ class Progress:
         self, label: str, start: int, steps: int, log: Callable[[str], None] = print, *, quiet: bool = False
     ) -> None:
         self.label, self.start, self.steps, self._log = label, start, steps, log
-        self.console = Console(markup=False, emoji=False, highlight=False, soft_wrap=True, quiet=quiet)
+        terminal = False if quiet else None  # A quiet bar would swallow what the program prints meanwhile.
+        self.console = Console(markup=False, emoji=False, highlight=False, soft_wrap=True, force_terminal=terminal)
         self.bar = rich.progress.Progress(
             rich.progress.TextColumn(label, markup=False),
             rich.progress.BarColumn(bar_width=20),

@@ -10,6 +10,7 @@ import numpy as np
 from jsparse.config.recipes import train_recipe, tune_recipe
 from jsparse.config.run import RunConfig, layered
 from jsparse.config.settings import Settings, flatten, kinds, typed, updated
+from jsparse.data.in_memory import as_paths
 from jsparse.runs.folder import is_run, read_record
 from jsparse.runs.settings_file import read_toml
 from jsparse.runs.sources import describe, kind_of, tokenizer_name
@@ -17,6 +18,7 @@ from jsparse.runs.sources import describe, kind_of, tokenizer_name
 KNOWN = {name: kind for name, kind in kinds(RunConfig).items() if name != "vocab_size"} | {"out": str, "resume": bool}
 """What `train` takes, and its type."""
 
+_DATA = "data", "val_data"
 _OF_A_RULE = "learning_rate warmup_ratio lr_min_ratio"
 _OF_OUR_RULES = "weight_decay adam_beta1 adam_beta2 adam_eps bias_correction"
 _OF_CHUNKS = "chunk_size anneal_steps policy budget sparse_dx optimizer_state"
@@ -49,9 +51,11 @@ def with_file(given: Mapping[str, Any], known: Mapping[str, Any] = KNOWN) -> Set
 
 def resolve(given: Mapping[str, Any], *, tuning: bool, own_model: bool = False) -> Request:
     """What is given wins over the file, and that over the run that is resumed, or over the recipe and the source."""
-    objects = {name: given[name] for name in ("optimizer", "policy") if not isinstance(given.get(name, ""), str)}
-    plain = {name: _plain(name, value) for name, value in given.items() if name not in objects}
-    settings = with_file(typed(plain, KNOWN | {"config": str | None}))
+    objects = {name: given[name] for name in ("optimizer", "policy") if not isinstance(given.get(name), str | None)}
+    plain = {name: _plain(name, value) for name, value in given.items() if name not in (*objects, *_DATA)}
+    settings = typed(plain, KNOWN | {"config": str | None})  # First, so that a slip does not use up an iterator.
+    data = {name: as_paths(given[name], name) for name in _DATA if given.get(name) is not None and not own_model}
+    settings = with_file(settings | data)
     if not settings.get("out"):
         raise ValueError("`out` is missing; give a folder for the run")
     if "optimizer" in objects:
@@ -68,7 +72,7 @@ def resolve(given: Mapping[str, Any], *, tuning: bool, own_model: bool = False) 
         return Request(
             updated(RunConfig(), layered(flatten(read_record(out).config), settings)), out, resume, objects, False
         )
-    defaults = _defaults(settings, tuning=tuning)
+    defaults = dict(_defaults(settings, tuning=tuning))  # A copy, as the recipes are shared.
     if own_model:
         # Under `shard_map` its batch statistics would depend on the number of devices.
         defaults |= {"train_embeddings": not settings.get("lora"), "data_parallel": 1}

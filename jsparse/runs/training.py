@@ -110,6 +110,8 @@ class _Run:
         self.history = History(self.steps, job.steps_per_epoch, len(trainer.abstract_state.scores))
         self.checkpoints, self.stop = Checkpoints(self.out), hosts.StopRequest()
         self.evaluating = 0.0
+        self.raised: list[Exception] = []
+        """By the callback."""
         self.write: Callable[[Row], None] | None = None
 
     def train(self) -> None:
@@ -142,6 +144,8 @@ class _Run:
             self.job.receive(state.params)
             if hosts.is_first():
                 self._plot()
+        if self.raised:
+            raise self.raised.pop()
         if (step := int(state.step)) < self.steps:
             raise Interrupted(self.stop.signal or signal.SIGTERM, step)
 
@@ -172,13 +176,13 @@ class _Run:
             intervals = [1] if step == start else filter(None, (reporting.eval_interval, reporting.save_interval))
             until = min([self.steps, *((step // interval + 1) * interval for interval in intervals)])
             self.speed.expect(self.trainer.calls(step, until))
-            state = advance(self.trainer, state, self.job.source, until, self._on_step, lambda _: self.stop.poll())
+            state = advance(self.trainer, state, self.job.source, until, self._on_step, self._stops)
             if step == start:
                 began = self._clock()
             step = self.latest.step
             if self._evaluates(step):
                 self._write_row(self._evaluate(state))
-            if step == self.steps or self.stop.agreed:
+            if step == self.steps or self.stop.agreed or self.raised:
                 break
             if self._due(step, reporting.save_interval) and not self.history.skipped_in_a_row:
                 state = self._save(state)
@@ -192,6 +196,9 @@ class _Run:
                 f"the last checkpoint then took {self._clock() - ended:.1f} s"
             )
         return state
+
+    def _stops(self, step: int) -> bool:
+        return self.stop.poll() or bool(self.raised)
 
     def _on_step(self, record: StepRecord) -> None:
         self.latest = record
@@ -225,10 +232,16 @@ class _Run:
         self._emit(metrics_row(record if self.has_rate else record._replace(lr=math.nan), **more))
 
     def _emit(self, row: Row) -> None:
-        if self.write is not None:
-            self.write(row)
-            if self.callback is not None:
+        if self.write is None:
+            return
+        self.write(row)
+        if self.callback is not None and not self.raised:
+            try:
                 self.callback(row)
+            except Exception as error:
+                if hosts.is_distributed():  # The other processes would not join in a save.
+                    raise
+                self.raised.append(error)
 
     def _evaluate(self, state: TrainState) -> float:
         began = time.perf_counter()
@@ -244,7 +257,8 @@ class _Run:
     def _plot(self) -> None:
         plot_losses({"loss": read_rows(self.out)}, self.out / run_folder.LOSS_PLOT, self._summary)
         if (plan := self.trainer.plan) is not None:
-            shares = {self.config.sparsity.policy: self.history.activity.shares}
+            policy = "your policy" if "policy" in self.job.record.objects else self.config.sparsity.policy
+            shares = {policy: self.history.activity.shares}
             plot_activity(shares, plan.layout, self.steps, self.out / run_folder.CHUNK_PLOT)
 
     @functools.cached_property

@@ -1,10 +1,12 @@
 """Someone's own NNX model, with their loss."""
 
+import hashlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jax import Array
 
@@ -22,10 +24,21 @@ class CustomTask:
 
     def __init__(self, model: nnx.Module, loss: Callable[[Any, Any], Array], example: Any) -> None:
         self.model, self._loss, self._example = model, loss, example
+        for name, leaf in self.weights.items():
+            if isinstance(leaf, jax.ShapeDtypeStruct):
+                raise ValueError(f"`model` is abstract, as its {name} has no values; build it outside nnx.eval_shape")
+            if jnp.issubdtype(jax.typeof(leaf).dtype, jax.dtypes.prng_key):
+                raise ValueError(f"`model` holds a bare random key as {name}, which no step renews; give it nnx.Rngs")
 
     @property
     def weights(self) -> Mapping[str, Any]:
         return named_leaves(nnx.state(self.model, nnx.Not(nnx.RngState)))
+
+    @property
+    def fingerprint(self) -> str:
+        """Of the names and shapes of `weights`."""
+        shapes = sorted((name, np.shape(leaf)) for name, leaf in self.weights.items())
+        return hashlib.sha256(repr(shapes).encode()).hexdigest()
 
     def check_fit(self, chunk_size: int | None, shards: int) -> None:
         if shards > 1:
