@@ -2,26 +2,25 @@
 
 python examples/sharded_run.py
 
-With four cards, leave out `--device cpu`; the same flags work in a shell, after `jsparse train`.
+With four cards, leave out `device`. Each setting is also a flag of `jsparse train`.
 """
 
-import json
 import tempfile
 from pathlib import Path
+from typing import Any
 
 import jax
 
-from jsparse.cli.main import main as jsparse
+import jsparse
 
-MESH = "--device cpu --data_parallel 2 --tensor_parallel 2"
-MODEL = "--tokenizer bytes --n_layer 1 --n_head 2 --n_embd 32 --block_size 16"
-SPARSITY = "--active_fraction 0.25 --chunk_size 8 --policy random --warmup_steps 0 --anneal_steps 0"
-COURSE = "--steps 40 --learning_rate 1e-2 --val_fraction 0"
+MESH = {"device": "cpu", "data_parallel": 2, "tensor_parallel": 2}
+MODEL = {"tokenizer": "bytes", "n_layer": 1, "n_head": 2, "n_embd": 32, "block_size": 16}
+SPARSITY = {"active_fraction": 0.25, "chunk_size": 8, "policy": "random", "warmup_steps": 0, "anneal_steps": 0}
 
 
-def main(out: Path) -> list[dict[str, float]]:
-    jsparse(["train", "--data", __file__, "--out", str(out), *f"{MESH} {MODEL} {SPARSITY} {COURSE}".split()])
-    rows = [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
+def main(out: Path) -> list[dict[str, Any]]:
+    settings: dict[str, Any] = MESH | MODEL | SPARSITY
+    rows = jsparse.train(data=__file__, out=out, steps=40, learning_rate=1e-2, val_fraction=0, **settings).metrics
     print(f"loss {rows[0]['loss']:.2f} at the start, {rows[-1]['loss']:.2f} at the end")
     return rows
 

@@ -26,6 +26,14 @@ def test_ones_own_model_beats_the_frequencies_of_the_bytes():
     assert example("own_model")(steps=100, warmup=0) < scipy.stats.entropy(counts) - 1
 
 
+def test_a_classifier_learns_in_chunks_across_a_resume_and_then_another_task_with_the_window(tmp_path, capsys):
+    trained, tuned = example("own_classifier")(tmp_path, steps=80)
+    assert "Resuming after step 4" in capsys.readouterr().out
+    assert {row["active_fraction"] for row in trained.metrics + tuned.metrics[1:]} == {0.25}
+    assert max(run.metrics[-1]["val_loss"] for run in (trained, tuned)) < math.log(3) / 4
+    assert tuned.metrics[0]["val_loss"] > math.log(3)
+
+
 def test_a_plain_optax_loop_fits_its_function():
     first, last = example("optax_loop")()
     assert last < first / 10
