@@ -35,9 +35,10 @@ def crossover(shape: Sequence[int], tokens: int, dtype: DTypeLike, implementatio
     """The density above which the dense method is faster on the target device.
 
     The table holds it for a grid of square matrices and token counts. Between them it is interpolated in
-    logarithms, and beyond them it is that of the nearest edge.
+    logarithms, and beyond them it is that of the nearest edge. A back end that was never measured takes XLA's.
     """
-    table = tiles("csr")[f"{resolve(implementation)}_crossover"]
+    tables = tiles("csr")
+    table = tables.get(f"{resolve(implementation)}_crossover", tables["xla_crossover"])
     by_side = [_interpolate(max(tokens, 1), table["tokens"], row) for row in table[np.dtype(dtype).name]]
     return _interpolate(math.sqrt(math.prod(shape)), table["sides"], by_side)
 

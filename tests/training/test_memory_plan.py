@@ -1,36 +1,43 @@
 import dataclasses
 import re
 
+import jax
 import pytest
 
 from jsparse import GPTConfig
 from jsparse.bench.train import peak_bytes
-from jsparse.config.recipes import COMPACT_RECIPE
+from jsparse.config.recipes import COMPACT_RECIPE, WINDOW
 from jsparse.config.training import Execution, Optimizer, Sparsity
 from jsparse.kernels import dispatch
 from jsparse.tasks.language import LanguageTask
-from jsparse.training.memory import GIB, check_memory, plan_memory
+from jsparse.training.memory import GIB, MARGIN, check_memory, plan_memory
 from jsparse.training.trainer import Trainer
 
 MODEL = GPTConfig(vocab_size=256, block_size=64, n_layer=2, n_head=2, n_embd=128, dropout=0)
 DENSE, COMPACT = Sparsity(1), Sparsity(**COMPACT_RECIPE | {"active_fraction": 0.1})
 
 
-def trainer_for(sparsity=DENSE, model=MODEL, **execution):
+def trainer_for(sparsity=DENSE, model=MODEL, batch_size=8, **execution):
     return Trainer(
         LanguageTask(model),
         sparsity,
         Optimizer(),
         Execution("cpu", data_parallel=1, **execution),
-        batch_size=8,
+        batch_size=batch_size,
         steps=1,
     )
 
 
-def test_the_plan_is_below_what_the_compiled_step_holds_and_of_its_order():
-    trainer = trainer_for(COMPACT)
-    held = peak_bytes(trainer.lower(trainer.method.variant(0)).compile())
-    assert held / 4 < plan_memory(trainer).total < held
+@pytest.mark.parametrize("sparsity", [COMPACT, Sparsity(**WINDOW)], ids=["compact", "window"])
+def test_the_plan_knows_the_state_that_xla_sees_and_refuses_no_step_that_fits(sparsity):
+    trainer = trainer_for(sparsity, GPTConfig(64, 16, n_layer=3, n_head=1, n_embd=64, dropout=0), batch_size=64)
+    plan, compiled = plan_memory(trainer), trainer.compiled(0)
+    batch_count_and_schedule = 2 * 64 * 16 * 4 + 4 + sum(leaf.nbytes for leaf in jax.tree.leaves(trainer.schedule))
+    arguments = compiled.memory_analysis().argument_size_in_bytes
+    assert plan.weights + plan.optimizer == pytest.approx(arguments - batch_count_and_schedule, abs=64)
+    assert plan.total <= peak_bytes(compiled)
+    if sparsity.method == "window":  # `tune` chooses its fraction by this.
+        assert peak_bytes(compiled) <= plan.total + (MARGIN - 1) * plan.activations
 
 
 def test_a_cpu_step_that_is_mostly_weights_holds_fewer_temporaries_than_with_xlas_defaults(monkeypatch):
