@@ -66,7 +66,7 @@ def test_activations_that_do_not_fit_are_refused_with_flags_that_do(share, advic
     memory = (plan.total - (1 - share) * plan.activations) / GIB
     with pytest.raises(ValueError, match=f"needs at least .*activations .*; give {advice}") as refusal:
         check_memory(trainer_for(COMPACT, model, device_memory=memory))
-    parts, remat = int(re.search(r"accum (\d+)", str(refusal.value))[1]), "remat" in advice
+    parts, remat = int(re.search(r"accum` (\d+)", str(refusal.value))[1]), "remat" in advice
     assert "weights" in check_memory(trainer_for(COMPACT, model, device_memory=memory, grad_accum=parts, remat=remat))
 
 
