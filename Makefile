@@ -4,9 +4,10 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
 
-# CUDA 13 needs driver 580 or later; an older driver gets CUDA 12, and a machine without a card neither.
+# CUDA 13 needs driver 580 and compute capability 7.5 on every card. Others get CUDA 12, and no card gets neither.
 DRIVER := $(shell nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null | grep -oE '^[0-9]+' | head -n 1)
-CUDA := $(if $(DRIVER),$(shell [ $(DRIVER) -ge 580 ] && echo ,cuda || echo ,cuda12))
+OLD_CARDS := $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null | awk '$$1 + 0 < 7.5')
+CUDA := $(if $(DRIVER),$(shell [ $(DRIVER) -ge 580 ] && [ -z "$(OLD_CARDS)" ] && echo ,cuda || echo ,cuda12))
 
 .PHONY: train test test-slow lint wheel interface setup
 

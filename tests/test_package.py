@@ -1,9 +1,14 @@
 import ast
 import os
 import re
+import shutil
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
+
+import pytest
+from packaging.requirements import Requirement
 
 import jsparse
 from jsparse.cli.main import VERBS
@@ -86,3 +91,25 @@ print([name for name in before if before[name] != after[name]])
 """
     # Asking for a device of this platform is an error.
     assert run_python(code, JAX_PLATFORMS="absent") == "[]\n"
+
+
+def test_no_jax_is_allowed_that_lowers_triton_only_for_listed_cards():
+    listed = tomllib.loads((PACKAGE.parent / "pyproject.toml").read_text())["project"]["dependencies"]
+    allowed = {each.name: each.specifier for each in map(Requirement, listed)}
+    for name in ("jax", "jaxlib"):
+        assert list(allowed[name].filter(["0.10.2", "0.11.0", "0.11.1", "0.11.2"])) == ["0.10.2", "0.11.2"]
+
+
+@pytest.mark.skipif(not shutil.which("make"), reason="needs make")
+@pytest.mark.parametrize(
+    ("driver", "cards", "extra"),
+    [("580.65", "7.5 10.0", ",cuda"), ("580.65", "9.0 7.0", ",cuda12"), ("570.1", "9.0", ",cuda12"), ("", "", "")],
+)
+def test_setup_installs_the_cuda_that_the_driver_and_every_card_support(tmp_path, driver, cards, extra):
+    answers = f'case "$1" in *driver*) echo {driver};; *) printf "%s\\n" {cards};; esac'
+    (tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\n{answers}\n")
+    (tmp_path / "nvidia-smi").chmod(0o755)
+    for name in ("Makefile", "pyproject.toml"):
+        shutil.copy(PACKAGE.parent / name, tmp_path)
+    path = {"PATH": f"{tmp_path}:{os.environ['PATH']}"}
+    assert f"'.[test{extra}]'" in subprocess.check_output(["make", "-n", "setup"], cwd=tmp_path, env=path, text=True)
