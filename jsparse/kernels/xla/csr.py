@@ -44,11 +44,11 @@ def densify(pattern: Pattern, values: Array, dtype: DTypeLike) -> Array:
 
 def sample(pattern: Pattern, matrix: Array) -> Array:
     """The entries `[nnz]` of a dense `matrix` [rows, columns]."""
-    return matrix.at[pattern.rows, pattern.columns].get(mode="promise_in_bounds")
+    return jnp.asarray(matrix).at[pattern.rows, pattern.columns].get(mode="promise_in_bounds")
 
 
 def _rows_of(matrix: Array, index: Array) -> Array:
-    return matrix.at[index].get(mode="clip").astype(jnp.float32)
+    return jnp.asarray(matrix).at[index].get(mode="clip").astype(jnp.float32)
 
 
 def _batches(tokens: int, *arrays: Array) -> list[Array]:
