@@ -1,12 +1,19 @@
-"""Writing a file or a folder so that a reader sees all of it or none of it."""
+"""Writing a file or a folder so that a reader sees all of it or none of it.
+
+The writer works in a hidden folder beside the target, under a lock. What a killed writer left, the next one removes.
+"""
 
 import os
 import shutil
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
+
+import filelock
+
+_HIDDEN = "." + "[0-9a-f]" * 32
 
 
 @contextmanager
@@ -25,39 +32,58 @@ def atomic_path(path: str | os.PathLike[str]) -> Iterator[Path]:
     target = Path(path).resolve()
     if target.exists() and not target.is_file():
         raise ValueError(f"{path} is a folder or a device; give the name of a file to write")
-    partial = _beside(target, "partial")
-    try:
-        partial.touch(exist_ok=False)
+    with _workspace(path) as folder:
+        (partial := folder / "new").touch()
         yield partial
         with partial.open("rb+") as file:
             os.fsync(file.fileno())
         partial.replace(target)
-    except OSError as error:
-        if error.errno and error.filename in (None, str(partial)):  # A full disk names no file by itself.
-            raise OSError(error.errno, error.strerror, str(path)) from error
-        raise
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 @contextmanager
 def atomic_folder(path: Path) -> Iterator[Path]:
     """An empty folder that takes the place of `path`, and of all that is in it, when the block ends."""
     target = path.resolve()
-    partial, old = _beside(target, "partial"), _beside(target, "old")
-    try:
-        partial.mkdir()
+    with _workspace(path) as folder:
+        (partial := folder / "new").mkdir()
         yield partial
-        if target.exists():  # Only an empty folder can be renamed over.
-            target.rename(old)
-        partial.rename(target)
-    finally:
-        if old.exists() and not target.exists():
-            old.rename(target)
-        for leftover in (partial, old):
-            shutil.rmtree(leftover, ignore_errors=True)
+        old = folder.with_suffix(".old")  # Outside the workspace while it is the only copy.
+        try:
+            if target.exists():  # Only an empty folder can be renamed over.
+                target.rename(old)
+            partial.rename(target)
+        finally:
+            if old.exists():
+                old.rename(folder / "old" if target.exists() else target)
 
 
-def _beside(target: Path, ending: str) -> Path:
-    target.parent.mkdir(parents=True, exist_ok=True)
-    return target.parent / f".{uuid.uuid4().hex}.{ending}"
+@contextmanager
+def _workspace(path: str | os.PathLike[str]) -> Iterator[Path]:
+    """An error in it names `path`, as a full disk names no file by itself."""
+    parent, name = Path(path).resolve().parent, f".{uuid.uuid4().hex}"
+    parent.mkdir(parents=True, exist_ok=True)
+    for stale in {left.stem for ending in ("partial", "lock") for left in parent.glob(f"{_HIDDEN}.{ending}")}:
+        with suppress(OSError), _held(parent / stale, 0):  # A live writer's lock times out.
+            pass
+    try:
+        with _held(parent / name, 60) as folder:
+            folder.mkdir()
+            yield folder
+    except OSError as error:
+        if error.errno and name in str(error.filename or name):
+            raise OSError(error.errno, error.strerror, str(path)) from error
+        raise
+
+
+@contextmanager
+def _held(stem: Path, wait: float) -> Iterator[Path]:
+    """The name of a workspace, which is removed at the end. The lock is the operating system's, so a kill frees it."""
+    partial, lock = (stem.with_name(f"{stem.name}.{ending}") for ending in ("partial", "lock"))
+    with filelock.FileLock(lock, timeout=wait):
+        try:
+            yield partial
+        finally:
+            shutil.rmtree(partial, ignore_errors=True)
+            for file in (partial, lock):
+                with suppress(OSError):
+                    file.unlink()

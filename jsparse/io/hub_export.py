@@ -29,7 +29,7 @@ def check_replaceable(folder: Path) -> None:
         raise ValueError(f"`path` {folder} holds the working folder, and would be replaced; give a new folder")
     try:
         ours = {MARKER, *json.loads((folder / MARKER).read_bytes())["files"]}
-    except (OSError, ValueError, KeyError, TypeError):
+    except (OSError, ValueError, KeyError, TypeError, RecursionError):
         ours = set()
     if others := sorted({path.name for path in folder.iterdir()} - ours):
         raise ValueError(f"`path` {folder} holds {others[0]}, which is not part of an export; give another folder")

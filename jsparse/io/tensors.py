@@ -1,6 +1,10 @@
 """Named tensors that are read one at a time, and safetensors files of them."""
 
+import functools
+import hashlib
 import json
+import os
+import re
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -15,6 +19,8 @@ from jsparse.versions import UnknownVersion, check_version
 Shapes = Mapping[str, tuple[int, ...]]
 
 _FLOATS = ("F64", "F32", "F16", "BF16")
+_CHECKSUMS = "checksums.jsparse"
+"""The entry of a file's metadata that holds the SHA-256 of each tensor, and of the other entries."""
 
 
 class Tensors(Mapping[str, np.ndarray]):
@@ -63,7 +69,7 @@ class Safetensors(Tensors):
             return header
         except UnknownVersion:
             raise
-        except (ValueError, KeyError, TypeError, AttributeError) as error:
+        except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
             raise self.damaged(error) from None
 
     def damaged(self, cause: object) -> ValueError:
@@ -73,7 +79,19 @@ class Safetensors(Tensors):
         bfloat16()  # safetensors asks NumPy for the type by name.
         with self._open() as file:
             self._check_same()
-            return file.get_tensor(name)
+            tensor = file.get_tensor(name)
+        if name in self._checksums and self._checksums[name] != _checksum(tensor):
+            raise ValueError(f"{self.path} is damaged, as {name} is not what was written; {self._mend}")
+        return tensor
+
+    @functools.cached_property
+    def _checksums(self) -> dict[str, str]:
+        """Empty for a file of another program, or of a release that wrote none."""
+        if (header := self.header(_CHECKSUMS, 1)) is None:
+            return {}
+        if header.get("metadata") != _metadata_checksum(self.metadata) or not isinstance(header.get("tensors"), dict):
+            raise ValueError(f"{self.path} is damaged, as its header is not what was written; {self._mend}")
+        return header["tensors"]
 
     def _open(self) -> Any:
         self.path.open("rb").close()  # safetensors reports a file that may not be read as missing.
@@ -86,13 +104,28 @@ class Safetensors(Tensors):
 def write_safetensors(path: Path, tensors: Mapping[str, np.ndarray], metadata: dict[str, str]) -> None:
     """Atomically, and with one copy of `tensors` on the host."""
     contiguous = {name: np.ascontiguousarray(tensor) for name, tensor in tensors.items()}
+    sums = {name: _checksum(tensor) for name, tensor in contiguous.items()}
+    checksums = json.dumps({"version": 1, "metadata": _metadata_checksum(metadata), "tensors": sums})
     with atomic_path(path) as partial:
         mode = partial.stat().st_mode
         try:
-            safetensors.numpy.save_file(contiguous, partial, metadata)
+            safetensors.numpy.save_file(contiguous, partial, metadata | {_CHECKSUMS: checksums})
         except safetensors.SafetensorError as error:  # Also that of a full disk.
+            if code := re.search(r"os error (\d+)", str(error)):
+                raise OSError(int(code[1]), os.strerror(int(code[1]))) from None
             raise OSError(f"could not write {path} ({error})") from None
         partial.chmod(mode)  # safetensors leaves a file that only its owner can read.
+        _sort_metadata(partial)
+
+
+def _sort_metadata(path: Path) -> None:
+    """safetensors writes the entries in a random order, and equal exports should be equal files."""
+    with path.open("rb+") as file:
+        size = int.from_bytes(file.read(8), "little")
+        header = json.loads(file.read(size))
+        header["__metadata__"] = dict(sorted(header["__metadata__"].items()))
+        file.seek(8)
+        file.write(json.dumps(header, ensure_ascii=False, separators=(",", ":")).encode().ljust(size))
 
 
 def bfloat16() -> np.dtype:
@@ -118,6 +151,18 @@ def watch(path: Path) -> Callable[[], None]:
             raise ValueError(f"{path} was replaced while it was being read; try again")
 
     return check
+
+
+def _checksum(tensor: np.ndarray) -> str:
+    digest = hashlib.sha256(json.dumps([tensor.shape, tensor.dtype.name]).encode())
+    digest.update(tensor.reshape(-1).view(np.uint8).data)
+    return digest.hexdigest()
+
+
+def _metadata_checksum(metadata: Mapping[str, str]) -> str:
+    """Of our own entries, since other programs add theirs."""
+    ours = {key: value for key, value in metadata.items() if key.startswith("jsparse")}
+    return hashlib.sha256(json.dumps(ours, sort_keys=True).encode()).hexdigest()
 
 
 def _identity(path: Path) -> tuple[int, int]:
