@@ -6,3 +6,8 @@ import re
 def printable(text: str) -> str:
     """`text` with control characters spelt out, but for line feeds and tabs. So are a file name's stray bytes."""
     return re.sub("[\0-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda found: ascii(found[0])[1:-1], text)
+
+
+def spelt_size(size: float) -> str:
+    """A number of bytes."""
+    return f"{size / 2**30:.1f} GiB" if size >= 2**30 else f"{size / 2**20:.1f} MiB"

@@ -7,6 +7,7 @@ from typing import Any, Literal
 import tyro
 
 from jsparse.checks import check_range
+from jsparse.cli.flags import Step
 from jsparse.cli.spelling import note
 from jsparse.data import paths
 from jsparse.runs.language_model import LanguageModel
@@ -14,7 +15,7 @@ from jsparse.runs.language_model import LanguageModel
 
 @dataclasses.dataclass(frozen=True)
 class Options:
-    """Give the loss and perplexity of a model, or of a run's newest checkpoint, over a text or the answers in chats."""
+    """Give the loss and perplexity of a model, or of a run's checkpoint, over a text or the answers in chats."""
 
     model: tyro.conf.Positional[str]
     """A run's folder, an export, a delta, a Hugging Face folder or a name on the hub."""
@@ -32,6 +33,7 @@ class Options:
     """Context, in tokens. Default: the run's, and for a Hugging Face model its own up to 1024."""
     tokenizer: str | None = None
     """For a model that comes without one, or to bring another chat template."""
+    step: Step = None
     base: str | None = None
     """Where a delta's base is now, if it has moved."""
     device: str = "auto"
@@ -50,7 +52,7 @@ class Options:
 
 
 def run(options: Options) -> None:
-    model = LanguageModel(options.model, log=note, **_pick(options, "base dtype tokenizer device"))
+    model = LanguageModel(options.model, log=note, **_pick(options, "step base dtype tokenizer device"))
     if options.data:
         paths.expand(options.data)  # A wrong path is named before JAX loads.
 
@@ -59,7 +61,8 @@ def run(options: Options) -> None:
     keep_compiled_steps()
     settings = _pick(options, "batch_size block_size encoding text_field chat_template tensor_parallel data_parallel")
     result = model.evaluate(options.data, **settings)._asdict()
-    print(json.dumps(result) if options.json else "loss {loss:.4f}  perplexity {perplexity:.2f}".format(**result))
+    perplexity = format(result["perplexity"], ".2f" if result["perplexity"] < 1e9 else ".1e")
+    print(json.dumps(result) if options.json else f"loss {result['loss']:.4f}  perplexity {perplexity}")
 
 
 def _pick(options: Options, names: str) -> dict[str, Any]:

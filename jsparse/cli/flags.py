@@ -16,6 +16,11 @@ Options = TypeVar("Options")
 
 _WANTED = {bool: "it without a value", int: "a whole number", float: "a number"}
 
+Step = Annotated[
+    int | Literal["best"] | None,
+    tyro.conf.arg(help="A run's checkpoint: its step, or best for the lowest validation loss. Default: the newest."),
+]
+
 
 def parse(options: type[Options], argv: Sequence[str], *, prog: str, default: Any = None) -> Options:
     """Fill `options` from flags. Nested dataclasses add no prefix, and `--n-layer` means `--n_layer`."""
@@ -88,8 +93,10 @@ def _missing(options: type, argv: Sequence[str]) -> str:
 
 def _wanted(kind: Any) -> str:
     if get_origin(kind) is Literal:
-        return f"one of {', '.join(map(str, get_args(kind)))}"
-    return _wanted(get_args(kind)[0]) if get_args(kind) else _WANTED.get(kind, "it a value")
+        return "one of " * (len(get_args(kind)) > 1) + ", ".join(map(str, get_args(kind)))
+    if parts := [part for part in get_args(kind) if part not in (type(None), ...)]:
+        return " or ".join(dict.fromkeys(map(_wanted, parts)))
+    return _WANTED.get(kind, "it a value")
 
 
 def _flag_names(argv: Sequence[str]) -> list[str]:
@@ -106,7 +113,7 @@ def _unchecked(options: type, hidden: Collection[str]) -> type:
             nested = _unchecked(hints[field.name], hidden)
             fields.append((field.name, nested, _rebuilt(nested, default)))
         elif field.name in hidden:
-            fields.append((field.name, Annotated[Any, tyro.conf.Suppress], default))
+            fields.append((field.name, Annotated[hints[field.name], tyro.conf.Suppress], default))
     namespace = {"__post_init__": lambda self: None, "__doc__": options.__doc__}
     return dataclasses.make_dataclass(options.__name__, fields, bases=(options,), namespace=namespace, frozen=True)
 

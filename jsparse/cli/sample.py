@@ -5,7 +5,7 @@ from typing import Literal
 
 import tyro
 
-from jsparse.cli.flags import fields_for
+from jsparse.cli.flags import Step, fields_for
 from jsparse.cli.spelling import note
 from jsparse.printable import printable
 from jsparse.runs.generation import Generation
@@ -14,7 +14,7 @@ from jsparse.runs.language_model import LanguageModel
 
 @dataclasses.dataclass(frozen=True)
 class Options:
-    """Continue a prompt with a model, or with the newest checkpoint of a run."""
+    """Continue a prompt with a model, or with a checkpoint of a run."""
 
     model: tyro.conf.Positional[str]
     """A run's folder, an export, a delta, a Hugging Face folder or a name on the hub."""
@@ -34,6 +34,7 @@ class Options:
     """The same seed gives the same text."""
     tokenizer: str | None = None
     """For a model that comes without one, or to bring another chat template."""
+    step: Step = None
     base: str | None = None
     """Where a delta's base is now, if it has moved."""
     device: str = "auto"
@@ -52,6 +53,7 @@ def run(options: Options) -> None:
         raise ValueError("--chat needs the user's words; give --prompt")
     model = LanguageModel(
         options.model,
+        step=options.step,
         base=options.base,
         dtype=options.dtype,
         tokenizer=options.tokenizer,

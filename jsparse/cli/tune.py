@@ -26,7 +26,8 @@ class Options(train.Options):
     given, the window is the largest up to a quarter that fits the devices. --lora RANK trains LoRA in its place, by
     default with Adam at a rate of 1e-3. The model brings the defaults of --tokenizer, --block_size and --dropout.
     --chunk_size, --warmup_steps, --anneal_steps, --policy, --budget, --sparse_dx and --optimizer_state go with --method
-    chunks only, which has the defaults of jsparse train --init_from.
+    chunks only, which has the defaults of jsparse train --init_from. --eval_interval and --save_interval are fitted to
+    the run's length, so that it has a best step.
     """
 
     run: RunConfig = dataclasses.field(default_factory=lambda: updated(RunConfig(), TUNE_WINDOW))

@@ -64,17 +64,21 @@ class Reporting:
     eval_interval: int = 500
     """Steps between measurements of the validation loss; 0 measures at the end only."""
     save_interval: int = 500
-    """Steps between checkpoints; 0 saves at the end only."""
+    """Steps between checkpoints. A new lowest validation loss is saved too; 0 saves at the end only."""
     keep_checkpoints: int = 3
-    """The newest checkpoints that stay on disk."""
+    """The newest checkpoints that stay on disk, beside the best one."""
     tensorboard: bool = False
     """Also write the metrics to OUT/tensorboard."""
     eval_at_start: bool = False
     """Also measure the validation loss before the first step."""
+    patience: int | None = None
+    """Stop early after this many evaluations in a row without a new lowest validation loss."""
 
     def __post_init__(self) -> None:
-        check_range(self, "log_interval keep_checkpoints", 1)
+        check_range(self, "log_interval keep_checkpoints patience", 1)
         check_range(self, "eval_interval save_interval", 0)
+        if self.patience and not self.eval_interval:
+            raise ValueError("`patience` counts evaluations, and `eval_interval` 0 makes none; leave one of them out")
 
 
 @dataclasses.dataclass(frozen=True)

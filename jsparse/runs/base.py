@@ -43,5 +43,5 @@ def read_base(run: Path) -> Base:
         return Base(str(content["name"]), content["fingerprint"])
     except UnknownVersion:
         raise
-    except (ValueError, KeyError, TypeError) as error:
+    except (ValueError, KeyError, TypeError, RecursionError) as error:
         raise ValueError(f"{path} is damaged ({error}); copy it again") from None

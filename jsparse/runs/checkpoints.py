@@ -15,7 +15,7 @@ import shutil
 import sys
 import tempfile
 import uuid
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -25,7 +25,7 @@ import numpy as np
 
 from jsparse.atomic import atomic_write
 from jsparse.parallel import hosts
-from jsparse.runs.folder import CHECKPOINTS
+from jsparse.runs.folder import CHECKPOINTS, METRICS
 from jsparse.runs.orbax_logging import logging_left_alone
 from jsparse.versions import UnknownVersion, check_version
 
@@ -58,7 +58,7 @@ class Checkpoints:
         """The newest step whose files are sound, or `None` if none was ever completed."""
         steps = self.steps()
         for step in reversed(steps):
-            if not (fault := self._fault(step)):
+            if not (fault := self.fault(step)):
                 return step
             log(f"the checkpoint of step {step} is damaged ({fault}), and is passed over")
         if steps:
@@ -91,15 +91,16 @@ class Checkpoints:
                 self._complete(step, partial)
         except (OSError, ValueError) as error:  # TensorStore reports a full disk as a ValueError.
             shutil.rmtree(partial, ignore_errors=True)
-            cause = re.sub(r" \[\w[\w ]*='.*", "", str(error), flags=re.DOTALL)
+            intact = "earlier checkpoints are intact, so " if self.steps() else ""
             raise OSError(
-                f"could not write {self.path(step)} ({cause}); earlier checkpoints are intact, "
-                "so make room on the disk and add `resume`"
+                f"{_cause(error)}: could not write {self.path(step)}; {intact}make room on the disk and add `resume`"
             ) from error
         _trim_heap()
 
-    def prune(self, keep: int) -> None:
-        for step in self.steps()[:-keep] if hosts.is_first() else []:
+    def prune(self, kept: Callable[[list[int]], Collection[int]]) -> None:
+        """Remove all but `kept(steps)`."""
+        steps = self.steps() if hosts.is_first() else []
+        for step in sorted(set(steps).difference(kept(steps))) if steps else []:
             shutil.rmtree(self.path(step).rename(self.path(step).with_suffix(".partial")))
 
     def read(self, step: int, wanted: Mapping[str, Any]) -> dict[str, Any]:
@@ -133,11 +134,14 @@ class Checkpoints:
         with atomic_write(partial / MANIFEST) as file:
             file.write(json.dumps({"version": VERSION, "step": step, "sha256": sums}, indent=2).encode())
         _flush(partial)
+        if (self.run / METRICS).exists():  # It says which checkpoint is the best.
+            _flush(self.run / METRICS)
         partial.rename(self.path(step))
         _flush(self.folder)
         _flush(self.folder.parent)
 
-    def _fault(self, step: int) -> str | None:
+    def fault(self, step: int) -> str | None:
+        """What is damaged, if anything. It reads every file."""
         path = self.path(step)
         try:
             manifest = json.loads((path / MANIFEST).read_bytes())
@@ -150,8 +154,15 @@ class Checkpoints:
             raise
         except FileNotFoundError as error:
             return f"{Path(error.filename).name} is missing"
-        except (ValueError, KeyError, TypeError, AttributeError):
+        except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
             return f"{MANIFEST} cannot be read"
+
+
+def _cause(error: Exception) -> str:
+    """The operating system's words, which TensorStore buries among paths of its own."""
+    if found := re.search(r"os_error_code='(\d+)'", str(error)):
+        return os.strerror(int(found[1]))
+    return getattr(error, "strerror", None) or re.sub(r" \[\w[\w ]*='.*", "", str(error), flags=re.DOTALL)
 
 
 def _with_orbax(action: Callable[[ocp.Checkpointer], Any]) -> Any:

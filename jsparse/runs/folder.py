@@ -55,7 +55,7 @@ def read_record(folder: Path) -> RunRecord:
         return RunRecord(config, content["data_fingerprint"], content["tokenizer_fingerprint"], *own)
     except UnknownVersion:
         raise
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise ValueError(f"{path} is damaged or from a newer jsparse ({error}); copy it again, or upgrade") from None
 
 

@@ -77,7 +77,7 @@ class History:
             self.epoch[:] = 0
         if record.skipped:
             self.skipped += 1
-        else:
+        elif record.targets:
             self.skipped[0] = 0
             self.epoch += record.loss * record.targets, record.targets
 

@@ -44,6 +44,7 @@ class Job(NamedTuple):
     """Those that replace the task's own."""
     receive: Callable[[Mapping[str, Any]], None] = lambda params: None
     """Hears the state's parameters when the run ends."""
+    val_batches: int = 0
 
 
 class OwnModel(NamedTuple):
@@ -79,6 +80,7 @@ def language_job(request: Request, saved: RunRecord | None, log: Log, *, quiet: 
         f"{batch_size} x {length} tokens ({data.tokenizer.name}), {source.steps_per_epoch:,} to an epoch",
         data.tokenizer,
         lambda: {} if init.init_from is None else load_weights(init.init_from, config.model, log, init.base),
+        val_batches=0 if data.validation is None else -(-len(data.validation) // batch_size),
     )
 
 
@@ -115,6 +117,7 @@ def custom_job(request: Request, saved: RunRecord | None, own: OwnModel) -> Job:
         sum(np.size(leaf) for leaf in named_leaves(nnx.state(own.model, nnx.Param)).values()),
         f"{source.batch_size} rows",
         receive=functools.partial(_update, own.model, merge=bool(config.sparsity.lora)),
+        val_batches=0 if held_out is None else held_out.steps_per_epoch or 0,
     )
 
 

@@ -17,7 +17,7 @@ def read_rows(run: Path) -> list[Row]:
     """The rows of a run, without a line that a kill or a full disk cut short."""
     rows = []
     for line in (run / METRICS).read_bytes().splitlines() if (run / METRICS).exists() else []:
-        with contextlib.suppress(ValueError, TypeError, KeyError):
+        with contextlib.suppress(ValueError, TypeError, KeyError, RecursionError):
             if isinstance((row := json.loads(line))["step"], int):
                 rows.append(row)
     return rows

@@ -52,7 +52,7 @@ class Progress:
         now = time.monotonic()
         elapsed = max(now - self.began, 1e-9)
         left = datetime.timedelta(seconds=round(elapsed * (self.steps - record.step) / (record.step - self.start)))
-        loss = "skipped" if record.skipped else f"loss {record.loss:.4f}"
+        loss = "skipped" if record.skipped else f"loss {record.loss:.4f}" if record.targets else "no targets"
         text = f"step {record.step}/{self.steps}  {loss}  {self.tokens / elapsed:,.0f} tokens/s  {left} left"
         if self.console.is_terminal:
             self.bar.update(self.task, completed=record.step, description=text)

@@ -5,10 +5,12 @@ import os
 from pathlib import Path
 from typing import Any
 
+from jsparse.runs.curve import LossCurve
+
 
 @dataclasses.dataclass(frozen=True)
 class Run:
-    """A run that has taken all its steps. It stands for its folder, so `jsparse.load(run)` opens it."""
+    """A run that has ended. It stands for its folder, so `jsparse.load(run)` opens it."""
 
     path: Path
     metrics: list[dict[str, Any]] = dataclasses.field(repr=False)
@@ -17,10 +19,7 @@ class Run:
     @property
     def best_step(self) -> int | None:
         """The step with the lowest validation loss, or `None` if none was measured."""
-        scored = [
-            (row["val_loss"], row["step"]) for row in self.metrics if row["step"] and row.get("val_loss") is not None
-        ]
-        return min(scored)[1] if scored else None
+        return LossCurve(self.metrics).best_step
 
     def __fspath__(self) -> str:
         return os.fspath(self.path)

@@ -3,7 +3,8 @@
 import functools
 import math
 import re
-from collections.abc import Callable, Mapping
+import time
+from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
@@ -19,13 +20,16 @@ from jsparse.training.state import TrainState
 from jsparse.training.trainer import Trainer
 
 _USABLE_MEMORY = 0.85  # Of a device; the rest is left for fragmentation.
+_TRANSFERS = 8  # At a time, while the loop waits. One is bound by the page faults of its new array.
+
+Kept = Callable[[list[int]], Collection[int]]
 
 
 class Saver:
     """A save copies the state on the device; a thread then moves the copy to the host and writes it.
 
-    Where the devices have no room for a copy, the loop waits for the transfer instead.
-    `extras` are NumPy arrays that are stored beside the state. One save runs at a time.
+    Where the devices have no room for a copy, the loop waits for the transfer instead, and frozen weights make it only
+    once. `extras` are NumPy arrays that are stored beside the state. One save runs at a time.
     """
 
     def __init__(self, trainer: Trainer, checkpoints: Checkpoints) -> None:
@@ -42,6 +46,10 @@ class Saver:
         self._to_sharded = _in_place(placement.to_sharded, self._shapes, trainer.placed_state)
         self._thread = ThreadPoolExecutor(1, "jsparse-save")
         self._pending: Future[None] | None = None
+        self._frozen = {f"params.{name}" for name in trainer.method.storage.frozen - set(trainer.anatomy.variables)}
+        self._on_host: dict[str, Any] = {}
+        self.waited = 0.0
+        """Seconds for which `save` has held up its caller."""
 
     def restore(self, step: int, extras: Mapping[str, np.ndarray]) -> tuple[TrainState, dict[str, np.ndarray]]:
         """The state on this trainer's mesh, whichever saved it, and the arrays that are shaped like `extras`."""
@@ -49,16 +57,23 @@ class Saver:
         leaves = {name: _as_held(arrays[_stored_name(name)], like) for name, like in named_leaves(self._shapes).items()}
         return self._to_sharded(replace_leaves(self._shapes, leaves)), {name: arrays[name] for name in extras}
 
-    def save(self, step: int, state: TrainState, extras: Mapping[str, np.ndarray], keep: int | None) -> TrainState:
-        """Start a save, after which `keep` checkpoints stay (`None`: all). Go on with the state that is returned."""
+    def save(self, step: int, state: TrainState, extras: Mapping[str, np.ndarray], kept: Kept) -> TrainState:
+        """Start a save, after which the checkpoints `kept(steps)` stay. Go on with the state that is returned."""
+        began = time.perf_counter()
+        state = self._start(step, state, extras, kept)
+        self.waited += time.perf_counter() - began
+        return state
+
+    def _start(self, step: int, state: TrainState, extras: Mapping[str, np.ndarray], kept: Kept) -> TrainState:
         self.wait()
         if self.copy_fits:
-            self._pending = self._thread.submit(self._write, step, _stored(self._copy(state)) | dict(extras), keep)
+            self._pending = self._thread.submit(self._write, step, _stored(self._copy(state)) | dict(extras), kept)
             return state
         unsharded = self._to_unsharded(state)
-        arrays = _stored(unsharded) | dict(extras)
-        _move_to_host(arrays)
-        self._pending = self._thread.submit(self._write, step, arrays, keep)
+        arrays = _stored(unsharded) | dict(extras) | self._on_host
+        _move_to_host(arrays, _TRANSFERS)
+        self._on_host = {name: arrays[name] for name in self._frozen if isinstance(arrays[name], np.ndarray)}
+        self._pending = self._thread.submit(self._write, step, arrays, kept)
         if any(isinstance(array, jax.Array) for array in arrays.values()):
             self.wait()
         return self._to_sharded(unsharded)
@@ -85,11 +100,14 @@ class Saver:
         room = _USABLE_MEMORY * (memory.get("bytes_limit") or math.inf) - memory.get("peak_bytes_in_use", 0)
         return all(hosts.gather(device_bytes(self._shapes) <= room))
 
-    def _write(self, step: int, arrays: dict[str, Any], keep: int | None) -> None:
-        _move_to_host(arrays)
+    def _write(self, step: int, arrays: dict[str, Any], kept: Kept) -> None:
+        _move_to_host(arrays, 1)  # The loop's metrics queue behind each transfer.
         self.checkpoints.write(step, arrays)
-        if keep is not None:
-            self.checkpoints.prune(keep)
+        self.checkpoints.prune(kept)
+
+
+def checkpoint_bytes(trainer: Trainer) -> int:
+    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(trainer.abstract_unsharded_state))
 
 
 def _stored(state: TrainState) -> dict[str, Any]:
@@ -140,8 +158,13 @@ def _in_place(
     return call
 
 
-def _move_to_host(arrays: dict[str, Any]) -> None:
-    """One array at a time, since the loop's metrics queue behind each transfer. Orbax fetches those that span hosts."""
-    for name, array in arrays.items():
+def _move_to_host(arrays: dict[str, Any], at_a_time: int) -> None:
+    """In place, so that a device's copy is freed as it goes. Orbax fetches the arrays that span hosts."""
+
+    def move(name: str) -> None:
+        array = arrays[name]
         if isinstance(array, jax.Array) and (array.is_fully_addressable or array.is_fully_replicated):
             arrays[name] = np.asarray(array)
+
+    with ThreadPoolExecutor(at_a_time, "jsparse-transfer") as threads:
+        list(threads.map(move, list(arrays)))

@@ -41,6 +41,8 @@ class Request(NamedTuple):
     """`optimizer` and `policy`, where they are no names."""
     choose_fraction: bool
     """Whether `active_fraction` is only the most that may be taken."""
+    choose_intervals: tuple[str, ...] = ()
+    """Those that are fitted to the run's length."""
 
 
 def with_file(given: Mapping[str, Any], known: Mapping[str, Any] = KNOWN) -> Settings:
@@ -85,7 +87,8 @@ def resolve(given: Mapping[str, Any], *, tuning: bool, own_model: bool = False) 
         _refuse(settings, _OF_CHUNKS.split(), f"{method}; leave it out, or give `method` chunks and no `lora`")
         _refuse(settings, ["reselect_interval"] if config.sparsity.lora else [], "`lora`; leave it out")
     chooses = tuning and config.sparsity.method == "window" and "active_fraction" not in settings
-    return Request(config, out, resume, objects, chooses)
+    intervals = tuple(name for name in ("eval_interval", "save_interval") if tuning and name not in settings)
+    return Request(config, out, resume, objects, chooses, intervals)
 
 
 def _defaults(given: Settings, *, tuning: bool) -> Settings:

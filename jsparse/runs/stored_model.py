@@ -7,6 +7,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Literal
 
+import numpy as np
+
 from jsparse.data.tokenizers.loading import Tokenizer, load_tokenizer
 from jsparse.io.tensors import Tensors, watch
 from jsparse.runs.anchoring import anchored_source
@@ -15,6 +17,9 @@ from jsparse.runs.sources import check_tokenizer, describe, kind_of, tokenizer_n
 
 Name = str | os.PathLike[str]
 Step = int | Literal["best"] | None
+
+_HUGE = 1e5
+_SAMPLE = 4096  # Values of each tensor. Divergence spares few, and a pass over a large model would take a minute.
 
 
 class StoredModel:
@@ -38,6 +43,7 @@ class StoredModel:
         if step is not None and self.record is None:
             raise ValueError(f"`step` has no effect, as {source} is not a run; drop it")
         self._wanted_step, self.own_tokenizer = step, not tokenizer
+        self._warned = False
         self.has_tokenizer = bool(tokenizer or description.tokenizer)
         if self.has_tokenizer:
             if self.record and self.own_tokenizer:
@@ -57,7 +63,16 @@ class StoredModel:
 
     def weights(self) -> Tensors:
         """In their stored types, without the padding. Every call gives the same ones, or an error."""
-        return self._pinned[1]()
+        tensors = self._pinned[1]()
+
+        def read(name: str) -> np.ndarray:
+            sample = (tensor := tensors[name]).flat[:_SAMPLE].astype(np.float32)
+            if not (self._warned or (np.abs(sample) < _HUGE).all()):
+                self._warned = True
+                self.log(f"{name} holds values that are huge or not finite, so the model has likely diverged")
+            return tensor
+
+        return Tensors(tensors.shapes, read)
 
     @functools.cached_property
     def _pinned(self) -> tuple[int | None, Callable[[], Tensors]]:

@@ -1,13 +1,16 @@
-"""What a run says of its settings before it starts."""
+"""What a run says of its settings before it starts, and of its losses later."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 from jsparse.chunks.window import count_turns
 from jsparse.config.recipes import TUNE_WINDOW
 from jsparse.config.run import RunConfig
+from jsparse.runs.curve import LossCurve, spelt_loss
 from jsparse.training.methods.choice import uses_chunks
 from jsparse.training.methods.chunk_plan import warm_up_note
 from jsparse.training.methods.dense import Method
+
+LOWER_RATE = "start a new run with a lower `learning_rate` or a higher `warmup_ratio`"
 
 
 def what_trains(config: RunConfig, method: Method) -> str:
@@ -20,7 +23,9 @@ def what_trains(config: RunConfig, method: Method) -> str:
         return f"a window of {100 * sparsity.active_fraction:.3g}% of the columns{moving}{frozen}"
     if not uses_chunks(sparsity):
         return "dense"
-    share = f"{sparsity.active_fraction:.0%} of the {sparsity.budget} active"
+    share = f"{100 * sparsity.active_fraction:.3g}% of the {sparsity.budget} active"
+    if (plan := getattr(method, "plan", None)) and plan.selector.allowance(sparsity.active_fraction) == 1:
+        share = f"1 chunk of {plan.layout.n_chunks:,} active, {1 / plan.layout.n_chunks:.1%}"
     return f"{share}, compact state{frozen}" if sparsity.optimizer_state == "compact" else share
 
 
@@ -43,3 +48,24 @@ def notes(config: RunConfig, steps: int) -> Iterator[str]:
             f"`learning_rate` {config.optimizer.learning_rate:g} is small, as it is a share of each matrix's root mean "
             f"square; the default is {usual:g}, and `relative_rate` can be turned off"
         )
+
+
+def diverging(curve: LossCurve) -> str:
+    best = "" if (step := curve.best_step) is None or curve.is_broken(step) else f"; the best step so far is {step}"
+    how = f"far above the {spelt_loss(curve.first)} that it began with" if curve.finite else "not finite"
+    return f"warning: the run is diverging: since step {curve.bad_from} its loss is {how}{best}; {LOWER_RATE}"
+
+
+def ending(curve: LossCurve, step: int, steps: int, saved: Collection[int]) -> Iterator[str]:
+    """For a run of `steps` that has ended after `step`."""
+    if step < steps:
+        yield (
+            f"Stopped early after step {step:,}, as {curve.evaluations_since_best} evaluations in a row were no "
+            "better; `resume` with a higher `patience` goes on"
+        )
+    if curve.is_broken(step):
+        yield f"warning: the run has diverged, and its last weights are broken; {LOWER_RATE}"
+    elif curve.best_step and curve.untrained is not None and curve.val_losses[curve.best_step] > curve.untrained:
+        yield f"warning: the validation loss was lower before the first step than ever after; {LOWER_RATE}"
+    if advice := curve.advice(step, saved):
+        yield f"note: {advice}"

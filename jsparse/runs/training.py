@@ -1,6 +1,7 @@
 """A run from its settings to its last checkpoint: the one loop, in segments between evaluations and saves."""
 
 import contextlib
+import copy
 import functools
 import math
 import signal
@@ -15,15 +16,17 @@ from jsparse.parallel import hosts
 from jsparse.runs import folder as run_folder
 from jsparse.runs.base import find_base, write_base
 from jsparse.runs.checkpoints import Checkpoints
+from jsparse.runs.curve import LossCurve, spelt_loss
 from jsparse.runs.history import History, Speed, first_row, metrics_row
 from jsparse.runs.jobs import Job, OwnModel, custom_job, language_job
 from jsparse.runs.metrics_log import Row, check_tensorboard, metrics_log, read_rows
 from jsparse.runs.plots import plot_activity, plot_losses
 from jsparse.runs.progress import Progress
 from jsparse.runs.result import Interrupted, Run
-from jsparse.runs.saver import Saver
+from jsparse.runs.retention import disk_plan, kept, tuning_interval
+from jsparse.runs.saver import Kept, Saver, checkpoint_bytes
 from jsparse.runs.settings import Request
-from jsparse.runs.summary import notes, what_trains
+from jsparse.runs.summary import LOWER_RATE, diverging, ending, notes, what_trains
 from jsparse.runs.weights import Log
 from jsparse.training.loop import StepRecord, advance
 from jsparse.training.memory import check_memory, fits_with_margin
@@ -31,6 +34,10 @@ from jsparse.training.state import TrainState
 from jsparse.training.trainer import Trainer
 
 MAX_SKIPPED_IN_A_ROW = 10
+
+
+class _NotFinite(Exception):
+    """Ends the loop from within a step's report."""
 
 
 class Listeners(NamedTuple):
@@ -61,6 +68,8 @@ def train(request: Request, own: OwnModel | None, listeners: Listeners) -> Run:
 def _planned(job: Job, request: Request, log: Log) -> tuple[RunConfig, Trainer]:
     """The settings with those that the run chooses itself, so that they are stored, and their trainer."""
     config, objects = job.record.config, request.objects
+    if config.reporting.patience and job.validation is None:
+        raise ValueError("`patience` watches the validation loss, and this run has none; give `val_data`")
     for fraction in TUNE_FRACTIONS if request.choose_fraction else [config.sparsity.active_fraction]:
         config = updated(config, {"active_fraction": fraction})
         trainer = Trainer(
@@ -82,6 +91,10 @@ def _planned(job: Job, request: Request, log: Log) -> tuple[RunConfig, Trainer]:
         log(f"`active_fraction` is {fraction:g}, the smallest that is tried, as none leaves the devices room to spare")
     if config.sparsity.method == "window":
         config = updated(config, {"reselect_interval": trainer.method.interval})
+    if request.choose_intervals and job.validation is not None:
+        tokens = trainer.batch_size * job.task.tokens_in_row
+        every = tuning_interval(trainer.steps, job.steps_per_epoch, job.val_batches, tokens, checkpoint_bytes(trainer))
+        config = updated(config, dict.fromkeys(request.choose_intervals, every))
     return config, trainer
 
 
@@ -116,10 +129,16 @@ class _Run:
 
     def train(self) -> None:
         start = hosts.gather((self.checkpoints.newest(self.log) or 0) if hosts.is_first() else 0)[0]
+        self.curve = LossCurve(row for row in read_rows(self.out) if start and row["step"] <= start)
+        self.ended = start == self.steps or self._out_of_patience()
         self.log(self._summary)
         for note in notes(self.config, self.steps):
             self.log(f"note: {note}")
         self.log(check_memory(self.trainer))
+        if hosts.is_first() and not self.ended:
+            each, validates = checkpoint_bytes(self.trainer), self.job.validation is not None
+            for line in disk_plan(self.out, each, self.reporting, range(start, self.steps + 1), validates=validates):
+                self.log(line)
         state = self._first_state(start)
         base = None if start else find_base(self.config)
         with contextlib.ExitStack() as stack:
@@ -134,30 +153,41 @@ class _Run:
             hosts.gather(0)  # No process may save before the folder is cleared.
             self.progress = stack.enter_context(Progress("train", start, self.steps, self.log, quiet=self.quiet))
             try:
-                state = self._loop(state, start) if start < self.steps else state
+                if self.ended:
+                    self.checkpoints.prune(self._kept())  # A kill may have come just after the last save.
+                else:
+                    state = self._loop(state, start)
             except KeyboardInterrupt:  # A second Ctrl-C does not wait for a checkpoint.
                 raise Interrupted(signal.SIGINT, None) from None
+            except _NotFinite:
+                self.saver.wait()
+                cause = f"{MAX_SKIPPED_IN_A_ROW} steps in a row, up to step {self.latest.step}, were not finite"
+                raise self._diverged(cause, self.latest.step) from None
             except BaseException:
                 if not hosts.is_distributed():  # Else the save may be waiting for a process that has died.
                     self.saver.wait()
                 raise
+            step = int(state.step)
+            if self.ended and not _as_first(self.curve.finite):
+                raise self._diverged(f"its loss or gradient is not finite at step {step}, where it ends", step)
             self.job.receive(state.params)
-            if hosts.is_first():
-                self._plot()
+            self._plot()
         if self.raised:
             raise self.raised.pop()
-        if (step := int(state.step)) < self.steps:
+        if not self.ended:
             raise Interrupted(self.stop.signal or signal.SIGTERM, step)
+        for line in ending(self.curve, step, self.steps, self.checkpoints.steps()):
+            self.log(line)
 
     def _first_state(self, start: int) -> TrainState:
         weights, method = None if start else self.job.first_weights(), self.trainer.method
-        if start < self.steps:
+        if not self.ended:
             self.log(f"Resuming after step {start:,}; compiling" if start else "Compiling")
         else:
-            self.log(f"{self.out} has finished all its steps")
+            self.log(f"{self.out} has finished{' all its steps' * (start == self.steps)}")
         enough = max(start, method.steady_from) + method.interval
-        evaluates = start < self.steps and self.job.validation is not None
-        self.trainer.compile(range(start, min(self.steps, enough)), evaluation=evaluates)
+        evaluates = not self.ended and self.job.validation is not None
+        self.trainer.compile(range(start, start if self.ended else min(self.steps, enough)), evaluation=evaluates)
         self.saver = Saver(self.trainer, self.checkpoints)
         if not start:
             return self.trainer.init(self.config.init.seed, weights)
@@ -168,7 +198,7 @@ class _Run:
     def _loop(self, state: TrainState, start: int) -> TrainState:
         reporting, step = self.reporting, start
         if not start and reporting.eval_at_start and self.job.validation is not None:
-            self.progress.log(f"step 0  validation loss {_spelt(loss := self._evaluate(state))}")
+            self.progress.log(f"step 0  validation loss {spelt_loss(loss := self._evaluate(state))}")
             self._emit(first_row(loss))
         self.speed = Speed(self._clock)
         while True:
@@ -182,17 +212,20 @@ class _Run:
             step = self.latest.step
             if self._evaluates(step):
                 self._write_row(self._evaluate(state))
-            if step == self.steps or self.stop.agreed or self.raised:
+            self.ended = step == self.steps or self._out_of_patience()
+            if self.ended or self.stop.agreed or self.raised:
                 break
-            if self._due(step, reporting.save_interval) and not self.history.skipped_in_a_row:
+            best = reporting.save_interval and _as_first(step == self.curve.best_step)
+            if best or (self._due(step, reporting.save_interval) and not self.history.skipped_in_a_row):
                 state = self._save(state)
-        ended = self._clock()
+        ended, waited = self._clock(), self.saver.waited
         state = self._save(state)
         self.saver.wait()
         # Compilation, the first step and evaluation are left out, and the last save is the one that no step can hide.
         if timed := step - start - 1:
             self.progress.log(
                 f"{1e3 * (ended - began) / timed:.2f} ms a step over {timed:,} steps, with logging and saving; "
+                f"saves held training up for {waited:.1f} s, and "
                 f"the last checkpoint then took {self._clock() - ended:.1f} s"
             )
         return state
@@ -214,10 +247,16 @@ class _Run:
         if (logged or record.skipped) and not self._evaluates(record.step):
             self._write_row()
         if self.history.skipped_in_a_row >= MAX_SKIPPED_IN_A_ROW:
-            raise ValueError(
-                f"the run has diverged: {MAX_SKIPPED_IN_A_ROW} steps in a row, up to step {record.step}, were not "
-                "finite, and no checkpoint was touched since; start a new run with a lower `learning_rate`"
-            )
+            raise _NotFinite
+
+    def _out_of_patience(self) -> bool:
+        patience = self.reporting.patience
+        return patience is not None and _as_first(self.curve.evaluations_since_best >= patience)
+
+    def _diverged(self, cause: str, step: int) -> ValueError:
+        self._plot()
+        advice = self.curve.advice(step, self.checkpoints.steps())
+        return ValueError(f"the run has diverged: {cause}; {LOWER_RATE}" + (f"; {advice}" if advice else ""))
 
     def _write_row(self, val_loss: float | None = None) -> None:
         record, more = self.latest, {"tokens_per_second": self.speed.reading()}
@@ -225,13 +264,17 @@ class _Run:
             more["skipped"] = int(self.history.skipped[1])
         if self._ends_epoch(record.step):
             more |= {"epoch": record.step // self.job.steps_per_epoch, "epoch_loss": self.history.epoch_loss}
-            self.progress.log(f"epoch {more['epoch']}  mean loss {_spelt(more['epoch_loss'])}")
+            self.progress.log(f"epoch {more['epoch']}  mean loss {spelt_loss(more['epoch_loss'])}")
         if val_loss is not None:
             more["val_loss"] = val_loss
-            self.progress.log(f"step {record.step}  validation loss {_spelt(val_loss)}")
+            self.progress.log(f"step {record.step}  validation loss {spelt_loss(val_loss)}")
         self._emit(metrics_row(record if self.has_rate else record._replace(lr=math.nan), **more))
 
     def _emit(self, row: Row) -> None:
+        known = self.curve.diverged
+        self.curve.add(row)
+        if self.curve.diverged and not known:
+            self.progress.log(diverging(self.curve))
         if self.write is None:
             return
         self.write(row)
@@ -250,11 +293,20 @@ class _Run:
         return loss
 
     def _save(self, state: TrainState) -> TrainState:
-        # Weights that give no finite step must not push out a good checkpoint.
-        keep = None if self.history.skipped_in_a_row else self.reporting.keep_checkpoints
-        return self.saver.save(self.latest.step, state, self.history.arrays(), keep)
+        return self.saver.save(self.latest.step, state, self.history.arrays(), self._kept())
+
+    def _kept(self) -> Kept:
+        """By the losses so far, though the loop goes on while the checkpoint is written."""
+        return functools.partial(kept, curve=copy.deepcopy(self.curve), reporting=self.reporting)
 
     def _plot(self) -> None:
+        try:
+            if hosts.is_first():
+                self._draw()
+        except OSError as error:
+            self.log(f"warning: the checkpoints are saved, but the plots could not be ({error})")
+
+    def _draw(self) -> None:
         plot_losses({"loss": read_rows(self.out)}, self.out / run_folder.LOSS_PLOT, self._summary)
         if (plan := self.trainer.plan) is not None:
             policy = "your policy" if "policy" in self.job.record.objects else self.config.sparsity.policy
@@ -283,5 +335,6 @@ class _Run:
         return step % self.job.steps_per_epoch == 0
 
 
-def _spelt(loss: float) -> str:
-    return f"{loss:.4f}" if math.isfinite(loss) else "not finite"
+def _as_first(decision: bool) -> bool:
+    """The first process's. After a resume another may have read an older `metrics.jsonl` from the shared disk."""
+    return bool(hosts.gather(decision)[0])

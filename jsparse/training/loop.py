@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -21,6 +22,7 @@ class StepRecord(NamedTuple):
 
     step: int
     loss: float
+    """NaN for a batch without targets."""
     targets: int
     grad_norm: float
     lr: float
@@ -49,10 +51,8 @@ def advance(
     def report() -> None:
         indices, stacked = in_flight.popleft()
         for index, loss, targets, norm, lr, skipped, active in zip(indices, *jax.device_get(stacked), strict=False):
-            share = trainer.method.share(active)
-            on_step(
-                StepRecord(index + 1, float(loss), int(targets), float(norm), float(lr), bool(skipped), active, share)
-            )
+            share, mean = trainer.method.share(active), float(loss) if targets else math.nan
+            on_step(StepRecord(index + 1, mean, int(targets), float(norm), float(lr), bool(skipped), active, share))
 
     loaded = prefetch((indices, [source(i, trainer.rows) for i in indices]) for indices in calls)
     with contextlib.closing(loaded):

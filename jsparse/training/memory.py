@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from jsparse.config.training import Execution
 from jsparse.parallel.mesh import DATA, MODEL
+from jsparse.printable import spelt_size
 from jsparse.training.placement import device_bytes
 from jsparse.training.trainer import Trainer
 
@@ -29,7 +30,7 @@ class MemoryPlan(NamedTuple):
         return sum(self)
 
     def __str__(self) -> str:
-        return ", ".join(f"{name} {_spelt(size)}" for name, size in self._asdict().items())
+        return ", ".join(f"{name} {spelt_size(size)}" for name, size in self._asdict().items())
 
 
 def plan_memory(trainer: Trainer) -> MemoryPlan:
@@ -50,9 +51,9 @@ def check_memory(trainer: Trainer) -> str:
     """The plan in words. One that cannot fit is refused, with the settings that would help."""
     plan, limit = plan_memory(trainer), _limit(trainer)
     if limit is None or plan.total <= limit:
-        return f"Memory for each device: {plan}" + ("" if limit is None else f", of {_spelt(limit)}")
+        return f"Memory for each device: {plan}" + ("" if limit is None else f", of {spelt_size(limit)}")
     raise ValueError(
-        f"the run needs at least {_spelt(plan.total)} on each device ({plan}), and one has {_spelt(limit)}; "
+        f"the run needs at least {spelt_size(plan.total)} on each device ({plan}), and one has {spelt_size(limit)}; "
         + _advice(trainer, limit - plan.total + plan.activations)
     )
 
@@ -96,7 +97,3 @@ def _capacity(devices: list[Any]) -> int | None:
     with contextlib.suppress(ValueError, OSError):
         limits.append(int(Path("/sys/fs/cgroup/memory.max").read_text()))
     return min(limits) // len(devices) if limits else None
-
-
-def _spelt(size: float) -> str:
-    return f"{size / GIB:.1f} GiB" if size >= GIB else f"{size / 2**20:.1f} MiB"

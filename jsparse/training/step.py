@@ -18,7 +18,7 @@ from jsparse.training.state import TrainState
 class Metrics(NamedTuple):
     loss: Array
     targets: Array
-    """The number of tokens that `loss` is the mean of."""
+    """The number of tokens that `loss` is the mean of. A step without any changes nothing."""
     grad_norm: Array
     lr: Array
     skipped: Array
@@ -52,14 +52,16 @@ class Step:
     ) -> tuple[TrainState, Metrics]:
         gradient = self.method.gradient(state, batch, variant)
         norm = jnp.sqrt(gradient.squared_norm)
-        skip = ~(jnp.isfinite(gradient.loss) & jnp.isfinite(norm)) | dropped
+        targets = self.method.objective.count_targets(batch)
+        broken = ~(jnp.isfinite(gradient.loss) & jnp.isfinite(norm))
+        skip = broken | dropped | (targets == 0)
         if self.clip:
             gradient = gradient._replace(
                 grads=optax.tree.scale(self.clip / jnp.maximum(norm, self.clip), gradient.grads)
             )
 
         rate = schedule(state.opt_state.count)
-        metrics = Metrics(gradient.loss, self.method.objective.count_targets(batch), norm, rate, skip, gradient.active)
+        metrics = Metrics(gradient.loss, targets, norm, rate, broken, gradient.active)
         state = self.method.step(state, gradient, rate, skip)
         state = state.added({n: _like(state.params[n], jnp.where(skip, 0, d)) for n, d in gradient.changes.items()})
         return state._replace(step=state.step + jnp.logical_not(dropped)), metrics

@@ -73,7 +73,7 @@ def test_a_full_disk_loses_no_earlier_checkpoint(start, unfinished):
     flags = ["--resume", "--keep_checkpoints", 1, "--no_tensorboard"]
     command = start("train", "--out", unfinished.path, *flags, prelude=FILL_THE_DISK).ends_with(2)
     assert command.err.count("\n") == 1
-    assert "step_00000030" in command.err and "File too large" in command.err
+    assert "error: File too large: could not write" in command.err and "step_00000030; earlier" in command.err
     assert before and before.items() <= unfinished.files.items()
     assert "30" not in unfinished.checkpoints
 

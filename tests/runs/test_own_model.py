@@ -194,7 +194,7 @@ def test_a_callbacks_error_saves_the_run_which_then_resumes_exactly(unbroken, tm
     with pytest.raises(LookupError, match="enough"):
         windowed(model, tmp_path, callback=stop_early)
     assert heard == list(range(7))
-    assert run_at(tmp_path).checkpoints == ["6"]
+    assert run_at(tmp_path).checkpoints == ["3", "6"]
     assert held_out_loss(model) == pytest.approx(unbroken[1].metrics[6]["val_loss"], rel=1e-4)
 
     windowed(other := sparse_net(dropout=0.3, seed=1), tmp_path, resume=True)

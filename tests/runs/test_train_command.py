@@ -87,7 +87,7 @@ def test_a_diverging_run_stops_and_keeps_its_last_good_checkpoint(start, standar
     assert re.search("10 steps in a row, up to step 19.*--learning_rate", command.err)
     assert "step 10 was skipped" in command.out
     run = run_at(tmp_path)
-    assert run.checkpoints == ["8"]
+    assert run.checkpoints == ["8"] and (tmp_path / "loss.png").exists()
     assert [(row["loss"], row["skipped"]) for row in run.rows[9:]] == [(None, n) for n in range(1, 11)]
     start("train", "--out", tmp_path, "--resume").ends_with(0)
     run.assert_same_as(finished)

@@ -82,7 +82,7 @@ def stopped(window, tmp_path, run_at):
 
 def test_it_prints_the_held_out_loss_before_the_first_step_and_a_lower_one_at_the_end(tuned):
     losses = {row["step"]: row["val_loss"] for row in tuned.rows if "val_loss" in row}
-    assert list(losses) == [0, 12]
+    assert list(losses) == [0, 3, 6, 9, 12]
     assert losses[12] < losses[0] - 0.05
     assert all(f"step {step}  validation loss {loss:.4f}" in tuned.printed for step, loss in losses.items())
     assert "note:" not in tuned.printed

@@ -1,0 +1,96 @@
+"""What a run's losses say: which step is best, and whether it has diverged. This needs no JAX."""
+
+import math
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any
+
+_LASTING_STEPS = 10  # One batch may be hard, so a high training loss counts only if it lasts this long.
+_CLEARLY = 0.02
+
+
+class LossCurve:
+    """Made of the rows of `metrics.jsonl` alone, so a resumed run and a reader of its folder judge alike."""
+
+    def __init__(self, rows: Iterable[Mapping[str, Any]] = ()) -> None:
+        self.val_losses: dict[int, float] = {}
+        """By step, without step 0, which has no checkpoint. One that was not finite is infinite."""
+        self.lows: list[int] = []
+        """The steps whose validation loss was the lowest until then."""
+        self.untrained: float | None = None
+        """The validation loss at step 0."""
+        self.first = -math.inf
+        """The highest loss measured before the first update."""
+        self.bad_from: int | None = None
+        """The step since whose update every loss was far above the first, or not finite."""
+        self.diverged, self.finite = False, True
+        for row in rows:
+            self.add(row)
+
+    def add(self, row: Mapping[str, Any]) -> None:
+        step, loss, val_loss = row["step"], _number(row.get("loss")), _number(row.get("val_loss"))
+        evaluated = "val_loss" in row
+        if not step:
+            self.untrained = val_loss
+        elif evaluated:
+            if val_loss is not None and (not self.lows or val_loss < self.val_losses[self.lows[-1]]):
+                self.lows.append(step)
+            self.val_losses[step] = math.inf if val_loss is None else val_loss
+        if (before := loss if step else val_loss) is not None and (step <= 1 or self.first == -math.inf):
+            self.first = max(self.first, before)
+        if not step or (loss is None and not evaluated and "skipped" not in row):
+            return
+        self.finite = "skipped" not in row and not (evaluated and val_loss is None)
+        # A validation loss that rises while the training loss has fallen is overfitting.
+        high = self._is_high(val_loss) and (loss is None or loss >= self.first) if evaluated else self._is_high(loss)
+        if self.finite and not high:
+            self.bad_from, self.diverged = None, False
+            return
+        if self.bad_from is None:  # A step's training loss is that of the weights before it.
+            self.bad_from = step if evaluated and "skipped" not in row else step - 1
+        self.diverged |= (evaluated and (val_loss is None or high)) or step - self.bad_from > _LASTING_STEPS
+
+    @property
+    def best_step(self) -> int | None:
+        return self.lows[-1] if self.lows else None
+
+    @property
+    def evaluations_since_best(self) -> int:
+        return sum(step > (self.best_step or 0) for step in self.val_losses)
+
+    def best_of(self, steps: Collection[int]) -> int | None:
+        scored = [(loss, step) for step in steps if (loss := self.val_losses.get(step, math.inf)) < math.inf]
+        return min(scored)[1] if scored else None
+
+    def is_broken(self, step: int) -> bool:
+        """Whether the run had diverged by `step`, and did not recover."""
+        return self.bad_from is not None and step >= self.bad_from and (self.diverged or not self.finite)
+
+    def last_good(self, saved: Collection[int]) -> int | None:
+        return max((step for step in saved if self.bad_from is None or step < self.bad_from), default=None)
+
+    def advice(self, step: int, saved: Collection[int]) -> str | None:
+        """Which of the `saved` steps to take in place of `step`, if one is clearly better."""
+        latest = max((earlier for earlier in self.val_losses if earlier <= step), default=None)
+        best, good = self.best_of(saved), self.last_good(saved)
+        if best is not None and latest is not None and best != step and not (good and self.is_broken(best)):
+            lowest, loss = self.val_losses[best], self.val_losses[latest]
+            if loss - lowest > _CLEARLY * abs(lowest) or self.is_broken(step):
+                beside = "" if latest == best else f" (at step {latest} it is {spelt_loss(loss)})"
+                return (
+                    f"step {best} is the best, with a validation loss of {spelt_loss(lowest)}{beside}; "
+                    "load or export it with `step` best"
+                )
+        if self.is_broken(step) and good is not None:
+            return f"step {good} is the last that was saved before that; load or export it with `step` {good}"
+        return None
+
+    def _is_high(self, loss: float | None) -> bool:
+        return loss is not None and loss > self.first + max(abs(self.first), 2)
+
+
+def spelt_loss(loss: float) -> str:
+    return "not finite" if not math.isfinite(loss) else f"{loss:.4f}" if abs(loss) < 1e6 else f"{loss:.2e}"
+
+
+def _number(value: Any) -> float | None:
+    return float(value) if type(value) in (int, float) and abs(value) < 1e308 else None

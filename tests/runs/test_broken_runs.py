@@ -1,0 +1,121 @@
+"""Runs that overfit, diverge or have nothing to learn from keep their best model, and say what happened."""
+
+import json
+import re
+import shutil
+
+import numpy as np
+import pytest
+
+import jsparse
+from jsparse.cli.main import main
+
+EXPLODING = "--steps 60 --learning_rate 30 --warmup_ratio 1 --save_interval 10 --eval_interval 4 --keep_checkpoints 2"
+NO_PLOT = """
+import matplotlib.figure
+def full(*_, **__):
+    raise OSError(28, "No space left on device")
+matplotlib.figure.Figure.savefig = full
+"""
+
+
+@pytest.fixture(scope="module")
+def exploded(start, tiny, tmp_path_factory, run_at):
+    out = tmp_path_factory.mktemp("exploded") / "run"
+    return run_at(out, start(*tiny, *EXPLODING.split(), "--out", out).ends_with(0).out)
+
+
+def best_of(run):
+    return min((row["val_loss"], row["step"]) for row in run.rows if "val_loss" in row)
+
+
+def test_a_run_whose_loss_explodes_says_so_at_once_and_keeps_its_best_checkpoint(exploded):
+    loss, best = best_of(exploded)
+    assert best < 40 and exploded.rows[-1]["val_loss"] > 10 * loss
+    assert sorted(map(int, exploded.checkpoints)) == [best, 50, 60]
+    warning = re.search(f"diverging.*best step so far is {best}.*--learning_rate", exploded.printed)
+    assert warning.start() < exploded.printed.index("step 40 ")
+    assert re.search(f"has diverged.*\nnote: step {best} is the best.*--step best", exploded.printed)
+    assert "Disk for checkpoints: up to 4 x" in exploded.printed
+
+
+def test_the_commands_take_a_step_and_warn_of_a_broken_one(exploded, start, tmp_path, capsys):
+    (loss, best), name = best_of(exploded), "ln_f.weight"
+    command = start("eval", exploded.path, "--step", "best", "--json").ends_with(0)
+    assert json.loads(command.out)["loss"] == pytest.approx(loss, rel=1e-5) and not command.err
+    for flags, step in ((["--step", "best"], best), (["--step", "50"], 50), ([], 60)):
+        main(["export", str(exploded.path), "--out", str(tmp_path / "m.nfv1"), *flags])
+        said = capsys.readouterr().err
+        assert bool(re.search(f"diverged by step {step}.*step {best} is the best", said)) == (step != best)
+        np.testing.assert_array_equal(
+            jsparse.read_nfv1(tmp_path / "m.nfv1")[name], exploded.arrays(step)[f"params.{name}"]
+        )
+    assert "diverged by step 50" in start("sample", exploded.path, "--step", 50, "--max_new_tokens", 1).ends_with(0).err
+
+
+@pytest.mark.slow
+def test_patience_stops_a_run_for_good_until_it_is_raised(start, tiny, exploded, tmp_path, run_at):
+    run, (_, best) = run_at(tmp_path), best_of(exploded)
+    command = start(*tiny, *EXPLODING.split(), "--patience", 2, "--out", tmp_path).ends_with(0)
+    assert f"Stopped early after step {best + 8}" in command.out and run.rows[-1]["step"] == best + 8
+    assert "has finished" in start("train", "--out", tmp_path, "--resume").ends_with(0).out
+    assert run.rows[-1]["step"] == best + 8
+    start("train", "--out", tmp_path, "--resume", "--patience", 99).ends_with(0)
+    run.assert_same_as(exploded, 60)
+    run.assert_same_as(exploded, best)
+
+
+def test_patience_needs_evaluations(refusal, tiny, tmp_path):
+    words = *tiny, "--out", tmp_path, "--patience", 1
+    assert "--patience watches the validation loss" in refusal(*words, "--val_fraction", 0)
+    assert "--patience counts evaluations" in refusal(*words, "--eval_interval", 0)
+
+
+def test_a_run_that_ends_non_finite_fails_each_time_and_even_its_export_warns(start, tiny, tmp_path, run_at):
+    words = *tiny, "--steps", 8, "--learning_rate", 1e12, "--warmup_ratio", 0, "--out", tmp_path / "run", "--resume"
+    for _ in range(2):
+        command = start(*words).ends_with(2)
+        assert re.search("diverged.*step 8.*--learning_rate", command.err) and "The model" not in command.out
+    assert (tmp_path / "run" / "loss.png").exists()
+    notes, later = [], []
+    jsparse.load(tmp_path / "run", log=notes.append).export(tmp_path / "m.safetensors")
+    jsparse.load(tmp_path / "m.safetensors", log=later.append).export(tmp_path / "m.nfv1")
+    assert "had diverged by step 8" in notes[0]
+    assert len(later) == 1 and "likely diverged" in later[0]
+
+
+def test_the_newest_checkpoint_is_taken_with_a_note_if_the_run_has_overfitted(unfinished):
+    rows = [
+        {"step": 1, "loss": 5.0},
+        {"step": 24, "loss": 2.0, "val_loss": 2.0},
+        {"step": 28, "loss": 1, "val_loss": 3},
+    ]
+    (unfinished.path / "metrics.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    assert jsparse.load(unfinished.path, log=(notes := []).append).step == 28
+    assert len(notes) == 1 and re.search("newest.*step 24 is the best.*`step` best", notes[0])
+
+
+def test_a_step_without_targets_changes_nothing_and_logs_no_loss(start, tiny, tmp_path, run_at):
+    (tmp_path / "ids.jsonl").write_text("[5,9999,9999,9999]\n" * 15 + "[5,6,7,8]\n")
+    flags = "--steps 8 --val_fraction 0 --log_interval 1 --save_interval 1 --keep_checkpoints 8"
+    start("train", *tiny[3:], "--data", tmp_path / "ids.jsonl", *flags.split(), "--out", tmp_path / "run").ends_with(0)
+    run = run_at(tmp_path / "run")
+    assert sum(row["loss"] is None for row in run.rows) == 6 and not any("skipped" in row for row in run.rows)
+    states = [
+        {name: array.tobytes() for name, array in run.arrays(step).items() if name.startswith(("params", "adam"))}
+        for step in range(1, 9)
+    ]
+    for row, before, after in zip(run.rows[1:], states, states[1:], strict=False):
+        assert (before == after) == (row["loss"] is None)
+
+
+def test_a_plot_that_cannot_be_written_does_not_fail_a_saved_run(start, finished, tmp_path):
+    out = shutil.copytree(finished.path, tmp_path / "run")
+    command = start("train", "--out", out, "--resume", prelude=NO_PLOT).ends_with(0)
+    assert re.search("checkpoints are saved, but the plots.*No space.*loss.png", command.out)
+
+
+def test_a_share_under_one_chunk_is_called_one_chunk(start, tiny, tmp_path):
+    flags = "--active_fraction", 1e-6, "--chunk_size", 8, "--out", tmp_path
+    command = start(*tiny, *flags, prelude="Trainer.compile = lambda *_, **__: sys.exit(0)").ends_with(0)
+    assert "1 chunk of 18 active, 5.6%" in command.out

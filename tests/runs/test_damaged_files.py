@@ -1,0 +1,86 @@
+"""Stored models that are damaged, absurd or half written are refused in one line, or cleared away."""
+
+import hashlib
+import json
+import random
+import shutil
+import signal
+from pathlib import Path
+
+import pytest
+import safetensors
+
+import jsparse
+from jsparse.runs.sources import describe
+from jsparse.runs.weights import stored_weights
+
+STORED = Path(__file__).parent / "stored"
+LIMIT_FILES = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (4000, 4000))"
+SIGNAL_IN_THE_WRITE = "os.fsync = lambda descriptor: os.listdir({!r}) and os.kill(os.getpid(), {:d})"
+
+
+@pytest.fixture(scope="module")
+def gpt2_run(start, tiny, tmp_path_factory):
+    start(*tiny, "--steps", 1, "--weight_tying", "--out", out := tmp_path_factory.mktemp("gpt2") / "run").ends_with(0)
+    return out
+
+
+def content(source):
+    description = describe(source)
+    return description.model, {n: t.tobytes() for n, t in stored_weights(source, description.model, print).items()}
+
+
+@pytest.mark.parametrize("form", ["safetensors", "hf"])
+def test_an_export_whose_second_half_is_zeros_is_refused(gpt2_run, tmp_path, refusal, text, form):
+    jsparse.load(gpt2_run).export(export := tmp_path / "export", form)
+    file = export / "model.safetensors" if form == "hf" else export
+    whole = file.read_bytes()
+    file.write_bytes(whole[: len(whole) // 2].ljust(len(whole), b"\0"))
+    assert "is damaged, as" in refusal("eval", export, "--data", text)
+
+
+def test_no_flipped_bit_changes_an_exported_model_silently(gpt2_run, tmp_path):
+    jsparse.load(gpt2_run).export(file := tmp_path / "m.safetensors")
+    whole, model, rng = file.read_bytes(), content(file), random.Random(0)
+    for place in [whole.index(b"1e-05") + 4, *rng.sample(range(len(whole)), 20)]:
+        file.write_bytes(whole[:place] + bytes([whole[place] ^ 1]) + whole[place + 1 :])
+        with pytest.raises(ValueError, match=r"damaged|not safetensors|does not fit"):
+            content(file)
+    file.write_bytes(whole)
+    assert content(file) == model
+
+
+def test_equal_exports_are_equal_files_with_plain_sha256(gpt2_run, tmp_path):
+    model, file = jsparse.load(gpt2_run), tmp_path / "m.safetensors"
+    assert len({model.export(file).path.read_bytes() for _ in range(6)}) == 1
+    with safetensors.safe_open(file, "numpy") as opened:
+        wanted = hashlib.sha256(b'[[16], "float32"]' + opened.get_tensor("ln_f.weight").tobytes()).hexdigest()
+        assert json.loads(opened.metadata()["checksums.jsparse"])["tensors"]["ln_f.weight"] == wanted
+
+
+def test_a_stored_export_with_checksums_holds_the_weights_of_the_one_without():
+    assert content(STORED / "checksums_v1.safetensors") == content(STORED / "weights_v1.safetensors")
+
+
+@pytest.mark.parametrize("name", ["m.safetensors", "m.nfv1", "hf"])
+def test_a_stopped_export_leaves_nothing_and_a_killed_one_only_until_the_next(gpt2_run, start, tmp_path, name):
+    words = "export", gpt2_run, "--out", tmp_path / name, "--format", name.rpartition(".")[2]
+    start(*words, prelude=SIGNAL_IN_THE_WRITE.format(str(tmp_path), signal.SIGTERM)).ends_with(143)
+    assert not list(tmp_path.iterdir())
+    start(*words, prelude=SIGNAL_IN_THE_WRITE.format(str(tmp_path), signal.SIGKILL)).ends_with(-9)
+    assert list(tmp_path.glob(".*.partial"))
+    error = start(*words, prelude=LIMIT_FILES).ends_with(2).err
+    assert f"File too large: '{tmp_path / name}'" in error and not list(tmp_path.iterdir())
+
+
+def test_a_first_checkpoint_that_finds_no_room_gives_the_cause_first(start, tiny, tmp_path):
+    fill = f"before_step(1, lambda state: exec({LIMIT_FILES!r}))"
+    error = start(*tiny, "--steps", 1, "--weight_tying", "--out", tmp_path, prelude=fill).ends_with(2).err
+    assert error.startswith("jsparse train: error: File too large") and "earlier" not in error and len(error) < 300
+
+
+@pytest.mark.parametrize("name", ["jsparse_run.json", "checkpoints/step_00000002/jsparse_checkpoint.json"])
+def test_endless_brackets_are_damage(tmp_path, name):
+    (shutil.copytree(STORED / "run_v1", tmp_path / "run") / name).write_text("[" * 100_000)
+    with pytest.raises(ValueError, match="damaged"):
+        jsparse.load(tmp_path / "run")
