@@ -24,9 +24,15 @@ class Options:
     encoding: str | None = None
     """The encoding of files that are not UTF-8 and have no byte-order mark, such as cp1252."""
     text_field: str = "text"
-    """The field of a JSON Lines record that holds its text, or its list of token ids."""
+    """The field of a record that holds its text, or its list of token ids."""
     chat_template: str | None = None
     """A file with the Jinja template for records of `messages`. Default: the tokenizer's, else a plain one."""
+    columns: tuple[str, ...] = ()
+    """Your names for the fields of a record, such as: prompt=question completion=answer."""
+    parse_special_tokens: bool = False
+    """Read a special token that the data spells, such as <|im_end|>, as that token and not as text."""
+    skip_bad_records: bool = False
+    """Count and list the records that cannot be read, instead of stopping at the first."""
     batch_size: int | None = None
     """Sequences at a time. Default: one of the run's micro-batches, else 4."""
     block_size: int | None = None
@@ -60,6 +66,7 @@ def run(options: Options) -> None:
 
     keep_compiled_steps()
     settings = _pick(options, "batch_size block_size encoding text_field chat_template tensor_parallel data_parallel")
+    settings |= _pick(options, "columns parse_special_tokens skip_bad_records")
     result = model.evaluate(options.data, **settings)._asdict()
     perplexity = format(result["perplexity"], ".2f" if result["perplexity"] < 1e9 else ".1e")
     print(json.dumps(result) if options.json else f"loss {result['loss']:.4f}  perplexity {perplexity}")

@@ -20,6 +20,7 @@ VERBS = {
     "train": ("train", "Train a language model on text files."),
     "eval": ("evaluate", "Give a model's loss and perplexity on a text."),
     "sample": ("sample", "Write text with a model."),
+    "preview": ("preview", "Show records as the model will see them."),
     "prepare": ("prepare", "Turn text into token files."),
     "export": ("export", "Write a run's weights to a file or a Hugging Face folder."),
     "bench train": ("bench_train", "Time the train step, dense and chunk-sparse."),

@@ -3,12 +3,12 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
 from rich.console import Console
 
 from jsparse.cli.spelling import log
 from jsparse.config.data import SourceConfig
 from jsparse.data.dataset import prepare_folder
+from jsparse.data.token_files import count_answers
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -16,9 +16,9 @@ class Options(SourceConfig):
     """Turn text, token lists or instructions into a folder of token files, which --data of `jsparse train` takes."""
 
     data: tuple[str, ...] = ()
-    """Files, folders or globs of plain text or JSON Lines, gzip too."""
+    """Files, folders or globs of text, JSON, CSV, Parquet or Arrow, or hf://datasets/OWNER/NAME."""
     tokenizer: str = SourceConfig.tokenizer
-    """A tiktoken encoding, a Hugging Face tokenizer.json or its folder, or `bytes`."""
+    """A hub name, a tokenizer.json or its folder, a tiktoken encoding, or `bytes`."""
     out: Path
     """A new or empty folder for the token files and the tokenizer."""
 
@@ -28,5 +28,5 @@ def run(options: Options) -> None:
         prepared, tokenizer, notes = prepare_folder(options, options.out, lambda n: status.update(f"{n:,} tokens"))
     for note in notes:
         log(f"note: {note}")
-    answers = "" if prepared.answers is None else f", {np.count_nonzero(prepared.answers):,} of them in answers"
+    answers = "" if prepared.answers is None else f", {count_answers(prepared.path):,} of them in answers"
     print(f"{options.out}: {len(prepared.tokens):,} tokens ({tokenizer.name}, {prepared.tokens.dtype.name}){answers}")

@@ -1,9 +1,26 @@
 """The options that say which data to read, and how."""
 
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from jsparse.checks import check_encoding
+
+CHAT_FIELDS = ("messages", "conversations", "conversation")
+MASK_FIELDS = ("completion_mask", "assistant_masks", "assistant_mask", "loss_mask")
+SHAPES = (
+    ("text",),
+    *((name,) for name in (*CHAT_FIELDS, "tokens", "input_ids")),
+    ("prompt", "completion"),
+    ("instruction", "output"),
+)
+"""For each kind of record, the fields that it must have."""
+FIELDS = (
+    *(name for shape in SHAPES for name in shape),
+    *("input", "history", "system", "tools", "functions", "chat_template_kwargs", "label"),
+    *("labels", *MASK_FIELDS, "attention_mask", "position_ids", "seq_lengths"),
+)
+"""Every field of a record that is read."""
 
 
 @dataclass(frozen=True)
@@ -11,15 +28,21 @@ class SourceConfig:
     """What decides the tokens."""
 
     data: tuple[str, ...] = ()
-    """Files, folders or globs of plain text or JSON Lines (gzip too), a prepared folder, or nanoGPT's .bin files."""
+    """Files, folders or globs of text, JSON, CSV, Parquet or Arrow; hf://datasets/OWNER/NAME; or prepared tokens."""
     tokenizer: str = "gpt2"
-    """A tiktoken encoding, a Hugging Face tokenizer.json or its folder, or `bytes`. A prepared folder has its own."""
+    """A hub name, a tokenizer.json or its folder, a tiktoken encoding, or `bytes`. A prepared folder has its own."""
     encoding: str | None = None
     """The encoding of files that are not UTF-8 and have no byte-order mark, such as cp1252."""
     text_field: str = "text"
-    """The field of a JSON Lines record that holds its text, or its list of token ids."""
+    """The field of a record that holds its text, or its list of token ids."""
     chat_template: str | None = None
     """A file with the Jinja template for records of `messages`. Default: the tokenizer's, else a plain one."""
+    columns: tuple[str, ...] = ()
+    """Your names for the fields of a record, such as: prompt=question completion=answer."""
+    parse_special_tokens: bool = False
+    """Read a special token that the data spells, such as <|im_end|>, as that token and not as text."""
+    skip_bad_records: bool = False
+    """Count and list the records that cannot be read, instead of stopping at the first."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "data", _paths(self.data, "`data`"))
@@ -30,6 +53,14 @@ class SourceConfig:
             raise ValueError("`chat_template` is empty; give a file that holds a Jinja template")
         if not self.text_field:
             raise ValueError("`text_field` is empty; name the field that holds a record's text")
+        object.__setattr__(self, "columns", _pairs(self.columns))
+        if self.text_field != "text" and "text" in self.renamed.values():
+            raise ValueError("`text_field` and `columns` both name the text; give one of them")
+
+    @property
+    def renamed(self) -> dict[str, str]:
+        """The names in `columns`, each with the field that it stands for."""
+        return {name: field for field, _, name in (pair.partition("=") for pair in self.columns)}
 
 
 @dataclass(frozen=True)
@@ -48,6 +79,20 @@ class DataConfig(SourceConfig):
             raise ValueError(f"`val_fraction` is {self.val_fraction}; give a share of at least 0 and under 1")
         if self.val_fraction is not None and self.val_data:
             raise ValueError("`val_fraction` and `val_data` both choose the validation data; give one of them")
+
+
+def _pairs(value: object) -> tuple[str, ...]:
+    """`columns`, from one pair, several or a mapping."""
+    if isinstance(value, Mapping):
+        value = [f"{field}={name}" for field, name in value.items()]
+    pairs = tuple(map(str, value if isinstance(value, tuple | list) else [value]))
+    split = [pair.partition("=")[::2] for pair in pairs]
+    for pair, (field, name) in zip(pairs, split, strict=True):
+        if field not in FIELDS or not name:
+            raise ValueError(f"`columns` has {pair!r:.80}; write FIELD=YOUR_NAME, with one of {', '.join(FIELDS)}")
+    if any(len(set(side)) < len(pairs) for side in zip(*split, strict=True)):
+        raise ValueError(f"`columns` has a name twice in {' '.join(pairs)}; give each once")
+    return pairs
 
 
 def _paths(value: object, flag: str) -> tuple[str, ...]:

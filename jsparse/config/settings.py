@@ -63,6 +63,7 @@ def _convert(value: Any, kind: Any) -> Any:
     if origin in (types.UnionType, typing.Union):
         return None if value is None else _convert(value, arguments[0])
     if origin is tuple:
+        value = [f"{key}={item}" for key, item in value.items()] if isinstance(value, Mapping) else value
         return tuple(_convert(item, arguments[0]) for item in (value if isinstance(value, list | tuple) else [value]))
     if origin is Literal:
         if value not in arguments:

@@ -2,6 +2,7 @@
 
 import json
 import re
+import uuid
 from collections.abc import Mapping
 from datetime import datetime
 from pathlib import Path
@@ -14,7 +15,7 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from jsparse.data.decoding import read_whole
-from jsparse.data.instructions import Message
+from jsparse.data.instructions import Conversation
 
 MAX_TEMPLATE_CHARACTERS = 1 << 20
 
@@ -35,6 +36,8 @@ PLAIN = """\
 
 # Halves of characters, which no checked text holds.
 _OPEN, _CLOSE = "\ud801", "\ud802"
+PROBE = str(uuid.uuid4().int)
+"""A text that no chat holds, and that a template leaves as it is."""
 
 Span = tuple[int, int]
 
@@ -43,7 +46,8 @@ class ChatTemplate:
     """`variables` are the tokenizer's named tokens, such as `eos_token`."""
 
     def __init__(self, source: str, variables: Mapping[str, str], name: str = "the chat template") -> None:
-        self.source = source
+        self.words = frozenset(re.findall(r"\w+", source))
+        """The template can read no field or variable whose name is not among these."""
         environment = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, "jinja2.ext.loopcontrols"]
         )
@@ -55,10 +59,12 @@ class ChatTemplate:
             line = f" at its line {error.lineno}" if isinstance(error, jinja2.TemplateSyntaxError) else ""
             raise ValueError(f"{name} is not valid Jinja{line} ({_cause(error)}); mend it") from None
 
-    def render(self, messages: list[Message], tools: Any = None, *, ask: bool = False) -> tuple[str, list[Span]]:
+    def render(self, chat: Conversation, *, ask: bool = False) -> tuple[str, list[Span]]:
         """The text, and the spans in it of `{% generation %}` blocks. With `ask` it ends where an answer begins."""
         try:
-            marked = self._template.render(messages=messages, tools=tools, add_generation_prompt=ask)
+            marked = self._template.render(
+                chat.variables, messages=chat.messages, tools=chat.tools, add_generation_prompt=ask
+            )
         except Exception as error:  # A template is a program, and can raise anything.
             raise ValueError(
                 f"the chat template failed ({_cause(error)}); mend the messages, or give another `chat_template`"
@@ -81,6 +87,21 @@ def read_template(file: str) -> str:
         raise ValueError(f"`chat_template` {file} is empty; give a file that holds a Jinja template")
     ChatTemplate(source, {}, f"`chat_template` {file}")
     return source
+
+
+def with_tool_template(default: str, for_tools: str) -> str:
+    """One template that chooses between the two as Transformers does. It is stored and exported as any other."""
+    first, second = (source.removesuffix("\n") for source in (for_tools, default))  # As Jinja does with each.
+    return f"{{% if tools +%}}{first}{_otherwise(second)}"
+
+
+def writes_alike(source: str, earlier: str) -> bool:
+    """Whether `source` is the template `earlier`, or that with another for tools."""
+    return source == earlier or source.endswith(_otherwise(earlier.removesuffix("\n")))
+
+
+def _otherwise(source: str) -> str:
+    return f"{{%+ else +%}}{source}{{%+ endif %}}"
 
 
 class _Generation(Extension):

@@ -1,27 +1,28 @@
 """The kinds of file that hold records: their endings, and the reader of each."""
 
 from collections.abc import Callable, Iterator
-from pathlib import Path
-from typing import Any, NamedTuple
+from pathlib import Path, PurePath
+from typing import Any
 
-from jsparse.data import json_lines
+from jsparse.data import arrow_files, csv_files, json_files
+from jsparse.data.columns import Columns
+from jsparse.data.tally import Tally
 
+Reader = Callable[[Path, str | None, Columns, Tally], Iterator[tuple[str, Any]]]
+"""Streams a file's records, given the user's `encoding`: each one's place for messages, and its JSON value.
 
-class Container(NamedTuple):
-    read: Callable[[Path, str | None], Iterator[tuple[str, Any]]]
-    """Streams a file's records, given the user's `encoding`: each one's place for messages, and its JSON value."""
-    tag: bytes
-    """Tells the readers apart in the hash of cached tokens. Change it when a reader's results change."""
-    in_folders: bool = True
-    """Whether the search of a folder takes such files. Otherwise they must be named."""
+In the place of a record that is malformed, while those after it may be sound, stands a `ValueError`.
+"""
 
-
-PLAIN_TEXT_TAG = b"\0"
-_JSON_LINES = Container(json_lines.read, b"\1")
-
-CONTAINERS = {
-    ".jsonl": _JSON_LINES,
-    ".ndjson": _JSON_LINES,
-    ".json": _JSON_LINES._replace(in_folders=False),  # Much that is no data has this ending too.
+READERS: dict[str, Reader] = {
+    **dict.fromkeys((".jsonl", ".ndjson", ".json"), json_files.read),
+    **dict.fromkeys((".csv", ".tsv"), csv_files.read),
+    ".parquet": arrow_files.read_parquet,
+    **dict.fromkeys((".arrow", ".feather"), arrow_files.read_arrow),
 }
-"""By ending, in lower case and without `.gz`. Any other file is plain text."""
+"""By `suffix`. Any other file is plain text."""
+
+
+def suffix(path: PurePath) -> str:
+    """The ending that tells a file's kind: in lower case, and without `.gz`."""
+    return PurePath(path.name.lower().removesuffix(".gz")).suffix

@@ -1,8 +1,9 @@
 """From the data options to examples for training and validation."""
 
+import functools
 import hashlib
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -11,9 +12,10 @@ import numpy as np
 from jsparse.config.data import DataConfig, SourceConfig
 from jsparse.data import copies, paths, token_files
 from jsparse.data.batches import Examples, Joined, Records, Samples, Windows, last_answers
-from jsparse.data.chat_template import read_template
-from jsparse.data.encoder import PLAIN_NOTE
-from jsparse.data.prepare import Progress, prepare
+from jsparse.data.chat_template import read_template, writes_alike
+from jsparse.data.encoder import DocumentEncoder
+from jsparse.data.overlap import count_shared
+from jsparse.data.prepare import Progress, first_reading, prepare
 from jsparse.data.sources import Sources, find_sources
 from jsparse.data.token_files import TokenFile
 from jsparse.data.tokenizers.loading import Tokenizer, load_tokenizer
@@ -36,14 +38,23 @@ class Dataset:
 
 
 def load_dataset(
-    config: DataConfig, block_size: int, *, vocab_size: int | None = None, progress: Progress | None = None
+    config: DataConfig,
+    block_size: int,
+    *,
+    vocab_size: int | None = None,
+    progress: Progress | None = None,
+    as_first_read: bool = False,
 ) -> Dataset:
-    """The data of a run, prepared into the cache if need be. `vocab_size` is the model's, else the tokenizer's."""
+    """The data of a run, prepared into the cache if need be. `vocab_size` is the model's, else the tokenizer's.
+
+    With `as_first_read` the tokens are those that the first release made of the same files.
+    """
     named = paths.expand(config.data)
     held_out = paths.expand(config.val_data, "`val_data`") if config.val_data else []
-    own = next(filter(token_files.is_prepared, [*named, *held_out]), None)
-    tokenizer = load_tokenizer(own if own and config.tokenizer == DataConfig.tokenizer else config.tokenizer)
+    tokenizer = _tokenizer_for([*named, *held_out], config)
     loader = _Loader(config, block_size, tokenizer, vocab_size or tokenizer.vocab_size, progress)
+    if as_first_read:
+        loader.prepare = first_reading
 
     sources, val_sources = find_sources(named), find_sources(held_out)
     train, validation = loader.open(sources.without(val_sources)), loader.open(val_sources)
@@ -68,6 +79,10 @@ def load_dataset(
         raise ValueError(f"{copies.label(config.data[0], '`data` ')} leaves {_lack(train, block_size)}")
     if not len(checking) and config.val_fraction != 0:
         loader.notes.append("too little data for validation, so there is none; raise `val_fraction` or give `val_data`")
+    # A spelled end token may end a turn, and not a document.
+    shared, total = count_shared(train, validation, None if config.parse_special_tokens else tokenizer.end_of_text)
+    if shared:
+        loader.notes.append(f"validation records that are also trained on: {shared:,} of {total:,}")
     return Dataset(training, checking or None, loader.tokenizer, loader.vocab_size, fingerprint, loader.notes)
 
 
@@ -90,6 +105,19 @@ def load_examples(
     return examples, loader.notes
 
 
+def open_files(
+    config: SourceConfig, block_size: int, progress: Progress | None = None
+) -> tuple[list[TokenFile], Tokenizer, list[str]]:
+    """The tokens of `config.data` as a run would get them, their tokenizer, and the notes."""
+    tokenizer = _tokenizer_for(named := paths.expand(config.data), config)
+    loader = _Loader(config, block_size, tokenizer, tokenizer.vocab_size, progress)
+    files = loader.open(sources := find_sources(named))
+    if sources.texts and files[-1].offsets is None and (config.parse_special_tokens or tokenizer.end_of_text is None):
+        lengths = DocumentEncoder(sources.texts, config, tokenizer).lengths()
+        files[-1] = replace(files[-1], documents=np.cumsum([0, *lengths]))
+    return files, loader.tokenizer, loader.notes
+
+
 def prepare_folder(
     config: SourceConfig, out: Path, progress: Progress | None = None
 ) -> tuple[TokenFile, Tokenizer, list[str]]:
@@ -105,6 +133,12 @@ def with_chosen_template(tokenizer: Tokenizer, config: SourceConfig) -> Tokenize
     return tokenizer.with_template(read_template(config.chat_template)) if config.chat_template else tokenizer
 
 
+def _tokenizer_for(named: Sequence[Path], config: SourceConfig) -> Tokenizer:
+    """A prepared folder's own, unless another is named."""
+    own = next(filter(token_files.is_prepared, named), None)
+    return load_tokenizer(own if own and config.tokenizer == SourceConfig.tokenizer else config.tokenizer)
+
+
 class _Loader:
     """Opens data for one model, and gathers the notes."""
 
@@ -113,7 +147,8 @@ class _Loader:
     ) -> None:
         if block_size < 1:
             raise ValueError(f"`block_size` is {block_size}; give at least 1")
-        self.config, self.block_size, self.vocab_size, self.progress = config, block_size, vocab_size, progress
+        self.config, self.block_size, self.vocab_size = config, block_size, vocab_size
+        self.prepare: Callable[..., TokenFile] = functools.partial(prepare, progress=progress)
         self.tokenizer = with_chosen_template(tokenizer, config)
         self.notes: list[str] = []
 
@@ -122,7 +157,7 @@ class _Loader:
         self.notes += sources.notes
         opened = [self._open_tokens(path) for path in sources.tokens]
         if sources.texts:
-            prepared = prepare(sources.texts, self.config, self.tokenizer, progress=self.progress)
+            prepared = self.prepare(sources.texts, self.config, self.tokenizer)
             opened.append(self._checked(prepared, copies.label(sources.named_texts[0])))
         return opened
 
@@ -165,13 +200,14 @@ class _Loader:
                 "give the text itself, or prepare it again with that `tokenizer`"
             )
         if file.chat_template:
-            if self.tokenizer.chat_template not in (None, file.chat_template):
+            template = self.tokenizer.chat_template or file.chat_template
+            if not writes_alike(template, file.chat_template):
                 raise ValueError(
                     f"{origin} was prepared with another chat template than the one in use; "
                     "give the records themselves, or prepare them again with that `chat_template`"
                 )
-            self.tokenizer = self.tokenizer.with_template(file.chat_template)
-        self.notes += [note for note in file.notes if note != PLAIN_NOTE or note not in self.notes]
+            self.tokenizer = self.tokenizer.with_template(template)
+        self.notes += [note for note in file.notes if note not in self.notes or note[-1].isdigit()]  # Counts add up.
         if file.offsets is not None and file.answers is not None:
             self._count_long(file.offsets, file.answers, origin)
         if file.offsets is not None and file.answers is None:

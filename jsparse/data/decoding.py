@@ -4,6 +4,7 @@ import codecs
 import gzip
 import io
 import itertools
+import re
 import zlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -11,6 +12,7 @@ from pathlib import Path
 from jsparse.checks import check_encoding
 
 PIECE_BYTES = 1 << 18
+MAX_RECORD_CHARACTERS = 1 << 28
 
 # UTF-32's little-endian mark begins with UTF-16's, so it comes first.
 _MARKS = {
@@ -20,7 +22,21 @@ _MARKS = {
     codecs.BOM_UTF16_BE: "utf-16-be",
     codecs.BOM_UTF8: "utf-8",
 }
-_PACKED = {b"PK\x03\x04": "zip", b"\xfd7zXZ\x00": "xz", b"\x28\xb5\x2f\xfd": "zstd", b"BZh91AY": "bzip2"}
+_UNPACK, _RENAME, _CONVERT = "unpack it first (only gzip is read directly)", "end its name in", "save its text"
+_BINARY = {
+    rb"PK\x03\x04": ("a zip file", f"{_UNPACK}, or if it is a spreadsheet save it as CSV"),
+    rb"\xfd7zXZ\x00": ("an xz file", _UNPACK),
+    rb"\x28\xb5\x2f\xfd": ("a zstd file", _UNPACK),
+    rb"BZh\d1AY": ("a bzip2 file", _UNPACK),
+    rb".{257}ustar[\x00 ][0 ]": ("a tar file", _UNPACK),
+    rb"PAR1[\x00-\x1f]": ("a Parquet file", f"{_RENAME} .parquet"),
+    rb"ARROW1\x00|\xff{4}": ("an Arrow file", f"{_RENAME} .arrow"),
+    rb"\xd0\xcf\x11\xe0": ("an Office file", f"{_CONVERT} or CSV"),
+    rb"%PDF-\d": ("a PDF file", _CONVERT),
+    rb"\x89PNG|\xff\xd8\xff|\x93NUMPY|\x89HDF|SQLite format 3\x00|\x80[\x02-\x05]": ("a binary file", _CONVERT),
+}
+# Random bytes have 7% of these. A text may have a stray one, or a terminal's bells and escapes.
+_CONTROLS = re.compile("[\0-\x06\x0e-\x19]")
 
 
 def read_text(path: Path, encoding: str | None = None) -> Iterator[str]:
@@ -30,6 +46,26 @@ def read_text(path: Path, encoding: str | None = None) -> Iterator[str]:
     """
     check_encoding(encoding)
     return _decode(path, _choose_encoding(path, encoding))
+
+
+def read_lines(pieces: Iterable[str], where: str) -> Iterator[str]:
+    """The lines in `pieces`. They end at a line feed only: a record may hold the others at which `splitlines` cuts."""
+    held: list[str] = []
+    number, length = 1, 0
+    for piece in pieces:
+        first, *others = piece.split("\n")
+        held.append(first)
+        check_length(length := length + len(first), f"{where} {number}")
+        if others:
+            yield "".join(held)
+            yield from others[:-1]
+            held, number, length = others[-1:], number + len(others), len(others[-1])
+    yield "".join(held)
+
+
+def check_length(length: int, place: str) -> None:
+    if length > MAX_RECORD_CHARACTERS:
+        raise ValueError(f"{place} passes {MAX_RECORD_CHARACTERS:,} characters; split the record")
 
 
 def read_whole(path: Path, limit: int) -> str:
@@ -49,9 +85,9 @@ def read_whole(path: Path, limit: int) -> str:
 
 def _choose_encoding(path: Path, given: str | None) -> str:
     head = next(_read_bytes(path), b"")
-    for start, name in _PACKED.items():
-        if head.startswith(start):
-            raise ValueError(f"{path} is a {name} file; unpack it first (only gzip is read directly)")
+    for start, (name, mend) in _BINARY.items():
+        if re.match(start, head, re.DOTALL):
+            raise ValueError(f"{path} is {name}; {mend}")
     for mark, name in _MARKS.items():
         if head.startswith(mark):
             return name
@@ -87,6 +123,11 @@ def _decode(path: Path, encoding: str) -> Iterator[str]:
                 f"{path}: byte offset {offset} is not valid {encoding.upper()}; "
                 "name the file's encoding with `encoding` (such as cp1252 or latin-1)"
             ) from None
+        if first and len(_CONTROLS.findall(text)) > max(2, len(text) // 50):
+            raise ValueError(
+                f"{path} is full of control characters as {encoding.upper()}, so it is binary or has another encoding; "
+                "give a file of text, or the right `encoding`"
+            )
         if text := text.removeprefix("\ufeff") if first else text:
             yield text
 

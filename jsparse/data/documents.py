@@ -2,17 +2,25 @@
 
 import itertools
 import os
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
+from jsparse.config.data import SourceConfig
 from jsparse.data import paths
+from jsparse.data.columns import Columns
+from jsparse.data.containers import READERS, suffix
+from jsparse.data.csv_files import NoHeader
 from jsparse.data.decoding import read_text
-from jsparse.data.instructions import Instruction, check_whole, parse_instruction, parse_tokens, shown
+from jsparse.data.instructions import Instruction
+from jsparse.data.records import parse_record
+from jsparse.data.tally import Tally
 
 END_OF_TEXT = "<|endoftext|>"
-TOKEN_FIELDS = ("tokens", "input_ids")
+
+_LIKE_RECORDS = re.compile(r'\s*\[?\s*\{\s*"\w+"\s*:|"?(prompt|instruction|messages)"?[,;\t]"?\w', re.IGNORECASE)
 
 Kind = Literal["text", "token lists", "instructions"]
 
@@ -36,11 +44,11 @@ def read_documents(
 ) -> Iterator[str]:
     """The documents of a file, folder or glob, one at a time.
 
-    A plain text is one document, and so is a JSON Lines record. A literal `<|endoftext|>` parts documents, and blank
-    ones are left out. `encoding` is that of files that are not UTF-8 and have no byte-order mark.
+    A plain text is one document, and so is a record of JSON or a table. A literal `<|endoftext|>` parts documents,
+    and blank ones are left out. `encoding` is that of files that are not UTF-8 and have no byte-order mark.
     """
     files, _ = paths.text_files(paths.expand([path], "path"))
-    for document in DocumentReader(files, encoding, text_field):
+    for document in DocumentReader(files, SourceConfig(encoding=encoding, text_field=text_field), Tally()):
         if not isinstance(document.content, Iterator):
             what = "token ids" if isinstance(document.content, list) else "an instruction"
             raise ValueError(f"{document.place} holds {what}, not text; give a file of text")
@@ -48,22 +56,39 @@ def read_documents(
 
 
 class DocumentReader:
-    """The documents of `files`. No plain text is ever whole in memory. `blank` counts the empty files and records."""
+    """The documents of `files`. No plain text is ever whole in memory."""
 
-    def __init__(self, files: Sequence[Path], encoding: str | None, text_field: str) -> None:
-        self.files, self.encoding, self.text_field = files, encoding, text_field
-        self.blank = 0
+    def __init__(self, files: Sequence[Path], config: SourceConfig, tally: Tally, *, as_text: bool = False) -> None:
+        """With `as_text`, every file is plain text, whatever its ending."""
+        self.files, self.tally, self._encoding, self._columns = files, tally, config.encoding, Columns(config)
+        self._readers = {} if as_text else READERS
 
     def __iter__(self) -> Iterator[Document]:
         for path in self.files:
-            if (container := paths.container_of(path)) is None:
-                yield from self._texts(str(path), read_text(path, self.encoding))
+            try:
+                yield from self._records(path) if suffix(path) in self._readers else self._plain(path)
+            except NoHeader as error:
+                self.tally.remark(f"{error}, so all of it is trained on as one text; `columns` names its columns")
+                yield from self._texts(str(path), read_text(path, self._encoding))
+        for name in self._columns.unseen.keys() - {self._columns.text_field}:
+            self.tally.remark(f"`columns` names {name!r}, which no record has")
+
+    def _plain(self, path: Path) -> Iterator[Document]:
+        pieces = read_text(path, self._encoding)
+        if _LIKE_RECORDS.match(head := next(pieces, "")):
+            self.tally.remark(f"{path} is read as plain text; if it holds records, end its name in .jsonl or .csv")
+        return self._texts(str(path), itertools.chain([head], pieces))
+
+    def _records(self, path: Path) -> Iterator[Document]:
+        for place, record in self._readers[suffix(path)](path, self._encoding, self._columns, self.tally):
+            try:
+                if isinstance(record, ValueError):
+                    raise record
+                contents = parse_record(record, self._columns, self.tally)
+            except ValueError as error:
+                self.tally.reject(place, error)
                 continue
-            for place, record in container.read(path, self.encoding):
-                try:
-                    content = _content(record, self.text_field)
-                except ValueError as error:
-                    raise ValueError(f"{place}: {error}") from None
+            for content in contents:
                 yield from self._texts(place, [content]) if isinstance(content, str) else [Document(place, content)]
 
     def _texts(self, place: str, pieces: Iterable[str]) -> Iterator[Document]:
@@ -76,7 +101,7 @@ class DocumentReader:
                     found = True
                     yield Document(place, itertools.chain(head, rest))
                     break
-        self.blank += not found
+        self.tally.counts["empty files and records skipped"] += not found
 
 
 def _number_pieces(pieces: Iterable[str]) -> Iterator[tuple[int, str]]:
@@ -90,25 +115,3 @@ def _number_pieces(pieces: Iterable[str]) -> Iterator[tuple[int, str]]:
         number += len(ended)
     if held:
         yield number, held
-
-
-def _content(value: Any, text_field: str) -> str | list[int] | Instruction:
-    what, record = "the record", {}
-    if isinstance(value, dict):
-        if text_field == "text" and (instruction := parse_instruction(value)):
-            return instruction
-        field = next((field for field in (text_field, *TOKEN_FIELDS) if field in value), None)
-        if field is None or (field != text_field and text_field != "text"):
-            filled = [name[:40] for name in value if value[name] is not None]
-            raise ValueError(
-                f"there is no field {text_field!r}, only {filled[:10]}; name the right one with `text_field`, "
-                "or write 'messages', or 'prompt' and 'completion'"
-            )
-        value, what, record = value[field], f"the field {field!r}", value
-    if isinstance(value, list) and all(type(id_) is int or (type(id_) is float and id_.is_integer()) for id_ in value):
-        return parse_tokens(record, list(map(int, value)))  # Data frames write whole numbers as 7.0.
-    if not isinstance(value, str):
-        mend = "" if record else ", and write one record on each line"
-        raise ValueError(f"{what} is {shown(value)}, neither text nor a list of token ids; mend or remove it{mend}")
-    check_whole(value)
-    return value

@@ -1,20 +1,15 @@
-"""Instruction records as people write them, checked and brought to a few forms."""
+"""Instruction records as people write them, checked and brought to a few forms.
 
-import contextlib
-import json
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+The parsers take a record's fields, without nulls, and remove those that they read.
+"""
+
+from dataclasses import dataclass, field
 from typing import Any
 
-Message = dict[str, Any]
-
-MAX_MESSAGES = 1000  # Finding the answers takes time that grows with the square of their number.
-MAX_DEPTH = 32
-NO_LOSS = -100
-ROLES = ("system", "developer", "user", "assistant", "tool", "function", "ipython")
-
-_CHAT_FIELDS = ("messages", "conversations", "conversation")
-_OTHER_SPELLINGS = {"human": "user", "gpt": "assistant"}
+from jsparse.config.data import CHAT_FIELDS
+from jsparse.data.messages import Message, clean_messages, is_answer
+from jsparse.data.tools import parse_tools, without_undeclared_nulls
+from jsparse.data.values import check_nested, check_whole, from_json, shown, without_nulls
 
 
 @dataclass(frozen=True)
@@ -25,11 +20,12 @@ class Completion:
 
 @dataclass(frozen=True)
 class Conversation:
-    """`answers` are the places in `messages` of the turns that carry a loss."""
+    """`answers` are the places in `messages` of the turns that carry a loss. `variables` are for the template."""
 
     messages: list[Message]
     answers: list[int]
-    tools: Any = None
+    tools: list[Any] | None = None
+    variables: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -43,112 +39,70 @@ class Labelled:
 Instruction = Completion | Conversation | Labelled
 
 
-def parse_instruction(record: Mapping[str, Any]) -> Completion | Conversation | None:
-    """None for a record of another kind. A null counts as absent, as in tables that join records of several kinds."""
-    prompt, completion = record.get("prompt"), record.get("completion")
-    chat = next((record[key] for key in _CHAT_FIELDS if record.get(key) is not None), None)
-    if chat is not None and (isinstance(chat, list) or "text" not in record):
-        return _conversation(record, chat, 0)
-    if prompt is None or completion is None:
+def parse_instruction(fields: dict[str, Any]) -> Completion | Conversation | None:
+    """A chat, or a prompt and its completion; `None` for a record of another kind."""
+    chat = next((name for name in CHAT_FIELDS if name in fields), None)
+    if chat and (isinstance(fields[chat], list) or "text" not in fields):
+        return _conversation(fields, from_json(fields.pop(chat)), 0)
+    if "prompt" not in fields or "completion" not in fields:
         return None
+    prompt, completion = fields.pop("prompt"), fields.pop("completion")
     if isinstance(prompt, str) and isinstance(completion, str):
-        if record.get("system"):
-            raise ValueError("a plain 'prompt' has no place for 'system'; put it in the prompt, or write 'messages'")
+        if fields.get("system"):
+            raise ValueError(
+                "a plain 'prompt' has no place for 'system'; put it in the prompt, "
+                "or read the record as a chat with `columns` instruction=prompt output=completion"
+            )
         check_whole(prompt + completion)
         return Completion(prompt, completion)
     if isinstance(prompt, list) and isinstance(completion, list):
-        return _conversation(record, prompt + completion, len(prompt))
+        return _conversation(fields, prompt + completion, len(prompt))
     raise ValueError(
         f"'prompt' is {shown(prompt)} and 'completion' is {shown(completion)}; give two texts or two lists of messages"
     )
 
 
-def parse_tokens(record: Mapping[str, Any], ids: list[int]) -> list[int] | Labelled:
-    """`ids` without the padding of the record's `attention_mask`, and with its `labels`, as Transformers has both."""
-    mask, labels = record.get("attention_mask"), record.get("labels")
-    for name, values in (("attention_mask", mask), ("labels", labels)):
-        if values is not None and not (isinstance(values, list) and len(values) == len(ids)):
-            raise ValueError(f"{name!r} is {shown(values)}; give one number for each of the {len(ids):,} ids")
-    kept = [i for i in range(len(ids)) if mask is None or mask[i]]
-    if labels is None:
-        return [ids[i] for i in kept]
-    for i in kept:
-        if not 0 <= ids[i] < 2**31 or labels[i] not in (ids[i], NO_LOSS):
-            raise ValueError(
-                f"the id {shown(ids[i])} has the label {shown(labels[i])}; give ids of the vocabulary, and as 'labels' "
-                f"the same ids, unshifted, or {NO_LOSS}"
-            )
-    return Labelled([ids[i] for i in kept], [labels[i] != NO_LOSS and i != kept[0] for i in kept])
-
-
-def clean_messages(messages: Any) -> list[Message]:
-    """Messages that have a known `role` and text as `content`. Their other fields are kept for the template."""
-    if not isinstance(messages, Sequence) or isinstance(messages, str):
-        raise ValueError(f"the messages are {shown(messages)}; give a list of objects with 'role' and 'content'")
-    if len(messages) > MAX_MESSAGES:
-        raise ValueError(f"there are {len(messages):,} messages, and the limit is {MAX_MESSAGES:,}; split the chat")
-    _check_values(messages)
-    return [_message(message, number) for number, message in enumerate(messages, 1)]
-
-
-def check_whole(text: str) -> None:
-    """JSON can spell one half of a surrogate pair, which no tokenizer takes."""
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        raise ValueError(f"the text holds half a character, {text[error.start]!a}; mend or remove it") from None
-
-
-def shown(value: Any) -> str:
-    """The start of a value, for a message of one line."""
-    return json.dumps(value, default=repr)[:40]
-
-
-def _conversation(record: Mapping[str, Any], chat: Any, first: int) -> Conversation:
-    tools = record.get("tools") or None
-    if isinstance(tools, str):  # Tables hold lists of uneven objects as JSON text.
-        with contextlib.suppress(ValueError, RecursionError):
-            tools = json.loads(tools)
-    _check_values([record.get("system"), tools])
-    if not isinstance(tools, list | None):
-        raise ValueError(f"'tools' is {shown(tools)}; give a list of objects")
-    messages = clean_messages(chat)
-    if messages and messages[0]["role"] != "system" and record.get("system"):
-        messages, first = [_message({"role": "system", "content": record["system"]}, 0), *messages], first + 1
-    answers = [
-        i
-        for i, message in enumerate(messages[first:], first)
-        if message["role"] == "assistant"
-        and message.get("weight") != 0
-        and (message["content"].strip() or "tool_calls" in message)
-    ]
-    return Conversation(messages, answers, tools or None)
-
-
-def _check_values(values: Iterable[Any], levels: int = MAX_DEPTH) -> None:
-    for value in values:
-        if isinstance(value, str):
-            check_whole(value)
-        elif isinstance(value, dict | list):
-            if not levels:
-                raise ValueError(f"the chat is nested too deeply, past {MAX_DEPTH} levels; mend or remove it")
-            _check_values([*value, *value.values()] if isinstance(value, dict) else value, levels - 1)
-
-
-def _message(given: Any, number: int) -> Message:
-    message = {key: value for key, value in given.items() if value is not None} if isinstance(given, Mapping) else {}
-    role, content = message.pop("from", None), message.pop("value", None)  # ShareGPT's names.
-    role, content = message.get("role", role), message.get("content", content)
-    if not message.get("tool_calls"):
-        message.pop("tool_calls", None)
-    if not isinstance(role, str) or (content is None and "tool_calls" not in message):
-        raise ValueError(f"message {number} is {shown(given)}; give an object with 'role' and 'content'")
-    role = role.strip().lower()
-    if (role := _OTHER_SPELLINGS.get(role, role)) not in ROLES:
-        raise ValueError(f"message {number} has the role {shown(role)}; give system, user, assistant or tool")
-    parts = [] if content is None else content if isinstance(content, list) else [content]
-    texts = [part.get("text") if isinstance(part, Mapping) else part for part in parts]
-    for part, text in zip(parts, texts, strict=True):
+def parse_alpaca(fields: dict[str, Any]) -> Conversation | None:
+    """`instruction` and `input` are the user's turn, and `output` is the answer. `history` holds earlier pairs."""
+    if "instruction" not in fields or "output" not in fields:
+        return None
+    texts = {name: fields.pop(name, "") for name in ("instruction", "input", "output")}
+    for name, text in texts.items():
         if not isinstance(text, str):
-            raise ValueError(f"message {number} holds {shown(part)}, which is not text; mend or remove it")
-    return message | {"role": role, "content": "".join(map(str, texts))}
+            raise ValueError(f"{name!r} is {shown(text)}, which is not text; mend or remove it")
+    history = from_json(fields.pop("history", None)) or []
+    if not isinstance(history, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
+        raise ValueError(f"'history' is {shown(history)}; give a list of pairs, each a question and its answer")
+    question = "\n\n".join(texts[name] for name in ("instruction", "input") if texts[name].strip())
+    chat = [
+        {"role": role, "content": content}
+        for pair in (*history, (question, texts["output"]))
+        for role, content in zip(("user", "assistant"), pair, strict=True)
+    ]
+    return _conversation(fields, chat, 0)
+
+
+def _conversation(fields: dict[str, Any], chat: Any, first: int) -> Conversation:
+    """Turns before `first` carry no loss."""
+    messages, tools = clean_messages(chat), parse_tools(fields)
+    if messages and fields.get("system"):
+        (system,) = clean_messages([{"role": "system", "content": fields["system"]}])
+        if messages[0]["role"] != "system":
+            messages, first = [system, *messages], first + 1
+        if messages[0]["content"] == system["content"]:
+            del fields["system"]
+    for message in messages:
+        if "tool_calls" in message:
+            message["tool_calls"] = [without_undeclared_nulls(call, tools) for call in message["tool_calls"]]
+    answers = [i for i, message in enumerate(messages) if is_answer(message) and i >= first]
+    return Conversation(messages, answers, tools, _variables(fields))
+
+
+def _variables(fields: dict[str, Any]) -> dict[str, Any]:
+    variables = from_json(fields.pop("chat_template_kwargs", None)) or {}
+    if not isinstance(variables, dict):
+        raise ValueError(f"'chat_template_kwargs' is {shown(variables)}; give an object")
+    check_nested([variables := without_nulls(variables)])
+    for name in sorted(variables.keys() & {"messages", "tools", "add_generation_prompt"}):
+        raise ValueError(f"'chat_template_kwargs' holds {name!r}, which is set from the record; remove it there")
+    return variables

@@ -4,14 +4,14 @@ import hashlib
 import json
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 import filelock
 
 from jsparse.config.data import SourceConfig
-from jsparse.data import paths, token_files
-from jsparse.data.containers import PLAIN_TEXT_TAG
-from jsparse.data.documents import DocumentReader
+from jsparse.data import token_files
+from jsparse.data.containers import READERS, suffix
 from jsparse.data.downloads import cache_folder
 from jsparse.data.encoder import DocumentEncoder
 from jsparse.data.token_files import Piece, TokenFile
@@ -21,6 +21,10 @@ Progress = Callable[[int], None]
 """Called now and then with the number of tokens written so far."""
 
 LOCK = ".jsparse.lock"
+READING = 2
+"""Raise this when records come to be read otherwise, so that their cached tokens are made anew."""
+
+_JSON_LINES = (".jsonl", ".ndjson", ".json")
 
 
 def prepare(
@@ -31,40 +35,72 @@ def prepare(
     progress: Progress | None = None,
 ) -> TokenFile:
     """The tokens of `files`, written to `out` or the cache unless they are there. A second process waits."""
-    source = _source_hash(files, config, tokenizer)
-    folder = out or cache_folder() / "tokens" / source[:32]
+    source, first_source = _source_hashes(files, config, tokenizer)
+    folder = out or _cached(source)
     if out and not token_files.is_prepared(out):
         _check_free(out)
-    if ready := _finished(folder, source, replace=not out):
+    elif out and source != first_source and (old := _finished(out, first_source, replace=True)):
+        if (new := prepare(files, config, tokenizer, progress=progress)).checksum == old.checksum:
+            return replace(old, notes=new.notes)
+        raise ValueError(
+            f"`out` {out} holds these files as an earlier jsparse read them; delete it or give a new folder"
+        )
+    return _filled(folder, source, lambda: DocumentEncoder(files, config, tokenizer), progress, own=bool(out))
+
+
+def first_reading(files: Sequence[Path], config: SourceConfig, tokenizer: Tokenizer) -> TokenFile:
+    """The tokens that the first release made of `files`. It read tables as text; its JSON Lines only the cache has."""
+    folder = _cached(source := _source_hashes(files, config, tokenizer)[1])
+    if any(suffix(path) in _JSON_LINES for path in files):
+        return token_files.open_folder(folder)
+    return _filled(folder, source, lambda: DocumentEncoder(files, config, tokenizer, as_text=True), None, own=False)
+
+
+def _filled(
+    folder: Path, source: str, encoder: Callable[[], DocumentEncoder], progress: Progress | None, *, own: bool
+) -> TokenFile:
+    """`folder`, written unless it holds `source` already. `own` is a folder of the user's, and not of the cache."""
+    if ready := _finished(folder, source, replace=not own):
         return ready
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
-        mend = "choose another `out`" if out else "set JSPARSE_CACHE_DIR to a folder that you can write to"
+        mend = "choose another `out`" if own else "set JSPARSE_CACHE_DIR to a folder that you can write to"
         raise ValueError(f"cannot make {folder} ({error.strerror}); {mend}") from None
     with filelock.FileLock(folder / LOCK):
-        if ready := _finished(folder, source, replace=not out):
+        if ready := _finished(folder, source, replace=not own):
             return ready
         _clear(folder)
         try:
-            _write(folder, files, config, tokenizer, source, progress)
+            _write(folder, encoder(), source, progress)
         except BaseException:
             _clear(folder)
             raise
     return token_files.open_folder(folder)
 
 
-def _source_hash(files: Sequence[Path], config: SourceConfig, tokenizer: Tokenizer) -> str:
-    """A hash of all that decides the tokens. Names and times are not part of it, so moved files are not read anew."""
+def _cached(source: str) -> Path:
+    return cache_folder() / "tokens" / source[:32]
+
+
+def _source_hashes(files: Sequence[Path], config: SourceConfig, tokenizer: Tokenizer) -> tuple[str, str]:
+    """A hash of all that decides the tokens, and that of the first release, which knew only text and JSON Lines.
+
+    Names and times are not part of them, so moved files are not read anew.
+    """
+    lines = [suffix(path) in _JSON_LINES for path in files]
     settings: list[object] = [token_files.VERSION, tokenizer.fingerprint, config.encoding, config.text_field]
-    if any(map(paths.container_of, files)):
-        settings += [tokenizer.chat_template or tokenizer.plain_template, tokenizer.named_tokens]
-    digest = hashlib.sha256(json.dumps(settings, sort_keys=True).encode())
-    for path in files:
-        tag = container.tag if (container := paths.container_of(path)) else PLAIN_TEXT_TAG
+    template = [tokenizer.chat_template or tokenizer.plain_template, tokenizer.named_tokens]
+    digest = hashlib.sha256(json.dumps(settings + template * any(lines), sort_keys=True).encode())
+    for path, is_lines in zip(files, lines, strict=True):
         with path.open("rb") as file:
-            digest.update(hashlib.file_digest(file, "sha256").digest() + tag)
-    return digest.hexdigest()
+            digest.update(hashlib.file_digest(file, "sha256").digest() + bytes([is_lines]))
+    first = digest.hexdigest()
+    readers = [suffix(path) if suffix(path) in READERS else None for path in files]
+    if any(readers) or config.parse_special_tokens or config.encoding:  # With an encoding, a binary file was text.
+        choices = [config.renamed, config.parse_special_tokens, config.skip_bad_records]
+        digest.update(json.dumps([READING, readers, template, choices], sort_keys=True).encode())
+    return digest.hexdigest(), first
 
 
 def _check_free(out: Path) -> None:
@@ -90,16 +126,7 @@ def _clear(folder: Path) -> None:
         path.unlink(missing_ok=True)
 
 
-def _write(
-    folder: Path,
-    files: Sequence[Path],
-    config: SourceConfig,
-    tokenizer: Tokenizer,
-    source: str,
-    progress: Progress | None,
-) -> None:
-    encoder = DocumentEncoder(DocumentReader(files, config.encoding, config.text_field), tokenizer)
-
+def _write(folder: Path, encoder: DocumentEncoder, source: str, progress: Progress | None) -> None:
     def counted() -> Iterator[Piece]:
         count = 0
         for piece in encoder:
@@ -108,4 +135,6 @@ def _write(
             if progress and before >> 16 != count >> 16:
                 progress(count)
 
-    token_files.write_folder(folder, counted(), tokenizer, kind=encoder.kind, source=source, findings=encoder.findings)
+    token_files.write_folder(
+        folder, counted(), encoder.tokenizer, kind=encoder.kind, source=source, findings=encoder.findings
+    )

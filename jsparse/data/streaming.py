@@ -7,7 +7,7 @@ of a text specially.
 
 import itertools
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 
@@ -21,27 +21,28 @@ _WORD_ENDS = (re.compile(r"\S(?= )"), re.compile(r"[^\W_](?=[^\w'])"))
 _TRIES = 8
 
 
-def encode_pieces(tokenizer: Tokenizer, pieces: Iterable[str]) -> Iterator[np.ndarray]:
+def encode_pieces(tokenizer: Tokenizer, pieces: Iterable[str], *, parse_special: bool = False) -> Iterator[np.ndarray]:
     """Arrays that join to `tokenizer.encode("".join(pieces))`, unless `MAX_UNCUT` characters pass with no word end."""
+    encode = tokenizer.encode_spelled if parse_special else tokenizer.encode
     held, done = "", 0  # The first `done` tokens of `held` have been given already.
     for piece in pieces:
         start, held = len(held), held + piece
-        if start >= CONTEXT and (found := _find_cut(tokenizer, held, start)):
+        if start >= CONTEXT and (found := _find_cut(encode, held, start)):
             cut, context_tokens = found
-            yield tokenizer.encode(held[:cut])[done:]
+            yield encode(held[:cut])[done:]
             held, done = held[cut - CONTEXT :], context_tokens
         elif start > MAX_UNCUT:
-            yield tokenizer.encode(held[:start])[done:]
+            yield encode(held[:start])[done:]
             held, done = piece, 0
-    yield tokenizer.encode(held)[done:]
+    yield encode(held)[done:]
 
 
-def _find_cut(tokenizer: Tokenizer, text: str, start: int) -> tuple[int, int] | None:
+def _find_cut(encode: Callable[[str], np.ndarray], text: str, start: int) -> tuple[int, int] | None:
     """A safe place to cut after `start`, and the number of tokens in the context before it."""
     for word_end in _WORD_ENDS:
         for match in itertools.islice(word_end.finditer(text, start, len(text) - CONTEXT), _TRIES):
             cut = match.end()
-            before = tokenizer.encode(text[cut - CONTEXT : cut])
-            if np.array_equal(before, tokenizer.encode(text[cut - CONTEXT : cut + CONTEXT])[: len(before)]):
+            before = encode(text[cut - CONTEXT : cut])
+            if np.array_equal(before, encode(text[cut - CONTEXT : cut + CONTEXT])[: len(before)]):
                 return cut, len(before)
     return None

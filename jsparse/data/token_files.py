@@ -25,6 +25,7 @@ MANIFEST, TOKENS, OFFSETS, ANSWERS = "jsparse_tokens.json", "tokens.bin", "offse
 FILES = (MANIFEST, TOKENS, OFFSETS, ANSWERS, SAVED_FILE)
 MAX_MANIFEST_CHARACTERS = 1 << 24
 
+_BLOCK = 1 << 20
 _SAMPLE_TYPE, _OFFSET_TYPE = np.dtype("<i4"), np.dtype("<i8")
 _STREAM_TYPES = (np.dtype("<u2"), np.dtype("<u4"))
 
@@ -43,6 +44,15 @@ class TokenFile:
     source: str | None = None
     notes: tuple[str, ...] = ()
     chat_template: str | None = None
+    documents: np.ndarray | None = None  # [documents + 1]: a stream's bounds, where its end tokens do not tell them
+
+    def bounds(self, end_of_text: int | None) -> np.ndarray:
+        """Where each sample begins, or in a stream each document, and where the last ends: int64 [records + 1]."""
+        if (known := self.documents if self.offsets is None else self.offsets) is not None:
+            return np.asarray(known)
+        blocks = range(0, len(self.tokens), _BLOCK)
+        ends = [np.flatnonzero(self.tokens[at : at + _BLOCK] == end_of_text) + at + 1 for at in blocks]
+        return np.unique(np.concatenate([[0], *ends, [len(self.tokens)]]))
 
 
 class Piece(NamedTuple):
@@ -122,6 +132,12 @@ def open_bin(path: Path, tokenizer: Tokenizer) -> TokenFile:
     return TokenFile(path, tokens, None, None, *_scan(path, dtype))
 
 
+def count_answers(folder: Path) -> int:
+    """The tokens of a prepared folder that are marked as answers."""
+    with (folder / ANSWERS).open("rb") as file:
+        return sum(block.count(1) for block in iter(lambda: file.read(_BLOCK), b""))
+
+
 def _stream_type(tokenizer: Tokenizer) -> np.dtype:
     return _STREAM_TYPES[tokenizer.vocab_size > 2**16]
 
@@ -145,13 +161,19 @@ def _open_described(folder: Path, manifest: dict[str, Any]) -> TokenFile:
         raise ValueError(f"{TOKENS} holds {len(found.tokens)} tokens, not {manifest['tokens']}")
     if found.checksum != manifest["sha256"]:
         raise ValueError("its checksum is wrong")
-    if (offsets := found.offsets) is not None:
-        ends = [*offsets[:1], *offsets[-1:]]
-        if ends != [0, len(found.tokens)] or (offsets[1:] < offsets[:-1]).any():
-            raise ValueError(f"{OFFSETS} does not rise from 0 to the number of tokens")
+    offsets = found.offsets
+    if offsets is not None and ([*offsets[:1], *offsets[-1:]] != [0, len(found.tokens)] or _falls(folder / OFFSETS)):
+        raise ValueError(f"{OFFSETS} does not rise from 0 to the number of tokens")
     if found.answers is not None and (offsets is None or len(found.answers) != len(found.tokens)):
         raise ValueError(f"{ANSWERS} does not hold one byte for each token of the samples")
     return found
+
+
+def _falls(path: Path) -> bool:
+    """Whether any of the offsets in the file is less than the one before."""
+    rows = _BLOCK // _OFFSET_TYPE.itemsize
+    blocks = (np.fromfile(path, _OFFSET_TYPE, rows + 1, offset=at) for at in range(0, path.stat().st_size, _BLOCK))
+    return any((block[1:] < block[:-1]).any() for block in blocks)
 
 
 def _open(folder: Path, dtype: np.dtype, masked: bool, **described: Any) -> TokenFile:
@@ -176,7 +198,7 @@ def _scan(path: Path, dtype: np.dtype, others: Sequence[Path] = ()) -> tuple[int
     largest, digest = 0, hashlib.sha256()
     for source in (path, *others):
         with source.open("rb") as file:
-            while block := file.read(1 << 20):
+            while block := file.read(_BLOCK):
                 digest.update(block)
                 if source == path:
                     largest = max(largest, int(np.frombuffer(block, dtype).max()))

@@ -8,7 +8,8 @@ from typing import Any
 
 from jsparse.config.run import RunConfig
 from jsparse.config.settings import updated
-from jsparse.io.hub_files import is_hub_name
+from jsparse.data.hub import is_hub_name
+from jsparse.data.hub_datasets import is_address
 
 
 def anchored(config: RunConfig) -> RunConfig:
@@ -16,7 +17,10 @@ def anchored(config: RunConfig) -> RunConfig:
 
     def absolute(patterns: Iterable[str]) -> tuple[str, ...]:
         here, names = str(Path.cwd()), [p if os.path.lexists(p) else os.path.expanduser(p) for p in patterns]  # noqa: PTH111
-        return tuple(str(Path(here if os.path.lexists(name) else glob.escape(here), name)) for name in names)
+        return tuple(
+            name if is_address(name) else str(Path(here if os.path.lexists(name) else glob.escape(here), name))
+            for name in names
+        )
 
     dataset, init = config.dataset, config.init
     sources = {name: anchored_source(value) for name in ("init_from", "base") if (value := getattr(init, name))}

@@ -6,8 +6,8 @@ from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING, Any
 
 from jsparse.checks import check_range
-from jsparse.data.instructions import check_whole
 from jsparse.data.tokenizers.loading import Tokenizer
+from jsparse.data.values import check_whole
 
 if TYPE_CHECKING:
     from jsparse.models.gpt import GPT

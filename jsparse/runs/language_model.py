@@ -148,6 +148,9 @@ class LanguageModel:
         encoding: str | None = None,
         text_field: str = SourceConfig.text_field,
         chat_template: Name | None = None,
+        columns: Mapping[str, str] | Sequence[str] = (),
+        parse_special_tokens: bool = False,
+        skip_bad_records: bool = False,
         tensor_parallel: int = Execution.tensor_parallel,
         data_parallel: int | None = None,
     ) -> Evaluation:
@@ -160,7 +163,15 @@ class LanguageModel:
                 raise ValueError(f"`{name}` must be a whole number of at least 1, not {size!r}")
         execution = dataclasses.replace(self._execution, tensor_parallel=tensor_parallel, data_parallel=data_parallel)
         template = None if chat_template is None else os.fspath(chat_template)
-        source = SourceConfig(as_paths(data, "data"), encoding=encoding, text_field=text_field, chat_template=template)
+        source = SourceConfig(
+            as_paths(data, "data"),
+            encoding=encoding,
+            text_field=text_field,
+            chat_template=template,
+            columns=columns,  # type: ignore[arg-type]
+            parse_special_tokens=parse_special_tokens,
+            skip_bad_records=skip_bad_records,
+        )
         return evaluate(self._stored, source, execution, batch_size, block_size)
 
     def export(self, path: Name, format: Format | None = None, *, base: Name | None = None) -> Export:

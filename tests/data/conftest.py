@@ -6,9 +6,15 @@ import itertools
 import json
 import random
 import threading
+from operator import itemgetter
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+
+from jsparse.config.data import SourceConfig
+from jsparse.data import preview
+from jsparse.data.dataset import open_files
 
 WORDS = "the they there then it's don't King thing nothing a an and 12 2024 ... -- naïve 羅生門 下人 😀 x_y".split()  # noqa: SIM905
 GAPS = [" "] * 8 + ["", "  ", "\n", "\n\n", " \n ", "\t", ", ", ".\n", "。", "'"]
@@ -113,3 +119,35 @@ def server(monkeypatch):
         threading.Thread(target=listener.serve_forever, args=(0.01,), daemon=True).start()
         yield SimpleNamespace(url=url, files=files, asked=asked)
         listener.shutdown()
+
+
+@pytest.fixture
+def read_as(tmp_path):
+    """`read_as(content, name, **settings)`: each record's text with its trained runs in « », and the notes.
+
+    The content is a file's bytes or text, a list of records for JSON Lines, or a path. ¶ is the end-of-text token.
+    """
+
+    def read(content, name="a.jsonl", *, template=None, **settings):
+        path = content if isinstance(content, Path) else tmp_path / name
+        if isinstance(content, list):
+            content = "\n".join(map(json.dumps, content))
+        if not isinstance(content, Path):
+            path.write_bytes(content.encode() if isinstance(content, str) else content)
+        if template:
+            (tmp_path / "t.jinja").write_text(template)
+            settings["chat_template"] = str(tmp_path / "t.jinja")
+        files, tokenizer, notes = open_files(SourceConfig((path,), **{"tokenizer": "bytes"} | settings), 10**6)
+
+        def shown(on, run):
+            parts = itertools.groupby((i for i, _ in run), lambda i: i == tokenizer.end_of_text)
+            text = "".join("¶" * len([*ids]) if ends else tokenizer.decode([*ids]) for ends, ids in parts)
+            return f"«{text}»" if on else text
+
+        texts = [
+            "".join(itertools.starmap(shown, itertools.groupby(zip(*record, strict=True), itemgetter(1))))
+            for record in preview.records(files, tokenizer, 10**6)
+        ]
+        return texts, [note for note in notes if "without a chat template" not in note]
+
+    return read

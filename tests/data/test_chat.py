@@ -165,7 +165,7 @@ def test_a_template_can_ask_for_the_date():
     [
         ("A", None, "A"),
         ("A", "\ufeffB\r\n", "B\n"),
-        ([{"name": "tool_use", "template": "A"}, {"name": "default", "template": "C"}], None, "C"),
+        ([{"name": "rag", "template": "A"}, {"name": "default", "template": "C"}], None, "C"),
         (None, None, None),
     ],
 )

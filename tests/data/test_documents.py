@@ -7,7 +7,7 @@ import re
 import pytest
 
 from jsparse import read_documents
-from jsparse.data import decoding, json_lines
+from jsparse.data import decoding
 
 TEXT = "Größe “eins”\n\n羅生門 😀 <b>\u2028ende"
 
@@ -76,7 +76,7 @@ def test_the_marker_parts_documents_wherever_a_piece_ends(read):
     [
         ('{"text": "cut', "not JSON"),
         ("[" * 100_000, "not JSON"),
-        ("[", "does that to an array"),
+        ("[", "one whole record on each line"),
         ('{"body": "x"}', "only ['body']; name the right one with `text_field`"),
         ('{"text": null}', "is null"),
         ('{"text": 7}', "is 7"),
@@ -93,7 +93,7 @@ def test_a_bad_record_is_named_by_file_and_line(read, record, cause):
 
 
 def test_a_record_past_the_limit_is_refused(read, monkeypatch):
-    monkeypatch.setattr(json_lines, "MAX_RECORD_CHARACTERS", 20)
+    monkeypatch.setattr(decoding, "MAX_RECORD_CHARACTERS", 20)
     with pytest.raises(ValueError, match="line 1 passes 20 characters"):
         read(json.dumps({"text": "x" * 50}), "a.jsonl")
 

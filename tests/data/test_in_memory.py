@@ -71,7 +71,7 @@ def test_a_data_frame_gives_its_rows():
         ([TEXTS[0], "a.txt"], ", record 2 is of type str"),
         ([[1, 2, 3]], ", record 1 is of type list"),
         ([*TEXTS[:2], {"text": b"a"}], ", record 3: the field 'text' .* of type bytes"),
-        ([TEXTS[0], {"text": float("nan")}], ", record 2: the field 'text' is null.*remove it$"),
+        ([TEXTS[0], {"text": float("nan")}], ", record 2: the field 'text' is null.*remove it .`skip_bad_records`"),
         ([{"text": "\ud800"}], ", record 1: the text holds half a character"),
         ([{"body": "a"}], ", record 1: there is no field 'text'"),
         ([{"messages": [{"role": "robot", "content": "a"}]}], ", record 1: message 1 has the role"),

@@ -57,7 +57,8 @@ def test_completions_and_chats_mix_and_only_answers_carry_a_loss(write):
     assert rows(data.train) == [("2+2=", "4" + END), ("User: hi\n\nAssistant:", " yo" + END), (END, END + END)]
     assert np.count_nonzero(data.train.take([2]).targets == 256) == 1
     assert data.tokenizer.chat_template == BYTES.plain_template
-    assert ["without a chat template" in note for note in data.notes] == [True]
+    assert ["without a chat template" in note for note in data.notes] == [True, False]
+    assert data.notes[1].endswith("stay text unless `parse_special_tokens` is given: 1")
 
 
 def test_completions_alone_give_the_tokenizer_no_template(write):
@@ -102,7 +103,7 @@ def test_a_named_text_field_wins_over_messages(write):
         ({"messages": [USER, ANSWER | {"content": "\ud800"}]}, "half a character"),
         ({"messages": [USER, ANSWER | {"deep": json.loads("[" * 40 + "]" * 40)}]}, "nested too deeply"),
         ({"prompt": "a", "completion": 4}, "'completion' is 4"),
-        ({"prompt": "a", "completion": None}, "or 'prompt' and 'completion'"),
+        ({"prompt": "a", "completion": None}, "the field 'completion' is null"),
         ({"text": "a"}, "mix instructions with text"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

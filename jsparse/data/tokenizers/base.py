@@ -6,6 +6,7 @@ import functools
 import hashlib
 import json
 import os
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
@@ -16,7 +17,7 @@ from numpy.typing import ArrayLike
 from jsparse.atomic import atomic_write
 from jsparse.data.chat import ChatEncoder
 from jsparse.data.chat_template import PLAIN, ChatTemplate
-from jsparse.data.instructions import clean_messages
+from jsparse.data.messages import clean_messages
 from jsparse.data.tokenizers import hub_tokenizer
 
 SAVED_FILE = "jsparse_tokenizer.json"
@@ -59,6 +60,15 @@ class Tokenizer(abc.ABC):
         arrays = [[self.special_tokens[part]] if i % 2 else self.encode(part) for i, part in enumerate(parts)]
         return np.concatenate(arrays).astype(np.int32)
 
+    def encode_spelled(self, text: str) -> np.ndarray:
+        """As `encode`, but a special token that `text` spells becomes its id."""
+        return self._encode_parts(self.spellings.split(text))
+
+    @functools.cached_property
+    def spellings(self) -> re.Pattern[str]:
+        """Matches any special token, as its one group."""
+        return re.compile(f"({'|'.join(map(re.escape, sorted(self.special_tokens, key=len, reverse=True))) or '(?!)'})")
+
     @functools.cached_property
     def opening(self) -> np.ndarray:
         """What stands before a document: int32 [1], or [0] if the model expects nothing there."""
@@ -81,12 +91,12 @@ class Tokenizer(abc.ABC):
     @functools.cached_property
     def chat(self) -> ChatEncoder:
         template = ChatTemplate(self.chat_template or self.plain_template, self.named_tokens)
-        return ChatEncoder(template, self.special_tokens, self._encode_parts, self.decode)
+        return ChatEncoder(template, self.spellings, self._encode_parts, self.decode)
 
     @property
     def stop_ids(self) -> tuple[int, ...]:
         """The ids that end an answer: the end of a text, and what the template writes after a turn."""
-        endings = sorted(self.special_tokens[token] for token in self.chat.endings())
+        endings = sorted(self.special_tokens[token] for token in self.chat.endings)
         return tuple(dict.fromkeys([*self.separator.tolist(), *endings]))
 
     def encode_chat(self, messages: Sequence[Mapping[str, Any]]) -> np.ndarray:

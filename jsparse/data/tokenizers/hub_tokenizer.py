@@ -6,10 +6,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from jsparse.data.chat_template import MAX_TEMPLATE_CHARACTERS
+from jsparse.data.chat_template import MAX_TEMPLATE_CHARACTERS, with_tool_template
 from jsparse.data.decoding import read_whole
 
 TOKENIZER, CONFIG, TEMPLATE = "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"
+TOKEN_MAP, TOOL_TEMPLATE = "special_tokens_map.json", "additional_chat_templates/tool_use.jinja"
+SETTINGS_FILES = (CONFIG, TOKEN_MAP, TEMPLATE, TOOL_TEMPLATE)
 MAX_JSON_CHARACTERS = 1 << 27
 
 _NAMES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
@@ -44,17 +46,19 @@ def read_json(path: Path) -> dict[str, Any]:
 
 def read_settings(folder: Path) -> Settings:
     config: dict[str, Any] = {}
-    for path in (folder / "special_tokens_map.json", folder / CONFIG):
+    for path in (folder / TOKEN_MAP, folder / CONFIG):
         if path.is_file():
             config |= {key: value for key, value in read_json(path).items() if value}
     named = {name: config[name] for name in _NAMES if name in config}
-    template = config.get("chat_template")
-    if (folder / TEMPLATE).is_file():
-        template = read_whole(folder / TEMPLATE, MAX_TEMPLATE_CHARACTERS)
-    elif isinstance(template, list):  # Several, by name.
-        template = next(
-            (t.get("template") for t in template if isinstance(t, dict) and t.get("name") == "default"), None
-        )
+    given = config.get("chat_template")
+    listed = given if isinstance(given, list) else [{"name": "default", "template": given}]
+    templates = {str(entry.get("name")): entry.get("template") for entry in listed if isinstance(entry, dict)}
+    for name, file in (("default", TEMPLATE), ("tool_use", TOOL_TEMPLATE)):
+        if (folder / file).is_file():
+            templates[name] = read_whole(folder / file, MAX_TEMPLATE_CHARACTERS)
+    template, for_tools = templates.get("default"), templates.get("tool_use")
+    if isinstance(template, str) and isinstance(for_tools, str):
+        template = with_tool_template(template, for_tools)
     named = {name: token.get("content") if isinstance(token, dict) else token for name, token in named.items()}
     for name, value in (named | {"chat_template": template or "", _ORIGIN: config.get(_ORIGIN, "")}).items():
         if not isinstance(value, str):

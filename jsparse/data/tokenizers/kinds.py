@@ -19,7 +19,7 @@ from jsparse.data.tokenizers.base import Tokenizer
 
 MAX_VOCABULARY = 1 << 24
 
-_USUAL_END_TOKENS = (END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>", "[SEP]")
+USUAL_END_TOKENS = (END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>", "[SEP]")
 _COMPILES = hasattr(tokenizers.Tokenizer, "compile")  # From version 1.0 of the library on.
 
 
@@ -97,7 +97,7 @@ class HuggingFaceTokenizer(Tokenizer):
         vocabulary = self._tokenizer.get_vocab()
         self.vocab_size = max(vocabulary.values()) + 1
         named = {name: token for name, token in named_tokens.items() if token in vocabulary}
-        if end_token := next((t for t in (named.get("eos_token"), *_USUAL_END_TOKENS) if t in vocabulary), None):
+        if end_token := next((t for t in (named.get("eos_token"), *USUAL_END_TOKENS) if t in vocabulary), None):
             named["eos_token"] = end_token
         self.end_of_text = vocabulary.get(end_token)
         with suppress(ValueError):  # Only the post-processor knows, and a tiny vocabulary may lack the word.

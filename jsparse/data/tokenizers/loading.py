@@ -9,18 +9,18 @@ from typing import Any
 
 import tiktoken
 
-from jsparse.data import downloads
-from jsparse.data.instructions import check_whole
+from jsparse.data import downloads, hub
 from jsparse.data.tokenizers import hub_tokenizer, tiktoken_sources
 from jsparse.data.tokenizers.base import SAVED_FILE, SAVED_VERSION, Tokenizer
 from jsparse.data.tokenizers.kinds import ByteTokenizer, HuggingFaceTokenizer, TiktokenTokenizer
+from jsparse.data.values import check_whole
 from jsparse.versions import UnknownVersion, check_version
 
 
 def load_tokenizer(name_or_path: str | os.PathLike[str]) -> Tokenizer:
-    """`bytes`, a tiktoken encoding, a `tokenizer.json` or its folder, or a folder written by `Tokenizer.save`.
+    """`bytes`, a tiktoken encoding, a `tokenizer.json` or its folder, a folder of `Tokenizer.save`, or a hub name.
 
-    A name wins over a folder of that name; write `./gpt2` for the folder.
+    The first that fits is taken; write `./gpt2` for a folder of that name.
     """
     if name_or_path == "bytes":
         return ByteTokenizer()
@@ -31,10 +31,30 @@ def load_tokenizer(name_or_path: str | os.PathLike[str]) -> Tokenizer:
     for file in (path / SAVED_FILE, path / hub_tokenizer.TOKENIZER, path):
         if file.is_file():
             return _load_file(file)
+    cause = ""
+    if isinstance(name_or_path, str) and not name_or_path.endswith(".json") and hub.is_hub_name(name_or_path):
+        try:
+            file = _download(name_or_path)
+        except ValueError as error:
+            cause = f" ({error})"
+        else:
+            return _load_file(file)
     raise ValueError(
-        f"`tokenizer` {name_or_path} is not a tokenizer; "
-        f"give a tokenizer.json, a folder that holds one, or one of: bytes, {', '.join(names)}"
+        f"`tokenizer` {name_or_path} is not a tokenizer{cause}; "
+        f"give a hub name, a tokenizer.json, a folder that holds one, or one of: bytes, {', '.join(names)}"
     )
+
+
+def _download(source: str) -> Path:
+    """A model's `tokenizer.json`, with the settings of the same commit beside it."""
+    name, _, revision = source.partition("@")
+    if (file := hub.download(name, hub_tokenizer.TOKENIZER, revision or None, pinned=False)) is None:
+        switch = hub.offline_switch()
+        where = f"the Hugging Face cache, and {switch} is set" if switch else "a model of that name on the hub"
+        raise ValueError(f"there is no {hub_tokenizer.TOKENIZER} in {where}")
+    for beside in hub_tokenizer.SETTINGS_FILES:
+        hub.download(name, beside, file.parent.name)
+    return file
 
 
 def _load_encoding(name: str) -> Tokenizer:

@@ -1,0 +1,93 @@
+"""Where an answer lies in the text of a chat.
+
+Most templates do not say. It is found by writing the chat again, up to the answer or with a probe in it.
+"""
+
+import os
+import re
+from collections.abc import Collection
+from contextlib import suppress
+from dataclasses import replace
+
+from jsparse.data.chat_template import PROBE, ChatTemplate
+from jsparse.data.instructions import Conversation
+from jsparse.data.messages import Message
+from jsparse.data.tools import function_of, with_arguments
+
+
+class AnswerFinder:
+    """For one `conversation`, which `template` has written as `text`. Places are counted in characters."""
+
+    def __init__(self, template: ChatTemplate, conversation: Conversation, text: str) -> None:
+        self._template, self._conversation, self._text = template, conversation, text
+        self._messages = conversation.messages
+
+    def start(self, turn: int) -> tuple[int, bool]:
+        """Where the answer begins, and whether that is as in sampling: at the end of the generation prompt."""
+        end, has_prompt = self._prompt_end(turn), "add_generation_prompt" in self._template.words
+        if end is not None and has_prompt:
+            return end, True
+        later = self._messages[turn + 1 :]
+        while later and later[0]["role"] == "tool":  # Some templates refuse a result that follows no call.
+            later = later[1:]
+        before = self._render([*self._messages[:turn], {"role": "assistant", "content": PROBE}, *later])
+        start = _shared(self._text, before.partition(PROBE)[0])
+        # Blanks between the prompt and the answer are the model's to write.
+        return end if end is not None and not self._text[end:start].strip() else start, not (has_prompt and turn)
+
+    def end(self, turn: int, start: int, special: re.Pattern[str], endings: Collection[str]) -> int:
+        """Where the answer's own text ends, or with calls the token that closes them."""
+        probed = self._probed(turn)
+        after = _after_probe(self._render(probed))
+        end = len(self._text) - _shared(self._text[start:][::-1], after[::-1])
+        if "tool_calls" not in self._messages[turn]:
+            return end
+        # What closes the calls is what follows their arguments whether or not the chat goes on.
+        closing = after[: _shared(after, _after_probe(self._render(probed[: turn + 1])))].rstrip()
+        tokens = list(special.finditer(closing))
+        last = next((token for token in tokens if token[0] in endings), tokens[-1] if tokens else None)
+        return max(end, len(self._text) - len(after) + (last.end() if last else len(closing)))
+
+    def _prompt_end(self, turn: int) -> int | None:
+        with suppress(ValueError):
+            if self._text.startswith(prompt := self._render(self._messages[:turn], ask=True)):
+                return len(prompt)
+            if turn:  # Earlier turns may be written otherwise once more follow, so only what follows them is compared.
+                probed = self._probed(turn - 1)
+                prompt, rest = _after_probe(self._render(probed[:turn], ask=True)), _after_probe(self._render(probed))
+                if rest.startswith(prompt) and self._text.endswith(rest[len(prompt) :]):
+                    return len(self._text) - len(rest) + len(prompt)
+        return None
+
+    def _probed(self, turn: int) -> list[Message]:
+        """The messages, with a probe at the end of all that one turn says."""
+        message = dict(self._messages[turn])
+        if calls := message.get("tool_calls"):
+            as_text = isinstance(function_of(calls[-1]).get("arguments"), str)
+            message["tool_calls"] = [*calls[:-1], with_arguments(calls[-1], PROBE if as_text else {"key": PROBE})]
+        if not calls or (message["content"].strip() and not self._speaks_after_results(turn)):
+            message["content"] += PROBE
+        return [*self._messages[:turn], message, *self._messages[turn + 1 :]]
+
+    def _speaks_after_results(self, turn: int) -> bool:
+        """Whether the template puts a tool's result between a turn's calls and its text. A result must not train."""
+        messages = list(self._messages)
+        if [message["role"] for message in messages[turn + 1 : turn + 2]] != ["tool"]:
+            return False
+        messages[turn : turn + 2] = [messages[turn + i] | {"content": f"{PROBE}{i}"} for i in range(2)]
+        return f"{PROBE}0" in self._render(messages).partition(f"{PROBE}1")[2]
+
+    def _render(self, messages: list[Message], *, ask: bool = False) -> str:
+        return self._template.render(replace(self._conversation, messages=messages), ask=ask)[0]
+
+
+def _after_probe(text: str) -> str:
+    _, found, after = text.rpartition(PROBE)
+    if not found:
+        raise ValueError("the chat template leaves out the end of an answer; give a `chat_template` that writes it")
+    return after
+
+
+def _shared(text: str, start: str) -> int:
+    """The number of characters with which both begin."""
+    return len(start if text.startswith(start) else os.path.commonprefix([text, start]))  # noqa: RUF071

@@ -1,0 +1,62 @@
+"""Which of a record's fields means what."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from jsparse.config.data import FIELDS, SHAPES, SourceConfig
+
+_DECIDING = {name for shape in SHAPES for name in shape}
+
+
+class Columns:
+    """Known names and those of `columns` and `text_field`, in any letter case and with any blanks around them."""
+
+    def __init__(self, config: SourceConfig) -> None:
+        self.text_field = config.text_field
+        self.chosen = config.renamed | ({} if config.text_field == "text" else {config.text_field: "text"})
+        """The user's names, each with the field that it stands for."""
+        self.unseen = dict.fromkeys(self.chosen)
+        """Those that no record has had so far."""
+        self._spellings = {_folded(name): name for name in (*FIELDS, *self.chosen)}
+
+    def meaning(self, name: str) -> str | None:
+        known = self._spelling(name)
+        return self.chosen.get(known, known) if known else None
+
+    def decides(self, name: str) -> bool:
+        """Whether a table with this column holds records."""
+        return self.meaning(name) in _DECIDING - {"output"}
+
+    def split(self, record: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
+        """The known fields, nulls included, and the names of the other fields that hold something.
+
+        A chosen name decides the kind of record, so the fields that would make it another kind are among the others.
+        """
+        names = {known: name for name in record if (known := self._spelling(name))}
+        names |= {known: known for known in names if known in record}
+        chosen = {self.chosen[known]: names.pop(known) for known in self.chosen if known in names}
+        for known in [known for known in self.unseen if self.chosen[known] in chosen]:
+            del self.unseen[known]
+        if wanted := chosen.keys() & _DECIDING | ({"text"} if self.text_field != "text" else set()):
+            rivals = _DECIDING.difference(*(shape for shape in SHAPES if wanted.intersection(shape)))
+            names = {known: name for known, name in names.items() if known not in rivals | wanted}
+        names |= chosen
+        others = [name for name in record if name not in names.values() and is_filled(record[name])]
+        return {known: None if _is_nan(record[name]) else record[name] for known, name in names.items()}, others
+
+    def _spelling(self, name: str) -> str | None:
+        return name if name in self.chosen else self._spellings.get(_folded(name))
+
+
+def is_filled(value: Any) -> bool:
+    return value not in (None, "", [], {}) and not _is_nan(value)
+
+
+def _is_nan(value: Any) -> bool:
+    """As data frames mark an empty cell."""
+    return isinstance(value, float) and math.isnan(value)
+
+
+def _folded(name: str) -> str:
+    return "_".join(name.lstrip("\ufeff").casefold().split())

@@ -1,0 +1,65 @@
+"""The records of a JSON file: one on each line, or the items of an array."""
+
+import itertools
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from jsparse.data.copies import is_copy, label
+from jsparse.data.decoding import check_length, read_lines, read_text
+
+# An array of records, or an indented object. A line of token ids is neither.
+_NOT_LINES = re.compile(r'\s*(\[\s*[{["]|\{[ \t]*\n)')
+_GAP = re.compile(r"[\s,\ufeff]*")
+_LONGEST_WORD = 16  # An error this near the end of a piece may be a word, number or escape that the next completes.
+
+
+def read(path: Path, encoding: str | None, *_: object) -> Iterator[tuple[str, Any]]:
+    copy = is_copy(path)
+    where = f"{label(path)}, {'record' if copy else 'line'}"
+    pieces, head = read_text(path, None if copy else encoding), ""
+    while len(head.strip()) < 1024 and (piece := next(pieces, "")):
+        head += piece
+    return (_items if _NOT_LINES.match(head) else _lines)(itertools.chain([head], pieces), where)
+
+
+def _lines(pieces: Iterator[str], where: str) -> Iterator[tuple[str, Any]]:
+    for number, line in enumerate(read_lines(pieces, where), 1):
+        if line := line.removeprefix("\ufeff").strip():  # Files joined by `cat` keep their marks.
+            try:
+                value = json.loads(line)
+            except (ValueError, RecursionError) as error:
+                cause = str(error).replace("line 1 column", "column").partition(" (char")[0]
+                value = ValueError(f"it is not JSON ({cause}); write one whole record on each line")
+            yield f"{where} {number}", value
+
+
+def _items(pieces: Iterator[str], where: str) -> Iterator[tuple[str, Any]]:
+    """The items of the arrays at the top level, and the other values there. Only one is held at a time."""
+    decode = json.JSONDecoder().raw_decode
+    text, at, line, number, inside, ended = "", 0, 1, 0, False, False
+    while True:
+        start = _GAP.match(text, at).end()  # type: ignore[union-attr]
+        line, at = line + text.count("\n", at, start), start
+        if text.startswith("]" if inside else "[", at):
+            at, inside = at + 1, not inside
+            continue
+        if ended and at == len(text) and not inside:
+            return
+        try:
+            value, end = decode(text, at)
+        except json.JSONDecodeError as error:
+            if ended or (error.pos < len(text) - _LONGEST_WORD and not error.msg.startswith("Unterminated")):
+                cause = "the array is cut off" if at == len(text) else error.msg.removesuffix(" at")
+                line += text.count("\n", at, error.pos)
+                raise ValueError(f"{where} {line} is not JSON ({cause}); mend the file") from None
+            check_length(len(text) - at, f"{where} {line}")
+            more = "".join(itertools.islice(pieces, 1 + (len(text) - at >> 18)))  # A long record doubles each time.
+            text, at, ended = text[at:] + more, 0, not more
+            continue
+        except (ValueError, RecursionError) as error:
+            raise ValueError(f"{where} {line} is not JSON ({error}); mend the file") from None
+        yield f"{where} {line}, record {(number := number + 1)}", value
+        line, at = line + text.count("\n", at, end), end

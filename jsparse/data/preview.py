@@ -1,0 +1,73 @@
+"""Records as the model sees them: their tokens, which of those train, and how long all of them are."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from jsparse.data.batches import IGNORE, Examples
+from jsparse.data.token_files import TokenFile
+from jsparse.data.tokenizers.loading import Tokenizer
+
+
+class Record(NamedTuple):
+    ids: np.ndarray  # [n]
+    loss: np.ndarray  # bool [n]
+
+
+def records(files: Sequence[TokenFile], tokenizer: Tokenizer, block_size: int) -> Iterator[Record]:
+    """Each record, or document of a text. An instruction is cut as in training: a row predicts `block_size` tokens."""
+    for file in files:
+        for start, stop in itertools.pairwise(map(int, file.bounds(tokenizer.end_of_text))):
+            if file.answers is None:
+                ids = file.tokens[start:stop]
+                loss = (ids >= 0) & (ids < tokenizer.vocab_size)
+            else:
+                kept = slice(start, min(stop, start + block_size + 1))
+                ids, loss = file.tokens[kept], file.answers[kept] > 0
+            if file.offsets is not None:
+                loss[:1] = False  # Nothing comes before it to predict it from.
+            yield Record(ids, loss)
+
+
+def first_row(examples: Examples) -> Record:
+    """The first row that training reads, up to its last target."""
+    batch = examples.take([0])
+    trained = batch.targets[0] != IGNORE
+    length = len(np.trim_zeros(trained, "b"))
+    last = batch.targets[0, :length][-1:]
+    return Record(np.append(batch.inputs[0, :length], last), np.append(False, trained[:length]))
+
+
+def describe(record: Record, tokenizer: Tokenizer, limit: int) -> str:
+    """Its size, then a line for each run of tokens that train or do not. A run shows at most `limit` tokens."""
+    ids, loss = record
+    lines = [f"{len(ids):,} tokens, {np.count_nonzero(loss):,} of them trained"]
+
+    def text(start: int, stop: int) -> str:
+        before = max(start - 4, 0)  # Decoders treat the first token specially.
+        head, whole = tokenizer.decode(ids[before:start]), tokenizer.decode(ids[before:stop])
+        return repr(whole[len(head) :] if whole.startswith(head) else tokenizer.decode(ids[start:stop]))
+
+    edges = [0, *(np.flatnonzero(np.diff(loss)) + 1).tolist(), len(ids)] if len(ids) else []
+    for start, stop in itertools.pairwise(edges):
+        if (hidden := stop - start - limit // 2 * 2) > 0:
+            shown = f"{text(start, start + limit // 2)} ... {hidden:,} tokens ... {text(stop - limit // 2, stop)}"
+        else:
+            shown = text(start, stop)
+        lines.append(f"  {'trained' if loss[start] else 'context'}  {shown}")
+    return "\n".join(lines)
+
+
+def describe_lengths(files: Sequence[TokenFile], tokenizer: Tokenizer) -> str:
+    lengths = np.concatenate([np.diff(file.bounds(tokenizer.end_of_text)) for file in files])
+    if not len(lengths):
+        return "0 records"
+    trained = sum(len(file.tokens) if file.answers is None else np.count_nonzero(file.answers) for file in files)
+    answers = f", {trained:,} of them in answers" if any(file.answers is not None for file in files) else ""
+    shortest, median, most, longest = np.percentile(lengths, [0, 50, 95, 100], method="inverted_cdf")
+    return (
+        f"{len(lengths):,} records, {lengths.sum():,} tokens{answers}; "
+        f"lengths: shortest {shortest:,}, median {median:,}, 95% up to {most:,}, longest {longest:,}"
+    )

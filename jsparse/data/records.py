@@ -1,0 +1,72 @@
+"""From a record of any container to what it teaches: a text, token ids, or an instruction."""
+
+from typing import Any
+
+from jsparse.config.data import CHAT_FIELDS, MASK_FIELDS, SHAPES
+from jsparse.data.columns import Columns, is_filled
+from jsparse.data.instructions import Instruction, parse_alpaca, parse_instruction
+from jsparse.data.tally import Tally
+from jsparse.data.token_lists import as_ids, parse_tokens
+from jsparse.data.values import check_whole, from_json, shown, truth
+
+Content = str | list[int] | Instruction
+
+
+def parse_record(record: Any, columns: Columns, tally: Tally) -> list[Content]:
+    """One content; several for a packed row; none for a record that is labelled as a bad example."""
+    if not isinstance(record, dict):
+        return _text_or_ids(record, {}, "the record", ", and write one record on each line")
+    fields, others = columns.split(record)
+    nulls = [name for name in fields if fields[name] is None or (name in CHAT_FIELDS and fields[name] == "")]
+    fields = {name: fields[name] for name in fields if name not in nulls}
+    if not (contents := _take_contents(fields, columns.text_field)):
+        raise _lack(record, fields, nulls, columns.text_field)
+    # A number may be the label of a class.
+    if isinstance(contents[0], Instruction) and str(fields.get("label")).strip().lower() in ("true", "false"):  # noqa: SIM102
+        if not truth(fields.pop("label")):
+            tally.counts["records whose 'label' is false skipped"] += 1
+            return []
+    tally.unused([*others, *(name for name in fields if is_filled(fields[name]))])
+    return contents
+
+
+def _take_contents(fields: dict[str, Any], text_field: str) -> list[Content]:
+    """Removes from `fields` what it reads. Of several forms, that wins which says most about the loss."""
+    found = {name: as_ids(from_json(fields[name])) for name in ("tokens", "input_ids") if name in fields}
+    name, ids = next(((name, ids) for name, ids in found.items() if ids is not None), ("", None))
+    if ids and any(isinstance(from_json(fields.get(mark)), list) for mark in ("labels", *MASK_FIELDS)):
+        fields.pop("text", None)
+    elif instruction := parse_instruction(fields):
+        return [instruction]
+    elif "text" in fields:
+        return _text_or_ids(fields.pop("text"), fields, f"the field {text_field!r}")
+    elif alpaca := parse_alpaca(fields):
+        return [alpaca]
+    if ids is not None:
+        del fields[name]
+        return [*parse_tokens(fields, ids)]
+    for name in found:
+        raise ValueError(f"the field {name!r} is {shown(fields[name])}, not a list of token ids; mend or remove it")
+    return []
+
+
+def _text_or_ids(value: Any, fields: dict[str, Any], what: str, mend: str = "") -> list[Content]:
+    if (ids := as_ids(value)) is not None:
+        return [*parse_tokens(fields, ids)]
+    if not isinstance(value, str):
+        raise ValueError(f"{what} is {shown(value)}, neither text nor a list of token ids; mend or remove it{mend}")
+    check_whole(value)
+    return [value]
+
+
+def _lack(record: dict[str, Any], fields: dict[str, Any], nulls: list[str], text_field: str) -> ValueError:
+    """The error for a record of no known kind. The kind of which it has most is taken to be meant."""
+    shapes = [shape for shape in SHAPES if {*fields, *nulls}.intersection(shape)] or [("text",)]
+    missing = next(name for name in max(shapes, key=lambda s: len(fields.keys() & s)) if name not in fields)
+    name = text_field if missing == "text" else missing
+    if missing in nulls:
+        return ValueError(f"the field {name!r} is null; mend or remove it")
+    return ValueError(
+        f"there is no field {name!r}, only {[key[:40] for key in record if record[key] is not None][:10]}; "
+        "name the right one with `text_field`, or map them as in `columns` prompt=question completion=answer"
+    )

@@ -1,0 +1,52 @@
+"""The values inside records: checking them, showing them, and reading those that a table holds as text."""
+
+import contextlib
+import json
+from collections.abc import Iterable
+from typing import Any
+
+MAX_DEPTH = 32
+
+_TRUTHS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
+
+
+def check_whole(text: str) -> None:
+    """JSON can spell one half of a surrogate pair, which no tokenizer takes."""
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise ValueError(f"the text holds half a character, {text[error.start]!a}; mend or remove it") from None
+
+
+def check_nested(values: Iterable[Any], levels: int = MAX_DEPTH) -> None:
+    """`check_whole` for every text among `values`, which may nest `levels` deep."""
+    for value in values:
+        if isinstance(value, str):
+            check_whole(value)
+        elif isinstance(value, dict | list):
+            if not levels:
+                raise ValueError(f"the chat is nested too deeply, past {MAX_DEPTH} levels; mend or remove it")
+            check_nested([*value, *value.values()] if isinstance(value, dict) else value, levels - 1)
+
+
+def shown(value: Any) -> str:
+    """The start of a value, for a message of one line."""
+    return json.dumps(value, default=repr)[:40]
+
+
+def from_json(value: Any) -> Any:
+    """A list or an object that may be given as JSON text, as tables hold them. An empty cell gives `None`."""
+    if isinstance(value, str):
+        with contextlib.suppress(ValueError, RecursionError):
+            return json.loads(value) if value.strip() else None
+    return value
+
+
+def truth(value: Any) -> bool | None:
+    """What true, false, 1 or 0 means, also as text; `None` for any other value."""
+    return _TRUTHS.get(str(value).strip().lower())
+
+
+def without_nulls(fields: Any) -> dict[str, Any]:
+    """A table gives each object the keys of all the others, as nulls."""
+    return {key: value for key, value in fields.items() if value is not None}

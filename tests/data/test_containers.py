@@ -1,0 +1,204 @@
+import csv
+import gzip
+import io
+import json
+import random
+import tracemalloc
+
+import pyarrow as pa
+import pytest
+from pyarrow import parquet
+
+from jsparse import read_documents
+from jsparse.data import decoding
+
+PAIRS = [{"prompt": 'Größe, "x";\n\ny', "completion": " 007"}, {"prompt": "NA", "completion": "羅\u2028\t|]"}]
+WANTED = [f"{pair['prompt']}«{pair['completion']}¶»" for pair in PAIRS]
+CHAT = {"messages": [{"role": "user", "content": "hi"}, {"role": "assistant", "content": "yo"}]}
+
+
+def as_csv(records, header=None, **dialect):
+    writer = csv.writer(out := io.StringIO(), **dialect)
+    writer.writerows([header or records[0], *(record.values() for record in records)])
+    return out.getvalue()
+
+
+def as_parquet(records):
+    parquet.write_table(pa.Table.from_pylist(records), out := io.BytesIO(), row_group_size=100)
+    return out.getvalue()
+
+
+def as_arrow(records, new=pa.ipc.new_stream):
+    table = pa.Table.from_pylist(records)
+    with new(out := io.BytesIO(), table.schema) as writer:
+        writer.write_table(table, max_chunksize=300)
+    return out.getvalue()
+
+
+WRITERS = {
+    "a.csv": as_csv,
+    "a.TSV": lambda records: as_csv(records, delimiter="\t"),
+    "a.csv.gz": lambda records: gzip.compress(as_csv(records, delimiter=";", quoting=csv.QUOTE_ALL).encode("utf-16")),
+    "a.parquet": as_parquet,
+    "a.arrow": as_arrow,
+    "a.feather": lambda records: as_arrow(records, pa.ipc.new_file),
+    "a.json": json.dumps,
+    "indented.json": lambda records: "\ufeff" + json.dumps(records, indent=2, ensure_ascii=False).replace("\n", "\r\n"),
+    "from jq.jsonl": lambda records: "\n".join(json.dumps(record, indent=1) for record in records),
+}
+
+
+@pytest.mark.parametrize("name", WRITERS)
+def test_every_container_gives_back_any_text(read_as, name, monkeypatch):
+    monkeypatch.setattr(decoding, "PIECE_BYTES", 7)
+    rng = random.Random(name)
+    texts = ["".join(rng.choices([*",;\t|\"'\\\n []{}é😀", "null", "1.0"], k=9)) + "x" for _ in range(80)]
+    pairs = [{"prompt": a, "completion": b} for a, b in zip(texts[::2], texts[1::2], strict=True)]
+    wanted = [f"{pair['prompt']}«{pair['completion']}¶»" for pair in pairs]
+    assert read_as(WRITERS[name](pairs + PAIRS), name) == (wanted + WANTED, [])
+
+
+@pytest.mark.parametrize("name", WRITERS)
+def test_every_container_holds_chats_and_masked_ids(read_as, name):
+    def stored(record):
+        return [{k: json.dumps(v) for k, v in record.items()} if "sv" in name.lower() else record]
+
+    assert read_as(WRITERS[name](stored(CHAT)), name) == (["User: hi\n\nAssistant:« yo¶»\n\n"], [])
+    assert read_as(WRITERS[name](stored({"input_ids": [*b"abc"], "loss_mask": [0, 0, 1]})), name) == (["ab«c»"], [])
+
+
+def test_values_of_arrows_json_type_are_parsed_and_other_texts_are_not(read_as, tmp_path):
+    contents = pa.array(['"hi"', '[{"text": "yo"}]'], pa.json_())
+    turns = pa.StructArray.from_arrays([["user", "assistant"], contents], ["role", "content"])
+    table = pa.table({"messages": pa.ListArray.from_arrays([0, 2], turns), "system": ['"S"']})
+    parquet.write_table(table, tmp_path / "a.parquet")
+    assert read_as(tmp_path / "a.parquet")[0] == ['System: "S"\n\nUser: hi\n\nAssistant:« yo¶»\n\n']
+
+
+@pytest.mark.parametrize("name", ["a.csv", "a.parquet", "a.arrow", "a.json"])
+def test_a_container_is_never_whole_in_memory(tmp_path, name, monkeypatch):
+    monkeypatch.setattr(decoding, "PIECE_BYTES", 1 << 14)
+    rng = random.Random(0)
+    content = WRITERS[name]([{"text": rng.randbytes(1000).hex()} for _ in range(4000)])
+    (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
+    tracemalloc.start()
+    try:
+        assert sum(1 for _ in read_documents(tmp_path / name)) == 4000
+        assert tracemalloc.get_traced_memory()[1] < len(content) / 2
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "\ufeff" + as_csv(PAIRS, [" Prompt", "COMPLETION "], delimiter=";"),
+        "sep=;\r\n" + as_csv(PAIRS, delimiter=";") + ";\r\n\r\n",
+        ",,\n\n" + as_csv([pair | {"": ""} for pair in PAIRS], lineterminator="\n,,\n"),
+        as_csv([{"": i} | pair for i, pair in enumerate(PAIRS)]),
+        as_csv(PAIRS[:1]) + "\ufeff" + as_csv(PAIRS[1:]),
+        as_csv(PAIRS, quoting=csv.QUOTE_ALL).replace('","', '", "'),
+    ],
+    ids=["semicolons", "sep line", "empty rows and column", "index", "joined", "typed"],
+)
+def test_a_csv_as_it_is_really_saved_reads_like_a_clean_one(read_as, content):
+    assert read_as(content, "a.csv") == (WANTED, [])
+
+
+def test_a_title_above_the_header_is_skipped_and_named(read_as):
+    texts, (note,) = read_as('Text\n"Garden; 2024",\n' + as_csv(PAIRS), "a.csv")
+    assert (texts, note.endswith("skipped: 2, such as 'Text'")) == (WANTED, True)
+
+
+def test_one_column_keeps_its_unquoted_commas(read_as):
+    assert read_as('text\na, b; c\n"d\ne"\n', "a.csv") == (["«a, b; c¶»", "«d\ne¶»"], [])
+
+
+def test_a_table_with_no_known_column_is_text_with_a_warning_unless_columns_are_named(read_as):
+    content = "Question,answer\na,b\n"
+    assert "no known column" in read_as(content + 'c,text\nd,"\ntext\n"', "a.csv")[1][0]
+    texts, (note,) = read_as(content, "a.csv")
+    assert (texts, "'Question,answer'" in note, "`columns`" in note) == ([f"«{content}¶»"], True, True)
+    assert read_as(content, "a.csv", columns=("prompt=question", "completion=answer")) == (["a«b¶»"], [])
+    assert read_as(content, "a.csv", text_field="answer")[0] == ["«b¶»"]
+    with pytest.raises(ValueError, match="no known column in its header, 'Question,answer'"):
+        read_as(content, "a.csv", columns="text=body")
+    with pytest.raises(ValueError, match=r"row 1: there is no field 'text', only \['q'\].*`columns`"):
+        read_as(as_parquet([{"q": "a"}]), "a.parquet")
+
+
+@pytest.mark.parametrize("content", ['{"text": "a"}', "Prompt\tCompletion\na\tb"])
+def test_records_under_the_ending_of_a_text_get_a_warning(read_as, content):
+    assert "end its name in .jsonl or .csv" in read_as(content, "a.txt")[1][0]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.csv", 'prompt,completion\n"a\nb",c\nd,e,f\n', "line 4: it has 3 cells, and the header 2"),
+        ("a.csv", "prompt,completion,\na,b,c\n", "line 2: it has 3 cells"),
+        ("a.csv", 'prompt,completion\na,b\nc,"d\ne,f\n', "line 3 has a stray or unclosed quote"),
+        ("a.csv", "prompt,completion\na\n", "line 2: the field 'completion' is null"),
+        ("a.csv", "prompt,answer\na,b\n", "no field 'completion', only .*`columns`"),
+        ("a.csv", "text,Text\na,b\n", "the column 'text' twice"),
+        ("a.json", '[\n{"text": "a"},\n{"text": "b"}', r"line 3 is not JSON \(the array is cut off"),
+        ("a.json", '[\n{"text": "a"},\n{"text":\n b}]', "line 4 is not JSON"),
+        ("a.json", '[\n{"text": "a"},\n{"text": 1}]', "line 3, record 2: the field 'text' is 1"),
+        ("a.json", "[" * 100_000, "line 1 is not JSON"),
+        ("a.parquet", as_parquet(PAIRS)[:-9], "damaged or is not Parquet"),
+        ("a.arrow", as_arrow(PAIRS)[:-20], "damaged or is not Arrow"),
+    ],
+    ids=lambda value: str(value)[:12],
+)
+def test_a_malformed_file_is_refused_with_its_place(read_as, name, content, message):
+    with pytest.raises(ValueError, match=message):
+        read_as(content, name)
+
+
+@pytest.mark.parametrize("encoding", [None, "latin-1", "cp437", "utf-8", "utf-16-le"])
+@pytest.mark.parametrize("name", ["a.txt", "a.csv", "a"])
+def test_a_binary_file_is_never_read_as_text(read_as, name, encoding):
+    noise = random.Random(0).randbytes(3000)
+    for content in (as_parquet(PAIRS), as_arrow(PAIRS), b"%PDF-1.7 ", noise, noise.replace(b"\0", b"")):
+        with pytest.raises(ValueError, match=rf"/{name}\b"):
+            read_as(content, name, encoding=encoding)
+
+
+def test_bad_records_are_skipped_on_request_counted_and_listed(read_as):
+    lines = [json.dumps(CHAT), '{"prompt": "a", "completion": null}', "{cut", '{"messages": [{"role": "tool"}]}']
+    lines += [json.dumps({"messages": [{"role": "tool", "content": "4"}, *CHAT["messages"]]}), json.dumps(PAIRS[0])]
+    with pytest.raises(ValueError, match=r"line 2: the field 'completion' is null.*`skip_bad_records`"):
+        read_as("\n".join(lines))
+    texts, (count, *listed) = read_as("\n".join(lines), skip_bad_records=True)
+    assert (len(texts), texts[1], count) == (2, WANTED[0], "bad records skipped: 4")
+    assert [f"a.jsonl, line {number}: " in note for number, note in enumerate(listed, 2)] == [True] * 4
+    assert read_as("\n".join(lines[:1] + lines[1:2] * 70), skip_bad_records=True)[1][0].endswith("the first 50 follow")
+    with pytest.raises(ValueError, match=r"once bad records are skipped, such as .*line 1"):
+        read_as(lines[1], skip_bad_records=True)
+
+
+def test_a_saved_data_set_gives_its_training_split_alone(read_as, tmp_path):
+    files = {
+        "dataset_dict.json": b"{}",
+        "README.md": b"About it",
+        "train/state.json": b"{}",
+        "train/cache-12ab.arrow": as_arrow(PAIRS),
+        "train/data-00000-of-00002.arrow": as_arrow(PAIRS[:1]),
+        "train/data-00001-of-00002.arrow": as_arrow(PAIRS[1:]),
+        "test/data-00000-of-00001.arrow": as_arrow(PAIRS[1:]),
+    }
+    for name, content in files.items():
+        (tmp_path / "set" / name).parent.mkdir(exist_ok=True)
+        (tmp_path / "set" / name).write_bytes(content)
+    texts, (note,) = read_as(tmp_path / "set")
+    assert (texts, "not of the split 'train': 1" in note) == (WANTED, True)
+    assert read_as(tmp_path / "set" / "test") == (WANTED[1:], [])
+
+
+def test_a_table_beside_texts_stays_out_of_a_folder(read_as, tmp_path):
+    (tmp_path / "a.txt").write_text("a book")
+    (tmp_path / "list.csv").write_text("text\na title")
+    assert read_as(tmp_path) == (
+        ["«a book¶»"],
+        [f"files passed over for their endings: 1, such as {tmp_path}/list.csv"],
+    )

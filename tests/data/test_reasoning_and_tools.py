@@ -1,0 +1,181 @@
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from jsparse.config.data import SourceConfig
+from jsparse.data.dataset import prepare_folder
+from jsparse.data.tokenizers.loading import load_tokenizer
+
+TOOL = {"type": "function", "function": {"name": "f", "parameters": {"properties": {"a": {"type": "integer"}}}}}
+USER, RESULT, DONE = ({"role": r, "content": c} for r, c in [("user", "q"), ("tool", "R"), ("assistant", "ok")])
+
+
+def template(body="{{ m.content }}", prompt="", head=""):
+    turns = f"{{% for m in messages %}}{{{{ m.role[0] }}}}>{body}{{{{ eos_token }}}}{{% endfor %}}"
+    return f"{head}{turns}{{% if add_generation_prompt %}}a>{prompt}{{% endif %}}"
+
+
+def calls(arguments="c.function.arguments | tojson", of="m.tool_calls or []"):
+    return f"{{% for c in {of} %}}[{{{{ c.function.name }}}} {{{{ {arguments} }}}}]{{% endfor %}}"
+
+
+def calling(*arguments, content=None):
+    made = [{"type": "function", "function": {"name": "f", "arguments": given}} for given in arguments]
+    return {"role": "assistant", "content": content, "tool_calls": made}
+
+
+def chat(*messages, **fields):
+    return {"messages": [USER, *messages], **fields}
+
+
+THINKS = "{% if m.role == 'assistant' and WHEN %}<think>{{ m.thinking }}</think>{% endif %}{{ m.content }}"
+CALLS = template("{{ m.content }}" + calls(), head="{% if tools %}{{ tools | tojson }}{% endif %}")
+
+
+@pytest.mark.parametrize(
+    "answer",
+    [
+        *({key: "why"} for key in ("reasoning_content", "reasoning", "thinking")),
+        {"content": [{"type": "thinking", "thinking": "why"}, {"type": "text", "text": "ok"}]},
+        {"content": [{"type": "reasoning", "text": "why"}, "ok"], "thinking": ""},
+    ],
+)
+def test_reasoning_trains_from_its_opener_under_any_key_or_its_loss_is_counted(read_as, answer):
+    records = [chat(DONE | answer), chat(DONE)]
+    wanted = ["u>q¶a>«<think>why</think>ok¶»", "u>q¶a>«<think></think>ok¶»"]
+    assert read_as(records, template=template(THINKS.replace("WHEN", "true"))) == (wanted, [])
+    assert read_as(records)[1] == ["chats whose reasoning the template leaves out, in some turns or in all: 1"]
+
+
+def test_the_loss_begins_after_the_prompt_though_earlier_turns_are_rewritten(read_as):
+    source = template(THINKS.replace("WHEN", "true"), head="{{ messages | length }}")
+    assert read_as([chat(DONE, USER, DONE)], template=source) == (["4" + "u>q¶a>«<think></think>ok¶»" * 2], [])
+
+
+def test_reasoning_that_a_template_cuts_from_the_content_is_counted(read_as):
+    records = [chat(DONE | {"content": f"<think>{why}</think>ok"}) for why in ("\nwhy\n", "\n\n")]
+    texts, (note,) = read_as(records, template=template("{{ m.content.split('</think>')[-1] }}"))
+    assert (texts, note[-3:]) == (["u>q¶a>«ok¶»"] * 2, ": 1")
+
+
+def test_an_opener_that_the_prompt_supplies_has_no_loss_and_answers_without_it_are_counted(read_as):
+    records = [chat(DONE | {"content": content}) for content in ("<think>why</think>ok", "<b>ok", "ok")]
+    texts, (note,) = read_as(records, template=template(prompt="<think>"))
+    assert texts == ["u>q¶a><think>«why</think>ok¶»", "u>q¶a>«<b>ok¶»", "u>q¶a>«ok¶»"]
+    assert note == "answers that do not follow the template's generation prompt, which sampling gives: 2"
+
+
+def test_each_record_gives_the_template_its_own_arguments(read_as):
+    records = [chat(DONE, chat_template_kwargs=given) for given in ({"on": False}, {"on": None}, '{"on": false}')]
+    texts, notes = read_as(records, template=template(head="{{ '-' if on is false else '+' }}"))
+    assert ([text[0] for text in texts], notes) == (["-", "+", "-"], [])
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        chat(calling({"a": 3}), RESULT, DONE, tools=[TOOL]),
+        chat(calling('{"a":3}'), RESULT | {"name": "f", "tool_call_id": "1"}, DONE, tools=json.dumps([TOOL])),
+        chat(
+            {"role": "assistant", "content": None, "function_call": {"name": "f", "arguments": '{"a": 3}'}},
+            RESULT | {"role": "function", "name": "f"},
+            DONE,
+            functions=[TOOL["function"]],
+        ),
+        {
+            "conversations": [
+                {"from": "human", "value": "q"},
+                {"from": "function_call", "value": '{"name": "f", "arguments": {"a": 3}}'},
+                {"from": "observation", "value": "R"},
+                {"from": "gpt", "value": "ok"},
+            ],
+            "tools": [TOOL],
+        },
+    ],
+    ids=["object", "text", "legacy", "sharegpt"],
+)
+def test_the_usual_ways_to_write_a_call_read_alike(read_as, record):
+    assert read_as([record], template=CALLS) == ([json.dumps([TOOL]) + 'u>q¶a>«[f {"a": 3}]¶»t>R¶a>«ok¶»'], [])
+
+
+def test_arguments_stay_text_for_a_template_that_writes_text(read_as):
+    source = template(calls("'' + c.function.arguments") + "{{ m.content }}")
+    assert read_as([chat(calling('{"a":3}'))], template=source) == (['u>q¶a>«[f {"a":3}]¶»'], [])
+    with pytest.raises(ValueError, match=r"line 1: a call has the arguments .*give a JSON object"):
+        read_as([chat(calling('{"a":'))], template=CALLS)
+
+
+def test_nulls_that_a_table_added_leave_and_meant_ones_stay(read_as):
+    def tool(**nulls):
+        inner = {"properties": {"x": {"default": None, **nulls}, **nulls}}
+        return {"function": {"name": "f", "parameters": {"properties": {"a": {}, "b": inner, "c": {}, **nulls}}}}
+
+    meant = {"a": None, "b": {"x": None}, "c": {"free": None}}
+    added = meant | {"b": {"x": None, "other": None}, "other": None}
+    texts, notes = read_as([chat(calling(added), tools=[tool(other=None)])], template=CALLS)
+    assert (texts, notes) == ([f"{json.dumps([tool()])}u>q¶a>«[f {json.dumps(meant)}]¶»"], [])
+    assert "null arguments" in read_as([chat(calling(added))], template=CALLS)[1][0]
+
+
+def test_a_template_that_checks_results_against_calls_trains_the_call_up_to_its_closing_token(read_as):
+    check = "{{ raise_exception('no call') if m.role == 'tool' and not loop.previtem.tool_calls }}"
+    source = template(check + calls() + "{{ m.content }}")
+    assert read_as([chat(calling({}), RESULT, DONE)], template=source)[0] == ["u>q¶a>«[f {}]¶»t>R¶a>«ok¶»"]
+
+
+def test_a_result_that_a_template_writes_inside_the_calling_turn_does_not_train(read_as):
+    body = calls() + "{% if m.tool_calls %}{{ eos_token }}{{ loop.nextitem.content if not loop.last }}{% endif %}"
+    source = template(body + "{{ m.content if m.role != 'tool' }}")
+    (text,), _ = read_as([chat(calling({}, content="so"), RESULT, DONE)], template=source)
+    assert text == "u>q¶a>«[f {}]¶»Rso¶t>¶a>«ok¶»"
+
+
+@pytest.mark.parametrize(
+    ("source", "record", "lost"),
+    [
+        (
+            template("{{ m.content if m.role != 'system' or loop.first }}"),
+            chat(DONE, {"role": "system", "content": "S"}, USER, DONE),
+            r"message 3 \(system\)",
+        ),
+        (template("{{ m.content }}" + calls(of="(m.tool_calls or [])[:1]")), chat(calling({}, {})), "'tool_calls'"),
+        (template("{# tools #}{{ m.content }}"), chat(DONE, tools=[TOOL]), "'tools'"),
+    ],
+)
+def test_what_a_template_drops_is_refused_in_any_record(read_as, source, record, lost):
+    sound = {"messages": [{"role": "system", "content": "S"}, USER, DONE]}
+    with pytest.raises(ValueError, match=f"line 2: the chat template leaves out {lost}"):
+        read_as([sound, record], template=source)
+
+
+def test_text_that_a_template_drops_beside_a_call_is_counted(read_as):
+    source = template(calls() + "{{ m.content if not m.tool_calls }}")
+    texts, (note,) = read_as([chat(calling({}, content="so"))], template=source)
+    assert (texts, note[-21:]) == (["u>q¶a>«[f {}]¶»"], "beside a tool call: 1")
+
+
+@pytest.mark.parametrize("in_files", [False, True])
+def test_a_chat_with_tools_takes_the_template_for_them_and_an_export_keeps_both(read_as, tmp_path, in_files):
+    folder = Path(shutil.copytree(Path(__file__).parent / "chats" / "byte_level", tmp_path / "model"))
+    sources = {"default": f"\n{template()}  \n", "tool_use": f"\n{CALLS}\n"}
+    records = [chat(DONE), chat(calling({}), tools=[TOOL])]
+    wanted = [
+        read_as([r], tokenizer=str(folder), template=s)[0][0] for r, s in zip(records, sources.values(), strict=True)
+    ]
+    (tmp_path / "plain.jsonl").write_text(json.dumps(records[0]))
+    (folder / "chat_template.jinja").write_text(sources["default"])
+    prepare_folder(SourceConfig(tmp_path / "plain.jsonl", str(folder)), tmp_path / "earlier")
+    if in_files:
+        (folder / "additional_chat_templates").mkdir()
+        (folder / "additional_chat_templates" / "tool_use.jinja").write_text(sources["tool_use"])
+    else:
+        (folder / "chat_template.jinja").unlink()
+        listed = [{"name": name, "template": source} for name, source in sources.items()]
+        (folder / "tokenizer_config.json").write_text(json.dumps({"chat_template": listed}))
+    (export := tmp_path / "export").mkdir()
+    for name, content in load_tokenizer(folder).hub_files().items():
+        (export / name).write_bytes(content)
+    assert read_as(records, tokenizer=str(folder))[0] == read_as(records, tokenizer=str(export))[0] == wanted
+    assert read_as(tmp_path / "earlier", tokenizer=str(folder))[0] == wanted[:1]

@@ -1,0 +1,195 @@
+import itertools
+import json
+import random
+from pathlib import Path
+
+import pytest
+
+from jsparse.config.data import DataConfig
+from jsparse.data import decoding
+from jsparse.data.dataset import load_dataset
+
+TINY = str(Path(__file__).parent / "chats" / "byte_level")
+ARROWS = "{% for m in messages %}{{ m.role[0] }}>{{ m.content }}{{ eos_token }}{% endfor %}"
+PAIR = {"prompt": "a", "completion": "b"}
+
+
+def turn(role, content, **fields):
+    return {"role": role, "content": content, **fields}
+
+
+def test_alpaca_is_a_chat(read_as):
+    records = [
+        {"instruction": "Q", "input": "", "output": "A"},
+        {"instruction": "Q", "input": "I", "output": "A", "system": "S", "history": [["q", "a"]]},
+    ]
+    assert read_as(records, template=ARROWS) == (["u>Q¶a>«A¶»", "s>S¶u>q¶a>«a¶»u>Q\n\nI¶a>«A¶»"], [])
+
+
+def test_text_beside_alpaca_wins_with_a_note_unless_columns_choose(read_as):
+    records = [{"instruction": "Q", "output": "A", "text": "T"}]
+    texts, (note,) = read_as(records)
+    assert (texts, "'instruction', 'output'; `columns`" in note) == (["«T¶»"], True)
+    assert read_as(records, template=ARROWS, columns="output=output")[0] == ["u>Q¶a>«A¶»"]
+
+
+def test_columns_map_other_names_and_win_over_known_ones(read_as):
+    records = [{"q": "a", "A": "b", "messages": [turn("user", "x")], "prompt": "y"}, {"prompt": "c", "completion": "d"}]
+    texts, notes = read_as(records, columns={"prompt": "q", "completion": "a", "system": "typo"})
+    assert (texts, notes[0]) == (["a«b¶»", "c«d¶»"], "`columns` names 'typo', which no record has")
+    assert "not used: 'messages', 'prompt';" in notes[1]
+    assert read_as([PAIR], columns=("prompt=completion", "completion=prompt"))[0] == ["b«a¶»"]
+
+
+@pytest.mark.parametrize("columns", ["question=prompt", "prompt", "text=", ("prompt=a", "completion=a")], ids=str)
+def test_bad_columns_are_refused(columns):
+    with pytest.raises(ValueError, match="`columns` has "):
+        DataConfig(columns=columns)
+
+
+def test_unused_fields_are_named_once_wherever_they_first_stand(read_as):
+    chat = {"messages": [turn("system", "S"), turn("user", "q", name="Al", train=True), turn("assistant", "a", tone=1)]}
+    records = [PAIR | {"id": 1, "empty": None, "none": float("nan")}, *[PAIR | {"input": "i", "label": 0}] * 2]
+    records.append(chat | {"system_prompt": "x", "system": "other", "chat_template_kwargs": {"effort": 1}})
+    texts, (note,) = read_as(records, template=ARROWS)
+    assert len(texts) == 4
+    assert note.partition("; ")[0] == (
+        "fields that are not used: 'input', 'label', 'system_prompt', 'system', 'effort' in chat_template_kwargs, "
+        "'name' in a turn, 'train' in a turn, 'tone' in a turn"
+    )
+
+
+@pytest.mark.parametrize("mark", ["weight", "train", "trainable", "loss_mask", "loss"])
+@pytest.mark.parametrize(("off", "on"), [(0, 1.0), (False, True), ("0", "TRUE")])
+def test_a_turn_that_is_marked_off_stays_as_context(read_as, mark, off, on):
+    messages = [turn("user", "q"), turn("assistant", "no", **{mark: off}), turn("assistant", "yes", **{mark: on})]
+    assert read_as([{"messages": messages}], template=ARROWS) == (["u>q¶a>no¶a>«yes¶»"], [])
+
+
+def test_a_completion_that_is_labelled_false_is_skipped_and_counted(read_as):
+    wanted = ["a«b¶»"], ["records whose 'label' is false skipped: 1"]
+    assert read_as([PAIR | {"label": True}, {"prompt": "c", "completion": "d", "label": False}]) == wanted
+    assert read_as("prompt,completion,label\na,b,TRUE\nc,d,FALSE", "a.csv") == wanted
+
+
+@pytest.mark.parametrize("mask", ["completion_mask", "assistant_masks", "loss_mask"])
+def test_only_ids_that_every_mark_allows_carry_a_loss_and_they_win_over_text(read_as, mask):
+    record = {"text": "other", "input_ids": [*b"abcd"], mask: [1, 0, 1, True]}
+    labels = {"labels": [*b"abc", -100]}
+    assert read_as([record, record | labels, record | labels | {mask: None}]) == (["ab«cd»", "ab«c»d", "a«bc»d"], [])
+
+
+@pytest.mark.parametrize("field", ["position_ids", "seq_lengths", "attention_mask"])
+@pytest.mark.parametrize("labelled", [True, False])
+def test_packed_rows_give_the_records_that_they_were_packed_from(read_as, field, labelled):
+    rng = random.Random(0)
+
+    def example():
+        ids = rng.choices(range(97, 123), k=rng.randint(2, 6))
+        return {"input_ids": ids, "labels": [rng.choice([i, -100]) for i in ids[:-1]] + ids[-1:]}
+
+    def pack(row):
+        lengths = [len(part["input_ids"]) for part in row]
+        marks = {
+            "position_ids": [i for length in lengths for i in range(length)] + [0, 0],
+            "seq_lengths": lengths,
+            "attention_mask": [n for n, length in enumerate(lengths, 1) for _ in range(length)] + [0, 0],
+        }
+        joined = {key: [value for part in row for value in part[key]] + [0, 0] for key in row[0]}
+        return joined | {"attention_mask": [1] * sum(lengths) + [0, 0], field: marks[field]}
+
+    keys = ["input_ids", "labels"][: 1 + labelled]
+    rows = [[{k: v for k, v in example().items() if k in keys} for _ in range(rng.randint(1, 4))] for _ in range(9)]
+    assert read_as(list(map(pack, rows))) == read_as(list(itertools.chain(*rows)))
+
+
+@pytest.mark.parametrize(
+    ("record", "message"),
+    [
+        ({"messages": [turn("user", "q"), turn("assistant", "a", weight=0.1)]}, "message 2 has the 'weight' 0.1"),
+        ({"messages": [turn("assistant", [{"text": "a", "train": False}])]}, "a loss mark on a part"),
+        ({"input_ids": [1, 2], "loss_mask": [0, 0.5]}, "'loss_mask' holds 0.5"),
+        ({"input_ids": [1, 2], "completion_mask": [1]}, "one number for each of the 2 ids"),
+        ({"input_ids": [1, 2], "seq_lengths": [1, 2]}, "add up to the 2 ids"),
+        ({"instruction": "a", "output": "b", "history": ["c"]}, "a list of pairs"),
+        ({"messages": [], "chat_template_kwargs": {"messages": []}}, "holds 'messages'"),
+        ({"conversations": [{"from": "function_call", "value": "f(1)"}]}, "has the call"),
+    ],
+)
+def test_what_cannot_be_honoured_is_refused(read_as, record, message):
+    with pytest.raises(ValueError, match=f"line 1: .*{message}"):
+        read_as([record])
+
+
+def test_any_value_in_any_field_is_read_or_refused_and_never_crashes(read_as):
+    call = {"type": "function", "function": {"name": "f", "arguments": {"a": None}}}
+    tools = [{"function": {"name": "f", "parameters": {"properties": {"a": {"items": {}}}}}}]
+    answer = turn("assistant", [{"type": "text", "text": "a"}], tool_calls=[call], reasoning="r", weight=1)
+    sound = [
+        {"messages": [turn("user", "q"), answer], "tools": tools, "system": "s", "chat_template_kwargs": {"a": 1}},
+        {"input_ids": [1, 2], "labels": [1, 2], "position_ids": [0, 1], "seq_lengths": [2], "loss_mask": [1, 1]},
+        {"instruction": "a", "input": "b", "output": "c", "history": [["d", "e"]], "label": True},
+    ]
+    rng, values = random.Random(0), [None, "", "x", "\ud800", 0, 1e999, [], [[]], [1], {}, {"a": []}, "[1]", '"x"']
+
+    def spoilt(value):
+        if rng.random() < 0.06:
+            return rng.choice(values)
+        if isinstance(value, dict):
+            return {key: spoilt(item) for key, item in value.items()}
+        return list(map(spoilt, value)) if isinstance(value, list) else value
+
+    records = [{key: spoilt(value) for key, value in rng.choice(sound).items()} for _ in range(3000)]
+    records = [record for record in records if "input_ids" not in record or record["labels"] == [1, 2]]
+    template = "{{ tools | tojson }}{{ messages | tojson }}{{ eos_token }}"
+    texts, notes = read_as(records, template=template, skip_bad_records=True)
+    assert 0 < len(texts) < len(records)
+    assert any(note.startswith("bad records skipped") for note in notes)
+
+
+@pytest.mark.parametrize(
+    ("record", "parsed"),
+    [
+        ({"text": "<s>a<|eot|>b"}, "«<s>a<|eot|>b¶»"),
+        ({"text": "a</s>b</s>\n"}, "«<s>a¶b¶\n»"),
+        ({"prompt": "<s><|head|>a", "completion": "b<|eot|>"}, "<s><|head|>a«b<|eot|>»"),
+        ({"prompt": "a", "completion": "b</s>"}, "<s>a«b¶»"),
+        ({"prompt": "a", "completion": "b<|body|>"}, "<s>a«b<|body|>¶»"),
+        ({"messages": [turn("user", "a</s>"), turn("assistant", "b")]}, "a¶<|eot|>«b<|eot|>»"),
+    ],
+)
+def test_spelled_special_tokens_are_counted_or_on_request_parsed_without_doubling(read_as, record, parsed):
+    options = {"tokenizer": TINY, "template": "{% for m in messages %}{{ m.content }}<|eot|>{% endfor %}"}
+    assert read_as([record] * 2, parse_special_tokens=True, **options) == ([parsed] * 2, [])
+    (text, _), (note,) = read_as([record] * 2, **options)
+    assert note.endswith("stay text unless `parse_special_tokens` is given: 2")
+    assert text.count("¶") == ("messages" not in record)
+
+
+def test_a_special_token_is_found_wherever_a_piece_of_text_ends(tmp_path, monkeypatch):
+    rng = random.Random(0)
+    (tmp_path / "a.txt").write_text("".join(rng.choices(["<|call|eot|>", "<|eot|>", "the word", " ", "<|"], k=3000)))
+    (tmp_path / "b.txt").write_text("x" * 298 + "<|eot|>")
+
+    def load(name, **settings):
+        return load_dataset(DataConfig(tmp_path / name, TINY, val_fraction=0.0, **settings), 8)
+
+    monkeypatch.setattr(decoding, "PIECE_BYTES", 300)
+    data = load("a.txt", parse_special_tokens=True)
+    assert (
+        data.train.tokens[1:].tolist()[:-1] == data.tokenizer.encode_spelled((tmp_path / "a.txt").read_text()).tolist()
+    )
+    assert "`parse_special_tokens`" in load("b.txt").notes[0]
+
+
+@pytest.mark.parametrize("make", [lambda i: {"text": f"a{i}"}, lambda i: PAIR | {"prompt": f"a{i}"}, lambda i: [1, i]])
+def test_validation_records_that_are_also_trained_on_are_counted(tmp_path, make):
+    def notes(train, held_out=None, **settings):
+        for name, numbers in (("a.jsonl", train), ("b.jsonl", held_out or [])):
+            (tmp_path / name).write_text("\n".join(json.dumps(make(i)) for i in numbers))
+        val_data = (tmp_path / "b.jsonl",) if held_out else ()
+        return load_dataset(DataConfig(tmp_path / "a.jsonl", "bytes", val_data=val_data, **settings), 8).notes
+
+    assert notes([1, 2, 3, 2], [2, 4, 3]) == ["validation records that are also trained on: 2 of 3"]
+    assert notes([1, 2, 3, 1], val_fraction=0.25) == ["validation records that are also trained on: 1 of 1"]
+    assert notes([1, 2], [3]) == []
