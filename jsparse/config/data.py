@@ -71,6 +71,8 @@ class DataConfig(SourceConfig):
     """Share of the data, from its end, kept for validation; 0 keeps none. If None: 0.1, but at most 500,000 tokens."""
     val_data: tuple[str, ...] = ()
     """Validation data of its own, in any form that --data takes. Then the rest of --data trains."""
+    allow_changed_data: bool = False
+    """Let --resume go on although the data gives other tokens than those that the run was trained on."""
 
     def __post_init__(self) -> None:
         super().__post_init__()

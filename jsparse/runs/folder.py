@@ -16,6 +16,7 @@ from jsparse.config.settings import flatten, kinds, typed, updated
 from jsparse.data import paths
 from jsparse.data.dataset import Dataset, load_dataset
 from jsparse.data.prepare import Progress
+from jsparse.data.resuming import WHAT_CHANGED, load_resumed
 from jsparse.data.tokenizers.loading import SAVED_FILE, Tokenizer, load_tokenizer
 from jsparse.io.hub_files import CONFIG
 from jsparse.runs.anchoring import anchored, differences
@@ -88,6 +89,8 @@ def run_dataset(config: RunConfig, out: Path, saved: RunRecord | None, progress:
         same_template = anchored(config).dataset.chat_template == saved.config.dataset.chat_template
         template = None if same_template else source.chat_template
         source = dataclasses.replace(source, tokenizer=str(out.resolve()), chat_template=template)
+    if saved is not None:
+        return load_resumed(source, config.model.block_size, saved.data_fingerprint, progress)
     return load_dataset(source, config.model.block_size, progress=progress)
 
 
@@ -123,18 +126,23 @@ def check_settings(folder: Path, config: RunConfig, objects: Collection[str], sa
         raise ValueError(f"cannot resume {folder} with {changed}; leave that out, or {_new_run(folder)}")
 
 
-def check_data(folder: Path, record: RunRecord, saved: RunRecord) -> None:
+def check_data(folder: Path, record: RunRecord, saved: RunRecord) -> list[str]:
+    """Refuse other data than the run's, or if that is allowed give a note."""
     now, before = (flatten(anchored(r.config).dataset) for r in (record, saved))
     if record.tokenizer_fingerprint != saved.tokenizer_fingerprint:
         raise ValueError(
             f"cannot resume {folder} with `tokenizer` {now['tokenizer']}, as it was trained with another; leave it out"
         )
-    if record.data_fingerprint != saved.data_fingerprint:
-        cause = differences(now, before) or "the `data` files as they are now"
-        raise ValueError(
-            f"cannot resume {folder} with {cause}, as the tokens are not those it was trained on; "
-            f"give the same data, or {_new_run(folder)}"
-        )
+    if record.data_fingerprint == saved.data_fingerprint:
+        return []
+    if now.pop("allow_changed_data"):
+        return ["the tokens are not those that the run was trained on so far, and it goes on with the new ones"]
+    cause = differences(now, before)
+    why = "" if cause else f" (they have changed, or an earlier jsparse began the run, and this one {WHAT_CHANGED})"
+    raise ValueError(
+        f"cannot resume {folder} with {cause or 'the `data` files as they are now'}, as the tokens are not those it was "
+        f"trained on{why}; give the same data, go on with `allow_changed_data`, or {_new_run(folder)}"
+    )
 
 
 def _new_run(folder: Path) -> str:

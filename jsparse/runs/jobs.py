@@ -64,9 +64,7 @@ def language_job(request: Request, saved: RunRecord | None, log: Log, *, quiet: 
     if saved is None and init.init_from is not None:
         config = dataclasses.replace(config, model=fitted(config.model, init.init_from, data.tokenizer, init.base))
     record = RunRecord(config, data.fingerprint, data.tokenizer.fingerprint)
-    if saved is not None:
-        check_data(out, record, saved)
-    for note in data.notes:
+    for note in data.notes + ([] if saved is None else check_data(out, record, saved)):
         log(f"note: {note}")
     batch_size, length = config.length.batch_size, data.train.length
     source = shuffled_epochs(data.train, batch_size, init.seed)

@@ -191,8 +191,15 @@ class _Run:
         self.saver = Saver(self.trainer, self.checkpoints)
         if not start:
             return self.trainer.init(self.config.init.seed, weights)
-        state, arrays = self.saver.restore(start, self.history.arrays())
-        self.history.restore(arrays)
+        arrays = self.history.arrays()
+        try:
+            state, stored = self.saver.restore(start, arrays)
+        except ValueError:
+            if not self.config.dataset.allow_changed_data:
+                raise
+            # Other data makes another number of steps, and the plot of active chunks then begins anew.
+            state, stored = self.saver.restore(start, {n: a for n, a in arrays.items() if n != "history.activity"})
+        self.history.restore(arrays | stored)
         return state
 
     def _loop(self, state: TrainState, start: int) -> TrainState:
