@@ -18,6 +18,7 @@ from jsparse.models.attention import Attention, KeysValues
 from jsparse.models.dropout import dropout, fold_each
 from jsparse.models.norm import Norm
 from jsparse.models.optional_blocks import ConvolutionGate, SlotMemory, SparseAutoencoder
+from jsparse.models.segments import Segments
 from jsparse.ops.activations import gelu, swiglu, tanh_gelu
 from jsparse.ops.cross_entropy import cross_entropy
 from jsparse.ops.fused import fuses_gelu, hidden_and_gelu, through_gelu
@@ -85,12 +86,12 @@ class Block(nnx.Module):
         self.dropout_rate = config.dropout
 
     def __call__(
-        self, x: Array, positions: Array, keys: Array | None, past: KeysValues | None
+        self, x: Array, positions: Array, keys: Array | None, past: KeysValues | None, segments: Segments | None = None
     ) -> tuple[Array, KeysValues | None]:
         """`keys` is `[batch, 2]`, for the attention's dropout and the MLP's."""
         attention_keys, mlp_keys = (None, None) if keys is None else (keys[:, 0], keys[:, 1])
         normed, x = self.ln1.fork(x)
-        attended, past = self.attn(normed, positions, attention_keys, past)
+        attended, past = self.attn(normed, positions, attention_keys, past, segments)
         normed, x = self.ln2.fork(x + attended)
         return x + dropout(self.mlp(normed), self.dropout_rate, mlp_keys), past
 
@@ -134,18 +135,33 @@ class GPT(nnx.Module):
             head = Linear(width, config.vocab_size, use_bias=config.use_head_bias, rngs=rngs)
             self.lm_head = VocabularyTable(head.weight[...], head.bias_value, rows=rows, axis=axis)
 
-    def __call__(self, tokens: ArrayLike, *, dropout_keys: Array | None = None) -> Array:
-        """int `[batch, tokens]` -> logits `[batch, tokens, vocab_size]`. `dropout_keys` `[batch]` turn dropout on."""
-        return self._logits(self._hidden(tokens, dropout_keys)[0])
+    def __call__(
+        self, tokens: ArrayLike, *, dropout_keys: Array | None = None, segment_ids: ArrayLike | None = None
+    ) -> Array:
+        """int `[batch, tokens]` -> logits `[batch, tokens, vocab_size]`. `dropout_keys` `[batch]` turn dropout on.
+
+        Each run of equal `segment_ids` `[batch, tokens]` is a sequence that sees no other, with positions from 0.
+        """
+        segments = None if segment_ids is None else Segments.from_ids(segment_ids, np.shape(tokens))
+        return self._logits(self._hidden(tokens, dropout_keys, segments=segments)[0])
 
     def loss(
-        self, tokens: ArrayLike, targets: ArrayLike, *, dropout_keys: Array | None = None, remat: bool = False
+        self,
+        tokens: ArrayLike,
+        targets: ArrayLike,
+        *,
+        dropout_keys: Array | None = None,
+        remat: bool = False,
+        segment_ids: ArrayLike | None = None,
+        max_segments: int | None = None,
     ) -> Array:
         """The cross-entropy, summed over the `targets` `[batch, tokens]` that are not negative.
 
-        `remat` recomputes each block in the backward pass instead of keeping its activations.
+        `remat` recomputes each block in the backward pass instead of keeping its activations. `max_segments` promises
+        that no row has more runs of `segment_ids`, which lets attention skip what lies between them.
         """
-        hidden, _ = self._hidden(tokens, dropout_keys, remat=remat)
+        segments = None if segment_ids is None else Segments.from_ids(segment_ids, np.shape(tokens), max_segments)
+        hidden, _ = self._hidden(tokens, dropout_keys, remat=remat, segments=segments)
         return cross_entropy(
             self.axis.enter(hidden.reshape(-1, hidden.shape[-1])),
             self._head.weight[...],
@@ -168,14 +184,22 @@ class GPT(nnx.Module):
         return self._logits(hidden[:, -1]), cache
 
     def _hidden(
-        self, tokens: ArrayLike, keys: Array | None, cache: Cache | None = None, *, remat: bool = False
+        self,
+        tokens: ArrayLike,
+        keys: Array | None,
+        cache: Cache | None = None,
+        *,
+        remat: bool = False,
+        segments: Segments | None = None,
     ) -> tuple[Array, Cache]:
         tokens = self._checked(tokens)
         batch, length = tokens.shape
         cache = self._no_cache(batch) if cache is None else cache
         positions = cache.length + jnp.arange(length, dtype=jnp.int32)
         x = self.tok_emb.embed(tokens, self.dtype)
-        if self.pos_emb is not None:
+        if self.pos_emb is not None and segments is not None:
+            x += self.pos_emb["weight"][...][segments.positions].astype(self.dtype)
+        elif self.pos_emb is not None:
             x += jax.lax.dynamic_slice_in_dim(self.pos_emb["weight"][...], cache.length, length).astype(self.dtype)
         if keys is not None:
             keys = fold_each(keys, jnp.arange(2 * len(self.blocks))).reshape(batch, -1, 2)
@@ -183,9 +207,9 @@ class GPT(nnx.Module):
         run = nnx.remat(Block.__call__) if remat else Block.__call__
         attention, extras = list(cache.attention), {}
         for i, block in enumerate(self.blocks):
-            x, attention[i] = run(block, x, positions, None if keys is None else keys[:, i], attention[i])
+            x, attention[i] = run(block, x, positions, None if keys is None else keys[:, i], attention[i], segments)
         for name, extra in self._extras.items():
-            x, extras[name] = extra(x, cache.extras[name])
+            x, extras[name] = extra(x, cache.extras[name], None if segments is None else segments.positions)
         x = self.ln_f(x)
         return x if self.bridge is None else self.bridge(x), Cache(cache.length + length, attention, extras)
 

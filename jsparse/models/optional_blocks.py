@@ -1,7 +1,8 @@
 """Small blocks that may follow the last Transformer block.
 
 Each maps `x` `[batch, tokens, width]` and what it remembers of earlier tokens to its output and its new memory.
-`start` gives that memory for a new sequence. They train densely, and every tensor-parallel shard runs all of them.
+`start` gives that memory for a new sequence. In packed rows, one begins wherever `positions` `[batch, tokens]` are 0.
+They train densely, and every tensor-parallel shard runs all of them.
 """
 
 import jax
@@ -26,9 +27,11 @@ class ConvolutionGate(nnx.Module):
         width, window = self.kernel.shape
         return jnp.zeros((batch, window - 1, width), dtype)
 
-    def __call__(self, x: Array, earlier: Array) -> tuple[Array, Array]:
+    def __call__(self, x: Array, earlier: Array, positions: Array | None = None) -> tuple[Array, Array]:
         history, tokens, back = jnp.concatenate([earlier, x], axis=1), x.shape[1], earlier.shape[1]
         taps = (self.kernel[:, k] * history[:, back - k : back - k + tokens] for k in range(back + 1))
+        if positions is not None:
+            taps = (jnp.where(positions[..., None] >= k, tap, 0) for k, tap in enumerate(taps))
         return x * jax.nn.sigmoid(self.gate(sum(taps, jnp.zeros((), x.dtype)).astype(x.dtype))), history[:, tokens:]
 
 
@@ -42,7 +45,7 @@ class SparseAutoencoder(nnx.Module):
     def start(self, batch: int, dtype: jnp.dtype) -> None:
         return None
 
-    def __call__(self, x: Array, _: None) -> tuple[Array, None]:
+    def __call__(self, x: Array, _: None, positions: Array | None = None) -> tuple[Array, None]:
         z = self.encode(x)
         _values, largest = lax.top_k(lax.stop_gradient(jnp.abs(z)), self.k)
         kept = jnp.put_along_axis(jnp.zeros_like(z, bool), largest, True, axis=-1, inplace=False)
@@ -65,17 +68,21 @@ class SlotMemory(nnx.Module):
     def start(self, batch: int, dtype: jnp.dtype) -> Array:
         return jnp.broadcast_to(self.initial[...], (batch, *self.initial.shape))
 
-    def __call__(self, x: Array, memory: Array) -> tuple[Array, Array]:
+    def __call__(self, x: Array, memory: Array, positions: Array | None = None) -> tuple[Array, Array]:
         dtype = sum_dtype(x)
         # Cast once, outside the loop, so that the weights' gradients sum over the tokens in float32.
         erase, write = (layer.weight[...].astype(dtype) for layer in (self.erase, self.write))
 
-        def step(memory: Array, token: tuple[Array, Array]) -> tuple[Array, Array]:
-            x, a = token
+        def step(memory: Array, token: tuple[Array, Array, Array | None]) -> tuple[Array, Array]:
+            x, a, position = token
+            if position is not None:
+                memory = jnp.where(position[:, None, None] == 0, first, memory)
             h = x + jnp.einsum("bs,bsd->bd", a, memory)
             erased, written = jax.nn.sigmoid(h @ erase.T), jnp.tanh(h @ write.T)
             return memory * (1 - a[..., None] * erased[:, None]) + a[..., None] * written[:, None], h
 
-        memory, wide = like_varying((memory.astype(dtype), x.astype(dtype).swapaxes(0, 1)))
-        memory, h = lax.scan(step, memory, (wide, jax.nn.softmax(self.read(wide))))
+        first, wide = like_varying((memory.astype(dtype), x.astype(dtype).swapaxes(0, 1)))
+        memory, h = lax.scan(
+            step, first, (wide, jax.nn.softmax(self.read(wide)), None if positions is None else positions.T)
+        )
         return h.swapaxes(0, 1).astype(x.dtype), memory

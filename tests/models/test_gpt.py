@@ -162,9 +162,10 @@ def test_each_dropout_acts_only_with_keys(option):
     assert np.abs(forward(model, keys) - plain).max() > 0.01
 
 
-def test_fused_attention_gets_an_even_length_and_gives_the_same_logits(monkeypatch):
+@pytest.mark.parametrize("segment_ids", [None, np.array([[0, 0, 1, 1, 1, 1, 2], [0, 1, 1, 1, 2, 2, 2]])])
+def test_fused_attention_gets_an_even_length_and_gives_the_same_logits(monkeypatch, segment_ids):
     model, tokens, lengths, attend = gpt(), np.arange(14).reshape(2, 7), [], jax.nn.dot_product_attention
-    want = jax.jit(lambda: model(tokens))()
+    want = jax.jit(lambda: model(tokens, segment_ids=segment_ids))()
 
     def in_place_of_cudnn(q, k, v, *, implementation, **options):
         lengths.append(q.shape[1])
@@ -172,8 +173,23 @@ def test_fused_attention_gets_an_even_length_and_gives_the_same_logits(monkeypat
 
     monkeypatch.setattr(jax.nn, "dot_product_attention", in_place_of_cudnn)
     monkeypatch.setattr("jsparse.models.attention.can_fuse", lambda *sizes: True)
-    np.testing.assert_allclose(jax.jit(lambda: model(tokens))(), want, atol=1e-5)
+    np.testing.assert_allclose(jax.jit(lambda: model(tokens, segment_ids=segment_ids))(), want, atol=1e-5)
     assert set(lengths) == {8}
+
+
+@pytest.mark.parametrize(
+    "options", [{"causal_window_size": 3, "ntm_memory_slots": 3, "sae_k": 5}, {"n_kv_head": 2, "use_rope": True}]
+)
+def test_packed_rows_give_the_loss_and_gradient_of_their_sequences_apart(options):
+    model, segment_ids = gpt(**options), np.array([[4, 4, 4, 1, 4, 4, 4, 4], [0, 0, 0, 0, 0, 0, 2, 2]])
+    tokens, targets = np.zeros((5, 8), "int32"), np.full((5, 8), -1, "int32")
+    for i, (row, start, stop) in enumerate([(0, 0, 3), (0, 3, 4), (0, 4, 8), (1, 0, 6), (1, 6, 8)]):
+        tokens[i, : stop - start], targets[i, : stop - start] = TOKENS[row, start:stop], TARGETS[row, start:stop]
+    packed = nnx.jit(nnx.value_and_grad(lambda m: m.loss(TOKENS, TARGETS, segment_ids=segment_ids, remat=True)))(model)
+    apart = nnx.jit(nnx.value_and_grad(lambda m: m.loss(tokens, targets)))(model)
+    chex.assert_trees_all_close(packed, apart, rtol=1e-4, atol=1e-4)
+    with pytest.raises(ValueError, match=r"segment_ids must be integers \[2, 8\]"):
+        model(TOKENS, segment_ids=segment_ids[0])
 
 
 @pytest.mark.gpu
