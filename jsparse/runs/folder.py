@@ -140,8 +140,8 @@ def check_data(folder: Path, record: RunRecord, saved: RunRecord) -> list[str]:
     cause = differences(now, before)
     why = "" if cause else f" (they have changed, or an earlier jsparse began the run, and this one {WHAT_CHANGED})"
     raise ValueError(
-        f"cannot resume {folder} with {cause or 'the `data` files as they are now'}, as the tokens are not those it was "
-        f"trained on{why}; give the same data, go on with `allow_changed_data`, or {_new_run(folder)}"
+        f"cannot resume {folder} with {cause or 'the `data` files as they are now'}, as the tokens are not those it "
+        f"was trained on{why}; give the same data, go on with `allow_changed_data`, or {_new_run(folder)}"
     )
 
 
