@@ -1,5 +1,7 @@
-"""Time and memory of `jsparse prepare` on one large text, beside the tokenizer alone on the whole of it."""
+"""Time and memory of `jsparse prepare` on one large text, beside the tokenizer alone on all of it, and on chats."""
 
+import itertools
+import json
 import os
 import subprocess
 import sys
@@ -39,16 +41,31 @@ def measure(text: str, sizes: Sequence[float], tokenizer: str) -> list[Measureme
         return [_compare(folder, loaded, *cost) for folder, cost in zip(folders, costs, strict=True)]
 
 
+def measure_chats(text: str, count: int, tokenizer: str) -> dict[str, float]:
+    """Prepare `count` numbered chats, whose question and answer are the next lines of `text`."""
+    lines = itertools.cycle(filter(str.strip, text.splitlines()))
+    with tempfile.TemporaryDirectory(prefix="jsparse-bench-") as scratch:
+        with (path := Path(scratch, "chats.jsonl")).open("w") as file:
+            for number in range(count):
+                turns = {"user": f"{number}. {next(lines)}", "assistant": next(lines)}
+                print(json.dumps({"messages": [{"role": role, "content": turns[role]} for role in turns]}), file=file)
+        seconds, cpu_seconds, peak = _cost(path, tokenizer)
+    return {"chats": count, "seconds": seconds, "cpu_seconds": cpu_seconds, "peak_megabytes": peak}
+
+
 def _run_prepare(folder: Path, text: str, megabytes: float, tokenizer: str) -> tuple[float, float, float]:
-    """Seconds, CPU seconds and peak megabytes of the command."""
     unit = text.encode()
     repeats, rest = divmod(round(megabytes * 1e6), len(unit))
     folder.mkdir()
     with (folder / "text.txt").open("wb") as file:
         file.writelines(unit for _ in range(repeats))
         file.write(unit[:rest].decode(errors="ignore").encode())
+    return _cost(folder / "text.txt", tokenizer)
 
-    flags = [f"--data={folder / 'text.txt'}", f"--out={folder / 'tokens'}", f"--tokenizer={tokenizer}"]
+
+def _cost(data: Path, tokenizer: str) -> tuple[float, float, float]:
+    """Seconds, CPU seconds and peak megabytes of the command, which writes to `tokens` beside `data`."""
+    flags = [f"--data={data}", f"--out={data.with_name('tokens')}", f"--tokenizer={tokenizer}"]
     start = time.perf_counter()
     with subprocess.Popen(
         [sys.executable, "-m", "jsparse", "prepare", *flags], stdout=subprocess.PIPE, stderr=subprocess.STDOUT

@@ -8,7 +8,7 @@ from pathlib import Path
 from rich.console import Console
 from rich.table import Table
 
-from jsparse.bench.prepare import measure
+from jsparse.bench.prepare import measure, measure_chats
 from jsparse.data.shakespeare import find_documents
 
 
@@ -24,14 +24,20 @@ class Options:
     """As for `jsparse prepare`."""
     json: bool = False
     """Print one JSON object instead of the table."""
+    chats: tuple[int, ...] = ()
+    """Numbers of short chats, made from the text's lines, to prepare in place of the text."""
 
     def __post_init__(self) -> None:
         if not self.megabytes or not all(0.001 <= size < math.inf for size in self.megabytes):
             raise ValueError(f"--megabytes is {self.megabytes}; give sizes of at least 0.001")
+        if min(self.chats, default=1) < 1:
+            raise ValueError(f"--chats is {self.chats}; give numbers of at least 1")
 
 
 def run(options: Options) -> None:
     documents, title = find_documents(options.data)
+    if options.chats:
+        return _run_chats(options, "\n".join(documents), title)
     with Console(stderr=True).status("Measuring"):
         rows = measure("\n".join(documents), options.megabytes, options.tokenizer)
     if options.json:
@@ -48,4 +54,16 @@ def run(options: Options) -> None:
             f"{row.peak_megabytes:.0f}",
             "yes" if row.same_tokens else "NO",
         )
+    Console().print(table)
+
+
+def _run_chats(options: Options, text: str, title: str) -> None:
+    with Console(stderr=True).status("Measuring"):
+        rows = [measure_chats(text, count, options.tokenizer) for count in options.chats]
+    if options.json:
+        print(json.dumps({"text": title, "tokenizer": options.tokenizer, "results": rows}))
+        return
+    table = Table("Chats", "Prepare (s)", "CPU (s)", "Peak (MB)", title=f"{title}; {options.tokenizer} tokenizer")
+    for row in rows:
+        table.add_row(*"{chats:,} {seconds:.1f} {cpu_seconds:.1f} {peak_megabytes:.0f}".format(**row).split())
     Console().print(table)
