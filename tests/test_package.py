@@ -49,7 +49,7 @@ def test_only_one_small_file_uses_what_is_private_in_a_library():
             dotted = [ast.unparse(n) for n in ast.walk(ast.parse(path.read_bytes())) if isinstance(n, ast.Attribute)]
             if any(map(private.match, (*imports_of(path), *dotted))):
                 users.add(path)
-    assert users <= {PACKAGE / "kernels" / "mosaic" / "launch.py"}
+    assert users <= {PACKAGE / "kernels" / "jax_private.py"}
     assert all(len(path.read_text().splitlines()) < 120 for path in users)
 
 

@@ -30,7 +30,7 @@ class Recipe:
     def trainer(self, shape: Shape, execution: Execution, dense_steps: int = 0) -> Trainer:
         """That of a long run, until it is rescheduled."""
         sparsity = dataclasses.replace(self.sparsity, warmup_steps=dense_steps or self.sparsity.warmup_steps)
-        task = LanguageTask(shape.model, shape.length)
+        task = LanguageTask(shape.model, shape.length, shape.max_segments)
         return Trainer(task, sparsity, self.optimizer, execution, batch_size=shape.batch_size, steps=_LONG_RUN)
 
     @property

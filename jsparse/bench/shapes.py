@@ -10,6 +10,8 @@ class Shape(NamedTuple):
     batch_size: int
     length: int | None = None
     """The tokens in a row, if fewer than the model's context."""
+    max_segments: int | None = None
+    """In a row, if rows are packed."""
 
 
 def _shape(layers: int, heads: int, width: int, batch: int, sequence: int, vocab_size: int = 50257) -> Shape:

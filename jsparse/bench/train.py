@@ -12,7 +12,7 @@ import numpy as np
 
 from jsparse.bench.shapes import Shape
 from jsparse.config.training import MODES, PLAIN_ADAM, Execution, Sparsity
-from jsparse.data.batches import Batch
+from jsparse.data.batches import Batch, BatchSource
 from jsparse.parallel.mesh import AnyMesh
 from jsparse.tasks.language import LanguageTask
 from jsparse.training.trainer import Trainer
@@ -44,8 +44,8 @@ def bench_trainer(
     )
 
 
-def time_step(trainer: Trainer) -> Timing:
-    """The median of `REPEATS` bursts on random tokens, by the host's clock.
+def time_step(trainer: Trainer, source: BatchSource | None = None) -> Timing:
+    """The median of `REPEATS` bursts on the first batches of `source`, or else on random tokens, by the host's clock.
 
     A burst is `CALLS` calls, or a move with all the steps up to the next.
     """
@@ -53,7 +53,8 @@ def time_step(trainer: Trainer) -> Timing:
     shape = length, 2, trainer.batch_size, trainer.task.tokens_in_row
     assert isinstance(trainer.task, LanguageTask)
     tokens = np.random.default_rng(0).integers(trainer.task.config.vocab_size, size=shape, dtype=np.int32)
-    batches, state = trainer.stack([Batch(*pair) for pair in tokens]), trainer.init(0)
+    batches = trainer.stack([Batch(*pair) if source is None else source(i) for i, pair in enumerate(tokens)])
+    state = trainer.init(0)
     bursts, metrics = [], []
     for steps in [WARM_UP * length] + [method.interval if method.moves(method.interval) else CALLS * length] * REPEATS:
         done, start = int(state.step), time.perf_counter()
@@ -74,11 +75,11 @@ def time_step(trainer: Trainer) -> Timing:
     return Timing(1e3 * statistics.median(bursts[1:]), peak / 2**30, weights, layers)
 
 
-def time_steps(trainers: Mapping[str, Trainer]) -> dict[str, Timing]:
+def time_steps(trainers: Mapping[str, Trainer], sources: Mapping[str, BatchSource] | None = None) -> dict[str, Timing]:
     """Compile all side by side, then time one after another."""
     with ThreadPoolExecutor() as threads:
         list(threads.map(compile_steady, trainers.values()))
-    return {name: time_step(trainer) for name, trainer in trainers.items()}
+    return {name: time_step(trainer, (sources or {}).get(name)) for name, trainer in trainers.items()}
 
 
 def compile_steady(trainer: Trainer, *, evaluation: bool = False) -> dict[Any, Any]:

@@ -47,8 +47,7 @@ def run(options: Options) -> None:
     report_times(trainers, "shape", options.shape, as_json=options.json)
 
 
-def report_times(trainers: Mapping[Any, Any], kind: str, name: str, *, as_json: bool) -> None:
-    """Time each trainer's step, and print the table of the `kind` of workload that is called `name`."""
+def measure_times(trainers: Mapping[Any, Any], sources: Mapping[Any, Any] | None = None) -> dict[str, Any]:
     from jsparse.bench.train import time_steps
     from jsparse.cli.compile_cache import keep_compiled_steps
     from jsparse.training.memory import check_memory
@@ -57,7 +56,12 @@ def report_times(trainers: Mapping[Any, Any], kind: str, name: str, *, as_json: 
         check_memory(trainer)
     keep_compiled_steps()
     with Console(stderr=True).status("Compiling and measuring"):
-        timings = time_steps(trainers)
+        return time_steps(trainers, sources)
+
+
+def report_times(trainers: Mapping[Any, Any], kind: str, name: str, *, as_json: bool) -> None:
+    """Time each trainer's step, and print the table of the `kind` of workload that is called `name`."""
+    timings = measure_times(trainers)
     device = next(iter(trainers.values())).device_kind
     if as_json:
         print(json.dumps({kind: name, "device": device, "results": {row: t._asdict() for row, t in timings.items()}}))

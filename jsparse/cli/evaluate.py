@@ -33,6 +33,8 @@ class Options:
     """Read a special token that the data spells, such as <|im_end|>, as that token and not as text."""
     skip_bad_records: bool = False
     """Count and list the records that cannot be read, instead of stopping at the first."""
+    pack: bool = False
+    """Let short instructions and token lists share a row, without seeing each other. The loss stays the same."""
     batch_size: int | None = None
     """Sequences at a time. Default: one of the run's micro-batches, else 4."""
     block_size: int | None = None
@@ -66,7 +68,7 @@ def run(options: Options) -> None:
 
     keep_compiled_steps()
     settings = _pick(options, "batch_size block_size encoding text_field chat_template tensor_parallel data_parallel")
-    settings |= _pick(options, "columns parse_special_tokens skip_bad_records")
+    settings |= _pick(options, "columns parse_special_tokens skip_bad_records pack")
     result = model.evaluate(options.data, **settings)._asdict()
     perplexity = format(result["perplexity"], ".2f" if result["perplexity"] < 1e9 else ".1e")
     print(json.dumps(result) if options.json else f"loss {result['loss']:.4f}  perplexity {perplexity}")

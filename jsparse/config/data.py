@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from jsparse.checks import check_encoding
+from jsparse.checks import check_encoding, check_range
 
 CHAT_FIELDS = ("messages", "conversations", "conversation")
 MASK_FIELDS = ("completion_mask", "assistant_masks", "assistant_mask", "loss_mask")
@@ -71,11 +71,16 @@ class DataConfig(SourceConfig):
     """Share of the data, from its end, kept for validation; 0 keeps none. If None: 0.1, but at most 500,000 tokens."""
     val_data: tuple[str, ...] = ()
     """Validation data of its own, in any form that --data takes. Then the rest of --data trains."""
+    pack: bool = False
+    """Let short instructions and token lists share a row of --block_size tokens, without seeing each other."""
+    pack_min_rows: int = 1
+    """Make packed rows shorter if the data would fill fewer than this many, so that an epoch keeps enough steps."""
     allow_changed_data: bool = False
     """Let --resume go on although the data gives other tokens than those that the run was trained on."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        check_range(self, "pack_min_rows", 1)
         object.__setattr__(self, "val_data", _paths(self.val_data, "`val_data`"))
         if self.val_fraction is not None and not 0 <= self.val_fraction < 1:
             raise ValueError(f"`val_fraction` is {self.val_fraction}; give a share of at least 0 and under 1")

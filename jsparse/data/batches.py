@@ -6,7 +6,7 @@ import queue
 import sys
 import threading
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from typing import NamedTuple, Protocol, Self, TypeVar
+from typing import Any, NamedTuple, Protocol, Self, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -15,6 +15,7 @@ IGNORE = -1
 """A target that carries no loss."""
 
 ALL_ROWS = slice(None)
+LENGTH_MULTIPLE = 64
 
 Item = TypeVar("Item")
 
@@ -34,8 +35,12 @@ class Examples(Protocol):
 
     def __len__(self) -> int: ...
 
-    def take(self, indices: ArrayLike) -> Batch:
-        """The examples at `indices` [rows], which may be empty."""
+    @property
+    def lengths(self) -> np.ndarray:
+        """For each row, the tokens after which it holds no target: int64 [len(self)]."""
+
+    def take(self, indices: ArrayLike) -> Any:
+        """A `Batch` or a `PackedBatch` of the examples at `indices` [rows], which may be empty."""
 
 
 class BatchSource(Protocol):
@@ -53,6 +58,10 @@ class Windows:
 
     def __len__(self) -> int:
         return int(_window_count(len(self.tokens), self.length))
+
+    @property
+    def lengths(self) -> np.ndarray:
+        return np.minimum(len(self.tokens) - 1 - self.length * np.arange(len(self)), self.length)
 
     def take(self, indices: ArrayLike) -> Batch:
         starts = np.asarray(indices, np.int64) * self.length
@@ -80,10 +89,18 @@ class Samples:
     def __len__(self) -> int:
         return int(self._first_row[-1])
 
+    @property
+    def lengths(self) -> np.ndarray:
+        starts, stops = self._bounds(np.arange(len(self)))
+        return np.minimum(stops - starts - 1, self.length)
+
     def take(self, indices: ArrayLike) -> Batch:
+        return _read_rows(self.tokens, *self._bounds(indices), self.length, self.vocab_size)
+
+    def _bounds(self, indices: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
+        """Where each row begins, and where its sample ends."""
         sample, window = _locate(self._first_row, indices)
-        starts = self.offsets[sample] + window * self.length
-        return _read_rows(self.tokens, starts, self.offsets[sample + 1], self.length, self.vocab_size)
+        return self.offsets[sample] + window * self.length, self.offsets[sample + 1]
 
 
 class Records:
@@ -95,7 +112,8 @@ class Records:
     def __init__(self, tokens: np.ndarray, offsets: ArrayLike, answers: np.ndarray, block_size: int) -> None:
         self.tokens, self.offsets, self.answers = tokens, np.asarray(offsets, np.int64), answers
         self.length = block_size
-        self._kept = np.flatnonzero(last_answers(self.offsets, answers, block_size))
+        needs = last_answers(self.offsets, answers, block_size)
+        self._kept, self.lengths = np.flatnonzero(needs), needs[needs > 0]
 
     def __len__(self) -> int:
         return len(self._kept)
@@ -123,6 +141,10 @@ class Joined:
 
     def __len__(self) -> int:
         return int(self._first_row[-1])
+
+    @property
+    def lengths(self) -> np.ndarray:
+        return np.concatenate([np.zeros(0, np.int64), *(part.lengths for part in self.parts)])
 
     def take(self, indices: ArrayLike) -> Batch:
         owner, rows = _locate(self._first_row, indices)
@@ -201,6 +223,11 @@ def prefetch(iterable: Iterable[Item], depth: int = 2) -> Generator[Item, None, 
             thread.join()
 
 
+def row_length(tokens: int, block_size: int) -> int:
+    """The shortest row, of a few sizes, that holds as many of `tokens` as one of `block_size` would."""
+    return min(-(-tokens // LENGTH_MULTIPLE) * LENGTH_MULTIPLE, block_size)
+
+
 def _generator(seed: int, counter: int) -> np.random.Generator:
     return np.random.default_rng(np.random.SeedSequence(seed % 2**64, spawn_key=(counter,)))
 
@@ -235,7 +262,8 @@ def _nth_batch(
     places = np.arange(batch * batch_size, (batch + 1) * batch_size)[rows]
     real = places < len(examples)
     found = examples.take(order(places[real]))
-    shape = (len(places), found.inputs.shape[1])
-    inputs, targets = np.zeros(shape, np.int32), np.full(shape, IGNORE, np.int32)
-    inputs[real], targets[real] = found
-    return Batch(inputs, targets)
+    padding = (0, int(np.count_nonzero(~real))), (0, 0)
+    return found._make(
+        np.pad(part.astype(np.int32), padding, constant_values=IGNORE if name == "targets" else 0)
+        for name, part in found._asdict().items()
+    )

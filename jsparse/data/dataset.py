@@ -11,10 +11,11 @@ import numpy as np
 
 from jsparse.config.data import DataConfig, SourceConfig
 from jsparse.data import copies, paths, token_files
-from jsparse.data.batches import Examples, Joined, Records, Samples, Windows, last_answers
+from jsparse.data.batches import Examples, Joined, Records, Samples, Windows, last_answers, row_length
 from jsparse.data.chat_template import read_template, writes_alike
 from jsparse.data.encoder import DocumentEncoder
 from jsparse.data.overlap import count_shared
+from jsparse.data.packing import Packed, packed_length
 from jsparse.data.prepare import Progress, first_reading, prepare
 from jsparse.data.sources import Sources, find_sources
 from jsparse.data.token_files import TokenFile
@@ -22,12 +23,13 @@ from jsparse.data.tokenizers.loading import Tokenizer, load_tokenizer
 
 DEFAULT_VAL_FRACTION = 0.1
 DEFAULT_MAX_VAL_TOKENS = 500_000
-LENGTH_MULTIPLE = 64
+
+_UNPACKED = "`pack` leaves plain text as it is: its documents already share rows, and each sees those before it"
 
 
 @dataclass(frozen=True)
 class Dataset:
-    """`fingerprint` follows the tokens, answers, template and split, not paths or times. `notes` are for the user."""
+    """`fingerprint` follows the tokens, answers, template, split and packing, not paths. `notes` are for the user."""
 
     train: Examples
     validation: Examples | None
@@ -72,13 +74,17 @@ def load_dataset(
 
     identity: list[object] = [[(file.checksum, len(file.tokens)) for file in files] for files in (train, validation)]
     identity += [file.chat_template for file in (*train, *validation) if file.chat_template]
-    fingerprint = hashlib.sha256(json.dumps(identity).encode()).hexdigest()
     length = loader.length([*train, *validation])
     training, checking = loader.examples(train, length), loader.examples(validation, length)
     if not len(training):
         raise ValueError(f"{copies.label(config.data[0], '`data` ')} leaves {_lack(train, block_size)}")
     if not len(checking) and config.val_fraction != 0:
         loader.notes.append("too little data for validation, so there is none; raise `val_fraction` or give `val_data`")
+    if config.pack and loader.can_pack([*train, *validation]):
+        length = packed_length(training, block_size, config.pack_min_rows)
+        training, checking = Packed(training, length), Packed(checking, length)
+        identity.append({"packed": length})
+    fingerprint = hashlib.sha256(json.dumps(identity).encode()).hexdigest()
     # A spelled end token may end a turn, and not a document.
     shared, total = count_shared(train, validation, None if config.parse_special_tokens else tokenizer.end_of_text)
     if shared:
@@ -93,6 +99,7 @@ def load_examples(
     *,
     vocab_size: int | None = None,
     progress: Progress | None = None,
+    pack: bool = False,
 ) -> tuple[Examples, list[str]]:
     """All of `config.data`, unsplit, in the tokens of `tokenizer`; and notes on what was skipped."""
     loader = _Loader(config, block_size, tokenizer, vocab_size or tokenizer.vocab_size, progress)
@@ -102,6 +109,8 @@ def load_examples(
     examples = loader.examples(files, loader.length(files))
     if not len(examples):
         raise ValueError(f"{copies.label(config.data[0], '`data` ')} holds {_lack(files, block_size)}")
+    if pack and loader.can_pack(files):
+        examples = Packed(examples, packed_length(examples, block_size))
     return examples, loader.notes
 
 
@@ -171,7 +180,7 @@ class _Loader:
         return file
 
     def length(self, files: Sequence[TokenFile]) -> int:
-        """The shortest row, of a few sizes, that holds what a row of `block_size` would."""
+        """Of a row that holds one example."""
 
         def need(file: TokenFile) -> int:
             if file.offsets is None:
@@ -180,8 +189,15 @@ class _Loader:
                 return np.diff(file.offsets).max(initial=0) - 1
             return last_answers(file.offsets, file.answers, self.block_size).max(initial=0)
 
-        longest = int(max([1, *map(need, files)]))
-        return min(-(-longest // LENGTH_MULTIPLE) * LENGTH_MULTIPLE, self.block_size)
+        return row_length(int(max([1, *map(need, files)])), self.block_size)
+
+    def can_pack(self, files: Sequence[TokenFile]) -> bool:
+        """Whether any of them holds records. A text fills its rows as it is."""
+        for file in files:
+            start = file.tokens[: 4 * self.block_size] if file.offsets is None else file.tokens[:0]
+            if np.count_nonzero(start == self.tokenizer.end_of_text) > 4 and _UNPACKED not in self.notes:
+                self.notes.append(_UNPACKED)
+        return any(file.offsets is not None for file in files)
 
     def examples(self, files: Sequence[TokenFile], length: int) -> Examples:
         def part(file: TokenFile) -> Examples:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jsparse.data.batches import IGNORE, Examples
+from jsparse.data.packing import Packed
 from jsparse.data.token_files import TokenFile
 from jsparse.data.tokenizers.loading import Tokenizer
 
@@ -32,8 +33,8 @@ def records(files: Sequence[TokenFile], tokenizer: Tokenizer, block_size: int) -
 
 
 def first_row(examples: Examples) -> Record:
-    """The first row that training reads, up to its last target."""
-    batch = examples.take([0])
+    """The first example as training reads it, up to its last target."""
+    batch = (examples.examples if isinstance(examples, Packed) else examples).take([0])
     trained = batch.targets[0] != IGNORE
     length = len(np.trim_zeros(trained, "b"))
     last = batch.targets[0, :length][-1:]

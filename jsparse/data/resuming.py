@@ -22,7 +22,7 @@ def load_resumed(config: DataConfig, block_size: int, fingerprint: str, progress
 
 
 def _earlier(config: DataConfig, block_size: int, fingerprint: str, why: str) -> Dataset | None:
-    if config.columns or config.parse_special_tokens or config.skip_bad_records:
+    if config.columns or config.parse_special_tokens or config.skip_bad_records or config.pack:
         return None
     with suppress(ValueError, OSError):
         if (data := load_dataset(config, block_size, as_first_read=True)).fingerprint == fingerprint:

@@ -10,7 +10,7 @@ from flax import nnx
 from jax import Array, lax
 
 from jsparse.chunks.layer import ChunkLinear, Linear
-from jsparse.kernels import dispatch
+from jsparse.kernels import dispatch, ragged_attention
 from jsparse.kernels.dtypes import sum_dtype
 from jsparse.models.dropout import dropout, fold_each
 from jsparse.models.norm import Norm
@@ -100,6 +100,8 @@ def can_fuse(tokens: int, head_size: int, dtype: np.dtype) -> bool:
 
 def _fused(q: Array, k: Array, v: Array, segments: Segments | None) -> Array:
     """JAX refuses to differentiate cuDNN's attention at an odd length, so that gets a token which no other sees."""
+    if segments is not None and segments.offsets is not None and ragged_attention.suits(q, segments.offsets):
+        return ragged_attention.attend(q, k, v, segments.offsets)
     tokens = q.shape[1]
     q, k, v = (jnp.pad(part, ((0, 0), (0, tokens % 2), (0, 0), (0, 0))) for part in (q, k, v))
     mask = None if segments is None else jnp.pad(segments.mask(), ((0, 0), *[(0, tokens % 2)] * 2), "edge")[:, None]

@@ -8,8 +8,9 @@ from typing import NamedTuple
 from jsparse.config.data import SourceConfig
 from jsparse.config.model import GPTConfig
 from jsparse.config.training import Execution, Optimizer, Sparsity
-from jsparse.data.batches import Examples
+from jsparse.data.batches import Examples, Windows
 from jsparse.data.dataset import load_examples
+from jsparse.data.packing import Packed, max_segments, packed_length
 from jsparse.runs.folder import run_dataset
 from jsparse.runs.stored_model import StoredModel
 
@@ -24,15 +25,25 @@ class Evaluation(NamedTuple):
 
 
 def evaluate(
-    stored: StoredModel, source: SourceConfig, execution: Execution, batch_size: int | None, block_size: int | None
+    stored: StoredModel,
+    source: SourceConfig,
+    execution: Execution,
+    batch_size: int | None,
+    block_size: int | None,
+    *,
+    pack: bool,
 ) -> Evaluation:
-    """On `source.data`, or without any on a run's validation data."""
+    """On `source.data`, or without any on a run's validation data, which is also packed if the run's was."""
     config, run = stored.config, stored.record and stored.record.config
     config = dataclasses.replace(config, block_size=block_size or config.block_size, max_positions=config.positions)
     if source.data:
-        examples, notes = load_examples(source, config.block_size, stored.tokenizer, vocab_size=config.vocab_size)
+        examples, notes = load_examples(
+            source, config.block_size, stored.tokenizer, vocab_size=config.vocab_size, pack=pack
+        )
     else:
         examples, notes = _validation(stored, changed=bool(block_size or source.chat_template))
+        if pack and not isinstance(examples, Packed | Windows):
+            examples = Packed(examples, packed_length(examples, config.block_size))
     for note in notes:
         stored.log(note)
     batch_size = batch_size or (run.length.batch_size // run.execution.grad_accum if run else DEFAULT_BATCH_SIZE)
@@ -61,8 +72,6 @@ def _loss(stored: StoredModel, config: GPTConfig, examples: Examples, execution:
     from jsparse.tasks.language import LanguageTask
     from jsparse.training.trainer import Trainer
 
-    dense = Sparsity(active_fraction=1)
-    trainer = Trainer(
-        LanguageTask(config, examples.length), dense, Optimizer(), execution, batch_size=batch_size, steps=1
-    )
+    task = LanguageTask(config, examples.length, max_segments(examples))
+    trainer = Trainer(task, Sparsity(active_fraction=1), Optimizer(), execution, batch_size=batch_size, steps=1)
     return trainer.evaluate(trainer.place(held_weights(stored.weights(), stored.name, config)), examples)

@@ -12,7 +12,9 @@ from flax import nnx
 from rich.console import Console
 
 from jsparse.config.settings import updated
+from jsparse.data import preview
 from jsparse.data.batches import BatchSource, shuffled_epochs
+from jsparse.data.packing import Packed, describe_packing, max_segments
 from jsparse.data.tokenizers.loading import Tokenizer
 from jsparse.models.lora import merged
 from jsparse.names import named_leaves, replace_leaves
@@ -27,6 +29,7 @@ from jsparse.tasks.language import LanguageTask
 from jsparse.tasks.task import Task
 
 _NO_EPOCHS = 2**31
+_SHOWN_TOKENS = 60
 
 
 class Job(NamedTuple):
@@ -67,10 +70,14 @@ def language_job(request: Request, saved: RunRecord | None, log: Log, *, quiet: 
     for note in data.notes + ([] if saved is None else check_data(out, record, saved)):
         log(f"note: {note}")
     batch_size, length = config.length.batch_size, data.train.length
+    if request.show_record:
+        log(f"The first record: {preview.describe(preview.first_row(data.train), data.tokenizer, _SHOWN_TOKENS)}")
+    if isinstance(data.train, Packed):
+        log(describe_packing(data.train, batch_size))
     source = shuffled_epochs(data.train, batch_size, init.seed)
     return Job(
         record,
-        LanguageTask(config.model, length),
+        LanguageTask(config.model, length, max_segments(data.train, data.validation)),
         source,
         source.steps_per_epoch,
         data.validation,

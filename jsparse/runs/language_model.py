@@ -151,6 +151,7 @@ class LanguageModel:
         columns: Mapping[str, str] | Sequence[str] = (),
         parse_special_tokens: bool = False,
         skip_bad_records: bool = False,
+        pack: bool = False,
         tensor_parallel: int = Execution.tensor_parallel,
         data_parallel: int | None = None,
     ) -> Evaluation:
@@ -172,7 +173,7 @@ class LanguageModel:
             parse_special_tokens=parse_special_tokens,
             skip_bad_records=skip_bad_records,
         )
-        return evaluate(self._stored, source, execution, batch_size, block_size)
+        return evaluate(self._stored, source, execution, batch_size, block_size, pack=pack)
 
     def export(self, path: Name, format: Format | None = None, *, base: Name | None = None) -> Export:
         """Write the stored weights, bit for bit and without using a device. Only an earlier export is replaced.

@@ -43,6 +43,8 @@ class Request(NamedTuple):
     """Whether `active_fraction` is only the most that may be taken."""
     choose_intervals: tuple[str, ...] = ()
     """Those that are fitted to the run's length."""
+    show_record: bool = False
+    """Whether to show one as the model will see it."""
 
 
 def with_file(given: Mapping[str, Any], known: Mapping[str, Any] = KNOWN) -> Settings:
@@ -71,10 +73,11 @@ def resolve(given: Mapping[str, Any], *, tuning: bool, own_model: bool = False) 
         _refuse(settings, _OF_TEXT, "your own model and batches; leave it out")
     out, resume = Path(settings["out"]).expanduser(), settings.get("resume", False)
     if resume and is_run(out):
-        return Request(
-            updated(RunConfig(), layered(flatten(read_record(out).config), settings)), out, resume, objects, False
-        )
+        before = flatten(read_record(out).config) | {"allow_changed_data": False}  # It was given for one change.
+        return Request(updated(RunConfig(), layered(before, settings)), out, resume, objects, False)
     defaults = dict(_defaults(settings, tuning=tuning))  # A copy, as the recipes are shared.
+    if "block_size" in settings:  # Then that is the length of a packed row.
+        defaults.pop("pack_min_rows", None)
     if own_model:
         # Under `shard_map` its batch statistics would depend on the number of devices.
         defaults |= {"train_embeddings": not settings.get("lora"), "data_parallel": 1}
@@ -88,7 +91,7 @@ def resolve(given: Mapping[str, Any], *, tuning: bool, own_model: bool = False) 
         _refuse(settings, ["reselect_interval"] if config.sparsity.lora else [], "`lora`; leave it out")
     chooses = tuning and config.sparsity.method == "window" and "active_fraction" not in settings
     intervals = tuple(name for name in ("eval_interval", "save_interval") if tuning and name not in settings)
-    return Request(config, out, resume, objects, chooses, intervals)
+    return Request(config, out, resume, objects, chooses, intervals, show_record=tuning)
 
 
 def _defaults(given: Settings, *, tuning: bool) -> Settings:

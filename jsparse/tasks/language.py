@@ -15,6 +15,7 @@ from jsparse.chunks.layer import Linear
 from jsparse.config.model import GPTConfig
 from jsparse.config.training import Execution
 from jsparse.data.batches import Batch, Examples, in_order
+from jsparse.data.packing import PackedBatch
 from jsparse.models.attention import can_fuse
 from jsparse.models.gpt import GPT
 from jsparse.names import named_leaves
@@ -24,11 +25,12 @@ from jsparse.tasks.task import Draw, Roles
 
 
 class LanguageTask:
-    """`length` is the tokens in a row, if fewer than the model's context."""
+    """`length` is the tokens in a row, if fewer than the model's context. With `max_segments`, rows are packed."""
 
     shardable = True
 
-    def __init__(self, config: GPTConfig, length: int | None = None) -> None:
+    def __init__(self, config: GPTConfig, length: int | None = None, max_segments: int | None = None) -> None:
+        self.max_segments = max_segments
         self.config, self.tokens_in_row = config, length or config.block_size
         self.weights: Mapping[str, Any] = {}
         self._most_shards = math.gcd(config.kv_heads, config.mlp_width)
@@ -93,15 +95,18 @@ class LanguageTask:
         for index in range(self.config.n_layer):
             yield Draw([name.replace("blocks.0.", f"blocks.{index}.") for name in inside], draw_block, index)
 
-    def batch_shapes(self, rows: int) -> Batch:
+    def batch_shapes(self, rows: int) -> Batch | PackedBatch:
         tokens: Any = jax.ShapeDtypeStruct((rows, self.tokens_in_row), jnp.int32)
-        return Batch(tokens, tokens)
+        return Batch(tokens, tokens) if self.max_segments is None else PackedBatch(tokens, tokens, tokens)
 
     def batches(self, held_out: Examples, batch_size: int, rows: slice) -> Iterator[Batch]:
         return in_order(held_out, batch_size, rows)
 
-    def loss(self, model: GPT, batch: Batch, keys: Array | None, *, remat: bool) -> Array:
-        return model.loss(batch.inputs, batch.targets, dropout_keys=keys, remat=remat)
+    def loss(self, model: GPT, batch: Batch | PackedBatch, keys: Array | None, *, remat: bool) -> Array:
+        ids = batch.segment_ids if isinstance(batch, PackedBatch) else None
+        return model.loss(
+            batch.inputs, batch.targets, dropout_keys=keys, remat=remat, segment_ids=ids, max_segments=self.max_segments
+        )
 
     def count(self, batch: Batch) -> Array:
         return jnp.sum(batch.targets >= 0, dtype=jnp.int32)

@@ -88,6 +88,11 @@ def test_it_prints_the_held_out_loss_before_the_first_step_and_a_lower_one_at_th
     assert "note:" not in tuned.printed
 
 
+def test_it_shows_a_record_before_it_starts(window):
+    shown = window.printed.partition("Compiling")[0]
+    assert "The first record: 17 tokens, 16 of them trained\n  context  '0'\n  trained  ' green bottles h'" in shown
+
+
 def test_the_fraction_is_the_largest_that_fits_and_is_said_and_stored(window):
     assert f"--active_fraction is {SIXTH}, the largest up to 0.25 that fits" in window.printed
     assert read_record(window.path).config.sparsity.active_fraction == SIXTH

@@ -6,13 +6,11 @@ from typing import Any
 
 import jax
 from jax import Array, lax
-from jax._src import config
-from jax._src.pallas.mosaic_gpu.interpret.params import InterpretGPUParams  # Public from JAX 0.11 on.
-from jax._src.pallas.mpmd import _mpmd_map
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jsparse.kernels.dispatch import interpreted
+from jsparse.kernels.jax_private import InterpretGPUParams, check_vma, mpmd_map
 from jsparse.kernels.varying import varying_axes, varying_over
 
 Ref = Any
@@ -45,8 +43,8 @@ def launch(
         pl.run_scoped(functools.partial(kernel, *refs), *shared, collective_axes="warpgroup")
 
     # `plgpu.kernel` makes the same call, but works in place only on a `Ref`, which it refuses under `shard_map`.
-    with config._check_vma(False):
-        results: list[Array] = _mpmd_map(
+    with check_vma(False):
+        results: list[Array] = mpmd_map(
             [(mesh, body)],
             [jax.ShapeDtypeStruct(out.shape, out.dtype) for out in outputs],
             input_output_aliases=dict(in_place or {}),

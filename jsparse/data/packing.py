@@ -1,0 +1,116 @@
+"""Several short examples in a row."""
+
+import bisect
+import collections
+import heapq
+import itertools
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from jsparse.data.batches import IGNORE, Examples, row_length
+
+_SPARE_ROWS = 0.02
+
+
+class PackedBatch(NamedTuple):
+    """A `Batch` whose rows number their examples from 0. The padding has the number after the last."""
+
+    inputs: np.ndarray  # int32 [rows, length]
+    targets: np.ndarray  # int32 [rows, length]
+    segment_ids: np.ndarray  # int32 [rows, length]
+
+
+class Packed:
+    """Each of `examples` once and whole, in rows of `length`. Which share a row depends on their lengths alone."""
+
+    def __init__(self, examples: Examples, length: int) -> None:
+        self.examples, self.length, self._lengths = examples, length, examples.lengths
+        rows = assign_rows(self._lengths, length)
+        counts, filled = np.bincount(rows), np.bincount(rows, self._lengths)
+        self._members, self._first_member = np.argsort(rows, kind="stable"), np.append(0, np.cumsum(counts))
+        self._filled = filled.astype(np.int64)
+        self.max_segments = int((counts + (filled < length)).max(initial=1))
+        """In any row, with its padding."""
+
+    def __len__(self) -> int:
+        return len(self._filled)
+
+    @property
+    def lengths(self) -> np.ndarray:
+        return self._filled
+
+    @property
+    def fill(self) -> float:
+        """The share of the rows that is not padding."""
+        return float(self._filled.mean()) / self.length
+
+    def take(self, indices: ArrayLike) -> PackedBatch:
+        rows = np.asarray(indices, np.int64)
+        batch = PackedBatch(*(np.full((len(rows), self.length), fill, np.int32) for fill in (0, IGNORE, 0)))
+        for row, inputs, targets, segment_ids in zip(rows, *batch, strict=True):
+            members = self._members[self._first_member[row] : self._first_member[row + 1]]
+            apart, lengths, filled = self.examples.take(members), self._lengths[members], self._filled[row]
+            used = np.arange(self.examples.length) < lengths[:, None]
+            inputs[:filled], targets[:filled] = apart.inputs[used], apart.targets[used]
+            segment_ids[:] = np.repeat(np.arange(len(members) + 1), [*lengths, self.length - filled])
+        return batch
+
+
+def packed_length(examples: Examples, block_size: int, min_rows: int = 1) -> int:
+    """`block_size`, or less if the examples would then fill fewer than `min_rows`. Each still fits in a row."""
+    return max(examples.length, row_length(int(examples.lengths.sum()) // min_rows, block_size))
+
+
+def max_segments(*sets: Examples | None) -> int | None:
+    """The most that a row of any of these has, or `None` if they are not packed."""
+    return max((examples.max_segments for examples in sets if isinstance(examples, Packed)), default=None)
+
+
+def describe_packing(packed: Packed, batch_size: int) -> str:
+    records = len(packed.examples) / -(-len(packed) // batch_size)
+    return f"packed: a step holds {records:,.1f} records on average, which fill {packed.fill:.1%} of their rows"
+
+
+def assign_rows(lengths: np.ndarray, room: int) -> np.ndarray:
+    """The row of each of `lengths` [n], placed from the longest down.
+
+    Best fit needs the fewest rows, but leaves the shortest examples to themselves. Worst fit gives all rows about
+    equally many, which keeps steps alike and attention's workspace small. It is taken if it needs few rows more.
+    """
+    # Equal lengths are shuffled, or a file that is sorted by its answers would give rows of one answer.
+    order = np.random.default_rng(0).permutation(len(lengths))
+    order = order[np.argsort(-lengths[order], kind="stable")]
+    tight = _best_fit(falling := lengths[order].tolist(), room)
+    even = _worst_fit(falling, room, int((1 + _SPARE_ROWS) * (max(tight, default=0) + 1)))
+    return np.array(even or tight, np.int64)[np.argsort(order)]
+
+
+def _best_fit(lengths: list[int], room: int) -> list[int]:
+    """Each in turn goes to the fullest row that can take it, or to a new one."""
+    rows, new_rows = [], itertools.count()
+    rows_by_gap: dict[int, list[int]] = collections.defaultdict(list)
+    gaps: list[int] = []  # Those that some row has, in order.
+    for length in lengths:
+        if (place := bisect.bisect_left(gaps, length)) == len(gaps):
+            row, gap = next(new_rows), room
+        else:
+            row = rows_by_gap[gap := gaps[place]].pop()
+            if not rows_by_gap[gap]:
+                del gaps[place]
+        if not rows_by_gap[gap - length]:
+            bisect.insort(gaps, gap - length)
+        rows_by_gap[gap - length].append(row)
+        rows.append(row)
+    return rows
+
+
+def _worst_fit(lengths: list[int], room: int, count: int) -> list[int]:
+    """Each in turn goes to the emptiest of `count` rows. Empty if one does not fit."""
+    heap, rows = list(range(count)), []  # Of `filled * count + row`.
+    for length in lengths:
+        if heap[0] // count + length > room:
+            return []
+        rows.append(heapq.heapreplace(heap, heap[0] + length * count) % count)
+    return rows

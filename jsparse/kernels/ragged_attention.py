@@ -1,0 +1,42 @@
+"""Causal attention within each sequence of packed rows, by cuDNN's ragged layout. It computes nothing between them."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jsparse.kernels import dispatch
+
+MIN_MEAN_LENGTH = 128
+"""cuDNN's workspace has a whole row for each sequence that a row may hold, so many short ones are masked instead."""
+
+
+def suits(q: Array, offsets: Array) -> bool:
+    """The layout needs Hopper and room for two sequences, and counts elements in int32."""
+    return dispatch.on_hopper() and 2 <= offsets.shape[1] - 1 <= q.shape[1] // MIN_MEAN_LENGTH and q.size < 2**31
+
+
+def attend(
+    q: Array, k: Array, v: Array, offsets: Array, scale: float | None = None, window: int | None = None
+) -> Array:
+    """`q`, `k` and `v` are `[batch, tokens, heads, size]`, and `offsets` those of `Segments`.
+
+    The sequences must cover their row, as cuDNN leaves other tokens unwritten. `window` counts the token itself.
+    """
+    from jsparse.kernels.jax_private import cudnn
+
+    if jax.__version_info__ < (0, 11, 2):  # It finds the keys by the queries' number of heads.
+        k, v = (jnp.repeat(part, q.shape[2] // part.shape[2], axis=2) for part in (k, v))
+    starts, lengths = jnp.where(offsets < q.shape[1], offsets, -1), jnp.diff(offsets)
+    lengths = jnp.where(lengths > 0, lengths, -1)
+    return cudnn.dot_product_attention(
+        q,
+        k,
+        v,
+        q_seqlen=lengths,
+        kv_seqlen=lengths,
+        q_offsets=starts,
+        kv_offsets=starts,
+        scale=scale or q.shape[3] ** -0.5,
+        mask_type=cudnn.MaskType.PADDING_CAUSAL,
+        sliding_window_length=window,
+    )
