@@ -1,11 +1,21 @@
 """Text that is safe to show on a terminal."""
 
 import re
+import sys
+
+
+class Verbatim(str):
+    """A message that quotes a user's text, so that nothing in it is the name of a setting."""
 
 
 def printable(text: str) -> str:
-    """`text` with control characters spelt out, but for line feeds and tabs. So are a file name's stray bytes."""
-    return re.sub("[\0-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda found: ascii(found[0])[1:-1], text)
+    """`text` with control characters spelt out, but for line feeds and tabs.
+
+    So are a file name's stray bytes, and characters that the encoding of standard output lacks.
+    """
+    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
+    text = re.sub("[\0-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda found: ascii(found[0])[1:-1], text)
+    return text.encode(encoding, "backslashreplace").decode(encoding)
 
 
 def spelt_size(size: float) -> str:

@@ -10,6 +10,7 @@ from jsparse.cli.spelling import log, log_aside, note
 from jsparse.config.data import SourceConfig
 from jsparse.data import preview
 from jsparse.data.dataset import open_files
+from jsparse.printable import Verbatim
 
 SHOWN_TOKENS = 1000
 _UNCUT = 2**62
@@ -43,7 +44,7 @@ def run(options: Options) -> None:
             ids, loss = record.ids.tolist(), record.loss.astype(int).tolist()
             print(json.dumps({"ids": ids, "loss": loss, "text": tokenizer.decode(ids)}))
         else:
-            print(f"Record {number}: {preview.describe(record, tokenizer, SHOWN_TOKENS)}\n")
+            log(Verbatim(f"Record {number}: {preview.describe(record, tokenizer, SHOWN_TOKENS)}\n"))
     (log_aside if options.json else log)(preview.describe_lengths(files, tokenizer))
     for text in notes:
         note(text)

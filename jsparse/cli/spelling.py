@@ -6,7 +6,7 @@ import sys
 
 from jsparse.config.run import RunConfig
 from jsparse.config.settings import kinds
-from jsparse.printable import printable
+from jsparse.printable import Verbatim, printable
 
 # Flags that are no settings of a run. Only known names are respelt, since a message may quote a user's text.
 _OTHER_FLAGS = """
@@ -17,6 +17,8 @@ _OTHER_FLAGS = """
 
 def spelt(message: str) -> str:
     """`message` with each setting as its flag, and safe to show on a terminal."""
+    if isinstance(message, Verbatim):
+        return printable(message)
     return printable(re.sub(r"`(\w+)`", lambda found: f"--{found[1]}" if found[1] in _flags() else found[0], message))
 
 

@@ -19,6 +19,7 @@ from jsparse.data.tokenizers.loading import Tokenizer
 from jsparse.models.lora import merged
 from jsparse.names import named_leaves, replace_leaves
 from jsparse.parallel.layers import row_parts
+from jsparse.printable import Verbatim
 from jsparse.runs.folder import RunRecord, check_data, run_dataset
 from jsparse.runs.settings import Request
 from jsparse.runs.sources import fitted
@@ -71,7 +72,8 @@ def language_job(request: Request, saved: RunRecord | None, log: Log, *, quiet: 
         log(f"note: {note}")
     batch_size, length = config.length.batch_size, data.train.length
     if request.show_record:
-        log(f"The first record: {preview.describe(preview.first_row(data.train), data.tokenizer, _SHOWN_TOKENS)}")
+        shown = preview.describe(preview.first_row(data.train), data.tokenizer, _SHOWN_TOKENS)
+        log(Verbatim(f"The first record: {shown}"))
     if isinstance(data.train, Packed):
         log(describe_packing(data.train, batch_size))
     source = shuffled_epochs(data.train, batch_size, init.seed)

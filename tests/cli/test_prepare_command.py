@@ -1,4 +1,6 @@
 import json
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -70,3 +72,12 @@ def test_the_benchmark_tells_whether_the_tokens_are_those_of_the_whole(tmp_path,
     main(["bench", "prepare", *flags])
     (row,) = json.loads(capsys.readouterr().out)["results"]
     assert (row["megabytes"], row["tokens"], row["same_tokens"]) == (0.6, 600_001, agrees)
+
+
+@pytest.mark.slow
+def test_ten_times_the_chats_are_prepared_in_the_same_memory(tmp_path):
+    (tmp_path / "a.txt").write_text("some words " * 40)
+    flags = ["--data", tmp_path / "a.txt", "--tokenizer", "bytes", "--chats", "500", "5000", "--json"]
+    command = [sys.executable, "-m", "jsparse", "bench", "prepare", *flags]  # A child's peak starts from its parent's.
+    few, many = json.loads(subprocess.check_output(command, cwd=Path(__file__).parents[2]))["results"]
+    assert many["peak_megabytes"] < few["peak_megabytes"] + 10  # Their tokens alone take 22 MB.

@@ -1,3 +1,4 @@
+import io
 import json
 
 import pytest
@@ -48,3 +49,9 @@ def test_a_long_text_is_shown_by_its_ends(show):
     shown = show([{"text": "a" * 600 + "b" * 599}, {"text": "c"}]).out
     assert f"'{'a' * 500}' ... 200 tokens ... '{'b' * 499}<|endoftext|>'" in shown
     assert "2 records, 1,202 tokens; " in shown
+
+
+def test_a_record_is_shown_as_it_is_and_on_a_terminal_of_any_encoding(show, monkeypatch):
+    monkeypatch.setattr("sys.stdout", terminal := io.TextIOWrapper(io.BytesIO(), "cp1252"))
+    show([{"text": "`data` é 門"}])
+    assert "'`data` é \\u9580<|endoftext|>'" in terminal.buffer.getvalue().decode("cp1252")

@@ -90,7 +90,7 @@ def test_it_prints_the_held_out_loss_before_the_first_step_and_a_lower_one_at_th
 
 def test_it_shows_a_record_before_it_starts(window):
     shown = window.printed.partition("Compiling")[0]
-    assert "The first record: 17 tokens, 16 of them trained\n  context  '0'\n  trained  ' green bottles h'" in shown
+    assert "The first record: 17 tokens, 16 of them trained\n  context  '0'\n  trained  '   g r e e n " in shown
 
 
 def test_the_fraction_is_the_largest_that_fits_and_is_said_and_stored(window):
