@@ -1,6 +1,7 @@
 """`jsparse bench quality`."""
 
 import dataclasses
+import functools
 import json
 import math
 import tempfile
@@ -18,7 +19,7 @@ from jsparse.cli.flags import fields_for
 from jsparse.cli.spelling import note
 from jsparse.config.data import DataConfig, SourceConfig
 from jsparse.config.training import Execution, Optimizer
-from jsparse.data.batches import Records, Windows
+from jsparse.data.batches import Records, Windows, mean_targets
 from jsparse.data.dataset import Dataset, load_dataset, load_examples
 
 if TYPE_CHECKING:
@@ -100,10 +101,15 @@ def run(options: Options) -> None:
 
     pretrained = options.model is not None
     words = options.recipes or (PRETRAINED if pretrained else TUNING if options.tune else FROM_SCRATCH)
-    recipes = {word: parse_recipe(word, tuning=options.tune or pretrained, pretrained=pretrained) for word in words}
+    parse = functools.partial(parse_recipe, tuning=options.tune or pretrained, pretrained=pretrained)
+    for word in words:  # A slip is named before any data is read.
+        parse(word)
     title = f"{options.model or options.shape}, {find_devices(options.device)[0].device_kind}"
     keep_compiled_steps()
-    outcomes = _comparison(options).run(recipes, options.rates, options.seeds, options.finalists)
+    comparison = _comparison(options)
+    targets = comparison.shape.batch_size * mean_targets(comparison.data.train)
+    recipes = {word: parse(word, targets=targets) for word in words}
+    outcomes = comparison.run(recipes, options.rates, options.seeds, options.finalists)
 
     if options.json:
         results = {name: _described(outcome) for name, outcome in outcomes.items()}

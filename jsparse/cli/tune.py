@@ -23,8 +23,10 @@ class Options(train.Options):
     """Fine-tune a model: jsparse tune HuggingFaceTB/SmolLM2-135M-Instruct --data chats.jsonl --out run
 
     Muon trains a window of each matrix's columns, which moves until all have trained. Unless --active_fraction is
-    given, the window is the largest up to a quarter that fits the devices. --lora RANK trains LoRA in its place, by
-    default with Adam at a rate of 1e-3. The model brings the defaults of --tokenizer, --block_size and --dropout.
+    given, the window is the largest up to a quarter that fits the devices. --learning_rate is a share of each matrix's
+    root mean square; unless it is given, it is up to 0.015, and lower when few tokens of a step carry a loss. --lora
+    RANK trains LoRA in the window's place, by default with Adam at a plain rate of 1e-3. The model brings the defaults
+    of --tokenizer, --block_size and --dropout.
     --chunk_size, --warmup_steps, --anneal_steps, --policy, --budget, --sparse_dx and --optimizer_state go with --method
     chunks only, which has the defaults of jsparse train --init_from. --eval_interval and --save_interval are fitted to
     the run's length, so that it has a best step.

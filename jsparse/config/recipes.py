@@ -23,12 +23,21 @@ LORA: dict[str, Any] = {"method": "chunks", "active_fraction": 1.0, "relative_ra
 _TUNING: dict[str, Any] = {"weight_decay": 0.0, "warmup_ratio": 0.1, "eval_at_start": True}
 _TUNING |= {"pack": True, "pack_min_rows": 512}
 TUNE_WINDOW: dict[str, Any] = _TUNING | WINDOW | {"optimizer": "muon", "relative_rate": True, "learning_rate": 0.01}
-"""The defaults of `tune`."""
+"""The defaults of `tune`. On text, `window_rate` takes the place of this rate."""
 TUNE_LORA = _TUNING | LORA | {"learning_rate": 1e-3}
 TUNE_CHUNKS = _TUNING | FINE_TUNING
 
 TUNE_FRACTIONS = tuple(round(1 / turns, 5) for turns in (4, 5, 6, 8, 10, 12, 16, 20, 32))
 """Unless it is given one, `tune` takes the first of these that fits the devices."""
+
+
+def window_rate(targets: float) -> float:
+    """The relative rate of `tune` for steps in which so many tokens carry a loss.
+
+    Muon's step has one size however noisy the gradient is, so short answers want about half the rate of plain text.
+    Nothing was measured above 8,192 targets, and the rate rises no further.
+    """
+    return float(f"{0.015 * min(max(targets, 1) / 8192, 1) ** 0.25:.2g}")
 
 
 def train_recipe(given: Mapping[str, Any], *, pretrained: bool) -> dict[str, Any]:

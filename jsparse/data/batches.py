@@ -173,6 +173,12 @@ def shuffled_epochs(examples: Examples, batch_size: int, seed: int) -> ShuffledE
     return ShuffledEpochs(examples, batch_size, seed)
 
 
+def mean_targets(examples: Examples) -> float:
+    """The tokens that carry a loss in a row, judged by up to 256 rows from all over `examples`."""
+    indices = np.unique(np.linspace(0, len(examples) - 1, 256).astype(np.int64))
+    return np.count_nonzero(examples.take(indices).targets != IGNORE) / len(indices)
+
+
 def random_windows(tokens: np.ndarray, block_size: int, batch_size: int, seed: int) -> BatchSource:
     """Full windows of `tokens` [n] at uniformly random offsets."""
     if len(tokens) <= block_size:

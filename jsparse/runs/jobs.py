@@ -11,9 +11,10 @@ import numpy as np
 from flax import nnx
 from rich.console import Console
 
+from jsparse.config.recipes import window_rate
 from jsparse.config.settings import updated
 from jsparse.data import preview
-from jsparse.data.batches import BatchSource, shuffled_epochs
+from jsparse.data.batches import BatchSource, mean_targets, shuffled_epochs
 from jsparse.data.packing import Packed, describe_packing, max_segments
 from jsparse.data.tokenizers.loading import Tokenizer
 from jsparse.models.lora import merged
@@ -67,6 +68,10 @@ def language_job(request: Request, saved: RunRecord | None, log: Log, *, quiet: 
     config = updated(config, {"vocab_size": data.vocab_size if saved is None else saved.config.model.vocab_size})
     if saved is None and init.init_from is not None:
         config = dataclasses.replace(config, model=fitted(config.model, init.init_from, data.tokenizer, init.base))
+    if request.choose_rate:
+        targets = config.length.batch_size * mean_targets(data.train)
+        config = updated(config, {"learning_rate": (rate := window_rate(targets))})
+        log(f"`learning_rate` is {rate:g} of each matrix's size, for about {targets:,.0f} trained tokens in a step")
     record = RunRecord(config, data.fingerprint, data.tokenizer.fingerprint)
     for note in data.notes + ([] if saved is None else check_data(out, record, saved)):
         log(f"note: {note}")

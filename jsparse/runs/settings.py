@@ -45,6 +45,8 @@ class Request(NamedTuple):
     """Those that are fitted to the run's length."""
     show_record: bool = False
     """Whether to show one as the model will see it."""
+    choose_rate: bool = False
+    """Whether `learning_rate` is fitted to the batches."""
 
 
 def with_file(given: Mapping[str, Any], known: Mapping[str, Any] = KNOWN) -> Settings:
@@ -91,7 +93,8 @@ def resolve(given: Mapping[str, Any], *, tuning: bool, own_model: bool = False) 
         _refuse(settings, ["reselect_interval"] if config.sparsity.lora else [], "`lora`; leave it out")
     chooses = tuning and config.sparsity.method == "window" and "active_fraction" not in settings
     intervals = tuple(name for name in ("eval_interval", "save_interval") if tuning and name not in settings)
-    return Request(config, out, resume, objects, chooses, intervals, show_record=tuning)
+    rate = tuning and config.sparsity.relative_rate and "learning_rate" not in settings
+    return Request(config, out, resume, objects, chooses, intervals, show_record=tuning, choose_rate=rate)
 
 
 def _defaults(given: Settings, *, tuning: bool) -> Settings:

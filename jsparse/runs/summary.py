@@ -46,7 +46,7 @@ def notes(config: RunConfig, steps: int) -> Iterator[str]:
     if config.sparsity.relative_rate and config.optimizer.learning_rate < usual / 10:
         yield (
             f"`learning_rate` {config.optimizer.learning_rate:g} is small, as it is a share of each matrix's root mean "
-            f"square; the default is {usual:g}, and `relative_rate` can be turned off"
+            f"square; a usual one is {usual:g}, and `relative_rate` can be turned off"
         )
 
 

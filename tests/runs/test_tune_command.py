@@ -12,6 +12,7 @@ import jsparse
 from jsparse.config.settings import updated
 from jsparse.io.delta import read_delta
 from jsparse.runs.folder import read_record
+from jsparse.runs.jobs import language_job
 from jsparse.runs.settings import resolve
 from jsparse.runs.sources import describe
 from jsparse.runs.summary import notes
@@ -96,6 +97,18 @@ def test_it_shows_a_record_before_it_starts(window):
 def test_the_fraction_is_the_largest_that_fits_and_is_said_and_stored(window):
     assert f"--active_fraction is {SIXTH}, the largest up to 0.25 that fits" in window.printed
     assert read_record(window.path).config.sparsity.active_fraction == SIXTH
+
+
+@pytest.mark.parametrize(
+    ("answer", "given", "rate"),
+    [(1, {}, 0.0037), (31, {}, 0.0075), (31, {"learning_rate": 0.01}, 0.01), (31, {"lora": 2}, 1e-3)],
+)
+def test_the_default_rate_doubles_with_sixteen_times_the_trained_tokens(bases, tmp_path, answer, given, rate):
+    records = [{"prompt": f"{a}{b}", "completion": "a" * answer} for a in "bcdefg" for b in "bcdefg"]  # And an end.
+    settings = {"data": records, "out": tmp_path, "init_from": bases / "llama3", "batch_size": 16, "pack": False}
+    lines, request = [], resolve(settings | given | {"block_size": 40}, tuning=True)
+    assert language_job(request, None, lines.append, quiet=True).record.config.optimizer.learning_rate == rate
+    assert any(f"`learning_rate` is {rate}" in line for line in lines) == (not given)
 
 
 def test_a_resumed_run_keeps_its_fraction_on_a_larger_device_and_ends_bit_for_bit_alike(start, window, stopped):
