@@ -18,10 +18,12 @@ def _shape(layers: int, heads: int, width: int, batch: int, sequence: int, vocab
     return Shape(GPTConfig(vocab_size, sequence, layers, heads, width, dropout=0), batch)
 
 
-def _llama(layers: int, heads: int, width: int, mlp_width: int, batch: int, sequence: int, vocab_size: int) -> Shape:
+def _llama(
+    layers: int, heads: int, width: int, mlp_width: int, batch: int, sequence: int, vocab_size: int, **changes: Any
+) -> Shape:
     family: dict[str, Any] = {"norm": "rms", "use_rope": True, "use_bias": False, "weight_tying": True, "dropout": 0}
     sizes: dict[str, Any] = {"n_kv_head": heads // 4, "use_swiglu": True, "swiglu_intermediate_size": mlp_width}
-    return Shape(GPTConfig(vocab_size, sequence, layers, heads, width, **family | sizes), batch)
+    return Shape(GPTConfig(vocab_size, sequence, layers, heads, width, **family | sizes | changes), batch)
 
 
 SHAPES = {
@@ -38,4 +40,6 @@ LLAMAS = {
     "llama-tiny": _llama(1, 4, 256, 128, 2, 16, 256),
     "llama-1b": _llama(16, 32, 2048, 8192, 8, 1024, 128256),
     "llama-8b": _llama(32, 32, 4096, 14336, 4, 1024, 128256),
+    "llama-8b-untied": _llama(32, 32, 4096, 14336, 2, 1024, 128256, weight_tying=False),
+    "llama-32b": _llama(64, 40, 5120, 25600, 2, 1024, 128256, weight_tying=False, n_kv_head=8),
 }

@@ -21,6 +21,8 @@ class Linear(nnx.Module):
 
     promotes = False
     """Whether, without a `dtype`, the product takes the widest type of its operands, as that of `nnx.Linear` does."""
+    fp8 = False
+    """Whether the forward product and dX round their operands to 8 bits."""
 
     def __init__(
         self,
@@ -70,7 +72,7 @@ class Linear(nnx.Module):
     def product(self, x: Array, bias: Array | None) -> Array:
         x = self._cast(x, bias)
         check_operands(x, self.weight[...], bias)
-        return linear(x, self.weight[...], bias)
+        return linear(x, self.weight[...], bias, fp8=self.fp8)
 
     def _cast(self, x: Array, bias: Array | None) -> Array:
         if self.dtype is None and self.promotes:
@@ -92,7 +94,7 @@ class ChunkLinear(Linear):
         if self.tap is None:
             return super().product(x, bias)
         weight = self.weight[...]
-        return self.tap.witness(self.tap(self._cast(x, bias), weight, bias), weight, self.bias_value)
+        return self.tap.witness(self.tap(self._cast(x, bias), weight, bias, fp8=self.fp8), weight, self.bias_value)
 
     @property
     def exact_dx(self) -> bool:

@@ -39,6 +39,6 @@ class _Probe(Tap):
     def __init__(self, directions: Array, projection: Array) -> None:
         self.directions, self.projection = nnx.Variable(directions), nnx.Variable(projection)
 
-    def __call__(self, x: Array, weight: Array, bias: Array | None) -> Array:
+    def __call__(self, x: Array, weight: Array, bias: Array | None, *, fp8: bool) -> Array:
         narrow = linear(jax.lax.stop_gradient(x), self.directions[...], None)
-        return with_narrow_gradient(linear(x, weight, bias), narrow, self.projection[...])
+        return with_narrow_gradient(linear(x, weight, bias, fp8=fp8), narrow, self.projection[...])

@@ -15,6 +15,7 @@ from jsparse.kernels.active_chunks import ActiveChunks
 from jsparse.kernels.chunk_choice import Problem, chunk_backend
 from jsparse.kernels.dtypes import sum_dtype
 from jsparse.kernels.varying import like_varying
+from jsparse.ops.fp8 import input_gradient
 from jsparse.ops.linear import cast_for, check_operands, linear
 
 
@@ -24,6 +25,8 @@ class Backward(NamedTuple):
     chunk_size: int
     sparse_dx: bool
     implementation: str | None
+    fp8: bool = False
+    """For the forward product and an exact dX."""
 
 
 def chunk_linear(
@@ -74,10 +77,13 @@ def _pull_back(
     """dX, and `pool` plus the active chunks' dW and db."""
     if not x.size:
         return jnp.zeros_like(x), pool
-    g, weight = g.reshape(-1, g.shape[-1]), cast_for(g, weight)
+    g, stored, weight = g.reshape(-1, g.shape[-1]), weight, cast_for(g, weight)
     problem = Problem(len(g), len(weight), x.shape[-1], backward.chunk_size, x.dtype, pool.dtype)
     kernels = functools.partial(chunk_backend, problem=problem, implementation=backward.implementation)
-    dx = kernels("dx").sparse_dx(g, weight, chunks, chunk_size=problem.chunk_size) if backward.sparse_dx else g @ weight
+    if backward.sparse_dx:
+        dx = kernels("dx").sparse_dx(g, weight, chunks, chunk_size=problem.chunk_size)
+    else:
+        dx = input_gradient(g, stored) if backward.fp8 else g @ weight
     pool = kernels("dw").accumulate_dw(pool, g, x.reshape(len(g), -1), chunks, bias=bias is not None)
     # Without the barrier XLA may put off dW to the end of the step, and keep every layer's `g` until then.
     return jax.lax.optimization_barrier((dx.reshape(x.shape), pool))
@@ -108,13 +114,13 @@ _masked.defvjp(_masked_forward, _masked_backward)
 def _pooled(
     backward: Backward, x: Array, weight: Array, bias: Array | None, chunks: ActiveChunks, pool: Array
 ) -> tuple[Array, Array]:
-    return linear(x, weight, bias), pool
+    return linear(x, weight, bias, fp8=backward.fp8), pool
 
 
 def _pooled_forward(
     backward: Backward, x: Array, weight: Array, bias: Array | None, chunks: ActiveChunks, pool: Array
 ) -> tuple:
-    return (linear(x, weight, bias), _first_order(pool)), (x, weight, bias, chunks)
+    return (linear(x, weight, bias, fp8=backward.fp8), _first_order(pool)), (x, weight, bias, chunks)
 
 
 def _pooled_backward(backward: Backward, saved: tuple, cotangents: tuple[Array, Array]) -> tuple:

@@ -26,7 +26,7 @@ class Tap(nnx.Module):
     """Whether the tap takes the bias's gradient too, if there is a bias."""
     had_bias = True
 
-    def __call__(self, x: Array, weight: Array, bias: Array | None) -> Array:
+    def __call__(self, x: Array, weight: Array, bias: Array | None, *, fp8: bool) -> Array:
         raise NotImplementedError
 
     def witness(self, y: Array, weight: Array, bias: Array | None) -> Array:
@@ -54,9 +54,9 @@ class PoolTap(Tap):
         self.pool, self.backward, self.exact_dx = pool, nnx.static(backward), not backward.sparse_dx
         self.ids, self.table, self.layers = (nnx.Variable(array) for array in chunks)
 
-    def __call__(self, x: Array, weight: Array, bias: Array | None) -> Array:
+    def __call__(self, x: Array, weight: Array, bias: Array | None, *, fp8: bool) -> Array:
         chunks = ActiveChunks(self.ids[...], self.table[...], self.layers[...])
-        y, pool = pooled_linear(x, weight, bias, chunks, self.pool.get_value(), self.backward)
+        y, pool = pooled_linear(x, weight, bias, chunks, self.pool.get_value(), self.backward._replace(fp8=fp8))
         try:
             self.pool.set_value(pool)
         except flax.errors.TraceContextError:

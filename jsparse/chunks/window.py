@@ -112,10 +112,10 @@ class _WindowTap(Tap):
     def __init__(self, window: Window, start: Array, sink: Array) -> None:
         self.window, self.start, self.sink = nnx.static(window), nnx.Variable(start), nnx.Variable(sink)
 
-    def __call__(self, x: Array, weight: Array, bias: Array | None) -> Array:
+    def __call__(self, x: Array, weight: Array, bias: Array | None, *, fp8: bool) -> Array:
         check_operands(x, weight, bias)
         x, kept = _keeping(self.window, *like_varying((x, self.start[...])))
-        return with_narrow_gradient(linear(x, lax.stop_gradient(weight), bias), kept, self.sink[...])
+        return with_narrow_gradient(linear(x, lax.stop_gradient(weight), bias, fp8=fp8), kept, self.sink[...])
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))

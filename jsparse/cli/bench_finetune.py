@@ -14,7 +14,7 @@ from jsparse.implementations import ImplementationOrAuto
 class Options:
     """Time the real fine-tuning step on one device, its moves and selections included, beside LoRA."""
 
-    model: Literal["llama-tiny", "llama-1b", "llama-8b"] = "llama-1b"
+    model: Literal["llama-tiny", "llama-1b", "llama-8b", "llama-8b-untied", "llama-32b"] = "llama-1b"
     """The model and batch. The weights are random."""
     methods: tuple[Literal["window", "sparse", "lora", "dense"], ...] = ("sparse", "lora")
     """window is the recipe of jsparse tune, sparse is chunks with compact state, and dense trains all weights."""
@@ -32,6 +32,8 @@ class Options:
     """Print one JSON object instead of the table."""
     optimizer: Literal["adam", "muon"] | None = None
     """The rule of every method. Default: muon for the window, and adam for the others."""
+    precision: Literal["auto", "bf16", "fp8"] = "bf16"
+    """Of the forward and dX products, in every run that is compared."""
 
 
 def run(options: Options) -> None:

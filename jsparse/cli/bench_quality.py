@@ -80,6 +80,8 @@ class Options:
     """Tokens in a row. Default: the shape's."""
     other_data: tuple[str, ...] = ()
     """Other text, whose loss before and after shows what a model forgets."""
+    precision: Literal["auto", "bf16", "fp8"] = "bf16"
+    """Of the forward and dX products, in every run that is compared."""
 
     def __post_init__(self) -> None:
         check_range(self, "seconds pretrain_seconds pretrain_rate", 0, ends="()")

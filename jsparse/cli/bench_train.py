@@ -34,6 +34,8 @@ class Options:
     """Steps for each call from the host. Default: as in training."""
     json: bool = False
     """Print one JSON object instead of the table."""
+    precision: Literal["auto", "bf16", "fp8"] = "bf16"
+    """Of the forward and dX products, in every run that is compared."""
 
 
 def run(options: Options) -> None:

@@ -115,6 +115,9 @@ class Execution:
     """Replicas that share each batch. Default: as many as the devices and the batch allow."""
     device_memory: float | None = None
     """GiB that the memory plan may count on for each device. Default: what the device reports."""
+    precision: Literal["auto", "bf16", "fp8"] = "bf16"
+    """fp8 rounds the operands of the forward and dX products to 8 bits; bf16 leaves them in --dtype. auto takes fp8 on
+    a card that has it, for a model at least 2048 wide."""
 
     def __post_init__(self) -> None:
         check_choices(self)

@@ -45,6 +45,11 @@ def on_hopper() -> bool:
     return int(_capability()) == 9
 
 
+def has_fp8() -> bool:
+    """Whether the target multiplies 8-bit floats itself, as cards do from the Ada generation on."""
+    return _capability() >= 8.9
+
+
 def resolve(implementation: str | None, dtype: DTypeLike = "float32") -> str:
     """A back end that has every operation. A named one is never replaced.
 

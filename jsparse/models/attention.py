@@ -70,7 +70,8 @@ class Attention(nnx.Module):
         `segments`, a token attends only to its own, and is rotated by its place there.
         """
         layer, qkv = self.c_attn, pieces(column_parallel(self.c_attn, x, self.axis), self.parts)
-        if isinstance(layer, Linear) and self.q_norm is None and self.rope_frequencies is None:  # Those split for free.
+        splits_for_free = self.q_norm is not None or self.rope_frequencies is not None
+        if isinstance(layer, Linear) and not (splits_for_free or layer.fp8):
             qkv = products_apart(qkv, x, layer.matrix, layer.bias_value)
         q, k, v = (piece.reshape(*x.shape[:2], -1, self.head_size) for piece in qkv)
         if self.q_norm is not None and self.k_norm is not None:

@@ -56,7 +56,7 @@ class FeedForward(nnx.Module):
 
     def __call__(self, x: Array) -> Array:
         hidden, down = column_parallel(self.c_fc, x, self.axis), functools.partial(row_parallel, self.c_proj)
-        if not (self.may_fuse and fuses_gelu(x, hidden)):
+        if not (self.may_fuse and not self.c_fc.fp8 and fuses_gelu(x, hidden)):
             return down(self.activation(hidden), self.axis)
         hidden, activated = hidden_and_gelu(hidden, x, self.c_fc.matrix, self.c_fc.bias_value)
         if not self.c_proj.exact_dx:
@@ -168,6 +168,7 @@ class GPT(nnx.Module):
             self._head.masked_bias(),
             jnp.ravel(targets),
             axis_name=self.axis.name,
+            fp8=self._head.fp8,
             implementation=self.implementation,
         )
 

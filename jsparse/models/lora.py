@@ -14,6 +14,7 @@ from jsparse.chunks.gradient import chunk_layers
 from jsparse.chunks.layer import Linear
 from jsparse.kernels.dtypes import sum_dtype
 from jsparse.kernels.varying import like_varying
+from jsparse.ops.fp8 import input_gradient, matmul
 from jsparse.ops.linear import add_bias, cast_for, check_operands
 from jsparse.parallel.axis import SINGLE, Axis
 from jsparse.parallel.layers import model_splits, pieces
@@ -47,7 +48,8 @@ class LoRALinear(Linear):
 
     def product(self, x: Array, bias: Array | None) -> Array:
         check_operands(x := self._cast(x, bias), self.weight[...], bias)
-        return add_bias(_adapted(*like_varying((x, lax.stop_gradient(self.weight[...]), *self._pair()))), bias)
+        operands = like_varying((x, lax.stop_gradient(self.weight[...]), *self._pair()))
+        return add_bias(_adapted(self.fp8, *operands), bias)
 
     def _pair(self) -> tuple[Array, Array]:
         """`A`, and `B` with each part's columns apart. The shards' gradients of the one that they share are summed."""
@@ -99,23 +101,32 @@ def _names(weight: str) -> list[str]:
     return [weight.removesuffix("weight") + adapter for adapter in ADAPTERS]
 
 
-@jax.custom_vjp
-def _adapted(x: Array, weight: Array, a: Array, b: Array) -> Array:
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _adapted(fp8: bool, x: Array, weight: Array, a: Array, b: Array) -> Array:
+    if fp8:  # The adapters stay apart, or rounding would drown them.
+        return matmul(x, weight) + x @ a.T.astype(x.dtype) @ b.T.astype(x.dtype)
     return _product(x, weight.T, a.T, b.T)
 
 
-def _backward(saved: tuple[Array, ...], g: Array) -> tuple[Any, ...]:
+def _forward(fp8: bool, x: Array, weight: Array, a: Array, b: Array) -> tuple[Array, tuple[Array, ...]]:
+    return _adapted(fp8, x, weight, a, b), (x, x @ a.T.astype(x.dtype), weight, a, b)
+
+
+def _backward(fp8: bool, saved: tuple[Array, ...], g: Array) -> tuple[Any, ...]:
     x, narrow, weight, a, b = saved
-    # Without the barrier XLA would keep the forward pass's merged matrix until now.
-    g, weight, a, b = lax.optimization_barrier((g, weight, a, b))
+    if fp8:
+        dx = input_gradient(g, weight) + g @ b.astype(g.dtype) @ a.astype(g.dtype)
+    else:  # Without the barrier XLA would keep the forward pass's merged matrix until now.
+        g, weight, a, b = lax.optimization_barrier((g, weight, a, b))
+        dx = _product(g, weight, b, a)
     outer = functools.partial(jnp.einsum, "...o,...i->oi", preferred_element_type=sum_dtype(g))
     da, db = outer(g @ b.astype(g.dtype), x), outer(g, narrow)
     # Nor may it put these off, and keep every layer's `g`.
-    dx, da, db = lax.optimization_barrier((_product(g, weight, b, a), da.astype(a.dtype), db.astype(b.dtype)))
+    dx, da, db = lax.optimization_barrier((dx, da.astype(a.dtype), db.astype(b.dtype)))
     return dx, None, da, db
 
 
-_adapted.defvjp(lambda x, w, a, b: (_adapted(x, w, a, b), (x, x @ a.T.astype(x.dtype), w, a, b)), _backward)
+_adapted.defvjp(_forward, _backward)
 
 
 def _product(x: Array, matrix: Array, first: Array, second: Array) -> Array:

@@ -11,6 +11,7 @@ from jsparse.kernels import dispatch
 from jsparse.kernels.dtypes import sum_dtype
 from jsparse.kernels.varying import like_varying, varying_axes, varying_over
 from jsparse.kernels.xla import softmax
+from jsparse.ops.fp8 import product, quantize
 from jsparse.ops.linear import linear
 
 MAX_LOGIT_BYTES = 10**9
@@ -21,6 +22,7 @@ class _Settings(NamedTuple):
     blocks: int
     axis_name: str | None
     implementation: str | None
+    fp8: bool
 
 
 def cross_entropy(
@@ -31,18 +33,20 @@ def cross_entropy(
     *,
     axis_name: str | None = None,
     implementation: str | None = None,
+    fp8: bool = False,
     max_bytes: int = MAX_LOGIT_BYTES,
 ) -> Array:
     """The sum, over tokens whose target is not negative, of `-log softmax(hidden @ weight.T + bias)[target]`.
 
     `hidden` is `[tokens, width]`, `weight` `[vocabulary, width]`, `bias` `[vocabulary]` and `targets` `[tokens]`.
+    With `fp8` the gradient of `hidden` is an 8-bit product. The logits never are, as their noise would enter the loss.
     With `axis_name`, the shards of that mesh axis hold consecutive parts of the vocabulary, and exchange three numbers
     a token. Each then gets its own share of the gradient of `hidden`.
     """
     blocks = count_blocks(len(hidden), len(weight) * hidden.dtype.itemsize, max_bytes)
     padding = -len(hidden) % blocks
     hidden, targets = jnp.pad(hidden, ((0, padding), (0, 0))), jnp.pad(targets, (0, padding), constant_values=-1)
-    settings = _Settings(blocks, axis_name, dispatch.resolve_dense(implementation, hidden))
+    settings = _Settings(blocks, axis_name, dispatch.resolve_dense(implementation, hidden), fp8)
     weight, bias = varying_over((weight, bias), varying_axes(hidden))
     return _cross_entropy(settings, hidden, weight, bias, targets)
 
@@ -79,13 +83,14 @@ def _cross_entropy(settings: _Settings, hidden: Array, weight: Array, bias: Arra
 def _forward(settings: _Settings, hidden: Array, weight: Array, bias: Array, targets: Array) -> tuple:
     """Takes the gradients at once, while a block's logits exist. The backward rule only scales them."""
     dtype, matrix, width = sum_dtype(hidden), weight.astype(hidden.dtype), hidden.shape[1]
+    transposed = quantize(weight.T) if settings.fp8 else None
 
     def gradients(hidden: Array, targets: Array) -> tuple[Array, tuple[Array, Array]]:
         loss, grad = _block(settings, hidden, matrix, bias, targets)
         # Columns of ones make db a part of dW, which saves a pass over the grad.
         extended = jnp.pad(hidden, ((0, 0), (0, _ONES)), constant_values=1)
         dw = jnp.matmul(grad.T, extended, preferred_element_type=weight.dtype if settings.blocks == 1 else dtype)
-        return dw, (loss, grad @ matrix)
+        return dw, (loss, grad @ matrix if transposed is None else product(grad, transposed, backward=True, bound=1))
 
     def add_block(total: Array, block: tuple[Array, Array]) -> tuple:
         dw, results = gradients(*block)

@@ -8,11 +8,15 @@ from jax import Array
 
 from jsparse.kernels.dtypes import sum_dtype
 from jsparse.kernels.varying import like_varying
+from jsparse.ops.fp8 import matmul
 
 
-def linear(x: Array, weight: Array, bias: Array | None) -> Array:
-    """`x @ weight.T + bias` in the type of `x`: `[..., in]`, `[out, in]`, `[out]` -> `[..., out]`."""
-    return add_bias(jnp.einsum("...i,oi->...o", x, cast_for(x, weight)), bias)
+def linear(x: Array, weight: Array, bias: Array | None, *, fp8: bool = False) -> Array:
+    """`x @ weight.T + bias` in the type of `x`: `[..., in]`, `[out, in]`, `[out]` -> `[..., out]`.
+
+    With `fp8`, the operands of this product and of dX are rounded to 8 bits.
+    """
+    return add_bias(matmul(x, weight) if fp8 else jnp.einsum("...i,oi->...o", x, cast_for(x, weight)), bias)
 
 
 def add_bias(y: Array, bias: Array | None) -> Array:

@@ -63,6 +63,9 @@ def row_parts(model: nnx.Module) -> dict[str, tuple[int, ...]]:
 class VocabularyTable(nnx.Module):
     """A row for each token id, as the embedding or as the head. Rows that only pad the vocabulary stay zero."""
 
+    fp8 = False
+    """Whether, as the head, it takes its dX in 8 bits."""
+
     def __init__(self, weight: Array, bias: Array | None, *, rows: int, axis: Axis) -> None:
         self.vocab_size, self.axis = len(weight), axis
         padding = 0, rows - len(weight)

@@ -324,7 +324,8 @@ class _Run:
     def _summary(self) -> str:
         trainer, mesh = self.trainer, " x ".join(map(str, self.trainer.mesh.shape.values()))
         return (
-            f"{self.job.parameters:,} parameters, {what_trains(self.config, trainer.method)}; "
+            f"{self.job.parameters:,} parameters, {what_trains(self.config, trainer.method)}"
+            f"{', products in fp8' if trainer.objective.fp8 else ''}; "
             f"{self.steps:,} steps of {self.job.batches}; {mesh} {trainer.device_kind}"
         )
 

@@ -17,6 +17,7 @@ from jsparse.names import named_leaves, replace_leaves
 from jsparse.parallel.axis import Axis
 from jsparse.tasks.task import Task
 from jsparse.training.anatomy import Anatomy
+from jsparse.training.precision import set_fp8
 from jsparse.training.state import Weights
 
 Loss = Callable[[Any], tuple[Array, Weights]]
@@ -32,6 +33,8 @@ class Objective:
     anatomy: Anatomy
     data: Axis
     execution: Execution
+    fp8: bool
+    """For training. The held-out loss is that of the model as it would be exported."""
 
     def bind(self, weights: Weights, key: Array | None = None) -> Any:
         """The model with these weights. Its own random streams, if it has any, begin anew from `key`."""
@@ -68,7 +71,13 @@ class Objective:
                     name: share * (after[name] - old) for name, old in before.items() if after[name] is not old
                 }
 
-            return linear_in(loss, lambda some: self.bind(some, part[1][0]), weights)
+            def bind(some: Weights) -> Any:
+                model = self.bind(some, part[1][0])
+                if self.fp8:
+                    set_fp8(model)
+                return model
+
+            return linear_in(loss, bind, weights)
 
         parts = jax.tree.map(jnp.asarray, batch), fold_each(key, self.data.index() * rows + jnp.arange(rows))
         result = of_part(parts) if self.execution.grad_accum == 1 else _sum_over(of_part, self._parts(parts))

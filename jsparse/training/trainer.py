@@ -27,6 +27,7 @@ from jsparse.training.initial_state import InitialState
 from jsparse.training.methods.choice import make_method, uses_chunks
 from jsparse.training.methods.chunk_plan import SparsePlan
 from jsparse.training.placement import Placement
+from jsparse.training.precision import takes_fp8
 from jsparse.training.state import TrainState, Weights
 from jsparse.training.step import Metrics, Step
 
@@ -83,7 +84,8 @@ class Trainer:
         with self.target():
             model = nnx.eval_shape(build)
         self.anatomy = anatomy = Anatomy(model, task.roles(model), shards)
-        self.objective = Objective(task, anatomy, data, execution)
+        with self.target():
+            self.objective = Objective(task, anatomy, data, execution, takes_fp8(execution.precision, anatomy))
         update_rule = Rule(optimizer, rule, anatomy.roles.compute_dtype, execution.backend)
         self.method = make_method(self.objective, update_rule, sparsity, policy)
         self.step, self.placement = Step(self.method, optimizer.grad_clip), Placement(self.method, self.mesh)
