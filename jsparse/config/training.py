@@ -7,6 +7,8 @@ from jsparse.checks import check_choices, check_range
 from jsparse.implementations import ImplementationOrAuto
 
 HELD_STEPS = 50
+SAVERS = "grad_accum", "remat"
+"""The settings that save activations, and change a step's result by rounding only."""
 
 
 @dataclasses.dataclass(frozen=True)

@@ -10,6 +10,7 @@ import numpy as np
 from jsparse.config.recipes import train_recipe, tune_recipe
 from jsparse.config.run import RunConfig, layered
 from jsparse.config.settings import Settings, flatten, kinds, typed, updated
+from jsparse.config.training import SAVERS
 from jsparse.data.in_memory import as_paths
 from jsparse.runs.folder import is_run, read_record
 from jsparse.runs.settings_file import read_toml
@@ -47,6 +48,8 @@ class Request(NamedTuple):
     """Whether to show one as the model will see it."""
     choose_rate: bool = False
     """Whether `learning_rate` is fitted to the batches."""
+    choose_savers: tuple[str, ...] = ()
+    """Those of `SAVERS` that may be raised until the run fits."""
 
 
 def with_file(given: Mapping[str, Any], known: Mapping[str, Any] = KNOWN) -> Settings:
@@ -94,7 +97,8 @@ def resolve(given: Mapping[str, Any], *, tuning: bool, own_model: bool = False) 
     chooses = tuning and config.sparsity.method == "window" and "active_fraction" not in settings
     intervals = tuple(name for name in ("eval_interval", "save_interval") if tuning and name not in settings)
     rate = tuning and config.sparsity.relative_rate and "learning_rate" not in settings
-    return Request(config, out, resume, objects, chooses, intervals, show_record=tuning, choose_rate=rate)
+    savers = tuple(name for name in SAVERS if tuning and name not in settings)
+    return Request(config, out, resume, objects, chooses, intervals, tuning, choose_rate=rate, choose_savers=savers)
 
 
 def _defaults(given: Settings, *, tuning: bool) -> Settings:

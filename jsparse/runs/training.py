@@ -9,9 +9,6 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple
 
-from jsparse.config.recipes import TUNE_FRACTIONS
-from jsparse.config.run import RunConfig
-from jsparse.config.settings import updated
 from jsparse.parallel import hosts
 from jsparse.runs import folder as run_folder
 from jsparse.runs.base import find_base, write_base
@@ -20,16 +17,17 @@ from jsparse.runs.curve import LossCurve, spelt_loss
 from jsparse.runs.history import History, Speed, first_row, metrics_row
 from jsparse.runs.jobs import Job, OwnModel, custom_job, language_job
 from jsparse.runs.metrics_log import Row, check_tensorboard, metrics_log, read_rows
+from jsparse.runs.planning import planned
 from jsparse.runs.plots import plot_activity, plot_losses
 from jsparse.runs.progress import Progress
 from jsparse.runs.result import Interrupted, Run
-from jsparse.runs.retention import disk_plan, kept, tuning_interval
+from jsparse.runs.retention import disk_plan, kept
 from jsparse.runs.saver import Kept, Saver, checkpoint_bytes
 from jsparse.runs.settings import Request
 from jsparse.runs.summary import LOWER_RATE, diverging, ending, notes, what_trains
 from jsparse.runs.weights import Log
 from jsparse.training.loop import StepRecord, advance
-from jsparse.training.memory import check_memory, fits_with_margin
+from jsparse.training.memory import check_memory
 from jsparse.training.state import TrainState
 from jsparse.training.trainer import Trainer
 
@@ -58,44 +56,11 @@ def train(request: Request, own: OwnModel | None, listeners: Listeners) -> Run:
             run_folder.check_settings(out, config, objects, saved)
         quiet = listeners.log is None or not hosts.is_first()
         job = language_job(request, saved, log, quiet=quiet) if own is None else custom_job(request, saved, own)
-        config, trainer = _planned(job, request, log)
+        config, trainer = planned(job, request, log)
         job = job._replace(record=job.record._replace(config=config, objects=objects))
         _Run(job, trainer, request, log, listeners.callback, quiet=quiet).train()
     hosts.gather(0)
     return Run(out, read_rows(out))
-
-
-def _planned(job: Job, request: Request, log: Log) -> tuple[RunConfig, Trainer]:
-    """The settings with those that the run chooses itself, so that they are stored, and their trainer."""
-    config, objects = job.record.config, request.objects
-    if config.reporting.patience and job.validation is None:
-        raise ValueError("`patience` watches the validation loss, and this run has none; give `val_data`")
-    for fraction in TUNE_FRACTIONS if request.choose_fraction else [config.sparsity.active_fraction]:
-        config = updated(config, {"active_fraction": fraction})
-        trainer = Trainer(
-            job.task,
-            config.sparsity,
-            config.optimizer,
-            config.execution,
-            batch_size=config.length.batch_size,
-            steps=config.length.count_steps(job.steps_per_epoch),
-            rule=objects.get("optimizer"),
-            policy=objects.get("policy"),
-        )
-        if not request.choose_fraction:
-            break
-        if all(hosts.gather(fits_with_margin(trainer))):
-            log(f"`active_fraction` is {fraction:g}, the largest up to {TUNE_FRACTIONS[0]:g} that fits the devices")
-            break
-    else:
-        log(f"`active_fraction` is {fraction:g}, the smallest that is tried, as none leaves the devices room to spare")
-    if config.sparsity.method == "window":
-        config = updated(config, {"reselect_interval": trainer.method.interval})
-    if request.choose_intervals and job.validation is not None:
-        tokens = trainer.batch_size * job.task.tokens_in_row
-        every = tuning_interval(trainer.steps, job.steps_per_epoch, job.val_batches, tokens, checkpoint_bytes(trainer))
-        config = updated(config, dict.fromkeys(request.choose_intervals, every))
-    return config, trainer
 
 
 class _Run:

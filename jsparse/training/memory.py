@@ -3,10 +3,11 @@
 import contextlib
 import dataclasses
 import os
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from jsparse.config.training import Execution
+from jsparse.config.training import SAVERS
 from jsparse.parallel.mesh import DATA, MODEL
 from jsparse.printable import spelt_size
 from jsparse.training.placement import device_bytes
@@ -33,18 +34,34 @@ class MemoryPlan(NamedTuple):
         return ", ".join(f"{name} {spelt_size(size)}" for name, size in self._asdict().items())
 
 
-def plan_memory(trainer: Trainer) -> MemoryPlan:
-    state = trainer.placed_state
+def plan_memory(trainer: Trainer, savers: Mapping[str, Any] | None = None) -> MemoryPlan:
+    """`savers` are changes to the trainer's `SAVERS`."""
+    state, execution = trainer.placed_state, dataclasses.replace(trainer.execution, **savers or {})
     weights, gradients = device_bytes((state.params, state.compute_params)), device_bytes(state.master)
     # One micro-batch's dense gradient takes the room of the activations as they go. A sum over several cannot.
-    if trainer.execution.grad_accum > 1 and trainer.method.variant(0) is None:
+    if execution.grad_accum > 1 and trainer.method.variant(0) is None:
         gradients += device_bytes(trainer.method.trained(state.params))
-    return MemoryPlan(weights, device_bytes(state) - weights, gradients, _activations(trainer, trainer.execution))
+    return MemoryPlan(weights, device_bytes(state) - weights, gradients, activation_bytes(trainer, savers or {}))
 
 
-def fits_with_margin(trainer: Trainer) -> bool:
-    plan, limit = plan_memory(trainer), _limit(trainer)
+def fits_with_margin(trainer: Trainer, savers: Mapping[str, Any]) -> bool:
+    plan, limit = plan_memory(trainer, savers), _limit(trainer)
     return limit is None or plan.total + (MARGIN - 1) * plan.activations <= limit
+
+
+def activation_savers(trainer: Trainer, free: Collection[str] = SAVERS) -> Iterator[dict[str, Any]]:
+    """Every change to the `free` settings that may save memory, from the cheapest in time to the dearest."""
+    execution, rows = trainer.execution, trainer.batch_size // trainer.mesh.shape[DATA]
+    cuts = [
+        {"grad_accum": n} for n in range(execution.grad_accum + 1, rows + 1) if "grad_accum" in free and not rows % n
+    ]
+    yield from cuts
+    if "remat" in free and not execution.remat:
+        yield from (cut | {"remat": True} for cut in [{}, *cuts])
+
+
+def spelt_savers(savers: Mapping[str, Any]) -> str:
+    return " ".join(f"`{name}`" if value is True else f"`{name}` {value}" for name, value in savers.items())
 
 
 def check_memory(trainer: Trainer) -> str:
@@ -60,21 +77,19 @@ def check_memory(trainer: Trainer) -> str:
 
 def _advice(trainer: Trainer, room: float) -> str:
     """`room` is what the state leaves for activations."""
-    execution, rows = trainer.execution, trainer.batch_size // trainer.mesh.shape[DATA]
-    for remat in (execution.remat, True):
-        for parts in (n for n in range(execution.grad_accum, rows + 1) if rows % n == 0):
-            if MARGIN * _activations(trainer, dataclasses.replace(execution, grad_accum=parts, remat=remat)) <= room:
-                cut = f" `grad_accum` {parts}" if parts > execution.grad_accum else ""
-                return f"give{cut}{' `remat`' if remat > execution.remat else ''}"
-    smaller = trainer.method.smaller_state
+    for savers in activation_savers(trainer):
+        if MARGIN * activation_bytes(trainer, savers) <= room:
+            return f"give {spelt_savers(savers)}"
+    smaller, rows = trainer.method.smaller_state, trainer.batch_size // trainer.mesh.shape[DATA]
     if room > 0:
         smaller += f", a shorter `block_size` with `remat` `grad_accum` {rows}"
     hint = "; JAX takes 75% of a card unless XLA_CLIENT_MEM_FRACTION says more" if trainer.platform == "gpu" else ""
     return f"give {smaller}, or use more devices with `tensor_parallel`{hint}"
 
 
-def _activations(trainer: Trainer, execution: Execution) -> int:
+def activation_bytes(trainer: Trainer, savers: Mapping[str, Any]) -> int:
     """What the forward pass of one micro-batch keeps for the backward pass."""
+    execution = dataclasses.replace(trainer.execution, **savers)
     rows, shards = trainer.batch_size // trainer.mesh.shape[DATA] // execution.grad_accum, trainer.mesh.shape[MODEL]
     with trainer.target():
         return trainer.task.activation_bytes(

@@ -13,6 +13,7 @@ from jsparse.config.settings import updated
 from jsparse.io.delta import read_delta
 from jsparse.runs.folder import read_record
 from jsparse.runs.jobs import language_job
+from jsparse.runs.planning import planned
 from jsparse.runs.settings import resolve
 from jsparse.runs.sources import describe
 from jsparse.runs.summary import notes
@@ -57,8 +58,9 @@ def window(start, bases, text, tmp_path_factory, run_at):
     config = updated(config, {"active_fraction": SIXTH, "data_parallel": 1, "device": "cpu"})
     parts = LanguageTask(config.model), config.sparsity, config.optimizer, config.execution
     plan = plan_memory(Trainer(*parts, batch_size=4, steps=12))
-    settings["device_memory"] = (plan.total + (MARGIN - 1) * plan.activations + 1) / 2**30
-    return run_at(out, start("tune", bases / "gpt2", "--data", text, "--out", out, *flags(settings)).ends_with(0).out)
+    settings |= {"device_memory": (plan.total + (MARGIN - 1) * plan.activations + 1) / 2**30, "grad_accum": 1}
+    command = start("tune", bases / "gpt2", "--data", text, "--out", out, "--no_remat", *flags(settings))
+    return run_at(out, command.ends_with(0).out)
 
 
 @pytest.fixture(scope="module")
@@ -109,6 +111,31 @@ def test_the_default_rate_doubles_with_sixteen_times_the_trained_tokens(bases, t
     lines, request = [], resolve(settings | given | {"block_size": 40}, tuning=True)
     assert language_job(request, None, lines.append, quiet=True).record.config.optimizer.learning_rate == rate
     assert any(f"`learning_rate` is {rate}" in line for line in lines) == (not given)
+
+
+@pytest.mark.parametrize(
+    ("given", "room_for", "said"),
+    [
+        ({}, {}, None),
+        ({}, {"grad_accum": 2}, "`grad_accum` 2"),
+        ({}, {"grad_accum": 4, "remat": True}, "`grad_accum` 4 `remat`"),
+        ({"grad_accum": 1}, {"remat": True}, "`remat`"),
+        ({"lora": 2}, {"grad_accum": 4}, "`grad_accum` 4"),
+    ],
+)
+def test_it_accumulates_and_rematerialises_as_little_as_fits_before_it_narrows_the_window(
+    bases, text, tmp_path, given, room_for, said
+):
+    def plan(**changes):
+        settings = SHORT | {"data": text, "out": tmp_path, "init_from": bases / "gpt2", "data_parallel": 1}
+        request, lines = resolve(settings | given | changes, tuning=True), []
+        return *planned(language_job(request, None, print, quiet=True), request, lines.append), lines
+
+    wanted, trainer, _ = plan(**room_for)
+    needs = plan_memory(trainer)
+    chosen, _, lines = plan(device_memory=(needs.total + (MARGIN - 1) * needs.activations + 1) / 2**30)
+    assert updated(chosen, {"device_memory": None}) == wanted
+    assert [line for line in lines if "to fit" in line] == [f"The run takes {said} to fit the devices"] * bool(said)
 
 
 def test_a_resumed_run_keeps_its_fraction_on_a_larger_device_and_ends_bit_for_bit_alike(start, window, stopped):
