@@ -3,7 +3,10 @@
 import random
 import shutil
 import signal
+import subprocess
+import sys
 import time
+from pathlib import Path
 
 import pytest
 
@@ -108,3 +111,11 @@ def test_compact_state_resumes_inside_and_at_the_end_of_a_held_selection(start, 
     start(*words, stopped.path).ends_with(0)
     stopped.assert_same_as(unbroken, 14)
     assert len({mask.tobytes() for mask in stopped.arrays(14)["history.activity"]}) == 4
+
+
+@pytest.mark.slow
+def test_a_tuning_survives_kills_in_a_move_in_a_save_and_while_the_best_is_replaced():
+    command = [sys.executable, Path(__file__).with_name("kill_trial.py"), "--kills", "4"]
+    ended = subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parents[2])
+    assert ended.returncode == 0, ended.stderr
+    assert ended.stdout.splitlines()[-1].startswith("4 kills")
