@@ -6,12 +6,12 @@ Most templates do not say. It is found by writing the chat again, up to the answ
 import os
 import re
 from collections.abc import Collection
-from contextlib import suppress
 from dataclasses import replace
 
 from jsparse.data.chat_template import PROBE, ChatTemplate
 from jsparse.data.instructions import Conversation
 from jsparse.data.messages import Message
+from jsparse.data.template_limits import refusals_ignored
 from jsparse.data.tools import function_of, with_arguments
 
 
@@ -49,7 +49,7 @@ class AnswerFinder:
         return max(end, len(self._text) - len(after) + (last.end() if last else len(closing)))
 
     def _prompt_end(self, turn: int) -> int | None:
-        with suppress(ValueError):
+        with refusals_ignored():
             if self._text.startswith(prompt := self._render(self._messages[:turn], ask=True)):
                 return len(prompt)
             if turn:  # Earlier turns may be written otherwise once more follow, so only what follows them is compared.

@@ -6,7 +6,6 @@ Tokens are matched to an answer by encoding the text up to its two ends.
 import functools
 import re
 from collections.abc import Callable, Collection, Sequence
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -17,6 +16,7 @@ from jsparse.data.chat_template import PROBE, ChatTemplate, Span
 from jsparse.data.instructions import Conversation
 from jsparse.data.messages import Message
 from jsparse.data.tally import Tally
+from jsparse.data.template_limits import refusals_ignored
 
 SPELLED = "records that spell special tokens, which stay text unless `parse_special_tokens` is given"
 _UNPROMPTED = "answers that do not follow the template's generation prompt, which sampling gives"
@@ -72,7 +72,7 @@ class ChatEncoder:
     def endings(self) -> Collection[str]:
         """The special tokens with which the template ends an answer, in the middle of a chat and at its end."""
         turns = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": PROBE}]
-        with suppress(ValueError):
+        with refusals_ignored():
             _, *rests = self._template.render(Conversation(turns * 2, []))[0].split(PROBE)
             return {match[1] for rest in rests if (match := self._ending.match(rest))}
         return set()

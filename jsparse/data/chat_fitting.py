@@ -10,6 +10,7 @@ from jsparse.data.chat_template import PROBE, ChatTemplate
 from jsparse.data.instructions import Conversation
 from jsparse.data.messages import LOSS_MARKS, REASONING_KEYS, Message, is_marked_off, reasoning_of
 from jsparse.data.tally import Tally
+from jsparse.data.template_limits import refusals_ignored
 from jsparse.data.tools import Call, function_of, with_arguments, with_function
 from jsparse.data.values import check_nested, from_json, shown
 
@@ -99,10 +100,9 @@ def _takes_text(template: ChatTemplate) -> bool:
     def written(arguments: Any) -> str:
         call = {"id": "012345678", "type": "function", "function": {"name": "f", "arguments": arguments}}
         turns = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "", "tool_calls": [call]}]
-        try:
+        with refusals_ignored():
             return template.render(Conversation(turns, []))[0]  # type: ignore[arg-type]
-        except ValueError:
-            return ""
+        return ""
 
     sample = {"key": PROBE}
     as_text, as_object = written(json.dumps(sample)), written(sample)

@@ -12,10 +12,10 @@ import jinja2
 from jinja2 import nodes
 from jinja2.ext import Extension
 from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from jsparse.data.decoding import read_whole
 from jsparse.data.instructions import Conversation
+from jsparse.data.template_limits import LimitedTemplate, PastLimit
 
 MAX_TEMPLATE_CHARACTERS = 1 << 20
 
@@ -48,23 +48,21 @@ class ChatTemplate:
     def __init__(self, source: str, variables: Mapping[str, str], name: str = "the chat template") -> None:
         self.words = frozenset(re.findall(r"\w+", source))
         """The template can read no field or variable whose name is not among these."""
-        environment = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, "jinja2.ext.loopcontrols"]
-        )
-        environment.filters["tojson"] = _to_json
+        options = {"trim_blocks": True, "lstrip_blocks": True, "extensions": [_Generation, "jinja2.ext.loopcontrols"]}
         helpers = {"raise_exception": _refuse, "strftime_now": datetime.now().strftime, "documents": None}
         try:
-            self._template = environment.from_string(source, helpers | dict(variables))
+            self._template = LimitedTemplate(source, helpers | dict(variables), {"tojson": _to_json}, **options)
         except Exception as error:  # Deep nesting fails in Python's compiler, not in Jinja's parser.
             line = f" at its line {error.lineno}" if isinstance(error, jinja2.TemplateSyntaxError) else ""
             raise ValueError(f"{name} is not valid Jinja{line} ({_cause(error)}); mend it") from None
 
     def render(self, chat: Conversation, *, ask: bool = False) -> tuple[str, list[Span]]:
         """The text, and the spans in it of `{% generation %}` blocks. With `ask` it ends where an answer begins."""
+        given = {"messages": chat.messages, "tools": chat.tools, "add_generation_prompt": ask}
         try:
-            marked = self._template.render(
-                chat.variables, messages=chat.messages, tools=chat.tools, add_generation_prompt=ask
-            )
+            marked = self._template.render({**chat.variables, **given})
+        except PastLimit:
+            raise
         except Exception as error:  # A template is a program, and can raise anything.
             raise ValueError(
                 f"the chat template failed ({_cause(error)}); mend the messages, or give another `chat_template`"

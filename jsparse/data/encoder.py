@@ -13,6 +13,7 @@ from jsparse.data.documents import Document, DocumentReader
 from jsparse.data.instructions import Completion, Conversation, Labelled
 from jsparse.data.streaming import encode_pieces
 from jsparse.data.tally import Tally
+from jsparse.data.template_limits import PastLimit
 from jsparse.data.token_files import Findings, Piece
 from jsparse.data.tokenizers.kinds import USUAL_END_TOKENS
 from jsparse.data.tokenizers.loading import Tokenizer
@@ -84,6 +85,8 @@ class DocumentEncoder:
         else:
             try:
                 piece = self._chat(content) if isinstance(content, Conversation) else self._completion(content)
+            except PastLimit as error:
+                raise PastLimit(f"{document.place}: {error}") from None
             except ValueError as error:
                 self._tally.reject(document.place, error)
             else:

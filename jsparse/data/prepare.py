@@ -1,5 +1,6 @@
 """From files of text, token lists or instructions to a prepared folder, once."""
 
+import functools
 import hashlib
 import json
 from collections.abc import Callable, Iterator, Sequence
@@ -10,17 +11,15 @@ from pathlib import Path
 import filelock
 
 from jsparse.config.data import SourceConfig
-from jsparse.data import token_files
+from jsparse.data import token_cache, token_files
 from jsparse.data.containers import READERS, suffix
-from jsparse.data.downloads import cache_folder
 from jsparse.data.encoder import DocumentEncoder
-from jsparse.data.token_files import Piece, TokenFile
+from jsparse.data.token_files import LOCK, Piece, TokenFile
 from jsparse.data.tokenizers.loading import Tokenizer
 
 Progress = Callable[[int], None]
 """Called now and then with the number of tokens written so far."""
 
-LOCK = ".jsparse.lock"
 READING = 2
 """Raise this when records come to be read otherwise, so that their cached tokens are made anew."""
 
@@ -36,24 +35,26 @@ def prepare(
 ) -> TokenFile:
     """The tokens of `files`, written to `out` or the cache unless they are there. A second process waits."""
     source, first_source = _source_hashes(files, config, tokenizer)
-    folder = out or _cached(source)
-    if out and not token_files.is_prepared(out):
+    encoder = functools.partial(DocumentEncoder, files, config, tokenizer)
+    if out is None:
+        return _cached(source, encoder, progress)
+    if not token_files.is_prepared(out):
         _check_free(out)
-    elif out and source != first_source and (old := _finished(out, first_source, replace=True)):
+    elif source != first_source and (old := _finished(out, first_source, replace=True)):
         if (new := prepare(files, config, tokenizer, progress=progress)).checksum == old.checksum:
             return replace(old, notes=new.notes)
         raise ValueError(
             f"`out` {out} holds these files as an earlier jsparse read them; delete it or give a new folder"
         )
-    return _filled(folder, source, lambda: DocumentEncoder(files, config, tokenizer), progress, own=bool(out))
+    return _filled(out, source, encoder, progress, own=True)
 
 
 def first_reading(files: Sequence[Path], config: SourceConfig, tokenizer: Tokenizer) -> TokenFile:
     """The tokens that the first release made of `files`. It read tables as text; its JSON Lines only the cache has."""
-    folder = _cached(source := _source_hashes(files, config, tokenizer)[1])
+    folder = token_cache.entry(source := _source_hashes(files, config, tokenizer)[1])
     if any(suffix(path) in _JSON_LINES for path in files):
-        return token_files.open_folder(folder)
-    return _filled(folder, source, lambda: DocumentEncoder(files, config, tokenizer, as_text=True), None, own=False)
+        return token_cache.leased(folder, lambda: token_files.open_folder(folder))
+    return _cached(source, lambda: DocumentEncoder(files, config, tokenizer, as_text=True), None)
 
 
 def _filled(
@@ -79,8 +80,9 @@ def _filled(
     return token_files.open_folder(folder)
 
 
-def _cached(source: str) -> Path:
-    return cache_folder() / "tokens" / source[:32]
+def _cached(source: str, encoder: Callable[[], DocumentEncoder], progress: Progress | None) -> TokenFile:
+    folder = token_cache.entry(source)
+    return token_cache.leased(folder, lambda: _filled(folder, source, encoder, progress, own=False))
 
 
 def _source_hashes(files: Sequence[Path], config: SourceConfig, tokenizer: Tokenizer) -> tuple[str, str]:
@@ -122,7 +124,7 @@ def _finished(folder: Path, source: str, *, replace: bool) -> TokenFile | None:
 
 
 def _clear(folder: Path) -> None:
-    for path in [*(folder / name for name in token_files.FILES), *folder.glob(".*.partial")]:
+    for path in [*(folder / name for name in token_files.FILES), *filter(Path.is_file, folder.glob(".*.partial"))]:
         path.unlink(missing_ok=True)
 
 

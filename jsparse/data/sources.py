@@ -46,5 +46,7 @@ def _token_sources(path: Path) -> list[Path]:
     """`path` if it is a prepared folder or a `.bin` file, or the pair in one of nanoGPT's data folders."""
     if token_files.is_prepared(path):
         return [path]
+    if (path / token_files.LOCK).exists():
+        raise ValueError(f"{path} is unfinished, as its jsparse prepare was stopped or is running; prepare it again")
     candidates = [path / "train.bin", path / "val.bin"] if (path / "train.bin").is_file() else [path]
     return [file for file in candidates if file.suffix.lower() == ".bin" and file.is_file()]

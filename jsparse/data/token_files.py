@@ -23,6 +23,7 @@ from jsparse.versions import UnknownVersion, check_version
 VERSION = 2
 MANIFEST, TOKENS, OFFSETS, ANSWERS = "jsparse_tokens.json", "tokens.bin", "offsets.bin", "answers.bin"
 FILES = (MANIFEST, TOKENS, OFFSETS, ANSWERS, SAVED_FILE)
+LOCK = ".jsparse.lock"
 MAX_MANIFEST_CHARACTERS = 1 << 24
 
 _BLOCK = 1 << 20
