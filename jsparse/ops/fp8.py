@@ -38,8 +38,9 @@ def scale_for(x: Array, dtype: DTypeLike = VALUES) -> Array:
 
 def quantize(x: Array, dtype: DTypeLike = VALUES, scale: Array | None = None) -> Quantized:
     scale = scale_for(x, dtype) if scale is None else scale
-    # Without the barrier XLA may drop a cast that is widened again, and an emulation would not round.
-    return Quantized(lax.optimization_barrier((x * (1 / scale)).astype(dtype)), scale)
+    # Without the barrier XLA may drop a cast that is widened again, and an emulation would not round. It is flat so
+    # that a transposition happens in the cast's kernel, and not in one after it.
+    return Quantized(lax.optimization_barrier((x * (1 / scale)).astype(dtype).ravel()).reshape(x.shape), scale)
 
 
 def product(x: Array, weight: Quantized, *, backward: bool = False, bound: float | None = None) -> Array:
