@@ -21,11 +21,13 @@ import tyro
 from torch import Tensor, nn
 from torch.nn import functional
 
-from jsparse.bench.shapes import LLAMAS, SHAPES, Shape
+from jsparse.bench.shapes import LLAMAS, SHAPES, Shape, shape_of
 from jsparse.checks import check_range
 from jsparse.cli.flags import parse
 from jsparse.cli.main import one_line_errors
 from jsparse.config.model import GPTConfig
+from jsparse.io.hub_config import hub_settings
+from jsparse.models.families import FAMILIES
 
 WARM_UP, REPEATS, CALLS = 5, 3, 10
 Row = dict[str, Any]
@@ -38,7 +40,7 @@ class Options:
     peer: tyro.conf.Positional[Literal["gpt", "csr", "llama"]]
     """gpt: a dense step. csr: cuSPARSE and cuBLAS, forward and backward. llama: a fine-tuning step."""
     shape: tuple[str, ...] = ()
-    """Shapes of jsparse bench. Default: shakespeare for gpt, and llama-1b for llama."""
+    """Shapes of jsparse bench. Default: shakespeare for gpt, and llama-1b for llama, which takes a config.json too."""
     method: Literal["lora", "full"] = "lora"
     """llama: PEFT's adapters on every linear layer of the blocks, or all weights in float32."""
     rank: int = 16
@@ -56,8 +58,8 @@ class Options:
 
     def __post_init__(self) -> None:
         check_range(self, "rank features tokens", 1)
-        if not set(self.shape) <= set(known := LLAMAS if self.peer == "llama" else SHAPES):
-            raise ValueError(f"--shape must be among: {', '.join(known)}")
+        if self.peer != "llama" and not set(self.shape) <= set(SHAPES):
+            raise ValueError(f"--shape must be among: {', '.join(SHAPES)}")
         if not all(0 < density <= 1 for density in self.density):
             raise ValueError("--density must be above 0 and at most 1")
 
@@ -161,17 +163,8 @@ def time_llama(shape: Shape, options: Options) -> Row:
     import peft
     import transformers
 
-    ours, lora = shape.model, options.method == "lora"
-    config = transformers.LlamaConfig(
-        vocab_size=ours.vocab_size,
-        num_hidden_layers=ours.n_layer,
-        hidden_size=ours.n_embd,
-        intermediate_size=ours.mlp_width,
-        num_attention_heads=ours.n_head,
-        num_key_value_heads=ours.kv_heads,
-        tie_word_embeddings=ours.weight_tying,
-        use_cache=False,
-    )
+    lora, cap = options.method == "lora", shape.model.logit_softcap
+    config = transformers.AutoConfig.for_model(**hub_settings(shape.model), use_cache=False, pad_token_id=None)
     with torch.device("cuda" if on_gpu() else "cpu"):
         dtype = torch.bfloat16 if lora and on_gpu() else torch.float32
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
@@ -179,14 +172,17 @@ def time_llama(shape: Shape, options: Options) -> Row:
         peft.inject_adapter_in_model(peft.LoraConfig(r=options.rank, target_modules="all-linear"), model)
 
     def head(hidden: Tensor, targets: Tensor) -> Tensor:
-        return mean_loss(model.lm_head(hidden), targets)
+        logits = model.get_output_embeddings()(hidden)
+        return mean_loss(logits if cap is None else cap * torch.tanh(logits / cap), targets)
 
     # The blocks share one compiled program. The head is compiled with the loss, so its logits are never float32.
-    for block in model.model.layers if options.compile else []:
+    for block in getattr(model.base_model, FAMILIES[config.model_type].blocks) if options.compile else []:
         block.compile(dynamic=False)
     scored = torch.compile(head, dynamic=False, disable=not options.compile)
     adam = torch.optim.AdamW((weight for weight in model.parameters() if weight.requires_grad), 1e-5, fused=True)
-    return time_training(lambda inputs, targets: scored(model.model(inputs).last_hidden_state, targets), adam, shape)
+    return time_training(
+        lambda inputs, targets: scored(model.base_model(inputs).last_hidden_state, targets), adam, shape
+    )
 
 
 def time_csr(options: Options) -> Iterator[Row]:
@@ -236,7 +232,7 @@ def measure(options: Options) -> Iterable[Row]:
     if options.peer == "gpt":
         return ({"name": name} | time_gpt(SHAPES[name], options) for name in options.shape or ["shakespeare"])
     return (
-        {"name": name, "method": options.method} | time_llama(LLAMAS[name], options)
+        {"name": name, "method": options.method} | time_llama(LLAMAS.get(name) or shape_of(name), options)
         for name in options.shape or ["llama-1b"]
     )
 

@@ -1,8 +1,13 @@
 """The model shapes that benchmarks run at."""
 
+import dataclasses
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from jsparse.config.model import GPTConfig
+from jsparse.io.hub_config import parse_config
+from jsparse.io.hub_files import read_json
+from jsparse.io.hub_weights import HubModel
 
 
 class Shape(NamedTuple):
@@ -26,6 +31,27 @@ def _llama(
     return Shape(GPTConfig(vocab_size, sequence, layers, heads, width, **family | sizes | changes), batch)
 
 
+def _of_family(config: GPTConfig) -> Shape:
+    """Rows are no longer than the model's context."""
+    return Shape(dataclasses.replace(config, block_size=min(config.positions, 1024), max_positions=config.positions), 8)
+
+
+def _published(model_type: str, layers: int, heads: int, kv_heads: int, width: int, **keys: Any) -> Shape:
+    sizes = {"num_hidden_layers": layers, "num_attention_heads": heads, "num_key_value_heads": kv_heads}
+    keys |= {"model_type": model_type, "hidden_size": width, "tie_word_embeddings": True}
+    return _of_family(parse_config(sizes | keys)[1])
+
+
+def shape_of(config: str) -> Shape:
+    """That of a `config.json`, a folder with one, or a name on the hub. No weight is read."""
+    if not (path := Path(config).expanduser()).is_file():
+        return _of_family(HubModel(config).config)
+    try:
+        return _of_family(parse_config(read_json(path))[1])
+    except ValueError as error:
+        raise ValueError(f"{config}: {error}") from None
+
+
 SHAPES = {
     "tiny": _shape(1, 2, 128, 2, 32, vocab_size=256),
     "shakespeare": _shape(6, 8, 512, 8, 256),
@@ -42,4 +68,8 @@ LLAMAS = {
     "llama-8b": _llama(32, 32, 4096, 14336, 4, 1024, 128256),
     "llama-8b-untied": _llama(32, 32, 4096, 14336, 2, 1024, 128256, weight_tying=False),
     "llama-32b": _llama(64, 40, 5120, 25600, 2, 1024, 128256, weight_tying=False, n_kv_head=8),
+    "qwen3-1.7b": _published("qwen3", 28, 16, 8, 2048, intermediate_size=6144),
+    "gemma3-1b": _published(
+        "gemma3_text", 26, 4, 1, 1152, intermediate_size=6912, vocab_size=262144, sliding_window=512
+    ),
 }

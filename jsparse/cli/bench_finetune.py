@@ -3,7 +3,8 @@
 import dataclasses
 from typing import Literal
 
-from jsparse.bench.shapes import LLAMAS
+from jsparse.bench.shapes import LLAMAS, shape_of
+from jsparse.checks import check_range
 from jsparse.cli.bench_train import report_times
 from jsparse.cli.flags import fields_for
 from jsparse.config.training import Execution
@@ -14,7 +15,9 @@ from jsparse.implementations import ImplementationOrAuto
 class Options:
     """Time the real fine-tuning step on one device, its moves and selections included, beside LoRA."""
 
-    model: Literal["llama-tiny", "llama-1b", "llama-8b", "llama-8b-untied", "llama-32b"] = "llama-1b"
+    model: Literal["llama-tiny", "llama-1b", "llama-8b", "llama-8b-untied", "llama-32b", "qwen3-1.7b", "gemma3-1b"] = (
+        "llama-1b"
+    )
     """The model and batch. The weights are random."""
     methods: tuple[Literal["window", "sparse", "lora", "dense"], ...] = ("sparse", "lora")
     """window is the recipe of jsparse tune, sparse is chunks with compact state, and dense trains all weights."""
@@ -34,6 +37,13 @@ class Options:
     """The rule of every method. Default: muon for the window, and adam for the others."""
     precision: Literal["auto", "bf16", "fp8"] = "bf16"
     """Of the forward and dX products, in every run that is compared."""
+    config: str | None = None
+    """In place of --model: any family's config.json, its folder or its hub name, on 8 x 1024 tokens."""
+    batch_size: int | None = None
+    """Sequences in a step. Default: the model's."""
+
+    def __post_init__(self) -> None:
+        check_range(self, "batch_size", 1)
 
 
 def run(options: Options) -> None:
@@ -43,9 +53,11 @@ def run(options: Options) -> None:
         raise ValueError("--methods is empty; name at least one")
     share, rule = f"active_fraction={options.active_fraction}", f",optimizer={options.optimizer}"
     words = {"window": f"window,{share}", "sparse": share, "lora": f"lora={options.rank}", "dense": "dense"}
-    execution, shape = fields_for(Execution, options, data_parallel=1), LLAMAS[options.model]
+    shape = LLAMAS[options.model] if options.config is None else shape_of(options.config)
+    shape = shape._replace(batch_size=options.batch_size or shape.batch_size)
+    execution = fields_for(Execution, options, data_parallel=1)
     recipes = {
         name: parse_recipe(words[name] + rule * bool(options.optimizer), tuning=True) for name in options.methods
     }
     trainers = {name: recipe.trainer(shape, execution) for name, recipe in recipes.items()}
-    report_times(trainers, "model", options.model, as_json=options.json)
+    report_times(trainers, "model", options.config or options.model, as_json=options.json)

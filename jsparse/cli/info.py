@@ -26,6 +26,7 @@ def run(options: Options) -> None:
     import jax.numpy as jnp
 
     from jsparse.kernels import dispatch
+    from jsparse.models.attention import widest_fused_head
     from jsparse.models.gpt import default_dtype
 
     dtype = jnp.dtype(default_dtype())
@@ -38,7 +39,9 @@ def run(options: Options) -> None:
         "devices": ", ".join(f"{count} x {kind}" for kind, count in kinds.items()),
         "dtype": dtype.name,
         "kernels": dispatch.resolve(None, dtype),
-        "attention": "cudnn, for heads of 8, 16, ... 128 features" if dispatch.on_nvidia() else "xla",
+        "attention": f"cudnn, for heads of 8, 16, ... {widest_fused_head()} features"
+        if dispatch.on_nvidia()
+        else "xla",
         "cache": str(cache_folder()),
     }
     print(json.dumps(facts) if options.json else printable("\n".join(f"{k:<18}{v}" for k, v in facts.items())))

@@ -1,12 +1,20 @@
 """The GPT's architecture."""
 
 import dataclasses
-import math
 from typing import Literal
 
 from jsparse.checks import check_choices, check_range, divisors
+from jsparse.config.rotary import Rotary, plain_frequencies, scaled_rotary
 
 VOCABULARY_MULTIPLE = 128
+
+_NEEDS = {
+    "use_swiglu": "swiglu_intermediate_size gate_activation",
+    "use_bias": "biased_layers",
+    "use_qk_norm": "qk_norm_across_heads",
+    "sliding_window": "full_attention_layers rope_local_theta",
+    "use_rope": "no_rope_layers rope_fraction rope_local_theta rope_scaling rope_attention_factor",
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,7 +46,7 @@ class GPTConfig:
     rope_theta: float = 10000.0
     """Base of the rotary wavelengths."""
     rope_factor: float = 1.0
-    """Llama 3's scaling for long contexts: how much the longest rotary wavelengths are stretched."""
+    """Scaling for long contexts: how much the longest rotary wavelengths are stretched."""
     rope_short_wavelength: float = 2048.0
     """Wavelengths up to this many tokens are not stretched."""
     rope_long_wavelength: float = 8192.0
@@ -67,9 +75,61 @@ class GPTConfig:
     """A linear layer between the final norm and the head."""
     max_positions: int | None = None
     """The longest context that the weights serve, where block_size is shorter. Default: block_size."""
+    head_dim: int | None = None
+    """Features in each attention head. Default: n_embd / n_head."""
+    intermediate_size: int | None = None
+    """Hidden width of the GELU MLP. Default: 4 n_embd."""
+    gate_activation: Literal["silu", "gelu"] = "silu"
+    """With use_swiglu; gelu makes it GeGLU."""
+    biased_layers: Literal["all", "attention", "qkv", "mlp"] = "all"
+    """Which of the blocks' linear layers use_bias means."""
+    norm_placement: Literal["pre", "post", "sandwich"] = "pre"
+    """Whether the input of each residual branch is normalised, or its output, or both."""
+    zero_centered_norm: bool = False
+    """Norms scale by 1 + weight."""
+    qk_norm_across_heads: bool = False
+    """With use_qk_norm, a token's queries are normalised together, as are its keys."""
+    parallel_residual: bool = False
+    """A block's MLP reads the block's input, and not the attention's result."""
+    scale_embeddings: bool = False
+    """Multiply the token embeddings by the root of n_embd."""
+    attention_scale: float | None = None
+    """What attention scores are multiplied by. Default: 1 over the root of the head size."""
+    attention_softcap: float | None = None
+    """Attention scores become cap * tanh(score / cap)."""
+    logit_softcap: float | None = None
+    """Logits become cap * tanh(logit / cap)."""
+    sliding_window: int | None = None
+    """Tokens that each attends to, itself included. Default: all before it."""
+    full_attention_layers: tuple[int, ...] = ()
+    """Blocks, counted from 0, that have no sliding window."""
+    no_rope_layers: tuple[int, ...] = ()
+    """Blocks, counted from 0, that have no rotary positions."""
+    rope_fraction: float = 1.0
+    """Share of each head's features that is rotated."""
+    rope_local_theta: float | None = None
+    """Blocks with a sliding window take this in place of rope_theta, and no scaling."""
+    rope_scaling: Literal["llama3", "linear", "yarn", "longrope"] = "llama3"
+    """How rotary wavelengths are stretched. llama3 and yarn blend between the two wavelengths; linear stretches all."""
+    rope_attention_factor: float = 1.0
+    """What the rotated features of queries and keys are multiplied by, as in YaRN and LongRoPE."""
+    rope_original_positions: int | None = None
+    """The context before it was extended by YaRN or LongRoPE."""
+    rope_short_factors: tuple[float, ...] = ()
+    """LongRoPE's stretch of each wavelength, in a text of up to rope_original_positions tokens."""
+    rope_long_factors: tuple[float, ...] = ()
+    """The same in a longer text."""
+    model_type: str | None = None
+    """The Hugging Face family to export as, such as qwen3. Default: the first that can hold the model."""
 
     def __post_init__(self) -> None:
+        for name in ("full_attention_layers", "no_rope_layers", "rope_short_factors", "rope_long_factors"):
+            object.__setattr__(self, name, tuple(getattr(self, name)))  # JSON has only lists.
         check_choices(self)
+        check_range(self, "head_dim intermediate_size sliding_window rope_original_positions", 1)
+        check_range(self, "attention_scale attention_softcap logit_softcap", 0, ends="()")
+        check_range(self, "rope_local_theta rope_attention_factor", 0, ends="()")
+        check_range(self, "rope_fraction", 0, 1, ends="(]")
         check_range(self, "vocab_size block_size n_layer n_head n_embd n_kv_head swiglu_intermediate_size", 1)
         check_range(self, "dropout attention_dropout", 0, 1)
         check_range(self, "norm_eps rope_theta rope_factor rope_short_wavelength", 0, ends="()")
@@ -78,16 +138,36 @@ class GPTConfig:
         check_range(self, "sae_k", 0, self.n_embd, ends="[]")
         if self.block_size > self.positions:
             raise ValueError(f"`block_size` {self.block_size} is more than the model's {self.positions} positions")
-        for part, whole in (("n_head", "n_embd"), ("n_kv_head", "n_head")):
+        for part, whole in [("n_head", "n_embd")] * (self.head_dim is None) + [("n_kv_head", "n_head")]:
             if getattr(self, whole) % (getattr(self, part) or 1):
                 raise ValueError(
                     f"`{part}` {getattr(self, part)} does not divide `{whole}` {getattr(self, whole)}; "
                     f"use one of {divisors(getattr(self, whole))}"
                 )
-        if self.use_rope and self.head_size % 2:
-            raise ValueError(f"`use_rope` needs an even head size, and `n_embd` / `n_head` is {self.head_size}")
-        if self.swiglu_intermediate_size and not self.use_swiglu:
-            raise ValueError("`swiglu_intermediate_size` has no effect without `use_swiglu`; add that, or drop it")
+        for needed, names in _NEEDS.items():
+            for name in names.split():
+                if getattr(self, name) != getattr(GPTConfig, name) and not getattr(self, needed):
+                    raise ValueError(f"`{name}` has no effect without `{needed}`; add that, or drop it")
+        if self.intermediate_size and self.use_swiglu:
+            raise ValueError("`intermediate_size` has no effect with `use_swiglu`; give `swiglu_intermediate_size`")
+        for name in ("full_attention_layers", "no_rope_layers"):
+            if outside := [layer for layer in getattr(self, name) if layer not in range(self.n_layer)]:
+                raise ValueError(f"`{name}` holds {outside[0]}, and the blocks are 0 to {self.n_layer - 1}")
+        self._check_rotary()
+
+    def _check_rotary(self) -> None:
+        if self.use_rope and (self.rotary_size % 2 or not self.rotary_size):
+            size = "`head_dim`" if self.head_dim else "`n_embd` / `n_head`"
+            share = "" if self.rope_fraction == 1 else " times `rope_fraction`"
+            raise ValueError(f"`use_rope` needs an even head size, and {size}{share} is {self.rotary_size}")
+        if (self.rope_scaling in ("yarn", "longrope")) != (self.rope_original_positions is not None):
+            raise ValueError("`rope_original_positions` goes with `rope_scaling` yarn or longrope; give both or none")
+        if self.rope_scaling == "yarn":
+            check_range(self, "rope_theta", 1, ends="()")
+        pairs = self.rotary_size // 2 if self.rope_scaling == "longrope" else 0
+        for name in ("rope_short_factors", "rope_long_factors"):
+            if len(factors := getattr(self, name)) != pairs or not all(factor > 0 for factor in factors):
+                raise ValueError(f"`{name}` must be {pairs} numbers above 0 with `rope_scaling` {self.rope_scaling}")
 
     @property
     def positions(self) -> int:
@@ -95,26 +175,43 @@ class GPTConfig:
 
     @property
     def head_size(self) -> int:
-        return self.n_embd // self.n_head
+        return self.head_dim or self.n_embd // self.n_head
 
     @property
     def kv_heads(self) -> int:
         return self.n_kv_head or self.n_head
 
     @property
+    def qkv_widths(self) -> tuple[int, int, int]:
+        return self.n_head * self.head_size, self.kv_heads * self.head_size, self.kv_heads * self.head_size
+
+    @property
+    def rotary_size(self) -> int:
+        return int(self.head_size * self.rope_fraction)
+
+    @property
     def rope_frequencies(self) -> tuple[float, ...] | None:
-        """Radians a token for each pair of a head's features. Between the two wavelengths, the stretch blends in."""
-        if not self.use_rope:
+        """Radians a token for each pair of a head's rotated features, in a block without a sliding window."""
+        return scaled_rotary(self).frequencies if self.use_rope else None
+
+    def rotary(self, layer: int) -> Rotary | None:
+        if not self.use_rope or layer in self.no_rope_layers:
             return None
-        low, high = (2 * math.pi / length for length in (self.rope_long_wavelength, self.rope_short_wavelength))
-        plain = [self.rope_theta ** (-i / self.head_size) for i in range(0, self.head_size, 2)]
-        stretched = [min(max((high - frequency) / (high - low), 0), 1) for frequency in plain]
-        return tuple(f * (1 - share + share / self.rope_factor) for f, share in zip(plain, stretched, strict=True))
+        if self.rope_local_theta and self.window(layer):
+            return Rotary(plain_frequencies(self.rope_local_theta, self.rotary_size))
+        return scaled_rotary(self)
+
+    def window(self, layer: int) -> int | None:
+        return None if layer in self.full_attention_layers else self.sliding_window
+
+    def has_bias(self, linear: Literal["qkv", "output", "mlp"]) -> bool:
+        """`output` is the attention's."""
+        return self.use_bias and self.biased_layers in ("all", linear, "mlp" if linear == "mlp" else "attention")
 
     @property
     def mlp_width(self) -> int:
         if not self.use_swiglu:
-            return 4 * self.n_embd
+            return self.intermediate_size or 4 * self.n_embd
         return self.swiglu_intermediate_size or _round_up(8 * self.n_embd // 3, 64)
 
     @property

@@ -16,7 +16,7 @@ import numpy as np
 from jsparse.io.tensors import Safetensors, Tensors, bfloat16, write_safetensors
 from jsparse.io.weights import Header, open_export
 
-VERSION = 1
+VERSION = 2
 
 _KEY = "jsparse_delta"
 _ROUNDINGS = (["float32"], ["bfloat16"], ["bfloat16", "float32"])

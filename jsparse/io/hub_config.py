@@ -1,6 +1,7 @@
 """A Hugging Face `config.json` as a `GPTConfig`, and back: what is the same for every family."""
 
 import dataclasses
+import math
 import re
 import warnings
 from typing import Any
@@ -11,9 +12,10 @@ from jsparse.models.families.family import Family, HubSettings
 
 # These do not change the logits. Dropout acts in training only, where it is the caller's choice.
 _HARMLESS = re.compile(
-    r"_.*|.*_token_id|.*_pdrop|attention_dropout|summary_.*|.*_version|(torch_)?dtype|id2label|label2id|n_ctx|use_cache"
+    r"_.*|.*_token_id|.*_pdrop|summary_.*|.*_version|(torch_)?dtype|id2label|label2id|n_ctx|use_cache"
     r"|initializer_range|task_specific_params|pretraining_tp|is_llama_config|reorder_and_upcast_attn|gradient_checkpointing"
-    r"|output_.*|return_dict|transformers.js_config"
+    r"|output_.*|return_dict|transformers.js_config|.*_dropout|cache_implementation|max_window_layers"
+    r"|sliding_window_size|full_attn_mod|interpolate_factor"
 )
 # Transformers acts on these in every family, in its masks, its cache or its loader, so they are refused unless the
 # family's file takes them. Any other that the family's own code does not read, Transformers only stores.
@@ -25,15 +27,9 @@ _UNSUPPORTED = (
 
 def parse_config(values: Any) -> tuple[str, GPTConfig]:
     """The family and the model. What `GPT` cannot reproduce is refused; what Transformers ignores is warned of."""
-    settings = HubSettings(values)
-    for name, reason in (("auto_map", "needs remote code"), ("quantization_config", "is quantised")):
-        if name in settings.left:
-            raise ValueError(f"it has {name}, so it {reason}; use the plain model that it was made from")
-    if "model_type" not in settings.left:
-        raise ValueError("model_type is missing")
-    family = settings.require("model_type", *FAMILIES)
-    settings.require("architectures", [FAMILIES[family].architecture])
-    config = FAMILIES[family].read(settings)
+    family, settings = _family(HubSettings(values))
+    config = dataclasses.replace(family.read(settings), model_type=family.model_type)
+    _refuse_code_and_quantisation(settings)
     for name in _UNSUPPORTED.split():
         if value := settings.left.pop(name, None):
             raise ValueError(f"{name} is {value!r:.40}, which jsparse cannot reproduce; use a model without it")
@@ -41,29 +37,51 @@ def parse_config(values: Any) -> tuple[str, GPTConfig]:
     settings.require("layer_types", ["full_attention"] * config.n_layer)
     if unknown := [name for name in settings.left if not _HARMLESS.fullmatch(name)]:
         warnings.warn(
-            f"Transformers ignores these in a {family} model, as does jsparse: {', '.join(unknown)}", stacklevel=2
+            f"Transformers ignores these in a {family.name} model, as does jsparse: {', '.join(unknown)}", stacklevel=2
         )
-    return family, config
+    return family.model_type, config
 
 
-def hub_settings(config: GPTConfig, model_type: str | None = None) -> dict[str, Any]:
-    """The `config.json` that `parse_config` reads as `config`. Options that fit no family are refused by name.
+def _family(settings: HubSettings) -> tuple[Family, HubSettings]:
+    """With the settings of its language model."""
+    if (kind := settings.left.get("model_type")) is None:
+        raise ValueError("model_type is missing")
+    if family := next((f for f in FAMILIES.values() if f.wrapper and f.wrapper.model_type == kind), None):
+        assert family.wrapper is not None
+        _refuse_code_and_quantisation(settings)
+        settings.require("architectures", [family.wrapper.architecture])
+        settings = HubSettings({"model_type": family.model_type} | family.wrapper.text_config(settings))
+    elif kind not in list(FAMILIES):
+        _refuse_code_and_quantisation(settings)
+    family = FAMILIES[settings.require("model_type", *FAMILIES)]
+    settings.require("architectures", [family.architecture])
+    return family, settings
 
-    `model_type` is the model's family, where that is known.
-    """
+
+def _refuse_code_and_quantisation(settings: HubSettings) -> None:
+    for name, reason in (("auto_map", "needs remote code"), ("quantization_config", "is quantised")):
+        if name in settings.left:
+            raise ValueError(f"it has {name}, so it {reason}; use the plain model that it was made from")
+
+
+def hub_settings(config: GPTConfig) -> dict[str, Any]:
+    """The `config.json` that `parse_config` reads as `config`. Options that fit no family are refused by name."""
+    if config.model_type not in (None, *FAMILIES):
+        raise ValueError(f"`model_type` is {config.model_type!r}; give one of {', '.join(FAMILIES)}")
     ours, attempts = _meaning(config), []
-    for family in _nearest(config) if model_type is None else [FAMILIES[model_type]]:
+    for family in _nearest(config) if config.model_type is None else [FAMILIES[config.model_type]]:
         settings = {"model_type": family.model_type, "architectures": [family.architecture], **family.write(config)}
         settings |= {"vocab_size": config.vocab_size, "tie_word_embeddings": config.weight_tying}
-        theirs = _meaning(parse_config(settings)[1])
-        if not (odd := {name: theirs[name] for name in ours if name in theirs and ours[name] != theirs[name]}):
+        try:
+            theirs = _meaning(parse_config(settings)[1])
+        except ValueError as error:
+            attempts.append((math.inf, f"this model as {family.name}: {error}"))
+            continue
+        if not (odd := [name for name in ours if name in theirs and ours[name] != theirs[name]]):
             return settings
-        attempts.append((family, odd))
-    family, odd = min(attempts, key=lambda attempt: len(attempt[1]))
-    raise ValueError(
-        f"`format` hf cannot hold {', '.join(f'`{name}` {ours[name]}' for name in odd)}, as "
-        f"{family.name} has {', '.join(map(str, odd.values()))}; give `format` safetensors"
-    )
+        held = ", ".join(f"`{name}` {ours[name]}" for name in odd)
+        attempts.append((len(odd), f"{held}, as {family.name} has {', '.join(str(theirs[name]) for name in odd)}"))
+    raise ValueError(f"`format` hf cannot hold {min(attempts, key=lambda a: a[0])[1]}; give `format` safetensors")
 
 
 def _nearest(config: GPTConfig) -> list[Family]:
@@ -78,8 +96,17 @@ def _nearest(config: GPTConfig) -> list[Family]:
 
 def _meaning(config: GPTConfig) -> dict[str, Any]:
     """The options that decide the logits and that a family may lack, each in one spelling."""
-    options = dataclasses.asdict(config) | {"n_kv_head": config.kv_heads}
+    options: dict[str, Any] = dataclasses.asdict(config) | {"n_kv_head": config.kv_heads, "head_dim": config.head_size}
     options["use_head_bias"] &= not config.weight_tying
-    idle = ["dropout", "attention_dropout", "block_size", "max_positions", "swiglu_intermediate_size"]
-    idle += ["gelu"] * config.use_swiglu
-    return {name: value for name, value in options.items() if name not in idle and not name.startswith("rope_")}
+    options["attention_scale"] = float(f"{config.attention_scale or config.head_size**-0.5:.6g}")
+    options["no_rope_layers"] = sorted(set(config.no_rope_layers))
+    options["full_attention_layers"] = sorted(set(config.full_attention_layers))
+    if len(options["full_attention_layers"]) == config.n_layer:
+        options |= {"sliding_window": None, "full_attention_layers": [], "rope_local_theta": None}
+    # A family that reads the rest of the rotary settings at all reads them as they were written.
+    idle = ["dropout", "attention_dropout", "block_size", "max_positions", "model_type", "rope_theta", "rope_factor"]
+    idle += ["rope_short_wavelength", "rope_long_wavelength", "swiglu_intermediate_size"]
+    idle += ["gelu"] * (config.use_swiglu and config.gate_activation == "silu")
+    idle += ["biased_layers"] * (not config.use_bias) + ["intermediate_size"] * config.use_swiglu
+    options["intermediate_size"] = config.mlp_width
+    return {name: value for name, value in options.items() if name not in idle}

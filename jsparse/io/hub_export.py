@@ -18,6 +18,10 @@ VERSION = 1
 MARKER = "jsparse_export.json"
 SHARD_BYTES = 5 * 10**9
 
+# Without a version, Transformers 4 takes a large tokenizer for a faulty one of Mistral's. Without a padding id, some
+# families take one of their own, which may lie past the vocabulary.
+_FOR_TRANSFORMERS = {"transformers_version": "5.0.0", "pad_token_id": None}
+
 
 def check_replaceable(folder: Path) -> None:
     """Only an empty folder, or an export in which nothing has been added or changed, may be replaced."""
@@ -48,10 +52,9 @@ def write_hub_folder(
     *,
     begin_id: int | None,
     stop_ids: Sequence[int],
-    model_type: str | None = None,
 ) -> None:
     """`tensors` have no padding, and keep their types. The host holds one shard at a time."""
-    settings = hub_settings(config, model_type)
+    settings = hub_settings(config)
     ids = {
         "bos_token_id": begin_id,
         "eos_token_id": list(stop_ids) if len(stop_ids) > 1 else next(iter(stop_ids), None),
@@ -63,7 +66,7 @@ def write_hub_folder(
             with atomic_write(partial / name) as file:
                 file.write(content)
         # Transformers 4 has the longer name.
-        _write_json(partial / CONFIG, settings | ids | {"dtype": dtype, "torch_dtype": dtype})
+        _write_json(partial / CONFIG, settings | ids | _FOR_TRANSFORMERS | {"dtype": dtype, "torch_dtype": dtype})
         _write_json(partial / GENERATION, ids)
         _write_json(partial / MARKER, {"version": VERSION, "files": sorted(path.name for path in partial.iterdir())})
         check_replaceable(folder)

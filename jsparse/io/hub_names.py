@@ -16,6 +16,8 @@ class Source(NamedTuple):
     """The row of ours at which each but the first begins."""
     transposed: bool
     """Whether theirs is `[in, out]`."""
+    heads: int = 1
+    """Above 1, theirs holds q, k and v head by head."""
 
     def shapes(self, ours: tuple[int, ...]) -> dict[str, tuple[int, ...]]:
         shapes = [(stop - start, *ours[1:]) for start, stop in itertools.pairwise([0, *self.starts, ours[0]])]
@@ -25,11 +27,18 @@ class Source(NamedTuple):
         if len({piece.dtype for piece in pieces}) > 1:
             pieces = [piece.astype(np.float32) for piece in pieces]
         whole = pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
-        return np.ascontiguousarray(whole.T) if self.transposed else whole
+        return np.ascontiguousarray(whole.T) if self.transposed else self._regrouped(whole, self.heads, 3)
 
     def pieces(self, ours: np.ndarray) -> dict[str, np.ndarray]:
-        pieces = [np.ascontiguousarray(ours.T)] if self.transposed else np.split(ours, self.starts)
+        pieces = (
+            [np.ascontiguousarray(ours.T)]
+            if self.transposed
+            else np.split(self._regrouped(ours, 3, self.heads), self.starts)
+        )
         return dict(zip(self.names, pieces, strict=True))
+
+    def _regrouped(self, rows: np.ndarray, outer: int, inner: int) -> np.ndarray:
+        return rows if self.heads == 1 else rows.reshape(outer, inner, -1).swapaxes(0, 1).reshape(rows.shape)
 
 
 def source_of(name: str, model_type: str, config: GPTConfig) -> Source:
@@ -37,9 +46,10 @@ def source_of(name: str, model_type: str, config: GPTConfig) -> Source:
     block, path = (f"{family.blocks}.{path[1]}.", path[2:]) if path[0] == "blocks" else ("", path)
     layer, kind = ".".join(path[:-1]), path[-1]
     names = [f"{block}{theirs}.{kind}" for theirs in family.layers[layer]]
-    queries, keys = config.n_embd, config.kv_heads * config.head_size
+    queries, keys, _ = config.qkv_widths
     starts = [] if len(names) == 1 else [config.mlp_width] if layer == "mlp.c_fc" else [queries, queries + keys]
-    return Source(names, starts, transposed=family.transposed and ".c_" in layer and kind == "weight")
+    heads = config.n_head if family.qkv_by_head and layer == "attn.c_attn" else 1
+    return Source(names, starts, family.transposed and ".c_" in layer and kind == "weight", heads)
 
 
 def with_prefix(name: str, model_type: str) -> str:
@@ -47,5 +57,10 @@ def with_prefix(name: str, model_type: str) -> str:
     return name if name.rpartition(".")[0] in family.layers["lm_head"] else f"{family.prefix}.{name}"
 
 
-def without_prefix(name: str, model_type: str) -> str:
-    return name.removeprefix(f"{FAMILIES[model_type].prefix}.")
+def without_prefix(name: str, model_type: str) -> str | None:
+    """`None` for a tensor that is no part of the language model."""
+    family = FAMILIES[model_type]
+    for prefix in family.wrapper.prefixes if family.wrapper else ():
+        name = name.removeprefix(prefix)
+    name = name.removeprefix(f"{family.prefix}.")
+    return None if family.wrapper and name.startswith(family.wrapper.towers) else name

@@ -13,6 +13,8 @@ from jsparse.io.hub_names import source_of, without_prefix
 from jsparse.io.tensors import Safetensors, Shapes, Tensors
 from jsparse.models.families import FAMILIES
 
+_TABLES = "lm_head", "tok_emb"
+
 
 class HubModel:
     """The model in a folder, or of that name on the hub. `config` has the whole context."""
@@ -39,9 +41,12 @@ class HubModel:
 
         with self._named():
             files = [Safetensors(path, "fetch it again") for path in self._weight_files()]
-            stored = {without_prefix(name, self.family): (file, name) for file in files for name in file}
-            if len(stored) < sum(map(len, files)):
+            found = [(bare, (f, name)) for f in files for name in f if (bare := without_prefix(name, self.family))]
+            if len(stored := dict(found)) < len(found):
                 raise ValueError("its weights hold a tensor twice; fetch them again")
+            (head,), (embedding,) = (source_of(f"{t}.weight", self.family, self.config).names for t in _TABLES)
+            if self.config.weight_tying and head in stored and embedding not in stored:
+                stored[embedding] = stored.pop(head)  # Of tied tensors, safetensors keeps the name that sorts first.
             wanted = {n: s for name, source in sources.items() for n, s in source.shapes(shapes[name]).items()}
             if missing := sorted(wanted.keys() - stored.keys()):
                 raise ValueError(f"its weights lack {missing[0]}, and {len(missing) - 1} more; fetch them again")
@@ -51,7 +56,6 @@ class HubModel:
                 if file.shapes[theirs] != shape:
                     raise ValueError(f"the shape of {name} does not fit {CONFIG}; they do not belong together")
             extra = {name for name in stored.keys() - wanted.keys() if not name.endswith(FAMILIES[self.family].buffers)}
-            (head,) = source_of("lm_head.weight", self.family, self.config).names
             if head in extra:
                 file, theirs = stored[head]
                 file.check_float(theirs)

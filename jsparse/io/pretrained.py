@@ -1,4 +1,4 @@
-"""Hugging Face checkpoints of the GPT-2 and Llama families as our `GPT`."""
+"""Hugging Face checkpoints as our `GPT`."""
 
 import os
 

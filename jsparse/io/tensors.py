@@ -60,12 +60,12 @@ class Safetensors(Tensors):
             raise ValueError(f"{self.path}: {name} has type {self._types[name]}; use the model before it was quantised")
 
     def header(self, key: str, version: int) -> dict[str, Any] | None:
-        """The JSON object that `write_safetensors` stored under `key`, without its version."""
+        """The JSON object that `write_safetensors` stored under `key`, of any version up to `version`."""
         if key not in self.metadata:
             return None
         try:
             header = json.loads(self.metadata[key])
-            check_version(self.path, header.pop("version"), [version])
+            check_version(self.path, header.pop("version"), list(range(1, version + 1)))
             return header
         except UnknownVersion:
             raise

@@ -12,7 +12,7 @@ from jsparse.config.model import GPTConfig
 from jsparse.io.nfv1 import MAGICS, open_nfv1
 from jsparse.io.tensors import Safetensors, Tensors, write_safetensors
 
-VERSION = 1
+VERSION = 2
 
 _KEY = "jsparse"
 

@@ -1,5 +1,6 @@
 """Causal self-attention, split by head under tensor parallelism."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -8,17 +9,23 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax import Array, lax
+from jax.typing import ArrayLike
 
 from jsparse.chunks.layer import ChunkLinear, Linear
+from jsparse.config.model import GPTConfig
+from jsparse.config.rotary import Rotary
 from jsparse.kernels import dispatch, ragged_attention
 from jsparse.kernels.dtypes import sum_dtype
 from jsparse.models.dropout import dropout, fold_each
-from jsparse.models.norm import Norm
+from jsparse.models.norm import Norm, NormAcrossHeads
 from jsparse.models.segments import Segments
+from jsparse.ops.activations import soft_cap
 from jsparse.ops.fused import products_apart
 from jsparse.parallel.axis import Axis
 from jsparse.parallel.layers import column_parallel, pieces, row_parallel
 from jsparse.parallel.split import Split
+
+QUERY_BLOCK = 256
 
 
 class KeysValues(NamedTuple):
@@ -28,102 +35,174 @@ class KeysValues(NamedTuple):
     v: Array
 
 
+class Scoring(NamedTuple):
+    scale: float | None
+    softcap: float | None
+    window: int | None
+
+
 class Attention(nnx.Module):
     """The rows of `c_attn` are all of q, then k, then v, each head by head."""
 
     def __init__(
         self,
-        width: int,
-        heads: int,
-        kv_heads: int,
+        config: GPTConfig,
+        layer: int = 0,
         *,
-        use_bias: bool,
-        rope_frequencies: tuple[float, ...] | None,
-        qk_norm_eps: float | None,
-        dropout_rate: float,
         axis: Axis,
         implementation: str | None = None,
         linear: Callable[..., Any] = ChunkLinear,
         rngs: nnx.Rngs,
     ) -> None:
-        self.head_size = size = width // heads
-        self.parts = width, kv_heads * size, kv_heads * size
-        self.c_attn = linear(width, sum(self.parts), use_bias=use_bias, rngs=rngs)
-        self.c_proj = linear(width, width, use_bias=use_bias, rngs=rngs)
-        self.q_norm, self.k_norm = (
-            None
-            if qk_norm_eps is None
-            else Norm(size, centred=False, eps=qk_norm_eps, axis=axis, implementation=implementation)
-            for _ in "qk"
+        self.head_size, self.parts = config.head_size, config.qkv_widths
+        self.c_attn = linear(config.n_embd, sum(self.parts), use_bias=config.has_bias("qkv"), rngs=rngs)
+        self.c_proj = linear(self.parts[0], config.n_embd, use_bias=config.has_bias("output"), rngs=rngs)
+        norm = functools.partial(
+            NormAcrossHeads if config.qk_norm_across_heads else Norm,
+            centred=False,
+            eps=config.norm_eps,
+            zero_centered=config.zero_centered_norm,
+            axis=axis,
+            implementation=implementation,
         )
-        self.rope_frequencies, self.dropout_rate, self.axis = rope_frequencies, dropout_rate, axis
+        self.q_norm, self.k_norm = (
+            norm(width if config.qk_norm_across_heads else self.head_size) if config.use_qk_norm else None
+            for width in self.parts[:2]
+        )
+        self.scoring = Scoring(config.attention_scale, config.attention_softcap, config.window(layer))
+        self.rotary, self.dropout_rate, self.axis = config.rotary(layer), config.attention_dropout, axis
 
     def splits(self) -> dict[str, Split]:
         return {"c_attn": Split(0, self.parts), "c_proj": Split(1, self.parts[:1])}
 
     def __call__(
-        self, x: Array, positions: Array, keys: Array | None, past: KeysValues | None, segments: Segments | None = None
+        self,
+        x: Array,
+        positions: Array,
+        keys: Array | None,
+        past: KeysValues | None,
+        segments: Segments | None = None,
+        total: ArrayLike | None = None,
     ) -> tuple[Array, KeysValues | None]:
         """`x` is `[batch, tokens, width]` at the consecutive `positions`; `keys` `[batch]` turn dropout on.
 
-        With `past`, the tokens also attend to it, and it comes back with their keys and values written in. With
-        `segments`, a token attends only to its own, and is rotated by its place there.
+        With `past`, the tokens also attend to it, and it comes back with their keys and values written in. `total`
+        is the length of the text, if it goes on after these tokens. With `segments`, a token attends only to its own,
+        and is rotated by its place there.
         """
         layer, qkv = self.c_attn, pieces(column_parallel(self.c_attn, x, self.axis), self.parts)
-        splits_for_free = self.q_norm is not None or self.rope_frequencies is not None
+        splits_for_free = self.q_norm is not None or self.rotary is not None
         if isinstance(layer, Linear) and not (splits_for_free or layer.fp8):
             qkv = products_apart(qkv, x, layer.matrix, layer.bias_value)
         q, k, v = (piece.reshape(*x.shape[:2], -1, self.head_size) for piece in qkv)
         if self.q_norm is not None and self.k_norm is not None:
             q, k = self.q_norm(q), self.k_norm(k)
-        if self.rope_frequencies is not None:
+        if self.rotary is not None:
             places = positions if segments is None else segments.positions
-            q, k = (_rotate(part, places, self.rope_frequencies) for part in (q, k))
+            if self.rotary.short_length is not None and total is None:
+                total = positions[-1] + 1 if segments is None else segments.lengths()
+            q, k = (_rotate(part, places, self.rotary, total) for part in (q, k))
         if past is not None:
             k, v = past = KeysValues(
                 *(lax.dynamic_update_slice_in_dim(a, b, positions[0], 1) for a, b in zip(past, (k, v), strict=True))
             )
         if keys is not None and self.dropout_rate:
             heads = self.axis.index() * q.shape[2] + jnp.arange(q.shape[2])
-            y = _attend(q, k, v, positions, self.dropout_rate, fold_each(keys, heads), segments)
-        elif past is None and can_fuse(q.shape[1], self.head_size, q.dtype):
-            y = _fused(q, k, v, segments)
+            y = _attend(
+                q, k, v, positions, self.scoring, segments and segments.mask, self.dropout_rate, fold_each(keys, heads)
+            )
+        elif past is None and self.scoring.softcap is None and can_fuse(q.shape[1], self.head_size, q.dtype):
+            y = _fused(q, k, v, self.scoring, segments)
+        elif past is None and (self.scoring.softcap or self.scoring.window):
+            y = _attend_in_blocks(q, k, v, self.scoring, segments)
         else:
-            y = _attend(q, k, v, positions, 0, None, segments)
+            y = _attend(q, k, v, positions, self.scoring, segments and segments.mask)
         return row_parallel(self.c_proj, y.reshape(*x.shape[:2], -1), self.axis), past
 
 
 def can_fuse(tokens: int, head_size: int, dtype: np.dtype) -> bool:
     """cuDNN's limits. It must also be installed, which it is not where a step is only lowered for a GPU."""
-    fits = dtype.itemsize == 2 and head_size % 8 == 0 and head_size <= 128 and tokens > 1
+    fits = dtype.itemsize == 2 and head_size % 8 == 0 and head_size <= widest_fused_head() and tokens > 1
     return fits and dispatch.on_nvidia() and jax.default_backend() == "gpu"
 
 
-def _fused(q: Array, k: Array, v: Array, segments: Segments | None) -> Array:
+def widest_fused_head() -> int:
+    return 256 if dispatch.on_hopper() else 128
+
+
+def held_scores(config: GPTConfig, layer: int, tokens: int, dtype: np.dtype) -> int:
+    """The probabilities that a block keeps for the backward pass, for each token and head."""
+    recomputed = config.attention_softcap or config.window(layer) or can_fuse(tokens, config.head_size, dtype)
+    return 0 if recomputed and not config.attention_dropout else tokens
+
+
+def _fused(q: Array, k: Array, v: Array, scoring: Scoring, segments: Segments | None) -> Array:
     """JAX refuses to differentiate cuDNN's attention at an odd length, so that gets a token which no other sees."""
+    tokens, mask = q.shape[1], None
+    window = scoring.window if scoring.window and scoring.window < tokens else None
     if segments is not None and segments.offsets is not None and ragged_attention.suits(q, segments.offsets):
-        return ragged_attention.attend(q, k, v, segments.offsets)
-    tokens = q.shape[1]
+        return ragged_attention.attend(q, k, v, segments.offsets, scoring.scale, window)
     q, k, v = (jnp.pad(part, ((0, 0), (0, tokens % 2), (0, 0), (0, 0))) for part in (q, k, v))
-    mask = None if segments is None else jnp.pad(segments.mask(), ((0, 0), *[(0, tokens % 2)] * 2), "edge")[:, None]
-    return jax.nn.dot_product_attention(q, k, v, mask=mask, is_causal=True, implementation="cudnn")[:, :tokens]
+    if segments is not None:  # The mask holds the window too.
+        mask, window = jnp.pad(segments.mask(window), ((0, 0), *[(0, tokens % 2)] * 2), "edge")[:, None], None
+    reach = None if window is None else (window - 1, 0)
+    return jax.nn.dot_product_attention(
+        q, k, v, mask=mask, scale=scoring.scale, is_causal=True, local_window_size=reach, implementation="cudnn"
+    )[:, :tokens]
+
+
+def _attend_in_blocks(q: Array, k: Array, v: Array, scoring: Scoring, segments: Segments | None) -> Array:
+    """Holds the scores of one block of queries at a time, and computes them again in the backward pass.
+
+    A block reads only the keys that its window reaches.
+    """
+    tokens, dtype = q.shape[1], q.dtype
+    size = min(QUERY_BLOCK, tokens)
+    q, k, v = (jnp.pad(part, ((0, 0), (0, -tokens % size), (0, 0), (0, 0))) for part in (q, k, v))
+    span = min(q.shape[1], size + (scoring.window or q.shape[1]))
+    k, v = k.astype(sum_dtype(k)), v.astype(sum_dtype(v))  # So that their gradients are summed in this type.
+    if segments is not None:
+        beginnings = jnp.pad(jnp.arange(tokens) - segments.positions, ((0, 0), (0, -tokens % size)))
+
+    @functools.partial(jax.checkpoint, prevent_cse=size == tokens)
+    def attend(block: tuple[Array, Array]) -> Array:
+        queries, start = block
+        first = jnp.maximum(start + size - span, 0)
+        keys, values = (lax.dynamic_slice_in_dim(part, first, span, 1).astype(dtype) for part in (k, v))
+
+        def visible() -> Array:
+            return first + jnp.arange(span) >= lax.dynamic_slice_in_dim(beginnings, start, size, 1)[..., None]
+
+        return _attend(queries, keys, values, start - first + jnp.arange(size), scoring, segments and visible)
+
+    blocks = q.reshape(len(q), -1, size, *q.shape[2:]).swapaxes(0, 1)
+    return lax.map(attend, (blocks, size * jnp.arange(len(blocks)))).swapaxes(0, 1).reshape(q.shape)[:, :tokens]
 
 
 def _attend(
-    q: Array, k: Array, v: Array, positions: Array, rate: float, keys: Array | None, segments: Segments | None
+    q: Array,
+    k: Array,
+    v: Array,
+    positions: Array,
+    scoring: Scoring,
+    visible: Callable[[], Array] | None,
+    rate: float = 0,
+    keys: Array | None = None,
 ) -> Array:
     """Attention that holds its probabilities, so they can be dropped. `keys` is `[batch, heads]`.
 
+    `visible()` is a further mask, bool `[batch, queries, keys]`.
     On a CPU it is faster to put the heads first than to leave that to the products, and to add the mask than to select.
     """
     batch, tokens, heads, size = q.shape
     q, k, v = (part.swapaxes(1, 2) for part in (q, k, v))
     grouped = q.reshape(batch, k.shape[1], -1, size)  # The queries of all heads that share these keys.
-    mask = jnp.where(jnp.arange(k.shape[2]) <= jnp.tile(positions, heads // k.shape[1])[:, None], 0, -jnp.inf)
-    if segments is not None:
-        mask = jnp.where(jnp.tile(segments.mask(), (1, heads // k.shape[1], 1)), mask, -jnp.inf)[:, None]
+    seen = (sources := jnp.arange(k.shape[2])) <= (places := jnp.tile(positions, heads // k.shape[1])[:, None])
+    mask = jnp.where(seen if scoring.window is None else seen & (places - sources < scoring.window), 0, -jnp.inf)
+    if visible is not None:
+        mask = jnp.where(jnp.tile(visible(), (1, heads // k.shape[1], 1)), mask, -jnp.inf)[:, None]
     scores = jnp.einsum("bktd,bksd->bkts", grouped, k, preferred_element_type=sum_dtype(q))
-    weights = _softmax(scores * size**-0.5 + mask)
+    weights = _softmax(soft_cap(scores * (scoring.scale or size**-0.5), scoring.softcap) + mask)
     weights = dropout(weights.reshape(batch, heads, tokens, -1), rate, keys).reshape(weights.shape)
     return (weights.astype(v.dtype) @ v).reshape(q.shape).swapaxes(1, 2)
 
@@ -140,10 +219,16 @@ def _softmax_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, 
     return y, y * (dx - jnp.sum(y * dx, axis=-1, keepdims=True))
 
 
-def _rotate(x: Array, positions: Array, frequencies: tuple[float, ...]) -> Array:
-    """Rotary positions on `[batch, tokens, heads, size]`, pairing feature `i` with `i + size / 2`."""
-    dtype = sum_dtype(x)
-    angles = positions[..., None, None].astype(dtype) * np.asarray(frequencies, dtype)
+def _rotate(x: Array, positions: Array, rotary: Rotary, total: ArrayLike | None) -> Array:
+    """Rotary positions on `[batch, tokens, heads, size]`. Of the first `2 n` features, `i` pairs with `i + n`."""
+    dtype, pairs = sum_dtype(x), len(rotary.frequencies)
+    frequencies: Any = np.asarray(rotary.frequencies, dtype)
+    if rotary.short_length is not None:
+        is_long = jnp.asarray(total)[..., None, None] > rotary.short_length
+        frequencies = jnp.where(is_long, np.asarray(rotary.long_frequencies, dtype), frequencies)
+    angles = positions[..., None, None].astype(dtype) * frequencies
     cos, sin = jnp.cos(angles), jnp.sin(angles)
-    a, b = jnp.split(x.astype(dtype), 2, axis=-1)
-    return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1).astype(x.dtype)
+    if rotary.amplitude != 1:
+        cos, sin = rotary.amplitude * cos, rotary.amplitude * sin
+    a, b, *rest = jnp.split(x.astype(dtype), [end for end in (pairs, 2 * pairs) if end < x.shape[-1]], axis=-1)
+    return jnp.concatenate([a * cos - b * sin, b * cos + a * sin, *rest], axis=-1).astype(x.dtype)

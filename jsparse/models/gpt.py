@@ -1,4 +1,4 @@
-"""The language model: a pre-norm Transformer on `ChunkLinear`."""
+"""The language model: a decoder-only Transformer on `ChunkLinear`."""
 
 import functools
 from collections.abc import Callable
@@ -19,7 +19,7 @@ from jsparse.models.dropout import dropout, fold_each
 from jsparse.models.norm import Norm
 from jsparse.models.optional_blocks import ConvolutionGate, SlotMemory, SparseAutoencoder
 from jsparse.models.segments import Segments
-from jsparse.ops.activations import gelu, swiglu, tanh_gelu
+from jsparse.ops.activations import geglu, gelu, soft_cap, swiglu, tanh_gelu
 from jsparse.ops.cross_entropy import cross_entropy
 from jsparse.ops.fused import fuses_gelu, hidden_and_gelu, through_gelu
 from jsparse.ops.linear import linear
@@ -28,6 +28,8 @@ from jsparse.parallel.layers import VocabularyTable, column_parallel, row_parall
 from jsparse.parallel.split import Split
 
 LinearFactory = Callable[..., Any]
+
+_GEGLUS = {"erf": functools.partial(geglu, gelu), "tanh": functools.partial(geglu, tanh_gelu)}
 
 
 class Cache(NamedTuple):
@@ -45,9 +47,11 @@ class FeedForward(nnx.Module):
         self, config: GPTConfig, axis: Axis, implementation: str | None, linear: LinearFactory, rngs: nnx.Rngs
     ) -> None:
         self.parts, self.axis = (config.mlp_width,) * (1 + config.use_swiglu), axis
-        self.c_fc = linear(config.n_embd, sum(self.parts), use_bias=config.use_bias, rngs=rngs)
-        self.c_proj = linear(config.mlp_width, config.n_embd, use_bias=config.use_bias, rngs=rngs)
-        self.activation = swiglu if config.use_swiglu else gelu if config.gelu == "erf" else tanh_gelu
+        self.c_fc = linear(config.n_embd, sum(self.parts), use_bias=config.has_bias("mlp"), rngs=rngs)
+        self.c_proj = linear(config.mlp_width, config.n_embd, use_bias=config.has_bias("mlp"), rngs=rngs)
+        self.activation = gelu if config.gelu == "erf" else tanh_gelu
+        if config.use_swiglu:
+            self.activation = swiglu if config.gate_activation == "silu" else _GEGLUS[config.gelu]
         dense = isinstance(self.c_fc, Linear) and isinstance(self.c_proj, Linear)
         self.may_fuse = dense and self.activation is gelu and implementation in (None, "mosaic")
 
@@ -65,35 +69,42 @@ class FeedForward(nnx.Module):
 
 
 class Block(nnx.Module):
+    """`ln1` and `ln2` take the inputs of the two branches, and `post_ln1` and `post_ln2` their outputs."""
+
     def __init__(
-        self, config: GPTConfig, axis: Axis, implementation: str | None, linear: LinearFactory, rngs: nnx.Rngs
+        self,
+        config: GPTConfig,
+        layer: int,
+        axis: Axis,
+        implementation: str | None,
+        linear: LinearFactory,
+        rngs: nnx.Rngs,
     ) -> None:
-        self.ln1, self.ln2 = _norm(config, implementation), _norm(config, implementation)
-        self.attn = Attention(
-            config.n_embd,
-            config.n_head,
-            config.kv_heads,
-            use_bias=config.use_bias,
-            rope_frequencies=config.rope_frequencies,
-            qk_norm_eps=config.norm_eps if config.use_qk_norm else None,
-            dropout_rate=config.attention_dropout,
-            axis=axis,
-            implementation=implementation,
-            linear=linear,
-            rngs=rngs,
+        before, after = config.norm_placement != "post", config.norm_placement != "pre"
+        self.ln1, self.ln2, self.post_ln1, self.post_ln2 = (
+            _norm(config, implementation) if present else None for present in (before, before, after, after)
         )
+        self.attn = Attention(config, layer, axis=axis, implementation=implementation, linear=linear, rngs=rngs)
         self.mlp = FeedForward(config, axis, implementation, linear, rngs)
-        self.dropout_rate = config.dropout
+        self.dropout_rate, self.parallel = config.dropout, config.parallel_residual
 
     def __call__(
-        self, x: Array, positions: Array, keys: Array | None, past: KeysValues | None, segments: Segments | None = None
+        self,
+        x: Array,
+        positions: Array,
+        keys: Array | None,
+        past: KeysValues | None,
+        segments: Segments | None = None,
+        total: ArrayLike | None = None,
     ) -> tuple[Array, KeysValues | None]:
         """`keys` is `[batch, 2]`, for the attention's dropout and the MLP's."""
         attention_keys, mlp_keys = (None, None) if keys is None else (keys[:, 0], keys[:, 1])
-        normed, x = self.ln1.fork(x)
-        attended, past = self.attn(normed, positions, attention_keys, past, segments)
-        normed, x = self.ln2.fork(x + attended)
-        return x + dropout(self.mlp(normed), self.dropout_rate, mlp_keys), past
+        normed, x = _fork(self.ln1, x)
+        attended, past = self.attn(normed, positions, attention_keys, past, segments, total)
+        attended = _fork(self.post_ln1, attended)[0]
+        normed, x = _fork(self.ln2, x if self.parallel else x + attended)
+        x = x + attended if self.parallel else x
+        return x + dropout(_fork(self.post_ln2, self.mlp(normed))[0], self.dropout_rate, mlp_keys), past
 
 
 class GPT(nnx.Module):
@@ -125,7 +136,7 @@ class GPT(nnx.Module):
 
         self.tok_emb = VocabularyTable(draw_table(config.vocab_size), None, rows=rows, axis=axis)
         self.pos_emb = None if config.use_rope else nnx.Dict(weight=nnx.Param(draw_table(config.positions)))
-        self.blocks = nnx.List([Block(config, axis, implementation, linear, rngs) for _ in range(config.n_layer)])
+        self.blocks = nnx.List([Block(config, i, axis, implementation, linear, rngs) for i in range(config.n_layer)])
         self.conv = ConvolutionGate(width, config.causal_window_size, rngs=rngs) if config.causal_window_size else None
         self.sae = SparseAutoencoder(width, config.sae_k, rngs=rngs) if config.sae_k else None
         self.memory = SlotMemory(width, config.ntm_memory_slots, rngs=rngs) if config.ntm_memory_slots else None
@@ -170,6 +181,7 @@ class GPT(nnx.Module):
             axis_name=self.axis.name,
             fp8=self._head.fp8,
             implementation=self.implementation,
+            softcap=self.config.logit_softcap,
         )
 
     def empty_cache(self, batch: int) -> Cache:
@@ -179,9 +191,13 @@ class GPT(nnx.Module):
         ]
         return self._no_cache(batch)._replace(attention=attention)
 
-    def extend(self, tokens: ArrayLike, cache: Cache) -> tuple[Array, Cache]:
-        """Logits `[batch, vocab_size]` after `tokens`, which follow those in `cache`, up to `block_size` in all."""
-        hidden, cache = self._hidden(tokens, None, cache)
+    def extend(self, tokens: ArrayLike, cache: Cache, *, total: ArrayLike | None = None) -> tuple[Array, Cache]:
+        """Logits `[batch, vocab_size]` after `tokens`, which follow those in `cache`, up to `block_size` in all.
+
+        With LongRoPE, every token's angles depend on the length of the whole text. `total` gives that, if it is read in
+        pieces. A cache must be filled anew once the text outgrows `rope_original_positions`.
+        """
+        hidden, cache = self._hidden(tokens, None, cache, total=total)
         return self._logits(hidden[:, -1]), cache
 
     def _hidden(
@@ -192,12 +208,15 @@ class GPT(nnx.Module):
         *,
         remat: bool = False,
         segments: Segments | None = None,
+        total: ArrayLike | None = None,
     ) -> tuple[Array, Cache]:
         tokens = self._checked(tokens)
         batch, length = tokens.shape
         cache = self._no_cache(batch) if cache is None else cache
         positions = cache.length + jnp.arange(length, dtype=jnp.int32)
         x = self.tok_emb.embed(tokens, self.dtype)
+        if self.config.scale_embeddings:
+            x *= self.config.n_embd**0.5
         if self.pos_emb is not None and segments is not None:
             x += self.pos_emb["weight"][...][segments.positions].astype(self.dtype)
         elif self.pos_emb is not None:
@@ -208,7 +227,8 @@ class GPT(nnx.Module):
         run = nnx.remat(Block.__call__) if remat else Block.__call__
         attention, extras = list(cache.attention), {}
         for i, block in enumerate(self.blocks):
-            x, attention[i] = run(block, x, positions, None if keys is None else keys[:, i], attention[i], segments)
+            block_keys = None if keys is None else keys[:, i]
+            x, attention[i] = run(block, x, positions, block_keys, attention[i], segments, total)
         for name, extra in self._extras.items():
             x, extras[name] = extra(x, cache.extras[name], None if segments is None else segments.positions)
         x = self.ln_f(x)
@@ -219,7 +239,8 @@ class GPT(nnx.Module):
         return Cache(jnp.int32(0), [None] * len(self.blocks), extras)
 
     def _logits(self, hidden: Array) -> Array:
-        return linear(hidden, self._head.weight[...], self._head.masked_bias())[..., : self.config.vocab_size]
+        logits = linear(hidden, self._head.weight[...], self._head.masked_bias())
+        return soft_cap(logits[..., : self.config.vocab_size], self.config.logit_softcap)
 
     @property
     def _head(self) -> VocabularyTable:
@@ -249,4 +270,14 @@ def default_dtype() -> DTypeLike:
 
 
 def _norm(config: GPTConfig, implementation: str | None) -> Norm:
-    return Norm(config.n_embd, centred=config.norm == "layer", eps=config.norm_eps, implementation=implementation)
+    return Norm(
+        config.n_embd,
+        centred=config.norm == "layer",
+        eps=config.norm_eps,
+        zero_centered=config.zero_centered_norm,
+        implementation=implementation,
+    )
+
+
+def _fork(norm: Norm | None, x: Array) -> tuple[Array, Array]:
+    return (x, x) if norm is None else norm.fork(x)

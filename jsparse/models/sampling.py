@@ -55,9 +55,11 @@ def generate(
     """The ids that follow each of `prompts`, up to and without a stop id. A row with an empty prompt only pads.
 
     The cache grows with the text, since a context may be far longer. Positions are absolute, so a cache as long as the
-    context cannot slide. A row that has filled it begins anew from the later half of its tokens.
+    context cannot slide. A row that has filled it begins anew from the later half of its tokens. One that outgrows
+    LongRoPE's short frequencies is read again with the long ones.
     """
     graph, params = nnx.split(model)
+    long_rope = model.config.rope_scaling == "longrope"
     decoder, context = _decoder(graph), model.config.block_size
     windows = [list(prompt[-context:]) for prompt in prompts]
     written: list[list[int]] = [[] for _ in prompts]
@@ -73,7 +75,9 @@ def generate(
         for row, window in enumerate(windows):
             if len(window) > context:
                 del window[: -max(1, context // 2)]
-                cache = _with_row(cache, decoder.filled(params, [window], size), row)
+            elif not (count and long_rope and len(window) - 1 == model.config.rope_original_positions):
+                continue
+            cache = _with_row(cache, decoder.filled(params, [window], size), row)
         last = np.array([window[-1:] or [0] for window in windows], np.int32)
         positions = np.array([max(len(window) - 1, 0) for window in windows], np.int32)
         tokens, cache = decoder.draw(params, cache, last, positions, row_seeds, sampler, count)
@@ -92,16 +96,18 @@ class _Decoder:
     """The compiled functions of one architecture. It holds no array. A cache's leaves are `[rows, 1, ...]`."""
 
     def __init__(self, graph: nnx.GraphDef) -> None:
-        def extend(params: nnx.State, cache: Cache, tokens: Array, position: Array) -> tuple[Array, Cache]:
-            return nnx.merge(graph, params).extend(tokens[None], cache._replace(length=position))
+        def extend(
+            params: nnx.State, cache: Cache, tokens: Array, position: Array, total: Array | None = None
+        ) -> tuple[Array, Cache]:
+            return nnx.merge(graph, params).extend(tokens[None], cache._replace(length=position), total=total)
 
         def empty(params: nnx.State, rows: int, size: int) -> Cache:
             whole = nnx.merge(graph, params).empty_cache(1)  # Its keys and values only give shapes.
             attention = jax.tree.map(lambda a: jnp.zeros((1, size, *a.shape[2:]), a.dtype), whole.attention)
             return jax.tree.map(lambda a: jnp.broadcast_to(a, (rows, *a.shape)), whole._replace(attention=attention))
 
-        def read(params: nnx.State, cache: Cache, tokens: Array, remembered: Array, start: Array) -> Cache:
-            _, new = extend(params, cache, tokens, start)
+        def read(params: nnx.State, cache: Cache, tokens: Array, total: Array, start: Array) -> Cache:
+            remembered, (_, new) = start < total - 1, extend(params, cache, tokens, start, total)
             return new._replace(extras=jax.tree.map(functools.partial(jnp.where, remembered), new.extras, cache.extras))
 
         def draw(
@@ -127,7 +133,7 @@ class _Decoder:
         width = max(_SHORTEST_PIECE, min(_PIECE // len(windows), 1 << (longest - 1).bit_length()))
         width = 1 if jax.tree.leaves(cache.extras) else width
         for start in range(0, longest, width):
-            cache = self._read(params, cache, tokens[:, start : start + width], start < lengths - 1, np.int32(start))
+            cache = self._read(params, cache, tokens[:, start : start + width], lengths, np.int32(start))
         return cache
 
 

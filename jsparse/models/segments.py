@@ -31,7 +31,14 @@ class Segments(NamedTuple):
         earlier = jnp.cumsum(begins, axis=1)[:, None] < jnp.arange(max_segments + 1)[:, None]
         return cls(positions, earlier.sum(axis=2, dtype=jnp.int32))
 
-    def mask(self) -> Array:
-        """bool `[batch, queries, keys]`: false for the keys of earlier sequences. Causality hides the later ones."""
+    def mask(self, window: int | None = None) -> Array:
+        """bool `[batch, queries, keys]`: false in earlier sequences and before the window. Causality does the rest."""
         places = jnp.arange(self.positions.shape[1])
-        return places >= (places - self.positions)[:, :, None]
+        reach = self.positions if window is None else jnp.minimum(self.positions, window - 1)
+        return places >= (places - reach)[:, :, None]
+
+    def lengths(self) -> Array:
+        """int32 `[batch, tokens]`: that of each token's sequence."""
+        places = jnp.arange(tokens := self.positions.shape[1])
+        is_last = jnp.roll(self.positions, -1, axis=1) == 0
+        return lax.cummin(jnp.where(is_last, places, tokens), axis=1, reverse=True) - places + self.positions + 1

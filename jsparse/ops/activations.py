@@ -1,5 +1,8 @@
 """Activation functions."""
 
+import functools
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 from jax import Array
@@ -20,6 +23,17 @@ def gelu(x: Array) -> Array:
 def tanh_gelu(x: Array) -> Array:
     """The approximation that GPT-2 was trained with."""
     return jax.nn.gelu(x.astype(sum_dtype(x)), approximate=True).astype(x.dtype)
+
+
+@functools.partial(jax.checkpoint, static_argnums=0)
+def geglu(activation: Callable[[Array], Array], x: Array) -> Array:
+    """As `swiglu`, with one of the GELUs on the gate."""
+    gate, values = jnp.split(x, 2, axis=-1)
+    return (activation(gate.astype(sum_dtype(x))) * values).astype(x.dtype)
+
+
+def soft_cap(x: Array, cap: float | None) -> Array:
+    return x if cap is None else (cap * jnp.tanh(x.astype(sum_dtype(x)) / cap)).astype(x.dtype)
 
 
 def swiglu(x: Array) -> Array:

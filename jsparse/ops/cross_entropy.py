@@ -11,10 +11,12 @@ from jsparse.kernels import dispatch
 from jsparse.kernels.dtypes import sum_dtype
 from jsparse.kernels.varying import like_varying, varying_axes, varying_over
 from jsparse.kernels.xla import softmax
+from jsparse.ops.activations import soft_cap
 from jsparse.ops.fp8 import product, quantize
 from jsparse.ops.linear import linear
 
 MAX_LOGIT_BYTES = 10**9
+MASKED = -1e30
 _ONES = 8  # So that a row stays a multiple of 16 bytes.
 
 
@@ -23,6 +25,7 @@ class _Settings(NamedTuple):
     axis_name: str | None
     implementation: str | None
     fp8: bool
+    softcap: float | None
 
 
 def cross_entropy(
@@ -35,18 +38,20 @@ def cross_entropy(
     implementation: str | None = None,
     fp8: bool = False,
     max_bytes: int = MAX_LOGIT_BYTES,
+    softcap: float | None = None,
 ) -> Array:
     """The sum, over tokens whose target is not negative, of `-log softmax(hidden @ weight.T + bias)[target]`.
 
     `hidden` is `[tokens, width]`, `weight` `[vocabulary, width]`, `bias` `[vocabulary]` and `targets` `[tokens]`.
     With `fp8` the gradient of `hidden` is an 8-bit product. The logits never are, as their noise would enter the loss.
     With `axis_name`, the shards of that mesh axis hold consecutive parts of the vocabulary, and exchange three numbers
-    a token. Each then gets its own share of the gradient of `hidden`.
+    a token. Each then gets its own share of the gradient of `hidden`. `softcap` caps the logits, but for those of
+    ids that the bias rules out by `MASKED`.
     """
     blocks = count_blocks(len(hidden), len(weight) * hidden.dtype.itemsize, max_bytes)
     padding = -len(hidden) % blocks
     hidden, targets = jnp.pad(hidden, ((0, padding), (0, 0))), jnp.pad(targets, (0, padding), constant_values=-1)
-    settings = _Settings(blocks, axis_name, dispatch.resolve_dense(implementation, hidden), fp8)
+    settings = _Settings(blocks, axis_name, dispatch.resolve_dense(implementation, hidden), fp8, softcap)
     weight, bias = varying_over((weight, bias), varying_axes(hidden))
     return _cross_entropy(settings, hidden, weight, bias, targets)
 
@@ -58,12 +63,19 @@ def count_blocks(tokens: int, row_bytes: int, max_bytes: int = MAX_LOGIT_BYTES) 
 
 def _block(settings: _Settings, hidden: Array, weight: Array, bias: Array, targets: Array) -> tuple[Array, Array]:
     """The summed loss of one block, and its gradient in the logits."""
-    logits, axis = linear(hidden, weight, bias), settings.axis_name
-    kernels = dispatch.backend("softmax", settings.implementation)
+    logits, cap = linear(hidden, weight, bias), settings.softcap
+    if cap is None:
+        return _loss_and_grad(settings, logits, targets)
+    loss, grad = _loss_and_grad(settings, jnp.where(bias > MASKED / 2, soft_cap(logits, cap), logits), targets)
+    return loss, (grad * (1 - jnp.square(jnp.tanh(logits.astype(sum_dtype(logits)) / cap)))).astype(grad.dtype)
+
+
+def _loss_and_grad(settings: _Settings, logits: Array, targets: Array) -> tuple[Array, Array]:
+    axis, kernels, held = settings.axis_name, dispatch.backend("softmax", settings.implementation), logits.shape[1]
     if axis is None or lax.axis_size(axis) == 1:
         losses, grad = kernels.losses_and_grad(*like_varying((logits, targets)))
         return losses.sum() if axis is None else lax.psum(losses.sum(), axis), grad
-    normaliser, columns, counted = kernels.logsumexp(logits), targets - lax.axis_index(axis) * len(weight), targets >= 0
+    normaliser, columns, counted = kernels.logsumexp(logits), targets - lax.axis_index(axis) * held, targets >= 0
     peak = lax.pmax(normaliser, axis)
     total, right = lax.psum(jnp.stack([jnp.exp(normaliser - peak), softmax.pick(logits, columns)]), axis)
     normaliser = peak + jnp.log(total)

@@ -14,6 +14,7 @@ from jax.typing import DTypeLike
 
 from jsparse.chunks.gradient import chunk_layers
 from jsparse.chunks.layer import Linear
+from jsparse.ops.cross_entropy import MASKED
 from jsparse.parallel.axis import Axis
 from jsparse.parallel.split import Split
 
@@ -84,7 +85,7 @@ class VocabularyTable(nnx.Module):
     def masked_bias(self) -> Array:
         """`[rows]`: the head's bias, so low on padding that those ids get no probability and no gradient."""
         ids = self._first_id() + jnp.arange(self.weight.shape[0])
-        return jnp.where(ids < self.vocab_size, jnp.float32(0) if self.bias is None else self.bias[...], -1e30)
+        return jnp.where(ids < self.vocab_size, jnp.float32(0) if self.bias is None else self.bias[...], MASKED)
 
     def _first_id(self) -> Array:
         return self.axis.index() * self.weight.shape[0]

@@ -37,7 +37,7 @@ def differences(now: Mapping[str, Any], before: Mapping[str, Any]) -> str:
     """The settings of `now` that `before` has otherwise, in words; empty if there is none."""
 
     def spell(value: Any) -> str:
-        return "unset" if value in (None, ()) else " ".join(value) if isinstance(value, tuple) else str(value)
+        return "unset" if value in (None, ()) else " ".join(map(str, value)) if isinstance(value, tuple) else str(value)
 
     def meaning(name: str, value: Any) -> Any:
         # Once the folder `models/base` is deleted, its spelling passes for a hub name.

@@ -11,7 +11,6 @@ import numpy as np
 from jsparse.io.delta import Base, read_delta, write_delta
 from jsparse.io.hub_config import hub_settings
 from jsparse.io.hub_export import check_replaceable, write_hub_folder
-from jsparse.io.hub_weights import HubModel
 from jsparse.io.nfv1 import write_nfv1
 from jsparse.io.weights import Header, is_export, write_weights
 from jsparse.runs import carried_tokenizer
@@ -62,7 +61,7 @@ def _check(stored: StoredModel, path: Path, format: Format, base: str | None) ->
     if stored.record is None and str(path.resolve()) == stored.name:
         raise ValueError(f"`path` {path} is where this model's weights are read from; give another name")
     if format == "hf":
-        hub_settings(stored.config, _family(stored))
+        hub_settings(stored.config)
         check_replaceable(path)
     elif path.is_dir():
         raise ValueError(f"`path` {path} is a folder; give a file's name, or add `format` hf")
@@ -89,11 +88,6 @@ def _base(stored: StoredModel) -> tuple[Base, int]:
     raise ValueError(f"{stored.name} is not a run or a delta, so its base is not known; give another `format`")
 
 
-def _family(stored: StoredModel) -> str | None:
-    """Only a Hugging Face model names its own."""
-    return HubModel(stored.name).family if stored.kind == "hub" else None
-
-
 def _header(stored: StoredModel, base_tokenizer: str | None = None) -> Header:
     tokenizer = stored.tokenizer
     saved = carried_tokenizer.pack(tokenizer, base_tokenizer)
@@ -101,7 +95,7 @@ def _header(stored: StoredModel, base_tokenizer: str | None = None) -> Header:
 
 
 def _write_folder(stored: StoredModel, path: Path, tensors: Mapping[str, np.ndarray]) -> None:
-    write = functools.partial(write_hub_folder, path, tensors, stored.config, model_type=_family(stored))
+    write = functools.partial(write_hub_folder, path, tensors, stored.config)
     if not stored.has_tokenizer:
         return write({}, begin_id=None, stop_ids=())
     tokenizer = stored.tokenizer

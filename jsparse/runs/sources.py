@@ -22,7 +22,7 @@ from jsparse.runs.folder import RECORD, is_run, read_record
 PRETRAINED_BLOCK_SIZE = 1024
 
 # The weights mean the same under any of these. Learned positions fix the context by their shape.
-_FREE = ("dropout", "attention_dropout", "block_size", "max_positions")
+_FREE = ("dropout", "attention_dropout", "block_size", "max_positions", "model_type")
 _PROBE = "It's 1984: the quick brown fox naps,\n  and Zoë doesn't."
 
 

@@ -16,7 +16,7 @@ from jsparse.config.model import GPTConfig
 from jsparse.config.training import Execution
 from jsparse.data.batches import Batch, Examples, in_order
 from jsparse.data.packing import PackedBatch
-from jsparse.models.attention import can_fuse
+from jsparse.models.attention import held_scores
 from jsparse.models.gpt import GPT
 from jsparse.names import named_leaves
 from jsparse.ops.cross_entropy import count_blocks
@@ -44,10 +44,10 @@ class LanguageTask:
             )
         if chunk_size is None:
             return
-        keys = model.kv_heads * model.head_size
-        outputs = [model.n_embd, model.n_embd + 2 * keys, model.mlp_width * (1 + model.use_swiglu)]
+        outputs = [model.n_embd, sum(model.qkv_widths), model.mlp_width * (1 + model.use_swiglu)]
         # No chunk may lie across two shards, and a shard holds a piece of each of q, k, v, gate and values.
-        widths = outputs if shards == 1 else [width // shards for width in (model.n_embd, keys, model.mlp_width)]
+        widths = outputs if shards == 1 else [width // shards for width in (*model.qkv_widths, model.mlp_width)]
+        widths += [model.n_embd] * (model.n_embd != model.qkv_widths[0])
         if (common := math.gcd(*widths)) % chunk_size:
             where = (
                 "the layers' widths" if shards == 1 else f"the widths on each of the `tensor_parallel` {shards} shards"
@@ -78,8 +78,8 @@ class LanguageTask:
         """One program draws a block, and runs once for each. In one, they would compile for longer than the step."""
 
         def draw(key: Any) -> dict[str, Array]:
-            one_block = GPT(dataclasses.replace(self.config, n_layer=1), dtype=model.dtype, rngs=nnx.Rngs(key))
-            return named_leaves(nnx.state(one_block))
+            one_block = dataclasses.replace(self.config, n_layer=1, full_attention_layers=(), no_rope_layers=())
+            return named_leaves(nnx.state(GPT(one_block, dtype=model.dtype, rngs=nnx.Rngs(key))))
 
         names = list(jax.eval_shape(lambda: draw(0)))
         outside = [name for name in names if not name.startswith("blocks.")]
@@ -116,13 +116,15 @@ class LanguageTask:
         config, length, itemsize = self.config, self.tokens_in_row, model.dtype.itemsize
         width, tokens = config.n_embd, rows * length
         # Each norm's input and output; q, k, v and the attention's result; two arrays of the MLP's width.
-        block = (
-            2 * (1 + inputs_kept) * width + 2 * (width + config.kv_heads * config.head_size + config.mlp_width) / shards
-        )
+        queries, keys, _ = config.qkv_widths
+        block = 2 * (1 + inputs_kept) * width + 2 * (queries + keys + config.mlp_width) / shards
         if inputs_kept < 1:  # The windows of the last two are copies.
-            block += inputs_kept * (width + config.mlp_width) / shards
-        if config.attention_dropout or not can_fuse(length, config.head_size, model.dtype):
-            block += config.n_head * length / shards
+            block += inputs_kept * (queries + config.mlp_width) / shards
+        # The inputs of further norms, and GeGLU's values.
+        block += 2 * width * (config.norm_placement == "sandwich") + (queries + keys) * config.use_qk_norm / shards
+        block += config.mlp_width * (config.gate_activation == "gelu") / shards
+        scores = [held_scores(config, layer, length, model.dtype) for layer in range(config.n_layer)]
+        block += config.n_head * (max(scores) if remat else sum(scores) / len(scores)) / shards
         blocks = config.n_layer * width + block if remat else config.n_layer * block
         row = config.padded_vocab_size // shards
         return int(tokens * blocks + tokens * row // count_blocks(tokens, row * itemsize)) * itemsize

@@ -2,6 +2,7 @@ import collections
 import dataclasses
 import json
 import types
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ from jsparse.bench.shapes import LLAMAS, SHAPES, Shape
 from jsparse.bench.train import Timing, time_step
 from jsparse.cli.main import main
 from jsparse.config.training import Execution
+from jsparse.runs.weights import count_weights
 from jsparse.training.loop import advance
 from jsparse.training.trainer import MOVE
 
@@ -33,6 +35,18 @@ def test_bench_finetune_counts_the_adapters_as_peft_does(capsys):
     result = json.loads(capsys.readouterr().out)["results"]["lora"]
     layers = [(256, 256), (256, 64), (256, 64), (256, 256), (256, 128), (256, 128), (128, 256)]
     assert result["active_weights"] == pytest.approx(16 * np.sum(layers) / np.prod(layers, axis=1).sum())
+
+
+def test_bench_finetune_takes_a_familys_config(capsys):
+    config = Path(__file__).parents[1] / "pretrained" / "families" / "gemma3_vision" / "config.json"
+    words = ["--methods", "window", "--active_fraction", "0.5", "--batch_size", "1", "--device", "cpu", "--json"]
+    main(["bench", "finetune", "--config", str(config), *words])
+    assert json.loads(capsys.readouterr().out)["results"]["window"]["active_weights"] == 0.5
+
+
+@pytest.mark.parametrize(("name", "published"), [("qwen3-1.7b", 1_720_574_976), ("gemma3-1b", 999_885_952)])
+def test_a_named_shape_has_the_weights_of_the_published_model(name, published):
+    assert count_weights(LLAMAS[name].model) == published
 
 
 def test_bench_quality_fits_each_run_to_its_own_step_time_and_keeps_the_best_rate(monkeypatch, tmp_path, capsys):

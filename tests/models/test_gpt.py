@@ -118,8 +118,8 @@ def test_optional_blocks_follow_their_equations(block, by_hand):
 
 
 def test_grouped_rotary_normalised_attention_follows_its_equations():
-    settings = {"use_bias": True, "rope_frequencies": (1, 0.1), "qk_norm_eps": 1e-5, "dropout_rate": 0, "axis": SINGLE}
-    layer, w = with_random_weights(lambda rngs: Attention(16, 4, 2, rngs=rngs, **settings))
+    config = dataclasses.replace(BASE, n_kv_head=2, use_rope=True, rope_theta=100, use_qk_norm=True)
+    layer, w = with_random_weights(lambda rngs: Attention(config, axis=SINGLE, rngs=rngs))
     x = np.random.default_rng(2).standard_normal((6, 16), "float32")
     q, k, v = (p.reshape(6, -1, 4) for p in np.split(x @ w["c_attn.weight"].T + w["c_attn.bias"], [16, 24], axis=1))
 
@@ -144,6 +144,21 @@ def test_weights_start_as_pytorchs_do_and_padding_starts_at_zero():
     for name, fan_in in [("blocks.0.mlp.c_proj.weight", 256), ("blocks.0.mlp.c_fc.bias", 64), ("lm_head.weight", 64)]:
         assert 0.95 < np.abs(leaves[name]).max() * fan_in**0.5 <= 1
     assert not any(leaves[name][200:].any() for name in ("tok_emb.weight", "lm_head.weight", "lm_head.bias"))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"full_attention_layers": (0,)}, "no effect without `sliding_window`"),
+        ({"use_rope": True, "no_rope_layers": (1,)}, "`no_rope_layers` holds 1"),
+        ({"use_rope": True, "rope_fraction": 0.25}, "times `rope_fraction` is 1"),
+        ({"use_rope": True, "rope_scaling": "yarn"}, "`rope_original_positions` goes with"),
+        ({"logit_softcap": 0}, "`logit_softcap` must be above 0"),
+    ],
+)
+def test_settings_that_do_not_go_together_are_named(options, message):
+    with pytest.raises(ValueError, match=message):
+        dataclasses.replace(BASE, **options)
 
 
 def test_dropout_keeps_the_mean_and_an_examples_mask_is_its_own():

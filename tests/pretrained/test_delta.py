@@ -64,6 +64,15 @@ def test_the_stored_delta_of_version_1_applies_to_its_base_wherever_that_is():
         load_weights(SAMPLE, describe(SAMPLE).model, print)
 
 
+def test_the_stored_files_of_version_2_keep_the_settings_of_their_family():
+    """The delta is of `families/gemma2` with the final norm set to 7, and the export holds what it gives."""
+    base = HERE / "families" / "gemma2"
+    config, delta, export = describe(base).model, HERE / "gemma2_v2.delta", HERE / "gemma2_v2.safetensors"
+    assert describe(delta).model == describe(export).model == config
+    expected = dict(stored_weights(base, config, print)) | {"ln_f.weight": np.full(16, 7, bfloat16())}
+    assert bits(applied(delta, base)) == bits(stored_weights(export, config, print)) == bits(expected)
+
+
 def test_a_wrong_base_is_refused_though_it_differs_in_one_bit(copy_of):
     path = copy_of("gpt2") / "model.safetensors"
     tensors = load_file(path)
@@ -83,7 +92,7 @@ def test_a_wrong_base_is_refused_though_it_differs_in_one_bit(copy_of):
     [
         (lambda content: content[:-3], "cut off"),
         (lambda content: content[:-1] + b"\x55", "damaged"),
-        (lambda content: content.replace(b'version\\": 1', b'version\\": 2'), "version 2"),
+        (lambda content: content.replace(b'version\\": 1', b'version\\": 3'), "version 3"),
         (lambda content: content.replace(b'chunk_size\\": 8', b'chunk_size\\": 0'), "damaged"),
         (lambda content: content.replace(b'chunk_size\\": 8', b'chunk_size\\": 4'), "damaged"),
         (lambda content: content.replace(b"float32", b"float99"), "damaged"),

@@ -48,7 +48,10 @@ def test_the_tensors_and_settings_are_those_that_transformers_wrote(name, tmp_pa
     assert ours == theirs
     ours, theirs = (json.loads((folder / "config.json").read_text()) for folder in folders)
     assert ours.keys() - theirs.keys() <= {"torch_dtype", "rope_theta", "rope_scaling"}
-    assert all(ours[key] == theirs[key] for key in ours.keys() & theirs.keys() if not key.endswith("token_id"))
+    assert all(
+        ours[key] == theirs[key] for key in ours.keys() & theirs.keys() if not key.endswith(("token_id", "version"))
+    )
+    assert ours["transformers_version"] == "5.0.0"
     assert parse_config(ours) == parse_config(ours | {"rope_parameters": None}) == parse_config(theirs)
     assert json.loads((folders[0] / "generation_config.json").read_text()) == {"bos_token_id": 1, "eos_token_id": 2}
     assert len({path.stat().st_mode for path in folders[0].iterdir()}) == 1
@@ -100,9 +103,9 @@ def test_nothing_but_an_export_is_replaced(copy_of, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(
     ("family", "option", "value"),
-    [(GPT2, "use_bias", False), (GPT2, "n_kv_head", 2), (GPT2, "use_rope", True), (GPT2, "norm", "rms")]
+    [(GPT2, "use_bias", False), (GPT2, "n_kv_head", 2), (GPT2, "norm", "rms")]
     + [(LLAMA, "use_swiglu", False), (LLAMA, "norm", "layer"), (LLAMA, "use_rope", False)]
-    + [(LLAMA, name, True) for name in ("use_head_bias", "use_qk_norm", "use_bridge")]
+    + [(LLAMA, name, True) for name in ("use_head_bias", "use_qk_norm", "use_bridge", "parallel_residual")]
     + [(GPT2, name, 2) for name in ("causal_window_size", "sae_k", "ntm_memory_slots")],
 )
 def test_an_option_that_fits_no_family_is_refused_by_name(family, option, value):

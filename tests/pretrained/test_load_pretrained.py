@@ -86,16 +86,36 @@ def test_an_old_gpt2_with_no_prefix_its_masks_a_copied_head_and_a_bom_gives_the_
         ("llama3", {"layer_types": ["full_attention", "sliding_attention"]}, "layer_types is"),
         ("llama3", {"transformers_weights": "other.safetensors"}, "transformers_weights is"),
         ("llama3", {"num_key_value_heads": 3}, "shape of layers.0.self_attn.k_proj.weight"),
-        ("llama3", {"head_dim": 16}, "head_dim is 16"),
-        ("llama3", {"attention_bias": True}, "attention_bias and mlp_bias differ"),
+        ("llama3", {"head_dim": 16}, "shape of layers.0.self_attn"),
+        ("llama3", {"attention_bias": True}, r"lack layers\.0\.self_attn\.k_proj\.bias"),
         ("llama3", {"tie_word_embeddings": True}, "hold lm_head.weight"),
-        ("llama3", {"rope_parameters": None, "rope_scaling": {"type": "yarn"}}, "rope_type is 'yarn'"),
+        ("llama3", {"rope_parameters": None, "rope_scaling": {"type": "dynamic"}}, "rope_type is 'dynamic'"),
         ("llama3", {"rope_parameters": {"rope_type": "llama3"}}, "needs factor"),
+        ("llama3", {"partial_rotary_factor": 0.5}, "partial_rotary_factor is 0.5"),
+        ("families/qwen3", {"model_type": "qwen3_moe"}, "model_type is 'qwen3_moe'"),
+        ("families/qwen3", {"model_type": ["qwen3"]}, "model_type is"),
+        ("families/qwen3", {"rope_scaling": {"type": "yarn", "mscale": 2}}, "rotary settings mscale"),
+        ("families/qwen2", {"layer_types": ["linear_attention"] * 2}, "layer_types is"),
+        ("families/qwen2", {"use_sliding_window": False}, "no sliding_window is in use"),
+        ("families/mistral", {"layer_types": ["full_attention", "sliding_attention"]}, "layer_types is"),
+        ("families/smollm3", {"no_rope_layers": [1]}, "no_rope_layers has 1 entries"),
+        ("families/phi3", {"rope_scaling": {"type": "su", "short_factor": [1]}}, "`rope_short_factors` must be"),
+        ("families/gemma2", {"query_pre_attn_scalar": 0}, "query_pre_attn_scalar must be"),
+        ("families/gemma3_text", {"use_bidirectional_attention": True}, "use_bidirectional_attention is True"),
+        ("families/gemma3_vision", {"quantization_config": {}}, "quantised"),
     ],
 )
 def test_what_cannot_be_reproduced_is_refused_by_name(name, changes, message, copy_of):
     with pytest.raises(ValueError, match=rf"my \[model\]: .*{message}"):
         load_pretrained(copy_of(name, **changes))
+
+
+def test_a_tied_model_that_is_stored_only_as_its_head_gives_the_same_logits(copy_of):
+    def as_head(tensors):
+        return {name.replace("model.embed_tokens", "lm_head"): tensor for name, tensor in tensors.items()}
+
+    change_weights(folder := copy_of("llama_biased"), as_head)
+    assert_logits_match(load_pretrained(folder, dtype="float32"), "llama_biased")
 
 
 def test_a_setting_that_transformers_ignores_too_is_named_in_a_warning(copy_of):

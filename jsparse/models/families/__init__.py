@@ -1,6 +1,9 @@
 """The Hugging Face model families that the one decoder reproduces. This needs no JAX."""
 
-from jsparse.models.families import gpt2, llama
+from jsparse.models.families import gemma2, gemma3, gpt2, gpt_neox, llama, mistral, olmo2, phi3, qwen2, qwen3, smollm3
 
-FAMILIES = {family.model_type: family for family in (gpt2.FAMILY, llama.FAMILY)}
-"""A model that several of them can hold is exported as the first, unless it was loaded as another."""
+FAMILIES = {
+    module.FAMILY.model_type: module.FAMILY
+    for module in (gpt2, llama, mistral, qwen2, qwen3, smollm3, phi3, olmo2, gemma2, gemma3, gpt_neox)
+}
+"""A model that several of them can hold is exported as the first, unless its `model_type` names another."""

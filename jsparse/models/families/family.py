@@ -1,7 +1,7 @@
 """What a family's file says, and how it reads a `config.json`."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from jsparse.config.model import GPTConfig
 
@@ -13,6 +13,7 @@ class HubSettings:
         if not isinstance(values, Mapping):
             raise ValueError(f"a JSON object is needed, not {values!r:.40}")
         self.left = {name: value for name, value in values.items() if value is not None}
+        self._nulls = values.keys() - self.left.keys()
 
     def take(self, name: str, default: Any) -> Any:
         """The default gives the type, and is that of Transformers."""
@@ -21,11 +22,47 @@ class HubSettings:
             raise ValueError(f"{name} must be of type {type(default).__name__}, not {value!r}")
         return value
 
+    def optional(self, name: str, kind: type, default: Any = None) -> Any:
+        """For a setting that null turns off."""
+        return self.take(name, kind()) if name in self.left else None if name in self._nulls else default
+
+    def count(self, name: str, default: int) -> Any:
+        if not (value := self.take(name, float(default))) >= 1 or value % 1:
+            raise ValueError(f"{name} must be a whole number of at least 1, not {value!r}")
+        return int(value)
+
+    def numbers(self, name: str) -> tuple[float, ...]:
+        values = self.take(name, [])
+        if not all(type(value) in (int, float) for value in values):
+            raise ValueError(f"{name} must be a list of numbers, not {values!r:.40}")
+        return tuple(map(float, values))
+
+    def refuse_rest(self, what: str) -> None:
+        if self.left:
+            raise ValueError(f"jsparse cannot reproduce the {what} {', '.join(self.left)}")
+
     def require(self, name: str, *allowed: Any) -> Any:
         """The first of `allowed` is the default."""
         if (value := self.left.pop(name, allowed[0])) not in allowed:
             raise ValueError(f"{name} is {value!r}, and jsparse reproduces only {' or '.join(map(repr, allowed))}")
         return value
+
+
+def read_gelu(settings: HubSettings, name: str, default: str) -> Literal["erf", "tanh"]:
+    names = dict.fromkeys([default, "gelu", "gelu_new", "gelu_fast", "gelu_pytorch_tanh"])
+    return "erf" if settings.require(name, *names) == "gelu" else "tanh"
+
+
+class Wrapper(NamedTuple):
+    """An architecture that holds a family's model beside others, such as a vision tower, which are left out."""
+
+    model_type: str
+    architecture: str
+    text_config: Callable[[HubSettings], dict[str, Any]]
+    prefixes: tuple[str, ...]
+    """One of these stands before the names of the language model's tensors."""
+    towers: tuple[str, ...]
+    """How the other tensors' names begin, after the family's prefix."""
 
 
 class Family(NamedTuple):
@@ -51,3 +88,6 @@ class Family(NamedTuple):
     """Endings of tensors that old checkpoints store, though they follow from the settings."""
     transposed: bool = False
     """Whether the blocks' matrices are stored as `[in, out]`."""
+    qkv_by_head: bool = False
+    """Whether their fused matrix holds the first head's q, k and v, then the second's, and so on."""
+    wrapper: Wrapper | None = None

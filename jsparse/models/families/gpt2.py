@@ -3,7 +3,7 @@
 from typing import Any
 
 from jsparse.config.model import GPTConfig
-from jsparse.models.families.family import Family, HubSettings
+from jsparse.models.families.family import Family, HubSettings, read_gelu
 
 _ALIASES = {
     "hidden_size": "n_embd",
@@ -11,7 +11,6 @@ _ALIASES = {
     "num_attention_heads": "n_head",
     "num_hidden_layers": "n_layer",
 }
-_GELUS = {"gelu_new": "tanh", "gelu_pytorch_tanh": "tanh", "gelu": "erf"}
 
 
 def read(settings: HubSettings) -> GPTConfig:
@@ -29,7 +28,7 @@ def read(settings: HubSettings) -> GPTConfig:
         n_embd=width,
         dropout=0,
         norm_eps=settings.take("layer_norm_epsilon", 1e-5),
-        gelu=_GELUS[settings.require("activation_function", *_GELUS)],  # type: ignore[arg-type]
+        gelu=read_gelu(settings, "activation_function", "gelu_new"),
         use_head_bias=False,
         weight_tying=settings.take("tie_word_embeddings", True),
     )
@@ -42,7 +41,7 @@ def write(config: GPTConfig) -> dict[str, Any]:
         "n_head": config.n_head,
         "n_embd": config.n_embd,
         "layer_norm_epsilon": config.norm_eps,
-        "activation_function": next(name for name, gelu in _GELUS.items() if gelu == config.gelu),
+        "activation_function": "gelu" if config.gelu == "erf" else "gelu_new",
     }
 
 

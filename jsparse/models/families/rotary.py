@@ -1,51 +1,105 @@
 """The keys for rotary positions, which the families that have them share."""
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
 from jsparse.config.model import GPTConfig
 from jsparse.models.families.family import HubSettings
 
-_CONTEXT = "original_max_position_embeddings"
+_ORIGINAL, _FRACTION = "original_max_position_embeddings", "partial_rotary_factor"
+_TYPES = {name: name for name in ("default", "linear", "llama3", "yarn", "longrope")}
+_YARN_TURNS = {"beta_fast": 32.0, "beta_slow": 1.0}
 
 
-def read_rotary(settings: HubSettings) -> dict[str, Any]:
-    """Transformers 4 writes `rope_theta` and `rope_scaling`, and Transformers 5 both in `rope_parameters`."""
+def read_rotary(
+    settings: HubSettings,
+    options: Mapping[str, Any],
+    *,
+    theta: float = 1e4,
+    fraction: float | None = None,
+    types: Mapping[str, str] = _TYPES,
+) -> dict[str, Any]:
+    """Transformers 4 writes `rope_theta` and `rope_scaling`, and Transformers 5 both in `rope_parameters`.
+
+    `fraction` is the default of a family that can rotate a part of each head.
+    """
     older, newer = settings.take("rope_scaling", {}), settings.take("rope_parameters", {})
-    rope, outer = HubSettings(older or newer), settings.left.pop(_CONTEXT, None)
-    options = {"rope_theta": rope.take("rope_theta", float(settings.take("rope_theta", 10000.0)))}
+    outer = {"rope_theta": settings.take("rope_theta", theta), _FRACTION: settings.take(_FRACTION, fraction or 1.0)}
+    values = outer | (older or newer)
+    if _ORIGINAL in settings.left:
+        values[_ORIGINAL] = settings.left.pop(_ORIGINAL)
+    return read_rope(values, options, partial=fraction is not None, types=types)
+
+
+def read_rope(
+    values: Mapping[str, Any], options: Mapping[str, Any], *, partial: bool = False, types: Mapping[str, str] = _TYPES
+) -> dict[str, Any]:
+    """One `rope_parameters` object. `types` gives the meaning of each `rope_type` that the family takes."""
+    rope, positions = HubSettings(values), options["block_size"]
     rope.left.setdefault("rope_type", rope.left.pop("type", "default"))
-    rope.require("partial_rotary_factor", 1)
-    if rope.require("rope_type", "default", "llama3") == "llama3":
-        rope.left |= {} if outer is None else {_CONTEXT: outer}
-        names = "factor", _CONTEXT, "low_freq_factor", "high_freq_factor"
-        factor, context, low, high = numbers = [rope.take(name, 0.0) for name in names]
-        if min(numbers) <= 0:
-            raise ValueError(f"llama3 rotary scaling needs {', '.join(names)}, all above 0")
-        options |= {
-            "rope_factor": factor,
-            "rope_long_wavelength": context / low,
-            "rope_short_wavelength": context / high,
-        }
-    if rope.left:
-        raise ValueError(f"jsparse cannot reproduce the rotary settings {', '.join(rope.left)}")
-    return options
-
-
-def write_rotary(config: GPTConfig) -> dict[str, Any]:
-    scaling: dict[str, Any] = {"rope_type": "default"}
-    if config.rope_factor != 1:
-        context = math.ceil(config.rope_long_wavelength)
-        scaling = {
-            "rope_type": "llama3",
-            "factor": float(config.rope_factor),
-            _CONTEXT: context,
-            "low_freq_factor": context / config.rope_long_wavelength,
-            "high_freq_factor": context / config.rope_short_wavelength,
-        }
-    return {
-        # Transformers 4 would silently take its defaults if only the newer spelling were there.
-        "rope_parameters": scaling | {"rope_theta": float(config.rope_theta)},
-        "rope_theta": float(config.rope_theta),
-        "rope_scaling": None if config.rope_factor == 1 else scaling,
+    kind, original = types[rope.require("rope_type", *types)], rope.count(_ORIGINAL, max(positions, 1))
+    found: dict[str, Any] = {
+        "rope_theta": float(rope.take("rope_theta", 1e4)),
+        "rope_fraction": float(rope.take(_FRACTION, 1.0) if partial else rope.require(_FRACTION, 1)),
     }
+
+    def positive(name: str, default: float = 0.0) -> float:
+        if not (number := rope.take(name, default)) > 0:
+            raise ValueError(f"{kind} rotary scaling needs {name}, above 0")
+        return number
+
+    if kind == "linear":
+        found |= {"rope_scaling": kind, "rope_factor": positive("factor")}
+    elif kind == "llama3":
+        found |= {"rope_factor": positive("factor")}
+        found |= _wavelengths(original, positive("high_freq_factor"), positive("low_freq_factor"))
+    elif kind != "default":
+        factor = positive("factor", positions / original)
+        amplitude = _amplitude(kind, factor, original)
+        if kind == "yarn":
+            rope.require("truncate", True)
+            found |= {"rope_factor": factor} | _wavelengths(original, *(positive(*d) for d in _YARN_TURNS.items()))
+        else:
+            found |= {f"rope_{name}_factors": rope.numbers(f"{name}_factor") for name in ("short", "long")}
+        found |= {"rope_scaling": kind, "rope_original_positions": original}
+        found |= {"rope_attention_factor": positive("attention_factor", amplitude)}
+    rope.refuse_rest("rotary settings")
+    return found
+
+
+def write_rotary(config: GPTConfig, *, partial: bool = False) -> dict[str, Any]:
+    """Transformers 4 would silently take its defaults if only the newer spelling were there."""
+    scaling = _scaling(config)
+    outer = {"rope_theta": float(config.rope_theta)} | ({_FRACTION: float(config.rope_fraction)} if partial else {})
+    return outer | {"rope_parameters": (scaling or {"rope_type": "default"}) | outer, "rope_scaling": scaling}
+
+
+def _scaling(config: GPTConfig) -> dict[str, Any] | None:
+    kind, factor = config.rope_scaling, float(config.rope_factor)
+    if kind == "linear":
+        return {"rope_type": kind, "factor": factor}
+    original = config.rope_original_positions or math.ceil(config.rope_long_wavelength)
+    fast, slow = original / config.rope_short_wavelength, original / config.rope_long_wavelength
+    keys: dict[str, Any] = {"rope_type": kind, _ORIGINAL: original}
+    if kind == "llama3":
+        return None if factor == 1 else keys | {"factor": factor, "low_freq_factor": slow, "high_freq_factor": fast}
+    if kind == "yarn":
+        keys |= {"factor": factor, "beta_fast": fast, "beta_slow": slow}
+    else:
+        keys |= {"short_factor": list(config.rope_short_factors), "long_factor": list(config.rope_long_factors)}
+        keys["factor"] = factor = max(config.positions / original, 1.0)
+    if config.rope_attention_factor != _amplitude(kind, factor, original):
+        keys["attention_factor"] = float(config.rope_attention_factor)
+    return keys
+
+
+def _wavelengths(context: int, fast: float, slow: float) -> dict[str, float]:
+    """Those that make `fast` and `slow` turns within `context`."""
+    return {"rope_short_wavelength": context / fast, "rope_long_wavelength": context / slow}
+
+
+def _amplitude(kind: str, factor: float, original: int) -> float:
+    """The default of `attention_factor`, for a context that is stretched by `factor`."""
+    growth = math.log(max(factor, 1))
+    return 1 + 0.1 * growth if kind == "yarn" else math.sqrt(1 + growth / math.log(max(original, 2)))

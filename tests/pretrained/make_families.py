@@ -1,0 +1,109 @@
+"""Tiny random models of every family, made by Transformers. Needs torch and transformers, and no jsparse.
+
+python make_families.py                  writes `families/NAME`, each with its tokens, logits and greedy continuation
+python make_families.py FOLDER...        compares Transformers' logits for exports with those in FOLDER.npz
+"""
+
+import logging
+import sys
+import warnings
+from pathlib import Path
+
+import numpy as np
+import torch
+import transformers as hf
+
+HERE = Path(__file__).parent / "families"
+TOKENS, PROMPT = 40, 20
+SIZES = {"vocab_size": 37, "hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2, "num_attention_heads": 4}
+SIZES |= {"max_position_embeddings": 96, "pad_token_id": None, "bos_token_id": None, "eos_token_id": None}
+GROUPED = SIZES | {"num_key_value_heads": 2}
+WIDE = GROUPED | {"head_dim": 8}
+WINDOW = {"sliding_window": 7, "use_sliding_window": True}
+YARN = {"rope_type": "yarn", "rope_theta": 50.0, "factor": 4.0, "original_max_position_embeddings": 24}
+LONG = {"rope_type": "longrope", "rope_theta": 50.0, "short_factor": [1.0, 1.2, 1.5], "long_factor": [1.1, 2.5, 6.0]}
+GEMMA = WIDE | {"sliding_window": 7, "query_pre_attn_scalar": 3}
+
+
+def gemma3():
+    full = {"rope_type": "linear", "factor": 8.0, "rope_theta": 300.0}
+    rope = {"full_attention": full, "sliding_attention": {"rope_type": "default", "rope_theta": 20.0}}
+    return GEMMA | {"sliding_window_pattern": 2, "final_logit_softcapping": 3.0, "rope_parameters": rope}
+
+
+VISION = {"hidden_size": 4, "intermediate_size": 4, "num_hidden_layers": 1, "num_attention_heads": 1}
+
+
+def models():
+    return {
+        "llama_wide": hf.LlamaConfig(**WIDE, attention_bias=True, rope_parameters=YARN | {"attention_factor": 1.3}),
+        "mistral": hf.MistralConfig(**WIDE, sliding_window=7),
+        "qwen2": hf.Qwen2Config(**GROUPED, **WINDOW, max_window_layers=1, tie_word_embeddings=True),
+        "qwen3": hf.Qwen3Config(
+            **WIDE, **WINDOW, max_window_layers=1, attention_bias=True, rope_parameters=YARN | {"beta_fast": 2.0}
+        ),
+        "smollm3": hf.SmolLM3Config(**GROUPED, **WINDOW, no_rope_layer_interval=2, mlp_bias=True),
+        "phi3": hf.Phi3Config(
+            **GROUPED | {"hidden_size": 32},
+            sliding_window=13,
+            original_max_position_embeddings=24,
+            rope_parameters=LONG | {"partial_rotary_factor": 0.75},
+        ),
+        "olmo2": hf.Olmo2Config(**GROUPED, attention_bias=True),
+        "gemma2": hf.Gemma2Config(
+            **GEMMA, attn_logit_softcapping=2.0, final_logit_softcapping=3.0, attention_bias=True
+        ),
+        "gemma3_text": hf.Gemma3TextConfig(**gemma3()),
+        "gemma3_vision": hf.Gemma3Config(
+            text_config=gemma3(), vision_config=VISION | {"image_size": 4, "patch_size": 2}, mm_tokens_per_image=1
+        ),
+        "gpt_neox": hf.GPTNeoXConfig(**SIZES | {"hidden_size": 32}, rotary_pct=0.5, rotary_emb_base=50),
+        "gpt_neox_serial": hf.GPTNeoXConfig(
+            **SIZES, rotary_pct=1.0, use_parallel_residual=False, attention_bias=False, hidden_act="gelu_fast"
+        ),
+    }
+
+
+def load(folder):
+    """With eager attention, since the default leaves out Gemma 2's soft cap."""
+    return hf.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager").eval()
+
+
+def make(name, config):
+    torch.manual_seed(0)
+    model = hf.AutoModelForCausalLM.from_config(config)
+    for parameter in model.parameters():
+        parameter.add_(torch.randn_like(parameter) * 0.3)
+    model.to(torch.bfloat16).save_pretrained(HERE / name)
+    (HERE / name / "generation_config.json").unlink()
+    model, tokens = load(HERE / name), torch.randint(37, (1, TOKENS))
+    written = tokens[:, :PROMPT]
+    while written.shape[1] < TOKENS:
+        written = torch.cat([written, model(written).logits[:, -1:].argmax(-1)], dim=1)
+    arrays = {"tokens": tokens.int(), "logits": model(tokens).logits, "greedy": written[0, PROMPT:].int()}
+    np.savez(HERE / name / "reference.npz", **{key: array.numpy() for key, array in arrays.items()})
+
+
+def compare(folder):
+    """Any warning of Transformers is an error."""
+
+    class Refuse(logging.Handler):
+        def emit(self, record):
+            raise AssertionError(f"{folder}: {record.getMessage()}")
+
+    hf.logging.add_handler(handler := Refuse(logging.WARNING))
+    with warnings.catch_warnings(action="error"), np.load(folder.with_suffix(".npz")) as ours:
+        model = load(folder)
+        error = np.abs(model(torch.tensor(ours["tokens"])).logits.numpy() - ours["logits"]).max()
+    hf.logging.remove_handler(handler)
+    print(f"{folder.name}: {type(model).__name__}, logits within {error:.1e}")
+    assert error < 1e-4
+
+
+if __name__ == "__main__":
+    torch.set_grad_enabled(False)
+    hf.logging.disable_progress_bar()
+    for folder in sys.argv[1:]:
+        compare(Path(folder))
+    for name, config in {} if sys.argv[1:] else models().items():
+        make(name, config)

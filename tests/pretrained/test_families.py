@@ -1,0 +1,235 @@
+"""Every family against Transformers, whose results `make_families.py` stored.
+
+If `TRANSFORMERS_PYTHON` names a Python that has Transformers, that also loads the exports of the tuned models.
+"""
+
+import dataclasses
+import json
+import os
+import re
+import subprocess
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+import safetensors
+from flax import nnx
+from jax.sharding import AbstractDevice, AbstractMesh, AxisType
+
+import jsparse
+from jsparse import GPT, GPTConfig, load_pretrained
+from jsparse.config.training import Execution, Optimizer, Sparsity
+from jsparse.data.batches import Batch
+from jsparse.io.hub_config import hub_settings, parse_config
+from jsparse.io.hub_weights import HubModel
+from jsparse.io.parameters import padded, stored_shapes
+from jsparse.models import attention
+from jsparse.models.families import FAMILIES
+from jsparse.models.sampling import Sampler, generate
+from jsparse.names import named_leaves
+from jsparse.tasks.language import LanguageTask
+from jsparse.training.loop import advance
+from jsparse.training.trainer import Trainer
+
+HERE = Path(__file__).parent / "families"
+NAMES = sorted(path.name for path in HERE.iterdir())
+TWINS = "gemma3_vision", "gpt_neox_serial", "llama_wide"
+"""Second models of a family, which only the quick tests take."""
+CHUNKS = {"method": "chunks", "chunk_size": 4, "active_fraction": 0.5, "learning_rate": 0.01}
+RECIPES = {"window": {}, "lora": {"lora": 2}, "chunks": CHUNKS, "dense": CHUNKS | {"active_fraction": 1.0}}
+
+forward = nnx.jit(lambda model, tokens: model(tokens))
+
+
+def reference(name):
+    with np.load(HERE / name / "reference.npz") as arrays:
+        return dict(arrays)
+
+
+def settings_of(name):
+    return json.loads((HERE / name / "config.json").read_text())
+
+
+def slow_but(*quick):
+    return [
+        name if name in quick else pytest.param(name, marks=pytest.mark.slow) for name in NAMES if name not in TWINS
+    ]
+
+
+def test_every_family_has_a_reference():
+    assert {HubModel(HERE / name).family for name in NAMES} == FAMILIES.keys() - {"gpt2"}
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_logits_match_transformers_with_and_without_the_cache(name, monkeypatch):
+    monkeypatch.setattr(attention, "QUERY_BLOCK", 16)
+    model, want = load_pretrained(HERE / name, dtype="float32"), reference(name)
+    np.testing.assert_allclose(forward(model, want["tokens"]), want["logits"], rtol=0, atol=1e-4)
+    extend, cache = nnx.jit(lambda m, tokens, cache: m.extend(tokens, cache, total=40)), model.empty_cache(1)
+    for end in range(4, 41, 4):
+        logits, cache = extend(model, want["tokens"][:, end - 4 : end], cache)
+        np.testing.assert_allclose(logits, want["logits"][:, end - 1], rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize("name", slow_but("phi3"))
+def test_sampling_writes_what_transformers_does_without_a_cache(name):
+    """Phi-3's text outgrows LongRoPE's short frequencies on the way."""
+    model, want = load_pretrained(HERE / name, dtype="float32"), reference(name)
+    prompts = [want["tokens"][0, :20].tolist(), [*want["tokens"][0, :20].tolist(), *want["greedy"][:9].tolist()]]
+    written = generate(model, prompts, Sampler(0), [0, 0], max_new_tokens=11)
+    assert written == [want["greedy"][:11].tolist(), want["greedy"][9:].tolist()]
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_an_export_has_the_tensors_and_settings_that_transformers_wrote(name, tmp_path):
+    def tensors(folder):
+        found = safetensors.deserialize((folder / "model.safetensors").read_bytes())
+        return {n.removeprefix("language_model."): t for n, t in found if not n.startswith(("vision", "multi_modal"))}
+
+    jsparse.load(HERE / name).export(tmp_path / "out", "hf")
+    assert tensors(tmp_path / "out") == tensors(HERE / name)
+    ours, theirs = json.loads((tmp_path / "out" / "config.json").read_text()), settings_of(name)
+    assert parse_config(ours) == parse_config(ours | {"rope_parameters": None}) == parse_config(theirs)
+    if "text_config" not in theirs:
+        other = "transformers_version", "rope_parameters", *["hidden_act"] * (name == "gpt_neox_serial")
+        assert {key for key in ours.keys() & theirs.keys() if ours[key] != theirs[key]} <= set(other)
+    config = parse_config(ours)[1]
+    assert hub_settings(dataclasses.replace(config, model_type=None))["model_type"] == config.model_type
+
+
+@pytest.mark.parametrize(
+    ("name", "older"),
+    [
+        ("qwen2", {"layer_types": None}),
+        ("smollm3", {"layer_types": None, "no_rope_layers": None}),
+        ("gemma2", {"layer_types": None, "hidden_act": "gelu_pytorch_tanh", "cache_implementation": "hybrid"}),
+        ("gpt_neox", {"rope_parameters": None, "rotary_pct": 0.5, "rotary_emb_base": 50}),
+        ("phi3", {"auto_map": {"AutoConfig": "configuration_phi3.Phi3Config"}, "attention_bias": False}),
+        (
+            "gemma3_text",
+            {"layer_types": None, "sliding_window_pattern": 2, "rope_parameters": None, "rope_local_base_freq": 20}
+            | {"rope_theta": 300, "rope_scaling": {"rope_type": "linear", "factor": 8}},
+        ),
+    ],
+)
+def test_the_keys_of_published_models_mean_the_same(name, older):
+    assert parse_config(settings_of(name) | older) == parse_config(settings_of(name))
+
+
+def test_null_turns_a_setting_off_and_an_absent_one_has_its_default():
+    assert parse_config({"model_type": "mistral"})[1].sliding_window == 4096
+    assert parse_config({"model_type": "mistral", "sliding_window": None})[1].sliding_window is None
+    assert parse_config({"model_type": "gemma2", "attn_logit_softcapping": None})[1].attention_softcap is None
+
+
+@pytest.mark.parametrize("name", slow_but("gemma2", "olmo2"))
+def test_the_gradient_on_a_mesh_is_that_of_the_logits(name, monkeypatch):
+    monkeypatch.setattr(attention, "QUERY_BLOCK", 16)
+    hub, (tokens, targets) = HubModel(HERE / name), np.random.default_rng(0).integers(37, size=(2, 2, 40), dtype="i4")
+    weights = padded(hub.tensors(stored_shapes(hub.config)), hub.config)
+    execution = Execution(device="cpu", data_parallel=2, tensor_parallel=2, remat=True)
+    trainer = Trainer(
+        LanguageTask(hub.config, 40), Sparsity(1), Optimizer(grad_clip=0), execution, batch_size=2, steps=1
+    )
+    state = advance(trainer, trainer.init(0, weights), lambda _, rows: Batch(tokens[rows], targets[rows]), 1, id)
+    moments = named_leaves(jax.jit(trainer.placement.to_unsharded)(state).opt_state)
+
+    def loss(model):
+        return -(jax.nn.log_softmax(model(tokens)) * jax.nn.one_hot(targets, 37)).sum() / 80
+
+    monkeypatch.setattr(attention, "QUERY_BLOCK", 40)
+    for parameter, want in named_leaves(nnx.jit(nnx.grad(loss))(load_pretrained(HERE / name, dtype="float32"))).items():
+        (got,) = [10 * leaf for path, leaf in moments.items() if path.endswith(f"mu.{parameter}")]
+        np.testing.assert_allclose(got, want, rtol=1e-3, atol=2e-6, err_msg=parameter)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", slow_but())
+def test_a_tuned_model_has_learnt_and_its_export_gives_its_logits(name, tmp_path):
+    """The recipes take turns, unless Transformers is there to check them all."""
+    python, tokens = os.environ.get("TRANSFORMERS_PYTHON"), reference(name)["tokens"]
+    vocabulary = {"type": "WordLevel", "vocab": {f"w{i}": i for i in range(37)}, "unk_token": "w0"}
+    (tokenizer := tmp_path / "tokenizer.json").write_text(json.dumps({"version": "1.0", "model": vocabulary}))
+    data, recipes = [{"input_ids": tokens[0].tolist()}] * 2, list(RECIPES)
+    for recipe in recipes if python else [recipes[NAMES.index(name) % len(recipes)]]:
+        settings = {"tokenizer": tokenizer, "steps": 6, "batch_size": 2, "block_size": 39, "data_parallel": 1}
+        run = jsparse.tune(
+            HERE / name,
+            data=data,
+            val_data=data,
+            out=tmp_path / "runs" / recipe,
+            log=None,
+            **settings | RECIPES[recipe],
+        )
+        assert run.metrics[-1]["val_loss"] < run.metrics[0]["val_loss"]
+        (tuned := jsparse.load(run.path, dtype="float32")).export(out := tmp_path / f"{name}-{recipe}", "hf")
+        exported = load_pretrained(out, dtype="float32")
+        assert exported.config == load_pretrained(HERE / name).config
+        np.testing.assert_allclose(forward(exported, tokens), logits := forward(tuned.model, tokens), atol=1e-6)
+        np.savez(out.with_suffix(".npz"), tokens=tokens, logits=logits)
+    if python:
+        exports = [tmp_path / f"{name}-{recipe}" for recipe in recipes]
+        subprocess.run([python, HERE.with_name("make_families.py"), *exports], check=True)
+
+
+@pytest.mark.parametrize("options", [{"attention_softcap": 50.0}, {"sliding_window": 512, "head_dim": 20}])
+def test_attention_that_cudnn_cannot_take_holds_no_array_of_tokens_by_tokens(options):
+    config = GPTConfig(vocab_size=640, block_size=2560, n_layer=1, n_head=2, n_embd=128, **options)
+    mesh = AbstractMesh(
+        (1, 1), ("data", "model"), (AxisType.Auto,) * 2, abstract_device=AbstractDevice("NVIDIA H100", 1, "gpu")
+    )
+    trainer = Trainer(LanguageTask(config), Sparsity(1), Optimizer(), Execution(), batch_size=1, steps=1, mesh=mesh)
+    shapes = re.findall(r"tensor<([\dx]+)x[a-z]", trainer.lower(None).as_text())
+    assert max(np.prod(list(map(int, shape.split("x")))) for shape in shapes) < 2560**2 / 2
+
+
+@pytest.mark.parametrize("name", slow_but("phi3"))
+def test_a_packed_sequence_has_the_logits_that_it_has_alone(name, monkeypatch):
+    """The first is short enough for LongRoPE's other frequencies."""
+    monkeypatch.setattr(attention, "QUERY_BLOCK", 16)
+    model, want = load_pretrained(HERE / name, dtype="float32"), reference(name)
+    tokens, ids = np.hstack([want["tokens"][:, 9:22], want["tokens"]]), np.repeat([[0, 1]], [13, 40], axis=1)
+    packed = nnx.jit(lambda model: model(tokens, segment_ids=ids))(model)
+    np.testing.assert_allclose(packed, np.hstack([forward(model, tokens[:, :13]), want["logits"]]), atol=1e-4)
+
+
+def test_cudnn_is_given_the_window_and_the_scale(monkeypatch):
+    attend, want = jax.nn.dot_product_attention, reference("gemma3_text")
+    monkeypatch.setattr(
+        jax.nn, "dot_product_attention", lambda *qkv, implementation, **options: attend(*qkv, **options)
+    )
+    monkeypatch.setattr(attention, "can_fuse", lambda *_: True)
+    monkeypatch.delattr(attention, "_attend")
+    model = load_pretrained(HERE / "gemma3_text", dtype="float32")
+    np.testing.assert_allclose(jax.jit(lambda: model(want["tokens"][:, :39]))(), want["logits"][:, :39], atol=1e-4)
+    twice = jax.jit(lambda: model(np.tile(want["tokens"], 2), segment_ids=np.arange(80)[None] // 40))()
+    np.testing.assert_allclose(twice, np.hstack([want["logits"]] * 2), atol=1e-4)
+
+
+@pytest.mark.parametrize(("card", "widest"), [("NVIDIA H100", 256), ("NVIDIA A100", 128)])
+def test_only_hopper_fuses_heads_of_256(card, widest):
+    with jax.sharding.use_abstract_mesh(AbstractMesh((), (), abstract_device=AbstractDevice(card, None, "gpu"))):
+        assert attention.widest_fused_head() == widest
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "options", [{}, {"head_dim": 256, "n_kv_head": 1}, {"attention_softcap": 5.0, "logit_softcap": 3.0}], ids=str
+)
+def test_on_a_card_windows_wide_heads_and_caps_give_float32s_gradient_in_linear_memory(options):
+    config = dataclasses.replace(
+        parse_config(settings_of("gemma3_text"))[1], n_embd=128, head_dim=64, attention_scale=0.1
+    )
+    config = dataclasses.replace(config, block_size=16384, sliding_window=200, **options)
+    half, full = (GPT(config, dtype=dtype, rngs=nnx.Rngs(0)) for dtype in ("bfloat16", "float32"))
+    tokens, gradient = np.random.default_rng(0).integers(37, size=(2, 1, 16384)), nnx.jit(nnx.grad(GPT.loss))
+    fused = config.attention_softcap is None and config.head_size <= attention.widest_fused_head()
+    assert ("cudnn" in (lowered := gradient.lower(half, *tokens)).as_text()) == fused
+    assert lowered.compile().memory_analysis().temp_size_in_bytes < config.n_head * 16384**2 * 2 / 2
+    ids = np.arange(778)[None] // 500
+    for packing in ({}, {"segment_ids": ids}, {"segment_ids": ids, "max_segments": 2}):
+        gradient = nnx.jit(nnx.grad(lambda model, packing=packing: model.loss(*tokens[..., :778], **packing)))
+        got, want = (named_leaves(gradient(model)) for model in (half, full))
+        for name in (name for name in want if "c_attn" in name):
+            assert np.linalg.norm(got[name] - want[name]) < 0.1 * np.linalg.norm(want[name]), (name, packing.keys())
