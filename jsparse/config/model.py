@@ -215,6 +215,11 @@ class GPTConfig:
         return self.swiglu_intermediate_size or _round_up(8 * self.n_embd // 3, 64)
 
     @property
+    def tables(self) -> tuple[str, ...]:
+        """The model's layers that have a row for each token."""
+        return ("tok_emb",) if self.weight_tying else ("tok_emb", "lm_head")
+
+    @property
     def padded_vocab_size(self) -> int:
         """Rows of the embedding and the head. Tensor cores are much slower on an odd size."""
         return _round_up(self.vocab_size, VOCABULARY_MULTIPLE)

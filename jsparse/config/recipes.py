@@ -21,7 +21,7 @@ LORA: dict[str, Any] = {"method": "chunks", "active_fraction": 1.0, "relative_ra
 """The defaults that go with adapters."""
 
 _TUNING: dict[str, Any] = {"weight_decay": 0.0, "warmup_ratio": 0.1, "eval_at_start": True}
-_TUNING |= {"pack": True, "pack_min_rows": 512, "precision": "auto"}
+_TUNING |= {"pack": True, "pack_min_rows": 512, "precision": "auto", "train_unlearnt_tokens": True}
 TUNE_WINDOW: dict[str, Any] = _TUNING | WINDOW | {"optimizer": "muon", "relative_rate": True, "learning_rate": 0.01}
 """The defaults of `tune`. On text, `window_rate` takes the place of this rate."""
 TUNE_LORA = _TUNING | LORA | {"learning_rate": 1e-3}

@@ -49,8 +49,12 @@ class Initialisation:
     """Weights to start from: a name on the Hugging Face hub, a folder of that format, a run, an export or a delta."""
     base: str | None = None
     """Where the base of the delta in --init_from is now, if it has moved."""
+    grow_embeddings: bool = False
+    """Give the model a row for each token that --tokenizer adds to its own. The new rows that the data uses train."""
 
     def __post_init__(self) -> None:
+        if self.grow_embeddings and self.init_from is None:
+            raise ValueError("`grow_embeddings` has no effect without `init_from`; add that, or drop it")
         if self.base is not None and self.init_from is None:
             raise ValueError("`base` has no effect without a delta in `init_from`; add that, or drop it")
 

@@ -42,6 +42,10 @@ class Sparsity:
     """Freeze the blocks' matrices, and train LoRA adapters of this rank in their place."""
     relative_rate: bool = False
     """With a window, --learning_rate is a share of each matrix's root mean square, so one value suits any model."""
+    train_unlearnt_tokens: bool = False
+    """Where the embeddings are frozen, still train the rows of the data's added tokens that the base never learnt."""
+    train_tokens: tuple[int, ...] = ()
+    """The ids whose rows train where the embeddings are frozen, in place of those."""
 
     def __post_init__(self) -> None:
         check_choices(self)

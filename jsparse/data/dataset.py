@@ -3,7 +3,7 @@
 import functools
 import hashlib
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -37,6 +37,15 @@ class Dataset:
     vocab_size: int
     fingerprint: str
     notes: list[str]
+    files: Sequence[TokenFile] = ()
+
+    def holds(self, ids: Collection[int]) -> list[int]:
+        """Those of `ids` that occur in the data, ascending."""
+        wanted, found = np.array(list(ids), np.int64), set()
+        for file in self.files if ids else ():
+            for block in np.array_split(file.tokens, 1 + len(file.tokens) // 2**22):
+                found.update(np.unique(block[np.isin(block, wanted)]).tolist())
+        return sorted(found)
 
 
 def load_dataset(
@@ -89,7 +98,8 @@ def load_dataset(
     shared, total = count_shared(train, validation, None if config.parse_special_tokens else tokenizer.end_of_text)
     if shared:
         loader.notes.append(f"validation records that are also trained on: {shared:,} of {total:,}")
-    return Dataset(training, checking or None, loader.tokenizer, loader.vocab_size, fingerprint, loader.notes)
+    files = [*train, *validation]
+    return Dataset(training, checking or None, loader.tokenizer, loader.vocab_size, fingerprint, loader.notes, files)
 
 
 def load_examples(
@@ -229,6 +239,7 @@ class _Loader:
         if file.offsets is not None and file.answers is None:
             self._count_skipped(file.tokens, file.offsets, origin)
         elif file.largest_id >= self.vocab_size:
+            self.tokenizer.check_rows([file.largest_id], self.vocab_size, origin)
             raise ValueError(
                 f"{origin} holds the id {file.largest_id}, and the vocabulary has {self.vocab_size}; "
                 "give the `tokenizer` that fits the data and the model"

@@ -10,7 +10,7 @@ import numpy as np
 from jsparse.atomic import atomic_folder, atomic_write
 from jsparse.config.model import GPTConfig
 from jsparse.io.hub_config import hub_settings
-from jsparse.io.hub_files import CONFIG, GENERATION, INDEX, WEIGHTS
+from jsparse.io.hub_files import CONFIG, GENERATION, INDEX, TOKEN_IDS, WEIGHTS
 from jsparse.io.hub_names import source_of, with_prefix
 from jsparse.io.tensors import write_safetensors
 
@@ -18,9 +18,8 @@ VERSION = 1
 MARKER = "jsparse_export.json"
 SHARD_BYTES = 5 * 10**9
 
-# Without a version, Transformers 4 takes a large tokenizer for a faulty one of Mistral's. Without a padding id, some
-# families take one of their own, which may lie past the vocabulary.
-_FOR_TRANSFORMERS = {"transformers_version": "5.0.0", "pad_token_id": None}
+# Without a version, Transformers 4 takes a large tokenizer for a faulty one of Mistral's.
+_VERSION_KEY = {"transformers_version": "5.0.0"}
 
 
 def check_replaceable(folder: Path) -> None:
@@ -52,13 +51,18 @@ def write_hub_folder(
     *,
     begin_id: int | None,
     stop_ids: Sequence[int],
+    generation: Mapping[str, Any] | None = None,
 ) -> None:
-    """`tensors` have no padding, and keep their types. The host holds one shard at a time."""
+    """`tensors` have no padding, and keep their types. The host holds one shard at a time.
+
+    `generation` is the base's `generation_config.json`. Its own first token wins over `begin_id`.
+    """
     settings = hub_settings(config)
-    ids = {
-        "bos_token_id": begin_id,
-        "eos_token_id": list(stop_ids) if len(stop_ids) > 1 else next(iter(stop_ids), None),
-    }
+    generation = {"bos_token_id": begin_id, **(generation or {})}
+    generation["eos_token_id"] = list(stop_ids) if len(stop_ids) > 1 else next(iter(stop_ids), None)
+    ids = {key: generation.get(key) for key in TOKEN_IDS}
+    if ids["pad_token_id"] not in range(config.vocab_size):  # Left out, it would be the family's, which may not exist.
+        ids["pad_token_id"] = None
     check_replaceable(folder)
     with atomic_folder(folder) as partial:
         dtype = _write_shards(partial, tensors, settings["model_type"], config)
@@ -66,8 +70,8 @@ def write_hub_folder(
             with atomic_write(partial / name) as file:
                 file.write(content)
         # Transformers 4 has the longer name.
-        _write_json(partial / CONFIG, settings | ids | _FOR_TRANSFORMERS | {"dtype": dtype, "torch_dtype": dtype})
-        _write_json(partial / GENERATION, ids)
+        _write_json(partial / CONFIG, settings | ids | _VERSION_KEY | {"dtype": dtype, "torch_dtype": dtype})
+        _write_json(partial / GENERATION, generation)
         _write_json(partial / MARKER, {"version": VERSION, "files": sorted(path.name for path in partial.iterdir())})
         check_replaceable(folder)
 

@@ -11,6 +11,8 @@ from jsparse.data.tokenizers.hub_tokenizer import SETTINGS_FILES
 CONFIG, GENERATION = "config.json", "generation_config.json"
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
 TOKENIZER = "tokenizer.json"
+TOKEN_IDS = "bos_token_id", "eos_token_id", "pad_token_id"
+"""The keys that both configs have."""
 
 
 class HubFiles:

@@ -4,15 +4,18 @@ import contextlib
 import os
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
+from jsparse.data.tokenizers.base import eos_ids
 from jsparse.io.hub_config import parse_config
-from jsparse.io.hub_files import CONFIG, INDEX, WEIGHTS, HubFiles, read_json
+from jsparse.io.hub_files import CONFIG, GENERATION, INDEX, TOKEN_IDS, WEIGHTS, HubFiles, read_json
 from jsparse.io.hub_names import source_of, without_prefix
 from jsparse.io.tensors import Safetensors, Shapes, Tensors
 from jsparse.models.families import FAMILIES
 
+_PROVENANCE = "_from_model_config", "transformers_version"
 _TABLES = "lm_head", "tok_emb"
 
 
@@ -24,7 +27,22 @@ class HubModel:
         with self._named():
             self._files = HubFiles(self.source)
             path = self._files.need(CONFIG, f"it has no {CONFIG}; give a folder that Transformers saved")
-            self.family, self.config = parse_config(read_json(path))
+            self.family, self.config = parse_config(settings := read_json(path))
+        self._ids = {
+            key: id_
+            for key, id_ in ((settings.get("text_config") or {}) | settings).items()
+            if key in TOKEN_IDS and id_ is not None
+        }
+
+    def generation(self) -> dict[str, Any]:
+        """Its settings for generation, with the ids that those lack from `config.json`."""
+        with self._named():
+            settings = {} if (path := self._files.find(GENERATION)) is None else read_json(path)
+            if not isinstance(settings, dict):
+                raise ValueError(f"{GENERATION} holds no JSON object; fetch it again")
+            own = {key: value for key, value in settings.items() if value is not None and key not in _PROVENANCE}
+            eos_ids(self._ids | own)
+        return self._ids | own
 
     def tokenizer_folder(self) -> Path | None:
         with self._named():

@@ -13,14 +13,12 @@ from jsparse.config.model import GPTConfig
 from jsparse.io.tensors import Shapes, Tensors, resized
 from jsparse.models.gpt import GPT, default_dtype
 from jsparse.names import named_leaves, replace_leaves
-from jsparse.parallel.layers import VocabularyTable
 
 
 def stored_shapes(config: GPTConfig) -> Shapes:
     """As files hold them: without the rows that pad the vocabulary."""
-    model = abstract_model(config, "float32")
-    tables = [path[0] for path, module in nnx.iter_modules(model) if isinstance(module, VocabularyTable)]
-    return {n: (config.vocab_size, *s[1:]) if n.split(".")[0] in tables else s for n, s in held_shapes(config).items()}
+    held = held_shapes(config)
+    return {n: (config.vocab_size, *s[1:]) if n.split(".")[0] in config.tables else s for n, s in held.items()}
 
 
 def held_shapes(config: GPTConfig) -> Shapes:
@@ -31,6 +29,20 @@ def padded(tensors: Mapping[str, np.ndarray], config: GPTConfig) -> Tensors:
     """Stored tensors as the model holds them."""
     shapes = held_shapes(config)
     return Tensors(shapes, lambda name: resized(tensors[name], shapes[name][0]))
+
+
+def grown(tensors: Tensors, config: GPTConfig) -> Tensors:
+    """Stored tensors with rows for all ids of `config`. A new row is the mean of the old, so it upsets no text."""
+    short = {n for n, s in tensors.shapes.items() if n.split(".")[0] in config.tables and s[:1] < (config.vocab_size,)}
+
+    def read(name: str) -> np.ndarray:
+        tensor = tensors[name]
+        if name not in short:
+            return tensor
+        mean = tensor.mean(axis=0, dtype=np.float64, keepdims=True).astype(tensor.dtype)
+        return np.concatenate([tensor, mean.repeat(config.vocab_size - len(tensor), axis=0)])
+
+    return Tensors({n: (config.vocab_size, *s[1:]) if n in short else s for n, s in tensors.shapes.items()}, read)
 
 
 def build_model(config: GPTConfig, weights: Mapping[str, np.ndarray], dtype: DTypeLike | None = None) -> GPT:

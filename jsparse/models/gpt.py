@@ -20,9 +20,8 @@ from jsparse.models.norm import Norm
 from jsparse.models.optional_blocks import ConvolutionGate, SlotMemory, SparseAutoencoder
 from jsparse.models.segments import Segments
 from jsparse.ops.activations import geglu, gelu, soft_cap, swiglu, tanh_gelu
-from jsparse.ops.cross_entropy import cross_entropy
+from jsparse.ops.cross_entropy import cross_entropy, head_logits
 from jsparse.ops.fused import fuses_gelu, hidden_and_gelu, through_gelu
-from jsparse.ops.linear import linear
 from jsparse.parallel.axis import SINGLE, Axis
 from jsparse.parallel.layers import VocabularyTable, column_parallel, row_parallel
 from jsparse.parallel.split import Split
@@ -182,6 +181,7 @@ class GPT(nnx.Module):
             fp8=self._head.fp8,
             implementation=self.implementation,
             softcap=self.config.logit_softcap,
+            patch=self._head.patch(),
         )
 
     def empty_cache(self, batch: int) -> Cache:
@@ -239,7 +239,7 @@ class GPT(nnx.Module):
         return Cache(jnp.int32(0), [None] * len(self.blocks), extras)
 
     def _logits(self, hidden: Array) -> Array:
-        logits = linear(hidden, self._head.weight[...], self._head.masked_bias())
+        logits = head_logits(hidden, self._head.weight[...], self._head.masked_bias(), self._head.patch())
         return soft_cap(logits[..., : self.config.vocab_size], self.config.logit_softcap)
 
     @property

@@ -5,7 +5,7 @@ The model has one position for a whole batch. Here it is mapped over batches of 
 
 import dataclasses
 import functools
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -28,6 +28,8 @@ class Sampler:
     temperature: float = 1.0
     top_k: int | None = dataclasses.field(default=None, metadata={"static": True})
     top_p: float = 1.0
+    allowed: Array | None = None
+    """bool `[vocab_size]`: the ids that may be drawn. By default all."""
 
     def __call__(self, logits: Array, key: Array) -> Array:
         """`[vocab_size]` -> one id."""
@@ -39,6 +41,7 @@ class Sampler:
             kept = (self.top_p >= 1) | (jnp.cumsum(shares) - shares < jnp.maximum(self.top_p, _TINY))
             return ids[jax.random.categorical(key, jnp.where(kept, top, -jnp.inf))]
 
+        logits = logits if self.allowed is None else jnp.where(self.allowed, logits, -jnp.inf)
         likeliest = jnp.argmax(logits).astype(jnp.int32)
         return jax.lax.cond(self.temperature == 0, lambda _: likeliest, draw, logits.astype(jnp.float32))
 
@@ -51,8 +54,11 @@ def generate(
     *,
     max_new_tokens: int,
     stop_ids: Collection[int] = (),
+    on_token: Callable[[list[list[int]]], object] = lambda written: None,
 ) -> list[list[int]]:
     """The ids that follow each of `prompts`, up to and without a stop id. A row with an empty prompt only pads.
+
+    `on_token` hears the ids so far after every step.
 
     The cache grows with the text, since a context may be far longer. Positions are absolute, so a cache as long as the
     context cannot slide. A row that has filled it begins anew from the later half of its tokens. One that outgrows
@@ -89,6 +95,7 @@ def generate(
                 window.clear()
         if not any(windows):
             break
+        on_token(written)
     return written
 
 

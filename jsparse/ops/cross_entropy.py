@@ -28,6 +28,21 @@ class _Settings(NamedTuple):
     softcap: float | None
 
 
+class Patch(NamedTuple):
+    """`change` `[n, width]` is added to these `rows` of the head's weight; one past the end is left out.
+
+    Its gradient costs `n` rows, where the weight's would cost them all.
+    """
+
+    rows: Array
+    change: Array
+
+
+def head_logits(hidden: Array, weight: Array, bias: Array, patch: Patch | None) -> Array:
+    logits = linear(hidden, weight, bias)
+    return logits if patch is None else logits.at[..., patch.rows].add(linear(hidden, patch.change, None), mode="drop")
+
+
 def cross_entropy(
     hidden: Array,
     weight: Array,
@@ -39,6 +54,7 @@ def cross_entropy(
     fp8: bool = False,
     max_bytes: int = MAX_LOGIT_BYTES,
     softcap: float | None = None,
+    patch: Patch | None = None,
 ) -> Array:
     """The sum, over tokens whose target is not negative, of `-log softmax(hidden @ weight.T + bias)[target]`.
 
@@ -52,8 +68,8 @@ def cross_entropy(
     padding = -len(hidden) % blocks
     hidden, targets = jnp.pad(hidden, ((0, padding), (0, 0))), jnp.pad(targets, (0, padding), constant_values=-1)
     settings = _Settings(blocks, axis_name, dispatch.resolve_dense(implementation, hidden), fp8, softcap)
-    weight, bias = varying_over((weight, bias), varying_axes(hidden))
-    return _cross_entropy(settings, hidden, weight, bias, targets)
+    weight, bias, patch = varying_over((weight, bias, patch), varying_axes(hidden))
+    return _cross_entropy(settings, hidden, weight, bias, patch, targets)
 
 
 def count_blocks(tokens: int, row_bytes: int, max_bytes: int = MAX_LOGIT_BYTES) -> int:
@@ -61,9 +77,11 @@ def count_blocks(tokens: int, row_bytes: int, max_bytes: int = MAX_LOGIT_BYTES) 
     return 1 << max(0, (tokens - 1) // max(1, max_bytes // row_bytes)).bit_length()
 
 
-def _block(settings: _Settings, hidden: Array, weight: Array, bias: Array, targets: Array) -> tuple[Array, Array]:
+def _block(
+    settings: _Settings, hidden: Array, weight: Array, bias: Array, patch: Patch | None, targets: Array
+) -> tuple[Array, Array]:
     """The summed loss of one block, and its gradient in the logits."""
-    logits, cap = linear(hidden, weight, bias), settings.softcap
+    logits, cap = head_logits(hidden, weight, bias, patch), settings.softcap
     if cap is None:
         return _loss_and_grad(settings, logits, targets)
     loss, grad = _loss_and_grad(settings, jnp.where(bias > MASKED / 2, soft_cap(logits, cap), logits), targets)
@@ -87,37 +105,54 @@ def _in_blocks(settings: _Settings, hidden: Array, targets: Array) -> tuple[Arra
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _cross_entropy(settings: _Settings, hidden: Array, weight: Array, bias: Array, targets: Array) -> Array:
-    losses = lax.map(lambda b: _block(settings, b[0], weight, bias, b[1])[0], _in_blocks(settings, hidden, targets))
-    return losses.sum()
+def _cross_entropy(
+    settings: _Settings, hidden: Array, weight: Array, bias: Array, patch: Patch | None, targets: Array
+) -> Array:
+    blocks = _in_blocks(settings, hidden, targets)
+    return lax.map(lambda b: _block(settings, b[0], weight, bias, patch, b[1])[0], blocks).sum()
 
 
-def _forward(settings: _Settings, hidden: Array, weight: Array, bias: Array, targets: Array) -> tuple:
+def _forward(
+    settings: _Settings, hidden: Array, weight: Array, bias: Array, patch: Patch | None, targets: Array
+) -> tuple:
     """Takes the gradients at once, while a block's logits exist. The backward rule only scales them."""
     dtype, matrix, width = sum_dtype(hidden), weight.astype(hidden.dtype), hidden.shape[1]
     transposed = quantize(weight.T) if settings.fp8 else None
 
-    def gradients(hidden: Array, targets: Array) -> tuple[Array, tuple[Array, Array]]:
-        loss, grad = _block(settings, hidden, matrix, bias, targets)
+    def gradients(hidden: Array, targets: Array) -> tuple[Array, tuple[Array, Array, Array | None]]:
+        loss, grad = _block(settings, hidden, matrix, bias, patch, targets)
         # Columns of ones make db a part of dW, which saves a pass over the grad.
         extended = jnp.pad(hidden, ((0, 0), (0, _ONES)), constant_values=1)
         dw = jnp.matmul(grad.T, extended, preferred_element_type=weight.dtype if settings.blocks == 1 else dtype)
-        return dw, (loss, grad @ matrix if transposed is None else product(grad, transposed, backward=True, bound=1))
+        dh = grad @ matrix if transposed is None else product(grad, transposed, backward=True, bound=1)
+        if patch is None:
+            return dw, (loss, dh, None)
+        patched = grad.at[:, patch.rows].get(mode="fill", fill_value=0)
+        dh += patched @ patch.change.astype(grad.dtype)
+        return dw, (loss, dh, jnp.matmul(patched.T, hidden, preferred_element_type=dtype))
 
     def add_block(total: Array, block: tuple[Array, Array]) -> tuple:
         dw, results = gradients(*block)
         return total + dw, results
 
     if settings.blocks == 1:
-        dw, (loss, dh) = gradients(hidden, targets)
+        dw, (loss, dh, dp) = gradients(hidden, targets)
     else:
         zeros = jnp.zeros_like(weight, dtype, (len(weight), width + _ONES))
-        dw, (loss, dh) = lax.scan(add_block, zeros, _in_blocks(settings, hidden, targets))
-    return loss.sum(), (dh.reshape(hidden.shape), dw[:, :width].astype(weight.dtype), dw[:, width].astype(bias.dtype))
+        dw, (loss, dh, dp) = lax.scan(add_block, zeros, _in_blocks(settings, hidden, targets))
+    if patch is not None and dp is not None:
+        dp = dp.reshape(-1, *patch.change.shape).sum(axis=0).astype(patch.change.dtype)
+    return loss.sum(), (
+        dh.reshape(hidden.shape),
+        dw[:, :width].astype(weight.dtype),
+        dw[:, width].astype(bias.dtype),
+        dp,
+    )
 
 
-def _backward(settings: _Settings, gradients: tuple[Array, ...], g: Array) -> tuple:
-    return *((g * gradient).astype(gradient.dtype) for gradient in gradients), None
+def _backward(settings: _Settings, gradients: tuple, g: Array) -> tuple:
+    dh, dw, db, dp = jax.tree.map(lambda gradient: (g * gradient).astype(gradient.dtype), gradients)
+    return dh, dw, db, None if dp is None else Patch(None, dp), None  # type: ignore[arg-type]
 
 
 _cross_entropy.defvjp(_forward, _backward)

@@ -9,14 +9,16 @@ from typing import Any
 
 import jax.numpy as jnp
 from flax import nnx
-from jax import Array
+from jax import Array, lax
 from jax.typing import DTypeLike
 
 from jsparse.chunks.gradient import chunk_layers
 from jsparse.chunks.layer import Linear
-from jsparse.ops.cross_entropy import MASKED
+from jsparse.ops.cross_entropy import MASKED, Patch
 from jsparse.parallel.axis import Axis
 from jsparse.parallel.split import Split
+
+TUNED_ROWS = "tuned_rows"
 
 
 def column_parallel(layer: Any, x: Array, axis: Axis) -> Array:
@@ -66,6 +68,7 @@ class VocabularyTable(nnx.Module):
 
     fp8 = False
     """Whether, as the head, it takes its dX in 8 bits."""
+    tuned_ids: tuple[int, ...] = ()
 
     def __init__(self, weight: Array, bias: Array | None, *, rows: int, axis: Axis) -> None:
         self.vocab_size, self.axis = len(weight), axis
@@ -76,11 +79,29 @@ class VocabularyTable(nnx.Module):
     def splits(self) -> dict[str, Split]:
         return dict.fromkeys(["weight", "bias"], Split(0, self.weight.shape[:1]))
 
+    def tune_rows(self, ids: tuple[int, ...]) -> None:
+        """Read the rows of these ascending ids from a small parameter that all shards hold. It starts at zero."""
+        self.tuned_ids, self.tuned_rows = ids, nnx.Param(jnp.zeros((len(ids), self.weight.shape[1]), jnp.float32))
+
     def embed(self, tokens: Array, dtype: DTypeLike) -> Array:
         """int `[...]` -> `[..., width]`. A shard contributes zeros for the ids that it does not hold."""
         rows = tokens.astype(jnp.int32) - self._first_id()
         found = self.weight[...].at[rows].get(mode="fill", fill_value=0, wrap_negative_indices=False)
-        return self.axis.leave(found.astype(dtype))
+        found = self.axis.leave(found.astype(dtype))
+        if not self.tuned_ids:
+            return found
+        matches = tokens[..., None] == jnp.asarray(self.tuned_ids)
+        places = jnp.where(tuned := matches.any(axis=-1), matches.argmax(axis=-1), len(self.tuned_ids))
+        own = self.tuned_rows[...].at[places].get(mode="fill", fill_value=0)
+        return jnp.where(tuned[..., None], own.astype(dtype), found)
+
+    def patch(self) -> Patch | None:
+        """What the tuned rows change in this shard's part of the head."""
+        if not self.tuned_ids:
+            return None
+        rows, weight = jnp.asarray(self.tuned_ids) - self._first_id(), lax.stop_gradient(self.weight[...])
+        rows = jnp.where(rows >= 0, rows, len(weight))
+        return Patch(rows, self.axis.enter(self.tuned_rows[...]) - weight.at[rows].get(mode="clip"))
 
     def masked_bias(self) -> Array:
         """`[rows]`: the head's bias, so low on padding that those ids get no probability and no gradient."""

@@ -8,7 +8,7 @@ from jsparse.config.run import RunConfig
 from jsparse.io.delta import Base, fingerprint, read_delta
 from jsparse.runs.anchoring import anchored_source
 from jsparse.runs.sources import kind_of
-from jsparse.runs.weights import stored_weights
+from jsparse.runs.weights import own_weights
 from jsparse.versions import UnknownVersion, check_version
 
 VERSION = 1
@@ -24,7 +24,7 @@ def find_base(config: RunConfig) -> Base | None:
         return None
     if kind_of(source) == "delta" and (delta := read_delta(Path(source).expanduser())):
         return delta.base._replace(name=anchored_source(config.init.base or delta.base.name))
-    return Base(anchored_source(source), fingerprint(stored_weights(source, config.model, lambda _: None)))
+    return Base(anchored_source(source), fingerprint(own_weights(source, lambda _: None)))
 
 
 def write_base(run: Path, base: Base | None) -> None:

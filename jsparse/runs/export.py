@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple, get_args
 
 import numpy as np
 
+from jsparse.data.tokenizers.base import eos_ids
 from jsparse.io.delta import Base, read_delta, write_delta
 from jsparse.io.hub_config import hub_settings
 from jsparse.io.hub_export import check_replaceable, write_hub_folder
@@ -15,7 +16,7 @@ from jsparse.io.nfv1 import write_nfv1
 from jsparse.io.weights import Header, is_export, write_weights
 from jsparse.runs import carried_tokenizer
 from jsparse.runs.anchoring import anchored_source
-from jsparse.runs.sources import describe
+from jsparse.runs.sources import describe, generation_of
 from jsparse.runs.stored_model import StoredModel
 
 Format = Literal["safetensors", "hf", "delta", "nfv1"]
@@ -97,10 +98,11 @@ def _header(stored: StoredModel, base_tokenizer: str | None = None) -> Header:
 def _write_folder(stored: StoredModel, path: Path, tensors: Mapping[str, np.ndarray]) -> None:
     write = functools.partial(write_hub_folder, path, tensors, stored.config)
     if not stored.has_tokenizer:
-        return write({}, begin_id=None, stop_ids=())
+        generation = generation_of(stored.name)
+        return write({}, begin_id=None, stop_ids=eos_ids(generation), generation=generation)
     tokenizer = stored.tokenizer
     begin = tokenizer.special_tokens.get(tokenizer.named_tokens.get("bos_token", ""), tokenizer.end_of_text)
-    write(tokenizer.hub_files(), begin_id=begin, stop_ids=tokenizer.stop_ids)
+    write(tokenizer.hub_files(), begin_id=begin, stop_ids=tokenizer.stop_ids, generation=tokenizer.generation)
 
 
 def _write_delta(stored: StoredModel, path: Path, tensors: Mapping[str, np.ndarray], moved_to: str | None) -> int:

@@ -2,8 +2,10 @@
 
 import dataclasses
 import numbers
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import TYPE_CHECKING, Any
+
+import numpy as np
 
 from jsparse.checks import check_range
 from jsparse.data.tokenizers.loading import Tokenizer
@@ -59,14 +61,30 @@ def continuation(tokenizer: Tokenizer, text: str, written: Sequence[int]) -> str
     return whole[len(head) :] if whole.startswith(head) else tokenizer.decode(written)
 
 
-def write(model: "GPT", prompts: list[list[int]], settings: Generation, stop_ids: Collection[int]) -> list[list[int]]:
-    """The ids that follow each prompt. Batches are padded to a few sizes, and each prompt has draws of its own."""
+def write(
+    model: "GPT",
+    tokenizer: Tokenizer,
+    prompts: list[list[int]],
+    settings: Generation,
+    stop_ids: Collection[int],
+    on_token: Callable[[list[list[int]]], object] = lambda written: None,
+) -> list[list[int]]:
+    """The ids that follow each prompt, all of which the tokenizer has. `on_token` hears a batch's ids so far.
+
+    Batches are padded to a few sizes, and each prompt has draws of its own.
+    """
+    import jax.numpy as jnp
+
     from jsparse.models.sampling import Sampler, generate
 
-    sampler, written = Sampler(settings.temperature, settings.top_k, settings.top_p), []
+    known = np.isin(np.arange(model.config.vocab_size), tokenizer.ids)
+    sampler = Sampler(settings.temperature, settings.top_k, settings.top_p, None if known.all() else jnp.asarray(known))
+    written: list[list[int]] = []
     rows = min(settings.batch_size, 1 << (len(prompts) - 1).bit_length())
     for start in range(0, len(prompts), rows):
         batch = [prompts[i] if i < len(prompts) else [] for i in range(start, start + rows)]
         seeds = [settings.seed + i * _SEED_STRIDE for i in range(start, start + rows)]
-        written += generate(model, batch, sampler, seeds, max_new_tokens=settings.max_new_tokens, stop_ids=stop_ids)
+        written += generate(
+            model, batch, sampler, seeds, max_new_tokens=settings.max_new_tokens, stop_ids=stop_ids, on_token=on_token
+        )
     return written[: len(prompts)]

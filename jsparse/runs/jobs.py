@@ -23,12 +23,14 @@ from jsparse.parallel.layers import row_parts
 from jsparse.printable import Verbatim
 from jsparse.runs.folder import RunRecord, check_data, run_dataset
 from jsparse.runs.settings import Request
-from jsparse.runs.sources import fitted
+from jsparse.runs.sources import fitted, generation_of
+from jsparse.runs.unlearnt_tokens import with_tuned_rows, with_tuned_tokens
 from jsparse.runs.weights import Log, count_weights, load_weights
 from jsparse.tasks.custom import CustomTask
 from jsparse.tasks.custom_batches import CustomBatches
 from jsparse.tasks.language import LanguageTask
 from jsparse.tasks.task import Task
+from jsparse.training.methods.choice import tuned_tokens
 
 _NO_EPOCHS = 2**31
 _SHOWN_TOKENS = 60
@@ -67,7 +69,15 @@ def language_job(request: Request, saved: RunRecord | None, log: Log, *, quiet: 
         data = run_dataset(config, out, saved, lambda count: status.update(f"{count:,} tokens"))
     config = updated(config, {"vocab_size": data.vocab_size if saved is None else saved.config.model.vocab_size})
     if saved is None and init.init_from is not None:
-        config = dataclasses.replace(config, model=fitted(config.model, init.init_from, data.tokenizer, init.base))
+        model = fitted(config.model, init.init_from, data.tokenizer, init.base, grow=init.grow_embeddings)
+        config = dataclasses.replace(config, model=model)
+        data = dataclasses.replace(
+            data, tokenizer=data.tokenizer.with_generation(generation_of(init.init_from, init.base))
+        )
+    spare = [id_ for id_ in data.tokenizer.added_ids if id_ >= config.model.vocab_size]
+    data.tokenizer.check_rows(data.holds(spare), config.model.vocab_size, "the `data`")
+    config = with_tuned_tokens(config, data, log) if saved is None else config
+    tuned = tuned_tokens(config.sparsity)
     if request.choose_rate:
         targets = config.length.batch_size * mean_targets(data.train)
         config = updated(config, {"learning_rate": (rate := window_rate(targets))})
@@ -82,16 +92,22 @@ def language_job(request: Request, saved: RunRecord | None, log: Log, *, quiet: 
     if isinstance(data.train, Packed):
         log(describe_packing(data.train, batch_size))
     source = shuffled_epochs(data.train, batch_size, init.seed)
+
+    def first_weights() -> Mapping[str, Any]:
+        if init.init_from is None:
+            return {}
+        return with_tuned_rows(load_weights(init.init_from, config.model, log, init.base), config.model.tables, tuned)
+
     return Job(
         record,
-        LanguageTask(config.model, length, max_segments(data.train, data.validation)),
+        LanguageTask(config.model, length, max_segments(data.train, data.validation), tuned),
         source,
         source.steps_per_epoch,
         data.validation,
         count_weights(config.model),
         f"{batch_size} x {length} tokens ({data.tokenizer.name}), {source.steps_per_epoch:,} to an epoch",
         data.tokenizer,
-        lambda: {} if init.init_from is None else load_weights(init.init_from, config.model, log, init.base),
+        first_weights,
         val_batches=0 if data.validation is None else -(-len(data.validation) // batch_size),
     )
 

@@ -112,7 +112,7 @@ class LanguageModel:
         texts: list[Any] = list(prompt) if several else [prompt]
         tokenizer = self.tokenizer
         prompts = _encoded(functools.partial(prompt_ids, tokenizer), texts, "prompt")
-        written = self._write(prompts, settings, tokenizer.separator.tolist())
+        written = self._write(prompts, settings, tokenizer.end_ids)
         results = [continuation(tokenizer, text, ids) for text, ids in zip(texts, written, strict=True)]
         return results if several else results[0]
 
@@ -190,11 +190,12 @@ class LanguageModel:
         generation, context = Generation(**settings), self._stored.config.positions
         if not prompts:
             return []
+        self.tokenizer.check_rows(list(map(max, prompts)), self._stored.config.vocab_size, "the prompt")
         if (longest := max(map(len, prompts))) > context:
             which = "prompt" if len(prompts) == 1 else "longest prompt"
             self._stored.log(f"the model sees only the last {context} of the {which}'s {longest:,} tokens")
         with self._on_device():
-            return write(self.model, prompts, generation, stop_ids)
+            return write(self.model, self.tokenizer, prompts, generation, stop_ids)
 
     def _on_device(self) -> AbstractContextManager[Any]:
         import jax

@@ -5,8 +5,9 @@ place of a delta's base if that has moved.
 """
 
 import dataclasses
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from jsparse.config.model import GPTConfig
 from jsparse.config.settings import flatten
@@ -98,23 +99,31 @@ def tokenizer_name(source: str | Path, description: Description, given: str | No
     return name
 
 
-def fitted(model: GPTConfig, source: str | Path, tokenizer: Tokenizer, base: str | None = None) -> GPTConfig:
+def fitted(
+    model: GPTConfig, source: str | Path, tokenizer: Tokenizer, base: str | None = None, *, grow: bool = False
+) -> GPTConfig:
     """`model` with the vocabulary of `source`, which may have ids that its tokenizer lacks.
 
-    Refuses settings under which the weights of `source` would be another model.
+    With `grow` it takes in all of the tokenizer's ids. Refuses settings under which the weights of `source` would be
+    another model.
     """
     if (description := describe(source, base)) is None:
+        if grow:
+            raise ValueError(f"{source} does not say what model it holds; leave out `grow_embeddings`")
         return model
-    check_tokenizer(source, description, tokenizer)
+    check_tokenizer(source, description, tokenizer, grow=grow)
     model = dataclasses.replace(model, vocab_size=description.model.vocab_size)
     fixed = {name: value for name, value in flatten(model).items() if name not in _FREE}
     if changed := differences(fixed, flatten(description.model)):
         raise ValueError(f"`init_from` {source} does not fit {changed}; leave that out")
-    return model
+    return dataclasses.replace(model, vocab_size=max(model.vocab_size, tokenizer.vocab_size)) if grow else model
 
 
-def check_tokenizer(source: str | Path, description: Description, tokenizer: Tokenizer) -> None:
-    """Another template or end token is fine, as is GPT-2's vocabulary in another library."""
+def check_tokenizer(source: str | Path, description: Description, tokenizer: Tokenizer, *, grow: bool = False) -> None:
+    """Another template or end token is fine, as is GPT-2's vocabulary in another library.
+
+    So are added tokens past the model's ids, until one is used.
+    """
     if description.tokenizer is not None and description.tokenizer_fingerprint != tokenizer.fingerprint:
         own = load_tokenizer(description.tokenizer)
         if (
@@ -122,11 +131,23 @@ def check_tokenizer(source: str | Path, description: Description, tokenizer: Tok
             and own.encode(_PROBE).tolist() != tokenizer.encode(_PROBE).tolist()
         ):
             raise ValueError(f"{source} was trained with another `tokenizer`; leave that out")
-    if tokenizer.vocab_size > description.model.vocab_size:
+    if tokenizer.vocab_size <= (rows := description.model.vocab_size):
+        return
+    if not tokenizer.added_ids.issuperset(tokenizer.ids[tokenizer.ids >= rows].tolist()):
         raise ValueError(
-            f"{source} has {description.model.vocab_size:,} token ids, and its tokenizer {tokenizer.vocab_size:,}; "
+            f"{source} has {rows:,} token ids, and its tokenizer {tokenizer.vocab_size:,}; "
             "give the `tokenizer` that it was trained with"
         )
+    if not grow:
+        tokenizer.check_rows([*tokenizer.separator, *tokenizer.opening], rows, f"every text for {source}")
+
+
+def generation_of(source: str | Path, base: str | None = None) -> Mapping[str, Any]:
+    """The model's `generation_config.json`. What jsparse stores has it with its tokenizer."""
+    if kind_of(source) == "hub":
+        return HubModel(source).generation()
+    description = describe(source, base)
+    return load_tokenizer(description.tokenizer).generation if description and description.tokenizer else {}
 
 
 def _carried(path: Path, header: Header, delta: Delta | None, base: str | None) -> str:

@@ -13,7 +13,7 @@ from jsparse.data.tokenizers.loading import Tokenizer, load_tokenizer
 from jsparse.io.tensors import Tensors, watch
 from jsparse.runs.anchoring import anchored_source
 from jsparse.runs.folder import read_record, read_tokenizer
-from jsparse.runs.sources import check_tokenizer, describe, kind_of, tokenizer_name
+from jsparse.runs.sources import check_tokenizer, describe, generation_of, kind_of, tokenizer_name
 
 Name = str | os.PathLike[str]
 Step = int | Literal["best"] | None
@@ -51,6 +51,8 @@ class StoredModel:
             else:
                 self.tokenizer = load_tokenizer(tokenizer or tokenizer_name(source, description, None))
             check_tokenizer(source, description, self.tokenizer)
+            if self.kind == "hub" or not self.own_tokenizer:
+                self.tokenizer = self.tokenizer.with_generation(generation_of(source, base))
 
     @functools.cached_property
     def tokenizer(self) -> Tokenizer:

@@ -10,15 +10,16 @@ import numpy as np
 from jsparse.config.model import GPTConfig
 from jsparse.io.delta import Base, fingerprint, read_delta
 from jsparse.io.hub_weights import HubModel
-from jsparse.io.parameters import abstract_model, held_shapes, padded, stored_shapes
+from jsparse.io.parameters import abstract_model, grown, held_shapes, padded, stored_shapes
 from jsparse.io.tensors import Shapes, Tensors, resized
-from jsparse.io.weights import read_weights
+from jsparse.io.weights import read_header, read_weights
 from jsparse.models.lora import adapter_shapes, merged
-from jsparse.parallel.layers import row_parts
+from jsparse.parallel.layers import TUNED_ROWS, row_parts
 from jsparse.runs.checkpoints import Checkpoints
 from jsparse.runs.folder import read_record
 from jsparse.runs.sources import base_of, kind_of
 from jsparse.runs.steps import choose_step
+from jsparse.training.methods.choice import tuned_tokens
 
 Log = Callable[[str], None]
 
@@ -46,29 +47,31 @@ def held_weights(tensors: Tensors, source: str | Path, config: GPTConfig) -> Ten
 
 
 def stored_weights(source: str | Path, config: GPTConfig, log: Log, base: str | None = None) -> Tensors:
-    """Without the padding."""
+    """Without the padding. A model that says what it holds gets rows for further ids of `config`."""
+    return _fitted(own_weights(source, log, base), source, config)
+
+
+def own_weights(source: str | Path, log: Log, base: str | None = None) -> Tensors:
+    """As `source` holds them, whatever model they are meant for."""
     path, kind = Path(source).expanduser(), kind_of(source)
     if kind == "hub":
         hub = HubModel(source)
-        tensors = hub.tensors(stored_shapes(hub.config))
-    elif kind == "run":
-        tensors = run_weights(path, choose_step(path, None, log))
-    elif delta := read_delta(path):
-        tensors = delta.applied(base_weights(delta.base._replace(name=base_of(delta, base)), delta.header.model, log))
-    else:
-        tensors = read_weights(path)
-    _check_fit(source, tensors.shapes, stored_shapes(config))
-    return tensors
+        return hub.tensors(stored_shapes(hub.config))
+    if kind == "run":
+        return run_weights(path, choose_step(path, None, log))
+    if delta := read_delta(path):
+        return delta.applied(base_weights(delta.base._replace(name=base_of(delta, base)), delta.header.model, log))
+    return read_weights(path)
 
 
 def base_weights(base: Base, config: GPTConfig, log: Log) -> Tensors:
     """The stored weights of `base`, if they are still those that it names. Checking reads all of them."""
     mend = "give the one that the run began from with `base`"
     try:
-        tensors = stored_weights(base.name, config, log)
+        tensors = _fitted(own := own_weights(base.name, log), base.name, config)
     except ValueError as error:
         raise ValueError(f"{base.name} cannot be the base; {mend} ({error})") from None
-    if fingerprint(tensors) != base.fingerprint:
+    if fingerprint(own) != base.fingerprint:
         raise ValueError(f"{base.name} is the wrong base, or its weights have changed; {mend}")
     return tensors
 
@@ -76,12 +79,14 @@ def base_weights(base: Base, config: GPTConfig, log: Log) -> Tensors:
 def run_weights(run: Path, step: int) -> Tensors:
     """The weights of a sound checkpoint in their stored types, without the padding. Nothing else reads them.
 
-    LoRA's adapters are merged into their matrices, which makes those float32.
+    LoRA's adapters are merged into their matrices, which makes those float32. Tuned rows go into their tables.
     """
     settings, checkpoints = read_record(run).config, Checkpoints(run)
     config, rank = settings.model, settings.sparsity.lora
     parts = row_parts(abstract_model(config, "float32")) if rank else {}
     held, shapes = held_shapes(config), stored_shapes(config)
+    ids = list(tuned_tokens(settings.sparsity))
+    tuned = {f"{table}.weight": f"{table}.{TUNED_ROWS}" for table in config.tables if ids}
     group_of, before = {}, 0
     for name in sorted(held):
         group_of[name], before = before // _WEIGHTS_PER_READ, before + math.prod(held[name])
@@ -99,10 +104,14 @@ def run_weights(run: Path, step: int) -> Tensors:
                 if n in parts
                 for a, shape in adapter_shapes(n, held[n], parts[n], rank or 0).items()
             }
+            wanted |= {tuned[n]: (len(ids), config.n_embd) for n in names if n in tuned}
             arrays = checkpoints.read(
                 step, {f"params.{n}": jax.ShapeDtypeStruct(s, np.float32) for n, s in wanted.items()}
             )
             group.update({n: arrays[f"params.{n}"] for n in wanted})
+            for table in tuned.keys() & group.keys():
+                group[table] = np.array(group[table])
+                group[table][ids] = group[tuned[table]]
         return merged(name, group, parts[name]) if name in parts else resized(group[name], shapes[name][0])
 
     return Tensors(shapes, read)
@@ -111,6 +120,13 @@ def run_weights(run: Path, step: int) -> Tensors:
 def count_weights(config: GPTConfig) -> int:
     """Without the rows that pad the vocabulary."""
     return sum(map(math.prod, stored_shapes(config).values()))
+
+
+def _fitted(tensors: Tensors, source: str | Path, config: GPTConfig) -> Tensors:
+    if kind_of(source) != "export" or read_header(Path(source).expanduser()):
+        tensors = grown(tensors, config)
+    _check_fit(source, tensors.shapes, stored_shapes(config))
+    return tensors
 
 
 def _check_fit(source: str | Path, found: Shapes, wanted: Shapes) -> None:

@@ -21,16 +21,26 @@ from jsparse.models.gpt import GPT
 from jsparse.names import named_leaves
 from jsparse.ops.cross_entropy import count_blocks
 from jsparse.parallel.axis import Axis
+from jsparse.parallel.layers import TUNED_ROWS
 from jsparse.tasks.task import Draw, Roles
 
 
 class LanguageTask:
-    """`length` is the tokens in a row, if fewer than the model's context. With `max_segments`, rows are packed."""
+    """`length` is the tokens in a row, if fewer than the model's context. With `max_segments`, rows are packed.
+
+    The table rows of `tuned_tokens` are parameters of their own, which always train.
+    """
 
     shardable = True
 
-    def __init__(self, config: GPTConfig, length: int | None = None, max_segments: int | None = None) -> None:
-        self.max_segments = max_segments
+    def __init__(
+        self,
+        config: GPTConfig,
+        length: int | None = None,
+        max_segments: int | None = None,
+        tuned_tokens: tuple[int, ...] = (),
+    ) -> None:
+        self.max_segments, self.tuned_tokens = max_segments, tuned_tokens
         self.config, self.tokens_in_row = config, length or config.block_size
         self.weights: Mapping[str, Any] = {}
         self._most_shards = math.gcd(config.kv_heads, config.mlp_width)
@@ -59,7 +69,10 @@ class LanguageTask:
 
     def build(self, axis: Axis, execution: Execution) -> GPT:
         dtype = None if execution.dtype == "auto" else execution.dtype
-        return GPT(self.config, dtype=dtype, axis=axis, implementation=execution.backend, rngs=nnx.Rngs(0))
+        model = GPT(self.config, dtype=dtype, axis=axis, implementation=execution.backend, rngs=nnx.Rngs(0))
+        for table in self.config.tables if self.tuned_tokens else ():
+            getattr(model, table).tune_rows(self.tuned_tokens)
+        return model
 
     def roles(self, model: GPT) -> Roles:
         names = named_leaves(nnx.state(model)).keys()
@@ -72,6 +85,7 @@ class LanguageTask:
             model.dtype,
             jnp.dtype(jnp.bfloat16),
             self._most_shards,
+            frozenset(name for name in names if name.endswith(TUNED_ROWS)),
         )
 
     def draws(self, model: GPT) -> Iterator[Draw]:

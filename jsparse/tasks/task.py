@@ -23,6 +23,8 @@ class Roles(NamedTuple):
     """Of a matrix that does not train, or has its master weights elsewhere. `None` keeps its own."""
     most_shards: int
     """Every number of tensor-parallel shards that the model allows divides this."""
+    always_trained: frozenset[str] = frozenset()
+    """Those that no method freezes."""
 
 
 class Draw(NamedTuple):

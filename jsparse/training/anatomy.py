@@ -66,7 +66,7 @@ class Anatomy:
 
     def storage(self, *, frozen: Collection[str], partial: Collection[str] = ()) -> Storage:
         """`partial` parameters train a part at a time, and have their master weights apart."""
-        frozen, roles = frozenset(frozen) | self.variables, self.roles
+        frozen, roles = frozenset(frozen) - self.roles.always_trained | self.variables, self.roles
         resting = frozen | frozenset(partial)
 
         def dtype(name: str, leaf: Any) -> Any:

@@ -223,9 +223,12 @@ def test_on_a_card_windows_wide_heads_and_caps_give_float32s_gradient_in_linear_
     )
     config = dataclasses.replace(config, block_size=16384, sliding_window=200, **options)
     half, full = (GPT(config, dtype=dtype, rngs=nnx.Rngs(0)) for dtype in ("bfloat16", "float32"))
-    tokens, gradient = np.random.default_rng(0).integers(37, size=(2, 1, 16384)), nnx.jit(nnx.grad(GPT.loss))
+    tokens, gradient = (
+        np.random.default_rng(0).integers(37, size=(2, 1, 16384)),
+        nnx.jit(nnx.grad(lambda model: model.loss(*tokens))),
+    )
     fused = config.attention_softcap is None and config.head_size <= attention.widest_fused_head()
-    assert ("cudnn" in (lowered := gradient.lower(half, *tokens)).as_text()) == fused
+    assert ("cudnn" in (lowered := gradient.lower(half)).as_text()) == fused
     assert lowered.compile().memory_analysis().temp_size_in_bytes < config.n_head * 16384**2 * 2 / 2
     ids = np.arange(778)[None] // 500
     for packing in ({}, {"segment_ids": ids}, {"segment_ids": ids, "max_segments": 2}):

@@ -21,7 +21,7 @@ from jsparse.data.messages import clean_messages
 from jsparse.data.tokenizers import hub_tokenizer
 
 SAVED_FILE = "jsparse_tokenizer.json"
-SAVED_VERSION = 2
+SAVED_VERSION = 3
 
 
 class Tokenizer(abc.ABC):
@@ -37,6 +37,10 @@ class Tokenizer(abc.ABC):
     """The token that the model expects before every text."""
     chat_template: str | None = None
     """Jinja source. Without one, chats are written with `plain_template`."""
+    options: Mapping[str, Any] = {}
+    """Settings of `tokenizer_config.json` that change no id, such as `padding_side`."""
+    generation: Mapping[str, Any] = {}
+    """The `generation_config.json` of the model that it serves."""
     _converted = True  # Whether `_hub_content` is a translation.
 
     @abc.abstractmethod
@@ -54,6 +58,19 @@ class Tokenizer(abc.ABC):
     @abc.abstractmethod
     def _hub_content(self) -> dict[str, Any]:
         """The content of a `tokenizer.json` that gives the same ids."""
+
+    def _saved_form(self) -> dict[str, Any]:
+        return self._definition()
+
+    @functools.cached_property
+    def ids(self) -> np.ndarray:
+        """All that have a token, ascending. There may be gaps."""
+        return np.arange(self.vocab_size)
+
+    @property
+    def added_ids(self) -> frozenset[int]:
+        """Those of the special tokens, and of others that were added to the learned vocabulary."""
+        return frozenset(self.special_tokens.values())
 
     def _encode_parts(self, parts: Sequence[str]) -> np.ndarray:
         """The ids of texts and special tokens, which take turns in `parts`."""
@@ -94,14 +111,27 @@ class Tokenizer(abc.ABC):
         return ChatEncoder(template, self.spellings, self._encode_parts, self.decode)
 
     @property
+    def end_ids(self) -> tuple[int, ...]:
+        """The ids that end a text: the model's `eos_token_id`, and the end-of-text token."""
+        return tuple(dict.fromkeys([*eos_ids(self.generation), *self.separator.tolist()]))
+
+    @property
     def stop_ids(self) -> tuple[int, ...]:
-        """The ids that end an answer: the end of a text, and what the template writes after a turn."""
+        """The ids that end an answer: those that end a text, and what the template writes after a turn."""
         endings = sorted(self.special_tokens[token] for token in self.chat.endings)
-        return tuple(dict.fromkeys([*self.separator.tolist(), *endings]))
+        return tuple(dict.fromkeys([*self.end_ids, *endings]))
 
     def encode_chat(self, messages: Sequence[Mapping[str, Any]]) -> np.ndarray:
         """The ids of `messages` up to where the assistant's answer begins, int32 [n]."""
         return self.chat.prompt(clean_messages(messages))
+
+    def check_rows(self, ids: Sequence[int], rows: int, user: str) -> None:
+        """Refuse a token of ours among `ids` that lies past a model's `rows`. `user` names what holds them."""
+        if rows <= (largest := int(max(ids, default=0))) < self.vocab_size:
+            raise ValueError(
+                f"{user} needs the token {self.decode([largest])!r:.40} of id {largest:,}, and the model has only "
+                f"{rows:,} ids; tune it with `grow_embeddings`, or give the `tokenizer` that it was trained with"
+            )
 
     def with_template(self, chat_template: str | None) -> Self:
         """A copy with another template. The fingerprint stays, as the ids mean the same."""
@@ -110,12 +140,19 @@ class Tokenizer(abc.ABC):
         changed.chat_template = chat_template
         return changed
 
+    def with_generation(self, generation: Mapping[str, Any]) -> Self:
+        changed = copy.copy(self)
+        eos_ids(generation)
+        changed.generation = dict(generation)
+        return changed
+
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write one file into `folder`, from which `load_tokenizer(folder)` gives this tokenizer without a network."""
         head = {"version": SAVED_VERSION, "name": self.name}
-        settings = {"named_tokens": self.named_tokens, "chat_template": self.chat_template}
+        settings: dict[str, Any] = {"named_tokens": self.named_tokens, "chat_template": self.chat_template}
+        settings |= {"options": self.options, "generation": self.generation}
         with atomic_write(Path(folder) / SAVED_FILE) as file:
-            file.write(json.dumps(head | settings | self._definition()).encode())
+            file.write(json.dumps(head | settings | self._saved_form()).encode())
 
     def hub_files(self) -> dict[str, bytes]:
         """The files for Transformers' `AutoTokenizer`, by name. `chat_template.jinja` is there if a template is."""
@@ -127,4 +164,14 @@ class Tokenizer(abc.ABC):
                 "train with gpt2, bytes or a tokenizer.json"
             ) from None
         origin = self.name if self._converted else None
-        return hub_tokenizer.files(content, hub_tokenizer.Settings(dict(self.named_tokens), self.chat_template, origin))
+        settings = hub_tokenizer.Settings(dict(self.named_tokens), self.chat_template, origin, options=self.options)
+        return hub_tokenizer.files(content, settings)
+
+
+def eos_ids(generation: Mapping[str, Any]) -> list[int]:
+    """Transformers takes one id, a list of them, or null."""
+    given = generation.get("eos_token_id")
+    ids = given if isinstance(given, list) else [] if given is None else [given]
+    if not all(type(id_) is int for id_ in ids):
+        raise ValueError(f"eos_token_id is {given!r:.40}, and must be an id or a list of ids")
+    return ids

@@ -2,7 +2,7 @@
 
 import itertools
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,7 +15,9 @@ SETTINGS_FILES = (CONFIG, TOKEN_MAP, TEMPLATE, TOOL_TEMPLATE)
 MAX_JSON_CHARACTERS = 1 << 27
 
 _NAMES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
-_ORIGIN = "jsparse_origin"
+_ORIGIN, _ADDED, _EXTRA = "jsparse_origin", "added_tokens_decoder", "extra_special_tokens"
+_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+_OPTIONS = ("model_max_length", "padding_side", "truncation_side", "response_schema", "response_template")
 
 # A visible byte is spelled as itself, and the other bytes, in order, as the characters from 256 on.
 _VISIBLE = {*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)}
@@ -29,6 +31,9 @@ class Settings(NamedTuple):
     named_tokens: dict[str, str]
     chat_template: str | None
     origin: str | None = None
+    added_tokens: Sequence[Mapping[str, Any]] = ()
+    options: Mapping[str, Any] = {}
+    """Those that change no id, and are only handed on to exports."""
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -45,11 +50,14 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def read_settings(folder: Path) -> Settings:
-    config: dict[str, Any] = {}
-    for path in (folder / TOKEN_MAP, folder / CONFIG):
-        if path.is_file():
-            config |= {key: value for key, value in read_json(path).items() if value}
+    """As Transformers does: the older map of tokens wins, but is read only if the config lists no added tokens."""
+    config = read_json(folder / CONFIG) if (folder / CONFIG).is_file() else {}
+    if _ADDED not in config and (folder / TOKEN_MAP).is_file():
+        config |= read_json(folder / TOKEN_MAP)
+    config = {key: value for key, value in config.items() if value}
     named = {name: config[name] for name in _NAMES if name in config}
+    named |= {key: token for key, token in config.items() if key.endswith("_token") and isinstance(token, str | dict)}
+    named |= extra if isinstance(extra := config.get(_EXTRA), dict) else {}
     given = config.get("chat_template")
     listed = given if isinstance(given, list) else [{"name": "default", "template": given}]
     templates = {str(entry.get("name")): entry.get("template") for entry in listed if isinstance(entry, dict)}
@@ -63,16 +71,51 @@ def read_settings(folder: Path) -> Settings:
     for name, value in (named | {"chat_template": template or "", _ORIGIN: config.get(_ORIGIN, "")}).items():
         if not isinstance(value, str):
             raise ValueError(f"{folder / CONFIG} is damaged, as its {name} is not text; copy it again")
-    return Settings(named, template or None, config.get(_ORIGIN))
+    options = {key: config[key] for key in _OPTIONS if key in config}
+    return Settings(named, template or None, config.get(_ORIGIN), _added_tokens(config, folder / CONFIG), options)
+
+
+def with_added(content: dict[str, Any], tokens: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    """`content` with these added tokens and their flags. One that it lacks takes the next free id."""
+    added, ids = {token["content"]: token for token in content.get("added_tokens") or ()}, content["model"]["vocab"]
+    if not (tokens := unlike(content, tokens)):
+        return content
+    ids = ids if isinstance(ids, dict) else {piece: id_ for id_, (piece, _) in enumerate(ids)}
+    ids = ids | {spelling: token["id"] for spelling, token in added.items()}
+    free = itertools.count(max(ids.values(), default=-1) + 1)
+    for token in tokens:
+        added[token["content"]] = {"id": ids[token["content"]] if token["content"] in ids else next(free), **token}
+    return content | {"added_tokens": sorted(added.values(), key=lambda token: token["id"])}
+
+
+def unlike(content: dict[str, Any], tokens: Sequence[Mapping[str, Any]]) -> list[Mapping[str, Any]]:
+    """Those of `tokens` that `content` lacks, or has with other flags."""
+    added = {token["content"]: token for token in content.get("added_tokens") or ()}
+    return [token for token in tokens if not token.items() <= added.get(token["content"], {}).items()]
+
+
+def _added_tokens(config: Mapping[str, Any], path: Path) -> list[dict[str, Any]]:
+    """In the order of their ids, with every flag."""
+    tokens = []
+    try:
+        for _, entry in sorted((int(id_), entry) for id_, entry in config.get(_ADDED, {}).items()):
+            defaults = dict.fromkeys(_FLAGS, False) | {"normalized": not entry.get("special")}
+            tokens.append({"content": entry["content"] + ""} | {f: bool(entry.get(f, defaults[f])) for f in _FLAGS})
+    except (ValueError, KeyError, TypeError, AttributeError):
+        raise ValueError(f"{path} is damaged, as its {_ADDED} is not tokens by id; copy it again") from None
+    return tokens
 
 
 def files(content: dict[str, Any], settings: Settings) -> dict[str, bytes]:
+    custom = {name: token for name, token in settings.named_tokens.items() if name not in _NAMES}
     config = {
         # The class of a model's family would replace parts of tokenizer.json with its own.
         "tokenizer_class": "PreTrainedTokenizerFast",
         "model_input_names": ["input_ids", "attention_mask"],
         "clean_up_tokenization_spaces": False,
-        **settings.named_tokens,
+        **settings.options,
+        **{name: token for name, token in settings.named_tokens.items() if name in _NAMES},
+        **({_EXTRA: custom} if custom else {}),
         **({_ORIGIN: settings.origin} if settings.origin else {}),
     }
     texts = {TOKENIZER: json.dumps(content), CONFIG: json.dumps(config, indent=2), TEMPLATE: settings.chat_template}

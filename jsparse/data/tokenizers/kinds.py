@@ -64,6 +64,10 @@ class TiktokenTokenizer(Tokenizer):
         self.end_of_text = special_tokens.get(END_OF_TEXT)
         self.named_tokens = {} if self.end_of_text is None else {"eos_token": END_OF_TEXT}
 
+    @functools.cached_property
+    def ids(self) -> np.ndarray:
+        return np.array(sorted(self._known))
+
     def encode(self, text: str) -> np.ndarray:
         try:
             with _encoding_errors(self.name):
@@ -88,11 +92,22 @@ class TiktokenTokenizer(Tokenizer):
 
 
 class HuggingFaceTokenizer(Tokenizer):
-    """The content of a `tokenizer.json`, without its padding, truncation and dropout."""
+    """The content of a `tokenizer.json`, without its padding, truncation and dropout.
+
+    `added` are the tokens that its config adds. They are saved apart, so that a delta can leave `content` to its base.
+    """
 
     _converted = False
 
-    def __init__(self, name: str, content: dict[str, Any], named_tokens: Mapping[str, str]) -> None:
+    def __init__(
+        self,
+        name: str,
+        content: dict[str, Any],
+        named_tokens: Mapping[str, str],
+        added: Sequence[Mapping[str, Any]] = (),
+    ) -> None:
+        self._sources = {"tokenizer": content, "added_tokens": hub_tokenizer.unlike(content, added)}
+        content = hub_tokenizer.with_added(content, added)
         self.name, self._content, self._tokenizer = name, content, _compile(content)
         vocabulary = self._tokenizer.get_vocab()
         self.vocab_size = max(vocabulary.values()) + 1
@@ -109,6 +124,15 @@ class HuggingFaceTokenizer(Tokenizer):
         self.named_tokens = named
         self.special_tokens = {token: vocabulary[token] for token in (*marked, *named.values()) if token in vocabulary}
 
+    @property
+    def added_ids(self) -> frozenset[int]:
+        added = (self._tokenizer.token_to_id(token["content"]) for token in self._content.get("added_tokens") or ())
+        return super().added_ids.union(added)
+
+    @functools.cached_property
+    def ids(self) -> np.ndarray:
+        return np.unique(list(self._tokenizer.get_vocab().values()))
+
     def encode(self, text: str) -> np.ndarray:
         return self._ids(self._tokenizer, text)
 
@@ -119,8 +143,13 @@ class HuggingFaceTokenizer(Tokenizer):
     def _definition(self) -> dict[str, Any]:
         return {"kind": "huggingface", "end_token": self.named_tokens.get("eos_token"), "tokenizer": self._content}
 
+    def _saved_form(self) -> dict[str, Any]:
+        return self._definition() | self._sources
+
     def _hub_content(self) -> dict[str, Any]:
-        return self._content
+        """Chats match a special token as it is spelled, and not as the normaliser would spell it."""
+        special = (t for t in self._content.get("added_tokens") or () if t["content"] in self.special_tokens)
+        return hub_tokenizer.with_added(self._content, [token | {"normalized": False} for token in special])
 
     def _encode_parts(self, parts: Sequence[str]) -> np.ndarray:
         """In one call, since the blanks and the start mark of a text can depend on the special tokens around it."""

@@ -81,9 +81,12 @@ def _load_file(path: Path) -> Tokenizer:
     try:
         if settings:
             tokenizer, template = _from_hub(_name_of(path), content, settings), settings.chat_template
+            tokenizer.options = settings.options
         else:
-            check_version(path, content["version"], [1, SAVED_VERSION])
+            check_version(path, content["version"], [1, 2, SAVED_VERSION])
             tokenizer, template = _restore(content), content.get("chat_template")
+            tokenizer.options = dict(content.get("options", {}))
+            tokenizer = tokenizer.with_generation(content.get("generation", {}))
         check_whole(tokenizer.name + ("" if template is None else template))
         return tokenizer.with_template(template)
     except UnknownVersion:
@@ -95,7 +98,7 @@ def _load_file(path: Path) -> Tokenizer:
 
 def _from_hub(name: str, content: dict[str, Any], settings: hub_tokenizer.Settings) -> Tokenizer:
     """Files that `hub_files` made from another kind give that kind again, and so its fingerprint, unless edited."""
-    if settings.origin:
+    if settings.origin and not hub_tokenizer.unlike(content, settings.added_tokens):
         with suppress(ValueError):
             special = {token["content"]: token["id"] for token in content["added_tokens"]}
             ranks = hub_tokenizer.ranks_of({t: i for t, i in content["model"]["vocab"].items() if t not in special})
@@ -103,7 +106,7 @@ def _from_hub(name: str, content: dict[str, Any], settings: hub_tokenizer.Settin
             origin = ByteTokenizer() if settings.origin == "bytes" else TiktokenTokenizer(settings.origin, **definition)
             if (origin._hub_content(), origin.named_tokens) == (content, settings.named_tokens):
                 return origin
-    return HuggingFaceTokenizer(name, content, settings.named_tokens)
+    return HuggingFaceTokenizer(name, content, settings.named_tokens, settings.added_tokens)
 
 
 def _name_of(path: Path) -> str:
@@ -119,7 +122,7 @@ def _restore(saved: dict[str, Any]) -> Tokenizer:
             return ByteTokenizer()
         case "huggingface":
             named = saved.get("named_tokens", {}) | {"eos_token": saved["end_token"]}
-            return HuggingFaceTokenizer(saved["name"], saved["tokenizer"], named)
+            return HuggingFaceTokenizer(saved["name"], saved["tokenizer"], named, saved.get("added_tokens", ()))
         case "tiktoken":
             ranks = {base64.b64decode(token): rank for token, rank in saved["ranks"].items()}
             return TiktokenTokenizer(

@@ -19,6 +19,16 @@ def uses_chunks(config: Sparsity) -> bool:
     return config.method == "chunks" and config.active_fraction < DENSE_FROM
 
 
+def freezes_embeddings(config: Sparsity) -> bool:
+    pooled = uses_chunks(config) and config.optimizer_state == "compact"
+    return not config.train_embeddings and bool(config.lora or config.method == "window" or pooled)
+
+
+def tuned_tokens(config: Sparsity) -> tuple[int, ...]:
+    """The ids whose rows train apart from their tables, ascending."""
+    return tuple(sorted(set(config.train_tokens))) if freezes_embeddings(config) else ()
+
+
 def make_method(objective: Objective, rule: Rule, config: Sparsity, policy: Any = None) -> Method:
     """`policy` takes the place of the one that `config` names."""
     anatomy, chosen = objective.anatomy, as_policy(config.policy if policy is None else policy)

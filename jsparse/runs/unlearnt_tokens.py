@@ -1,0 +1,79 @@
+"""Tokens that a base never learnt, such as its end of turn. With frozen embeddings it could hardly learn them."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from jsparse.config.run import RunConfig
+from jsparse.config.settings import updated
+from jsparse.data.dataset import Dataset
+from jsparse.io.tensors import Tensors
+from jsparse.parallel.layers import TUNED_ROWS
+from jsparse.runs.weights import Log, own_weights
+from jsparse.training.methods.choice import freezes_embeddings
+
+TWIN_COSINE, TWINS = 0.98, 2
+NEGLIGIBLE = 0.05
+"""A share of the rows' median distance from their mean."""
+_ROWS_AT_ONCE, _NAMED = 4096, 5
+
+
+def with_tuned_tokens(config: RunConfig, data: Dataset, log: Log) -> RunConfig:
+    """`config` with the `train_tokens` of a run that begins. Every process must call this."""
+    sparsity, init, model = config.sparsity, config.init, config.model
+    if outside := [id_ for id_ in sparsity.train_tokens if id_ not in range(model.vocab_size)]:
+        raise ValueError(f"`train_tokens` holds {outside[0]}, and the model's ids are 0 to {model.vocab_size - 1}")
+    if sparsity.train_tokens and init.init_from is None:
+        raise ValueError("`train_tokens` has no effect without `init_from`; add that, or drop it")
+    if sparsity.train_tokens or init.init_from is None or not freezes_embeddings(sparsity):
+        return config
+    if not (used := data.holds(data.tokenizer.added_ids)):
+        return config
+    weights = own_weights(init.init_from, lambda _: None, init.base)
+    tables = [f"{table}.weight" for table in model.tables if f"{table}.weight" in weights]
+    rows = min([model.vocab_size, *(weights.shapes[name][0] for name in tables)])
+    old, new = [id_ for id_ in used if id_ < rows], [id_ for id_ in used if id_ >= rows]
+    found = sorted({id_ for name in tables if old for id_ in unlearnt(weights[name], old)})
+    chosen = found + new if sparsity.train_unlearnt_tokens else new
+
+    def named(ids: Sequence[int]) -> str:
+        more = f" and {len(ids) - _NAMED:,} more" * (len(ids) > _NAMED)
+        return ", ".join(repr(data.tokenizer.decode([id_])) for id_ in ids[:_NAMED]) + more
+
+    if chosen:
+        log(f"note: the model never learnt {named(chosen)}, whose rows of the embedding and the head train too")
+    if found and not sparsity.train_unlearnt_tokens:
+        log(
+            f"note: the model never learnt {named(found)}, and can hardly learn that while its embeddings are frozen; "
+            "add `train_unlearnt_tokens`"
+        )
+    return updated(config, {"train_tokens": tuple(chosen)})
+
+
+def unlearnt(table: np.ndarray, ids: Sequence[int]) -> list[int]:
+    """Those of `ids` whose rows of `table` `[vocabulary, width]` say nothing of their own.
+
+    Tokens that never occur all get the same gradients, so their rows end up as twins, or decay to zero. Those that
+    were added afterwards lie at the mean.
+    """
+    mean = table.mean(axis=0, dtype=np.float64).astype(np.float32)
+    own = table[list(ids)].astype(np.float32)
+    directions, twins, distances = _directions(own - mean), np.zeros(len(ids), int), []
+    for start in range(0, len(table), _ROWS_AT_ONCE):
+        block = table[start : start + _ROWS_AT_ONCE].astype(np.float32) - mean
+        twins += (directions @ _directions(block).T > TWIN_COSINE).sum(axis=1)
+        distances.append(np.linalg.norm(block, axis=1))
+    nearest = np.minimum(np.linalg.norm(own, axis=1), np.linalg.norm(own - mean, axis=1))
+    blank = (twins > TWINS) | (nearest < NEGLIGIBLE * np.median(np.concatenate(distances)))  # Each is its own twin.
+    return [id_ for id_, is_blank in zip(ids, blank, strict=True) if is_blank]
+
+
+def with_tuned_rows(weights: Tensors, tables: Sequence[str], ids: Sequence[int]) -> Mapping[str, np.ndarray]:
+    """`weights`, and the first values of the rows that train apart."""
+    sources = {f"{table}.{TUNED_ROWS}": f"{table}.weight" for table in tables if ids}
+    shapes = {**weights.shapes, **{name: (len(ids), weights.shapes[table][1]) for name, table in sources.items()}}
+    return Tensors(shapes, lambda name: weights[sources[name]][list(ids)] if name in sources else weights[name])
+
+
+def _directions(rows: np.ndarray) -> np.ndarray:
+    return rows / np.maximum(np.linalg.norm(rows, axis=1, keepdims=True), 1e-30)
