@@ -73,6 +73,10 @@ class Reporting:
     """The newest checkpoints that stay on disk, beside the best one."""
     tensorboard: bool = False
     """Also write the metrics to OUT/tensorboard."""
+    wandb: bool = False
+    """Also send the settings and metrics to Weights & Biases. Its variables, such as WANDB_PROJECT, apply."""
+    sample_prompt: str | None = None
+    """Show what the model writes for this at each evaluation: an answer if the data are chats, else a continuation."""
     eval_at_start: bool = False
     """Also measure the validation loss before the first step."""
     patience: int | None = None

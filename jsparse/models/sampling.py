@@ -54,7 +54,7 @@ def generate(
     *,
     max_new_tokens: int,
     stop_ids: Collection[int] = (),
-    on_token: Callable[[list[list[int]]], object] = lambda written: None,
+    on_token: Callable[[list[list[int]]], object] | None = None,
 ) -> list[list[int]]:
     """The ids that follow each of `prompts`, up to and without a stop id. A row with an empty prompt only pads.
 
@@ -95,7 +95,8 @@ def generate(
                 window.clear()
         if not any(windows):
             break
-        on_token(written)
+        if on_token is not None:
+            on_token(written)
     return written
 
 

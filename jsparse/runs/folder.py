@@ -24,7 +24,7 @@ from jsparse.versions import UnknownVersion, check_version
 
 VERSION = 2
 RECORD, METRICS, CHECKPOINTS = paths.RUN_RECORD, paths.RUN_METRICS, paths.RUN_CHECKPOINTS
-TENSORBOARD, LOSS_PLOT, CHUNK_PLOT = "tensorboard", "loss.png", "chunks.png"
+TENSORBOARD, WANDB, LOSS_PLOT, CHUNK_PLOT = "tensorboard", "wandb", "loss.png", "chunks.png"
 
 _LOCK = ".jsparse_run.lock"
 _OURS = (METRICS, CHECKPOINTS, TENSORBOARD, LOSS_PLOT, CHUNK_PLOT, SAVED_FILE)

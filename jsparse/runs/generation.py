@@ -61,13 +61,33 @@ def continuation(tokenizer: Tokenizer, text: str, written: Sequence[int]) -> str
     return whole[len(head) :] if whole.startswith(head) else tokenizer.decode(written)
 
 
+def answer(tokenizer: Tokenizer, written: Sequence[int]) -> str:
+    """Without the blank that parts it from the generation prompt."""
+    return tokenizer.decode(written).removeprefix(" ")
+
+
+class AnswerStream:
+    """Hands `stream` each piece of an answer once it is certain. A character can take several tokens."""
+
+    def __init__(self, tokenizer: Tokenizer, stream: Callable[[str], object]) -> None:
+        self._tokenizer, self._stream, self._shown = tokenizer, stream, ""
+
+    def __call__(self, written: list[list[int]]) -> None:
+        self.show(answer(self._tokenizer, written[0]).rstrip("\ufffd"))
+
+    def show(self, text: str) -> None:
+        if piece := text[len(self._shown) :]:
+            self._shown += piece
+            self._stream(piece)
+
+
 def write(
     model: "GPT",
     tokenizer: Tokenizer,
     prompts: list[list[int]],
     settings: Generation,
     stop_ids: Collection[int],
-    on_token: Callable[[list[list[int]]], object] = lambda written: None,
+    on_token: Callable[[list[list[int]]], object] | None = None,
 ) -> list[list[int]]:
     """The ids that follow each prompt, all of which the tokenizer has. `on_token` hears a batch's ids so far.
 

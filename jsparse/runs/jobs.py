@@ -22,6 +22,7 @@ from jsparse.names import named_leaves, replace_leaves
 from jsparse.parallel.layers import row_parts
 from jsparse.printable import Verbatim
 from jsparse.runs.folder import RunRecord, check_data, run_dataset
+from jsparse.runs.progress_sample import ProgressSample
 from jsparse.runs.settings import Request
 from jsparse.runs.sources import fitted, generation_of
 from jsparse.runs.unlearnt_tokens import with_tuned_rows, with_tuned_tokens
@@ -52,6 +53,7 @@ class Job(NamedTuple):
     receive: Callable[[Mapping[str, Any]], None] = lambda params: None
     """Hears the state's parameters when the run ends."""
     val_batches: int = 0
+    sample: ProgressSample | None = None
 
 
 class OwnModel(NamedTuple):
@@ -109,6 +111,7 @@ def language_job(request: Request, saved: RunRecord | None, log: Log, *, quiet: 
         data.tokenizer,
         first_weights,
         val_batches=0 if data.validation is None else -(-len(data.validation) // batch_size),
+        sample=None if (prompt := config.reporting.sample_prompt) is None else ProgressSample(prompt, config, data),
     )
 
 

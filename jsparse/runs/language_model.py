@@ -19,7 +19,7 @@ from jsparse.data.tokenizers.loading import Tokenizer
 from jsparse.printable import printable
 from jsparse.runs.evaluation import Evaluation, evaluate
 from jsparse.runs.export import Export, Format, export
-from jsparse.runs.generation import Generation, continuation, prompt_ids, write
+from jsparse.runs.generation import AnswerStream, Generation, answer, continuation, prompt_ids, write
 from jsparse.runs.stored_model import Name, Step, StoredModel
 
 if TYPE_CHECKING:
@@ -117,13 +117,16 @@ class LanguageModel:
         return results if several else results[0]
 
     @overload
-    def chat(self, messages: Messages, **settings: Any) -> str: ...
+    def chat(self, messages: Messages, *, stream: Callable[[str], object] | None = None, **settings: Any) -> str: ...
     @overload
     def chat(self, messages: Sequence[Messages], **settings: Any) -> list[str]: ...
-    def chat(self, messages: Messages | Sequence[Messages], **settings: Any) -> str | list[str]:
+    def chat(
+        self, messages: Messages | Sequence[Messages], *, stream: Callable[[str], object] | None = None, **settings: Any
+    ) -> str | list[str]:
         """The assistant's answer to `messages`, which are dicts with `role` and `content`, under the chat template.
 
-        A list of conversations gives a list. The settings are those of `generate`.
+        A list of conversations gives a list. The settings are those of `generate`. `stream` is called with each piece
+        of one conversation's answer as it is written.
         """
         tokenizer = self.tokenizer
 
@@ -134,9 +137,12 @@ class LanguageModel:
 
         several = isinstance(messages, list | tuple) and any(isinstance(first, list | tuple) for first in messages[:1])
         prompts = _encoded(encode, messages if several else [messages], "messages")
-        answers = [
-            tokenizer.decode(ids).removeprefix(" ") for ids in self._write(prompts, settings, tokenizer.stop_ids)
-        ]
+        if stream is not None and (several or not callable(stream)):
+            raise ValueError("`stream` must be a function, and goes with one conversation")
+        pieces = None if stream is None else AnswerStream(tokenizer, stream)
+        answers = [answer(tokenizer, ids) for ids in self._write(prompts, settings, tokenizer.stop_ids, pieces)]
+        if pieces is not None:
+            pieces.show(answers[0])
         return answers if several else answers[0]
 
     def evaluate(
@@ -183,7 +189,13 @@ class LanguageModel:
         """
         return export(self._stored, Path(path).expanduser(), format, None if base is None else os.fspath(base))
 
-    def _write(self, prompts: list[list[int]], settings: dict[str, Any], stop_ids: Collection[int]) -> list[list[int]]:
+    def _write(
+        self,
+        prompts: list[list[int]],
+        settings: dict[str, Any],
+        stop_ids: Collection[int],
+        on_token: AnswerStream | None = None,
+    ) -> list[list[int]]:
         known = [field.name for field in dataclasses.fields(Generation)]
         if unknown := [name for name in settings if name not in known]:
             raise ValueError(f"`{unknown[0]}` is not a setting of generation; use {', '.join(known)}")
@@ -195,7 +207,7 @@ class LanguageModel:
             which = "prompt" if len(prompts) == 1 else "longest prompt"
             self._stored.log(f"the model sees only the last {context} of the {which}'s {longest:,} tokens")
         with self._on_device():
-            return write(self.model, self.tokenizer, prompts, generation, stop_ids)
+            return write(self.model, self.tokenizer, prompts, generation, stop_ids, on_token)
 
     def _on_device(self) -> AbstractContextManager[Any]:
         import jax

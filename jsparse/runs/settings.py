@@ -30,6 +30,7 @@ _OF_TEXT = [
     "base",
     "grow_embeddings",
     "train_tokens",
+    "sample_prompt",
     "train_unlearnt_tokens",
     "dtype",
     "remat",

@@ -25,6 +25,7 @@ from jsparse.runs.retention import disk_plan, kept
 from jsparse.runs.saver import Kept, Saver, checkpoint_bytes
 from jsparse.runs.settings import Request
 from jsparse.runs.summary import LOWER_RATE, diverging, ending, notes, what_trains
+from jsparse.runs.wandb_log import check_wandb, wandb_callback
 from jsparse.runs.weights import Log
 from jsparse.training.loop import StepRecord, advance
 from jsparse.training.memory import check_memory
@@ -50,6 +51,8 @@ def train(request: Request, own: OwnModel | None, listeners: Listeners) -> Run:
     log: Log = listeners.log if listeners.log and hosts.is_first() else lambda text: None
     if config.reporting.tensorboard:
         check_tensorboard()
+    if config.reporting.wandb:
+        check_wandb()
     with run_folder.claimed(out, resume=request.resume) if hosts.is_first() else contextlib.nullcontext():
         saved = run_folder.read_record(out) if request.resume and run_folder.is_run(out) else None
         if saved is not None:
@@ -74,14 +77,8 @@ class _Run:
         *,
         quiet: bool,
     ) -> None:
-        self.job, self.trainer, self.out, self.log, self.callback, self.quiet = (
-            job,
-            trainer,
-            request.out,
-            log,
-            callback,
-            quiet,
-        )
+        self.job, self.trainer, self.out, self.log, self.quiet = job, trainer, request.out, log, quiet
+        self.callbacks = [] if callback is None else [callback]
         self.config, self.reporting, self.steps = job.record.config, job.record.config.reporting, trainer.steps
         # A finished optax rule has a rate of its own.
         self.has_rate = callable(request.objects.get("optimizer", callable))
@@ -115,6 +112,10 @@ class _Run:
                 if not start:
                     write_base(self.out, base)
                 self.write = stack.enter_context(metrics_log(self.out, start, tensorboard=self.reporting.tensorboard))
+                if self.reporting.wandb and not self.ended:
+                    self.callbacks.insert(
+                        0, stack.enter_context(wandb_callback(self.out, self.config, resumed=start > 0))
+                    )
             hosts.gather(0)  # No process may save before the folder is cleared.
             self.progress = stack.enter_context(Progress("train", start, self.steps, self.log, quiet=self.quiet))
             try:
@@ -172,6 +173,8 @@ class _Run:
         if not start and reporting.eval_at_start and self.job.validation is not None:
             self.progress.log(f"step 0  validation loss {spelt_loss(loss := self._evaluate(state))}")
             self._emit(first_row(loss))
+        if not start and reporting.eval_at_start:
+            self._sample(state)
         self.speed = Speed(self._clock)
         while True:
             # The first step loads the program, so it is a segment of its own, before the clock starts.
@@ -184,6 +187,8 @@ class _Run:
             step = self.latest.step
             if self._evaluates(step):
                 self._write_row(self._evaluate(state))
+            if self._due(step, reporting.eval_interval):
+                self._sample(state)
             self.ended = step == self.steps or self._out_of_patience()
             if self.ended or self.stop.agreed or self.raised:
                 break
@@ -250,9 +255,9 @@ class _Run:
         if self.write is None:
             return
         self.write(row)
-        if self.callback is not None and not self.raised:
+        for callback in () if self.raised else self.callbacks:
             try:
-                self.callback(row)
+                callback(row)
             except Exception as error:
                 if hosts.is_distributed():  # The other processes would not join in a save.
                     raise
@@ -263,6 +268,14 @@ class _Run:
         loss = self.trainer.evaluate(state.weights, self.job.validation)
         self.evaluating += time.perf_counter() - began
         return loss
+
+    def _sample(self, state: TrainState) -> None:
+        if self.job.sample is not None and not self.quiet:
+            began = time.perf_counter()
+            self.progress.log(
+                f"step {int(state.step)}  sample: {self.job.sample(self.trainer.anatomy.model, state.weights)}"
+            )
+            self.evaluating += time.perf_counter() - began
 
     def _save(self, state: TrainState) -> TrainState:
         return self.saver.save(self.latest.step, state, self.history.arrays(), self._kept())

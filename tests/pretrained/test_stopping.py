@@ -152,10 +152,13 @@ def test_a_tuned_base_ends_its_answers_and_its_export_keeps_its_settings(recipe,
     """Twin rows could give `<end>` a third of the probability at most."""
     generation = {"eos_token_id": [7, EOS], "pad_token_id": 10, "temperature": 0.3, "do_sample": True}
     base, lines = write_base(tmp_path / "base", generation=generation), []
-    settings = QUICK | {"steps": 100, "learning_rate": 0.1} | recipe
+    settings = QUICK | {"steps": 100, "learning_rate": 0.1, "eval_interval": 50, "sample_prompt": "a"} | recipe
     run = jsparse.tune(base, data=CHATS, out=tmp_path / "run", log=lines.append, **settings)
     assert any("never learnt '<end>', whose rows" in line for line in lines)
     assert run.metrics[-1]["loss"] < 0.1
+    samples = [line for line in lines if " sample: " in line]
+    assert [line.split()[1] for line in samples] == ["0", "50", "100"]
+    assert [line.endswith("sample: bc") for line in samples[::2]] == [False, True]
     jsparse.load(run.path).export(tmp_path / "tuned.delta")
     jsparse.load(tmp_path / "tuned.delta").export(out := tmp_path / "hf", "hf")
     assert jsparse.load(out).chat([chat["messages"][:1] for chat in CHATS[:4]], temperature=0.3) == ["bc"] * 4

@@ -296,7 +296,7 @@ def test_eval_of_a_hugging_face_folder_is_the_cross_entropy_of_the_answer(start,
     [(["--chat"], [*b"u:hi", END, *b"a:"], "o\n"), ([], [BEGIN, *b"hi"], "hio<end>k\n")],
 )
 def test_a_chat_stops_at_the_end_of_its_turn_and_a_text_at_its_own(tuned, monkeypatch, capsys, flags, prompt, printed):
-    def generate(model, prompts, sampler, seeds, max_new_tokens, stop_ids):
+    def generate(model, prompts, sampler, seeds, max_new_tokens, stop_ids, on_token):
         assert (prompts, model.config.block_size) == ([prompt], 4096)
         return [list(itertools.takewhile(lambda id_: id_ not in stop_ids, [*b"o", END, *b"k", 256, *b"!"]))]
 

@@ -1,0 +1,40 @@
+"""What a model writes for one prompt, in the middle of its training."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from flax import nnx
+
+from jsparse.config.run import RunConfig
+from jsparse.data.dataset import Dataset
+from jsparse.data.values import check_whole
+from jsparse.names import replace_leaves
+from jsparse.runs.generation import Generation, answer, continuation, prompt_ids, write
+
+_GREEDY = Generation(max_new_tokens=100, temperature=0)
+
+
+class ProgressSample:
+    """The prompt is a user's turn if the run trains on chats, and else the start of a text."""
+
+    def __init__(self, prompt: str, config: RunConfig, data: Dataset) -> None:
+        if config.execution.tensor_parallel > 1:
+            raise ValueError("`sample_prompt` needs the whole model on one device; leave out it or `tensor_parallel`")
+        self.prompt, self.tokenizer, self.chat = prompt, data.tokenizer, any(file.chat_template for file in data.files)
+        try:
+            check_whole(prompt)
+            turn = [{"role": "user", "content": prompt}]
+            self.ids = data.tokenizer.encode_chat(turn).tolist() if self.chat else prompt_ids(data.tokenizer, prompt)
+            data.tokenizer.check_rows(self.ids, config.model.vocab_size, "it")
+        except ValueError as error:
+            raise ValueError(f"`sample_prompt`: {error}") from None
+
+    def __call__(self, abstract: nnx.Module, weights: Mapping[str, Any]) -> str:
+        """From this process's first replica of `weights`, which is not copied."""
+        graph, state = nnx.split(abstract)
+        local = {name: weight.addressable_data(0) for name, weight in weights.items()}
+        model: Any = nnx.merge(graph, replace_leaves(state, local))
+        stop_ids = self.tokenizer.stop_ids if self.chat else self.tokenizer.end_ids
+        (ids,) = write(model, self.tokenizer, [self.ids], _GREEDY, stop_ids)
+        text = answer(self.tokenizer, ids) if self.chat else continuation(self.tokenizer, self.prompt, ids)
+        return text + " [cut off]" * (len(ids) == _GREEDY.max_new_tokens)

@@ -1,0 +1,55 @@
+"""`wandb`, in its offline mode."""
+
+import json
+import struct
+import sys
+
+import pytest
+
+import jsparse
+
+TINY = {"tokenizer": "bytes", "n_layer": 1, "n_head": 1, "n_embd": 8, "block_size": 8, "batch_size": 2, "log": None}
+SETTINGS = TINY | {"data": [{"text": "one two three " * 20}], "steps": 4, "log_interval": 1, "data_parallel": 1}
+
+
+def records(path):
+    """A `.wandb` file is a header and LevelDB's log format. These few records lie in its first block."""
+    from wandb.proto.wandb_internal_pb2 import Record
+
+    content, start = path.read_bytes(), 7
+    while start < len(content):
+        _, length, kind = struct.unpack_from("<IHB", content, start)
+        assert kind == 1
+        yield Record.FromString(content[start + 7 : (start := start + 7 + length)])
+
+
+def values(items):
+    return {item.key or item.nested_key[0]: json.loads(item.value_json) for item in items}
+
+
+@pytest.mark.slow
+def test_the_settings_and_every_row_reach_wandb_under_one_id_across_a_resume(tmp_path, monkeypatch):
+    pytest.importorskip("wandb")
+    for name, value in {"MODE": "offline", "ERROR_REPORTING": "false", "CONSOLE": "off", "PROJECT": "beans"}.items():
+        monkeypatch.setenv(f"WANDB_{name}", value)
+    for name in ("CONFIG", "CACHE", "DATA"):
+        monkeypatch.setenv(f"WANDB_{name}_DIR", str(tmp_path))
+    with pytest.raises(ZeroDivisionError):
+        jsparse.train(out=tmp_path / "run", wandb=True, callback=lambda row: 1 / (row["step"] - 1), **SETTINGS)
+    run = jsparse.train(out=tmp_path / "run", resume=True, **SETTINGS)
+    found = [record for path in sorted(run.path.glob("wandb/offline-run-*/*.wandb")) for record in records(path)]
+    starts = [record.run for record in found if record.HasField("run")]
+    assert len(starts) >= 2
+    assert {(start.run_id, start.project, start.display_name) for start in starts} == {
+        (starts[0].run_id, "beans", "run")
+    }
+    assert values(starts[0].config.update)["n_embd"] == 8
+    rows = [values(record.history.item) for record in found if record.HasField("history")]
+    assert [(row["step"], row["loss"]) for row in rows] == [(row["step"], row["loss"]) for row in run.metrics]
+
+
+def test_a_missing_wandb_is_named_before_anything_is_written(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "wandb", None)
+    with pytest.raises(ValueError, match="install jsparse with its wandb extra"):
+        jsparse.train(out=tmp_path / "run", wandb=True, **SETTINGS)
+    assert not (tmp_path / "run").exists()
