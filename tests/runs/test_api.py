@@ -28,7 +28,7 @@ RECORDS = [{"text": f"{n} green bottles"} for n in range(12)]
 ONE_CPU = {"device": "cpu", "data_parallel": 1, "log": None}
 TINY = {"tokenizer": "bytes", "n_layer": 1, "n_embd": 8, "n_head": 2, "block_size": 8, "batch_size": 2, "dropout": 0}
 TRAINING = TINY | {"steps": 6, "log_interval": 1, "eval_interval": 2}
-TUNING = {"steps": 4, "batch_size": 2, "reselect_interval": 2, "log_interval": 1}
+TUNING = {"steps": 4, "batch_size": 2, "reselect_interval": 2, "log_interval": 1, "learning_rate": 0.01}
 
 
 @pytest.fixture(scope="module", autouse=True)
