@@ -24,7 +24,7 @@ class Roles(NamedTuple):
     most_shards: int
     """Every number of tensor-parallel shards that the model allows divides this."""
     always_trained: frozenset[str] = frozenset()
-    """Those that no method freezes."""
+    """Those that must be learnt from nothing. No method freezes them."""
 
 
 class Draw(NamedTuple):

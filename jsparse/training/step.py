@@ -14,6 +14,9 @@ from jsparse.optim.schedules import Schedule
 from jsparse.training.methods.dense import Method
 from jsparse.training.state import TrainState
 
+FRESH_RATE = 4
+"""How much faster than the rest those parameters move that must be learnt from nothing."""
+
 
 class Metrics(NamedTuple):
     loss: Array
@@ -62,7 +65,9 @@ class Step:
 
         rate = schedule(state.opt_state.count)
         metrics = Metrics(gradient.loss, targets, norm, rate, broken, gradient.active)
-        state = self.method.step(state, gradient, rate, skip)
+        before, state = state.params, self.method.step(state, gradient, rate, skip)
+        if fresh := sorted(self.method.anatomy.roles.always_trained):
+            state = state.added({name: (FRESH_RATE - 1) * (state.params[name] - before[name]) for name in fresh})
         state = state.added({n: _like(state.params[n], jnp.where(skip, 0, d)) for n, d in gradient.changes.items()})
         return state._replace(step=state.step + jnp.logical_not(dropped)), metrics
 

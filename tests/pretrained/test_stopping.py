@@ -132,7 +132,7 @@ def test_on_a_mesh_tuned_rows_get_the_gradient_that_the_whole_table_would(tied, 
         LanguageTask(hub.config, 8, tuned_tokens=ids),
         Execution(device="cpu", data_parallel=2, tensor_parallel=2),
     )
-    trainer = Trainer(task, Sparsity(1, lora=2), Optimizer(grad_clip=0), mesh, batch_size=2, steps=1)
+    trainer = Trainer(task, Sparsity(1, lora=2), Optimizer(grad_clip=0, weight_decay=0), mesh, batch_size=2, steps=1)
     state = trainer.init(0, with_tuned_rows(weights, hub.config.tables, ids))
     state = advance(trainer, state, lambda _, rows: Batch(tokens[rows], targets[rows]), 1, id)
     moments = named_leaves(jax.jit(trainer.placement.to_unsharded)(state).opt_state)
@@ -141,6 +141,8 @@ def test_on_a_mesh_tuned_rows_get_the_gradient_that_the_whole_table_would(tied, 
     for table in hub.config.tables:
         (got,) = [10 * leaf for path, leaf in moments.items() if path.endswith(f"mu.{table}.tuned_rows")]
         np.testing.assert_allclose(got, whole[f"{table}.weight"][np.array(ids)] / 16, atol=1e-5)
+        moved = state.params[f"{table}.tuned_rows"] - np.float32(weights[f"{table}.weight"][list(ids)])
+        np.testing.assert_allclose(moved, -4 * Optimizer.learning_rate * np.sign(got), rtol=0.1)  # Adam's first step.
 
 
 def embedding(folder):
