@@ -164,7 +164,8 @@ def time_llama(shape: Shape, options: Options) -> Row:
     import transformers
 
     lora, cap = options.method == "lora", shape.model.logit_softcap
-    config = transformers.AutoConfig.for_model(**hub_settings(shape.model), use_cache=False, pad_token_id=None)
+    settings = hub_settings(dataclasses.replace(shape.model, use_head_bias=False))
+    config = transformers.AutoConfig.for_model(**settings, use_cache=False, pad_token_id=None)
     with torch.device("cuda" if on_gpu() else "cpu"):
         dtype = torch.bfloat16 if lora and on_gpu() else torch.float32
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
