@@ -21,6 +21,13 @@ def check_range(
         )
 
 
+def check_size(config: Any, names: str, most: int) -> None:
+    """Refuse a size that no machine could serve, before anything is built of it."""
+    for name in names.split():
+        if (getattr(config, name) or 0) > most:
+            raise ValueError(f"`{name}` is {getattr(config, name)!s:.40}, and the limit is {most:,}; check the number")
+
+
 def check_choices(config: Any) -> None:
     """Require every `Literal` field of a dataclass to hold one of its values."""
     for field in dataclasses.fields(config):
@@ -29,9 +36,14 @@ def check_choices(config: Any) -> None:
             raise ValueError(f"`{field.name}` must be one of {', '.join(choices)}, not {value!r}")
 
 
+def list_divisors(number: int) -> list[int]:
+    small = [d for d in range(1, math.isqrt(number) + 1) if number % d == 0]
+    return sorted({*small, *(number // d for d in small)})
+
+
 def divisors(number: int) -> str:
     """The divisors of `number`, for a message that offers values that would work."""
-    return ", ".join(str(d) for d in range(1, number + 1) if number % d == 0)
+    return ", ".join(map(str, list_divisors(number)))
 
 
 def check_encoding(encoding: str | None) -> None:

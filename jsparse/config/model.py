@@ -3,10 +3,11 @@
 import dataclasses
 from typing import Literal
 
-from jsparse.checks import check_choices, check_range, divisors
+from jsparse.checks import check_choices, check_range, check_size, divisors
 from jsparse.config.rotary import Rotary, plain_frequencies, scaled_rotary
 
 VOCABULARY_MULTIPLE = 128
+MAX_LAYERS, MAX_WIDTH = 1024, 2**20
 
 _NEEDS = {
     "use_swiglu": "swiglu_intermediate_size gate_activation",
@@ -132,6 +133,12 @@ class GPTConfig:
         check_range(self, "rope_fraction", 0, 1, ends="(]")
         check_range(self, "vocab_size block_size n_layer n_head n_embd n_kv_head swiglu_intermediate_size", 1)
         check_range(self, "dropout attention_dropout", 0, 1)
+        check_size(self, "n_layer", MAX_LAYERS)
+        check_size(
+            self, "n_head n_embd n_kv_head swiglu_intermediate_size causal_window_size ntm_memory_slots", MAX_WIDTH
+        )
+        check_size(self, "head_dim intermediate_size", MAX_WIDTH)
+        check_size(self, "vocab_size block_size max_positions sliding_window rope_original_positions", 2**31 - 1)
         check_range(self, "norm_eps rope_theta rope_factor rope_short_wavelength", 0, ends="()")
         check_range(self, "rope_long_wavelength", self.rope_short_wavelength, ends="()")
         check_range(self, "causal_window_size ntm_memory_slots", 0)

@@ -5,7 +5,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from jsparse.checks import check_range
+from jsparse.checks import check_range, check_size
 from jsparse.config.data import DataConfig
 from jsparse.config.model import GPTConfig
 from jsparse.config.settings import Settings, flatten
@@ -28,6 +28,7 @@ class RunLength:
     def __post_init__(self) -> None:
         check_range(self, "steps", 1, 2**31)
         check_range(self, "batch_size", 1)
+        check_size(self, "batch_size", 2**31 - 1)
         check_range(self, "epochs", 0, ends="()")
         if self.steps is not None and self.epochs is not None:
             raise ValueError("`steps` and `epochs` both set the run's length; give one of them")

@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Any, Literal
 
-from jsparse.checks import check_choices, check_range
+from jsparse.checks import check_choices, check_range, check_size
 from jsparse.implementations import ImplementationOrAuto
 
 HELD_STEPS = 50
@@ -52,6 +52,8 @@ class Sparsity:
         check_range(self, "active_fraction", 0, 1, ends="(]")
         check_range(self, "chunk_size reselect_interval lora", 1)
         check_range(self, "warmup_steps anneal_steps", 0)
+        check_size(self, "warmup_steps reselect_interval chunk_size", 2**31 - 1)
+        check_size(self, "anneal_steps lora", 2**24)
         if self.lora and (self.method == "window" or self.active_fraction < 1):
             raise ValueError(
                 "`lora` trains adapters in place of the matrices; leave out `method` and `active_fraction`"
@@ -128,6 +130,7 @@ class Execution:
     def __post_init__(self) -> None:
         check_choices(self)
         check_range(self, "grad_accum steps_per_call tensor_parallel data_parallel", 1)
+        check_size(self, "steps_per_call", 2**16)
         check_range(self, "device_memory", 0, ends="()")
 
     @property

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jsparse.config.model import GPTConfig
+from jsparse.config.settings import kinds, typed
 from jsparse.io.nfv1 import MAGICS, open_nfv1
 from jsparse.io.tensors import Safetensors, Tensors, write_safetensors
 
@@ -32,7 +33,7 @@ class Header(NamedTuple):
 
     @classmethod
     def from_json(cls, values: dict[str, Any]) -> "Header":
-        header = cls(**values)._replace(model=GPTConfig(**values["model"]))
+        header = cls(**values)._replace(model=GPTConfig(**typed(values["model"], kinds(GPTConfig))))
         if not isinstance(header.tokenizer, str) or not isinstance(header.saved_tokenizer, dict | None):
             raise TypeError("the tokenizer is misspelt")
         return header
@@ -57,7 +58,7 @@ def read_header(path: Path) -> Header | None:
         return None
     try:
         return Header.from_json(values)
-    except (ValueError, KeyError, TypeError) as error:
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise file.damaged(error) from None
 
 

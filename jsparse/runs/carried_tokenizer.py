@@ -33,6 +33,8 @@ def unpack(export: Path, header: Header, base_tokenizer: str | None) -> str:
     theirs = {} if base_tokenizer is None else _saved(load_tokenizer(base_tokenizer))
     shared = saved.pop(_FROM_BASE, [])
     wrong = ValueError(f"the base of {export} lacks the tokenizer that it was trained with; give the right `base`")
+    if not isinstance(shared, list) or any(key not in _VOCABULARIES for key in shared):
+        raise ValueError(f"{export} is damaged, as its tokenizer is misspelt; export it again")
     if any(key not in theirs for key in shared):
         raise wrong
     content = json.dumps(saved | {key: theirs[key] for key in shared}).encode()

@@ -19,6 +19,7 @@ def read_rows(run: Path) -> list[Row]:
     for line in (run / METRICS).read_bytes().splitlines() if (run / METRICS).exists() else []:
         with contextlib.suppress(ValueError, TypeError, KeyError, RecursionError):
             if isinstance((row := json.loads(line))["step"], int):
+                _line(row)  # A number that is not finite could not be written again.
                 rows.append(row)
     return rows
 

@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from jsparse.checks import list_divisors
 from jsparse.config.training import SAVERS
 from jsparse.parallel.mesh import DATA, MODEL
 from jsparse.printable import spelt_size
@@ -52,9 +53,7 @@ def fits_with_margin(trainer: Trainer, savers: Mapping[str, Any]) -> bool:
 def activation_savers(trainer: Trainer, free: Collection[str] = SAVERS) -> Iterator[dict[str, Any]]:
     """Every change to the `free` settings that may save memory, from the cheapest in time to the dearest."""
     execution, rows = trainer.execution, trainer.batch_size // trainer.mesh.shape[DATA]
-    cuts = [
-        {"grad_accum": n} for n in range(execution.grad_accum + 1, rows + 1) if "grad_accum" in free and not rows % n
-    ]
+    cuts = [{"grad_accum": n} for n in list_divisors(rows) if "grad_accum" in free and n > execution.grad_accum]
     yield from cuts
     if "remat" in free and not execution.remat:
         yield from (cut | {"remat": True} for cut in [{}, *cuts])

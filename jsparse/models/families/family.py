@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
-from jsparse.config.model import GPTConfig
+from jsparse.config.model import MAX_LAYERS, GPTConfig
 
 
 class HubSettings:
@@ -20,6 +20,8 @@ class HubSettings:
         value = self.left.pop(name, default)
         if type(value) is not type(default) and (type(value), type(default)) != (int, float):
             raise ValueError(f"{name} must be of type {type(default).__name__}, not {value!r}")
+        if type(value) in (int, float) and not abs(value) < 2**63:
+            raise ValueError(f"{name} is {value!r:.40}, which no model has; fetch its config.json again")
         return value
 
     def optional(self, name: str, kind: type, default: Any = None) -> Any:
@@ -29,11 +31,13 @@ class HubSettings:
     def count(self, name: str, default: int) -> Any:
         if not (value := self.take(name, float(default))) >= 1 or value % 1:
             raise ValueError(f"{name} must be a whole number of at least 1, not {value!r}")
+        if name in ("n_layer", "num_hidden_layers") and value > MAX_LAYERS:  # A family makes lists of that length.
+            raise ValueError(f"{name} is {value!r}, and the limit is {MAX_LAYERS:,}; check the number")
         return int(value)
 
     def numbers(self, name: str) -> tuple[float, ...]:
         values = self.take(name, [])
-        if not all(type(value) in (int, float) for value in values):
+        if not all(type(value) in (int, float) and abs(value) < 2**63 for value in values):
             raise ValueError(f"{name} must be a list of numbers, not {values!r:.40}")
         return tuple(map(float, values))
 
