@@ -113,3 +113,10 @@ def test_setup_installs_the_cuda_that_the_driver_and_every_card_support(tmp_path
         shutil.copy(PACKAGE.parent / name, tmp_path)
     path = {"PATH": f"{tmp_path}:{os.environ['PATH']}"}
     assert f"'.[test{extra}]'" in subprocess.check_output(["make", "-n", "setup"], cwd=tmp_path, env=path, text=True)
+
+
+@pytest.mark.slow
+def test_no_parser_fails_on_damaged_input_with_more_than_a_refusal():
+    command = [sys.executable, Path(__file__).with_name("fuzz.py"), "--cases", "100"]
+    ended = subprocess.run(command, capture_output=True, text=True)
+    assert ended.stdout.startswith("0 findings"), ended.stdout + ended.stderr

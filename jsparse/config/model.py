@@ -134,10 +134,8 @@ class GPTConfig:
         check_range(self, "vocab_size block_size n_layer n_head n_embd n_kv_head swiglu_intermediate_size", 1)
         check_range(self, "dropout attention_dropout", 0, 1)
         check_size(self, "n_layer", MAX_LAYERS)
-        check_size(
-            self, "n_head n_embd n_kv_head swiglu_intermediate_size causal_window_size ntm_memory_slots", MAX_WIDTH
-        )
-        check_size(self, "head_dim intermediate_size", MAX_WIDTH)
+        check_size(self, "n_head n_embd n_kv_head head_dim causal_window_size ntm_memory_slots", MAX_WIDTH)
+        check_size(self, "intermediate_size swiglu_intermediate_size", MAX_WIDTH)
         check_size(self, "vocab_size block_size max_positions sliding_window rope_original_positions", 2**31 - 1)
         check_range(self, "norm_eps rope_theta rope_factor rope_short_wavelength", 0, ends="()")
         check_range(self, "rope_long_wavelength", self.rope_short_wavelength, ends="()")

@@ -45,6 +45,8 @@ def _rows(path: Path, kind: str, batches: Callable[[Any], Iterable[Any]]) -> Ite
                     for row in batch.slice(start, BATCH_ROWS).to_pylist(maps_as_pydicts="strict"):
                         row |= {name: _decoded(row[name], type_) for name, type_ in encoded.items()}
                         yield f"{path}, row {(number := number + 1)}", row
+        except MemoryError:
+            raise ValueError(f"{path} is damaged, or has a batch too large for this machine; copy it again") from None
         except (pyarrow.ArrowException, OSError, ValueError, KeyError, OverflowError, RecursionError) as error:
             raise ValueError(
                 f"{path} is damaged or is not {kind} ({' '.join(str(error).split())[:200]}); "

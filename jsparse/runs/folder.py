@@ -52,7 +52,7 @@ def read_record(folder: Path) -> RunRecord:
         content = json.loads(path.read_bytes())
         check_version(path, content["version"], [1, VERSION])
         config = updated(RunConfig(), typed(content["settings"], kinds(RunConfig), path))
-        own = tuple(content.get("objects", ())), content.get("model_fingerprint", "")
+        own = tuple(map(str, content.get("objects", ()))), content.get("model_fingerprint", "")
         return RunRecord(config, content["data_fingerprint"], content["tokenizer_fingerprint"], *own)
     except UnknownVersion:
         raise

@@ -202,3 +202,12 @@ def test_a_table_beside_texts_stays_out_of_a_folder(read_as, tmp_path):
         ["«a book¶»"],
         [f"files passed over for their endings: 1, such as {tmp_path}/list.csv"],
     )
+
+
+def test_an_arrow_stream_that_claims_an_absurd_length_is_named(tmp_path):
+    batch = pa.RecordBatch.from_pylist([{"text": "x" * 100}])
+    length = pa.ipc.read_message(message := batch.serialize()).body.size.to_bytes(8, "little")
+    claiming = message.to_pybytes().replace(length, (2**60).to_bytes(8, "little"), 1)
+    (tmp_path / "a.arrow").write_bytes(batch.schema.serialize().to_pybytes() + claiming)
+    with pytest.raises(ValueError, match=r"a\.arrow is damaged, or has a batch too large"):
+        list(read_documents(tmp_path / "a.arrow"))

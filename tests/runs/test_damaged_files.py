@@ -1,5 +1,6 @@
 """Stored models that are damaged, absurd or half written are refused in one line, or cleared away."""
 
+import contextlib
 import hashlib
 import json
 import random
@@ -9,13 +10,16 @@ from pathlib import Path
 
 import pytest
 import safetensors
+import safetensors.numpy
 
 import jsparse
+from jsparse.runs.metrics_log import read_rows
 from jsparse.runs.sources import describe
 from jsparse.runs.weights import stored_weights
 
 STORED = Path(__file__).parent / "stored"
 LIMIT_FILES = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (4000, 4000))"
+CAPS = "from resource import *; setrlimit(RLIMIT_CPU, (20, 20)); setrlimit(RLIMIT_DATA, (2**32, 2**32))"
 SIGNAL_IN_THE_WRITE = "os.fsync = lambda descriptor: os.listdir({!r}) and os.kill(os.getpid(), {:d})"
 
 
@@ -84,3 +88,63 @@ def test_endless_brackets_are_damage(tmp_path, name):
     (shutil.copytree(STORED / "run_v1", tmp_path / "run") / name).write_text("[" * 100_000)
     with pytest.raises(ValueError, match="damaged"):
         jsparse.load(tmp_path / "run")
+
+
+@pytest.mark.parametrize(
+    ("flag", "size", "said"),
+    [
+        *((flag, 10**9, f"{flag} is 1000000000, and the limit is") for flag in ("--n_layer", "--n_embd", "--lora")),
+        ("--batch_size", 10**9, "the run needs at least"),
+    ],
+)
+def test_an_absurd_flag_is_refused_under_caps(start, tiny, tmp_path, flag, size, said):
+    assert said in start(*tiny, flag, size, "--out", tmp_path, prelude=CAPS).ends_with(2).err
+
+
+@pytest.mark.parametrize(
+    ("source", "name", "size"),
+    [
+        ("gpt2", "n_layer", 10**6),
+        ("families/gemma2", "num_hidden_layers", 10**12),
+        ("families/gemma2", "head_dim", 10**9),
+        pytest.param("llama3", "rope_theta", 10**400, id="no float"),
+        ("../runs/stored/run_v1", "n_layer", 10**12),
+    ],
+)
+def test_an_absurd_size_in_a_models_file_is_refused_under_caps(start, tmp_path, source, name, size):
+    folder = shutil.copytree(STORED.parents[1] / "pretrained" / source, tmp_path / "model")
+    file = next(path for path in (folder / "config.json", folder / "jsparse_run.json") if path.exists())
+    values = json.loads(file.read_text())
+    values.get("settings", values)[name] = size
+    file.write_text(json.dumps(values))
+    assert f"{name} is 1000000" in start("sample", folder, prelude=CAPS).ends_with(2).err
+
+
+@pytest.mark.parametrize(
+    ("part", "name", "value"),
+    [
+        ("model", "use_rope", [1]),
+        ("model", "n_embd", 4.5),
+        ("model", "n_head", "2"),
+        ("saved_tokenizer", "from_base", 1),
+    ],
+)
+def test_a_value_of_the_wrong_type_in_an_exports_header_is_damage(tmp_path, part, name, value):
+    with safetensors.safe_open(source := STORED / "checksums_v1.safetensors", "numpy") as opened:
+        header = json.loads(opened.metadata()["jsparse"])
+    header[part][name] = value
+    safetensors.numpy.save_file(safetensors.numpy.load_file(source), tmp_path / "m", {"jsparse": json.dumps(header)})
+    with pytest.raises(ValueError, match="damaged"):
+        describe(tmp_path / "m")
+
+
+def test_a_row_of_metrics_that_could_not_be_written_again_is_passed_over(tmp_path):
+    (tmp_path / "metrics.jsonl").write_text('{"step": 1, "loss": NaN}\n{"step": 2, "loss": 1e999}\n{"step": 3}\n')
+    assert read_rows(tmp_path) == [{"step": 3}]
+
+
+def test_a_record_whose_objects_are_no_names_refuses_a_resume(tmp_path, refusal):
+    record = json.loads((STORED / "window_v2" / "jsparse_run.json").read_text()) | {"objects": [[]]}
+    (tmp_path / "jsparse_run.json").write_text(json.dumps(record))
+    with contextlib.chdir(STORED):
+        assert "cannot resume" in refusal("tune", "--out", tmp_path, "--resume")

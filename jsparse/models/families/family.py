@@ -22,6 +22,8 @@ class HubSettings:
             raise ValueError(f"{name} must be of type {type(default).__name__}, not {value!r}")
         if type(value) in (int, float) and not abs(value) < 2**63:
             raise ValueError(f"{name} is {value!r:.40}, which no model has; fetch its config.json again")
+        if name in ("n_layer", "num_hidden_layers") and value > MAX_LAYERS:  # A family makes lists of that length.
+            raise ValueError(f"{name} is {value!r}, and the limit is {MAX_LAYERS:,}; check the number")
         return value
 
     def optional(self, name: str, kind: type, default: Any = None) -> Any:
@@ -31,8 +33,6 @@ class HubSettings:
     def count(self, name: str, default: int) -> Any:
         if not (value := self.take(name, float(default))) >= 1 or value % 1:
             raise ValueError(f"{name} must be a whole number of at least 1, not {value!r}")
-        if name in ("n_layer", "num_hidden_layers") and value > MAX_LAYERS:  # A family makes lists of that length.
-            raise ValueError(f"{name} is {value!r}, and the limit is {MAX_LAYERS:,}; check the number")
         return int(value)
 
     def numbers(self, name: str) -> tuple[float, ...]:
