@@ -95,6 +95,7 @@ def test_the_newest_checkpoint_is_taken_with_a_note_if_the_run_has_overfitted(un
     assert len(notes) == 1 and re.search("newest.*step 24 is the best.*`step` best", notes[0])
 
 
+@pytest.mark.slow
 def test_a_step_without_targets_changes_nothing_and_logs_no_loss(start, tiny, tmp_path, run_at):
     (tmp_path / "ids.jsonl").write_text("[5,9999,9999,9999]\n" * 15 + "[5,6,7,8]\n")
     flags = "--steps 8 --val_fraction 0 --log_interval 1 --save_interval 1 --keep_checkpoints 8"
@@ -109,6 +110,7 @@ def test_a_step_without_targets_changes_nothing_and_logs_no_loss(start, tiny, tm
         assert (before == after) == (row["loss"] is None)
 
 
+@pytest.mark.slow
 def test_a_plot_that_cannot_be_written_does_not_fail_a_saved_run(start, finished, tmp_path):
     out = shutil.copytree(finished.path, tmp_path / "run")
     command = start("train", "--out", out, "--resume", prelude=NO_PLOT).ends_with(0)

@@ -77,6 +77,7 @@ def test_a_stopped_export_leaves_nothing_and_a_killed_one_only_until_the_next(gp
     assert f"File too large: '{tmp_path / name}'" in error and not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_a_first_checkpoint_that_finds_no_room_gives_the_cause_first(start, tiny, tmp_path):
     fill = f"before_step(1, lambda state: exec({LIMIT_FILES!r}))"
     error = start(*tiny, "--steps", 1, "--weight_tying", "--out", tmp_path, prelude=fill).ends_with(2).err
@@ -143,6 +144,7 @@ def test_a_row_of_metrics_that_could_not_be_written_again_is_passed_over(tmp_pat
     assert read_rows(tmp_path) == [{"step": 3}]
 
 
+@pytest.mark.slow
 def test_a_record_whose_objects_are_no_names_refuses_a_resume(tmp_path, refusal):
     record = json.loads((STORED / "window_v2" / "jsparse_run.json").read_text()) | {"objects": [[]]}
     (tmp_path / "jsparse_run.json").write_text(json.dumps(record))
