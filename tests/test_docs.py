@@ -35,6 +35,7 @@ def options_of(verb):
 
 
 @pages_with("python")
+@pytest.mark.slow
 def test_a_pages_code_runs_and_its_assertions_hold(page, tmp_path):
     with contextlib.chdir(tmp_path):
         exec("\n".join(blocks(page, "python")), {})

@@ -26,6 +26,7 @@ def test_ones_own_model_beats_the_frequencies_of_the_bytes():
     assert example("own_model")(steps=100, warmup=0) < scipy.stats.entropy(counts) - 1
 
 
+@pytest.mark.slow
 def test_a_classifier_learns_in_chunks_across_a_resume_and_then_another_task_with_the_window(tmp_path, capsys):
     trained, tuned = example("own_classifier")(tmp_path, steps=80)
     assert "Resuming after step 4" in capsys.readouterr().out
@@ -47,6 +48,7 @@ def test_a_pruned_layer_recovers_and_is_saved_with_its_pattern(tmp_path):
     assert not np.allclose(pruned.data, mended.data, atol=0.01)
 
 
+@pytest.mark.slow
 def test_a_sharded_run_learns_with_a_quarter_of_its_chunks(tmp_path, capsys):
     last = example("sharded_run")(tmp_path)[-1]
     assert "2 x 2 cpu" in capsys.readouterr().out

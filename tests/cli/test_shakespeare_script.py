@@ -28,6 +28,7 @@ def table(output):
     }
 
 
+@pytest.mark.slow
 def test_offline_it_trains_on_a_stand_in_and_gives_the_table_metrics_and_plots(tmp_path):
     schedule = ["--steps", "30", "--warmup_steps", "2", "--anneal_steps", "0", "--benchmark_sync"]
     output = subprocess.check_output([sys.executable, SCRIPT, *TINY, *schedule, "--out", tmp_path], text=True)

@@ -49,6 +49,7 @@ def test_a_named_shape_has_the_weights_of_the_published_model(name, published):
     assert count_weights(LLAMAS[name].model) == published
 
 
+@pytest.mark.slow
 def test_bench_quality_fits_each_run_to_its_own_step_time_and_keeps_the_best_rate(monkeypatch, tmp_path, capsys):
     def step_time(trainer):
         return Timing(10 if trainer.method.variant(0) is None else 5, 0, 0, 0)

@@ -45,6 +45,7 @@ def first_step(model, sparsity, batch_size, **execution):
         ("sparse_dx", {"data_parallel": 1}, {"forward"}),
     ],
 )
+@pytest.mark.slow
 def test_the_gradients_are_those_of_the_ordinary_layers(monkeypatch, mode, execution, kernels):
     model, called = GPTConfig(vocab_size=23, block_size=4, n_layer=1, n_head=2, n_embd=128), set()
     loss, moments, _ = first_step(model, MODES[mode], 2, device="cpu", data_parallel=1)

@@ -68,12 +68,14 @@ def test_every_mesh_gives_the_losses_gradients_selections_and_weights_of_one_dev
     assert_same_run(trainer_on(*mesh, sparsity), trainer_on(1, 1, sparsity))
 
 
+@pytest.mark.slow
 def test_every_model_option_runs_on_three_shards_with_accumulation_and_rematerialisation():
     sparsity = dataclasses.replace(SPARSE, budget="weights", sparse_dx=True)
     sharded = trainer_on(2, 3, sparsity, EVERYTHING, grad_accum=2, remat=True, steps_per_call=3)
     assert_same_run(sharded, trainer_on(1, 1, sparsity, EVERYTHING))
 
 
+@pytest.mark.slow
 def test_the_pallas_kernels_run_inside_the_shards():
     assert_same_run(trainer_on(2, 2, SPARSE, implementation="triton"), trainer_on(1, 1, SPARSE))
 
@@ -137,6 +139,7 @@ def test_by_default_as_many_replicas_are_used_as_the_batch_allows():
     }
 
 
+@pytest.mark.slow
 def test_the_benchmark_reads_the_same_bytes_from_the_program_as_arithmetic_gives(capsys):
     main(
         [

@@ -5,6 +5,7 @@ import jsparse
 TINY = {"tokenizer": "bytes", "n_layer": 1, "n_embd": 16, "n_head": 2, "block_size": 8, "batch_size": 2}
 
 
+@pytest.mark.slow
 def test_a_run_goes_on_with_other_data_only_on_request_though_its_length_changes(tmp_path):
     def train(count, **settings):
         records = [{"q": "a", "completion": str(i)} for i in range(count)]

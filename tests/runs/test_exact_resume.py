@@ -28,6 +28,7 @@ before_step(29, lambda state: resource.setrlimit(resource.RLIMIT_FSIZE, (20_000,
 
 
 @pytest.mark.parametrize("flags", ["", "--grad_accum 2 --policy random --dtype bfloat16"])
+@pytest.mark.slow
 def test_a_run_killed_at_random_moments_and_in_mid_save_ends_like_an_unbroken_one(
     start, standard, finished, tmp_path, run_at, flags
 ):
@@ -100,6 +101,7 @@ def test_resuming_a_finished_run_trains_no_further(start, finished, tmp_path, ru
     assert run.checkpoints == finished.checkpoints
 
 
+@pytest.mark.slow
 def test_compact_state_resumes_inside_and_at_the_end_of_a_held_selection(start, tiny, tmp_path, run_at):
     flags = "--optimizer_state compact --active_fraction 0.4 --chunk_size 8 --reselect_interval 4 --grad_accum 2"
     words = [*tiny, *flags.split(), "--steps", 14, "--log_interval", 1, "--resume", "--out"]

@@ -209,6 +209,7 @@ def test_resuming_a_finished_run_puts_its_weights_into_a_new_model(unbroken, tmp
     np.testing.assert_equal(arrays(model), arrays(unbroken[0]))
 
 
+@pytest.mark.slow
 def test_ctrl_c_saves_a_chunk_sparse_run_that_resumes_exactly_with_its_objects(tmp_path, run_at):
     def train(name, **more):
         rule, policy = optax.lion(0.01), jsparse.Policy(lambda evidence: -evidence.scores)

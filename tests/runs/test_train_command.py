@@ -81,6 +81,7 @@ def test_odd_relative_paths_and_a_run_inside_its_data_resume_from_anywhere(start
     assert run.untimed_rows == rows
 
 
+@pytest.mark.slow
 def test_a_diverging_run_stops_and_keeps_its_last_good_checkpoint(start, standard, finished, tmp_path, run_at):
     poison = "before_step(10, lambda s: s._replace(params=s.params | {'ln_f.bias': s.params['ln_f.bias'] / 0}))"
     command = start(*standard, "--out", tmp_path, "--keep_checkpoints", 1, prelude=poison).ends_with(2)

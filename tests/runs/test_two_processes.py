@@ -41,6 +41,7 @@ def assert_close(run, other):
     np.testing.assert_array_equal(mine["history.activity"], theirs["history.activity"])
 
 
+@pytest.mark.slow
 def test_two_processes_match_one_and_only_the_first_logs(start_two, standard, finished, tmp_path, run_at):
     run = run_at(tmp_path / "run [2]")
     first, second = (command.ends_with(0) for command in start_two(*standard, "--out", run.path))
@@ -49,6 +50,7 @@ def test_two_processes_match_one_and_only_the_first_logs(start_two, standard, fi
     assert_close(run_at(run.path.rename(tmp_path / "run")), finished)
 
 
+@pytest.mark.slow
 def test_a_run_outlives_a_killed_process_and_a_signal_and_moves_between_meshes(
     start, start_two, standard, finished, tmp_path, run_at
 ):

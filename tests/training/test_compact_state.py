@@ -151,6 +151,7 @@ def whole_run(sparsity, **execution):
 
 
 @pytest.mark.parametrize("state", ["compact", "full"])
+@pytest.mark.slow
 def test_shards_replicas_accumulation_and_rematerialisation_change_nothing(state):
     sparsity = dataclasses.replace(COMPACT, optimizer_state=state, train_embeddings=True)
     mesh = {"tensor_parallel": 2, "data_parallel": 2, "grad_accum": 2, "remat": True, "steps_per_call": 2}

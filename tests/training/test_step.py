@@ -41,6 +41,7 @@ def plain(request):
 
 
 @pytest.mark.parametrize("execution", [{"grad_accum": 4}, {"remat": True, "steps_per_call": 2}])
+@pytest.mark.slow
 def test_accumulation_rematerialisation_and_longer_calls_give_the_same_update_with_dropout_on(plain, execution):
     sparsity, trainer = plain
     (got, got_records), (want, want_records) = train(trainer_for(sparsity, **execution)), train(trainer)
@@ -105,6 +106,7 @@ def test_the_oracle_takes_the_true_top_k_of_this_steps_gradient():
         assert set(np.flatnonzero(record.active)) == set(np.argsort(norms)[-5:])
 
 
+@pytest.mark.slow
 def test_the_bfloat16_copies_are_always_the_rounded_masters(implementation):
     trainer = trainer_for(SPARSE, dtype="bfloat16", implementation=implementation or "auto")
     state, records = train(trainer)
