@@ -77,6 +77,7 @@ class Block(nnx.Module):
         axis: Axis,
         implementation: str | None,
         linear: LinearFactory,
+        mlp_linear: LinearFactory,
         rngs: nnx.Rngs,
     ) -> None:
         before, after = config.norm_placement != "post", config.norm_placement != "pre"
@@ -84,7 +85,7 @@ class Block(nnx.Module):
             _norm(config, implementation) if present else None for present in (before, before, after, after)
         )
         self.attn = Attention(config, layer, axis=axis, implementation=implementation, linear=linear, rngs=rngs)
-        self.mlp = FeedForward(config, axis, implementation, linear, rngs)
+        self.mlp = FeedForward(config, axis, implementation, mlp_linear, rngs)
         self.dropout_rate, self.parallel = config.dropout, config.parallel_residual
 
     def __call__(
@@ -112,7 +113,8 @@ class GPT(nnx.Module):
     Parameters are float32. `dtype` is the type of the activations and products: by default bfloat16 on an accelerator
     and float32 on a CPU. `axis` is the tensor-parallel axis, for a model that runs inside `shard_map`.
     `implementation` is the back end of the norms, the GELU and the loss; `None` takes the best on the device.
-    `linear(in_features, out_features, use_bias=..., rngs=...)` builds each of the blocks' linear layers.
+    `linear(in_features, out_features, use_bias=..., rngs=...)` builds each of the blocks' linear layers, and
+    `mlp_linear`, if it is given, those of the MLPs.
     """
 
     def __init__(
@@ -123,6 +125,7 @@ class GPT(nnx.Module):
         axis: Axis = SINGLE,
         implementation: str | None = None,
         linear: LinearFactory = ChunkLinear,
+        mlp_linear: LinearFactory | None = None,
         rngs: nnx.Rngs,
     ) -> None:
         self.config, self.axis, self.implementation = config, axis, implementation
@@ -135,7 +138,8 @@ class GPT(nnx.Module):
 
         self.tok_emb = VocabularyTable(draw_table(config.vocab_size), None, rows=rows, axis=axis)
         self.pos_emb = None if config.use_rope else nnx.Dict(weight=nnx.Param(draw_table(config.positions)))
-        self.blocks = nnx.List([Block(config, i, axis, implementation, linear, rngs) for i in range(config.n_layer)])
+        linears = linear, mlp_linear or linear
+        self.blocks = nnx.List([Block(config, i, axis, implementation, *linears, rngs) for i in range(config.n_layer)])
         self.conv = ConvolutionGate(width, config.causal_window_size, rngs=rngs) if config.causal_window_size else None
         self.sae = SparseAutoencoder(width, config.sae_k, rngs=rngs) if config.sae_k else None
         self.memory = SlotMemory(width, config.ntm_memory_slots, rngs=rngs) if config.ntm_memory_slots else None

@@ -72,7 +72,8 @@ class Anatomy:
         def dtype(name: str, leaf: Any) -> Any:
             if name not in resting:
                 return sum_dtype(leaf)
-            return roles.resting_dtype if leaf.ndim == 2 and roles.resting_dtype is not None else leaf.dtype
+            matrix = leaf.ndim == 2 and name not in self.variables
+            return roles.resting_dtype if matrix and roles.resting_dtype is not None else leaf.dtype
 
         trained = tuple(name for name in self.shapes if name not in resting)
         copied = tuple(name for name in trained if name in roles.operands and roles.compute_dtype != jnp.float32)

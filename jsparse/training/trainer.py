@@ -117,7 +117,7 @@ class Trainer:
     def init(self, seed: int, weights: Mapping[str, Any] | None = None) -> TrainState:
         """The state before the first step, created in place on the mesh. `weights` replace the random ones."""
         with self.target():
-            return self._initial.create(seed, weights or {})
+            return self.method.on_host(self._initial.create(seed, weights or {}))
 
     def place(self, weights: Mapping[str, Any]) -> Weights:
         """`weights` on the mesh in their own types, for `evaluate`. The host holds one at a time."""
@@ -139,7 +139,7 @@ class Trainer:
     def take_steps(self, state: TrainState, batches: Any, indices: range) -> tuple[TrainState, Metrics]:
         """Take one of `calls`, which must begin at `state.step`, on its `stack`. `state` is donated."""
         if MOVE in self.programs(indices.start):
-            state = self._run(MOVE, state, batches)
+            state = self.method.on_host(self._run(MOVE, state, batches))
         return self._run(self.method.variant(indices.start), state, batches, self._count(len(indices)), self.schedule)
 
     def programs(self, index: int) -> list[Program]:

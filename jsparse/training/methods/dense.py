@@ -66,6 +66,10 @@ class Method:
         """Change what trains, before the step on `batch`."""
         return state
 
+    def on_host(self, state: TrainState) -> TrainState:
+        """Finish a first state, or a move, with what no compiled program can do. `state` is on the mesh."""
+        return state
+
     def moves(self, step: int) -> bool:
         return False
 
