@@ -15,6 +15,9 @@ if TYPE_CHECKING:
     from jsparse.chunks.selection import Policy, Selector
     from jsparse.chunks.sparsify import sparsify
     from jsparse.config.model import GPTConfig
+    from jsparse.csr.block_layer import BlockSparseLinear
+    from jsparse.csr.block_pattern import BlockPattern, blocks_from_scipy
+    from jsparse.csr.block_products import block_linear
     from jsparse.csr.files import load_csr, save_csr
     from jsparse.csr.layer import CSRLinear
     from jsparse.csr.pattern import CSRPattern, csr_from_coordinates, csr_from_scipy
@@ -41,6 +44,9 @@ _PUBLIC = {
     "io.nfv1": ["read_nfv1", "write_nfv1"],
     "io.pretrained": ["load_pretrained"],
     "chunks.gradient": ["chunk_layout", "sparse_value_and_grad"],
+    "csr.block_layer": ["BlockSparseLinear"],
+    "csr.block_pattern": ["BlockPattern", "blocks_from_scipy"],
+    "csr.block_products": ["block_linear"],
     "csr.layer": ["CSRLinear"],
     "chunks.layer": ["ChunkLinear"],
     "csr.regrow": ["prune_and_regrow"],

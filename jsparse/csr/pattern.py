@@ -64,11 +64,7 @@ class CSRPattern:
     @staticmethod
     def from_mask(mask: ArrayLike) -> "CSRPattern":
         """The entries where `mask` [rows, columns] is true. `weight[mask]` gives their values in the right order."""
-        mask = np.asarray(mask)
-        if mask.ndim != 2 or not np.isin(mask, (0, 1)).all():
-            raise ValueError(
-                f"mask must be a matrix of booleans, not {mask.dtype}{list(mask.shape)}; try `weight != 0`"
-            )
+        mask = checked_mask(mask)
         return CSRPattern.from_positions(np.flatnonzero(mask), mask.shape)
 
     @staticmethod
@@ -99,6 +95,10 @@ class CSRPattern:
         """`[nnz]`, int64: where the entries are in the matrix flattened row by row, ascending."""
         return np.asarray(self.rows, np.int64) * self.shape[1] + np.asarray(self.columns)
 
+    def with_positions(self, positions: ArrayLike) -> "CSRPattern":
+        """A pattern of this shape, with its entries at `positions` [n]."""
+        return CSRPattern.from_positions(positions, self.shape)
+
     def to_scipy(self, values: ArrayLike) -> scipy.sparse.csr_array:
         """The matrix with `values` [nnz] at these positions. Zeros among them stay stored."""
         self.check_values(values)
@@ -125,7 +125,7 @@ def csr_from_coordinates(
         shapes = f"{rows.shape}, {columns.shape} and {values.shape}"
         raise ValueError(f"rows, columns and values must be vectors of one length, not of shapes {shapes}")
     height, width = checked_size(shape, len(rows))
-    index = _checked_indices("row", rows, height), _checked_indices("column", columns, width)
+    index = checked_indices("row", rows, height), checked_indices("column", columns, width)
     if np.iscomplexobj(values):
         raise ValueError("the values are complex; keep the real part or the magnitude")
     matrix = scipy.sparse.csr_array((values.astype(np.float64), index), shape=(height, width))
@@ -184,7 +184,15 @@ def draw_positions(rng: np.random.Generator, size: int, count: int) -> np.ndarra
     return np.sort(rng.choice(size, count, replace=False, shuffle=False))
 
 
-def _checked_indices(name: str, indices: np.ndarray, size: int) -> np.ndarray:
+def checked_mask(mask: ArrayLike) -> np.ndarray:
+    mask = np.asarray(mask)
+    if mask.ndim != 2 or not np.isin(mask, (0, 1)).all():
+        raise ValueError(f"mask must be a matrix of booleans, not {mask.dtype}{list(mask.shape)}; try `weight != 0`")
+    return mask
+
+
+def checked_indices(name: str, indices: ArrayLike, size: int) -> np.ndarray:
+    indices = np.asarray(indices)
     if indices.size and indices.dtype.kind not in "iu":
         raise ValueError(f"{name} indices must be integers, not {indices.dtype}")
     outside = (indices < 0) | (indices >= size)

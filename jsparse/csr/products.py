@@ -7,6 +7,7 @@ rounds the values to the type of the activations, and follows JAX's default matm
 
 import functools
 import math
+from collections.abc import Sequence
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -38,7 +39,7 @@ def csr_linear(
     """
     out_features, in_features = _shape_of(pattern)
     pattern.check_values(values)
-    x = _checked_operand("x", x, 0 if feature_major else -1, in_features)
+    x = checked_operand("x", x, 0 if feature_major else -1, in_features)
     batch = x.shape[1:] if feature_major else x.shape[:-1]
     tokens = math.prod(batch)
     plan = _plan(pattern, tokens, x.dtype, implementation, method, feature_major)
@@ -59,7 +60,7 @@ def spmm(
     method: Method | None = None,
 ) -> Array:
     """`W @ b` in the type of `b`: `[columns, ...]` -> `[rows, ...]`, for `values` [nnz]."""
-    b = _checked_operand("b", b, 0, _shape_of(pattern)[1])
+    b = checked_operand("b", b, 0, _shape_of(pattern)[1])
     return csr_linear(b, values, pattern, implementation=implementation, method=method, feature_major=True)
 
 
@@ -73,7 +74,7 @@ def sddmm(
 ) -> Array:
     """`a @ b.T` at the pattern's entries, float32 [nnz], for `a` [rows, k] and `b` [columns, k]."""
     rows, columns = _shape_of(pattern)
-    a, b = _checked_operand("a", a, 0, rows), _checked_operand("b", b, 0, columns)
+    a, b = checked_operand("a", a, 0, rows), checked_operand("b", b, 0, columns)
     if a.ndim != 2 or a.shape[1:] != b.shape[1:]:
         raise ValueError(f"a and b must have shapes ({rows}, k) and ({columns}, k), not {a.shape} and {b.shape}")
     dtype = jnp.promote_types(a.dtype, b.dtype)
@@ -167,10 +168,12 @@ def _shape_of(pattern: CSRPattern) -> tuple[int, int]:
     return pattern.shape
 
 
-def _checked_operand(name: str, array: ArrayLike, axis: int, features: int) -> Array:
+def checked_operand(
+    name: str, array: ArrayLike, axis: int, features: int, types: Sequence[str] = ("bfloat16", "float32")
+) -> Array:
     array = jnp.asarray(array)
-    if array.dtype not in (jnp.bfloat16, jnp.float32):
-        raise ValueError(f"{name} must be bfloat16 or float32, not {array.dtype}; convert it with astype")
+    if array.dtype.name not in types:
+        raise ValueError(f"{name} must be {' or '.join(types)}, not {array.dtype}; convert it with astype")
     if not array.ndim or array.shape[axis] != features:
         place = "first" if axis == 0 else "last"
         raise ValueError(f"the {place} axis of {name} must have length {features}, but its shape is {array.shape}")

@@ -1,6 +1,7 @@
-"""Prune and regrow: now and then, move the weakest weights of every `CSRLinear` to positions that were empty."""
+"""Prune and regrow: now and then, move the weakest weights of every sparse layer to positions that were empty."""
 
 import functools
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -10,8 +11,9 @@ import numpy as np
 from flax import nnx
 from jax import Array
 
-from jsparse.csr.layer import CSRLinear, largest
-from jsparse.csr.pattern import CSRPattern, draw_positions
+from jsparse.csr.block_layer import block_norms
+from jsparse.csr.layer import SparseLinear, largest
+from jsparse.csr.pattern import draw_positions
 
 State = TypeVar("State")
 Path = tuple[Any, ...]
@@ -31,6 +33,7 @@ def prune_and_regrow(
 ) -> State:
     """In every `CSRLinear` of `model`, replace the `fraction` of weights that are smallest in magnitude.
 
+    In a `BlockSparseLinear` whole blocks move, and a block's magnitude is its Euclidean norm.
     `fraction` may also be given by layer, as in `{"layers.0": 0.3}`; the layers that it leaves out stay as they are.
 
     With `key`, the new positions are random (SET). With `loss`, they are where the gradient of `loss(model, *batch)`
@@ -44,12 +47,12 @@ def prune_and_regrow(
         raise ValueError("give either key, to regrow at random (SET), or loss, to regrow by gradient (RigL)")
     if not isinstance(batch, tuple | list):
         raise ValueError("batch must be a tuple of the arguments that loss takes after the model, as in (x,)")
-    layers = _csr_layers(model)
-    counts = {path: _count_to_move(layers[path].pattern, share) for path, share in _fractions(fraction, layers).items()}
+    layers = _sparse_layers(model)
+    counts = {path: _count_to_move(layers[path], share) for path, share in _fractions(fraction, layers).items()}
     owners = _moment_owners(opt_state, layers)
     if key is not None:
         rng = np.random.default_rng(np.asarray(jax.random.key_data(key)))
-        grown = {path: _random_positions(rng, layers[path].pattern, count) for path, count in counts.items()}
+        grown = {path: _random_positions(rng, layers[path], count) for path, count in counts.items()}
     else:
         grown = _steepest_positions(model, loss, batch, counts)
     sources = {path: _rewire(layer, grown[path]) for path, layer in layers.items()}
@@ -62,31 +65,46 @@ def prune_and_regrow(
     return carried
 
 
-def _csr_layers(model: nnx.Module) -> dict[Path, CSRLinear]:
-    layers = {path: node for path, node in nnx.iter_graph(model) if isinstance(node, CSRLinear)}
+def _sparse_layers(model: nnx.Module) -> dict[Path, SparseLinear]:
+    layers = {path: node for path, node in nnx.iter_graph(model) if isinstance(node, SparseLinear)}
     if not layers:
-        raise ValueError(f"model, a {type(model).__name__}, has no CSRLinear layer to prune")
-    if any(isinstance(layer.values[...], jax.core.Tracer) or layer.values.ndim != 1 for layer in layers.values()):
+        raise ValueError(f"model, a {type(model).__name__}, has no CSRLinear or BlockSparseLinear layer to prune")
+    if any(isinstance(layer.values[...], jax.core.Tracer) or _stacked(layer) for layer in layers.values()):
         raise ValueError("prune_and_regrow runs on the host: call it outside jit, on layers that vmap has not stacked")
     return layers
 
 
-def _fractions(fraction: float | Mapping[str, float], layers: dict[Path, CSRLinear]) -> dict[Path, float]:
+def _stacked(layer: SparseLinear) -> bool:
+    return layer.pattern.by_row.columns.ndim != 1
+
+
+def _fractions(fraction: float | Mapping[str, float], layers: dict[Path, SparseLinear]) -> dict[Path, float]:
     paths = {".".join(map(str, path)): path for path in layers}
     given = fraction if isinstance(fraction, Mapping) else dict.fromkeys(paths, fraction)
     for name, share in given.items():
         if name not in paths:
-            raise ValueError(f"fraction names {name!r}, which is no CSRLinear of model; there are {', '.join(paths)}")
+            raise ValueError(
+                f"fraction names {name!r}, which is no sparse layer of model; there are {', '.join(paths)}"
+            )
         if not 0 <= share <= 1:
             raise ValueError(f"fraction must be between 0 and 1, not {share}")
     return {path: given.get(name, 0) for name, path in paths.items()}
 
 
-def _count_to_move(pattern: CSRPattern, fraction: float) -> int:
-    return min(round(fraction * pattern.nnz), pattern.shape[0] * pattern.shape[1] - pattern.nnz)
+def _side(layer: SparseLinear) -> int:
+    """Of what moves as one. Positions count in such squares, and a single weight is a square of side 1."""
+    return getattr(layer.pattern, "block_size", 1)
 
 
-def _moment_owners(opt_state: Any, layers: dict[Path, CSRLinear]) -> list[Path | None]:
+def _empty(layer: SparseLinear) -> int:
+    return (math.prod(layer.pattern.shape) - layer.pattern.nnz) // _side(layer) ** 2
+
+
+def _count_to_move(layer: SparseLinear, fraction: float) -> int:
+    return min(round(fraction * len(layer.values)), _empty(layer))
+
+
+def _moment_owners(opt_state: Any, layers: dict[Path, SparseLinear]) -> list[Path | None]:
     """For each leaf of the state, the layer whose values it mirrors. Optax nests copies of the parameter tree."""
     endings = {
         path: "".join(f"/{part}" for part in (*path, "values")) for path in sorted(layers, key=len, reverse=True)
@@ -108,10 +126,10 @@ def _moment_owners(opt_state: Any, layers: dict[Path, CSRLinear]) -> list[Path |
     return [owner(keys, leaf) for keys, leaf in jax.tree.leaves_with_path(opt_state)]
 
 
-def _random_positions(rng: np.random.Generator, pattern: CSRPattern, count: int) -> np.ndarray:
+def _random_positions(rng: np.random.Generator, layer: SparseLinear, count: int) -> np.ndarray:
     """Draw ranks among the empty positions, and step over the entries that come before each."""
-    ranks = draw_positions(rng, pattern.shape[0] * pattern.shape[1] - pattern.nnz, count)
-    empty_before = pattern.positions() - np.arange(pattern.nnz)
+    ranks = draw_positions(rng, _empty(layer), count)
+    empty_before = layer.pattern.positions() - np.arange(len(layer.values))
     return ranks + np.searchsorted(empty_before, ranks, side="right")
 
 
@@ -120,7 +138,7 @@ class _ProbeWeight(nnx.Variable):
 
 
 class _Probe(nnx.Module):
-    def __init__(self, layer: CSRLinear, rows: np.ndarray) -> None:
+    def __init__(self, layer: SparseLinear, rows: np.ndarray) -> None:
         self.weight = _ProbeWeight(jnp.zeros((len(rows), layer.pattern.shape[1]), jnp.float32))
         self.rows, self.feature_major = nnx.Variable(jnp.asarray(rows)), layer.feature_major
 
@@ -140,9 +158,13 @@ def _steepest_positions(
 ) -> dict[Path, np.ndarray]:
     """The empty positions with the largest gradients. A large layer takes several passes, a band of rows in each."""
     probed = nnx.clone(model)
-    layers = _csr_layers(probed)
+    layers = _sparse_layers(probed)
     shapes = {path: layer.pattern.shape for path, layer in layers.items()}
-    bands = {path: min(height, max(PROBE_ELEMENTS // width, 1)) for path, (height, width) in shapes.items()}
+    sides = {path: _side(layer) for path, layer in layers.items()}
+    bands = {
+        path: min(height, max(PROBE_ELEMENTS // (width * sides[path]), 1) * sides[path])
+        for path, (height, width) in shapes.items()
+    }
     taken = {path: layer.pattern.positions() for path, layer in layers.items()}
     best = {path: (np.zeros(0, np.int64), np.zeros(0, np.float32)) for path in layers}
     for step in range(max(-(-shapes[path][0] // band) for path, band in bands.items())):
@@ -150,10 +172,9 @@ def _steepest_positions(
             layer.probe = nnx.data(_Probe(layer, step * bands[path] + np.arange(bands[path])))
         gradients = dict(nnx.to_flat_state(_probe_gradients(loss, *nnx.split(probed, _ProbeWeight, ...), tuple(batch))))
         for path, (height, width) in shapes.items():
-            first = step * bands[path] * width
-            scores = np.abs(np.asarray(gradients[*path, "probe", "weight"][...])).ravel()[
-                : max(height * width - first, 0)
-            ]
+            top = step * bands[path]
+            gradient = np.asarray(gradients[*path, "probe", "weight"][...])[: max(height - top, 0)]
+            first, scores = top * width // sides[path] ** 2, block_norms(gradient, sides[path]).ravel()
             if not np.isfinite(scores).all():
                 raise ValueError("the gradient of loss is not finite on this batch, so RigL cannot rank the positions")
             best[path] = _best_so_far(best[path], scores, first, taken[path], counts[path])
@@ -171,19 +192,19 @@ def _best_so_far(
     return positions[top], scores[top]
 
 
-def _rewire(layer: CSRLinear, grown: np.ndarray) -> np.ndarray:
-    """Put `grown` in place of the smallest weights. Returns each new entry's old index, or `nnz` if it had none."""
-    old = layer.pattern
-    kept = largest(np.abs(np.asarray(layer.values[...])), old.nnz - len(grown))
+def _rewire(layer: SparseLinear, grown: np.ndarray) -> np.ndarray:
+    """Put `grown` in place of the smallest weights. Returns each entry's old index, or their count if it had none."""
+    old, values, side = layer.pattern, np.asarray(layer.values[...]), _side(layer)
+    kept = largest(block_norms(values.reshape(-1, side), side).ravel(), len(values) - len(grown))
     positions = np.append(old.positions()[kept], grown)
-    sources = np.append(kept, np.full(len(grown), old.nnz))[np.argsort(positions)]
-    layer.connectivity.set_value(jax.tree.map(_placed_like, CSRPattern.from_positions(positions, old.shape), old))
+    sources = np.append(kept, np.full(len(grown), len(values)))[np.argsort(positions)]
+    layer.connectivity.set_value(jax.tree.map(_placed_like, old.with_positions(positions), old))
     layer.values.set_value(_carry(layer.values[...], sources))
     return sources
 
 
 def _carry(array: Array, sources: np.ndarray) -> Array:
-    return _placed_like(np.append(np.asarray(array), np.zeros(1, array.dtype))[sources], array)
+    return _placed_like(np.concatenate([array, np.zeros((1, *array.shape[1:]), array.dtype)])[sources], array)
 
 
 def _placed_like(new: Any, old: Any) -> Array:

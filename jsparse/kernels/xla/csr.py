@@ -22,13 +22,13 @@ def spmm(pattern: Pattern, values: Array, b: Array, *, transpose: bool = False) 
         return total.at[target].add(terms, mode="drop", indices_are_sorted=not transpose), None
 
     zeros = jnp.zeros_like(b, jnp.float32, (pattern.shape[transpose], b.shape[1]))
-    return lax.scan(add_batch, zeros, _batches(b.shape[1], targets, sources, values))[0].astype(b.dtype)
+    return lax.scan(add_batch, zeros, batches(b.shape[1], targets, sources, values))[0].astype(b.dtype)
 
 
 def sddmm(pattern: Pattern, a: Array, b: Array) -> Array:
     """`a @ b.T` at the entries, float32 [nnz], for `a` [rows, tokens] and `b` [columns, tokens]."""
-    batches = _batches(b.shape[1], pattern.rows, pattern.columns)
-    return lax.map(lambda at: (_rows_of(a, at[0]) * _rows_of(b, at[1])).sum(1), batches).ravel()[: pattern.nnz]
+    entries = batches(b.shape[1], pattern.rows, pattern.columns)
+    return lax.map(lambda at: (_rows_of(a, at[0]) * _rows_of(b, at[1])).sum(1), entries).ravel()[: pattern.nnz]
 
 
 def backward(pattern: Pattern, values: Array, dy: Array, x: Array) -> tuple[Array, Array]:
@@ -51,9 +51,9 @@ def _rows_of(matrix: Array, index: Array) -> Array:
     return jnp.asarray(matrix).at[index].get(mode="clip").astype(jnp.float32)
 
 
-def _batches(tokens: int, *arrays: Array) -> list[Array]:
-    """Each `[nnz]` as `[batches, size]`. The last batch is filled up with an index that no matrix has."""
+def batches(elements: int, *arrays: Array) -> list[Array]:
+    """Each `[nnz]` as `[batches, size]`, if an entry gathers so many `elements`. Padded with an impossible index."""
     nnz = len(arrays[0])
-    count = -(-nnz // max(tiles("csr")["xla_batch_elements"] // tokens, 1))
+    count = -(-nnz // max(tiles("csr")["xla_batch_elements"] // elements, 1))
     size = -(-nnz // count)
     return [jnp.pad(a, (0, count * size - nnz), constant_values=MAX_SIDE).reshape(count, size) for a in arrays]
