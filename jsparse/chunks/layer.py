@@ -10,6 +10,7 @@ from jax.nn.initializers import Initializer
 from jax.typing import DTypeLike
 
 from jsparse.chunks.tap import Tap
+from jsparse.ops.fp8 import Quantized
 from jsparse.ops.linear import check_operands, linear
 
 
@@ -23,6 +24,8 @@ class Linear(nnx.Module):
     """Whether, without a `dtype`, the product takes the widest type of its operands, as that of `nnx.Linear` does."""
     fp8 = False
     """Whether the forward product and dX round their operands to 8 bits."""
+    weight_scale: nnx.Param | None = None
+    """What `weight` is multiplied by, where the trainer holds it in 8 bits."""
 
     def __init__(
         self,
@@ -61,6 +64,16 @@ class Linear(nnx.Module):
         return None if self.bias is None else self.bias[...]
 
     @property
+    def operand(self) -> Any:
+        weight = self.weight[...]
+        return weight if self.weight_scale is None else Quantized(weight, self.weight_scale[...])
+
+    @property
+    def eight_bits(self) -> bool:
+        """Whether the product or the weight has them, so that no fused kernel may compute the result."""
+        return self.fp8 or self.weight_scale is not None
+
+    @property
     def matrix(self) -> Array:
         """`[out, in]`: what the layer multiplies by, from which a fused kernel may compute its result."""
         return self.weight[...]
@@ -72,7 +85,7 @@ class Linear(nnx.Module):
     def product(self, x: Array, bias: Array | None) -> Array:
         x = self._cast(x, bias)
         check_operands(x, self.weight[...], bias)
-        return linear(x, self.weight[...], bias, fp8=self.fp8)
+        return linear(x, self.operand, bias, fp8=self.fp8)
 
     def _cast(self, x: Array, bias: Array | None) -> Array:
         if self.dtype is None and self.promotes:
@@ -93,8 +106,8 @@ class ChunkLinear(Linear):
     def product(self, x: Array, bias: Array | None) -> Array:
         if self.tap is None:
             return super().product(x, bias)
-        weight = self.weight[...]
-        return self.tap.witness(self.tap(self._cast(x, bias), weight, bias, fp8=self.fp8), weight, self.bias_value)
+        y = self.tap(self._cast(x, bias), self.operand, bias, fp8=self.fp8)
+        return self.tap.witness(y, self.weight[...], self.bias_value)
 
     @property
     def exact_dx(self) -> bool:

@@ -63,6 +63,13 @@ class Window:
         values = values.astype(x.dtype).reshape(*x.shape[:-1], -1, self.width)
         return lax.dynamic_update_slice_in_dim(self._grouped(x), values, start, -1).reshape(x.shape)
 
+    def overlaid(self, values: Array, start: Array, newer: Array, newer_start: Array) -> Array:
+        """The window `values`, with the columns that it shares with the window `newer` taken from there."""
+        places = jnp.arange(self.width) + start - newer_start
+        values, newer = (x.reshape(*x.shape[:-1], -1, self.width) for x in (values, newer))
+        shared = (places >= 0) & (places < self.width)
+        return jnp.where(shared, newer.take(places, axis=-1, mode="clip"), values).reshape(*values.shape[:-2], -1)
+
     def columns(self, in_features: int) -> int:
         return in_features // self.span * self.width
 
@@ -75,10 +82,10 @@ def count_turns(fraction: float) -> int:
     return math.ceil(round(1 / fraction, 2))
 
 
-def window_starts(windows: Mapping[str, Window], turns: Array) -> dict[str, Array]:
+def window_starts(windows: Mapping[str, Window], turns: Any) -> dict[str, Any]:
     """Each window's first column in a group, at `turns` `[windows]`. The last place may overlap the one before."""
     span, width, places = np.array([(w.span, w.width, w.turns) for w in windows.values()], np.int32).T
-    return dict(zip(windows, jnp.minimum(turns % places * width, span - width), strict=True))
+    return dict(zip(windows, (turns % places * width).clip(max=span - width), strict=True))
 
 
 def window_value_and_grad(

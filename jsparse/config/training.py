@@ -126,6 +126,9 @@ class Execution:
     precision: Literal["auto", "bf16", "fp8"] = "bf16"
     """fp8 rounds the operands of the forward and dX products to 8 bits; bf16 leaves them in --dtype. auto takes fp8 on
     a card that has it, for a model at least 2048 wide."""
+    resting_precision: Literal["auto", "bf16", "fp8"] = "auto"
+    """With a window or LoRA, fp8 holds the blocks' matrices in one byte a weight on the device, on any card, and their
+    bfloat16 originals on the host. auto does so where the products are in fp8."""
 
     def __post_init__(self) -> None:
         check_choices(self)

@@ -14,8 +14,8 @@ from jsparse.chunks.gradient import chunk_layers
 from jsparse.chunks.layer import Linear
 from jsparse.kernels.dtypes import sum_dtype
 from jsparse.kernels.varying import like_varying
-from jsparse.ops.fp8 import input_gradient, matmul
-from jsparse.ops.linear import add_bias, cast_for, check_operands
+from jsparse.ops.fp8 import Quantized
+from jsparse.ops.linear import add_bias, cast_for, check_operands, linear, linear_dx
 from jsparse.parallel.axis import SINGLE, Axis
 from jsparse.parallel.layers import model_splits, pieces
 from jsparse.parallel.split import Split
@@ -48,7 +48,7 @@ class LoRALinear(Linear):
 
     def product(self, x: Array, bias: Array | None) -> Array:
         check_operands(x := self._cast(x, bias), self.weight[...], bias)
-        operands = like_varying((x, lax.stop_gradient(self.weight[...]), *self._pair()))
+        operands = like_varying((x, lax.stop_gradient(self.operand), *self._pair()))
         return add_bias(_adapted(self.fp8, *operands), bias)
 
     def _pair(self) -> tuple[Array, Array]:
@@ -102,9 +102,9 @@ def _names(weight: str) -> list[str]:
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _adapted(fp8: bool, x: Array, weight: Array, a: Array, b: Array) -> Array:
-    if fp8:  # The adapters stay apart, or rounding would drown them.
-        return matmul(x, weight) + x @ a.T.astype(x.dtype) @ b.T.astype(x.dtype)
+def _adapted(fp8: bool, x: Array, weight: Array | Quantized, a: Array, b: Array) -> Array:
+    if fp8 or isinstance(weight, Quantized):  # The adapters stay apart, or rounding would drown them.
+        return linear(x, weight, None, fp8=fp8) + x @ a.T.astype(x.dtype) @ b.T.astype(x.dtype)
     return _product(x, weight.T, a.T, b.T)
 
 
@@ -114,8 +114,8 @@ def _forward(fp8: bool, x: Array, weight: Array, a: Array, b: Array) -> tuple[Ar
 
 def _backward(fp8: bool, saved: tuple[Array, ...], g: Array) -> tuple[Any, ...]:
     x, narrow, weight, a, b = saved
-    if fp8:
-        dx = input_gradient(g, weight) + g @ b.astype(g.dtype) @ a.astype(g.dtype)
+    if fp8 or isinstance(weight, Quantized):
+        dx = linear_dx(g, weight, fp8=fp8) + g @ b.astype(g.dtype) @ a.astype(g.dtype)
     else:  # Without the barrier XLA would keep the forward pass's merged matrix until now.
         g, weight, a, b = lax.optimization_barrier((g, weight, a, b))
         dx = _product(g, weight, b, a)

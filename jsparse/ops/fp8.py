@@ -16,6 +16,7 @@ from jsparse.kernels.varying import like_varying
 
 VALUES, GRADIENTS = jnp.float8_e4m3fn, jnp.float8_e5m2
 _EXPONENT_BITS, _LEAST = 0x7F800000, 2.0**-90
+_HEADROOM = 4
 
 
 class Quantized(NamedTuple):
@@ -43,6 +44,18 @@ def quantize(x: Array, dtype: DTypeLike = VALUES, scale: Array | None = None) ->
     return Quantized(lax.optimization_barrier((x * (1 / scale)).astype(dtype).ravel()).reshape(x.shape), scale)
 
 
+def lasting_scale(weight: Array) -> Array:
+    """A scale for all of a run. It leaves room for 14, and for seven times the largest of `weight`."""
+    return _HEADROOM * jnp.maximum(scale_for(weight), scale_for(jnp.float32(1)))
+
+
+def narrowed(weight: Array, scale: Array) -> Array:
+    """The 8-bit values of `weight`, as it is in bfloat16. What has outgrown the scale is cut off."""
+    largest = float(jnp.finfo(VALUES).max)
+    rounded = lax.reduce_precision(weight.astype(jnp.float32), 8, 7)  # XLA may skip a cast to bfloat16 and back.
+    return jnp.clip(rounded * (1 / scale), -largest, largest).astype(VALUES)
+
+
 def product(x: Array, weight: Quantized, *, backward: bool = False, bound: float | None = None) -> Array:
     """`x @ weight.T` in the type of `x`: `[..., k]`, `[n, k]` -> `[..., n]`. That is the one layout that Hopper takes.
 
@@ -57,12 +70,13 @@ def product(x: Array, weight: Quantized, *, backward: bool = False, bound: float
     return y.reshape(*x.shape[:-1], len(weight.values))
 
 
-def input_gradient(g: Array, weight: Array) -> Array:
+def input_gradient(g: Array, weight: Array | Quantized) -> Array:
     """`g @ weight`: `[..., out]`, `[out, in]` -> `[..., in]`."""
-    scale = scale_for(weight)  # XLA shares it with the forward pass.
+    values, scale = weight if isinstance(weight, Quantized) else (weight, scale_for(weight))  # XLA shares the scale.
     # Without the barrier the transposed copies of all layers could be made early, and held together.
-    g, weight = lax.optimization_barrier((g, weight))
-    return product(g, quantize(weight.T, scale=scale), backward=True)
+    g, values = lax.optimization_barrier((g, values))
+    transposed = Quantized(values.T, scale) if isinstance(weight, Quantized) else quantize(values.T, scale=scale)
+    return product(g, transposed, backward=True)
 
 
 def matmul(x: Array, weight: Array) -> Array:

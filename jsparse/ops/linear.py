@@ -1,5 +1,6 @@
 """The product of a linear layer."""
 
+import functools
 import math
 
 import jax
@@ -8,22 +9,30 @@ from jax import Array
 
 from jsparse.kernels.dtypes import sum_dtype
 from jsparse.kernels.varying import like_varying
-from jsparse.ops.fp8 import matmul
+from jsparse.ops.fp8 import Quantized, input_gradient, matmul, product
 
 
-def linear(x: Array, weight: Array, bias: Array | None, *, fp8: bool = False) -> Array:
+def linear(x: Array, weight: Array | Quantized, bias: Array | None, *, fp8: bool = False) -> Array:
     """`x @ weight.T + bias` in the type of `x`: `[..., in]`, `[out, in]`, `[out]` -> `[..., out]`.
 
-    With `fp8`, the operands of this product and of dX are rounded to 8 bits.
+    With `fp8`, the operands of this product and of dX are rounded to 8 bits. A `Quantized` weight gets no gradient.
     """
+    if isinstance(weight, Quantized):
+        return add_bias(_with_quantized(fp8, *like_varying((x, jax.lax.stop_gradient(weight)))), bias)
     return add_bias(matmul(x, weight) if fp8 else jnp.einsum("...i,oi->...o", x, cast_for(x, weight)), bias)
+
+
+def linear_dx(g: Array, weight: Array | Quantized, *, fp8: bool) -> Array:
+    """`g @ weight`, as the backward pass of `linear` takes it."""
+    return input_gradient(g, weight) if fp8 else g @ cast_for(g, weight)
 
 
 def add_bias(y: Array, bias: Array | None) -> Array:
     return y if bias is None else _add_bias(*like_varying((y, bias)))
 
 
-def check_operands(x: Array, weight: Array, bias: Array | None) -> None:
+def check_operands(x: Array, weight: Array | Quantized, bias: Array | None) -> None:
+    weight = weight.values if isinstance(weight, Quantized) else weight
     if weight.ndim != 2 or not weight.size or x.shape[-1:] != weight.shape[1:]:
         raise ValueError(f"x must be [..., in] and weight [out, in], not {list(x.shape)} and {list(weight.shape)}")
     if bias is not None and bias.shape != weight.shape[:1]:
@@ -33,16 +42,28 @@ def check_operands(x: Array, weight: Array, bias: Array | None) -> None:
             raise ValueError(f"{name} must hold floating-point numbers, not {array.dtype}")
 
 
-def cast_for(x: Array, weight: Array) -> Array:
+def cast_for(x: Array, weight: Array | Quantized) -> Array:
     """`weight` in the type of `x`. A widened copy is made only once `x` exists, so that it is short-lived.
 
-    XLA would otherwise widen all 16-bit weights first and keep them for the backward pass. On a CPU it drops barriers
-    too early to prevent that, so the copy depends on a test of `x` that always holds.
+    XLA would otherwise widen all weights first and keep them for the backward pass. On a CPU it drops barriers too
+    early to prevent that, so the copy depends on a test of `x` that always holds.
     """
-    if not (x.size and weight.dtype.itemsize == 2 < x.dtype.itemsize):
-        return weight.astype(x.dtype)
+    wide = weight.widened(x.dtype) if isinstance(weight, Quantized) else weight.astype(x.dtype)
+    if not (x.size and (isinstance(weight, Quantized) or weight.dtype.itemsize == 2 < x.dtype.itemsize)):
+        return wide
     first = jax.lax.stop_gradient(x)[(0,) * x.ndim]
-    return jnp.where((first >= 0) | (first < 0) | jnp.isnan(first), weight.astype(x.dtype), 0)
+    return jnp.where((first >= 0) | (first < 0) | jnp.isnan(first), wide, 0)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _with_quantized(fp8: bool, x: Array, weight: Quantized) -> Array:
+    return product(x, weight) if fp8 else jnp.einsum("...i,oi->...o", x, cast_for(x, weight))
+
+
+_with_quantized.defvjp(
+    lambda fp8, x, weight: (_with_quantized(fp8, x, weight), weight),
+    lambda fp8, weight, g: (linear_dx(g, weight, fp8=fp8), None),
+)
 
 
 @jax.custom_jvp

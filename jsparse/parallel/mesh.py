@@ -54,6 +54,10 @@ def make_mesh(
     return Mesh(np.array(devices[: replicas * shards]).reshape(replicas, shards), (DATA, MODEL))
 
 
+def shards_span_processes(mesh: AnyMesh) -> bool:
+    return isinstance(mesh, Mesh) and any(len({d.process_index for d in shards}) > 1 for shards in mesh.devices)
+
+
 def on_each_device(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
     """`jax.shard_map`, with empty arrays made again inside it: XLA in JAX 0.11 crashes when one is passed in."""
 

@@ -34,7 +34,7 @@ class Split:
         """A NumPy array stays on the host."""
         return self._take(whole, self.indices(shards).ravel())
 
-    def to_unsharded(self, sharded: Array, shards: int) -> Array:
+    def to_unsharded(self, sharded: Any, shards: int) -> Any:
         _, first = np.unique(self.indices(shards), return_index=True)
         return self._take(sharded, first[: sum(self.parts)])
 

@@ -103,23 +103,27 @@ class Checkpoints:
         for step in sorted(set(steps).difference(kept(steps))) if steps else []:
             shutil.rmtree(self.path(step).rename(self.path(step).with_suffix(".partial")))
 
-    def read(self, step: int, wanted: Mapping[str, Any]) -> dict[str, Any]:
-        """The arrays that `wanted` describes: on their sharding where they have one, else in NumPy."""
+    def read(self, step: int, wanted: Mapping[str, Any], optional: Collection[str] = ()) -> dict[str, Any]:
+        """The arrays that `wanted` describes: on their sharding where they have one, else in NumPy.
+
+        Those that are `optional` and not stored are left out.
+        """
 
         def how(like: Any) -> ocp.RestoreArgs:
             if getattr(like, "sharding", None) is None:
                 return ocp.RestoreArgs(restore_type=np.ndarray)
             return ocp.ArrayRestoreArgs(sharding=like.sharding, global_shape=like.shape)
 
-        stored = {name: like for name, like in wanted.items() if like.size}
-        request = ocp.args.PyTreeRestore(stored, {n: how(like) for n, like in stored.items()}, partial_restore=True)
         with _plainly_named(self.path(step)) as folder:
             found = _with_orbax(lambda checkpointer: checkpointer.metadata(folder / ARRAYS)).item_metadata.tree
+            wanted = {name: like for name, like in wanted.items() if name in found or name not in optional}
+            stored = {name: like for name, like in wanted.items() if like.size}
             if odd := [name for name, like in stored.items() if name not in found or found[name].shape != like.shape]:
                 raise ValueError(
                     f"{self.path(step)} does not fit the settings of {self.run}, as its {odd[0]} is missing or has "
                     "another shape; restore the run's own files"
                 )
+            request = ocp.args.PyTreeRestore(stored, {n: how(like) for n, like in stored.items()}, partial_restore=True)
             arrays = _with_orbax(lambda checkpointer: checkpointer.restore(folder / ARRAYS, request))
         return {name: arrays[name] if like.size else np.zeros(like.shape, like.dtype) for name, like in wanted.items()}
 

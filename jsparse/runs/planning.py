@@ -1,5 +1,7 @@
 """The settings that a run chooses itself, from its devices and its length."""
 
+from collections.abc import Iterator
+
 from jsparse.config.recipes import TUNE_FRACTIONS
 from jsparse.config.run import RunConfig
 from jsparse.config.settings import updated
@@ -11,6 +13,8 @@ from jsparse.runs.settings import Request
 from jsparse.runs.weights import Log
 from jsparse.training.memory import activation_bytes, activation_savers, fits_with_margin, spelt_savers
 from jsparse.training.trainer import Trainer
+
+_ONE_BYTE = {"resting_precision": "fp8"}
 
 
 def planned(job: Job, request: Request, log: Log) -> tuple[RunConfig, Trainer]:
@@ -28,10 +32,8 @@ def planned(job: Job, request: Request, log: Log) -> tuple[RunConfig, Trainer]:
 
 
 def _fitted(job: Job, request: Request, log: Log) -> tuple[RunConfig, Trainer]:
-    """Accumulation and rematerialisation come before a narrower window, as they do not change what is learnt."""
-    config = job.record.config
-    for fraction in TUNE_FRACTIONS if request.choose_fraction else [config.sparsity.active_fraction]:
-        trainer = _trainer(job, request, config := updated(config, {"active_fraction": fraction}))
+    """Accumulation and rematerialisation come first, as they do not change what is learnt."""
+    for config, trainer in _candidates(job, request):
         if not (request.choose_fraction or request.choose_savers):
             return config, trainer
         ways = [{}, *activation_savers(trainer, request.choose_savers)]
@@ -42,11 +44,25 @@ def _fitted(job: Job, request: Request, log: Log) -> tuple[RunConfig, Trainer]:
         savers = min(ways, key=lambda way: activation_bytes(trainer, way))
         reason = "the smallest that is tried, as none leaves the devices room to spare"
     if request.choose_fraction:
-        log(f"`active_fraction` is {fraction:g}, {reason}")
+        log(f"`active_fraction` is {config.sparsity.active_fraction:g}, {reason}")
+    narrowed = config.execution.resting_precision != job.record.config.execution.resting_precision
+    if taken := (_ONE_BYTE if narrowed else {}) | savers:
+        log(f"The run takes {spelt_savers(taken)} to fit the devices")
     if savers:
-        log(f"The run takes {spelt_savers(savers)} to fit the devices")
         trainer = _trainer(job, request, config := updated(config, savers))
     return config, trainer
+
+
+def _candidates(job: Job, request: Request) -> Iterator[tuple[RunConfig, Trainer]]:
+    """From the most state to the least. Weights rest in one byte before the window narrows."""
+    config = job.record.config
+    for fraction in TUNE_FRACTIONS if request.choose_fraction else [config.sparsity.active_fraction]:
+        config = updated(config, {"active_fraction": fraction})
+        yield config, (trainer := _trainer(job, request, config))
+        free = request.choose_fraction or request.choose_savers
+        if free and config.execution.resting_precision == "auto" and trainer.may_narrow:
+            config = updated(config, _ONE_BYTE)
+            yield config, _trainer(job, request, config)
 
 
 def _trainer(job: Job, request: Request, config: RunConfig) -> Trainer:

@@ -16,6 +16,7 @@ from jsparse.names import named_leaves, replace_leaves
 from jsparse.parallel import hosts
 from jsparse.runs.checkpoints import Checkpoints
 from jsparse.training.placement import device_bytes
+from jsparse.training.resting import ORIGINAL
 from jsparse.training.state import TrainState
 from jsparse.training.trainer import Trainer
 
@@ -30,50 +31,67 @@ class Saver:
 
     Where the devices have no room for a copy, the loop waits for the transfer instead, and frozen weights make it only
     once. `extras` are NumPy arrays that are stored beside the state. One save runs at a time.
+
+    In place of a matrix that rests in 8 bits, its original is stored, straight from the host.
     """
 
     def __init__(self, trainer: Trainer, checkpoints: Checkpoints) -> None:
-        self.checkpoints, placement = checkpoints, trainer.placement
-        shapes = trainer.abstract_unsharded_state
+        self.checkpoints, self._resting, placement = checkpoints, trainer.resting, trainer.placement
+        shapes, placed = map(self._resting.detached, (trainer.abstract_unsharded_state, trainer.placed_state))
         self._device, self._shapes = (
             trainer.mesh.local_devices[0],
             placement.placed(shapes, placement.unsharded_specs(shapes)),
         )
         unsharded = _shardings(self._shapes)
         copy = jax.jit(lambda state: jax.tree.map(jnp.copy, placement.to_unsharded(state)), out_shardings=unsharded)
-        self._copy = copy.lower(trainer.placed_state).compile()
-        self._to_unsharded = _in_place(placement.to_unsharded, trainer.placed_state, self._shapes)
-        self._to_sharded = _in_place(placement.to_sharded, self._shapes, trainer.placed_state)
+        self._copy = copy.lower(placed).compile()
+        self._to_unsharded = _in_place(placement.to_unsharded, placed, self._shapes)
+        self._to_sharded = _in_place(placement.to_sharded, self._shapes, placed)
         self._thread = ThreadPoolExecutor(1, "jsparse-save")
         self._pending: Future[None] | None = None
-        self._frozen = {f"params.{name}" for name in trainer.method.storage.frozen - set(trainer.anatomy.variables)}
+        frozen = (trainer.method.storage.frozen - trainer.anatomy.variables) & shapes.params.keys()
+        self._frozen = {f"params.{name}" for name in frozen}
         self._on_host: dict[str, Any] = {}
         self.waited = 0.0
         """Seconds for which `save` has held up its caller."""
 
     def restore(self, step: int, extras: Mapping[str, np.ndarray]) -> tuple[TrainState, dict[str, np.ndarray]]:
         """The state on this trainer's mesh, whichever saved it, and the arrays that are shaped like `extras`."""
-        arrays = self.checkpoints.read(step, _stored(self._shapes) | dict(extras))
+        resting, anatomy = self._resting, self._resting.anatomy
+        # A run that took two bytes a weight until now has stored no scales.
+        scales = {name: f"params.{scale}" for name, scale in anatomy.scales.items()}
+        wide = {f"params.{name}": jax.ShapeDtypeStruct(anatomy.shapes[name].shape, ORIGINAL) for name in scales}
+        arrays = self.checkpoints.read(step, _stored(self._shapes) | wide | dict(extras), scales.values())
+        originals, copies = {name: resting.original(arrays.pop(f"params.{name}")) for name in scales}, {}
+        for name, original in originals.items():
+            made = resting.working_copy(name, original, arrays.get(scales[name]))
+            copies[name], arrays[scales[name]] = made[name], made[anatomy.scales[name]]
         leaves = {name: _as_held(arrays[_stored_name(name)], like) for name, like in named_leaves(self._shapes).items()}
-        return self._to_sharded(replace_leaves(self._shapes, leaves)), {name: arrays[name] for name in extras}
+        state = self._to_sharded(replace_leaves(self._shapes, leaves))
+        state = resting.attached(state._replace(params=state.params | copies), originals, first=False)
+        return state, {name: arrays[name] for name in extras}
 
     def save(self, step: int, state: TrainState, extras: Mapping[str, np.ndarray], kept: Kept) -> TrainState:
         """Start a save, after which the checkpoints `kept(steps)` stay. Go on with the state that is returned."""
         began = time.perf_counter()
-        state = self._start(step, state, extras, kept)
-        self.waited += time.perf_counter() - began
-        return state
-
-    def _start(self, step: int, state: TrainState, extras: Mapping[str, np.ndarray], kept: Kept) -> TrainState:
         self.wait()
+        originals, copies = state.originals, {name: state.params[name] for name in self._resting.names}
+        write = functools.partial(self._write, step, kept, originals and originals.settled())
+        state = self._start(self._resting.detached(state), extras, write)
+        if originals is not None:
+            originals.reader = self._pending
+        self.waited += time.perf_counter() - began
+        return state._replace(params=state.params | copies, originals=originals)
+
+    def _start(self, state: TrainState, extras: Mapping[str, np.ndarray], write: Callable[[Any], None]) -> TrainState:
         if self.copy_fits:
-            self._pending = self._thread.submit(self._write, step, _stored(self._copy(state)) | dict(extras), kept)
+            self._pending = self._thread.submit(write, _stored(self._copy(state)) | dict(extras))
             return state
         unsharded = self._to_unsharded(state)
         arrays = _stored(unsharded) | dict(extras) | self._on_host
         _move_to_host(arrays, _TRANSFERS)
         self._on_host = {name: arrays[name] for name in self._frozen if isinstance(arrays[name], np.ndarray)}
-        self._pending = self._thread.submit(self._write, step, arrays, kept)
+        self._pending = self._thread.submit(write, arrays)
         if any(isinstance(array, jax.Array) for array in arrays.values()):
             self.wait()
         return self._to_sharded(unsharded)
@@ -100,14 +118,19 @@ class Saver:
         room = _USABLE_MEMORY * (memory.get("bytes_limit") or math.inf) - memory.get("peak_bytes_in_use", 0)
         return all(hosts.gather(device_bytes(self._shapes) <= room))
 
-    def _write(self, step: int, arrays: dict[str, Any], kept: Kept) -> None:
+    def _write(self, step: int, kept: Kept, originals: Callable[[Any], Any] | None, arrays: dict[str, Any]) -> None:
         _move_to_host(arrays, 1)  # The loop's metrics queue behind each transfer.
+        if originals is not None:
+            masters = {name: arrays[f"master.{name}"] for name in self._resting.windows}
+            arrays |= {f"params.{name}": matrix for name, matrix in originals(masters).items()}
         self.checkpoints.write(step, arrays)
         self.checkpoints.prune(kept)
 
 
 def checkpoint_bytes(trainer: Trainer) -> int:
-    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(trainer.abstract_unsharded_state))
+    state, resting = trainer.abstract_unsharded_state, trainer.resting
+    originals = sum(state.params[name].size for name in resting.names) * ORIGINAL.itemsize
+    return originals + sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(resting.detached(state)))
 
 
 def _stored(state: TrainState) -> dict[str, Any]:

@@ -9,9 +9,11 @@ import jax.numpy as jnp
 from flax import nnx
 
 from jsparse.chunks.gradient import chunk_layers
+from jsparse.chunks.layer import Linear
 from jsparse.chunks.layout import ChunkedLayer
 from jsparse.kernels.dtypes import sum_dtype
 from jsparse.names import named_leaves
+from jsparse.ops.fp8 import VALUES
 from jsparse.optim.muon import Matrix
 from jsparse.parallel.axis import Axis
 from jsparse.parallel.layers import model_splits, row_parts
@@ -43,6 +45,14 @@ class Anatomy:
         return tuple(dict.fromkeys(layer for _, layer in chunk_layers(self.model)))
 
     @functools.cached_property
+    def scales(self) -> dict[str, str]:
+        """The weights that the devices hold in 8 bits, each with the name of its scale."""
+        paths = [
+            path for path, m in nnx.iter_modules(self.model) if isinstance(m, Linear) and m.weight_scale is not None
+        ]
+        return {(name := ".".join(map(str, (*path, "weight")))): f"{name}_scale" for path in paths}
+
+    @functools.cached_property
     def splits(self) -> dict[str, Split]:
         return model_splits(self.model)
 
@@ -66,12 +76,17 @@ class Anatomy:
 
     def storage(self, *, frozen: Collection[str], partial: Collection[str] = ()) -> Storage:
         """`partial` parameters train a part at a time, and have their master weights apart."""
-        frozen, roles = frozenset(frozen) - self.roles.always_trained | self.variables, self.roles
+        frozen, roles = (
+            frozenset(frozen) - self.roles.always_trained | self.variables | {*self.scales.values()},
+            self.roles,
+        )
         resting = frozen | frozenset(partial)
 
         def dtype(name: str, leaf: Any) -> Any:
             if name not in resting:
                 return sum_dtype(leaf)
+            if name in self.scales:
+                return jnp.dtype(VALUES)
             matrix = leaf.ndim == 2 and name not in self.variables
             return roles.resting_dtype if matrix and roles.resting_dtype is not None else leaf.dtype
 

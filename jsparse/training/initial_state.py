@@ -12,24 +12,42 @@ from jax import Array
 from jsparse.models.lora import draw_adapters
 from jsparse.tasks.task import Draw
 from jsparse.training.placement import Placement
+from jsparse.training.resting import ORIGINAL, Resting
 from jsparse.training.state import TrainState, Weights
 
 
 class InitialState:
-    def __init__(self, placement: Placement) -> None:
-        self.placement, self.method, self.anatomy = placement, placement.method, placement.anatomy
+    def __init__(self, placement: Placement, resting: Resting) -> None:
+        self.placement, self.resting, self.method, self.anatomy = (
+            placement,
+            resting,
+            placement.method,
+            placement.anatomy,
+        )
         self._programs: dict[Any, Any] = {}
 
     def create(self, seed: int, weights: Mapping[str, Any]) -> TrainState:
         """`weights` replace the model's own, or random ones."""
         task, dtypes, word = self.method.objective.task, self.method.storage.dtypes, np.uint32(seed % 2**32)
         params: Weights = {}
+        originals: dict[str, np.ndarray] = {}
+
+        def rest(name: str, values: Any) -> Weights:
+            originals[name] = self.resting.original(values)
+            return self.resting.working_copy(name, originals[name])
+
         for given in (task.weights, draw_adapters(self.anatomy.shapes, int(word)), weights):
-            params |= self.placement.send(given, dtypes)
+            for name in given:
+                narrow = name in self.resting.names
+                params |= rest(name, given[name]) if narrow else self.placement.send({name: given[name]}, dtypes)
         for draw in () if params.keys() >= dtypes.keys() else self._draws:
-            if not params.keys() >= set(draw.names):
-                params = dict(zip(draw.names, self._program(draw)(word, np.int32(draw.index)), strict=True)) | params
-        return self._state(word, params)
+            if missing := set(draw.names) - params.keys():
+                for name, leaf in zip(draw.names, self._program(draw)(word, np.int32(draw.index)), strict=True):
+                    if name in missing & self.resting.names:
+                        params |= rest(name, self.placement.unshard(name, np.asarray(leaf)))
+                    elif name in missing:
+                        params[name] = leaf
+        return self.resting.attached(self._state(word, params), originals, first=True)
 
     @functools.cached_property
     def unsharded_shapes(self) -> TrainState:
@@ -60,7 +78,7 @@ class InitialState:
         return self.method.init(TrainState(jnp.int32(0), key, params, {}, None, empty, jnp.zeros(0, jnp.int32), empty))
 
     def _program(self, draw: Draw) -> Any:
-        placement, dtypes = self.placement, self.method.storage.dtypes
+        placement, dtypes = self.placement, self.method.storage.dtypes | dict.fromkeys(self.resting.names, ORIGINAL)
 
         def sharded(seed: Array, index: Array) -> Sequence[Array]:
             drawn = zip(draw.names, draw.function(_keys(seed)[0], index), strict=True)

@@ -37,7 +37,8 @@ class MemoryPlan(NamedTuple):
 
 def plan_memory(trainer: Trainer, savers: Mapping[str, Any] | None = None) -> MemoryPlan:
     """`savers` are changes to the trainer's `SAVERS`."""
-    state, execution = trainer.placed_state, dataclasses.replace(trainer.execution, **savers or {})
+    state = trainer.resting.moving(trainer.placed_state)
+    execution = dataclasses.replace(trainer.execution, **savers or {})
     weights, gradients = device_bytes((state.params, state.compute_params)), device_bytes(state.master)
     # One micro-batch's dense gradient takes the room of the activations as they go. A sum over several cannot.
     if execution.grad_accum > 1 and trainer.method.variant(0) is None:
@@ -67,11 +68,26 @@ def check_memory(trainer: Trainer) -> str:
     """The plan in words. One that cannot fit is refused, with the settings that would help."""
     plan, limit = plan_memory(trainer), _limit(trainer)
     if limit is None or plan.total <= limit:
-        return f"Memory for each device: {plan}" + ("" if limit is None else f", of {spelt_size(limit)}")
+        return f"Memory for each device: {plan}{_of(limit)}{_on_the_host(trainer)}"
     raise ValueError(
         f"the run needs at least {spelt_size(plan.total)} on each device ({plan}), and one has {spelt_size(limit)}; "
         + _advice(trainer, limit - plan.total + plan.activations)
     )
+
+
+def _on_the_host(trainer: Trainer) -> str:
+    if not (needed := trainer.resting.host_bytes(trainer.abstract_unsharded_state)):
+        return ""
+    if (limit := _host_capacity()) is not None and needed > limit:
+        raise ValueError(
+            f"the originals of the 8-bit weights need {spelt_size(needed)} on the host, which has {spelt_size(limit)}; "
+            "give `resting_precision` bf16, or use a host with more memory"
+        )
+    return f"; on the host: originals of the 8-bit weights {spelt_size(needed)}{_of(limit)}"
+
+
+def _of(limit: float | None) -> str:
+    return "" if limit is None else f", of {spelt_size(limit)}"
 
 
 def _advice(trainer: Trainer, room: float) -> str:
@@ -80,6 +96,8 @@ def _advice(trainer: Trainer, room: float) -> str:
         if MARGIN * activation_bytes(trainer, savers) <= room:
             return f"give {spelt_savers(savers)}"
     smaller, rows = trainer.method.smaller_state, trainer.batch_size // trainer.mesh.shape[DATA]
+    if trainer.may_narrow:
+        smaller = f"`resting_precision` fp8, {smaller}"
     if room > 0:
         smaller += f", a shorter `block_size` with `remat` `grad_accum` {rows}"
     hint = "; JAX takes 75% of a card unless XLA_CLIENT_MEM_FRACTION says more" if trainer.platform == "gpu" else ""
@@ -102,12 +120,18 @@ def _limit(trainer: Trainer) -> float | None:
 
 
 def _capacity(devices: list[Any]) -> int | None:
-    """A device's memory. CPU devices share the host's, or their container's."""
+    """A device's memory. CPU devices share the host's."""
     if devices[0].platform != "cpu":
         return (devices[0].memory_stats() or {}).get("bytes_limit")
+    limit = _host_capacity()
+    return None if limit is None else limit // len(devices)
+
+
+def _host_capacity() -> int | None:
+    """The host's memory, or its container's."""
     limits = []
     with contextlib.suppress(AttributeError, ValueError, OSError):
         limits.append(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
     with contextlib.suppress(ValueError, OSError):
         limits.append(int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    return min(limits) // len(devices) if limits else None
+    return min(limits, default=None)

@@ -1,12 +1,17 @@
-"""Whether a run's products take 8 bits."""
+"""Whether a run's products, and its resting weights, take 8 bits."""
 
 import statistics
 
+import jax
+import numpy as np
 from flax import nnx
 
-from jsparse.chunks.layer import Linear
+from jsparse.chunks.layer import ChunkLinear, Linear
+from jsparse.config.training import Sparsity
 from jsparse.kernels import dispatch
+from jsparse.models.lora import LoRALinear
 from jsparse.parallel.layers import VocabularyTable
+from jsparse.parallel.mesh import AnyMesh, shards_span_processes
 from jsparse.training.anatomy import Anatomy
 
 LEAST_WIDTH = 2048
@@ -26,3 +31,27 @@ def set_fp8(model: nnx.Module) -> None:
     for _, module in nnx.iter_modules(model):
         if isinstance(module, Linear | VocabularyTable):
             module.fp8 = True
+
+
+def why_not_narrow(sparsity: Sparsity, anatomy: Anatomy, mesh: AnyMesh) -> str | None:
+    """What keeps the layers' weights from resting in 8 bits, if anything does."""
+    if not (sparsity.lora or sparsity.method == "window"):
+        return "needs `method` window or `lora`"
+    if anatomy.roles.resting_dtype is None:
+        return "cannot serve your own model, which may read its weights outside its layers"
+    if shards_span_processes(mesh):
+        return "needs the `tensor_parallel` shards of a layer in one process"
+    return None
+
+
+def rests_in_fp8(precision: str, obstacle: str | None, *, fp8_products: bool) -> bool:
+    if precision == "fp8" and obstacle:
+        raise ValueError(f"`resting_precision` fp8 {obstacle}; leave it out")
+    return precision == "fp8" or (precision == "auto" and fp8_products and not obstacle)
+
+
+def add_scales(model: nnx.Module) -> None:
+    """Give each layer of the abstract `model` whose weight rests a scale for 8 bits."""
+    for _, module in nnx.iter_modules(model):
+        if isinstance(module, ChunkLinear | LoRALinear):
+            module.weight_scale = nnx.data(nnx.Param(jax.ShapeDtypeStruct((), np.float32)))

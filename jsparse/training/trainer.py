@@ -27,7 +27,8 @@ from jsparse.training.initial_state import InitialState
 from jsparse.training.methods.choice import make_method, uses_chunks
 from jsparse.training.methods.chunk_plan import SparsePlan
 from jsparse.training.placement import Placement
-from jsparse.training.precision import takes_fp8
+from jsparse.training.precision import add_scales, rests_in_fp8, takes_fp8, why_not_narrow
+from jsparse.training.resting import Resting
 from jsparse.training.state import TrainState, Weights
 from jsparse.training.step import Metrics, Step
 
@@ -83,9 +84,16 @@ class Trainer:
 
         with self.target():
             model = nnx.eval_shape(build)
-        self.anatomy = anatomy = Anatomy(model, task.roles(model), shards)
+        anatomy = Anatomy(model, task.roles(model), shards)
         with self.target():
-            self.objective = Objective(task, anatomy, data, execution, takes_fp8(execution.precision, anatomy))
+            fp8 = takes_fp8(execution.precision, anatomy)
+        obstacle = why_not_narrow(sparsity, anatomy, self.mesh)
+        if narrow := rests_in_fp8(execution.resting_precision, obstacle, fp8_products=fp8):
+            add_scales(model)
+        self.may_narrow = not (narrow or obstacle)
+        """Whether `resting_precision` fp8 would save memory."""
+        self.anatomy = anatomy = Anatomy(model, anatomy.roles, shards)
+        self.objective = Objective(task, anatomy, data, execution, fp8)
         update_rule = Rule(optimizer, rule, anatomy.roles.compute_dtype, execution.backend)
         self.method = make_method(self.objective, update_rule, sparsity, policy)
         self.step, self.placement = Step(self.method, optimizer.grad_clip), Placement(self.method, self.mesh)
@@ -97,7 +105,8 @@ class Trainer:
         self._compiled: dict[Program, Any] = {}
         self._loaded: set[Program] = set()
         self._counts: dict[int, jax.Array] = {}
-        self._initial = InitialState(self.placement)
+        self.resting = Resting(self.placement)
+        self._initial = InitialState(self.placement, self.resting)
         self._total_loss = self.jit(self.objective.total_loss, (self.placement.param_specs, P(DATA)), P())
 
     @property
@@ -139,8 +148,10 @@ class Trainer:
     def take_steps(self, state: TrainState, batches: Any, indices: range) -> tuple[TrainState, Metrics]:
         """Take one of `calls`, which must begin at `state.step`, on its `stack`. `state` is donated."""
         if MOVE in self.programs(indices.start):
-            state = self.method.on_host(self._run(MOVE, state, batches))
-        return self._run(self.method.variant(indices.start), state, batches, self._count(len(indices)), self.schedule)
+            state = self.method.on_host(self.resting.move(state, lambda moving: self._run(MOVE, moving, batches)))
+        arguments = state._replace(originals=None), batches, self._count(len(indices)), self.schedule
+        stepped, metrics = self._run(self.method.variant(indices.start), *arguments)
+        return stepped._replace(originals=state.originals), metrics
 
     def programs(self, index: int) -> list[Program]:
         """What step number `index` runs."""
@@ -165,9 +176,10 @@ class Trainer:
 
     def lower(self, program: Program) -> jax.stages.Lowered:
         """`program`, lowered without allocating anything."""
-        specs, steps = self.placement.specs(self.abstract_state), self.steps_per_call
+        state = self.resting.moving(self.abstract_state) if program == MOVE else self.abstract_state
+        specs, steps = self.placement.specs(state), self.steps_per_call
         batches = jax.tree.map(lambda x: x.update(shape=(steps, *x.shape)), self.task.batch_shapes(self.batch_size))
-        arguments: list[Any] = [self.abstract_state, batches]
+        arguments: list[Any] = [state, batches]
         if isinstance(program, str):
             function = self.jit(self.step.move, (specs, P(None, DATA)), specs, donate=(0,))
         else:

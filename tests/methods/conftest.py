@@ -115,7 +115,8 @@ class Trained:
         optimizer = Optimizer(RATE, DECAY, adam_eps=EPS, optimizer=rule, **constant)
         execution = Execution(**{"device": "cpu", "data_parallel": 1, **(MESH if sharded else {}), **execution})
         self.trainer = Trainer(LanguageTask(MODEL), sparsity, optimizer, execution, batch_size=4, steps=steps)
-        self.unsharded, self.fused = jax.jit(self.trainer.placement.to_unsharded), set()
+        unsharded = jax.jit(self.trainer.placement.to_unsharded)
+        self.unsharded, self.fused = lambda state: unsharded(state._replace(originals=None)), set()
         with pytest.MonkeyPatch.context() as patch:
             if sharded:
                 patch.setattr(fused, "_gelu_kernel", self._in_place_of_mosaic)

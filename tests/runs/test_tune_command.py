@@ -39,6 +39,9 @@ def bits(tensors):
     return {name: (tensor.dtype, tensor.tobytes()) for name, tensor in tensors.items()}
 
 
+LEANEST = {"resting_precision": "fp8", "grad_accum": 4, "remat": True}
+
+
 @pytest.fixture(scope="module")
 def bases(tmp_path_factory):
     """The samples, with a tokenizer of single characters."""
@@ -59,6 +62,7 @@ def window(start, bases, text, tmp_path_factory, run_at):
     parts = LanguageTask(config.model), config.sparsity, config.optimizer, config.execution
     plan = plan_memory(Trainer(*parts, batch_size=4, steps=12))
     settings |= {"device_memory": (plan.total + (MARGIN - 1) * plan.activations + 1) / 2**30, "grad_accum": 1}
+    settings |= {"resting_precision": "bf16"}
     command = start("tune", bases / "gpt2", "--data", text, "--out", out, "--no_remat", *flags(settings))
     return run_at(out, command.ends_with(0).out)
 
@@ -121,9 +125,11 @@ def test_the_default_rate_doubles_with_sixteen_times_the_trained_tokens(bases, t
         ({}, {"grad_accum": 4, "remat": True}, "`grad_accum` 4 `remat`"),
         ({"grad_accum": 1}, {"remat": True}, "`remat`"),
         ({"lora": 2}, {"grad_accum": 4}, "`grad_accum` 4"),
+        ({"lora": 2}, LEANEST, "`resting_precision` fp8 `grad_accum` 4 `remat`"),
+        ({}, LEANEST, "`resting_precision` fp8 `grad_accum` 4 `remat`"),
     ],
 )
-def test_it_accumulates_and_rematerialises_as_little_as_fits_before_it_narrows_the_window(
+def test_it_accumulates_rematerialises_and_takes_one_byte_as_little_as_fits_before_it_narrows_the_window(
     bases, text, tmp_path, given, room_for, said
 ):
     def plan(**changes):

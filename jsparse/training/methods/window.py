@@ -12,6 +12,7 @@ from jax import Array
 from jsparse.chunks.window import Window, window_starts, window_value_and_grad
 from jsparse.config.training import HELD_STEPS, Sparsity
 from jsparse.kernels.dtypes import sum_dtype
+from jsparse.ops.fp8 import narrowed
 from jsparse.optim.rounding import round_with
 from jsparse.optim.rules import Rule
 from jsparse.parallel.axis import Axis
@@ -63,12 +64,15 @@ class ColumnWindow(Method):
 
     def init(self, state: TrainState) -> TrainState:
         turns = jax.random.randint(state.step_keys().choice, (len(self.windows),), 0, 2**20, jnp.int32)
-        master, rule = self._masters(state.params, turns), self.rule.at(0, self.matrices)
-        parts = [part for name in self._scaled for part in self._parts(name, state.params[name])]
-        scales = jnp.array([jnp.sqrt(jnp.mean(jnp.square(part.astype(jnp.float32)))) for part in parts], jnp.float32)
+        # Masters that come from 8 bits only hold the place of those that the host will send.
+        scales = self.anatomy.scales
+        params = state.params | {n: state.params[n].astype(jnp.float32) * state.params[s] for n, s in scales.items()}
+        master, rule = self._masters(params, turns), self.rule.at(0, self.matrices)
+        parts = [part for name in self._scaled for part in self._parts(name, params[name])]
+        sizes = jnp.array([jnp.sqrt(jnp.mean(jnp.square(part.astype(jnp.float32)))) for part in parts], jnp.float32)
         rules = rule.init(master), rule.init(self.trained(state.params))
         return state._replace(
-            master=master, opt_state=WindowState(jnp.int32(0), turns, jnp.maximum(scales, LEAST_SCALE), *rules)
+            master=master, opt_state=WindowState(jnp.int32(0), turns, jnp.maximum(sizes, LEAST_SCALE), *rules)
         )
 
     def gradient(self, state: TrainState, batch: Any, variant: int | None) -> Gradient:
@@ -89,21 +93,26 @@ class ColumnWindow(Method):
         others, rest = rule.update(self.trained(grads), old.others, self.trained(state.params), skip=skip)
         updates, ramp = self._relative(updates | others, old.scales), jnp.minimum(windows.count / RAMP_STEPS, 1)
         master = {name: state.master[name] + ramp * updates.pop(name) for name in self.windows}
-        written = {n: window.put(state.params[n], master[n], gradient.extra[n]) for n, window in self.windows.items()}
+        written = {name: self._written(state.params, name, master[name], gradient.extra[name]) for name in self.windows}
         opt_state = old._replace(count=old.count + ~skip, windows=windows, others=rest)
         return state._replace(params=state.params | written, master=master, opt_state=opt_state).added(updates)
 
     def move(self, state: TrainState, batch: Any) -> TrainState:
         old, key, params = state.opt_state, state.step_keys().rounding, dict(state.params)
-        starts = window_starts(self.windows, old.turns)
-        for index, (name, window) in enumerate(self.windows.items()):
+        starts, rounded = window_starts(self.windows, old.turns), {}
+        for index, name in enumerate(self.windows):
             # To the nearest bfloat16, a window would lose every update under half a unit in the last place, each time.
-            if params[name].dtype == jnp.bfloat16:
-                rounded = _rounded(
+            if params[name].dtype == jnp.bfloat16 or name in self.anatomy.scales:
+                rounded[name] = _rounded(
                     state.master[name], jax.random.fold_in(key, index), self.splits.get(name), self.anatomy.axis
                 )
-                params[name] = window.put(params[name], rounded, starts[name])
-        master = self._masters(params, old.turns + 1)
+                params[name] = self._written(params, name, rounded[name], starts[name])
+        if state.originals is None:
+            master = self._masters(params, old.turns + 1)
+        else:  # The host has yet to hear of the columns that the two places share.
+            following, entering = window_starts(self.windows, old.turns + 1), state.originals
+            master = {n: w.overlaid(entering[n], following[n], rounded[n], starts[n]) for n, w in self.windows.items()}
+            state = state._replace(originals={name: rounded[name].astype(jnp.bfloat16) for name in self.windows})
         opt_state = old._replace(turns=old.turns + 1, windows=self.rule.at(0, self.matrices).init(master))
         return state._replace(params=params, master=master, opt_state=opt_state)
 
@@ -133,6 +142,10 @@ class ColumnWindow(Method):
             parts = [part * next(each) for part in self._parts(name, updates[name])]
             scaled[name] = jnp.concatenate(parts) if len(parts) > 1 else parts[0]
         return updates | scaled
+
+    def _written(self, params: Weights, name: str, master: Array, start: Array) -> Array:
+        scale = self.anatomy.scales.get(name)
+        return self.windows[name].put(params[name], master if scale is None else narrowed(master, params[scale]), start)
 
     def _masters(self, params: Weights, turns: Array) -> Weights:
         starts = window_starts(self.windows, turns)

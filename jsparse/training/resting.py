@@ -1,0 +1,95 @@
+"""Resting weights in one byte: the traffic between the devices' working copies and the host's originals."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.sharding import PartitionSpec as P
+
+from jsparse.ops.fp8 import lasting_scale, narrowed
+from jsparse.training.originals import Arrays, Originals
+from jsparse.training.placement import Placement
+from jsparse.training.state import TrainState, Weights
+
+ORIGINAL = np.dtype(jnp.bfloat16)
+
+
+class Resting:
+    """A working copy follows from its original and its scale alone, so rounding never adds up and resuming is exact.
+
+    Where no weight rests in one byte, `names` is empty and states pass through unchanged.
+    """
+
+    def __init__(self, placement: Placement) -> None:
+        self.placement, self.anatomy = placement, placement.anatomy
+        self.names = self.anatomy.scales.keys()
+        self.windows = getattr(placement.method, "windows", {}) if self.names else {}
+        self._splits = getattr(placement.method, "splits", {})
+
+    def original(self, values: Any) -> np.ndarray:
+        """`values` in memory of their own if windows will be written there."""
+        return np.array(values, ORIGINAL, order="C", copy=True if self.windows else None)
+
+    def working_copy(self, name: str, original: np.ndarray, scale: Any = None) -> Weights:
+        """The matrix in 8 bits on the mesh, and its scale: the given one, or one that suits it."""
+        matrix = self.placement.send({name: original}, None)[name]
+        made = _narrowing(matrix.sharding, self.placement.shardings(P()))(matrix, scale)
+        return dict(zip((name, self.anatomy.scales[name]), jax.block_until_ready(made), strict=True))
+
+    def attached(self, state: TrainState, matrices: Arrays, *, first: bool) -> TrainState:
+        """`state` with these originals. The `first` state takes its masters from them."""
+        if not self.names:
+            return state
+        turns = np.asarray(state.opt_state.turns) if self.windows else np.zeros(0, np.int32)
+        state = state._replace(originals=Originals(matrices, self.windows, turns))
+        if first and self.windows:
+            for name, window in state.originals.first_windows().items():
+                state.master[name] = self._sent(name, window.astype(np.float32), state.master[name])
+        return state
+
+    def detached(self, state: TrainState) -> TrainState:
+        """Without the working copies and the originals."""
+        return state._replace(params={n: w for n, w in state.params.items() if n not in self.names}, originals=None)
+
+    def moving(self, abstract: TrainState) -> TrainState:
+        """The shapes of what a move takes."""
+        windows = {name: abstract.master[name].update(dtype=ORIGINAL) for name in self.windows}
+        return abstract._replace(originals=windows or None)
+
+    def move(self, state: TrainState, program: Callable[[TrainState], TrainState]) -> TrainState:
+        """Run the compiled move. The transfers in both directions overlap with the steps around it."""
+        if (originals := state.originals) is None:
+            return program(state)
+        entering = {name: self._sent(name, w, state.master[name]) for name, w in originals.entering().items()}
+        state = program(state._replace(originals=entering))
+        originals.move(functools.partial(self._fetched, jax.copy_to_host_async(state.originals)))
+        return state._replace(originals=originals)
+
+    def host_bytes(self, abstract: TrainState) -> int:
+        """The originals, with the windows that come and those that go."""
+        matrices = sum(self.anatomy.shapes[name].size for name in self.names)
+        return (matrices + 2 * sum(abstract.master[name].size for name in self.windows)) * ORIGINAL.itemsize
+
+    def _sent(self, name: str, window: np.ndarray, like: Array) -> Array:
+        if (split := self._splits.get(name)) is not None:
+            window = split.to_sharded(window, self.anatomy.axis.size)
+        return jax.make_array_from_callback(window.shape, like.sharding, window.__getitem__)
+
+    def _fetched(self, windows: dict[str, Array]) -> Arrays:
+        """It empties `windows`, so that the devices' copies are freed as they arrive."""
+        fetched = {name: np.asarray(windows.pop(name)) for name in list(windows)}
+        splits, shards = self._splits, self.anatomy.axis.size
+        return {n: splits[n].to_unsharded(w, shards) if n in splits else w for n, w in fetched.items()}
+
+
+@functools.cache
+def _narrowing(*shardings: Any) -> Any:
+    def narrow(matrix: Array, scale: Array | None) -> tuple[Array, Array]:
+        scale = lasting_scale(matrix) if scale is None else scale
+        return narrowed(matrix, scale), scale
+
+    return jax.jit(narrow, out_shardings=shardings)
