@@ -1,5 +1,6 @@
 """The library's verbs. Each verb of the command line is a few lines over one of them."""
 
+import numbers
 import os
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -8,13 +9,13 @@ from jsparse.data import paths
 from jsparse.printable import printable
 from jsparse.runs.language_model import LanguageModel, load
 from jsparse.runs.release import releasing_arrays
-from jsparse.runs.result import Run
+from jsparse.runs.result import PrunedRun, Run
 from jsparse.runs.settings import resolve
 
 if TYPE_CHECKING:
     from flax import nnx
 
-__all__ = ["LanguageModel", "load", "train", "tune"]
+__all__ = ["LanguageModel", "load", "prune", "train", "tune"]
 
 
 def show(message: str) -> None:
@@ -69,17 +70,63 @@ def tune(
     return _run(model, loss, data, callback, log, settings, tuning=True)
 
 
-def _run(model: Any, loss: Any, data: Any, callback: Any, log: Any, settings: dict[str, Any], *, tuning: bool) -> Run:
+def prune(
+    model: str | os.PathLike[str] | None = None,
+    *,
+    density: float | None = None,
+    data: Any = None,
+    out: str | os.PathLike[str] | None = None,
+    callback: Callable[[dict[str, Any]], object] | None = None,
+    log: Callable[[str], None] | None = show,
+    **settings: Any,
+) -> PrunedRun:
+    """Keep the share `density` of the MLPs' weights in `model`, and `train` what is left on `data` to recover.
+
+    `model` is anything that `load` takes. Weights are ranked by their size times that of their input, singly or in
+    squares of `weight_block`. A run that is resumed needs neither `model` nor `density`.
+    """
+    if not isinstance(model, str | os.PathLike | None):
+        raise ValueError(f"`model` is of type {type(model).__name__}; give a path or a name on the hub")
+    if density is not None and not (isinstance(density, numbers.Real) and 0 < float(density) < 1):
+        raise ValueError(f"`density` must lie in (0, 1), not {density!r:.80}")
+    for argument, name, value in (("model", "init_from", model), ("density", "weight_density", density)):
+        if value is not None and name in settings:
+            raise ValueError(f"`{name}` is the same as `{argument}`; give one of them")
+    given = {"init_from": model, "weight_density": density, "out": out}
+    settings |= {name: value for name, value in given.items() if value is not None}
+    run = _run(None, None, data, callback, log, settings, tuning=True, pruning=True)
+
+    from jsparse.parallel import hosts
+    from jsparse.runs.pruning import assessed
+
+    with releasing_arrays():
+        return assessed(run, log if log and hosts.is_first() else lambda text: None)
+
+
+def _run(
+    model: Any,
+    loss: Any,
+    data: Any,
+    callback: Any,
+    log: Any,
+    settings: dict[str, Any],
+    *,
+    tuning: bool,
+    pruning: bool = False,
+) -> Run:
     for name, function in (("loss", loss), ("callback", callback), ("log", log)):
         if not (function is None or callable(function)):
             raise ValueError(f"`{name}` must be a function, not {function!r:.80}")
     if model is not None or loss is not None:
         _check_own(model, loss)
-    request = resolve(settings | {"data": data}, tuning=tuning, own_model=model is not None)
+    request = resolve(settings | {"data": data}, tuning=tuning, own_model=model is not None, pruning=pruning)
     if model is None:
         paths.expand(request.config.dataset.data)  # A wrong path is named before JAX loads.
         if tuning and request.config.init.init_from is None:
-            raise ValueError("the model to tune is missing; give a hub name, a folder, a run or an export first")
+            verb = "prune" if pruning else "tune"
+            raise ValueError(f"the model to {verb} is missing; give a hub name, a folder, a run or an export first")
+    if pruning and not request.config.pruning.stores_sparse:
+        raise ValueError("prune takes the weights out at once; for `weight_schedule` gradual or a dense run, use train")
 
     from jsparse.runs import training
     from jsparse.runs.jobs import OwnModel

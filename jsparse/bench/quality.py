@@ -102,7 +102,9 @@ class Comparison:
             trials[name] = functools.partial(self._trial, name, trainer, steps)
             sweep = _search(trials[name], rates if (own := recipe.own_rate) is None else (own, 2 * own))
             outcomes[name] = Outcome(steps, steps * self.shape.batch_size / len(self.data.train), sweep, [])
-        sparse = [name for name, recipe in recipes.items() if recipe.sparsity.active_fraction < 1]
+        sparse = [
+            name for name, recipe in recipes.items() if recipe.sparsity.active_fraction < 1 or recipe.pruning.prunes
+        ]
         beaten = set(sparse) - set(sorted(sparse, key=lambda name: outcomes[name].loss)[:finalists])
         for name, outcome in outcomes.items():
             if name not in beaten:
@@ -127,6 +129,11 @@ class Comparison:
     def _fitted(self, recipe: Recipe, steady: Trainer) -> tuple[Trainer, int]:
         """The recipe's trainer, and the steps that fill the time."""
         sparsity = recipe.sparsity
+        if recipe.pruning.prunes:  # Its schedule is compiled for one length.
+            steps = self.steps or max(1, round(self.seconds / (time_step(steady).step_ms / 1e3)))
+            trainer = recipe.trainer(self.shape, self.execution, steps=steps)
+            trainer.compile(range(steps), evaluation=True)
+            return trainer, steps
         warms = steady.plan is not None and (recipe.dense_share or sparsity.warmup_steps or sparsity.anneal_steps)
         if self.steps is not None:
             dense_steps = round(recipe.dense_share * self.steps)

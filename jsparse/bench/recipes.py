@@ -6,12 +6,13 @@ import json
 from pathlib import Path
 from typing import Any
 
-from jsparse.bench.shapes import Shape
+from jsparse.bench.shapes import Shape, narrowed
 from jsparse.checks import check_range
+from jsparse.config.pruning import Pruning
 from jsparse.config.recipes import COMPACT_RECIPE, LORA, train_recipe, tune_recipe, window_rate
 from jsparse.config.settings import kinds, typed, updated
 from jsparse.config.training import Execution, Optimizer, Sparsity
-from jsparse.tasks.language import LanguageTask
+from jsparse.tasks.pruned import language_task
 from jsparse.training.trainer import Trainer
 
 _LONG_RUN = 10_000
@@ -23,15 +24,20 @@ class Recipe:
     optimizer: Optimizer = dataclasses.field(default_factory=Optimizer)
     dense_share: float = 0.0
     """The share of the run's time that is dense, before it turns sparse."""
+    pruning: Pruning = dataclasses.field(default_factory=Pruning)
+    mlp_share: float = 1.0
+    """The share of their width that the MLPs have."""
 
     def __post_init__(self) -> None:
         check_range(self, "dense_share", 0, 1)
+        check_range(self, "mlp_share", 0, 1, ends="(]")
+        self.pruning.check_beside(self.sparsity, Execution())
 
-    def trainer(self, shape: Shape, execution: Execution, dense_steps: int = 0) -> Trainer:
-        """That of a long run, until it is rescheduled."""
+    def trainer(self, shape: Shape, execution: Execution, dense_steps: int = 0, steps: int = _LONG_RUN) -> Trainer:
+        """That of a run of `steps`, until it is rescheduled."""
         sparsity = dataclasses.replace(self.sparsity, warmup_steps=dense_steps or self.sparsity.warmup_steps)
-        task = LanguageTask(shape.model, shape.length, shape.max_segments)
-        return Trainer(task, sparsity, self.optimizer, execution, batch_size=shape.batch_size, steps=_LONG_RUN)
+        task = language_task(self.pruning, narrowed(shape.model, self.mlp_share), shape.length, shape.max_segments)
+        return Trainer(task, sparsity, self.optimizer, execution, batch_size=shape.batch_size, steps=steps)
 
     @property
     def own_rate(self) -> float | None:
@@ -40,7 +46,7 @@ class Recipe:
 
 
 def parse_recipe(word: str, *, tuning: bool, pretrained: bool = False, targets: float | None = None) -> Recipe:
-    """`dense`, `window`, `lora=RANK` or none of them for chunks, and settings, as in `lora=16,optimizer=muon`.
+    """`dense`, `window`, `lora=RANK`, `weight_density=D` or none for chunks, and settings: `lora=16,optimizer=muon`.
 
     What is left out is as in `tune` for a `pretrained` model, and for a window whenever it is `tuning`. Else it is as
     in `train`, and chunks have compact state only when `tuning`. `targets` in a step set a window's rate.
@@ -50,13 +56,15 @@ def parse_recipe(word: str, *, tuning: bool, pretrained: bool = False, targets: 
         values[name] = text
         with contextlib.suppress(ValueError):
             values[name] = json.loads(text)
-    if values.pop("dense", None) is not None:
+    if values.pop("dense", None) is not None or values.keys() & {"weight_density", "mlp_share"}:
         values = {"method": "chunks", "active_fraction": 1.0} | values
     if values.pop("window", None) is not None:
         values["method"] = "window"
     given = typed(values, kinds(Recipe), Path(f"`recipes` {word}"))
     if "lora" in given and not tuning:
         raise ValueError(f"`recipes` {word}: lora needs `tune` or `model`")
+    if tuning and given.keys() & {"weight_density", "mlp_share"}:
+        raise ValueError(f"`recipes` {word}: its matrices differ from the base's; leave out `tune` and `model`")
     if pretrained or (tuning and given.get("method") == "window"):
         defaults = {name: value for name, value in tune_recipe(given).items() if name in kinds(Recipe)}
         if targets is not None and (defaults | given).get("relative_rate"):

@@ -10,14 +10,18 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jsparse.bench.shapes import Shape
+from jsparse.bench.shapes import Shape, narrowed
+from jsparse.config.pruning import Pruning
 from jsparse.config.training import MODES, PLAIN_ADAM, Execution, Sparsity
 from jsparse.data.batches import Batch, BatchSource
 from jsparse.parallel.mesh import AnyMesh
 from jsparse.tasks.language import LanguageTask
+from jsparse.tasks.pruned import language_task
 from jsparse.training.trainer import Trainer
 
 WARM_UP, REPEATS, CALLS = 5, 3, 10
+
+_ADAM = dataclasses.replace(PLAIN_ADAM, bias_correction=True)  # Its rate is constant, so a run has no length.
 
 
 class Timing(NamedTuple):
@@ -38,10 +42,19 @@ def bench_trainer(
     """
     sparsity = Sparsity(fraction, warmup_steps=0, anneal_steps=0, policy="random", budget="weights", **sparse)
     sparsity = dataclasses.replace(sparsity, **MODES[mode])
-    adam = dataclasses.replace(PLAIN_ADAM, bias_correction=True)  # Its rate is constant, so the run has no length.
     return Trainer(
-        LanguageTask(shape.model), sparsity, adam, execution, batch_size=shape.batch_size, steps=1, mesh=mesh
+        LanguageTask(shape.model), sparsity, _ADAM, execution, batch_size=shape.batch_size, steps=1, mesh=mesh
     )
+
+
+def pruned_trainers(shape: Shape, pruning: Pruning, execution: Execution) -> dict[str, Trainer]:
+    """A run with sparse weights, and the dense one whose MLPs are narrower by their density. The moves never end."""
+    narrow = narrowed(shape.model, pruning.weight_density)
+    tasks = {"sparse_weights": language_task(pruning, shape.model), "dense_narrow_mlp": LanguageTask(narrow)}
+    return {
+        name: Trainer(task, Sparsity(1), _ADAM, execution, batch_size=shape.batch_size, steps=2**30)
+        for name, task in tasks.items()
+    }
 
 
 def time_step(trainer: Trainer, source: BatchSource | None = None) -> Timing:

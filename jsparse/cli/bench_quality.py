@@ -40,7 +40,8 @@ class Options:
     """Of training, for each recipe, rate and seed."""
     recipes: tuple[str, ...] = ()
     """dense, window, lora=RANK or none of them for chunks, with settings: window,active_fraction=0.1 or
-    lora=64,optimizer=muon or active_fraction=0.25,chunk_size=16,dense_share=0.5. Default: a few."""
+    lora=64,optimizer=muon or active_fraction=0.25,chunk_size=16,dense_share=0.5. Sparse weights are
+    weight_density=0.25,weight_block=128, and mlp_share=0.25 is dense with MLPs of as many weights. Default: a few."""
     rates: tuple[float, ...] = (1e-3, 2e-3)
     """Peak learning rates, tried for each recipe. Beyond the best of several, the search goes on by factors of 2.
     A recipe with a learning_rate of its own, as all have with --model, begins with that and its double."""

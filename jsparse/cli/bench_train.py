@@ -10,6 +10,7 @@ from rich.table import Table
 
 from jsparse.bench.shapes import SHAPES
 from jsparse.cli.flags import fields_for
+from jsparse.config.pruning import Pruning
 from jsparse.config.training import Execution, Mode
 from jsparse.implementations import ImplementationOrAuto
 
@@ -36,16 +37,24 @@ class Options:
     """Print one JSON object instead of the table."""
     precision: Literal["auto", "bf16", "fp8"] = "bf16"
     """Of the forward and dX products, in every run that is compared."""
+    weight_density: float = 1.0
+    """Under 1, also time the model with sparse MLPs, and the dense one with narrower MLPs of as many weights."""
+    weight_block: int = 1
+    """The side of their blocks; 1 is single weights."""
+    weight_schedule: Literal["rigl", "set", "gradual", "fixed"] = "rigl"
+    """As in jsparse train. A change of the pattern in 100 steps is timed with them."""
 
 
 def run(options: Options) -> None:
-    from jsparse.bench.train import bench_trainer
+    from jsparse.bench.train import bench_trainer, pruned_trainers
 
     if not options.modes:
         raise ValueError("--modes is empty; name at least one")
     execution, shape = fields_for(Execution, options, data_parallel=1), SHAPES[options.shape]
+    pruning = fields_for(Pruning, options)
     state: dict[str, Any] = {"optimizer_state": options.optimizer_state, "train_embeddings": True}
-    trainers = {m: bench_trainer(shape, m, options.active_fraction, execution, **state) for m in options.modes}
+    trainers = {str(m): bench_trainer(shape, m, options.active_fraction, execution, **state) for m in options.modes}
+    trainers |= pruned_trainers(shape, pruning, execution) if pruning.prunes else {}
     report_times(trainers, "shape", options.shape, as_json=options.json)
 
 

@@ -18,6 +18,7 @@ from jsparse.cli.spelling import spelt
 VERBS = {
     "tune": ("tune", "Fine-tune a pretrained model on text, instructions or chats."),
     "train": ("train", "Train a language model on text files."),
+    "prune": ("prune", "Make a model's matrices sparse, and train it to recover."),
     "eval": ("evaluate", "Give a model's loss and perplexity on a text."),
     "sample": ("sample", "Write text with a model."),
     "chat": ("chat", "Talk with a model in the terminal."),
@@ -38,6 +39,7 @@ VERBS = {
 LESS_MEMORY = {
     "jsparse tune": "add --remat or --grad_accum, or lower --batch_size or --active_fraction",
     "jsparse train": "lower --batch_size, or add --grad_accum, --remat, --optimizer_state compact or --tensor_parallel",
+    "jsparse prune": "add --remat or --grad_accum, or lower --batch_size, --block_size or --density",
     "jsparse eval": "lower --batch_size or --block_size, or add --dtype bfloat16 or --tensor_parallel",
     "jsparse sample": "shorten --prompt, lower --max_new_tokens, or add --dtype bfloat16 or --device cpu",
     "jsparse chat": "lower --max_new_tokens, or add --dtype bfloat16 or --device cpu",

@@ -10,11 +10,15 @@ from jsparse import api
 from jsparse.cli.flags import given_flags
 from jsparse.cli.main import one_line_errors
 from jsparse.cli.spelling import log
+from jsparse.config.model import GPTConfig
 from jsparse.config.run import RunConfig
 from jsparse.config.settings import Settings, kinds
 from jsparse.data import paths
 from jsparse.runs.result import Interrupted
 from jsparse.runs.settings import KNOWN, with_file
+
+OF_THE_SOURCE = kinds(GPTConfig).keys() - {"block_size", "dropout", "attention_dropout"}
+"""The settings that a stored model brings."""
 
 
 @dataclasses.dataclass(frozen=True)

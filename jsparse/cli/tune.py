@@ -9,13 +9,12 @@ import tyro
 from jsparse import api
 from jsparse.cli import train
 from jsparse.cli.flags import given_flags
-from jsparse.config.model import GPTConfig
+from jsparse.config.pruning import Pruning
 from jsparse.config.recipes import TUNE_WINDOW
 from jsparse.config.run import RunConfig
 from jsparse.config.settings import Settings, kinds, updated
 
-# The model brings these.
-_HIDDEN = kinds(GPTConfig).keys() - {"block_size", "dropout", "attention_dropout"}
+_HIDDEN = train.OF_THE_SOURCE | kinds(Pruning).keys()
 
 
 @dataclasses.dataclass(frozen=True)

@@ -27,6 +27,9 @@ TUNE_WINDOW: dict[str, Any] = _TUNING | WINDOW | {"optimizer": "muon", "relative
 TUNE_LORA = _TUNING | LORA | {"learning_rate": 1e-3}
 TUNE_CHUNKS = _TUNING | FINE_TUNING
 
+PRUNE = _TUNING | {"learning_rate": 3e-4, "weight_schedule": "fixed", "precision": "bf16"}
+"""The defaults of `prune`."""
+
 TUNE_FRACTIONS = tuple(round(1 / turns, 5) for turns in (4, 5, 6, 8, 10, 12, 16, 20, 32))
 """Unless it is given one, `tune` takes the first of these that fits the devices."""
 
@@ -45,6 +48,8 @@ def train_recipe(given: Mapping[str, Any], *, pretrained: bool) -> dict[str, Any
     if given.get("lora") or given.get("method") == "window":
         from_scratch = given.get("init_from") is None  # Random embeddings must not stay as they are.
         return (LORA if given.get("lora") else WINDOW) | {"train_embeddings": from_scratch}
+    if given.get("weight_density", 1) < 1:
+        return {"learning_rate": FINE_TUNING["learning_rate"]} if pretrained else {}
     if pretrained:
         return FINE_TUNING
     return COMPACT_RECIPE if given.get("optimizer_state") == "compact" else {}

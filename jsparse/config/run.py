@@ -8,6 +8,7 @@ from typing import Any
 from jsparse.checks import check_range, check_size
 from jsparse.config.data import DataConfig
 from jsparse.config.model import GPTConfig
+from jsparse.config.pruning import Pruning
 from jsparse.config.settings import Settings, flatten
 from jsparse.config.training import Execution, Optimizer, Sparsity
 
@@ -102,6 +103,10 @@ class RunConfig:
     optimizer: Optimizer = dataclasses.field(default_factory=Optimizer)
     execution: Execution = dataclasses.field(default_factory=Execution)
     reporting: Reporting = dataclasses.field(default_factory=Reporting)
+    pruning: Pruning = dataclasses.field(default_factory=Pruning)
+
+    def __post_init__(self) -> None:
+        self.pruning.check_beside(self.sparsity, self.execution)
 
     @property
     def fixed(self) -> Settings:

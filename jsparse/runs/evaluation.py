@@ -11,6 +11,7 @@ from jsparse.config.training import Execution, Optimizer, Sparsity
 from jsparse.data.batches import Examples, Windows
 from jsparse.data.dataset import load_examples
 from jsparse.data.packing import Packed, max_segments, packed_length
+from jsparse.io.tensors import Tensors
 from jsparse.runs.folder import run_dataset
 from jsparse.runs.stored_model import StoredModel
 
@@ -47,7 +48,10 @@ def evaluate(
     for note in notes:
         stored.log(note)
     batch_size = batch_size or (run.length.batch_size // run.execution.grad_accum if run else DEFAULT_BATCH_SIZE)
-    if not (loss := _loss(stored, config, examples, execution, batch_size)) < 700:  # The exponential overflows soon.
+    from jsparse.runs.weights import held_weights
+
+    loss = mean_loss(held_weights(stored.weights(), stored.name, config), config, examples, execution, batch_size)
+    if not loss < 700:  # The exponential overflows soon.
         raise ValueError(
             f"the model in {stored.name} has diverged, and has no finite perplexity; train it at a lower rate"
         )
@@ -67,11 +71,10 @@ def _validation(stored: StoredModel, *, changed: bool) -> tuple[Examples, list[s
     return data.validation, data.notes
 
 
-def _loss(stored: StoredModel, config: GPTConfig, examples: Examples, execution: Execution, batch_size: int) -> float:
-    from jsparse.runs.weights import held_weights
+def mean_loss(weights: Tensors, config: GPTConfig, examples: Examples, execution: Execution, batch_size: int) -> float:
     from jsparse.tasks.language import LanguageTask
     from jsparse.training.trainer import Trainer
 
     task = LanguageTask(config, examples.length, max_segments(examples))
     trainer = Trainer(task, Sparsity(active_fraction=1), Optimizer(), execution, batch_size=batch_size, steps=1)
-    return trainer.evaluate(trainer.place(held_weights(stored.weights(), stored.name, config)), examples)
+    return trainer.evaluate(trainer.place(weights), examples)

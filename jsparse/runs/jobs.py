@@ -21,6 +21,7 @@ from jsparse.models.lora import merged
 from jsparse.names import named_leaves, replace_leaves
 from jsparse.parallel.layers import row_parts
 from jsparse.printable import Verbatim
+from jsparse.runs.calibration import calibrated
 from jsparse.runs.folder import RunRecord, check_data, run_dataset
 from jsparse.runs.progress_sample import ProgressSample
 from jsparse.runs.settings import Request
@@ -29,7 +30,7 @@ from jsparse.runs.unlearnt_tokens import with_tuned_rows, with_tuned_tokens
 from jsparse.runs.weights import Log, count_weights, load_weights
 from jsparse.tasks.custom import CustomTask
 from jsparse.tasks.custom_batches import CustomBatches
-from jsparse.tasks.language import LanguageTask
+from jsparse.tasks.pruned import PrunedTask, language_task
 from jsparse.tasks.task import Task
 from jsparse.training.methods.choice import tuned_tokens
 
@@ -94,19 +95,23 @@ def language_job(request: Request, saved: RunRecord | None, log: Log, *, quiet: 
     if isinstance(data.train, Packed):
         log(describe_packing(data.train, batch_size))
     source = shuffled_epochs(data.train, batch_size, init.seed)
+    task = language_task(config.pruning, config.model, length, max_segments(data.train, data.validation), tuned)
 
     def first_weights() -> Mapping[str, Any]:
         if init.init_from is None:
             return {}
-        return with_tuned_rows(load_weights(init.init_from, config.model, log, init.base), config.model.tables, tuned)
+        weights = load_weights(init.init_from, config.model, log, init.base)
+        if isinstance(task, PrunedTask) and config.pruning.stores_sparse:
+            return calibrated(weights, task, config, source, len(data.train), log)
+        return with_tuned_rows(weights, config.model.tables, tuned)
 
     return Job(
         record,
-        LanguageTask(config.model, length, max_segments(data.train, data.validation), tuned),
+        task,
         source,
         source.steps_per_epoch,
         data.validation,
-        count_weights(config.model),
+        count_weights(config.model, config.pruning),
         f"{batch_size} x {length} tokens ({data.tokenizer.name}), {source.steps_per_epoch:,} to an epoch",
         data.tokenizer,
         first_weights,

@@ -25,6 +25,19 @@ class Run:
         return os.fspath(self.path)
 
 
+@dataclasses.dataclass(frozen=True)
+class PrunedRun(Run):
+    """What `prune` gives back. The losses are on the validation data, and `None` where they were not measured."""
+
+    loss_before: float | None
+    loss_pruned: float | None
+    loss_recovered: float | None
+    """After the last step."""
+    bytes_before: int
+    bytes_after: int
+    """Of the model in training: float32 weights, and the patterns."""
+
+
 class Interrupted(KeyboardInterrupt):
     """SIGINT or SIGTERM stopped a run. `step` is the one that was saved, or `None` after a second Ctrl-C."""
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jsparse.config.recipes import train_recipe, tune_recipe
+from jsparse.config.recipes import PRUNE, train_recipe, tune_recipe
 from jsparse.config.run import RunConfig, layered
 from jsparse.config.settings import Settings, flatten, kinds, typed, updated
 from jsparse.config.training import SAVERS
@@ -26,6 +26,7 @@ _OF_CHUNKS = "chunk_size anneal_steps policy budget sparse_dx optimizer_state"
 _OF_TEXT = [
     *flatten(RunConfig().dataset),
     *flatten(RunConfig().model),
+    *flatten(RunConfig().pruning),
     "init_from",
     "base",
     "grow_embeddings",
@@ -62,8 +63,11 @@ def with_file(given: Mapping[str, Any], known: Mapping[str, Any] = KNOWN) -> Set
     return rest if given.get("config") is None else layered(read_toml(Path(given["config"]).expanduser(), known), rest)
 
 
-def resolve(given: Mapping[str, Any], *, tuning: bool, own_model: bool = False) -> Request:
-    """What is given wins over the file, and that over the run that is resumed, or over the recipe and the source."""
+def resolve(given: Mapping[str, Any], *, tuning: bool, own_model: bool = False, pruning: bool = False) -> Request:
+    """What is given wins over the file, and that over the run that is resumed, or over the recipe and the source.
+
+    `pruning` is `tuning` with the recipe of `prune`.
+    """
     objects = {name: given[name] for name in ("optimizer", "policy") if not isinstance(given.get(name), str | None)}
     plain = {name: _plain(name, value) for name, value in given.items() if name not in (*objects, *_DATA)}
     settings = typed(plain, KNOWN | {"config": str | None})  # First, so that a slip does not use up an iterator.
@@ -84,7 +88,11 @@ def resolve(given: Mapping[str, Any], *, tuning: bool, own_model: bool = False) 
     if resume and is_run(out):
         before = flatten(read_record(out).config) | {"allow_changed_data": False}  # It was given for one change.
         return Request(updated(RunConfig(), layered(before, settings)), out, resume, objects, False)
-    defaults = dict(_defaults(settings, tuning=tuning))  # A copy, as the recipes are shared.
+    if pruning and settings.get("weight_density", 1) == 1:
+        raise ValueError("`density` is missing; give the share of the weights that stays, such as 0.5")
+    if tuning and not pruning and settings.get("weight_density", 1) < 1:
+        raise ValueError("tune keeps a model's matrices dense; leave out `weight_density`, or use prune")
+    defaults = dict(_defaults(settings, tuning=tuning, pruning=pruning))  # A copy, as the recipes are shared.
     if "block_size" in settings:  # Then that is the length of a packed row.
         defaults.pop("pack_min_rows", None)
     if own_model:
@@ -98,6 +106,11 @@ def resolve(given: Mapping[str, Any], *, tuning: bool, own_model: bool = False) 
         _refuse(settings, ["warmup_steps"], f"{method}; the learning rate's warm-up is `warmup_ratio`")
         _refuse(settings, _OF_CHUNKS.split(), f"{method}; leave it out, or give `method` chunks and no `lora`")
         _refuse(settings, ["reselect_interval"] if config.sparsity.lora else [], "`lora`; leave it out")
+    if config.pruning.prunes:
+        _refuse(settings, ["warmup_steps"], "sparse weights; the learning rate's warm-up is `warmup_ratio`")
+        _refuse(settings, _OF_CHUNKS.split(), "sparse weights; leave it out")
+        _refuse(settings, ["reselect_interval"], "sparse weights; their pattern follows `prune_interval`")
+        _refuse(settings, [] if config.init.init_from else ["calibration_rows"], "random weights; leave it out")
     chooses = tuning and config.sparsity.method == "window" and "active_fraction" not in settings
     intervals = tuple(name for name in ("eval_interval", "save_interval") if tuning and name not in settings)
     rate = tuning and config.sparsity.relative_rate and "learning_rate" not in settings
@@ -105,25 +118,38 @@ def resolve(given: Mapping[str, Any], *, tuning: bool, own_model: bool = False) 
     return Request(config, out, resume, objects, chooses, intervals, tuning, choose_rate=rate, choose_savers=savers)
 
 
-def _defaults(given: Settings, *, tuning: bool) -> Settings:
+def _defaults(given: Settings, *, tuning: bool, pruning: bool) -> Settings:
     source = given.get("init_from")
     description = None if source is None else describe(source, given.get("base"))
     pretrained = description is not None and description.pretrained
-    recipe = tune_recipe(given) if tuning else train_recipe(given, pretrained=pretrained)
+    recipe = PRUNE if pruning else tune_recipe(given) if tuning else train_recipe(given, pretrained=pretrained)
     if source is None or description is None:
         return recipe
     if kind_of(source) == "run":
         before = read_record(Path(source).expanduser()).config
         inherited = flatten(before.sparsity) | flatten(before.optimizer)
-        if not tuning and all(given.get(name, inherited[name]) == inherited[name] for name in ("method", "lora")):
+        if not tuning and given.get("weight_density", 1) < 1:
+            # The rates of a window or of adapters would not suit whole matrices.
+            whole = before.sparsity.method == "chunks" and not before.sparsity.lora
+            recipe = (flatten(before.optimizer) if whole else {}) | _pattern_of(before, given)
+        elif not tuning and all(given.get(name, inherited[name]) == inherited[name] for name in ("method", "lora")):
             # A recipe that the run already followed must not undo its changes to it.
             same = before.sparsity.optimizer_state == "compact" or given.keys() & {"method", "lora"}
             recipe = inherited if same else inherited | recipe
+            recipe = recipe | ({} if "weight_density" in given else _pattern_of(before, given))
         # With the same seed it would take the same batches and the same chunks again.
         recipe = recipe | {"seed": before.init.seed + 1}
     return (
         recipe | flatten(description.model) | {"tokenizer": tokenizer_name(source, description, given.get("tokenizer"))}
     )
+
+
+def _pattern_of(before: RunConfig, given: Settings) -> Settings:
+    """What a run takes over from the sparse one that it begins from. A schedule goes with its own settings."""
+    settings = flatten(before.pruning)
+    if given.get("weight_schedule", settings["weight_schedule"]) == settings["weight_schedule"]:
+        return settings
+    return {name: settings[name] for name in ("weight_density", "weight_block", "sparse_layers")}
 
 
 def _plain(name: str, value: Any) -> Any:

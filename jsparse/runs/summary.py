@@ -21,6 +21,10 @@ def what_trains(config: RunConfig, method: Method) -> str:
     if sparsity.method == "window":
         moving = f" that moves every {method.interval} steps" if method.moves(method.interval) else ""
         return f"a window of {100 * sparsity.active_fraction:.3g}% of the columns{moving}{frozen}"
+    if (pruning := config.pruning).prunes:
+        layers = "the MLPs" if pruning.sparse_layers == "mlp" else "attention and the MLPs"
+        cells = "single weights" if pruning.weight_block == 1 else f"blocks of {pruning.weight_block}"
+        return f"{layers} at {100 * pruning.weight_density:.3g}% density in {cells} ({pruning.weight_schedule})"
     if not uses_chunks(sparsity):
         return "dense"
     share = f"{100 * sparsity.active_fraction:.3g}% of the {sparsity.budget} active"
@@ -42,6 +46,10 @@ def notes(config: RunConfig, steps: int) -> Iterator[str]:
                 f"the window gets to only {places} of its {turns} places, so some columns never train; "
                 "more `steps` or `epochs`, or a lower `reselect_interval`, would reach them"
             )
+    pruning = config.pruning
+    if pruning.prunes and pruning.weight_schedule != "fixed" and pruning.prune_interval >= pruning.prune_until * steps:
+        effect = "nothing regrows" if pruning.stores_sparse else "all is pruned at once"
+        yield f"the run is too short for `prune_interval` {pruning.prune_interval}, so {effect}; give a lower one"
     usual = TUNE_WINDOW["learning_rate"]
     if config.sparsity.relative_rate and config.optimizer.learning_rate < usual / 10:
         yield (

@@ -8,12 +8,14 @@ import jax
 import numpy as np
 
 from jsparse.config.model import GPTConfig
+from jsparse.config.pruning import Pruning
 from jsparse.io.delta import Base, fingerprint, read_delta
 from jsparse.io.hub_weights import HubModel
 from jsparse.io.parameters import abstract_model, grown, held_shapes, padded, stored_shapes
 from jsparse.io.tensors import Shapes, Tensors, resized
 from jsparse.io.weights import read_header, read_weights
 from jsparse.models.lora import adapter_shapes, merged
+from jsparse.models.sparse import sparse_matrices
 from jsparse.parallel.layers import TUNED_ROWS, row_parts
 from jsparse.runs.checkpoints import Checkpoints
 from jsparse.runs.folder import read_record
@@ -80,6 +82,7 @@ def run_weights(run: Path, step: int) -> Tensors:
     """The weights of a sound checkpoint in their stored types, without the padding. Nothing else reads them.
 
     LoRA's adapters are merged into their matrices, which makes those float32. Tuned rows go into their tables.
+    Sparse matrices get their zeros.
     """
     settings, checkpoints = read_record(run).config, Checkpoints(run)
     config, rank = settings.model, settings.sparsity.lora
@@ -87,6 +90,7 @@ def run_weights(run: Path, step: int) -> Tensors:
     held, shapes = held_shapes(config), stored_shapes(config)
     ids = list(tuned_tokens(settings.sparsity))
     tuned = {f"{table}.weight": f"{table}.{TUNED_ROWS}" for table in config.tables if ids}
+    sparse = {m.weight: m for m in sparse_matrices(held, settings.pruning) if settings.pruning.stores_sparse}
     group_of, before = {}, 0
     for name in sorted(held):
         group_of[name], before = before // _WEIGHTS_PER_READ, before + math.prod(held[name])
@@ -94,10 +98,11 @@ def run_weights(run: Path, step: int) -> Tensors:
     group: dict[str, np.ndarray] = {}
 
     def read(name: str) -> np.ndarray:
-        if name not in group:
+        if (sparse[name].values if name in sparse else name) not in group:
             group.clear()
             names = [other for other in held if group_of[other] == group_of[name]]
-            wanted = {n: held[n] for n in names}
+            wanted = {n: held[n] for n in names if n not in sparse}
+            wanted |= {part: shape for n in names if n in sparse for part, shape in sparse[n].shapes.items()}
             wanted |= {
                 a: shape
                 for n in names
@@ -112,14 +117,18 @@ def run_weights(run: Path, step: int) -> Tensors:
             for table in tuned.keys() & group.keys():
                 group[table] = np.array(group[table])
                 group[table][ids] = group[tuned[table]]
+        if name in sparse:
+            return sparse[name].dense(group)
         return merged(name, group, parts[name]) if name in parts else resized(group[name], shapes[name][0])
 
     return Tensors(shapes, read)
 
 
-def count_weights(config: GPTConfig) -> int:
-    """Without the rows that pad the vocabulary."""
-    return sum(map(math.prod, stored_shapes(config).values()))
+def count_weights(config: GPTConfig, pruning: Pruning | None = None) -> int:
+    """Without the rows that pad the vocabulary, and the zeros that `pruning` leaves in the end."""
+    shapes = stored_shapes(config)
+    zeros = sum((m.cells - m.count) * m.block**2 for m in sparse_matrices(shapes, pruning or Pruning()))
+    return sum(map(math.prod, shapes.values())) - zeros
 
 
 def _fitted(tensors: Tensors, source: str | Path, config: GPTConfig) -> Tensors:

@@ -69,10 +69,15 @@ class LanguageTask:
 
     def build(self, axis: Axis, execution: Execution) -> GPT:
         dtype = None if execution.dtype == "auto" else execution.dtype
-        model = GPT(self.config, dtype=dtype, axis=axis, implementation=execution.backend, rngs=nnx.Rngs(0))
+        layers = self.layers(execution)
+        model = GPT(self.config, dtype=dtype, axis=axis, implementation=execution.backend, rngs=nnx.Rngs(0), **layers)
         for table in self.config.tables if self.tuned_tokens else ():
             getattr(model, table).tune_rows(self.tuned_tokens)
         return model
+
+    def layers(self, execution: Execution) -> dict[str, Any]:
+        """The linear factories that the model takes in place of its own."""
+        return {}
 
     def roles(self, model: GPT) -> Roles:
         names = named_leaves(nnx.state(model)).keys()

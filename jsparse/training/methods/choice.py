@@ -6,12 +6,14 @@ from jsparse.chunks.gradient import chunk_layout
 from jsparse.chunks.selection import DENSE_FROM, as_policy
 from jsparse.config.training import Sparsity
 from jsparse.optim.rules import Rule
+from jsparse.tasks.pruned import PrunedTask
 from jsparse.training.gradients import Objective
 from jsparse.training.methods.chunk_plan import SparsePlan
 from jsparse.training.methods.chunks import Chunks
 from jsparse.training.methods.dense import Method
 from jsparse.training.methods.lora import Adapters
 from jsparse.training.methods.pooled import PooledChunks
+from jsparse.training.methods.pruned import GradualPruning, Regrowth
 from jsparse.training.methods.window import ColumnWindow
 
 
@@ -36,6 +38,8 @@ def make_method(objective: Objective, rule: Rule, config: Sparsity, policy: Any 
         raise ValueError("an optax rule as `optimizer` would see only a shard's piece; leave out `tensor_parallel`")
     if policy is not None and not uses_chunks(config):
         raise ValueError("`policy` picks chunks, and this run has none; give `method` chunks and an `active_fraction`")
+    if isinstance(task := objective.task, PrunedTask):
+        return (Regrowth if task.pruning.stores_sparse else GradualPruning)(objective, rule, task)
     if (config.lora or config.method == "window" or uses_chunks(config)) and not anatomy.row_parts:
         raise ValueError(f"{type(anatomy.model).__name__} has no ChunkLinear layer; call jsparse.sparsify on it first")
     if config.lora:

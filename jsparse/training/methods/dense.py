@@ -58,9 +58,12 @@ class Method:
 
     def step(self, state: TrainState, gradient: Gradient, rate: Array, skip: Array) -> TrainState:
         """Where `skip` is true, nothing changes."""
-        rule, params = self.rule.at(rate, self.matrices), self.trained(state.params)
-        updates, opt_state = rule.update(gradient.grads, state.opt_state, params, skip=skip)
+        updates, opt_state = self.rule_updates(state, gradient.grads, rate, skip)
         return state.added(updates)._replace(opt_state=opt_state)
+
+    def rule_updates(self, state: TrainState, grads: Weights, rate: Array, skip: Array) -> tuple[Weights, Any]:
+        """What `step` adds to the parameters, and the rule's next state."""
+        return self.rule.at(rate, self.matrices).update(grads, state.opt_state, self.trained(state.params), skip=skip)
 
     def move(self, state: TrainState, batch: Any) -> TrainState:
         """Change what trains, before the step on `batch`."""

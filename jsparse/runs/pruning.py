@@ -1,0 +1,61 @@
+"""What pruning a model has cost and saved."""
+
+import dataclasses
+import math
+from collections.abc import Iterator
+from typing import Any
+
+from flax import nnx
+
+from jsparse.config.run import RunConfig
+from jsparse.io.parameters import held_shapes
+from jsparse.names import named_leaves
+from jsparse.parallel.axis import SINGLE
+from jsparse.printable import spelt_size
+from jsparse.runs.curve import LossCurve, spelt_loss
+from jsparse.runs.evaluation import mean_loss
+from jsparse.runs.folder import RunRecord, read_record, run_dataset
+from jsparse.runs.result import PrunedRun, Run
+from jsparse.runs.weights import Log, count_weights, load_weights
+from jsparse.tasks.pruned import PrunedTask
+
+
+def assessed(run: Run, log: Log) -> PrunedRun:
+    """A `run` that has ended, with its losses and sizes, which are also logged. Every process must call this."""
+    config, curve = (record := read_record(run.path)).config, LossCurve(run.metrics)
+    task = PrunedTask(config.pruning, config.model)
+    model = nnx.eval_shape(lambda: task.build(SINGLE, config.execution))
+    result = PrunedRun(
+        **{field.name: getattr(run, field.name) for field in dataclasses.fields(run)},
+        loss_before=_source_loss(run, record, log) if curve.val_losses else None,
+        loss_pruned=curve.untrained,
+        loss_recovered=curve.val_losses[max(curve.val_losses)] if curve.val_losses else None,
+        bytes_before=4 * sum(map(math.prod, held_shapes(config.model).values())),
+        bytes_after=sum(leaf.size * leaf.dtype.itemsize for leaf in named_leaves(nnx.state(model)).values()),
+    )
+    for line in _lines(result, config):
+        log(line)
+    return result
+
+
+def _source_loss(run: Run, record: RunRecord, log: Log) -> float | None:
+    config = record.config
+    try:
+        source = load_weights(config.init.init_from or "", config.model, log, config.init.base)
+        examples: Any = run_dataset(config, run.path, record).validation
+        return mean_loss(source, config.model, examples, config.execution, config.length.batch_size)
+    except ValueError as error:  # A run that was resumed may have outlived its source.
+        log(f"note: the loss before pruning cannot be measured ({error})")
+        return None
+
+
+def _lines(run: PrunedRun, config: RunConfig) -> Iterator[str]:
+    losses = {"before pruning": run.loss_before, "after pruning": run.loss_pruned, "after recovery": run.loss_recovered}
+    if known := [f"{spelt_loss(loss)} {when}" for when, loss in losses.items() if loss is not None]:
+        yield f"Validation loss: {', '.join(known)}"
+    else:
+        yield "note: the run has no validation data, so what pruning cost is not known"
+    yield (
+        f"Size: {count_weights(config.model, config.pruning):,} of {count_weights(config.model):,} parameters; "
+        f"{spelt_size(run.bytes_after)} in float32 with the patterns, from {spelt_size(run.bytes_before)}"
+    )

@@ -1,0 +1,88 @@
+"""Predicting the next token with a `GPT` whose matrices are sparse."""
+
+import functools
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array
+
+from jsparse.config.model import GPTConfig
+from jsparse.config.pruning import Pruning
+from jsparse.config.training import Execution
+from jsparse.csr.layer import Connectivity
+from jsparse.io.parameters import held_shapes
+from jsparse.models.gpt import GPT
+from jsparse.models.sparse import SparseMatrix, sparse_linear, sparse_matrices
+from jsparse.names import named_leaves
+from jsparse.parallel.axis import Axis
+from jsparse.tasks.language import LanguageTask
+from jsparse.tasks.task import Draw
+
+
+class PrunedTask(LanguageTask):
+    """Its draws give each sparse layer values and a mask, and leave the pattern to the method."""
+
+    shardable = False
+
+    def __init__(self, pruning: Pruning, config: GPTConfig, *rows: Any) -> None:
+        super().__init__(config, *rows)
+        self.pruning, self.matrices = pruning, sparse_matrices(held_shapes(config), pruning)
+
+    def layers(self, execution: Execution) -> dict[str, Any]:
+        if not self.pruning.stores_sparse:
+            return {}
+        factory = "linear" if self.pruning.sparse_layers == "all" else "mlp_linear"
+        return {factory: functools.partial(sparse_linear, self.pruning, implementation=execution.backend)}
+
+    def dense_model(self, axis: Axis, execution: Execution) -> GPT:
+        """The abstract model with ordinary matrices."""
+        return nnx.eval_shape(lambda: LanguageTask(self.config).build(axis, execution))
+
+    def draws(self, model: GPT) -> Iterator[Draw]:
+        """The dense model's, thinned out."""
+        if not self.pruning.stores_sparse:
+            yield from super().draws(model)
+            return
+        by_name = {matrix.weight: matrix for matrix in self.matrices}
+        functions: dict[Any, Any] = {}
+        for draw in super().draws(model):
+            matrices = [by_name.get(name) for name in draw.names]
+            names = [new for old in draw.names for new in (by_name[old].shapes if old in by_name else [old])]
+            thinned = functions.setdefault(draw.function, functools.partial(_thinned, draw.function, matrices))
+            yield Draw(names, thinned, draw.index)
+        indices = named_leaves(nnx.state(model, Connectivity))
+        yield Draw(list(indices), lambda key, index: [jnp.zeros(a.shape, a.dtype) for a in indices.values()], 0)
+
+
+def language_task(pruning: Pruning, config: GPTConfig, *rows: Any) -> LanguageTask:
+    """`rows` are the further arguments of `LanguageTask`."""
+    return PrunedTask(pruning, config, *rows) if pruning.prunes else LanguageTask(config, *rows)
+
+
+def _thinned(draw: Any, matrices: list[SparseMatrix | None], key: Array, index: Array) -> list[Array]:
+    """The values are scaled up, so that a layer's outputs start as large as the dense layer's."""
+    arrays: list[Array] = []
+    for place, (matrix, array) in enumerate(zip(matrices, draw(key, index), strict=True)):
+        if matrix is None:
+            arrays.append(array)
+            continue
+        # The dense draws take the first two keys of the split.
+        own = jax.random.fold_in(jax.random.fold_in(jax.random.split(key, 3)[2], index), place)
+        arrays += matrix.stored(array * (matrix.cells / matrix.count) ** 0.5, _random_cells(own, matrix)).values()
+    return arrays
+
+
+def _random_cells(key: Array, matrix: SparseMatrix) -> Array:
+    """bool `[cells]`: random diagonals, which wrap around, of a grid whose rows and columns are shuffled.
+
+    So all rows get as many cells, to within one, as do all columns. Of a few blocks, chance would leave some empty.
+    """
+    (height, width), cell = matrix.grid, jnp.arange(matrix.count)
+    sizes = height, width, math.gcd(height, width)
+    rows, columns, offsets = map(jax.random.permutation, jax.random.split(key, 3), sizes)
+    at = rows[cell % height], columns[(cell + offsets[cell // math.lcm(height, width)]) % width]
+    return jnp.zeros(matrix.grid, bool).at[at].set(True).ravel()
