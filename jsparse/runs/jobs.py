@@ -25,7 +25,7 @@ from jsparse.runs.calibration import calibrated
 from jsparse.runs.folder import RunRecord, check_data, run_dataset
 from jsparse.runs.progress_sample import ProgressSample
 from jsparse.runs.settings import Request
-from jsparse.runs.sources import fitted, generation_of
+from jsparse.runs.sources import fitted, generation_of, is_sparse_run
 from jsparse.runs.unlearnt_tokens import with_tuned_rows, with_tuned_tokens
 from jsparse.runs.weights import Log, count_weights, load_weights
 from jsparse.tasks.custom import CustomTask
@@ -88,6 +88,8 @@ def language_job(request: Request, saved: RunRecord | None, log: Log, *, quiet: 
     record = RunRecord(config, data.fingerprint, data.tokenizer.fingerprint)
     for note in data.notes + ([] if saved is None else check_data(out, record, saved)):
         log(f"note: {note}")
+    if saved is None and not config.pruning.prunes and is_sparse_run(init.init_from):
+        log(f"note: this run is dense, and so fills in the zeros of {init.init_from}")
     batch_size, length = config.length.batch_size, data.train.length
     if request.show_record:
         shown = preview.describe(preview.first_row(data.train), data.tokenizer, _SHOWN_TOKENS)

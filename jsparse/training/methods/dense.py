@@ -113,6 +113,7 @@ class Method:
 
 def _sum_of_squares(arrays: list[Array]) -> Array:
     """Matrices are reduced to vectors and all vectors together, since each reduction is a kernel launch."""
+    arrays = [a.reshape(len(a), -1) if a.ndim > 2 else a for a in arrays]
     vectors = [jnp.square(a).sum(axis=1) if a.ndim == 2 else jnp.square(a).ravel() for a in arrays]
     # Without the barrier XLA turns the sum of a concatenation back into many sums.
     return jax.lax.optimization_barrier(jnp.concatenate(vectors)).sum() if vectors else jnp.float32(0)
