@@ -173,7 +173,7 @@ def test_gradual_pruning_removes_the_smallest_along_a_cubic_and_they_stay_zero(b
 @pytest.mark.parametrize("block", [pytest.param(1, marks=pytest.mark.slow), 64])
 def test_the_step_and_the_move_lower_for_two_cards_without_a_call_to_the_host(block):
     card = jax.sharding.AbstractDevice("NVIDIA H100", None, "gpu")
-    mesh = jax.sharding.AbstractMesh((2, 1), ("data", "model"), abstract_device=card)
+    mesh = jax.sharding.AbstractMesh((2, 1), ("data", "model"), (jax.sharding.AxisType.Auto,) * 2, abstract_device=card)
     task = PrunedTask(Pruning(0.25, block), dataclasses.replace(MODEL, n_embd=128, block_size=128, use_bias=True))
     run = Trainer(task, Sparsity(1), OPTIMIZER, Execution(steps_per_call=1), batch_size=4, steps=1000, mesh=mesh)
     assert run.programs(100) == [MOVE, None]
