@@ -13,7 +13,7 @@ from jax.typing import ArrayLike
 from jsparse.csr.block_pattern import BlockPattern, check_block_pattern
 from jsparse.csr.products import checked_operand
 from jsparse.kernels.block_choice import block_backend
-from jsparse.kernels.dispatch import Implementation
+from jsparse.kernels.dispatch import Implementation, resolve
 from jsparse.kernels.varying import like_varying
 
 
@@ -31,7 +31,7 @@ def block_linear(
     x = checked_operand("x", x, -1, in_features, ("bfloat16", "float16", "float32"))
     tokens, shape = math.prod(x.shape[:-1]), (*x.shape[:-1], out_features)
     x, values, pattern = like_varying((x, jnp.asarray(values, jnp.float32), pattern))
-    block_backend("forward", pattern, x, implementation)  # A wrong name is refused even where nothing is multiplied.
+    resolve(implementation)  # A wrong name is refused even where nothing is multiplied.
     if not tokens or not pattern.n_blocks:
         return jnp.zeros_like(x, shape=shape)
     return _linear(implementation, x.reshape(tokens, in_features), values, pattern).reshape(shape)
