@@ -3,17 +3,15 @@
 python kernels/tune_chunk.py --card H100
 """
 
-import contextlib
 import dataclasses
-import faulthandler
 import functools
 import json
 import math
 import os
 import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +20,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jsparse.bench.candidates import fault_of, start_compiling
 from jsparse.bench.kernel_time import Job, kernel_microseconds, normal, time_jobs
 from jsparse.chunks.layout import ChunkedLayer, ChunkLayout, Selection
 from jsparse.cli.flags import parse
@@ -58,7 +57,6 @@ MOSAIC: dict[Kernel, list[dict[str, int]]] = {
     "dx": [{"tokens": 128, "columns": 256, "stages": 3}, {"tokens": 128, "columns": 128, "stages": 5}],
 }
 TOLERANCE = {"dw": 1e-3, "dx": 1e-2}  # Of the largest element. dX is rounded to bfloat16.
-HANG_SECONDS = 20
 
 
 @dataclasses.dataclass(frozen=True)
@@ -126,16 +124,16 @@ def _compare(kernel: Kernel, layers: Sequence[Layer], choices: list[dict[str, in
         for layer in layers:
             jobs = [_job(kernel, getattr(dispatch.backend("chunk", b), name), layer, {}) for b in ("xla", rival)]
             jobs += [_dense_job(kernel, layer), *(_job(kernel, mosaic, layer, tiles) for tiles in choices)]
-            programs[layer] = [(_compile(threads, job), job.args) for job in jobs]
+            programs[layer] = [(start_compiling(threads, job), job.args) for job in jobs]
 
     entries = {}
     for layer, ((xla, args), other, dense, *candidates) in programs.items():
         dense_us, rival_us = (kernel_microseconds(program.result(), *args) for program, args in (dense, other))
         print(f"{kernel} {layer}: dense {dense_us:.1f} us, {rival} {rival_us:.1f} us, {dense_us / rival_us:.2f}x")
-        times = []
+        times, cases = [], {f"{count=}": (*args[:-1], _chunks(layer, count)) for count in (0, 1, None)}
         for tiles, (program, _) in zip(choices, candidates, strict=True):
             print(f"  mosaic {tiles}: ", end="", flush=True)
-            fault = _fault(program, xla.result(), args[:-1], layer, TOLERANCE[kernel])
+            fault = fault_of(program, xla.result(), cases, TOLERANCE[kernel])
             times.append(us := math.inf if fault else kernel_microseconds(program.result(), *args))
             print(fault or f"{us:.1f} us, {dense_us / us:.2f}x dense, {rival_us / us:.2f}x {rival}", flush=True)
         entry: dict[str, Any] = {"winner": "mosaic" if min(times) < rival_us else rival}
@@ -143,48 +141,6 @@ def _compare(kernel: Kernel, layers: Sequence[Layer], choices: list[dict[str, in
             entry["mosaic"] = choices[np.argmin(times)]
         entries[Problem(*layer, CHUNK_SIZE, np.dtype("bfloat16")).name] = entry
     return entries
-
-
-def _compile(threads: ThreadPoolExecutor, job: Job) -> Future:
-    """Lowering holds Python's lock, so it stays in this thread while the others compile."""
-    try:
-        lowered = jax.jit(job.function).lower(*job.args)
-    except Exception as error:  # One candidate's failure must not cost the whole run.
-        failed: Future = Future()
-        failed.set_exception(error)
-        return failed
-    return threads.submit(lowered.compile, dispatch.compiler_options(dispatch.target()[0]))
-
-
-def _fault(program: Future, reference: Any, arrays: Sequence[Array], layer: Layer, tolerance: float) -> str | None:
-    """What is wrong with a candidate, with no, one and the usual number of active chunks."""
-    if program.exception():
-        return f"FAILED to compile: {str(program.exception())[:500]}"
-    for count in (0, 1, None):
-        args = *arrays, _chunks(layer, count)
-        want = reference(*args)
-        with _exit_if_hung():
-            got, again = jax.block_until_ready([program.result()(*args) for _ in range(2)])
-        error, scale, drift = map(float, _differences(got, again, want))
-        if not (error <= tolerance * scale and drift == 0):
-            return f"WRONG with {count=}: off by {error:.3g} of {scale:.3g}, and by {drift:.3g} between two runs"
-    return None
-
-
-@jax.jit
-def _differences(*arrays: Array) -> list[Array]:
-    got, again, want = (array.astype(jnp.float32) for array in arrays)
-    return [jnp.nan_to_num(jnp.abs(x), nan=jnp.inf).max() for x in (got - want, want, got - again)]
-
-
-@contextlib.contextmanager
-def _exit_if_hung() -> Iterator[None]:
-    """A kernel that waits on a barrier for ever cannot be interrupted, only ended with its process."""
-    faulthandler.dump_traceback_later(HANG_SECONDS, exit=True, file=2)
-    try:
-        yield
-    finally:
-        faulthandler.cancel_dump_traceback_later()
 
 
 def _job(kernel: Kernel, function: Callable[..., Array], layer: Layer, tiles: dict[str, int]) -> Job:

@@ -55,14 +55,14 @@ def layer_job(pattern: CSRPattern, tokens: int, dtype: DTypeLike, **options: Any
     """y, dX and dValues through the public `csr_linear`, called with `options`."""
     x, dy = _activations(pattern, tokens, dtype, options.get("feature_major", False))
     values = normal((pattern.nnz,), "float32")
-    return Job(functools.partial(_both_passes, functools.partial(csr_linear, **options)), (dy, x, values, pattern))
+    return Job(functools.partial(both_passes, functools.partial(csr_linear, **options)), (dy, x, values, pattern))
 
 
 def _contenders(pattern: CSRPattern, tokens: int, dtype: DTypeLike, detail: bool) -> dict[str, Job]:
     jobs = {"csr_linear": layer_job(pattern, tokens, dtype)}
     if can_densify(pattern.shape) or (on_nvidia() and math.prod(pattern.shape) <= MAX_GPU_DENSE_ELEMENTS):
         dy, x = jobs["csr_linear"].args[:2]
-        jobs["dense"] = Job(_dense_passes, (dy, x, normal(pattern.shape, dtype)))
+        jobs["dense"] = Job(dense_passes, (dy, x, normal(pattern.shape, dtype)))
     if 0 < pattern.nnz * tokens <= MAX_PEER_ELEMENTS:
         # The peer at its best: feature-major, and in float32, the type that cuSPARSE takes and that sums well.
         x, dy = _activations(pattern, tokens, "float32", feature_major=True)
@@ -82,12 +82,12 @@ def _activations(pattern: CSRPattern, tokens: int, dtype: DTypeLike, feature_maj
     return x, dy
 
 
-def _both_passes(layer: Callable[..., Array], dy: Array, x: Array, weight: Array, *fixed: Any) -> Any:
+def both_passes(layer: Callable[..., Array], dy: Array, x: Array, weight: Array, *fixed: Any) -> Any:
     y, pull_back = jax.vjp(lambda x, weight: layer(x, weight, *fixed), x, weight)
     return y, pull_back(dy)
 
 
-def _dense_passes(dy: Array, x: Array, weight: Array) -> Any:
+def dense_passes(dy: Array, x: Array, weight: Array) -> Any:
     return x @ weight.T, dy @ weight, dy.T @ x
 
 
@@ -96,4 +96,4 @@ def _jax_sparse_passes(dy: Array, x: Array, values: Array, pattern: CSRPattern) 
         arrays = values, pattern.columns, pattern.by_row.offsets
         return sparse.BCSR(arrays, shape=pattern.shape, indices_sorted=True, unique_indices=True) @ x
 
-    return _both_passes(layer, dy, x, values)
+    return both_passes(layer, dy, x, values)

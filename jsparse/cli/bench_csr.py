@@ -14,11 +14,12 @@ if TYPE_CHECKING:
     from jsparse.bench.csr import Result
 
 DENSITIES = (0.001, 0.005, 0.02, 0.1)
+BLOCK_DENSITIES = (0.1, 0.25, 0.5)
 
 
 @dataclass(frozen=True)
 class Options:
-    """Time csr_linear, forward plus backward, beside a dense layer and jax.experimental.sparse.
+    """Time csr_linear, forward plus backward, beside a dense layer and jax.experimental.sparse; or block_linear.
 
     Times are microseconds: of the kernels on a GPU, and by the clock elsewhere.
     """
@@ -27,6 +28,8 @@ class Options:
     """Shares of non-zeros, each timed on a random pattern. With neither this nor --matrix: 0.001 0.005 0.02 0.1."""
     matrix: tuple[Path, ...] = ()
     """Matrix Market, .smtx or .npz files whose patterns to time."""
+    block_size: tuple[int, ...] = ()
+    """Time block_linear instead, with blocks of each of these sizes. The densities are then by default 0.1 0.25 0.5."""
     in_features: int = 3072
     """Columns of the random patterns."""
     out_features: int = 3072
@@ -36,7 +39,7 @@ class Options:
     dtype: Literal["bfloat16", "float32"] = "bfloat16"
     """Type of the activations, and of the dense layer's weight."""
     detail: bool = False
-    """Also time the feature-major layout, and each of the two methods."""
+    """Also time the feature-major layout, and each of the two methods. For blocks: each back end."""
     json: bool = False
     """Print one JSON object instead of the table."""
     plot: Path | None = None
@@ -45,6 +48,8 @@ class Options:
     def __post_init__(self) -> None:
         if self.tokens < 1:
             raise ValueError(f"--tokens is {self.tokens}; give at least 1")
+        if self.block_size and (self.matrix or self.plot):
+            raise ValueError("--block_size times random patterns into a table; leave out --matrix and --plot")
         if self.plot and (self.plot.suffix.lower() not in (".png", ".svg") or not self.plot.parent.is_dir()):
             raise ValueError(f"--plot is {self.plot}; give a .png or .svg file in a folder that exists")
         if self.plot and not any(self.densities):
@@ -52,23 +57,16 @@ class Options:
 
     @property
     def densities(self) -> tuple[float, ...]:
-        return self.density or (() if self.matrix else DENSITIES)
+        return self.density or (() if self.matrix else BLOCK_DENSITIES if self.block_size else DENSITIES)
 
 
 def run(options: Options) -> None:
-    import jax
-
-    from jsparse.bench.csr import measure
-    from jsparse.csr.files import load_csr
-    from jsparse.csr.pattern import CSRPattern
     from jsparse.kernels.dispatch import resolve, target
 
-    shape = options.out_features, options.in_features
-    matrices = [("random", CSRPattern.random(jax.random.key(0), shape, density)) for density in options.densities]
-    matrices += [(path.name, load_csr(path)[0]) for path in options.matrix]
     with Console(stderr=True).status("Measuring"):
-        results = measure(matrices, options.tokens, options.dtype, detail=options.detail)
-    setting = {"device": target()[1], "implementation": resolve(None), "tokens": options.tokens, "dtype": options.dtype}
+        results = _measure(options)
+    back_end = "auto" if options.block_size else resolve(None)
+    setting = {"device": target()[1], "implementation": back_end, "tokens": options.tokens, "dtype": options.dtype}
     title = "{device}, {implementation} back end, {tokens} tokens, {dtype}".format(**setting)
     if options.json:
         print(json.dumps(setting | {"results": list(map(asdict, results))}))
@@ -79,6 +77,23 @@ def run(options: Options) -> None:
         from jsparse.bench.csr_plot import plot
 
         plot(results[: len(options.densities)], title, options.plot)
+
+
+def _measure(options: Options) -> list["Result"]:
+    import jax
+
+    from jsparse.bench import blocks, csr
+    from jsparse.csr.block_pattern import BlockPattern
+    from jsparse.csr.files import load_csr
+    from jsparse.csr.pattern import CSRPattern
+
+    key, shape = jax.random.key(0), (options.out_features, options.in_features)
+    if options.block_size:
+        patterns = [BlockPattern.random(key, shape, size, d) for size in options.block_size for d in options.densities]
+        return blocks.measure(patterns, options.tokens, options.dtype, detail=options.detail)
+    matrices = [("random", CSRPattern.random(key, shape, density)) for density in options.densities]
+    matrices += [(path.name, load_csr(path)[0]) for path in options.matrix]
+    return csr.measure(matrices, options.tokens, options.dtype, detail=options.detail)
 
 
 def _table(results: Sequence["Result"]) -> Table:
@@ -92,6 +107,6 @@ def _table(results: Sequence["Result"]) -> Table:
             f"{result.density:.3g}",
             result.method,
             *(f"{times[name]:,.1f}" if name in times else "-" for name in contenders),
-            f"{times['dense'] / times['csr_linear']:.2f}x" if "dense" in times and times["csr_linear"] else "-",
+            f"{times['dense'] / times[contenders[0]]:.2f}x" if "dense" in times and times[contenders[0]] else "-",
         )
     return table

@@ -45,6 +45,11 @@ def on_hopper() -> bool:
     return int(_capability()) == 9
 
 
+def kernel_back_ends() -> list[str]:
+    """Those beside XLA that the target runs without an interpreter."""
+    return ["triton"] * (on_nvidia() and has_triton()) + ["mosaic"] * on_hopper()
+
+
 def has_fp8() -> bool:
     """Whether the target multiplies 8-bit floats itself, as cards do from the Ada generation on."""
     return _capability() >= 8.9

@@ -16,7 +16,16 @@ from jsparse.kernels.xla.csr import batches
 
 def product(pattern: Blocks, values: Array, x: Array, *, transpose: bool = False) -> Array:
     """`x @ W.T` for `values` [blocks, size, size] and `x` [tokens, columns]; or `x @ W` for `x` [tokens, rows]."""
-    if _fills_in(pattern):
+    return product_with_tiles(pattern, values, x, transpose=transpose, fill_in=_fills_in(pattern))
+
+
+def sampled(pattern: Blocks, dy: Array, x: Array) -> Array:
+    """`dy.T @ x` at the blocks, float32 [blocks, size, size], for `dy` [tokens, rows] and `x` [tokens, columns]."""
+    return sampled_with_tiles(pattern, dy, x, fill_in=_fills_in(pattern))
+
+
+def product_with_tiles(pattern: Blocks, values: Array, x: Array, *, transpose: bool, fill_in: bool) -> Array:
+    if fill_in:
         matrix = densify(pattern, values)
         return x @ (matrix if transpose else matrix.T)
     targets, sources = (pattern.columns, pattern.rows) if transpose else (pattern.rows, pattern.columns)
@@ -32,9 +41,8 @@ def product(pattern: Blocks, values: Array, x: Array, *, transpose: bool = False
     return total.astype(x.dtype).swapaxes(0, 1).reshape(len(x), -1)
 
 
-def sampled(pattern: Blocks, dy: Array, x: Array) -> Array:
-    """`dy.T @ x` at the blocks, float32 [blocks, size, size], for `dy` [tokens, rows] and `x` [tokens, columns]."""
-    if _fills_in(pattern):
+def sampled_with_tiles(pattern: Blocks, dy: Array, x: Array, *, fill_in: bool) -> Array:
+    if fill_in:
         return sample(pattern, jnp.einsum("to,ti->oi", dy, x, preferred_element_type=jnp.float32))
     dy, x = _strips(pattern, dy), _strips(pattern, x)
 
