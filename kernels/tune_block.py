@@ -34,7 +34,7 @@ TOLERANCE = {"forward": 1e-2, "dx": 1e-2, "dw": 1e-3}  # y and dX are rounded to
 CANDIDATES: dict[tuple[str, str], tuple[str, list[list[tuple[Any, ...]]]]] = {
     ("triton", "product"): (
         "tokens depth warps stages",
-        [[(128, 64, 4, 3), (256, 64, 8, 4)], [(128, 64, 4, 3), (256, 64, 4, 3)], [(128, 64, 4, 3), (256, 64, 4, 4)]],
+        [[(128, 64, 4, 5), (256, 64, 8, 7)], [(128, 64, 4, 5), (256, 64, 4, 3)], [(128, 64, 4, 5), (256, 64, 4, 7)]],
     ),
     ("triton", "sampled"): (
         "tokens programs warps stages",

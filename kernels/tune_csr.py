@@ -55,12 +55,17 @@ def _best_tiles() -> dict[str, Any]:
     x, dy = (normal((side, tokens), "bfloat16", seed) for seed in (1, 2))
     candidates = [Tile(*sizes) for sizes in itertools.product((1024, 2048), (2048, 4096))]
     passes: dict[str, list[tuple[Any, ...]]] = {
-        "forward": [(p.by_row, x, normal((p.nnz,), "float32"), None) for p in patterns],
-        "backward": [(p.by_column, dy, normal((p.nnz,), "float32"), x) for p in patterns],
+        "forward": [(p, x, normal((p.nnz,), "float32"), None) for p in patterns],
+        "backward": [(p, dy, normal((p.nnz,), "float32"), x) for p in patterns],
     }
     best = {}
     for name, operands in passes.items():
-        jobs = [Job(functools.partial(walk, tile=tile), args) for tile in candidates for args in operands]
+        transpose = name == "backward"
+        jobs = [
+            Job(functools.partial(walk, tile=tile, transpose=transpose), args)
+            for tile in candidates
+            for args in operands
+        ]
         times = np.reshape(time_jobs(jobs), (len(candidates), len(patterns)))
         for tile, row in zip(candidates, times, strict=True):
             print(f"{name} {tile}: {row.round(1)} us")

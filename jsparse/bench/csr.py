@@ -66,7 +66,8 @@ def _contenders(pattern: CSRPattern, tokens: int, dtype: DTypeLike, detail: bool
     if 0 < pattern.nnz * tokens <= MAX_PEER_ELEMENTS:
         # The peer at its best: feature-major, and in float32, the type that cuSPARSE takes and that sums well.
         x, dy = _activations(pattern, tokens, "float32", feature_major=True)
-        jobs["jax_sparse"] = Job(_jax_sparse_passes, (dy, x, normal((pattern.nnz,), "float32"), pattern))
+        arrays = normal((pattern.nnz,), "float32"), pattern.columns, pattern.by_row.offsets
+        jobs["jax_sparse"] = Job(_jax_sparse_passes, (dy, x, *arrays))
     if detail:
         jobs["feature_major"] = layer_job(pattern, tokens, dtype, feature_major=True)
         for method in ("sparse", "dense") if can_densify(pattern.shape) else ("sparse",):
@@ -91,9 +92,9 @@ def dense_passes(dy: Array, x: Array, weight: Array) -> Any:
     return x @ weight.T, dy @ weight, dy.T @ x
 
 
-def _jax_sparse_passes(dy: Array, x: Array, values: Array, pattern: CSRPattern) -> Any:
+def _jax_sparse_passes(dy: Array, x: Array, values: Array, columns: Array, offsets: Array) -> Any:
     def layer(x: Array, values: Array) -> Array:
-        arrays = values, pattern.columns, pattern.by_row.offsets
-        return sparse.BCSR(arrays, shape=pattern.shape, indices_sorted=True, unique_indices=True) @ x
+        arrays, shape = (values, columns, offsets), (len(dy), len(x))
+        return sparse.BCSR(arrays, shape=shape, indices_sorted=True, unique_indices=True) @ x
 
     return both_passes(layer, dy, x, values)

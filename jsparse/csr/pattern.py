@@ -13,31 +13,47 @@ from numpy.typing import ArrayLike
 
 from jsparse.kernels.csr_bitmap import Bitmap
 from jsparse.kernels.csr_operand import MAX_SIDE
-from jsparse.kernels.csr_rows import Rows
+from jsparse.kernels.csr_rows import Rows, narrowed
 
 MAX_NNZ = 2**30
 
 
-@jax.tree_util.register_dataclass
+@jax.tree_util.register_pytree_with_keys_class
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class CSRPattern:
     """The positions of a matrix's entries, sorted by row and then by column, and those of its transpose.
 
-    A pattern is a pytree of int32 arrays whose shapes follow from `shape` and `nnz` alone. Pass it to a jitted
+    A pattern is a pytree of integer arrays whose shapes follow from `shape` and `nnz` alone. Pass it to a jitted
     function as an argument, and another pattern of the same shape and count compiles nothing new. Build one with the
     class methods or the `csr_from_*` functions, which check their input; the kernels trust it.
     """
 
-    rows: Array
-    """`[nnz]`: each entry's row."""
+    narrow_rows: Array
     by_row: Rows
     by_column: Rows
     bitmap: Bitmap | None
 
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], None]:
+        """The keys are the names in checkpoints."""
+        parts = {"rows": self.narrow_rows, "by_row": self.by_row, "by_column": self.by_column, "bitmap": self.bitmap}
+        return [(jax.tree_util.GetAttrKey(name), part) for name, part in parts.items()], None
+
+    def tree_flatten(self) -> tuple[tuple[Any, ...], None]:
+        return (self.narrow_rows, self.by_row, self.by_column, self.bitmap), None
+
+    @classmethod
+    def tree_unflatten(cls, _: None, parts: Sequence[Any]) -> "CSRPattern":
+        return cls(*parts)
+
+    @property
+    def rows(self) -> Array:
+        """`[nnz]`, int32: each entry's row."""
+        return self.narrow_rows.astype(np.int32)
+
     @property
     def columns(self) -> Array:
-        """`[nnz]`: each entry's column."""
-        return self.by_row.columns
+        """`[nnz]`, int32: each entry's column."""
+        return self.by_row.columns.astype(np.int32)
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -52,8 +68,8 @@ class CSRPattern:
         return self.nnz / (self.shape[0] * self.shape[1])
 
     def __repr__(self) -> str:
-        if not hasattr(self.rows, "shape"):  # JAX also fills pytrees with specs and axis numbers.
-            return f"CSRPattern({self.rows!r})"
+        if not hasattr(self.narrow_rows, "shape"):  # JAX also fills pytrees with specs and axis numbers.
+            return f"CSRPattern({self.narrow_rows!r})"
         return f"CSRPattern(shape={self.shape}, nnz={self.nnz})"
 
     @staticmethod
@@ -93,7 +109,7 @@ class CSRPattern:
 
     def positions(self) -> np.ndarray:
         """`[nnz]`, int64: where the entries are in the matrix flattened row by row, ascending."""
-        return np.asarray(self.rows, np.int64) * self.shape[1] + np.asarray(self.columns)
+        return np.asarray(self.narrow_rows).astype(np.int64) * self.shape[1] + np.asarray(self.by_row.columns)
 
     def with_positions(self, positions: ArrayLike) -> "CSRPattern":
         """A pattern of this shape, with its entries at `positions` [n]."""
@@ -102,7 +118,11 @@ class CSRPattern:
     def to_scipy(self, values: ArrayLike) -> scipy.sparse.csr_array:
         """The matrix with `values` [nnz] at these positions. Zeros among them stay stored."""
         self.check_values(values)
-        arrays = np.array(values, np.float32), np.array(self.columns), np.array(self.by_row.offsets)
+        arrays = (
+            np.array(values, np.float32),
+            np.asarray(self.by_row.columns).astype(np.int32),
+            np.array(self.by_row.offsets),
+        )
         return scipy.sparse.csr_array(arrays, shape=self.shape)
 
     def check_values(self, values: Any) -> None:
@@ -206,8 +226,12 @@ def _build(matrix: scipy.sparse.csr_array) -> CSRPattern:
     offsets, columns = matrix.indptr, matrix.indices
     numbered = scipy.sparse.csr_array((np.arange(len(columns)), columns, offsets), shape=matrix.shape).tocsc()
     rows: Any = np.repeat(np.arange(matrix.shape[0], dtype=np.int32), np.diff(offsets))
-    by_column = Rows.build(numbered.indptr, numbered.indices, numbered.data)
-    return CSRPattern(rows, Rows.build(offsets, columns), by_column, Bitmap.build(rows, columns, matrix.shape))
+    height, width = matrix.shape
+    by_row, by_column = (
+        Rows.build(offsets, columns, width),
+        Rows.build(numbered.indptr, numbered.indices, height, numbered.data),
+    )
+    return CSRPattern(narrowed(rows, height), by_row, by_column, Bitmap.build(rows, columns, matrix.shape))
 
 
 def check_pattern(pattern: object) -> None:

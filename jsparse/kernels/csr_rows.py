@@ -1,17 +1,21 @@
 """A sparse matrix as the kernels walk it: row by row, in segments of about equal work."""
 
 import dataclasses
-from typing import Self
+from typing import Any, Self
 
 import jax
 import numpy as np
 from jax import Array
 
+NARROW = 2**16
+
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class Rows:
-    """The rows of a matrix or of its transpose. Every array is int32, and its shape follows from the rows and `nnz`.
+    """The rows of a matrix or of its transpose. An array's shape follows from the rows and `nnz`.
+
+    The arrays with a number for each entry are uint16 where the matrix's sides allow it, and all others int32.
 
     A long row is cut into several segments, so that no worker holds up the rest. Segments are ordered longest first:
     neighbours take equally long, and the short ones fill the gaps at the end.
@@ -22,7 +26,10 @@ class Rows:
     columns: Array
     """`[nnz]`: each entry's column, ascending within a row."""
     permutation: Array | None
-    """`[nnz]`: where each entry's value lies in `values`; `None` if the entries are in that order already."""
+    """`[nnz]`: where each entry's value lies in `values`; `None` if the entries are in that order already.
+
+    As uint16 it holds the low 16 bits, and `whole_place` finds the rest.
+    """
     segments: Array
     """`[4, segments]`: row, first entry, length, and the slot for its partial sum (-1 if it is the whole row).
 
@@ -45,8 +52,8 @@ class Rows:
         return self.segments.shape[-1] - self.count + self.cuts.shape[-1]
 
     @classmethod
-    def build(cls, offsets: np.ndarray, columns: np.ndarray, permutation: np.ndarray | None = None) -> Self:
-        """Plan the segments for valid `offsets` [rows + 1] and `columns` [nnz], on the host."""
+    def build(cls, offsets: np.ndarray, columns: np.ndarray, width: int, permutation: np.ndarray | None = None) -> Self:
+        """Plan the segments for valid `offsets` [rows + 1] and `columns` [nnz] below `width`, on the host."""
         lengths, nnz = np.diff(offsets), len(columns)
         limit = segment_limit(len(lengths), nnz)
         pieces = np.maximum(-(-lengths // limit), 1)
@@ -62,7 +69,19 @@ class Rows:
         cut = np.flatnonzero(pieces > 1)
         cuts = np.zeros((3, max(nnz // limit, 1)), np.int32)  # Orbax cannot save an empty array.
         cuts[:, : len(cut)] = cut, slot[first_segment[cut]], pieces[cut]
-        return cls(*jax.tree.map(lambda a: np.asarray(a, np.int32), (offsets, columns, permutation, segments, cuts)))
+        places = None if permutation is None else narrowed(permutation, len(lengths))
+        arrays: Any = offsets.astype(np.int32), narrowed(columns, width), places, segments, cuts
+        return cls(*arrays)
+
+
+def narrowed(indices: np.ndarray, side: int) -> Any:
+    """`indices` in the type that can count along a side of this length."""
+    return indices.astype(np.uint16 if side <= NARROW else np.int32)
+
+
+def whole_place(low_bits: Array, row_start: Array) -> Array:
+    """A place in `values`, from its low 16 bits and the place where its row starts. They count a whole row."""
+    return row_start + ((low_bits - row_start) & (NARROW - 1))
 
 
 def segment_limit(rows: int, nnz: int) -> int:

@@ -1,11 +1,14 @@
 import tracemalloc
+from pathlib import Path
 
 import jax
 import numpy as np
+import orbax.checkpoint as ocp
 import pytest
 import scipy.sparse
+from flax import nnx
 
-from jsparse import CSRPattern, csr_from_scipy
+from jsparse import CSRLinear, CSRPattern, csr_from_scipy
 from jsparse.csr.pattern import csr_from_coordinates
 from jsparse.kernels.csr_operand import MAX_SIDE
 
@@ -81,6 +84,43 @@ def test_a_random_pattern_of_ten_billion_positions_takes_megabytes():
     tracemalloc.stop()
     assert pattern.nnz == 100_000 and peak < 50e6
     assert pattern.positions().max() > 0.99e10
+
+
+@pytest.mark.parametrize("density", [0.04, 0.1, 0.15, 0.5])
+def test_a_pattern_takes_at_most_ten_bytes_an_entry(density):
+    pattern = CSRPattern.random(jax.random.key(0), (2048, 2048), density)
+    assert sum(array.nbytes for array in jax.tree.leaves(pattern)) <= 10 * pattern.nnz
+
+
+@pytest.mark.parametrize("side", [2**16, 2**16 + 1])
+def test_rows_and_columns_are_int32_up_to_the_last_one(side):
+    pattern = CSRPattern.from_coordinates([0, side - 1], [side - 1, 1], (side, side))
+    np.testing.assert_array_equal(pattern.rows, np.array([0, side - 1], np.int32), strict=True)
+    np.testing.assert_array_equal(pattern.columns, np.array([side - 1, 1], np.int32), strict=True)
+    assert pattern.positions().tolist() == [side - 1, (side - 1) * side + 1]
+
+
+def test_a_layer_that_was_stored_with_int32_indices_and_a_bitmap_is_restored():
+    rows, columns = np.indices((40, 50))
+    mask = (rows * 7 + columns * 3) % 23 == 0
+    graph, blank = nnx.split(CSRLinear(50, 40, density=mask.mean(), use_bias=False, rngs=nnx.Rngs(0)))
+    with ocp.StandardCheckpointer() as checkpointer:
+        state = checkpointer.restore(Path(__file__).parent / "stored" / "int32_pattern", {"thin": blank})
+    layer = nnx.merge(graph, state["thin"])
+    jax.tree.map(np.testing.assert_array_equal, layer.pattern, CSRPattern.from_mask(mask))
+    np.testing.assert_array_equal(layer.values[...], np.arange(mask.sum()) % 7)
+
+
+def test_restoring_narrows_places_beyond_sixteen_bits_as_building_does(tmp_path, monkeypatch):
+    mask = np.random.default_rng(0).random((300, 256)) < 0.9
+    narrow = CSRPattern.from_mask(mask)
+    monkeypatch.setattr("jsparse.kernels.csr_rows.NARROW", 0)
+    wide = CSRPattern.from_mask(mask)
+    assert wide.by_column.permutation.max() > 2**16
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(tmp_path / "wide", wide)
+        checkpointer.wait_until_finished()
+        jax.tree.map(np.testing.assert_array_equal, checkpointer.restore(tmp_path / "wide", narrow), narrow)
 
 
 def test_a_pattern_drawn_under_jit_equals_the_one_drawn_outside():

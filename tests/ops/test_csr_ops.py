@@ -204,14 +204,29 @@ def test_triton_kernels_lower_for_cuda_under_shard_map(method):
     assert text.count("stablehlo.all_reduce") == 1
 
 
-def test_the_dense_method_also_serves_a_pattern_too_sparse_to_hold_a_bitmap():
-    args, want = operands(random_mask((1100, 1000), 0.001), 2)
+def test_places_in_the_values_beyond_sixteen_bits_are_found():
+    mask = random_mask((300, 256), 0.9)
+    args, want = operands(mask, 4)
+    assert args[2].nnz > 2**16 and args[2].by_column.permutation.dtype == np.uint16
+    assert_close(jitted_passes("triton", "sparse")(*args), want)
+
+
+@pytest.mark.parametrize("shape", [(200, 6000), (20, 70000)])
+def test_the_dense_method_also_serves_a_pattern_too_sparse_to_hold_a_bitmap(shape):
+    mask = random_mask(shape, 0.001)
+    mask[3, ::17] = True
+    args, want = operands(mask, 2)
     assert args[2].bitmap is None
     assert_close(jitted_passes("triton", "dense")(*args), want)
 
 
 @pytest.mark.parametrize(
-    ("density", "kernels"), [(0.002, {"csr_spmm", "csr_spmm_sddmm", "csr_join"}), (0.2, {"csr_densify", "csr_sample"})]
+    ("density", "kernels"),
+    [
+        (0.002, {"csr_spmm", "csr_spmm_sddmm", "csr_join"}),
+        (0.05, {"csr_densify_rows"}),
+        (0.2, {"csr_densify", "csr_sample"}),
+    ],
 )
 def test_an_h100_gets_sparse_kernels_or_matmuls_by_density(lower_for_cuda, density, kernels):
     pattern = CSRPattern.random(jax.random.key(0), (2048, 2048), density)
@@ -219,7 +234,7 @@ def test_an_h100_gets_sparse_kernels_or_matmuls_by_density(lower_for_cuda, densi
     values = jax.ShapeDtypeStruct((pattern.nnz,), jnp.float32)
     text = lower_for_cuda(functools.partial(passes, csr_linear), x, values, pattern, x)
     assert set(re.findall(r'name = "(csr_\w+)"', text)) == kernels
-    assert ("dot_general" in text) == (density == 0.2)
+    assert ("dot_general" in text) == (density > 0.002)
 
 
 def test_xla_temporaries_do_not_grow_with_the_entries_times_the_tokens():
@@ -235,9 +250,9 @@ def test_xla_temporaries_do_not_grow_with_the_entries_times_the_tokens():
 
 @pytest.mark.gpu
 @both_methods
-@pytest.mark.parametrize("tokens", [1024, 2500])
-def test_a_full_size_skewed_layer_matches_float64_and_repeats_bit_for_bit(method, tokens):
-    mask = random_mask((3072, 3072), 0.005) | np.outer(random_mask(3072, 0.3), random_mask(3072, 0.01, seed=1))
+@pytest.mark.parametrize(("tokens", "density"), [(1024, 0.005), (2500, 0.005), (1024, 0.2)])
+def test_a_full_size_skewed_layer_matches_float64_and_repeats_bit_for_bit(method, tokens, density):
+    mask = random_mask((3072, 3072), density) | np.outer(random_mask(3072, 0.3), random_mask(3072, 0.01, seed=1))
     mask[7] = True
     (x, values, pattern, dy), want = operands(mask, tokens)
     run = jitted_passes(None, method)

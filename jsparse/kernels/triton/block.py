@@ -34,7 +34,7 @@ def sampled(pattern: Blocks, dy: Array, x: Array) -> Array:
 def product_with_tiles(
     pattern: Blocks, values: Array, x: Array, *, transpose: bool, tokens: int, depth: int, warps: int, stages: int
 ) -> Array:
-    """A step multiplies `depth` of a block's inputs."""
+    """A step multiplies `depth` of a block's inputs. Triton spends half of the `stages` on loading the indices."""
     rows, size, n_tokens = pattern.by_column if transpose else pattern.by_row, pattern.block_size, len(x)
     tokens, depth = fit(tokens, n_tokens), min(depth, size)
     count, steps = rows.count, size // depth

@@ -17,7 +17,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as plt
 
 from jsparse.kernels.csr_operand import Pattern
-from jsparse.kernels.csr_rows import Rows
+from jsparse.kernels.csr_rows import NARROW, Rows, whole_place
 from jsparse.kernels.dispatch import tiles
 from jsparse.kernels.triton.csr_dense import densify, sample
 from jsparse.kernels.triton.launch import launch
@@ -25,6 +25,7 @@ from jsparse.kernels.triton.launch import launch
 __all__ = ["backward", "densify", "sample", "sddmm", "spmm"]
 
 _WARP_BYTES = 512  # What a warp reads with one 16-byte load in each thread.
+Entries = tuple[Array, Array]
 
 
 class Tile(NamedTuple):
@@ -36,27 +37,29 @@ class Tile(NamedTuple):
 
 def spmm(pattern: Pattern, values: Array, b: Array, *, transpose: bool = False) -> Array:
     """`W @ b` for `values` [nnz] and `b` [columns, tokens]; or `W.T @ b` for `b` [rows, tokens]."""
-    rows = pattern.by_column if transpose else pattern.by_row
-    return walk(rows, b, values, None, Tile(**tiles("csr")["forward"]))[0]
+    return walk(pattern, b, values, None, Tile(**tiles("csr")["forward"]), transpose=transpose)[0]
 
 
 def sddmm(pattern: Pattern, a: Array, b: Array) -> Array:
     """`a @ b.T` at the entries, float32 [nnz], for `a` [rows, tokens] and `b` [columns, tokens]."""
-    return walk(pattern.by_row, b, None, a, Tile(**tiles("csr")["backward"]))[0]
+    return walk(pattern, b, None, a, Tile(**tiles("csr")["backward"]))[0]
 
 
 def backward(pattern: Pattern, values: Array, dy: Array, x: Array) -> tuple[Array, Array]:
     """dX [columns, tokens] and dValues [nnz] of `W @ x`, for `dy` [rows, tokens] and `x` [columns, tokens]."""
-    dx, dvalues = walk(pattern.by_column, dy, values, x, Tile(**tiles("csr")["backward"]))
+    dx, dvalues = walk(pattern, dy, values, x, Tile(**tiles("csr")["backward"]), transpose=True)
     return dx, dvalues
 
 
-def walk(rows: Rows, b: Array, values: Array | None, a: Array | None, tile: Tile) -> list[Array]:
-    """One pass that gathers from `b` [columns, tokens].
+def walk(
+    pattern: Pattern, b: Array, values: Array | None, a: Array | None, tile: Tile, *, transpose: bool = False
+) -> list[Array]:
+    """One pass over the pattern or its transpose, which gathers from `b` [columns, tokens].
 
     It returns the SpMM `[rows, tokens]` if there are `values` [nnz], and then the SDDMM `[nnz]` if there is an `a`
     [rows, tokens].
     """
+    rows = pattern.by_column if transpose else pattern.by_row
     tokens, segments = b.shape[1], rows.segments.shape[1]
     width = min(tile.run // b.dtype.itemsize, pl.next_power_of_2(tokens))
     run = width * b.dtype.itemsize
@@ -64,6 +67,8 @@ def walk(rows: Rows, b: Array, values: Array | None, a: Array | None, tile: Tile
     grid = pl.cdiv(segments, height), pl.cdiv(tokens, width)
     inputs = {"segments": rows.segments, "columns": rows.columns, "b": b}
     inputs |= {k: v for k, v in {"permutation": rows.permutation, "values": values, "a": a}.items() if v is not None}
+    if rows.permutation is not None and rows.permutation.dtype == jnp.uint16 and rows.nnz > NARROW:
+        inputs["row_starts"] = pattern.by_row.offsets
     outputs = {}
     if values is not None:
         outputs["product"] = jax.ShapeDtypeStruct((rows.count, tokens), b.dtype)
@@ -90,18 +95,25 @@ def _walk_segments(refs: dict[str, Any], height: int, width: int, unroll: int) -
     own = _load_runs(refs["a"], row, token, row >= 0) if "a" in refs else None
     k = jnp.arange(unroll)[:, None]
 
-    def look_up(step: Any) -> tuple[Array, Array]:
-        """The column of each entry of a step, and its place in `values`; both `[unroll, height]`."""
+    def look_up(step: Any) -> Entries:
+        """The column of each entry of a step, and its place in `values` as stored; both `[unroll, height]`."""
         entry, live = start + step * unroll + k, step * unroll + k < length
         place = plt.load(refs["permutation"].at[entry], mask=live, other=0) if "permutation" in refs else entry
-        return plt.load(refs["columns"].at[entry], mask=live, other=0), place
+        return plt.load(refs["columns"].at[entry], mask=live, other=0).astype(jnp.int32), place.astype(jnp.int32)
 
-    def add_step(step: Any, carry: tuple[Array, tuple[Array, Array]]) -> tuple[Array, tuple[Array, Array]]:
+    def advance(step: Any, ahead: list[Entries]) -> list[Entries]:
+        """The entries of `step`. A narrow place needs a second load, so then those of the next step come too."""
+        if "row_starts" not in refs:
+            return [look_up(step)]
+        column, low_bits = ahead[0] if ahead else look_up(step)
+        return [(column, whole_place(low_bits, refs["row_starts"][column])), look_up(step + 1)]
+
+    def add_step(step: Any, carry: tuple[Array, list[Entries]]) -> tuple[Array, list[Entries]]:
         # All loads come first, the next step's indices among them, so that the warp waits for memory once a step.
-        (total, (column, place)), live = carry, step * unroll + k < length
+        (total, ((column, place), *ahead)), live = carry, step * unroll + k < length
         value = plt.load(refs["values"].at[place], mask=live, other=0.0) if "values" in refs else None
         runs = _load_runs(refs["b"], column, token, live)
-        upcoming = look_up(step + 1)
+        upcoming = advance(step + 1, ahead)
         if value is not None:
             total += (value[..., None] * runs).sum(0)
         if own is not None:
@@ -110,7 +122,7 @@ def _walk_segments(refs: dict[str, Any], height: int, width: int, unroll: int) -
         return total, upcoming
 
     steps = pl.cdiv(refs["segments"][2, first], unroll)  # The first segment is the longest.
-    total, _ = lax.fori_loop(0, steps, add_step, (jnp.zeros((height, width), jnp.float32), look_up(0)))
+    total, _ = lax.fori_loop(0, steps, add_step, (jnp.zeros((height, width), jnp.float32), advance(0, [])))
     if "values" in refs:
         _store_runs(refs["product"], row, token, (row >= 0) & (slot < 0), total)
         _store_runs(refs["partial"], slot, token, slot >= 0, total)

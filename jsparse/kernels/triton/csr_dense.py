@@ -2,7 +2,8 @@
 
 A program owns a run of the flattened matrix. The pattern's bitmap tells it which elements are entries, and counting
 the bits below one gives its place in the values. So the matrix is passed over once, in order, it needs no clearing
-first, and no index is read for an entry.
+first, and no index is read for an entry. A thin pattern has no bitmap: there a program clears one row and then writes
+its entries, while the row is still in L2.
 """
 
 import math
@@ -15,20 +16,21 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as plt
 from jax.typing import DTypeLike
 
-from jsparse.kernels.csr_bitmap import WORD
+from jsparse.kernels.csr_bitmap import MIN_DENSITY, WORD
 from jsparse.kernels.csr_operand import Pattern
+from jsparse.kernels.csr_rows import NARROW
+from jsparse.kernels.dispatch import interpreted
 from jsparse.kernels.triton.launch import launch
 from jsparse.kernels.xla import csr as xla
 
 _WORDS_PER_PROGRAM = 64
-# Below this density a gather by index leaves much of the matrix unread, which a pass over all of it cannot match.
-_GATHER_BELOW = 0.15
+_ZEROS_PER_STEP, _ENTRIES_PER_STEP = 1024, 256
 
 
 def densify(pattern: Pattern, values: Array, dtype: DTypeLike) -> Array:
     """The matrix `[rows, columns]` with `values` [nnz] at its entries."""
-    if pattern.bitmap is None:
-        return xla.densify(pattern, values, dtype)
+    if not _has_bitmap(pattern):
+        return _by_rows(pattern, values, dtype) if pattern.shape[1] <= NARROW else xla.densify(pattern, values, dtype)
     size = math.prod(pattern.shape)
 
     def kernel(words: Any, starts: Any, values: Any, matrix: Any) -> None:
@@ -41,7 +43,7 @@ def densify(pattern: Pattern, values: Array, dtype: DTypeLike) -> Array:
 
 def sample(pattern: Pattern, matrix: Array) -> Array:
     """The entries `[nnz]` of a dense `matrix` [rows, columns]."""
-    if pattern.bitmap is None or pattern.density < _GATHER_BELOW:
+    if not _has_bitmap(pattern) or pattern.density < MIN_DENSITY:
         return xla.sample(pattern, matrix)
     nnz = pattern.nnz
 
@@ -52,6 +54,39 @@ def sample(pattern: Pattern, matrix: Array) -> Array:
         plt.store(values.at[jnp.where(is_entry, place, nnz)], run, mask=is_entry)
 
     return _pass(kernel, pattern, matrix.ravel(), jax.ShapeDtypeStruct((nnz,), matrix.dtype), "csr_sample")
+
+
+def _has_bitmap(pattern: Pattern) -> bool:
+    return pattern.bitmap is not None and pattern.bitmap.words is not None
+
+
+def _by_rows(pattern: Pattern, values: Array, dtype: DTypeLike) -> Array:
+    height, width = pattern.shape
+
+    def kernel(offsets: Any, columns: Any, values: Any, matrix: Any) -> None:
+        row = pl.program_id(0)
+        first, last = offsets[row], offsets[row + 1]
+
+        @pl.loop(0, pl.cdiv(width, _ZEROS_PER_STEP))
+        def _clear(step: Array) -> None:
+            column = step * _ZEROS_PER_STEP + jnp.arange(_ZEROS_PER_STEP)
+            plt.store(matrix.at[row, column], jnp.zeros(_ZEROS_PER_STEP, dtype), mask=column < width)
+
+        if not interpreted():  # An entry's zero was written by another thread.
+            plt.debug_barrier()
+
+        @pl.loop(0, pl.cdiv(last - first, _ENTRIES_PER_STEP))
+        def _fill(step: Array) -> None:
+            entry = first + step * _ENTRIES_PER_STEP + jnp.arange(_ENTRIES_PER_STEP)
+            column, value = (plt.load(ref.at[entry], mask=entry < last, other=0) for ref in (columns, values))
+            column = jnp.where(entry < last, column.astype(jnp.int32), width)
+            plt.store(matrix.at[row, column], value.astype(dtype), mask=entry < last)
+
+    inputs, matrix = (
+        [pattern.by_row.offsets, pattern.by_row.columns, values],
+        jax.ShapeDtypeStruct(pattern.shape, dtype),
+    )
+    return launch(kernel, inputs, [matrix], grid=(height,), name="csr_densify_rows")[0]
 
 
 def _pass(kernel: Any, pattern: Any, source: Array, target: jax.ShapeDtypeStruct, name: str) -> Array:
