@@ -1,5 +1,6 @@
 """Several processes that train one model, through `jax.distributed`."""
 
+import collections
 import contextlib
 import ipaddress
 import os
@@ -12,6 +13,8 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
+from jsparse.parallel.launchers import coordinator_detection, find_launch
+
 HEARTBEAT_SECONDS = 60
 """A process that is silent for this long is taken for dead, and the others end."""
 
@@ -20,26 +23,34 @@ _LOST_PEER = ("gloo", "nccl", "coordination", "unavailable", "barrier")
 
 def join(coordinator: str | None, num_processes: int | None, process_id: int | None) -> None:
     """Join the job that the flags or the environment describe, if any. Call it before JAX touches a device."""
-    launcher = _launcher()
+    launch = find_launch()
+    if num_processes == 1 and not process_id:
+        return
+    if launch is not None:
+        num_processes = launch.num_processes if num_processes is None else num_processes
+        process_id = launch.process_id if process_id is None else process_id
     flags = {"`coordinator`": coordinator, "`num_processes`": num_processes, "`process_id`": process_id}
     missing = [flag for flag, value in flags.items() if value is None]
     if num_processes is not None and not 0 <= (process_id or 0) < num_processes:
         raise ValueError(f"`process_id` must be at least 0 and under `num_processes` {num_processes}")
-    if num_processes == 1 or (launcher is None and len(missing) == len(flags)):
+    if launch is None and len(missing) == len(flags):
         return
-    if launcher is None and missing:
+    if launch is None and missing:
         raise ValueError(f"outside Slurm, Open MPI and TPU pods, several processes also need {' and '.join(missing)}")
     try:
         jax.distributed.initialize(
             coordinator,
             num_processes,
             process_id,
-            cluster_detection_method=launcher or "deactivate",
+            local_device_ids=launch.cards if launch else None,
+            cluster_detection_method=coordinator_detection(launch) if launch and missing else "deactivate",
             coordinator_bind_address=coordinator and _bind_address(coordinator, serving=process_id == 0),
             heartbeat_timeout_seconds=HEARTBEAT_SECONDS,
         )
-    except KeyError as error:  # Open MPI 5, for one, does not say where the first process is.
-        raise ValueError(f"this {launcher} job does not set {error}; give {' and '.join(missing)}") from None
+    except KeyError as error:  # A container, for one, may get only some of the launcher's variables.
+        raise ValueError(f"the launcher does not set {error}; give {' and '.join(missing)}") from None
+    if is_distributed():
+        _check_equal_devices()
 
 
 def is_distributed() -> bool:
@@ -107,15 +118,13 @@ class StopRequest:
             signal.raise_signal(signal.SIGTERM)
 
 
-def _launcher() -> str | None:
-    """JAX's name for the launcher, if it started several processes. JAX's own search may query the network."""
-    counts = {
-        # SLURM_NTASKS is also set in a batch script, where a command without srun runs alone.
-        "slurm": os.environ.get("SLURM_STEP_NUM_TASKS", ""),
-        "ompi": os.environ.get("OMPI_COMM_WORLD_SIZE", ""),
-        "gketpu": str(len(os.environ.get("TPU_WORKER_HOSTNAMES", "").split(","))),
-    }
-    return next((name for name, count in counts.items() if count.isdecimal() and int(count) > 1), None)
+def _check_equal_devices() -> None:
+    counts = sorted(set(collections.Counter(device.process_index for device in jax.devices()).values()))
+    if len(counts) > 1:
+        raise ValueError(
+            f"some processes have {counts[0]} devices and some {counts[-1]}; start equally many on every machine, "
+            "or give each as many cards in JAX_LOCAL_DEVICE_IDS"
+        )
 
 
 def _bind_address(coordinator: str, *, serving: bool) -> str | None:

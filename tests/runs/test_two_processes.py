@@ -70,6 +70,12 @@ def test_a_run_outlives_a_killed_process_and_a_signal_and_moves_between_meshes(
     assert_close(run, finished)
 
 
+@pytest.mark.slow
+def test_processes_with_unequal_numbers_of_devices_are_refused(start_two, standard, tmp_path):
+    for command in start_two(*standard, "--out", tmp_path, second="jax.config.update('jax_num_cpu_devices', 3)"):
+        assert "some processes have 1 devices and some 3" in command.ends_with(2).err
+
+
 def test_a_checkpoint_from_one_device_resumes_on_four(start, unfinished, finished):
     flags = ["--resume", "--tensor_parallel", 2, "--data_parallel", 2, "--remat", "--steps_per_call", 4]
     command = start("train", "--out", unfinished.path, *flags, prelude="jax.config.update('jax_num_cpu_devices', 4)")
