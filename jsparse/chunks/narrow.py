@@ -20,7 +20,9 @@ def _observed(y: Array, narrow: Array, sink: Array) -> Array:
 
 def _backward(saved: tuple[Array, Array], g: Array) -> tuple[Array, None, Array]:
     narrow, sink = saved
-    product = jnp.einsum("...o,...r->or", g, narrow, preferred_element_type=sum_dtype(g))
+    product = jnp.einsum(
+        "...o,...r->or", g, narrow, preferred_element_type=g.dtype if g.dtype == sink.dtype else sum_dtype(g)
+    )
     # Without the barrier XLA may put this off to the end of the pass, and keep every layer's `g` until then.
     g, product = jax.lax.optimization_barrier((g, product.astype(sink.dtype)))
     return g, None, product

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax import Array, lax
+from jax.typing import DTypeLike
 
 from jsparse.chunks.gradient import tapped_value_and_grad
 from jsparse.chunks.layout import ChunkedLayer
@@ -95,15 +96,17 @@ def window_value_and_grad(
     starts: Mapping[str, Array],
     *,
     has_aux: bool = False,
+    dtype: DTypeLike | None = None,
 ) -> tuple[Any, dict[str, Array]]:
     """The value of `loss_fn(model)`, and its gradient by name.
 
     `windows` and `starts` name the weight of every `ChunkLinear`, whose gradient is `[out, columns in the window]`.
-    No other part of dW is computed, and only those columns of a layer's input are kept for it.
+    No other part of dW is computed, and only those columns of a layer's input are kept for it. It is float32
+    unless `dtype` is given.
     """
     leaves = named_leaves(nnx.state(model, nnx.Param))
     sinks = {
-        name: jnp.zeros_like(w, sum_dtype(w), (len(w), windows[name].columns(w.shape[1])))
+        name: jnp.zeros_like(w, sum_dtype(w) if dtype is None else dtype, (len(w), windows[name].columns(w.shape[1])))
         for name, w in leaves.items()
         if name in windows
     }

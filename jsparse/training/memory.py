@@ -40,6 +40,8 @@ def plan_memory(trainer: Trainer, savers: Mapping[str, Any] | None = None) -> Me
     state = trainer.resting.moving(trainer.placed_state)
     execution = dataclasses.replace(trainer.execution, **savers or {})
     weights, gradients = device_bytes((state.params, state.compute_params)), device_bytes(state.master)
+    if execution.grad_accum == 1 and (dtype := getattr(trainer.method, "gradient_dtype", None)) is not None:
+        gradients = gradients * dtype.itemsize // 4
     # One micro-batch's dense gradient takes the room of the activations as they go. A sum over several cannot.
     if execution.grad_accum > 1 and trainer.method.variant(0) is None:
         gradients += device_bytes(trainer.method.trained(state.params))

@@ -58,6 +58,8 @@ class ColumnWindow(Method):
         frozen = () if config.train_embeddings else anatomy.shapes.keys() - self.windows.keys()
         super().__init__(objective, rule, anatomy.storage(frozen=frozen, partial=self.windows))
         self.matrices = anatomy.matrices(self.splits, STRIP)
+        # Where every byte counts, dW comes in the type of its operands, as it does in dense training.
+        self.gradient_dtype = anatomy.roles.compute_dtype if anatomy.scales else None
         self.turns = max(window.turns for window in self.windows.values())
         shares = [window.width / window.span for window in self.windows.values()]
         self.inputs_kept = float(np.average(shares, weights=[anatomy.shapes[name].size for name in self.windows]))
@@ -79,7 +81,9 @@ class ColumnWindow(Method):
         starts = window_starts(self.windows, state.opt_state.turns)
 
         def differentiate(loss: Loss, bind: Bind, weights: Weights) -> Any:
-            value, grads = window_value_and_grad(loss, bind(weights), self.windows, starts, has_aux=True)
+            value, grads = window_value_and_grad(
+                loss, bind(weights), self.windows, starts, has_aux=True, dtype=self.gradient_dtype
+            )
             return value, self.unfrozen(grads)
 
         (loss, changes), grads = self.objective.summed(differentiate, state.weights, batch, state.step_keys().dropout)
