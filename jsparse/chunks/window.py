@@ -21,6 +21,7 @@ from jsparse.kernels.dtypes import sum_dtype
 from jsparse.kernels.varying import like_varying
 from jsparse.names import named_leaves
 from jsparse.ops.linear import check_operands, linear
+from jsparse.ops.slices import unstack
 
 # Products want rows of 16 bytes, and Muon cuts a wide window into equal strips.
 _MULTIPLES = 64, 32, 16, 8
@@ -86,7 +87,7 @@ def count_turns(fraction: float) -> int:
 def window_starts(windows: Mapping[str, Window], turns: Any) -> dict[str, Any]:
     """Each window's first column in a group, at `turns` `[windows]`. The last place may overlap the one before."""
     span, width, places = np.array([(w.span, w.width, w.turns) for w in windows.values()], np.int32).T
-    return dict(zip(windows, (turns % places * width).clip(max=span - width), strict=True))
+    return dict(zip(windows, unstack((turns % places * width).clip(max=span - width)), strict=True))
 
 
 def window_value_and_grad(

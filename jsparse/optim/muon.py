@@ -12,6 +12,7 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from jsparse.kernels.varying import varying_axes
+from jsparse.ops.slices import split
 
 RMS = 0.3
 """Of an update at a rate of 1. It is about that of Adam's, so the two can share a rate."""
@@ -107,5 +108,5 @@ def _in_batches(function: Callable[[Array], Array], arrays: Sequence[Array]) -> 
         alike[array.shape[1:], varying_axes(array)].append(index)
     for indices in alike.values():
         batch = function(jnp.concatenate([arrays[index] for index in indices]))
-        results |= dict(zip(indices, jnp.split(batch, np.cumsum([len(arrays[i]) for i in indices])[:-1]), strict=True))
+        results |= dict(zip(indices, split(batch, [len(arrays[i]) for i in indices]), strict=True))
     return [results[index] for index in range(len(arrays))]

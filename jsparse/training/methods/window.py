@@ -1,7 +1,7 @@
 """Training a moving window of each matrix's input columns."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -13,6 +13,7 @@ from jsparse.chunks.window import Window, window_starts, window_value_and_grad
 from jsparse.config.training import HELD_STEPS, Sparsity
 from jsparse.kernels.dtypes import sum_dtype
 from jsparse.ops.fp8 import narrowed
+from jsparse.ops.slices import unstack
 from jsparse.optim.rounding import round_with
 from jsparse.optim.rules import Rule
 from jsparse.parallel.axis import Axis
@@ -104,12 +105,11 @@ class ColumnWindow(Method):
     def move(self, state: TrainState, batch: Any) -> TrainState:
         old, key, params = state.opt_state, state.step_keys().rounding, dict(state.params)
         starts, rounded = window_starts(self.windows, old.turns), {}
-        for index, name in enumerate(self.windows):
+        noise = functools.cache(lambda *shape: jax.lax.optimization_barrier(jax.random.bits(key, shape, jnp.uint16)))
+        for name in self.windows:
             # To the nearest bfloat16, a window would lose every update under half a unit in the last place, each time.
             if params[name].dtype == jnp.bfloat16 or name in self.anatomy.scales:
-                rounded[name] = _rounded(
-                    state.master[name], jax.random.fold_in(key, index), self.splits.get(name), self.anatomy.axis
-                )
+                rounded[name] = _rounded(state.master[name], noise, self.splits.get(name), self.anatomy.axis)
                 params[name] = self._written(params, name, rounded[name], starts[name])
         if state.originals is None:
             master = self._masters(params, old.turns + 1)
@@ -141,7 +141,7 @@ class ColumnWindow(Method):
         return pieces(array, self.anatomy.row_parts[name], 0) if name in self.windows else [array]
 
     def _relative(self, updates: Weights, scales: Array) -> Weights:
-        each, scaled = iter(scales), {}
+        each, scaled = iter(unstack(scales) if len(scales) else ()), {}
         for name in self._scaled:
             parts = [part * next(each) for part in self._parts(name, updates[name])]
             scaled[name] = jnp.concatenate(parts) if len(parts) > 1 else parts[0]
@@ -156,9 +156,10 @@ class ColumnWindow(Method):
         return {n: w.take(params[n], starts[n]).astype(sum_dtype(params[n])) for n, w in self.windows.items()}
 
 
-@functools.partial(jax.jit, static_argnums=(2, 3))
-def _rounded(master: Array, key: Array, split: Split | None, axis: Axis) -> Array:
-    """Stochastically, with the noise that the unsharded window would get."""
-    shape = [size * axis.size if split and dim == split.dim else size for dim, size in enumerate(master.shape)]
-    noise = jax.random.bits(key, shape, jnp.uint16)
-    return round_with(master, noise if split is None else split.piece(noise, axis))
+def _rounded(master: Array, noise: Callable[..., Array], split: Split | None, axis: Axis) -> Array:
+    """Stochastically, with the noise that the unsharded window would get.
+
+    Windows of one shape share it, since a generator for each would take longer to compile than the step.
+    """
+    whole = noise(*(size * axis.size if split and dim == split.dim else size for dim, size in enumerate(master.shape)))
+    return round_with(master, whole if split is None else split.piece(whole, axis))
