@@ -146,7 +146,8 @@ class Selection:
         return self.capacity, self.layout.chunk_size
 
     def of_layers(self, *layers: int) -> ActiveChunks:
-        return ActiveChunks(self.ids, self.table, jnp.asarray(layers, jnp.int32))
+        # As constants they would be fused into what reads them, and each layer would compile its own kernels.
+        return ActiveChunks(self.ids, self.table, jax.lax.optimization_barrier(jnp.asarray(layers, jnp.int32)))
 
     def lines(self) -> Lines:
         line = jnp.arange(self.capacity, dtype=jnp.int32)

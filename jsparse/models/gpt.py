@@ -117,6 +117,9 @@ class GPT(nnx.Module):
     `mlp_linear`, if it is given, those of the MLPs.
     """
 
+    traces_once = False
+    """Whether blocks that are alike share one trace. NNX allows that only for a model that was merged under `jit`."""
+
     def __init__(
         self,
         config: GPTConfig,
@@ -229,6 +232,8 @@ class GPT(nnx.Module):
             keys = fold_each(keys, jnp.arange(2 * len(self.blocks))).reshape(batch, -1, 2)
 
         run = nnx.remat(Block.__call__) if remat else Block.__call__
+        if self.traces_once:  # A new function, so that no trace outlives what it has read of the target.
+            run = nnx.jit(functools.partial(run))
         attention, extras = list(cache.attention), {}
         for i, block in enumerate(self.blocks):
             block_keys = None if keys is None else keys[:, i]

@@ -13,6 +13,7 @@ import numpy as np
 from flax import nnx
 from jax import Array
 
+from jsparse.kernels import dispatch
 from jsparse.models.gpt import GPT, Cache
 
 _TINY = 1e-30  # Not zero in float32.
@@ -66,7 +67,7 @@ def generate(
     """
     graph, params = nnx.split(model)
     long_rope = model.config.rope_scaling == "longrope"
-    decoder, context = _decoder(graph), model.config.block_size
+    decoder, context = _decoder(graph, dispatch.target()[0]), model.config.block_size
     windows = [list(prompt[-context:]) for prompt in prompts]
     written: list[list[int]] = [[] for _ in prompts]
     row_seeds = np.array([seed % 2**32 for seed in seeds], np.uint32)
@@ -103,11 +104,13 @@ def generate(
 class _Decoder:
     """The compiled functions of one architecture. It holds no array. A cache's leaves are `[rows, 1, ...]`."""
 
-    def __init__(self, graph: nnx.GraphDef) -> None:
+    def __init__(self, graph: nnx.GraphDef, platform: str) -> None:
         def extend(
             params: nnx.State, cache: Cache, tokens: Array, position: Array, total: Array | None = None
         ) -> tuple[Array, Cache]:
-            return nnx.merge(graph, params).extend(tokens[None], cache._replace(length=position), total=total)
+            model = nnx.merge(graph, params, copy=True)
+            model.traces_once = True
+            return model.extend(tokens[None], cache._replace(length=position), total=total)
 
         def empty(params: nnx.State, rows: int, size: int) -> Cache:
             whole = nnx.merge(graph, params).empty_cache(1)  # Its keys and values only give shapes.
@@ -125,8 +128,9 @@ class _Decoder:
             return sampler(logits[0], jax.random.fold_in(jax.random.key(seed), count)), cache
 
         self._empty = jax.jit(empty, static_argnums=(1, 2))
-        self._read = jax.jit(jax.vmap(read, (None, 0, 0, 0, None)), donate_argnums=1)
-        self.draw = jax.jit(jax.vmap(draw, (None, 0, 0, 0, 0, None, None)), donate_argnums=1)
+        jit = functools.partial(jax.jit, donate_argnums=1, compiler_options=dispatch.compiler_options(platform))
+        self._read = jit(jax.vmap(read, (None, 0, 0, 0, None)))
+        self.draw = jit(jax.vmap(draw, (None, 0, 0, 0, 0, None, None)))
 
     def filled(self, params: nnx.State, windows: Sequence[Sequence[int]], size: int) -> Cache:
         """A cache of `size` tokens that is ready for the last token of each window.

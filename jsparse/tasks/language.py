@@ -71,6 +71,7 @@ class LanguageTask:
         dtype = None if execution.dtype == "auto" else execution.dtype
         layers = self.layers(execution)
         model = GPT(self.config, dtype=dtype, axis=axis, implementation=execution.backend, rngs=nnx.Rngs(0), **layers)
+        model.traces_once = True
         for table in self.config.tables if self.tuned_tokens else ():
             getattr(model, table).tune_rows(self.tuned_tokens)
         return model
