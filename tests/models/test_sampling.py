@@ -85,7 +85,7 @@ def test_the_cache_grows_with_the_text_and_a_long_prompt_goes_in_pieces(monkeypa
     monkeypatch.setattr(sampling, "_PIECE", 4)
     monkeypatch.setattr(sampling, "_SHORTEST_PIECE", 3)
     model, prompts = build(use_rope=True), [[3, 1, 4, 1, 5, 9, 2], [6, 5]]
-    model.config = dataclasses.replace(model.config, block_size=2**40)  # No machine could hold that cache.
+    model.config = dataclasses.replace(model.config, block_size=2**31 - 1)  # That cache would not fit in memory.
     rows = generate(model, prompts, jax.tree_util.Partial(touchy), [0, 0], max_new_tokens=8)
     texts = np.array([prompts[0] + rows[0], prompts[1] + rows[1] + [0] * 5])
     expected = touchy(nnx.jit(lambda model, row: model(row))(model, texts))
