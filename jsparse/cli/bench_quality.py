@@ -21,6 +21,7 @@ from jsparse.config.data import DataConfig, SourceConfig
 from jsparse.config.training import Execution, Optimizer
 from jsparse.data.batches import Records, Windows, mean_targets
 from jsparse.data.dataset import Dataset, load_dataset, load_examples
+from jsparse.implementations import ImplementationOrAuto
 
 if TYPE_CHECKING:
     from jsparse.bench.quality import Comparison, Outcome
@@ -83,6 +84,8 @@ class Options:
     """Other text, whose loss before and after shows what a model forgets."""
     precision: Literal["auto", "bf16", "fp8"] = "bf16"
     """Of the forward and dX products, in every run that is compared."""
+    implementation: ImplementationOrAuto = "auto"
+    """Back end of the kernels; xla uses none of jsparse's own."""
 
     def __post_init__(self) -> None:
         check_range(self, "seconds pretrain_seconds pretrain_rate", 0, ends="()")

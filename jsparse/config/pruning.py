@@ -11,8 +11,8 @@ WEIGHT_BLOCKS = 1, 16, 32, 64, 128
 _IDLE = {
     "rigl": "",
     "set": "",
-    "gradual": "regrow_fraction calibration_rows",
-    "fixed": "prune_interval prune_until regrow_fraction",
+    "gradual": "regrow_share calibration_rows",
+    "fixed": "prune_interval prune_until regrow_share",
 }
 
 
@@ -33,14 +33,14 @@ class Pruning:
     """Steps between changes of the pattern."""
     prune_until: float = 0.75
     """Share of the run after which the pattern stays."""
-    regrow_fraction: float = 0.3
+    regrow_share: float = 0.3
     """Share of the non-zeros that moves at first. It falls to 0 along a half cosine."""
     calibration_rows: int = 64
     """Rows of the data on which the activations of --init_from are measured, to prune it. 0 prunes by weight alone."""
 
     def __post_init__(self) -> None:
         check_choices(self)
-        check_range(self, "weight_density prune_until regrow_fraction", 0, 1, ends="(]")
+        check_range(self, "weight_density prune_until regrow_share", 0, 1, ends="(]")
         check_range(self, "prune_interval", 1)
         check_range(self, "calibration_rows", 0)
         check_size(self, "prune_interval calibration_rows", 2**31 - 1)

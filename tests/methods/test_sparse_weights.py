@@ -33,7 +33,7 @@ def source(step, rows=slice(None)):
 
 @functools.cache
 def trainer(block, schedule="rigl", optimizer="adam", **execution):
-    moving = {} if schedule == "gradual" else {"regrow_fraction": 0.6}
+    moving = {} if schedule == "gradual" else {"regrow_share": 0.6}
     task = PrunedTask(Pruning(0.375, block, weight_schedule=schedule, prune_interval=2, **moving), MODEL)
     rule, how = dataclasses.replace(OPTIMIZER, optimizer=optimizer), Execution(**{"data_parallel": 1} | execution)
     return Trainer(task, Sparsity(1), rule, dataclasses.replace(how, dtype="float32"), batch_size=4, steps=STEPS)

@@ -74,7 +74,7 @@ def base(tmp_path_factory):
 @pytest.fixture(scope="module")
 def sparse(text, tmp_path_factory):
     """Its blocks move before steps 4, 7, 10 and 13."""
-    settings = {"weight_density": 0.5, "weight_block": 16, "prune_interval": 3, "regrow_fraction": 0.9, "steps": 20}
+    settings = {"weight_density": 0.5, "weight_block": 16, "prune_interval": 3, "regrow_share": 0.9, "steps": 20}
     settings |= {"learning_rate": 0.01, "save_interval": 6, "keep_checkpoints": 9, "log_interval": 1, "gelu": "tanh"}
     out = tmp_path_factory.mktemp("sparse") / "run"
     return jsparse.train(data=text, out=out, log=None, weight_tying=True, **TINY, **ALONE, **settings)
@@ -171,7 +171,7 @@ def test_a_run_from_a_sparse_one_stays_sparse_unless_it_is_told_otherwise(sparse
     def pruning(tuning=False, **given):
         return resolve({"init_from": sparse, "out": "new", **given}, tuning=tuning).config.pruning
 
-    assert pruning() == Pruning(0.5, 16, prune_interval=3, regrow_fraction=0.9)
+    assert pruning() == Pruning(0.5, 16, prune_interval=3, regrow_share=0.9)
     assert pruning(weight_schedule="fixed") == Pruning(0.5, 16, weight_schedule="fixed")
     assert pruning(weight_density=0.25).weight_block == 16
     assert pruning(weight_density=1) == pruning(lora=2) == pruning(tuning=True) == Pruning()

@@ -61,7 +61,7 @@ class Regrowth(_Scheduled):
 
     def move(self, state: TrainState, batch: Any) -> TrainState:
         """Move the smallest cells of every matrix. They begin anew at zero, as does the rule's state for them."""
-        fraction = self.pruning.regrow_fraction * (1 + jnp.cos(jnp.pi * self.progress(state.step))) / 2
+        fraction = self.pruning.regrow_share * (1 + jnp.cos(jnp.pi * self.progress(state.step))) / 2
         params, sources = dict(state.params), {}
         for matrix, scores in zip(self.sparse, self._scores(state, batch), strict=True):
             params[matrix.mask], sources[matrix.values] = _regrown(matrix, state.params, scores, fraction)
