@@ -69,9 +69,9 @@ class Linear(nnx.Module):
         return weight if self.weight_scale is None else Quantized(weight, self.weight_scale[...])
 
     @property
-    def eight_bits(self) -> bool:
-        """Whether the product or the weight has them, so that no fused kernel may compute the result."""
-        return self.fp8 or self.weight_scale is not None
+    def fusable(self) -> bool:
+        """Whether a fused kernel may compute the result from `matrix`."""
+        return not self.fp8 and self.weight_scale is None
 
     @property
     def matrix(self) -> Array:

@@ -18,7 +18,7 @@ from jax.custom_derivatives import SymbolicZero
 from jax.extend import core
 
 _PARTS = "jsparse.mark", "jsparse.weight", "jsparse.bias"
-_SUMS = "add_any", "psum", "psum_invariant", "pvary", "copy", "sharding_constraint"
+_SUMS = "add_any", "psum", "psum_invariant", "reduce_scatter", "pvary", "copy", "sharding_constraint"
 
 
 class _Source(NamedTuple):

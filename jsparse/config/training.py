@@ -129,6 +129,8 @@ class Execution:
     resting_precision: Literal["auto", "bf16", "fp8"] = "auto"
     """With a window or LoRA, fp8 holds the blocks' matrices in one byte a weight on the device, on any card, and their
     bfloat16 originals on the host. auto does so where the products are in fp8."""
+    shard_weights: bool = False
+    """Divide the weights and the optimizer's state among the replicas, which gather a layer when they need it."""
 
     def __post_init__(self) -> None:
         check_choices(self)

@@ -92,7 +92,7 @@ class Attention(nnx.Module):
         """
         layer, qkv = self.c_attn, pieces(column_parallel(self.c_attn, x, self.axis), self.parts)
         splits_for_free = self.q_norm is not None or self.rotary is not None
-        if isinstance(layer, Linear) and not (splits_for_free or layer.eight_bits):
+        if isinstance(layer, Linear) and layer.fusable and not splits_for_free:
             qkv = products_apart(qkv, x, layer.matrix, layer.bias_value)
         q, k, v = (piece.reshape(*x.shape[:2], -1, self.head_size) for piece in qkv)
         if self.q_norm is not None and self.k_norm is not None:

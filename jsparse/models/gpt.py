@@ -59,7 +59,7 @@ class FeedForward(nnx.Module):
 
     def __call__(self, x: Array) -> Array:
         hidden, down = column_parallel(self.c_fc, x, self.axis), functools.partial(row_parallel, self.c_proj)
-        if not (self.may_fuse and not self.c_fc.eight_bits and fuses_gelu(x, hidden)):
+        if not (self.may_fuse and self.c_fc.fusable and fuses_gelu(x, hidden)):
             return down(self.activation(hidden), self.axis)
         hidden, activated = hidden_and_gelu(hidden, x, self.c_fc.matrix, self.c_fc.bias_value)
         if not self.c_proj.exact_dx:

@@ -80,6 +80,11 @@ def newton_schulz(x: Array) -> Array:
     return x
 
 
+def strip_width(columns: int, most: int | None) -> int:
+    count = -(-columns // (most or columns))
+    return columns if count == 1 else -(-columns // (8 * count)) * 8
+
+
 def _parts(matrix: Matrix, update: Array) -> list[Array]:
     return jnp.split(matrix.gather(update), np.cumsum(matrix.parts or (0,))[:-1])
 
@@ -87,8 +92,8 @@ def _parts(matrix: Matrix, update: Array) -> list[Array]:
 def _strips(part: Array, most: int | None) -> Array:
     """`[rows, columns]` -> `[strips, rows, width]`. Columns of zeros fill the last strip, and stay zero."""
     rows, columns = part.shape
-    count = -(-columns // (most or columns))
-    width = columns if count == 1 else -(-columns // (8 * count)) * 8
+    width = strip_width(columns, most)
+    count = -(-columns // width)
     return jnp.pad(part, ((0, 0), (0, count * width - columns))).reshape(rows, count, width).swapaxes(0, 1)
 
 

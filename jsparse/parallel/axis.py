@@ -28,6 +28,19 @@ class Axis:
     def sum(self, tree: Any) -> Any:
         return tree if self.name is None else lax.psum(self.vary(tree), self.name)
 
+    def gather(self, rows: Array) -> Array:
+        """The devices' `rows`, one under another. The gradient is summed, and each device takes its own rows of it."""
+        return rows if self.size == 1 else lax.all_gather(rows, self.name, tiled=True)
+
+    def scatter(self, array: Array) -> Array:
+        """This device's rows of the sum."""
+        return array if self.size == 1 else lax.psum_scatter(array, self.name, tiled=True)
+
+    def own(self, array: Array) -> Array:
+        """This device's rows of what all hold."""
+        rows = len(array) // self.size
+        return array if self.size == 1 else lax.dynamic_slice_in_dim(array, self.index() * rows, rows)
+
     def max(self, x: Array) -> Array:
         return x if self.name is None else lax.pmax(x, self.name)
 

@@ -54,6 +54,10 @@ def make_mesh(
     return Mesh(np.array(devices[: replicas * shards]).reshape(replicas, shards), (DATA, MODEL))
 
 
+def count_processes(mesh: AnyMesh) -> int:
+    return len({device.process_index for device in mesh.devices.flat}) if isinstance(mesh, Mesh) else 1
+
+
 def shards_span_processes(mesh: AnyMesh) -> bool:
     return isinstance(mesh, Mesh) and any(len({d.process_index for d in shards}) > 1 for shards in mesh.devices)
 

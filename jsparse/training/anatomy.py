@@ -15,8 +15,9 @@ from jsparse.kernels.dtypes import sum_dtype
 from jsparse.names import named_leaves
 from jsparse.ops.fp8 import VALUES
 from jsparse.optim.muon import Matrix
-from jsparse.parallel.axis import Axis
-from jsparse.parallel.layers import model_splits, row_parts
+from jsparse.parallel.axis import SINGLE, Axis
+from jsparse.parallel.divided import Divided
+from jsparse.parallel.layers import VocabularyTable, model_splits, row_parts
 from jsparse.parallel.split import Split
 from jsparse.tasks.task import Roles
 from jsparse.training.state import Storage
@@ -24,11 +25,12 @@ from jsparse.training.state import Storage
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Anatomy:
-    """`model` is abstract, and `axis` is the tensor-parallel one."""
+    """`model` is abstract, and `axis` is the tensor-parallel one. Weights are divided among `replicas`."""
 
     model: nnx.Module
     roles: Roles
     axis: Axis
+    replicas: Axis = SINGLE
 
     @functools.cached_property
     def shapes(self) -> dict[str, Any]:
@@ -47,10 +49,34 @@ class Anatomy:
     @functools.cached_property
     def scales(self) -> dict[str, str]:
         """The weights that the devices hold in 8 bits, each with the name of its scale."""
-        paths = [
-            path for path, m in nnx.iter_modules(self.model) if isinstance(m, Linear) and m.weight_scale is not None
-        ]
-        return {(name := ".".join(map(str, (*path, "weight")))): f"{name}_scale" for path in paths}
+        return {
+            name: f"{name}_scale" for name, layer in self.weights_of(Linear).items() if layer.weight_scale is not None
+        }
+
+    @functools.cached_property
+    def divided_layers(self) -> frozenset[str]:
+        """The weights whose rows the replicas divide, and which their layers gather."""
+        return frozenset(self.weights_of(Divided))
+
+    @functools.cached_property
+    def divided_tables(self) -> frozenset[str]:
+        """Those that are gathered before the model runs. A table that the replicas do not divide stays whole."""
+        tables = self.weights_of(VocabularyTable) if self.replicas.size > 1 else {}
+        return frozenset(name for name in tables if self.shard_rows(name) % self.replicas.size == 0)
+
+    @functools.cached_property
+    def divided(self) -> frozenset[str]:
+        return self.divided_layers | self.divided_tables
+
+    def weights_of(self, kind: Any) -> dict[str, Any]:
+        """The modules of that kind, by the name of their weight."""
+        modules = nnx.iter_modules(self.model)
+        return {".".join(map(str, (*path, "weight"))): module for path, module in modules if isinstance(module, kind)}
+
+    def shard_rows(self, name: str) -> int:
+        """Of a parameter, on one tensor-parallel shard."""
+        split = self.splits.get(name)
+        return self.shapes[name].shape[0] if split is None or split.dim else split.indices(self.axis.size).shape[1]
 
     @functools.cached_property
     def splits(self) -> dict[str, Split]:

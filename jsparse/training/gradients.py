@@ -50,17 +50,18 @@ class Objective:
 
     def total_loss(self, weights: Weights, batch: Any) -> tuple[Array, Array]:
         """The loss without dropout, summed over the targets of `batch`, and their number."""
-        weights = self.data.vary(weights)
+        weights = self._local(weights)
         losses = lax.map(lambda part: self.task.loss(self.bind(weights), part, None, remat=False), self._parts(batch))
         return self.data.sum(losses.sum()), self.count_targets(batch)
 
     def summed(self, linear_in: Callable[[Loss, Bind, Weights], Any], weights: Weights, batch: Any, key: Array) -> Any:
         """`linear_in(loss, bind, weights)` for the mean loss of the whole batch, as a sum over its parts.
 
-        Replicas exchange their sums once, after the last micro-batch, in float32.
+        Replicas exchange their sums once, after the last micro-batch, in float32. Only the gradient of a divided layer
+        is exchanged at once, as no replica could hold all of them.
         """
         rows, n_targets = len(jax.tree.leaves(batch)[0]), jnp.maximum(self.count_targets(batch), 1)
-        weights, share = self.data.vary(weights), 1 / (self.execution.grad_accum * self.data.size)
+        weights, share = self._local(weights), 1 / (self.execution.grad_accum * self.data.size)
 
         def of_part(part: tuple[Any, Array]) -> Any:
             def loss(model: Any) -> tuple[Array, Weights]:
@@ -81,10 +82,28 @@ class Objective:
 
         parts = jax.tree.map(jnp.asarray, batch), fold_each(key, self.data.index() * rows + jnp.arange(rows))
         result = of_part(parts) if self.execution.grad_accum == 1 else _sum_over(of_part, self._parts(parts))
-        return self.data.sum(jax.tree.map(lambda x: x.astype(sum_dtype(x)), result))
+        return self._over_replicas(jax.tree.map(lambda x: x.astype(sum_dtype(x)), result))
 
     def count_targets(self, batch: Any) -> Array:
         return self.data.sum(self.task.count(batch))
+
+    def _local(self, weights: Weights) -> Weights:
+        return self.data.vary(weights) | {name: self.data.gather(weights[name]) for name in self.anatomy.divided_tables}
+
+    def _over_replicas(self, result: Any) -> Any:
+        """The gradient of a divided weight, which is known by its name, stays divided."""
+        leaves, structure = jax.tree.flatten_with_path(result)
+        names = [jax.tree_util.keystr(path[-1:], simple=True) for path, _ in leaves]
+        whole = iter(
+            self.data.sum([x for name, (_, x) in zip(names, leaves, strict=True) if name not in self.anatomy.divided])
+        )
+
+        def total(name: str, x: Array) -> Array:
+            if name in self.anatomy.divided_tables:
+                return self.data.scatter(x)
+            return x if name in self.anatomy.divided_layers else next(whole)
+
+        return jax.tree.unflatten(structure, [total(name, x) for name, (_, x) in zip(names, leaves, strict=True)])
 
     def _variables(self, model: Any) -> Weights:
         leaves = named_leaves(nnx.state(model)) if self.anatomy.variables else {}

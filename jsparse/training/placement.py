@@ -27,15 +27,21 @@ class Placement:
 
     def specs(self, state: TrainState) -> TrainState:
         """The `PartitionSpec` of every leaf."""
-        return self._map(lambda _, split: self._spec(split), state)
+        return self._map(lambda name, _, split: self._spec(split, name), state)
 
     def unsharded_specs(self, state: TrainState) -> TrainState:
         """The same for the unsharded form. A leaf stays spread over the shards wherever they divide it."""
-        return self._map(lambda _, split: self._spec(split if split and split.divides(self.axis.size) else None), state)
+
+        def spec(name: str | None, leaf: Any, split: Any) -> P:
+            return self._spec(
+                split if split and split.divides(self.axis.size) else None, name, len(leaf) if name else 0
+            )
+
+        return self._map(spec, state)
 
     @property
     def param_specs(self) -> dict[str, P]:
-        return {name: self._spec(self.anatomy.splits.get(name)) for name in self.anatomy.shapes}
+        return {name: self._spec(self.anatomy.splits.get(name), name) for name in self.anatomy.shapes}
 
     def shardings(self, specs: Any) -> Any:
         return jax.tree.map(lambda spec: NamedSharding(self.mesh, spec), specs)
@@ -67,7 +73,7 @@ class Placement:
 
     def to_sharded(self, unsharded: TrainState, params: Weights | None = None) -> TrainState:
         """`params` are those of `unsharded`, if they are at hand in their sharded form."""
-        state = self._map(lambda x, split: split.to_sharded(x, self.axis.size) if split else x, unsharded)
+        state = self._map(lambda _, x, split: split.to_sharded(x, self.axis.size) if split else x, unsharded)
         params, dtype = params or state.params, self.anatomy.roles.compute_dtype
         return state._replace(
             params=params, compute_params={n: params[n].astype(dtype) for n in self.method.storage.copied}
@@ -75,18 +81,26 @@ class Placement:
 
     def to_unsharded(self, state: TrainState) -> TrainState:
         state = state._replace(compute_params={})
-        return self._map(lambda x, split: split.to_unsharded(x, self.axis.size) if split else x, state)
+        return self._map(lambda _, x, split: split.to_unsharded(x, self.axis.size) if split else x, state)
 
-    def _spec(self, split: Any) -> P:
-        return P() if split is None else P(*[None] * split.dim, self.axis.name)
+    def _spec(self, split: Any, name: str | None, rows: int = 0) -> P:
+        """The replicas divide each shard's rows. If the unsharded `rows` are given, they do so only where they can."""
+        axes: list[tuple[Any, ...]] = [] if split is None else [*[()] * split.dim, (self.axis.name,)]
+        first, replicas = axes[0] if axes else (), self.anatomy.replicas
+        if name in self.anatomy.divided and rows % (replicas.size * (self.axis.size if first else 1)) == 0:
+            axes[:1] = [(*first, replicas.name)]
+        return P(*(tuple(filter(None, names)) or None for names in axes))
 
-    def _map(self, function: Callable[[Any, Any], Any], state: TrainState) -> TrainState:
-        """`function(leaf, its split or None)`. A rule keeps its state for a parameter under that parameter's name."""
+    def _map(self, function: Callable[[Any, Any, Any], Any], state: TrainState) -> TrainState:
+        """`function(name, leaf, split)`, with `None` for both where a leaf cannot be cut.
+
+        A rule keeps its state for a parameter under that parameter's name.
+        """
         of_method = self.method.state_splits(state)
 
         def mapped(path: Any, leaf: Any) -> Any:
             field, name = (jax.tree_util.keystr((key,), simple=True) for key in (path[0], path[-1]))
             split = (self.anatomy.splits if field in ("params", "compute_params") else of_method).get(name)
-            return function(leaf, split if leaf.size and leaf.ndim else None)
+            return function(name, leaf, split) if leaf.size and leaf.ndim else function(None, leaf, None)
 
         return jax.tree.map_with_path(mapped, state)

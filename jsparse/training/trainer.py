@@ -1,6 +1,7 @@
 """The train step, compiled for a mesh."""
 
 import contextlib
+import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -22,6 +23,7 @@ from jsparse.parallel.axis import SINGLE, Axis
 from jsparse.parallel.mesh import DATA, MODEL, AnyMesh, find_devices, make_mesh, on_each_device
 from jsparse.tasks.task import Task
 from jsparse.training.anatomy import Anatomy
+from jsparse.training.division import divide_layers, why_not_divided
 from jsparse.training.gradients import Objective
 from jsparse.training.initial_state import InitialState
 from jsparse.training.methods.choice import make_method, uses_chunks
@@ -34,6 +36,8 @@ from jsparse.training.step import Metrics, Step
 
 # Floating-point operations under which an H100 ends a step about as soon as the host has passed it its arrays.
 _SMALL_STEP = 2e12
+
+_OVERLAP = {"xla_gpu_enable_latency_hiding_scheduler": True}
 
 MOVE = "move"
 Program = int | str | None
@@ -71,7 +75,7 @@ class Trainer:
             micro_batches=execution.grad_accum,
         )
         task.check_fit(sparsity.chunk_size if uses_chunks(sparsity) else None, self.mesh.shape[MODEL])
-        self._mapped = mesh is not None or self.mesh.size > 1
+        self._mapped = mesh is not None or self.mesh.size > 1 or execution.shard_weights
         data = Axis(DATA, self.mesh.shape[DATA]) if self._mapped else SINGLE
         sharded = task.shardable and (mesh is not None or self.mesh.shape[MODEL] > 1)
         shards = Axis(MODEL, self.mesh.shape[MODEL]) if sharded else SINGLE
@@ -84,7 +88,14 @@ class Trainer:
 
         with self.target():
             model = nnx.eval_shape(build)
-        anatomy = Anatomy(model, task.roles(model), shards)
+        anatomy = Anatomy(model, task.roles(model), shards, data if execution.shard_weights else SINGLE)
+        obstacle = why_not_divided(sparsity, optimizer, anatomy, data.size, own_rule=rule is not None)
+        if execution.shard_weights and obstacle:
+            raise ValueError(f"`shard_weights` {obstacle}; leave it out")
+        if execution.shard_weights:
+            divide_layers(anatomy)
+        self.may_divide = data.size > 1 and not (execution.shard_weights or obstacle)
+        """Whether `shard_weights` would save memory."""
         with self.target():
             fp8 = takes_fp8(execution.precision, anatomy)
         obstacle = why_not_narrow(sparsity, anatomy, self.mesh)
@@ -92,7 +103,7 @@ class Trainer:
             add_scales(model)
         self.may_narrow = not (narrow or obstacle)
         """Whether `resting_precision` fp8 would save memory."""
-        self.anatomy = anatomy = Anatomy(model, anatomy.roles, shards)
+        self.anatomy = anatomy = dataclasses.replace(anatomy)  # Without what it has cached.
         self.objective = Objective(task, anatomy, data, execution, fp8)
         update_rule = Rule(optimizer, rule, anatomy.roles.compute_dtype, execution.backend)
         self.method = make_method(self.objective, update_rule, sparsity, policy)
@@ -229,12 +240,13 @@ class Trainer:
             function = on_each_device(
                 function, mesh=self.mesh, in_specs=in_specs, out_specs=out_specs, check_vma=checked
             )
+        gathers = self.platform == "gpu" and self.anatomy.replicas.size > 1
         return jax.jit(
             function,
             in_shardings=self.placement.shardings(in_specs),
             out_shardings=self.placement.shardings(out_specs),
             donate_argnums=donate,
-            compiler_options=dispatch.compiler_options(self.platform),
+            compiler_options=dispatch.compiler_options(self.platform) | (_OVERLAP if gathers else {}),
         )
 
     @property

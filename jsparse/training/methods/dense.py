@@ -107,8 +107,15 @@ class Method:
     def squared_norms(self, dense: Weights, chunks: Array | None = None) -> tuple[Array, Array]:
         """This shard's sums of squares by chunk, summed over the shards; and their total with that of `dense`."""
         splits, chunks = self.anatomy.splits, jnp.zeros(0, jnp.float32) if chunks is None else chunks
-        sums = self.anatomy.axis.sum(jnp.append(chunks, _sum_of_squares([g for n, g in dense.items() if n in splits])))
-        return sums[:-1], sums[:-1].sum() + sums[-1] + _sum_of_squares([g for n, g in dense.items() if n not in splits])
+        divided, replicas = self.anatomy.divided, self.anatomy.replicas
+
+        def squares(names: list[str]) -> Array:
+            total = _sum_of_squares([dense[name] for name in names if name not in divided])
+            rows = [dense[name] for name in names if name in divided]
+            return total + replicas.sum(_sum_of_squares(rows)) if rows else total
+
+        sums = self.anatomy.axis.sum(jnp.append(chunks, squares([name for name in dense if name in splits])))
+        return sums[:-1], sums[:-1].sum() + sums[-1] + squares([name for name in dense if name not in splits])
 
 
 def _sum_of_squares(arrays: list[Array]) -> Array:

@@ -16,9 +16,10 @@ from jsparse.ops.fp8 import narrowed
 from jsparse.ops.slices import unstack
 from jsparse.optim.rounding import round_with
 from jsparse.optim.rules import Rule
-from jsparse.parallel.axis import Axis
+from jsparse.parallel.divided import by_strips
 from jsparse.parallel.layers import pieces
 from jsparse.parallel.split import Split
+from jsparse.training.anatomy import Anatomy
 from jsparse.training.gradients import Bind, Loss, Objective
 from jsparse.training.methods.dense import RAMP_STEPS, Gradient, Method
 from jsparse.training.state import TrainState, Weights
@@ -59,8 +60,13 @@ class ColumnWindow(Method):
         frozen = () if config.train_embeddings else anatomy.shapes.keys() - self.windows.keys()
         super().__init__(objective, rule, anatomy.storage(frozen=frozen, partial=self.windows))
         self.matrices = anatomy.matrices(self.splits, STRIP)
+        for name in self.windows if anatomy.replicas.size > 1 else ():
+            columns, cut = self.windows[name].columns(anatomy.shapes[name].shape[1]), self.splits[name].dim == 1
+            self.matrices[name] = by_strips(
+                self.matrices[name], columns, anatomy.replicas, rule.dtype, shards_cut_columns=cut
+            )
         # Where every byte counts, dW comes in the type of its operands, as it does in dense training.
-        self.gradient_dtype = anatomy.roles.compute_dtype if anatomy.scales else None
+        self.gradient_dtype = anatomy.roles.compute_dtype if anatomy.scales or anatomy.divided else None
         self.turns = max(window.turns for window in self.windows.values())
         shares = [window.width / window.span for window in self.windows.values()]
         self.inputs_kept = float(np.average(shares, weights=[anatomy.shapes[name].size for name in self.windows]))
@@ -109,7 +115,7 @@ class ColumnWindow(Method):
         for name in self.windows:
             # To the nearest bfloat16, a window would lose every update under half a unit in the last place, each time.
             if params[name].dtype == jnp.bfloat16 or name in self.anatomy.scales:
-                rounded[name] = _rounded(state.master[name], noise, self.splits.get(name), self.anatomy.axis)
+                rounded[name] = _rounded(state.master[name], noise, self.splits.get(name), self.anatomy)
                 params[name] = self._written(params, name, rounded[name], starts[name])
         if state.originals is None:
             master = self._masters(params, old.turns + 1)
@@ -143,6 +149,12 @@ class ColumnWindow(Method):
     def _relative(self, updates: Weights, scales: Array) -> Weights:
         each, scaled = iter(unstack(scales) if len(scales) else ()), {}
         for name in self._scaled:
+            if name in self.anatomy.divided_layers:  # A replica's rows may end inside a part.
+                ones = self._parts(name, jnp.ones((self.anatomy.shard_rows(name), 1)))
+                scaled[name] = updates[name] * self.anatomy.replicas.own(
+                    jnp.concatenate([x * next(each) for x in ones])
+                )
+                continue
             parts = [part * next(each) for part in self._parts(name, updates[name])]
             scaled[name] = jnp.concatenate(parts) if len(parts) > 1 else parts[0]
         return updates | scaled
@@ -156,10 +168,14 @@ class ColumnWindow(Method):
         return {n: w.take(params[n], starts[n]).astype(sum_dtype(params[n])) for n, w in self.windows.items()}
 
 
-def _rounded(master: Array, noise: Callable[..., Array], split: Split | None, axis: Axis) -> Array:
+def _rounded(master: Array, noise: Callable[..., Array], split: Split | None, anatomy: Anatomy) -> Array:
     """Stochastically, with the noise that the unsharded window would get.
 
     Windows of one shape share it, since a generator for each would take longer to compile than the step.
     """
-    whole = noise(*(size * axis.size if split and dim == split.dim else size for dim, size in enumerate(master.shape)))
-    return round_with(master, whole if split is None else split.piece(whole, axis))
+    shape = [len(master) * anatomy.replicas.size, master.shape[1]]
+    if split is not None:
+        shape[split.dim] *= anatomy.axis.size
+    return round_with(
+        master, anatomy.replicas.own(noise(*shape) if split is None else split.piece(noise(*shape), anatomy.axis))
+    )
