@@ -7,7 +7,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from jsparse.api import prune, train, tune
+    from jsparse.api import plan, prune, train, tune
     from jsparse.chunks.gradient import chunk_layout, sparse_value_and_grad
     from jsparse.chunks.layer import ChunkLinear
     from jsparse.chunks.layout import ChunkLayout, Compact, Selection
@@ -32,13 +32,13 @@ if TYPE_CHECKING:
     from jsparse.optim.chunked import chunked
     from jsparse.parallel.megatron import megatron_mlp
     from jsparse.runs.language_model import LanguageModel, load
-    from jsparse.runs.result import PrunedRun, Run
+    from jsparse.runs.result import Plan, PrunedRun, Run
 
 __version__ = "0.1.0"
 
 _PUBLIC = {
-    "api": ["prune", "train", "tune"],
-    "runs.result": ["PrunedRun", "Run"],
+    "api": ["plan", "prune", "train", "tune"],
+    "runs.result": ["Plan", "PrunedRun", "Run"],
     "data.documents": ["read_documents"],
     "csr.files": ["load_csr", "save_csr"],
     "io.nfv1": ["read_nfv1", "write_nfv1"],

@@ -9,13 +9,13 @@ from jsparse.data import paths
 from jsparse.printable import printable
 from jsparse.runs.language_model import LanguageModel, load
 from jsparse.runs.release import releasing_arrays
-from jsparse.runs.result import PrunedRun, Run
+from jsparse.runs.result import Plan, PrunedRun, Run
 from jsparse.runs.settings import resolve
 
 if TYPE_CHECKING:
     from flax import nnx
 
-__all__ = ["LanguageModel", "load", "prune", "train", "tune"]
+__all__ = ["LanguageModel", "load", "plan", "prune", "train", "tune"]
 
 
 def show(message: str) -> None:
@@ -101,6 +101,34 @@ def prune(
 
     with releasing_arrays():
         return assessed(run, log if log and hosts.is_first() else lambda text: None)
+
+
+def plan(
+    model: str | os.PathLike[str] | None = None,
+    *,
+    tuning: bool = True,
+    num_processes: int = 1,
+    log: Callable[[str], None] | None = show,
+    **settings: Any,
+) -> Plan:
+    """What `tune` would take with these `settings`, or without `tuning` what `train` would. This is `--dry_run`.
+
+    It reads no weights and no data, and writes nothing. `data_parallel` times `tensor_parallel` is the number of cards,
+    which need not be there, and `device_memory` the GiB to count on for each.
+    """
+    if not isinstance(num_processes, numbers.Integral) or num_processes < 1:
+        raise ValueError(f"`num_processes` must be a whole number from 1, not {num_processes!r:.80}")
+    if model is not None:
+        if "init_from" in settings:
+            raise ValueError("`init_from` is the first argument of plan; give the model once")
+        settings |= {"init_from": model}
+    request = resolve(settings, tuning=tuning, dry=True)
+    if tuning and request.config.init.init_from is None:
+        raise ValueError("the model to tune is missing; give a hub name, or a folder with its config.json")
+
+    from jsparse.runs.dry_run import dry_run
+
+    return dry_run(request, num_processes, log or (lambda text: None))
 
 
 def _run(

@@ -3,14 +3,15 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from jax.sharding import AbstractDevice, AbstractMesh, AxisType
+from jax.sharding import Mesh
 
-from jsparse.bench.collectives import collectives
+from jsparse.bench.recipes import parse_recipe
 from jsparse.bench.shapes import Shape
 from jsparse.bench.train import bench_trainer, peak_bytes
 from jsparse.config.training import Execution
-from jsparse.parallel.mesh import DATA, MODEL, AnyMesh, make_mesh
+from jsparse.parallel.mesh import DATA, MODEL, AnyMesh, abstract_mesh, make_mesh
 from jsparse.training.placement import device_bytes
+from jsparse.training.traffic import exchanges
 from jsparse.training.trainer import Trainer
 
 
@@ -32,33 +33,30 @@ class Traffic(NamedTuple):
 def compare(
     shape: Shape, replicas: int, shards: int, fraction: float, devices: Sequence[Any] | None
 ) -> dict[str, Traffic]:
-    """The dense and the sparse step, with `shape.batch_size` sequences a replica.
+    """The dense step, that of chunks and that of a window, with `shape.batch_size` sequences a replica.
 
     They are compiled for `devices`. With `None` they are lowered for H100 cards that need not exist.
     """
     shape = shape._replace(batch_size=shape.batch_size * replicas)
     mesh: AnyMesh
     if devices is None:
-        card = AbstractDevice("NVIDIA H100", None, "gpu")
-        mesh = AbstractMesh((replicas, shards), (DATA, MODEL), (AxisType.Auto,) * 2, abstract_device=card)
+        mesh = abstract_mesh(replicas, shards)
     else:
         mesh = make_mesh(devices, shards=shards, replicas=replicas, batch_size=shape.batch_size, micro_batches=1)
     modes, execution = {"dense": "dense_baseline", "sparse": "sparse_full_dX"}, Execution(steps_per_call=1)
-    return {name: _measure(bench_trainer(shape, mode, fraction, execution, mesh)) for name, mode in modes.items()}
+    trainers = {name: bench_trainer(shape, mode, fraction, execution, mesh) for name, mode in modes.items()}
+    window = parse_recipe(f"window,active_fraction={fraction},optimizer=muon", tuning=False)
+    trainers["window"] = window.trainer(shape, execution, mesh=mesh)
+    return {name: _measure(trainer) for name, trainer in trainers.items()}
 
 
 def _measure(trainer: Trainer) -> Traffic:
-    if isinstance(trainer.mesh, AbstractMesh):
-        hlo, peak = trainer.lower(trainer.method.variant(0)).as_text("hlo"), None
-    else:
-        hlo, peak = trainer.compiled(0).as_text(), peak_bytes(trainer.compiled(0))
-    exchanged = [c for c in collectives(hlo) if len(c.group) > 1]
-    among_shards = tuple(range(trainer.mesh.shape[MODEL]))
-    tensor = sum(c.bytes for c in exchanged if c.group == among_shards)
-    data = sum(c.bytes for c in exchanged if c.group != among_shards)
+    peak = peak_bytes(trainer.compiled(0)) if isinstance(trainer.mesh, Mesh) else None
+    exchanged = exchanges(trainer)
+    tensor, data = (sum(exchange.bytes for exchange in exchanged if exchange.axis == axis) for axis in (MODEL, DATA))
 
     state = trainer.placed_state
-    # Embeddings, norms and the head are exchanged in full in both modes, as float32, the type of their masters.
+    # Embeddings, norms and the head are exchanged in full in all modes, as float32, the type of their masters.
     others = device_bytes(
         [leaf for name, leaf in state.params.items() if not (".attn.c_" in name or ".mlp.c_" in name)]
     )

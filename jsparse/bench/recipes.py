@@ -12,6 +12,7 @@ from jsparse.config.pruning import Pruning
 from jsparse.config.recipes import COMPACT_RECIPE, LORA, train_recipe, tune_recipe, window_rate
 from jsparse.config.settings import kinds, typed, updated
 from jsparse.config.training import Execution, Optimizer, Sparsity
+from jsparse.parallel.mesh import AnyMesh
 from jsparse.tasks.pruned import language_task
 from jsparse.training.trainer import Trainer
 
@@ -33,11 +34,18 @@ class Recipe:
         check_range(self, "mlp_share", 0, 1, ends="(]")
         self.pruning.check_beside(self.sparsity, Execution())
 
-    def trainer(self, shape: Shape, execution: Execution, dense_steps: int = 0, steps: int = _LONG_RUN) -> Trainer:
+    def trainer(
+        self,
+        shape: Shape,
+        execution: Execution,
+        dense_steps: int = 0,
+        steps: int = _LONG_RUN,
+        mesh: AnyMesh | None = None,
+    ) -> Trainer:
         """That of a run of `steps`, until it is rescheduled."""
         sparsity = dataclasses.replace(self.sparsity, warmup_steps=dense_steps or self.sparsity.warmup_steps)
         task = language_task(self.pruning, narrowed(shape.model, self.mlp_share), shape.length, shape.max_segments)
-        return Trainer(task, sparsity, self.optimizer, execution, batch_size=shape.batch_size, steps=steps)
+        return Trainer(task, sparsity, self.optimizer, execution, batch_size=shape.batch_size, steps=steps, mesh=mesh)
 
     @property
     def own_rate(self) -> float | None:

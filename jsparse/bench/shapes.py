@@ -75,6 +75,7 @@ LLAMAS = {
     "llama-8b": _llama(32, 32, 4096, 14336, 4, 1024, 128256),
     "llama-8b-untied": _llama(32, 32, 4096, 14336, 2, 1024, 128256, **_UNTIED),
     "llama-32b": _llama(64, 40, 5120, 25600, 2, 1024, 128256, n_kv_head=8, **_UNTIED),
+    "llama-70b": _llama(80, 64, 8192, 28672, 1, 1024, 128256, n_kv_head=8, **_UNTIED),
     "qwen3-1.7b": _published("qwen3", 28, 16, 8, 2048, intermediate_size=6144),
     "gemma3-1b": _published(
         "gemma3_text", 26, 4, 1, 1152, intermediate_size=6912, vocab_size=262144, sliding_window=512

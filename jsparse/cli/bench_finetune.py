@@ -15,9 +15,9 @@ from jsparse.implementations import ImplementationOrAuto
 class Options:
     """Time the real fine-tuning step on one device, its moves and selections included, beside LoRA."""
 
-    model: Literal["llama-tiny", "llama-1b", "llama-8b", "llama-8b-untied", "llama-32b", "qwen3-1.7b", "gemma3-1b"] = (
-        "llama-1b"
-    )
+    model: Literal[
+        "llama-tiny", "llama-1b", "llama-8b", "llama-8b-untied", "llama-32b", "llama-70b", "qwen3-1.7b", "gemma3-1b"
+    ] = "llama-1b"
     """The model and batch. The weights are random."""
     methods: tuple[Literal["window", "sparse", "lora", "dense"], ...] = ("sparse", "lora")
     """window is the recipe of jsparse tune, sparse is chunks with compact state, and dense trains all weights."""

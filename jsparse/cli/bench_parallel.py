@@ -13,10 +13,12 @@ from jsparse.bench.shapes import SHAPES
 
 ShapeName = Literal["tiny", "shakespeare", "gpt2", "wide", "7b"]
 
+_SAVINGS = {"sparse": "block_saving", "window": "window_saving"}
+
 
 @dataclasses.dataclass(frozen=True)
 class Options:
-    """Count the bytes that each device exchanges and holds in a sharded step, dense and sparse. Nothing is run."""
+    """Count the bytes that each device exchanges and holds in a dense, a chunk and a window step. Nothing is run."""
 
     shape: ShapeName = "shakespeare"
     """The model that is compiled: for the accelerators if there are enough, else for virtual CPU devices."""
@@ -49,8 +51,9 @@ def run(options: Options) -> None:
         for shape, replicas, shards, compiled in cases:
             modes = compare(SHAPES[shape], replicas, shards, options.active_fraction, devices if compiled else None)
             program = f"compiled for {devices[0].device_kind}" if compiled else "lowered for H100"
-            saving = modes["dense"].block_bytes / modes["sparse"].block_bytes if replicas > 1 else None
-            row = {"shape": shape, "mesh": f"{replicas}x{shards}", "program": program, "block_saving": saving}
+            row: dict[str, Any] = {"shape": shape, "mesh": f"{replicas}x{shards}", "program": program}
+            for mode, key in _SAVINGS.items():
+                row[key] = modes["dense"].block_bytes / modes[mode].block_bytes if replicas > 1 else None
             results.append(row | {mode: traffic._asdict() for mode, traffic in modes.items()})
     if options.json:
         print(json.dumps({"active_fraction": options.active_fraction, "results": results}))
@@ -68,8 +71,9 @@ def _table(results: list[dict[str, Any]]) -> Table:
     columns = "Among shards", "Among replicas", "Of that, blocks", "State", "Peak"
     table = Table("Program", "Step", *columns, title="MB a device and step")
     for row in results:
-        saving = "" if row["block_saving"] is None else f", blocks {row['block_saving']:.1f}x less"
-        for mode, name, label in (("dense", f"{row['shape']} {row['mesh']}", ""), ("sparse", row["program"], saving)):
+        for mode, name in (("dense", f"{row['shape']} {row['mesh']}"), ("sparse", row["program"]), ("window", "")):
+            saving = row.get(_SAVINGS.get(mode, ""))
+            label = "" if saving is None else f", blocks {saving:.1f}x less"
             sizes = ("" if size is None else f"{size / 1e6:,.1f}" for size in row[mode].values())
-            table.add_row(name, mode + label, *sizes, end_section=mode == "sparse")
+            table.add_row(name, mode + label, *sizes, end_section=mode == "window")
     return table

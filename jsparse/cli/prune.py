@@ -14,7 +14,9 @@ from jsparse.config.run import RunConfig
 from jsparse.config.settings import Settings, kinds, updated
 from jsparse.config.training import Sparsity
 
-_HIDDEN = train.OF_THE_SOURCE | kinds(Sparsity).keys() | {"weight_density", "tensor_parallel"}
+_HIDDEN = (
+    train.OF_THE_SOURCE | kinds(Sparsity).keys() | {"weight_density", "tensor_parallel", "shard_weights", "dry_run"}
+)
 
 
 @dataclasses.dataclass(frozen=True)

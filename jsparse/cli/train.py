@@ -23,7 +23,7 @@ OF_THE_SOURCE = kinds(GPTConfig).keys() - {"block_size", "dropout", "attention_d
 
 @dataclasses.dataclass(frozen=True)
 class Cluster:
-    """Several hosts. Slurm, Open MPI and TPU pods are found without these flags."""
+    """Several hosts. Slurm, Open MPI and TPU pods are found without flags, but Open MPI 5 needs --coordinator."""
 
     coordinator: str | None = None
     """HOST:PORT of process 0."""
@@ -49,6 +49,9 @@ class Options:
     """A TOML file of these settings. Flags win over it."""
     resume: bool = False
     """Continue the run in --out, with its saved settings, from its newest checkpoint; start it if there is none."""
+    dry_run: bool = False
+    """Only print the memory for each card and host, and the bytes that a step exchanges. It needs just the model's
+    config.json: --data_parallel, --tensor_parallel, --device_memory and --num_processes may describe other machines."""
     run: RunConfig = dataclasses.field(default_factory=RunConfig)
     cluster: Cluster = dataclasses.field(default_factory=Cluster)
 
@@ -69,6 +72,10 @@ def run(settings: Settings) -> None:
 def launch(verb: Callable[..., Any], settings: Settings, prog: str) -> None:
     """Join the cluster, and call `verb` with the other settings."""
     cluster = Cluster(**{name: settings.pop(name) for name in kinds(Cluster) if name in settings})
+    if settings.pop("dry_run", False):
+        processes = 1 if cluster.num_processes is None else cluster.num_processes
+        api.plan(**settings, tuning=verb is api.tune, num_processes=processes, log=log)
+        return None
     if "data" in settings:
         paths.expand(settings["data"])  # A wrong path is named before JAX loads.
     from jsparse.parallel import hosts

@@ -7,12 +7,13 @@ The header's `types` lists, for each tensor, the types through which the base's 
 
 import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
+from jsparse.io.spool import spooled
 from jsparse.io.tensors import Safetensors, Tensors, bfloat16, write_safetensors
 from jsparse.io.weights import Header, open_export
 
@@ -47,9 +48,9 @@ def write_delta(
     chunk_size: int,
 ) -> int:
     """Write what `tensors` changed in `before`, the tensors of `base`. Gives the number of weights stored."""
-    stored: dict[str, np.ndarray] = {}
     types = {}
-    for name in sorted(tensors):
+
+    def changes(name: str) -> Iterator[tuple[str, np.ndarray]]:
         tensor, old = tensors[name], before[name]
         chunk_of_row = _chunk_of_row(tensor.shape, chunk_size)
         options = [
@@ -60,7 +61,10 @@ def write_delta(
         # A run in float32 that began from one in bfloat16 still holds the base as that one rounded it.
         chunks, types[name] = min(options, key=lambda option: len(option[0]))
         if len(chunks):
-            stored |= {f"chunks/{name}": chunks, f"rows/{name}": tensor[np.isin(chunk_of_row, chunks)]}
+            yield f"chunks/{name}", chunks
+            yield f"rows/{name}", tensor[np.isin(chunk_of_row, chunks)]
+
+    stored = spooled((change for name in sorted(tensors) for change in changes(name)), path)
     values = {"version": VERSION, "base": base._asdict(), "chunk_size": chunk_size, "types": types}
     values |= {"checksum": fingerprint(stored), "header": header.as_json()}
     write_safetensors(path, stored, {_KEY: json.dumps(values)})

@@ -12,11 +12,12 @@ from jsparse.config.model import GPTConfig
 from jsparse.io.hub_config import hub_settings
 from jsparse.io.hub_files import CONFIG, GENERATION, INDEX, TOKEN_IDS, WEIGHTS
 from jsparse.io.hub_names import source_of, with_prefix
+from jsparse.io.spool import HELD_BYTES
 from jsparse.io.tensors import write_safetensors
 
 VERSION = 1
 MARKER = "jsparse_export.json"
-SHARD_BYTES = 5 * 10**9
+SHARD_BYTES = HELD_BYTES
 
 # Without a version, Transformers 4 takes a large tokenizer for a faulty one of Mistral's.
 _VERSION_KEY = {"transformers_version": "5.0.0"}

@@ -23,6 +23,15 @@ class Source(NamedTuple):
         shapes = [(stop - start, *ours[1:]) for start, stop in itertools.pairwise([0, *self.starts, ours[0]])]
         return {name: shape[::-1] if self.transposed else shape for name, shape in zip(self.names, shapes, strict=True)}
 
+    def rows_within(self, total: int, rows: slice) -> dict[str, slice]:
+        """Where `rows` of our `total` lie in theirs, if those are neither transposed nor by head."""
+        (first, last, _), bounds = rows.indices(total), itertools.pairwise([0, *self.starts, total])
+        return {
+            name: slice(max(first, start) - start, min(last, stop) - start)
+            for name, (start, stop) in zip(self.names, bounds, strict=True)
+            if first < stop and start < last
+        }
+
     def joined(self, pieces: list[np.ndarray]) -> np.ndarray:
         if len({piece.dtype for piece in pieces}) > 1:
             pieces = [piece.astype(np.float32) for piece in pieces]

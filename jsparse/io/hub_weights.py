@@ -57,6 +57,12 @@ class HubModel:
             pieces = [file[theirs] for file, theirs in map(stored.__getitem__, source.names)]
             return source.joined(pieces)
 
+        def read_rows(name: str, rows: slice) -> np.ndarray:
+            if (source := sources[name]).transposed or source.heads > 1:
+                return read(name)[rows]
+            within = source.rows_within(shapes[name][0], rows)
+            return source.joined([stored[bare][0].rows(stored[bare][1], part) for bare, part in within.items()])
+
         with self._named():
             files = [Safetensors(path, "fetch it again") for path in self._weight_files()]
             found = [(bare, (f, name)) for f in files for name in f if (bare := without_prefix(name, self.family))]
@@ -83,7 +89,7 @@ class HubModel:
                 raise ValueError(
                     f"its weights hold {min(extra)}, for which {CONFIG} has no place; they do not belong together"
                 )
-        return Tensors(shapes, read)
+        return Tensors(shapes, read, read_rows)
 
     def _weight_files(self) -> list[Path]:
         if whole := self._files.find(WEIGHTS):

@@ -25,10 +25,10 @@ def held_shapes(config: GPTConfig) -> Shapes:
     return {name: leaf.shape for name, leaf in named_leaves(nnx.state(abstract_model(config, "float32"))).items()}
 
 
-def padded(tensors: Mapping[str, np.ndarray], config: GPTConfig) -> Tensors:
+def padded(tensors: Tensors, config: GPTConfig) -> Tensors:
     """Stored tensors as the model holds them."""
-    shapes = held_shapes(config)
-    return Tensors(shapes, lambda name: resized(tensors[name], shapes[name][0]))
+    longer = {name: shape for name, shape in held_shapes(config).items() if shape != tensors.shapes[name]}
+    return tensors.replaced(longer, lambda name: resized(tensors[name], longer[name][0]))
 
 
 def grown(tensors: Tensors, config: GPTConfig) -> Tensors:
@@ -37,12 +37,10 @@ def grown(tensors: Tensors, config: GPTConfig) -> Tensors:
 
     def read(name: str) -> np.ndarray:
         tensor = tensors[name]
-        if name not in short:
-            return tensor
         mean = tensor.mean(axis=0, dtype=np.float64, keepdims=True).astype(tensor.dtype)
         return np.concatenate([tensor, mean.repeat(config.vocab_size - len(tensor), axis=0)])
 
-    return Tensors({n: (config.vocab_size, *s[1:]) if n in short else s for n, s in tensors.shapes.items()}, read)
+    return tensors.replaced({name: (config.vocab_size, *tensors.shapes[name][1:]) for name in short}, read)
 
 
 def build_model(config: GPTConfig, weights: Mapping[str, np.ndarray], dtype: DTypeLike | None = None) -> GPT:

@@ -26,8 +26,24 @@ _CHECKSUMS = "checksums.jsparse"
 class Tensors(Mapping[str, np.ndarray]):
     """Every access reads anew, and nothing is kept, so a model need not fit the host."""
 
-    def __init__(self, shapes: Shapes, read: Callable[[str], np.ndarray]) -> None:
+    def __init__(
+        self,
+        shapes: Shapes,
+        read: Callable[[str], np.ndarray],
+        read_rows: Callable[[str, slice], np.ndarray] | None = None,
+    ) -> None:
         self.shapes, self._read = shapes, read
+        self.rows = read_rows or (lambda name, rows: read(name)[rows])
+        """`self[name][rows]`, without reading the other rows where the source allows that."""
+
+    def replaced(self, shapes: Shapes, read: Callable[[str], np.ndarray]) -> "Tensors":
+        """With the tensors of `shapes` added, or in place of those that have their names."""
+        others = Tensors(shapes, read)
+        return Tensors(
+            {**self.shapes, **shapes},
+            lambda name: (others if name in others else self)[name],
+            lambda name, rows: (others if name in others else self).rows(name, rows),
+        )
 
     def __getitem__(self, name: str) -> np.ndarray:
         if name not in self.shapes:
@@ -53,7 +69,8 @@ class Safetensors(Tensors):
             self.metadata: dict[str, str] = file.metadata() or {}
             slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
             self._types = {name: piece.get_dtype() for name, piece in slices.items()}
-            super().__init__({name: tuple(piece.get_shape()) for name, piece in slices.items()}, self._tensor)
+            shapes = {name: tuple(piece.get_shape()) for name, piece in slices.items()}
+        super().__init__(shapes, self._tensor, self._tensor_rows)
 
     def check_float(self, name: str) -> None:
         if self._types[name] not in _FLOATS:
@@ -76,13 +93,21 @@ class Safetensors(Tensors):
         return ValueError(f"{self.path} is damaged or from a newer jsparse ({cause}); {self._mend}")
 
     def _tensor(self, name: str) -> np.ndarray:
-        bfloat16()  # safetensors asks NumPy for the type by name.
-        with self._open() as file:
-            self._check_same()
-            tensor = file.get_tensor(name)
+        tensor = self._opened(lambda file: file.get_tensor(name))
         if name in self._checksums and self._checksums[name] != _checksum(tensor):
             raise ValueError(f"{self.path} is damaged, as {name} is not what was written; {self._mend}")
         return tensor
+
+    def _tensor_rows(self, name: str, rows: slice) -> np.ndarray:
+        if name in self._checksums:  # Only the whole tensor has one.
+            return self._tensor(name)[rows]
+        return self._opened(lambda file: file.get_slice(name)[rows])
+
+    def _opened(self, read: Callable[[Any], np.ndarray]) -> np.ndarray:
+        bfloat16()  # safetensors asks NumPy for the type by name.
+        with self._open() as file:
+            self._check_same()
+            return read(file)
 
     @functools.cached_property
     def _checksums(self) -> dict[str, str]:

@@ -11,6 +11,7 @@ import numpy as np
 from jsparse.config.model import GPTConfig
 from jsparse.config.settings import kinds, typed
 from jsparse.io.nfv1 import MAGICS, open_nfv1
+from jsparse.io.spool import spooled
 from jsparse.io.tensors import Safetensors, Tensors, write_safetensors
 
 VERSION = 2
@@ -40,7 +41,8 @@ class Header(NamedTuple):
 
 
 def write_weights(path: Path, tensors: Mapping[str, np.ndarray], header: Header) -> None:
-    write_safetensors(path, tensors, {_KEY: json.dumps({"version": VERSION, **header.as_json()})})
+    metadata = {_KEY: json.dumps({"version": VERSION, **header.as_json()})}
+    write_safetensors(path, spooled(tensors.items(), path), metadata)
 
 
 def read_weights(path: Path) -> Tensors:

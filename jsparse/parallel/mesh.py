@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import AbstractMesh, Mesh
+from jax.sharding import AbstractDevice, AbstractMesh, AxisType, Mesh
 
 from jsparse.checks import divisors
 
@@ -26,36 +26,48 @@ def find_devices(device: str) -> list[Any]:
 def make_mesh(
     devices: Sequence[Any], *, shards: int, replicas: int | None, batch_size: int, micro_batches: int
 ) -> Mesh:
-    """A `[replicas, shards]` mesh. By default it has as many replicas as the devices and the batch allow.
+    """A `[replicas, shards]` mesh. Neighbouring devices, which have the fastest links, share a layer."""
+    hosts = len({device.process_index for device in devices})
+    replicas = count_replicas(len(devices), hosts, shards, replicas, batch_size, micro_batches)
+    return Mesh(np.array(devices[: replicas * shards]).reshape(replicas, shards), (DATA, MODEL))
 
-    Neighbouring devices, which have the fastest links, share a layer.
-    """
+
+def count_replicas(
+    devices: int, hosts: int, shards: int, replicas: int | None, batch_size: int, micro_batches: int
+) -> int:
+    """`replicas` if that fits, and by default as many as the devices and the batch allow."""
     if batch_size % micro_batches:
         raise ValueError(
             f"`grad_accum` {micro_batches} does not divide `batch_size` {batch_size}; use one of {divisors(batch_size)}"
         )
-    if shards > len(devices):
-        raise ValueError(f"`tensor_parallel` {shards} needs {shards} devices; use at most {len(devices)}")
-    rows, hosts = batch_size // micro_batches, len({device.process_index for device in devices})
-    fitting = [n for n in range(1, len(devices) // shards + 1) if rows % n == 0]
+    if shards > devices:
+        raise ValueError(f"`tensor_parallel` {shards} needs {shards} devices; use at most {devices}")
+    rows = batch_size // micro_batches
+    fitting = [n for n in range(1, devices // shards + 1) if rows % n == 0]
     if hosts > 1:  # A host without a device in the mesh would wait for ever.
-        fitting = [n for n in fitting if n * shards == len(devices)]
+        fitting = [n for n in fitting if n * shards == devices]
         if not fitting:
             raise ValueError(
-                f"{hosts} processes must use all their {len(devices)} devices: `tensor_parallel` must be one of "
-                f"{divisors(len(devices))}, and `batch_size` a multiple of `grad_accum` times the devices over that"
+                f"{hosts} processes must use all their {devices} devices: `tensor_parallel` must be one of "
+                f"{divisors(devices)}, and `batch_size` a multiple of `grad_accum` times the devices over that"
             )
     if replicas is not None and replicas not in fitting:
         raise ValueError(
-            f"`data_parallel` {replicas} does not fit {len(devices)} devices with `tensor_parallel` {shards}, "
+            f"`data_parallel` {replicas} does not fit {devices} devices with `tensor_parallel` {shards}, "
             f"`batch_size` {batch_size} and `grad_accum` {micro_batches}; use one of {', '.join(map(str, fitting))}"
         )
-    replicas = replicas or fitting[-1]
-    return Mesh(np.array(devices[: replicas * shards]).reshape(replicas, shards), (DATA, MODEL))
+    return replicas or fitting[-1]
 
 
-def count_processes(mesh: AnyMesh) -> int:
-    return len({device.process_index for device in mesh.devices.flat}) if isinstance(mesh, Mesh) else 1
+def abstract_mesh(replicas: int, shards: int, kind: str = "NVIDIA H100") -> AbstractMesh:
+    """Of cards that need not exist. A step can be lowered for it, and not run."""
+    card = AbstractDevice(kind, None, "gpu")
+    return AbstractMesh((replicas, shards), (DATA, MODEL), (AxisType.Auto,) * 2, abstract_device=card)
+
+
+def processes_of(mesh: AnyMesh) -> tuple[int, ...]:
+    """In the order of their devices."""
+    return tuple(dict.fromkeys(d.process_index for d in mesh.devices.flat)) if isinstance(mesh, Mesh) else ()
 
 
 def shards_span_processes(mesh: AnyMesh) -> bool:

@@ -9,7 +9,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from rich.console import Console
 
 from jsparse.config.recipes import window_rate
 from jsparse.config.settings import updated
@@ -23,6 +22,7 @@ from jsparse.parallel.layers import row_parts
 from jsparse.printable import Verbatim
 from jsparse.runs.calibration import calibrated
 from jsparse.runs.folder import RunRecord, check_data, run_dataset
+from jsparse.runs.progress import waiting
 from jsparse.runs.progress_sample import ProgressSample
 from jsparse.runs.settings import Request
 from jsparse.runs.sources import fitted, generation_of, is_sparse_run
@@ -66,10 +66,8 @@ class OwnModel(NamedTuple):
 
 def language_job(request: Request, saved: RunRecord | None, log: Log, *, quiet: bool) -> Job:
     config, out, init = request.config, request.out, request.config.init
-    # On a terminal or in Jupyter the spinner takes over standard output, and a quiet one would swallow it.
-    console = Console(stderr=True, quiet=quiet, force_terminal=False if quiet else None, force_jupyter=False)
-    with console.status("Reading") as status:
-        data = run_dataset(config, out, saved, lambda count: status.update(f"{count:,} tokens"))
+    with waiting("Reading", quiet=quiet) as show:
+        data = run_dataset(config, out, saved, lambda count: show(f"{count:,} tokens"))
     config = updated(config, {"vocab_size": data.vocab_size if saved is None else saved.config.model.vocab_size})
     if saved is None and init.init_from is not None:
         model = fitted(config.model, init.init_from, data.tokenizer, init.base, grow=init.grow_embeddings)

@@ -1,8 +1,9 @@
 """A progress bar on a terminal, and plain lines in a log."""
 
+import contextlib
 import datetime
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import TracebackType
 from typing import Self
 
@@ -13,6 +14,18 @@ from jsparse.printable import printable
 from jsparse.training.loop import StepRecord
 
 _SECONDS_BETWEEN_LINES = 10
+
+
+@contextlib.contextmanager
+def waiting(label: str, *, quiet: bool) -> Iterator[Callable[..., None]]:
+    """A bar with the time so far, on a terminal only. It gives `show(label, completed=..., total=...)`."""
+    # On a terminal or in Jupyter the bar takes over standard output, and a quiet one would swallow it.
+    console = Console(stderr=True, quiet=quiet, force_terminal=False if quiet else None, force_jupyter=False)
+    text = rich.progress.TextColumn("{task.description}", markup=False)
+    columns = text, rich.progress.BarColumn(bar_width=20), rich.progress.TimeElapsedColumn()
+    with rich.progress.Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
+        task = bar.add_task(label, total=None)
+        yield lambda label, **counts: bar.update(task, description=label, **counts)
 
 
 class Progress:

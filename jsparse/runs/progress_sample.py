@@ -18,8 +18,9 @@ class ProgressSample:
     """The prompt is a user's turn if the run trains on chats, and else the start of a text."""
 
     def __init__(self, prompt: str, config: RunConfig, data: Dataset) -> None:
-        if config.execution.tensor_parallel > 1:
-            raise ValueError("`sample_prompt` needs the whole model on one device; leave out it or `tensor_parallel`")
+        if config.execution.tensor_parallel > 1 or config.execution.shard_weights:
+            other = "shard_weights" if config.execution.shard_weights else "tensor_parallel"
+            raise ValueError(f"`sample_prompt` needs the whole model on one device; leave out it or `{other}`")
         self.prompt, self.tokenizer, self.chat = prompt, data.tokenizer, any(file.chat_template for file in data.files)
         try:
             check_whole(prompt)

@@ -1,9 +1,9 @@
-"""What `train` gives back."""
+"""What the verbs give back."""
 
 import dataclasses
 import os
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from jsparse.runs.curve import LossCurve
 
@@ -44,3 +44,16 @@ class Interrupted(KeyboardInterrupt):
     def __init__(self, signal: int, step: int | None) -> None:
         super().__init__("stopped without a save" if step is None else f"stopped and saved after step {step:,}")
         self.signal, self.step = signal, step
+
+
+class Plan(NamedTuple):
+    """What `plan` found. Sizes are bytes."""
+
+    fits: bool
+    card: int
+    """The memory for each card, which is an estimate."""
+    host: int
+    """For each process, while it saves."""
+    sent: int
+    """By each card in a step."""
+    checkpoint: int

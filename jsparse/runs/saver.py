@@ -60,9 +60,11 @@ class Saver:
         resting, anatomy = self._resting, self._resting.anatomy
         # A run that took two bytes a weight until now has stored no scales.
         scales = {name: f"params.{scale}" for name, scale in anatomy.scales.items()}
-        wide = {f"params.{name}": jax.ShapeDtypeStruct(anatomy.shapes[name].shape, ORIGINAL) for name in scales}
+        shapes, where = anatomy.shapes, resting.rows.on_hosts
+        wide = {f"params.{name}": jax.ShapeDtypeStruct(shapes[name].shape, ORIGINAL, sharding=where) for name in scales}
         arrays = self.checkpoints.read(step, _stored(self._shapes) | wide | dict(extras), scales.values())
-        originals, copies = {name: resting.original(arrays.pop(f"params.{name}")) for name in scales}, {}
+        originals = {name: resting.original(resting.rows.fetched(arrays.pop(f"params.{name}"))) for name in scales}
+        copies = {}
         for name, original in originals.items():
             made = resting.working_copy(name, original, arrays.get(scales[name]))
             copies[name], arrays[scales[name]] = made[name], made[anatomy.scales[name]]
@@ -121,8 +123,9 @@ class Saver:
     def _write(self, step: int, kept: Kept, originals: Callable[[Any], Any] | None, arrays: dict[str, Any]) -> None:
         _move_to_host(arrays, 1)  # The loop's metrics queue behind each transfer.
         if originals is not None:
-            masters = {name: arrays[f"master.{name}"] for name in self._resting.windows}
-            arrays |= {f"params.{name}": matrix for name, matrix in originals(masters).items()}
+            rows = self._resting.rows
+            masters = {name: rows.fetched(arrays[f"master.{name}"]) for name in self._resting.windows}
+            arrays |= {f"params.{name}": rows.to_store(matrix) for name, matrix in originals(masters).items()}
         self.checkpoints.write(step, arrays)
         self.checkpoints.prune(kept)
 

@@ -55,6 +55,8 @@ class Request(NamedTuple):
     """Whether `learning_rate` is fitted to the batches."""
     choose_savers: tuple[str, ...] = ()
     """Those of `SAVERS` that may be raised until the run fits."""
+    choose_sharding: bool = False
+    """Whether `shard_weights` may be turned on for that."""
 
 
 def with_file(given: Mapping[str, Any], known: Mapping[str, Any] = KNOWN) -> Settings:
@@ -63,17 +65,21 @@ def with_file(given: Mapping[str, Any], known: Mapping[str, Any] = KNOWN) -> Set
     return rest if given.get("config") is None else layered(read_toml(Path(given["config"]).expanduser(), known), rest)
 
 
-def resolve(given: Mapping[str, Any], *, tuning: bool, own_model: bool = False, pruning: bool = False) -> Request:
+def resolve(
+    given: Mapping[str, Any], *, tuning: bool, own_model: bool = False, pruning: bool = False, dry: bool = False
+) -> Request:
     """What is given wins over the file, and that over the run that is resumed, or over the recipe and the source.
 
-    `pruning` is `tuning` with the recipe of `prune`.
+    `pruning` is `tuning` with the recipe of `prune`. A `dry` run needs no folder, no data and no tokenizer.
     """
     objects = {name: given[name] for name in ("optimizer", "policy") if not isinstance(given.get(name), str | None)}
     plain = {name: _plain(name, value) for name, value in given.items() if name not in (*objects, *_DATA)}
     settings = typed(plain, KNOWN | {"config": str | None})  # First, so that a slip does not use up an iterator.
-    data = {name: as_paths(given[name], name) for name in _DATA if given.get(name) is not None and not own_model}
+    data = {
+        name: as_paths(given[name], name) for name in _DATA if given.get(name) is not None and not (own_model or dry)
+    }
     settings = with_file(settings | data)
-    if not settings.get("out"):
+    if not (settings.get("out") or dry):
         raise ValueError("`out` is missing; give a folder for the run")
     if "optimizer" in objects:
         idle = _OF_OUR_RULES if callable(objects["optimizer"]) else f"{_OF_A_RULE} {_OF_OUR_RULES}"
@@ -84,7 +90,7 @@ def resolve(given: Mapping[str, Any], *, tuning: bool, own_model: bool = False, 
         )
     if own_model:
         _refuse(settings, _OF_TEXT, "your own model and batches; leave it out")
-    out, resume = Path(settings["out"]).expanduser(), settings.get("resume", False)
+    out, resume = Path(settings.get("out", "")).expanduser(), settings.get("resume", False)
     if resume and is_run(out):
         before = flatten(read_record(out).config) | {"allow_changed_data": False}  # It was given for one change.
         return Request(updated(RunConfig(), layered(before, settings)), out, resume, objects, False)
@@ -92,7 +98,7 @@ def resolve(given: Mapping[str, Any], *, tuning: bool, own_model: bool = False, 
         raise ValueError("`density` is missing; give the share of the weights that stays, such as 0.5")
     if tuning and not pruning and settings.get("weight_density", 1) < 1:
         raise ValueError("tune keeps a model's matrices dense; leave out `weight_density`, or use prune")
-    defaults = dict(_defaults(settings, tuning=tuning, pruning=pruning))  # A copy, as the recipes are shared.
+    defaults = dict(_defaults(settings, tuning=tuning, pruning=pruning, dry=dry))  # The recipes are shared.
     if "block_size" in settings:  # Then that is the length of a packed row.
         defaults.pop("pack_min_rows", None)
     if own_model:
@@ -115,10 +121,11 @@ def resolve(given: Mapping[str, Any], *, tuning: bool, own_model: bool = False, 
     intervals = tuple(name for name in ("eval_interval", "save_interval") if tuning and name not in settings)
     rate = tuning and config.sparsity.relative_rate and "learning_rate" not in settings
     savers = tuple(name for name in SAVERS if tuning and name not in settings)
-    return Request(config, out, resume, objects, chooses, intervals, tuning, choose_rate=rate, choose_savers=savers)
+    divides = tuning and "shard_weights" not in settings and config.reporting.sample_prompt is None
+    return Request(config, out, resume, objects, chooses, intervals, tuning, rate, savers, divides)
 
 
-def _defaults(given: Settings, *, tuning: bool, pruning: bool) -> Settings:
+def _defaults(given: Settings, *, tuning: bool, pruning: bool, dry: bool) -> Settings:
     source = given.get("init_from")
     description = None if source is None else describe(source, given.get("base"))
     pretrained = description is not None and description.pretrained
@@ -139,9 +146,8 @@ def _defaults(given: Settings, *, tuning: bool, pruning: bool) -> Settings:
             recipe = recipe | ({} if "weight_density" in given else _pattern_of(before, given))
         # With the same seed it would take the same batches and the same chunks again.
         recipe = recipe | {"seed": before.init.seed + 1}
-    return (
-        recipe | flatten(description.model) | {"tokenizer": tokenizer_name(source, description, given.get("tokenizer"))}
-    )
+    tokenizer = {} if dry else {"tokenizer": tokenizer_name(source, description, given.get("tokenizer"))}
+    return recipe | flatten(description.model) | tokenizer
 
 
 def _pattern_of(before: RunConfig, given: Settings) -> Settings:

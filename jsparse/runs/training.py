@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from jsparse.parallel import hosts
 from jsparse.runs import folder as run_folder
-from jsparse.runs.base import find_base, write_base
+from jsparse.runs.base import finding_base, write_base
 from jsparse.runs.checkpoints import Checkpoints
 from jsparse.runs.curve import LossCurve, spelt_loss
 from jsparse.runs.history import History, Speed, first_row, metrics_row
@@ -19,7 +19,7 @@ from jsparse.runs.jobs import Job, OwnModel, custom_job, language_job
 from jsparse.runs.metrics_log import Row, check_tensorboard, metrics_log, read_rows
 from jsparse.runs.planning import planned
 from jsparse.runs.plots import plot_activity, plot_losses
-from jsparse.runs.progress import Progress
+from jsparse.runs.progress import Progress, waiting
 from jsparse.runs.result import Interrupted, Run
 from jsparse.runs.retention import disk_plan, kept
 from jsparse.runs.saver import Kept, Saver, checkpoint_bytes
@@ -101,8 +101,8 @@ class _Run:
             each, validates = checkpoint_bytes(self.trainer), self.job.validation is not None
             for line in disk_plan(self.out, each, self.reporting, range(start, self.steps + 1), validates=validates):
                 self.log(line)
-        state = self._first_state(start)
-        base = None if start else find_base(self.config)
+        with finding_base(None if start else self.config) as base:
+            state = self._first_state(start)
         with contextlib.ExitStack() as stack:
             stack.enter_context(contextlib.closing(self.saver))
             stack.enter_context(self.stop.listening())
@@ -110,7 +110,7 @@ class _Run:
                 self.checkpoints.clear_after(start)
                 run_folder.write_record(self.out, self.job.record, self.job.tokenizer)
                 if not start:
-                    write_base(self.out, base)
+                    write_base(self.out, base.result())
                 self.write = stack.enter_context(metrics_log(self.out, start, tensorboard=self.reporting.tensorboard))
                 if self.reporting.wandb and not self.ended:
                     self.callbacks.insert(
@@ -153,10 +153,19 @@ class _Run:
             self.log(f"{self.out} has finished{' all its steps' * (start == self.steps)}")
         enough = max(start, method.steady_from) + method.interval
         evaluates = not self.ended and self.job.validation is not None
-        self.trainer.compile(range(start, start if self.ended else min(self.steps, enough)), evaluation=evaluates)
-        self.saver = Saver(self.trainer, self.checkpoints)
-        if not start:
-            return self.trainer.init(self.config.init.seed, weights)
+        steps, total = range(start, start if self.ended else min(self.steps, enough)), len(self.trainer.anatomy.shapes)
+        with waiting("Tracing", quiet=self.quiet) as show, self.trainer.compiling(steps, evaluation=evaluates):
+            show("Loading")
+            self.saver = Saver(self.trainer, self.checkpoints)
+            if start:
+                state = self._restored(start)
+            else:  # The bar's last part is the wait for the compiler.
+                seed = self.config.init.seed
+                state = self.trainer.init(seed, weights, lambda done: show("Loading", completed=done, total=total + 1))
+            show("Compiling")
+        return state
+
+    def _restored(self, start: int) -> TrainState:
         arrays = self.history.arrays()
         try:
             state, stored = self.saver.restore(start, arrays)

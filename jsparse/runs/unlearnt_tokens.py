@@ -71,8 +71,8 @@ def unlearnt(table: np.ndarray, ids: Sequence[int]) -> list[int]:
 def with_tuned_rows(weights: Tensors, tables: Sequence[str], ids: Sequence[int]) -> Mapping[str, np.ndarray]:
     """`weights`, and the first values of the rows that train apart."""
     sources = {f"{table}.{TUNED_ROWS}": f"{table}.weight" for table in tables if ids}
-    shapes = {**weights.shapes, **{name: (len(ids), weights.shapes[table][1]) for name, table in sources.items()}}
-    return Tensors(shapes, lambda name: weights[sources[name]][list(ids)] if name in sources else weights[name])
+    shapes = {name: (len(ids), weights.shapes[table][1]) for name, table in sources.items()}
+    return weights.replaced(shapes, lambda name: weights[sources[name]][list(ids)])
 
 
 def _directions(rows: np.ndarray) -> np.ndarray:

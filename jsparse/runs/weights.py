@@ -40,12 +40,15 @@ def load_weights(source: str | Path, config: GPTConfig, log: Log, base: str | No
 def held_weights(tensors: Tensors, source: str | Path, config: GPTConfig) -> Tensors:
     """The stored `tensors` of `source` with their padding. One that is not finite is refused when it is read."""
 
-    def read(name: str) -> np.ndarray:
-        if not np.isfinite(tensor := tensors[name]).all():
+    def finite(name: str, tensor: np.ndarray) -> np.ndarray:
+        if not np.isfinite(tensor).all():
             raise ValueError(f"{name} of {source} is not finite; give a model that has not diverged")
         return tensor
 
-    return padded(Tensors(tensors.shapes, read), config)
+    # In the model's order, whichever the source has.
+    shapes = {name: tensors.shapes[name] for name in held_shapes(config)}
+    checked = Tensors(shapes, lambda n: finite(n, tensors[n]), lambda n, rows: finite(n, tensors.rows(n, rows)))
+    return padded(checked, config)
 
 
 def stored_weights(source: str | Path, config: GPTConfig, log: Log, base: str | None = None) -> Tensors:

@@ -1,7 +1,7 @@
 """The state before the first step, made in place on the mesh."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -18,35 +18,34 @@ from jsparse.training.state import TrainState, Weights
 
 class InitialState:
     def __init__(self, placement: Placement, resting: Resting) -> None:
-        self.placement, self.resting, self.method, self.anatomy = (
-            placement,
-            resting,
-            placement.method,
-            placement.anatomy,
-        )
+        self.placement, self.resting = placement, resting
+        self.method, self.anatomy = placement.method, placement.anatomy
         self._programs: dict[Any, Any] = {}
 
-    def create(self, seed: int, weights: Mapping[str, Any]) -> TrainState:
-        """`weights` replace the model's own, or random ones."""
+    def create(self, seed: int, weights: Mapping[str, Any], placed: Callable[[int], None]) -> TrainState:
+        """`weights` replace the model's own, or random ones. `placed` hears how many parameters are on the devices."""
         task, dtypes, word = self.method.objective.task, self.method.storage.dtypes, np.uint32(seed % 2**32)
+        placement, narrow = self.placement, self.resting.names
         params: Weights = {}
         originals: dict[str, np.ndarray] = {}
 
-        def rest(name: str, values: Any) -> Weights:
-            originals[name] = self.resting.original(values)
+        def rest(name: str, held: Any) -> Weights:
+            originals[name] = self.resting.original(held)
             return self.resting.working_copy(name, originals[name])
 
         for given in (task.weights, draw_adapters(self.anatomy.shapes, int(word)), weights):
             for name in given:
-                narrow = name in self.resting.names
-                params |= rest(name, given[name]) if narrow else self.placement.send({name: given[name]}, dtypes)
+                held = placement.read(given, name)
+                params |= rest(name, held) if name in narrow else {name: placement.send(name, held, dtypes[name])}
+                placed(len(params))
         for draw in () if params.keys() >= dtypes.keys() else self._draws:
             if missing := set(draw.names) - params.keys():
                 for name, leaf in zip(draw.names, self._program(draw)(word, np.int32(draw.index)), strict=True):
-                    if name in missing & self.resting.names:
-                        params |= rest(name, self.placement.unshard(name, np.asarray(leaf)))
+                    if name in missing & narrow:
+                        params |= rest(name, placement.unshard(name, placement.host_rows.fetched(leaf)))
                     elif name in missing:
                         params[name] = leaf
+                placed(len(params))
         return self.resting.attached(self._state(word, params), originals, first=True)
 
     @functools.cached_property

@@ -68,17 +68,23 @@ def spelt_savers(savers: Mapping[str, Any]) -> str:
 
 def check_memory(trainer: Trainer) -> str:
     """The plan in words. One that cannot fit is refused, with the settings that would help."""
+    if refusal := why_too_large(trainer):
+        raise ValueError(refusal)
+    return f"Memory for each device: {plan_memory(trainer)}{_of(_limit(trainer))}{_on_the_host(trainer)}"
+
+
+def why_too_large(trainer: Trainer) -> str | None:
     plan, limit = plan_memory(trainer), _limit(trainer)
     if limit is None or plan.total <= limit:
-        return f"Memory for each device: {plan}{_of(limit)}{_on_the_host(trainer)}"
-    raise ValueError(
+        return None
+    return (
         f"the run needs at least {spelt_size(plan.total)} on each device ({plan}), and one has {spelt_size(limit)}; "
         + _advice(trainer, limit - plan.total + plan.activations)
     )
 
 
 def _on_the_host(trainer: Trainer) -> str:
-    if not (needed := trainer.resting.host_bytes(trainer.abstract_unsharded_state)):
+    if not (needed := trainer.resting.host_bytes(trainer.abstract_unsharded_state) // trainer.resting.rows.parts):
         return ""
     if (limit := _host_capacity()) is not None and needed > limit:
         raise ValueError(
@@ -100,28 +106,39 @@ def _advice(trainer: Trainer, room: float) -> str:
     smaller, rows = trainer.method.smaller_state, trainer.batch_size // trainer.mesh.shape[DATA]
     if trainer.may_narrow:
         smaller = f"`resting_precision` fp8, {smaller}"
+    if trainer.may_divide:
+        smaller = f"`shard_weights`, {smaller}"
     if room > 0:
         smaller += f", a shorter `block_size` with `remat` `grad_accum` {rows}"
     hint = "; JAX takes 75% of a card unless XLA_CLIENT_MEM_FRACTION says more" if trainer.platform == "gpu" else ""
-    return f"give {smaller}, or use more devices with `tensor_parallel`{hint}"
+    more = "more devices" if trainer.execution.shard_weights else "more devices with `tensor_parallel`"
+    return f"give {smaller}, or use {more}{hint}"
 
 
 def activation_bytes(trainer: Trainer, savers: Mapping[str, Any]) -> int:
-    """What the forward pass of one micro-batch keeps for the backward pass."""
+    """What the forward pass of one micro-batch keeps for the backward pass, with the weights that it gathers."""
     execution = dataclasses.replace(trainer.execution, **savers)
     rows, shards = trainer.batch_size // trainer.mesh.shape[DATA] // execution.grad_accum, trainer.mesh.shape[MODEL]
     with trainer.target():
-        return trainer.task.activation_bytes(
+        return _gathered_bytes(trainer) + trainer.task.activation_bytes(
             trainer.anatomy.model, rows, shards, remat=execution.remat, inputs_kept=trainer.method.inputs_kept
         )
 
 
+def _gathered_bytes(trainer: Trainer) -> int:
+    """The tables, and the two largest layers: one in use, and one under way."""
+    anatomy, weights = trainer.anatomy, trainer.placed_state.weights
+    layers = sorted(device_bytes(weights[name]) for name in anatomy.divided_layers)[-2:]
+    tables = device_bytes([weights[name] for name in anatomy.divided_tables])
+    return (tables + sum(layers)) * anatomy.replicas.size if anatomy.replicas.size > 1 else 0
+
+
 def _limit(trainer: Trainer) -> float | None:
     given = trainer.execution.device_memory
-    return given * GIB if given else _capacity(trainer.mesh.local_devices)
+    return given * GIB if given else capacity(trainer.mesh.local_devices)
 
 
-def _capacity(devices: list[Any]) -> int | None:
+def capacity(devices: list[Any]) -> int | None:
     """A device's memory. CPU devices share the host's."""
     if devices[0].platform != "cpu":
         return (devices[0].memory_stats() or {}).get("bytes_limit")

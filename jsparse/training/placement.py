@@ -9,7 +9,9 @@ import numpy as np
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from jsparse.parallel.mesh import AnyMesh
+from jsparse.io.tensors import Tensors
+from jsparse.parallel.host_rows import HostRows
+from jsparse.parallel.mesh import AnyMesh, processes_of
 from jsparse.training.methods.dense import Method
 from jsparse.training.state import TrainState, Weights
 
@@ -24,6 +26,8 @@ class Placement:
 
     def __init__(self, method: Method, mesh: AnyMesh) -> None:
         self.method, self.mesh, self.anatomy, self.axis = method, mesh, method.anatomy, method.anatomy.axis
+        # With tensor parallelism a process's rows of q, k and v would lie apart.
+        self.host_rows = HostRows(processes_of(mesh) if self.anatomy.divided and self.axis.size == 1 else ())
 
     def specs(self, state: TrainState) -> TrainState:
         """The `PartitionSpec` of every leaf."""
@@ -61,15 +65,18 @@ class Placement:
         split = self.anatomy.splits.get(name)
         return sharded if split is None else split.to_unsharded(sharded, self.axis.size)
 
-    def send(self, weights: Mapping[str, Any], dtypes: Mapping[str, np.dtype] | None) -> Weights:
-        """Cut and cast each of `weights` on the host and send it to its devices, before the next is read."""
-        shardings, sent = self.shardings(self.param_specs), {}
-        for name in weights:
-            array = self.shard(name, np.asarray(weights[name], None if dtypes is None else dtypes[name]))
-            sent[name] = jax.block_until_ready(
-                jax.make_array_from_callback(array.shape, shardings[name], array.__getitem__)
-            )
-        return sent
+    def read(self, weights: Mapping[str, Any], name: str) -> Any:
+        """What this process holds of an unsharded parameter. `Tensors` read no more than that where they can."""
+        if name not in self.anatomy.divided or self.host_rows.parts == 1:
+            return weights[name]
+        rows = self.host_rows.own(self.anatomy.shapes[name].shape[0])
+        return weights.rows(name, rows) if isinstance(weights, Tensors) else weights[name][rows]
+
+    def send(self, name: str, held: Any, dtype: np.dtype | None = None) -> jax.Array:
+        """Cut and cast on the host what `read` gave, and wait until it is on the devices."""
+        rows = self.host_rows if name in self.anatomy.divided else HostRows()
+        sharding = self.shardings(self._spec(self.anatomy.splits.get(name), name))
+        return jax.block_until_ready(rows.sent(self.shard(name, np.asarray(held, dtype)), sharding))
 
     def to_sharded(self, unsharded: TrainState, params: Weights | None = None) -> TrainState:
         """`params` are those of `unsharded`, if they are at hand in their sharded form."""

@@ -11,7 +11,7 @@ from jsparse.config.training import Sparsity
 from jsparse.kernels import dispatch
 from jsparse.models.lora import LoRALinear
 from jsparse.parallel.layers import VocabularyTable
-from jsparse.parallel.mesh import AnyMesh, count_processes, shards_span_processes
+from jsparse.parallel.mesh import AnyMesh, processes_of, shards_span_processes
 from jsparse.training.anatomy import Anatomy
 
 LEAST_WIDTH = 2048
@@ -41,7 +41,7 @@ def why_not_narrow(sparsity: Sparsity, anatomy: Anatomy, mesh: AnyMesh) -> str |
         return "cannot serve your own model, which may read its weights outside its layers"
     if shards_span_processes(mesh):
         return "needs the `tensor_parallel` shards of a layer in one process"
-    if anatomy.replicas.size > 1 and anatomy.axis.size > 1 and count_processes(mesh) > 1:
+    if anatomy.replicas.size > 1 and anatomy.axis.size > 1 and len(processes_of(mesh)) > 1:
         return "cannot go with both `shard_weights` and `tensor_parallel` in several processes"
     return None
 

@@ -21,11 +21,12 @@ ORIGINAL = np.dtype(jnp.bfloat16)
 class Resting:
     """A working copy follows from its original and its scale alone, so rounding never adds up and resuming is exact.
 
-    Where no weight rests in one byte, `names` is empty and states pass through unchanged.
+    A process keeps the originals of its `rows` only. Where no weight rests in one byte, `names` is empty and
+    states pass through unchanged.
     """
 
     def __init__(self, placement: Placement) -> None:
-        self.placement, self.anatomy = placement, placement.anatomy
+        self.placement, self.anatomy, self.rows = placement, placement.anatomy, placement.host_rows
         self.names = self.anatomy.scales.keys()
         self.windows = getattr(placement.method, "windows", {}) if self.names else {}
         self._splits = getattr(placement.method, "splits", {})
@@ -36,7 +37,7 @@ class Resting:
 
     def working_copy(self, name: str, original: np.ndarray, scale: Any = None) -> Weights:
         """The matrix in 8 bits on the mesh, and its scale: the given one, or one that suits it."""
-        matrix = self.placement.send({name: original}, None)[name]
+        matrix = self.placement.send(name, original)
         made = _narrowing(matrix.sharding, self.placement.shardings(P()))(matrix, scale)
         return dict(zip((name, self.anatomy.scales[name]), jax.block_until_ready(made), strict=True))
 
@@ -70,18 +71,18 @@ class Resting:
         return state._replace(originals=originals)
 
     def host_bytes(self, abstract: TrainState) -> int:
-        """The originals, with the windows that come and those that go."""
+        """Of all rows: the originals, with the windows that come and those that go."""
         matrices = sum(self.anatomy.shapes[name].size for name in self.names)
         return (matrices + 2 * sum(abstract.master[name].size for name in self.windows)) * ORIGINAL.itemsize
 
     def _sent(self, name: str, window: np.ndarray, like: Array) -> Array:
         if (split := self._splits.get(name)) is not None:
             window = split.to_sharded(window, self.anatomy.axis.size)
-        return jax.make_array_from_callback(window.shape, like.sharding, window.__getitem__)
+        return self.rows.sent(window, like.sharding)
 
     def _fetched(self, windows: dict[str, Array]) -> Arrays:
         """It empties `windows`, so that the devices' copies are freed as they arrive."""
-        fetched = {name: np.asarray(windows.pop(name)) for name in list(windows)}
+        fetched = {name: self.rows.fetched(windows.pop(name)) for name in list(windows)}
         splits, shards = self._splits, self.anatomy.axis.size
         return {n: splits[n].to_unsharded(w, shards) if n in splits else w for n, w in fetched.items()}
 

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -94,6 +94,8 @@ class Trainer:
             raise ValueError(f"`shard_weights` {obstacle}; leave it out")
         if execution.shard_weights:
             divide_layers(anatomy)
+        if execution.resting_precision == "fp8":
+            obstacle = obstacle or why_not_narrow(sparsity, dataclasses.replace(anatomy, replicas=data), self.mesh)
         self.may_divide = data.size > 1 and not (execution.shard_weights or obstacle)
         """Whether `shard_weights` would save memory."""
         with self.target():
@@ -134,14 +136,19 @@ class Trainer:
         if isinstance(self.mesh, Mesh):
             self.schedule = jax.device_put(self.schedule, self.placement.shardings(P()))
 
-    def init(self, seed: int, weights: Mapping[str, Any] | None = None) -> TrainState:
-        """The state before the first step, created in place on the mesh. `weights` replace the random ones."""
+    def init(
+        self, seed: int, weights: Mapping[str, Any] | None = None, placed: Callable[[int], None] = lambda count: None
+    ) -> TrainState:
+        """The state before the first step, created in place on the mesh. `weights` replace the random ones.
+
+        `placed` hears how many parameters are there so far.
+        """
         with self.target():
-            return self.method.on_host(self._initial.create(seed, weights or {}))
+            return self.method.on_host(self._initial.create(seed, weights or {}, placed))
 
     def place(self, weights: Mapping[str, Any]) -> Weights:
         """`weights` on the mesh in their own types, for `evaluate`. The host holds one at a time."""
-        return self.placement.send(weights, None)
+        return {name: self.placement.send(name, self.placement.read(weights, name)) for name in weights}
 
     def calls(self, start: int, stop: int) -> Iterator[range]:
         """These steps in groups of up to `steps_per_call` that share one executable, with no move among them."""
@@ -177,16 +184,28 @@ class Trainer:
 
         With `evaluation`, so is what `evaluate` needs for a state's weights.
         """
+        with self.compiling(indices, evaluation=evaluation) as needed:
+            pass
+        return {program: self._compiled[program] for program in needed}
+
+    @contextlib.contextmanager
+    def compiling(self, indices: Iterable[int], *, evaluation: bool = False) -> Iterator[Collection[Program]]:
+        """`compile` in threads, while the caller does something else."""
         needed = dict.fromkeys(program for index in indices for program in self.programs(index))
         with ThreadPoolExecutor() as threads:
             jobs = {p: threads.submit(self.lower(p).compile) for p in needed if p not in self._compiled}
-            if evaluation:
-                self._lower_evaluation().compile()
+            evaluator = threads.submit(self._lower_evaluation().compile) if evaluation else None
+            yield needed
         self._compiled |= {program: job.result() for program, job in jobs.items()}
-        return {program: self._compiled[program] for program in needed}
+        if evaluator is not None:
+            evaluator.result()
 
     def lower(self, program: Program) -> jax.stages.Lowered:
         """`program`, lowered without allocating anything."""
+        with self.target():
+            return self.trace(program).lower(lowering_platforms=self._lowering_platforms())
+
+    def trace(self, program: Program) -> jax.stages.Traced:
         state = self.resting.moving(self.abstract_state) if program == MOVE else self.abstract_state
         specs, steps = self.placement.specs(state), self.steps_per_call
         batches = jax.tree.map(lambda x: x.update(shape=(steps, *x.shape)), self.task.batch_shapes(self.batch_size))
@@ -198,7 +217,7 @@ class Trainer:
             function = self.jit(scan, (specs, P(None, DATA), P(), P()), (specs, P()), donate=(0,))
             arguments += [np.int32(1), self.schedule]
         with self.target():
-            return function.trace(*arguments).lower(lowering_platforms=self._lowering_platforms())
+            return function.trace(*arguments)
 
     @property
     def abstract_state(self) -> TrainState:

@@ -31,8 +31,10 @@ MESH = {"data_parallel": 2, "tensor_parallel": 2, "grad_accum": 2, "remat": True
 
 
 def source(step, rows=slice(None)):
+    """Rows past the fourth repeat the first ones, which leaves the mean loss as it is."""
     inputs, targets = np.random.default_rng(step).integers(23, size=(2, 4, 6), dtype="int32")
-    return Batch(inputs[rows], np.where(np.arange(6) < [[6], [2], [3], [5]], targets, -1)[rows])
+    taken = np.arange(rows.start or 0, rows.stop or 4) % 4
+    return Batch(inputs[taken], np.where(np.arange(6) < [[6], [2], [3], [5]], targets, -1)[taken])
 
 
 @functools.cache
@@ -114,7 +116,8 @@ class Trained:
         constant = {"warmup_ratio": 0, "lr_min_ratio": 1, "grad_clip": 0}
         optimizer = Optimizer(RATE, DECAY, adam_eps=EPS, optimizer=rule, **constant)
         execution = Execution(**{"device": "cpu", "data_parallel": 1, **(MESH if sharded else {}), **execution})
-        self.trainer = Trainer(LanguageTask(MODEL), sparsity, optimizer, execution, batch_size=4, steps=steps)
+        rows = max(4, execution.data_parallel)
+        self.trainer = Trainer(LanguageTask(MODEL), sparsity, optimizer, execution, batch_size=rows, steps=steps)
         unsharded = jax.jit(self.trainer.placement.to_unsharded)
         self.unsharded, self.fused = lambda state: unsharded(state._replace(originals=None)), set()
         with pytest.MonkeyPatch.context() as patch:

@@ -188,7 +188,7 @@ def test_the_plan_counts_one_byte_on_the_device_and_two_on_the_host(wide, narrow
     ours, theirs = memory.plan_memory(narrow), memory.plan_memory(wide.trainer)
     assert (theirs.weights - ours.weights, ours.optimizer - theirs.optimizer) == (matrices - 4 * 4, 2 * windows)
     assert "on the host" in memory.check_memory(narrow)
-    monkeypatch.setattr(memory, "_capacity", lambda _: None)
+    monkeypatch.setattr(memory, "capacity", lambda _: None)
     monkeypatch.setattr(memory, "_host_capacity", lambda: 2 * matrices + 4 * windows - 1)
     with pytest.raises(ValueError, match=r"on the host, which has .*`resting_precision` bf16"):
         memory.check_memory(narrow)

@@ -7,15 +7,19 @@ import json
 import multiprocessing
 import os
 import shutil
+import socket
+import string
 import time
 from pathlib import Path
 
 import numpy as np
 import orbax.checkpoint as ocp
 import pytest
+import tokenizers
 
 from jsparse.cli.main import main
 
+SAMPLES = Path(__file__).parents[1] / "pretrained"
 PATIENCE = 300
 TINY = "--tokenizer bytes --n_layer 1 --n_embd 16 --n_head 2 --block_size 16 --batch_size 4 --learning_rate 0.01"
 SPARSE = "--active_fraction 0.4 --chunk_size 8 --warmup_steps 3 --anneal_steps 0"
@@ -101,6 +105,18 @@ def start(tmp_path_factory):
 
 
 @pytest.fixture
+def start_two(start):
+    """Two processes of one job on loopback. Both run the prelude `both`, and then the second its own."""
+
+    def start_two(*words, both="", second=""):
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            cluster = ["--coordinator", f"127.0.0.1:{free.getsockname()[1]}", "--num_processes", 2]
+        return [start(*words, *cluster, "--process_id", i, prelude=both + code) for i, code in enumerate(("", second))]
+
+    return start_two
+
+
+@pytest.fixture
 def refusal(capsys):
     """The one line with which a command is refused. It runs in this process, so it must not get as far as compiling."""
 
@@ -121,6 +137,17 @@ def text(tmp_path_factory):
     path = tmp_path_factory.mktemp("text") / "verses.txt"
     path.write_text("".join(f"{n} green bottles hanging on a wall.\n" for n in range(30, 0, -1))[:773])
     return path
+
+
+@pytest.fixture(scope="session")
+def bases(tmp_path_factory):
+    """The samples, with a tokenizer of single characters."""
+    folder, characters = tmp_path_factory.mktemp("bases"), ["<|endoftext|>", *string.ascii_lowercase, *" .\n012"]
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE({c: i for i, c in enumerate(characters)}, []))
+    tokenizer.add_special_tokens(characters[:1])
+    for name in ("gpt2", "llama3"):
+        tokenizer.save(str(shutil.copytree(SAMPLES / name, folder / name) / "tokenizer.json"))
+    return folder
 
 
 @pytest.fixture(scope="session")

@@ -3,13 +3,10 @@
 import os
 import shutil
 import socket
-import string
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
-import tokenizers
 
 VERSION = subprocess.check_output(["mpirun", "--version"], text=True) if shutil.which("mpirun") else ""
 pytestmark = [
@@ -49,18 +46,8 @@ def mpirun(*words):
     return subprocess.run(command, env=environment, stdin=subprocess.DEVNULL, capture_output=True, text=True)
 
 
-@pytest.fixture
-def base(tmp_path):
-    folder = shutil.copytree(Path(__file__).parents[1] / "pretrained" / "gpt2", tmp_path / "base")
-    characters = ["<|endoftext|>", *string.ascii_lowercase, " "]
-    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE({c: i for i, c in enumerate(characters)}, []))
-    tokenizer.add_special_tokens(characters[:1])
-    tokenizer.save(str(folder / "tokenizer.json"))
-    return folder
-
-
-def test_a_tune_that_loses_a_process_resumes_and_ends_bit_for_bit_like_an_unbroken_one(base, text, tmp_path, run_at):
-    tune = "tune", base, "--data", text, *SETTINGS.split(), "--resume", "--out"
+def test_a_tune_that_loses_a_process_resumes_and_ends_bit_for_bit_like_an_unbroken_one(bases, text, tmp_path, run_at):
+    tune = "tune", bases / "gpt2", "--data", text, *SETTINGS.split(), "--resume", "--out"
     unbroken, broken = run_at(tmp_path / "unbroken"), run_at(tmp_path / "broken")
     whole = mpirun("-m", "jsparse", *tune, unbroken.path)
     assert whole.returncode == 0, whole.stderr

@@ -1,12 +1,9 @@
 """`jsparse tune` on the tiny pretrained samples: what it says and stores, resuming, and exports."""
 
 import shutil
-import string
-from pathlib import Path
 
 import numpy as np
 import pytest
-import tokenizers
 
 import jsparse
 from jsparse.config.settings import updated
@@ -22,7 +19,6 @@ from jsparse.tasks.language import LanguageTask
 from jsparse.training.memory import MARGIN, plan_memory
 from jsparse.training.trainer import Trainer
 
-SAMPLES = Path(__file__).parents[1] / "pretrained"
 SHORT = {"block_size": 16, "batch_size": 4, "steps": 12, "log_interval": 1, "save_interval": 5}
 SIXTH = 0.16667
 
@@ -40,17 +36,6 @@ def bits(tensors):
 
 
 LEANEST = {"resting_precision": "fp8", "grad_accum": 4, "remat": True}
-
-
-@pytest.fixture(scope="module")
-def bases(tmp_path_factory):
-    """The samples, with a tokenizer of single characters."""
-    folder, characters = tmp_path_factory.mktemp("bases"), ["<|endoftext|>", *string.ascii_lowercase, *" .\n012"]
-    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE({c: i for i, c in enumerate(characters)}, []))
-    tokenizer.add_special_tokens(characters[:1])
-    for name in ("gpt2", "llama3"):
-        tokenizer.save(str(shutil.copytree(SAMPLES / name, folder / name) / "tokenizer.json"))
-    return folder
 
 
 @pytest.fixture(scope="module")

@@ -1,7 +1,6 @@
 """Two real processes on loopback, and checkpoints that move between meshes."""
 
 import re
-import socket
 
 import numpy as np
 import pytest
@@ -17,16 +16,6 @@ ASK_TO_STOP = """
 before_step(13, lambda state: os.kill(os.getpid(), signal.SIGINT))
 before_step(14, lambda state: time.sleep(5))  # JAX looks for the signal once a second.
 """
-
-
-@pytest.fixture
-def start_two(start):
-    def start_two(*words, second=""):
-        with socket.create_server(("127.0.0.1", 0)) as free:
-            cluster = ["--coordinator", f"127.0.0.1:{free.getsockname()[1]}", "--num_processes", 2]
-        return [start(*words, *cluster, "--process_id", i, prelude=code) for i, code in enumerate(("", second))]
-
-    return start_two
 
 
 def assert_close(run, other):

@@ -1,0 +1,86 @@
+"""What a run would take on cards that need not be there, from the model's settings alone."""
+
+import functools
+from typing import NamedTuple
+
+import jax
+
+from jsparse.config.run import RunConfig
+from jsparse.config.settings import updated
+from jsparse.data.tokenizers.loading import load_tokenizer
+from jsparse.parallel.mesh import abstract_mesh, count_replicas, find_devices
+from jsparse.printable import spelt_size
+from jsparse.runs.planning import fit_to_devices, make_trainer
+from jsparse.runs.result import Plan
+from jsparse.runs.saver import checkpoint_bytes
+from jsparse.runs.settings import Request
+from jsparse.runs.sources import describe
+from jsparse.runs.summary import what_trains
+from jsparse.runs.weights import Log, count_weights
+from jsparse.tasks.pruned import language_task
+from jsparse.training.memory import GIB, capacity, plan_memory, why_too_large
+from jsparse.training.placement import device_bytes
+from jsparse.training.traffic import traffic
+from jsparse.training.trainer import Trainer
+
+_STEPS_PER_EPOCH = 1000
+
+
+class _Card(NamedTuple):
+    kind: str = "NVIDIA H100"
+    memory: float = 59.4
+    """The GiB that JAX takes of it by default."""
+    present: int = 1
+
+
+def dry_run(request: Request, processes: int, log: Log) -> Plan:
+    """It makes the run's own choices. The cards are of this machine's kind, or else H100s."""
+    config, card = _with_vocabulary(request.config), _local_card(request.config)
+    execution, rows = config.execution, config.length.batch_size
+    shards = execution.tensor_parallel
+    cards = execution.data_parallel * shards if execution.data_parallel else max(card.present * processes, shards)
+    if cards % processes:
+        raise ValueError(f"`num_processes` {processes} does not divide the {cards} cards; give more as `data_parallel`")
+    replicas = count_replicas(cards, processes, shards, execution.data_parallel, rows, execution.grad_accum)
+    config = updated(config, {"device_memory": execution.device_memory or card.memory})
+    task, mesh = language_task(config.pruning, config.model), abstract_mesh(replicas, shards, card.kind)
+    log(f"{count_weights(config.model, config.pruning):,} parameters on {replicas} x {shards} {card.kind}")
+    config, trainer = fit_to_devices(
+        config, functools.partial(make_trainer, task, _STEPS_PER_EPOCH, request, mesh), request, log
+    )
+    memory, sent, refusal = plan_memory(trainer), traffic(trainer), why_too_large(trainer)
+    host, limit = _host_bytes(trainer, processes), (config.execution.device_memory or 0) * GIB
+    fp8 = ", products in fp8" * trainer.objective.fp8
+    log(f"A step takes {rows} x {task.tokens_in_row} tokens; {what_trains(config, trainer.method)}{fp8}")
+    log(f"Memory for each card: {spelt_size(memory.total)} of {spelt_size(limit)} ({memory})")
+    log(f"Memory for each process on its host: {', '.join(f'{name} {spelt_size(n)}' for name, n in host.items() if n)}")
+    log(f"Each card sends {spelt_size(sum(sent))} in a step" + f" ({sent})" * any(sent))
+    log(f"A checkpoint takes {spelt_size(stored := checkpoint_bytes(trainer))}")
+    log("It fits" if refusal is None else f"It does not fit: {refusal}")
+    return Plan(refusal is None, memory.total, sum(host.values()), sum(sent), stored)
+
+
+def _with_vocabulary(config: RunConfig) -> RunConfig:
+    source = config.init.init_from and describe(config.init.init_from, config.init.base)
+    size = source.model.vocab_size if source else load_tokenizer(config.dataset.tokenizer).vocab_size
+    return updated(config, {"vocab_size": size})
+
+
+def _local_card(config: RunConfig) -> _Card:
+    devices = find_devices("auto" if config.execution.device in ("gpu", "cuda") else config.execution.device)
+    if devices[0].platform != "gpu":
+        return _Card()
+    return _Card(devices[0].device_kind, (capacity(devices) or 0) / GIB or _Card().memory, len(devices))
+
+
+def _host_bytes(trainer: Trainer, processes: int) -> dict[str, int]:
+    """A process fetches for a checkpoint what its cards hold, or all of the state if that is less."""
+    resting, state = trainer.resting, trainer.placed_state._replace(compute_params={})
+    parts = processes if trainer.anatomy.divided and trainer.anatomy.axis.size == 1 else 1
+    whole = resting.detached(trainer.abstract_unsharded_state)
+    saved = min(
+        device_bytes(resting.detached(state)) * trainer.mesh.size // processes,
+        sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(whole)),
+    )
+    originals = resting.host_bytes(trainer.abstract_unsharded_state) // parts
+    return {"originals of the 8-bit weights": originals, "while it saves": saved}

@@ -1,0 +1,99 @@
+"""The memory of a fine-tuning step as XLA compiles it for H100 cards that need not be there.
+
+    python kernels/compile_step.py llama-70b window,active_fraction=0.25 --data_parallel 4 --shard_weights
+
+It needs JAX's CUDA plugin, but no card and no driver. Nothing is allocated or run, and nothing is autotuned.
+"""
+
+import dataclasses
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+os.environ["JAX_PLATFORMS"] = "cpu"
+
+import jax
+import numpy as np
+import tyro
+from jax.experimental import topologies
+
+from jsparse.bench.recipes import parse_recipe
+from jsparse.bench.shapes import LLAMAS
+from jsparse.bench.train import peak_bytes
+from jsparse.config.training import Execution
+from jsparse.models import attention
+from jsparse.parallel.mesh import DATA, MODEL
+from jsparse.training.memory import GIB, plan_memory
+from jsparse.training.trainer import MOVE, Trainer
+
+H100 = """
+platform_name: "CUDA" device_description_str: "NVIDIA H100 80GB HBM3" dnn_version_info { major: 9 minor: 12 }
+runtime_version { major: 13 }
+gpu_device_info {
+  cuda_compute_capability { major: 9 feature_extension: ACCELERATED_FEATURES }
+  core_count: 132 fpus_per_core: 128 clock_rate_ghz: 1.98
+  threads_per_warp: 32 threads_per_block_limit: 1024 threads_per_core_limit: 2048
+  block_dim_limit_x: 2147483647 block_dim_limit_y: 65535 block_dim_limit_z: 65535
+  registers_per_core_limit: 65536 registers_per_block_limit: 65536
+  shared_memory_per_block: 49152 shared_memory_per_block_optin: 232448 shared_memory_per_core: 233472
+  l2_cache_size: 52428800 device_memory_size: 85000000000 memory_bandwidth: 3350000000000
+}
+"""
+
+
+def in_place_of_cudnn(q: jax.Array, k: jax.Array, v: jax.Array, scoring: Any, segments: Any) -> Any:
+    """cuDNN needs a card even to compile. This keeps as much for the backward pass: q, k, v and the result."""
+
+    def call(like: Any, *operands: jax.Array) -> Any:
+        shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), like)
+        return jax.ffi.ffi_call("cu_threefry2x32_ffi", shapes)(*operands)
+
+    attend = jax.custom_vjp(lambda *qkv: call(qkv[0], *qkv))
+    attend.defvjp(lambda *qkv: (y := attend(*qkv), (*qkv, y)), lambda saved, g: tuple(call(saved[:3], *saved, g)))
+    return attend(q, k, v)
+
+
+def main(
+    shape: str,
+    recipe: str,
+    /,
+    execution: tyro.conf.OmitArgPrefixes[Execution],
+    rows: int | None = None,
+    layers: int | None = None,
+    dump: Path | None = None,
+) -> None:
+    """Print GiB for each card, as JSON.
+
+    Args:
+        shape: A model of jsparse bench finetune.
+        recipe: As in jsparse bench quality.
+        rows: Sequences for each replica. Default: the shape's.
+        layers: In place of the shape's.
+        dump: A folder for the compiled programs, as text.
+    """
+    grid, size = (execution.data_parallel or 1, execution.tensor_parallel), LLAMAS[shape]
+    model = dataclasses.replace(size.model, n_layer=layers or size.model.n_layer)
+    size = size._replace(model=model, batch_size=(rows or size.batch_size) * grid[0])
+    cards = topologies.get_topology_desc("", "cuda", target_config=H100, topology=f"1x1x{np.prod(grid)}").devices
+    mesh = jax.sharding.Mesh(np.reshape(cards, grid), (DATA, MODEL))
+    attention._fused = in_place_of_cudnn
+    # Such cards can hold no array, and cannot be JAX's default device.
+    jax.device_put = lambda arrays, *_: arrays
+    Trainer.target = lambda _: jax.sharding.use_abstract_mesh(mesh.abstract_mesh)  # type: ignore
+    trainer = parse_recipe(recipe, tuning=True).trainer(size, execution, mesh=mesh)
+    found = {"plan": plan_memory(trainer).total}
+    for program in trainer.programs(trainer.method.interval):
+        compiled, name = (
+            trainer.lower(program).compile(),
+            MOVE if program == MOVE else "step",
+        )
+        found[name] = peak_bytes(compiled)
+        if dump is not None:
+            dump.mkdir(parents=True, exist_ok=True)
+            (dump / f"{name}.txt").write_text(compiled.as_text() or "")
+    print(json.dumps({name: round(size / GIB, 2) for name, size in found.items()}))
+
+
+if __name__ == "__main__":
+    tyro.cli(main)
