@@ -3,8 +3,10 @@
 python kernels/peers.py gpt --shape gpt2 wide
 python kernels/peers.py csr --density 0.001 0.005
 python kernels/peers.py llama --shape llama-1b --method lora
+python kernels/peers.py llama --float8 --liger loss
 
-It needs torch, and for `llama` transformers and peft. Weights and tokens are random.
+It needs torch, and for `llama` transformers and peft. `--liger` needs liger-kernel, and `--float8` torchao. Weights and
+tokens are random.
 """
 
 import dataclasses
@@ -45,6 +47,10 @@ class Options:
     """llama: PEFT's adapters on every linear layer of the blocks, or all weights in float32."""
     rank: int = 16
     """llama: the adapters' rank."""
+    liger: tuple[Literal["blocks", "loss"], ...] = ()
+    """llama: Liger's kernels for the blocks' norms, rotary positions and gates, or for the head with its loss."""
+    float8: bool = False
+    """llama: torchao's 8-bit products in the blocks, with one scale a tensor. The adapters and the head keep theirs."""
     density: tuple[float, ...] = (0.005,)
     """csr: shares of non-zeros."""
     features: int = 3072
@@ -60,6 +66,10 @@ class Options:
         check_range(self, "rank features tokens", 1)
         if self.peer != "llama" and not set(self.shape) <= set(SHAPES):
             raise ValueError(f"--shape must be among: {', '.join(SHAPES)}")
+        if self.peer != "llama" and (self.liger or self.float8):
+            raise ValueError("--liger and --float8 are only for llama")
+        if self.float8 and self.method == "lora" and not self.compile:
+            raise ValueError("--float8 needs --compile, or torchao computes the frozen weights' gradients too")
         if not all(0 < density <= 1 for density in self.density):
             raise ValueError("--density must be above 0 and at most 1")
 
@@ -169,6 +179,13 @@ def time_llama(shape: Shape, options: Options) -> Row:
     with torch.device("cuda" if on_gpu() else "cpu"):
         dtype = torch.bfloat16 if lora and on_gpu() else torch.float32
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
+    blocks = getattr(model.base_model, FAMILIES[config.model_type].blocks)
+    if "blocks" in options.liger:
+        use_liger(model)
+    if options.float8:  # Before the adapters exist, so that they are left out.
+        from torchao import float8
+
+        float8.convert_to_float8_training(blocks, config=float8.Float8LinearConfig(emulate=not on_gpu()))
     if lora:
         peft.inject_adapter_in_model(peft.LoraConfig(r=options.rank, target_modules="all-linear"), model)
 
@@ -177,13 +194,30 @@ def time_llama(shape: Shape, options: Options) -> Row:
         return mean_loss(logits if cap is None else cap * torch.tanh(logits / cap), targets)
 
     # The blocks share one compiled program. The head is compiled with the loss, so its logits are never float32.
-    for block in getattr(model.base_model, FAMILIES[config.model_type].blocks) if options.compile else []:
+    for block in blocks if options.compile else []:
         block.compile(dynamic=False)
     scored = torch.compile(head, dynamic=False, disable=not options.compile)
+    if "loss" in options.liger:
+        scored = liger_loss(model.get_output_embeddings().weight, cap)
     adam = torch.optim.AdamW((weight for weight in model.parameters() if weight.requires_grad), 1e-5, fused=True)
     return time_training(
         lambda inputs, targets: scored(model.base_model(inputs).last_hidden_state, targets), adam, shape
     )
+
+
+def use_liger(model: Any) -> None:
+    from liger_kernel.transformers.monkey_patch import MODEL_TYPE_TO_APPLY_LIGER_FN
+
+    if (family := model.config.model_type) not in MODEL_TYPE_TO_APPLY_LIGER_FN:
+        raise ValueError(f"Liger has no kernels for the blocks of {family}; leave out --liger blocks")
+    MODEL_TYPE_TO_APPLY_LIGER_FN[family](model=model)
+
+
+def liger_loss(head: Tensor, cap: float | None) -> Callable[[Tensor, Tensor], Tensor]:
+    from liger_kernel.transformers import LigerFusedLinearCrossEntropyLoss
+
+    loss = LigerFusedLinearCrossEntropyLoss(softcap=cap)
+    return lambda hidden, targets: loss(head, hidden.flatten(end_dim=-2), targets.flatten())
 
 
 def time_csr(options: Options) -> Iterator[Row]:
@@ -232,8 +266,9 @@ def measure(options: Options) -> Iterable[Row]:
         return time_csr(options)
     if options.peer == "gpt":
         return ({"name": name} | time_gpt(SHAPES[name], options) for name in options.shape or ["shakespeare"])
+    method = "+".join([options.method, *["float8"] * options.float8, *(f"liger-{part}" for part in options.liger)])
     return (
-        {"name": name, "method": options.method} | time_llama(LLAMAS.get(name) or shape_of(name), options)
+        {"name": name, "method": method} | time_llama(LLAMAS.get(name) or shape_of(name), options)
         for name in options.shape or ["llama-1b"]
     )
 
