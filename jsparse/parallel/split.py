@@ -32,9 +32,11 @@ class Split:
 
     def to_sharded(self, whole: Any, shards: int) -> Any:
         """A NumPy array stays on the host."""
-        return self._take(whole, self.indices(shards).ravel())
+        return whole if shards == 1 else self._take(whole, self.indices(shards).ravel())
 
     def to_unsharded(self, sharded: Any, shards: int) -> Any:
+        if shards == 1:
+            return sharded
         _, first = np.unique(self.indices(shards), return_index=True)
         return self._take(sharded, first[: sum(self.parts)])
 

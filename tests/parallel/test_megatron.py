@@ -10,8 +10,8 @@ import pytest
 from jax.sharding import Mesh
 
 from jsparse import megatron_mlp
-from jsparse.bench.collectives import collectives
 from jsparse.parallel.smoke import SHAPES, on_shards, wrong_split
+from tests.parallel.collectives import collectives
 
 GOOD = {name: np.random.default_rng(0).standard_normal(shape, "float32") for name, shape in SHAPES.items()}
 

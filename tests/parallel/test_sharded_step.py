@@ -11,13 +11,13 @@ import pytest
 from jax.sharding import Mesh
 
 from jsparse import GPTConfig
-from jsparse.bench.collectives import collectives
 from jsparse.cli.main import main
 from jsparse.config.training import Execution, Optimizer, Sparsity
 from jsparse.data.batches import Batch, Windows
 from jsparse.tasks.language import LanguageTask
 from jsparse.training.loop import advance
 from jsparse.training.trainer import Trainer
+from tests.parallel.collectives import collectives
 
 PLAIN = GPTConfig(vocab_size=131, block_size=6, n_layer=1, n_head=4, n_embd=32, dropout=0.2, attention_dropout=0.1)
 EVERYTHING = GPTConfig(

@@ -72,9 +72,11 @@ def llama(tmp_path):
 def test_a_dry_run_needs_only_the_config_and_counts_what_arithmetic_gives(llama):
     plan = jsparse.plan(llama, data_parallel=4, num_processes=2, shard_weights=True, log=None)
     windows = BLOCKS // 4
-    # Each weight goes round twice in one byte, and the table once in two. The windows' gradients go round in two
-    # bytes, and Muon sends them out and back.
-    assert plan.sent == pytest.approx(3 / 4 * (2 * BLOCKS + 2 * TABLE + 3 * 2 * windows), rel=0.06)
+    # Each weight goes round twice in one byte, but for the first layer's, which has no dX. The table goes once, in two.
+    weights = 2 * BLOCKS - 3 * 2048 * 2048 + 2 * TABLE
+    # Muon trades a replica's quarter of the rows out and back, filled up to four strips of 256 columns.
+    muon = 2 * 2 * (3 * (5 * 2048 + 2 * 4096) // 4) * 4 * 256
+    assert plan.sent == pytest.approx(3 / 4 * (weights + 2 * windows + muon), rel=0.001)
     assert plan.checkpoint == pytest.approx(2 * (BLOCKS + TABLE) + 8 * windows, rel=0.001)
     assert plan.host == pytest.approx((plan.checkpoint + 2 * 2 * windows) / 2, rel=0.001)
     assert plan.fits
@@ -84,8 +86,8 @@ def test_a_dry_run_needs_only_the_config_and_counts_what_arithmetic_gives(llama)
 @pytest.mark.parametrize(
     ("words", "said"),
     [
-        ("--device_memory 0.5", "The run takes --shard_weights to fit.*It fits"),
-        ("--device_memory 0.5 --no_shard_weights --active_fraction 0.25", "It does not fit: .* give --shard_weights"),
+        ("--device_memory 0.3", "The run takes --shard_weights to fit.*It fits"),
+        ("--device_memory 0.3 --no_shard_weights --active_fraction 0.25", "It does not fit: .* give --shard_weights"),
     ],
 )
 def test_tune_divides_the_weights_if_they_do_not_fit_otherwise(llama, capsys, words, said):

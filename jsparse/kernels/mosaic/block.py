@@ -12,20 +12,23 @@ from jsparse.kernels.block_choice import block_tiles
 from jsparse.kernels.block_rows import Blocks
 from jsparse.kernels.mosaic.block_dw import sampled_with_tiles
 from jsparse.kernels.mosaic.block_product import product_with_tiles
-from jsparse.kernels.mosaic.chunk import _LEFT_TERMS, _RIGHT_TERMS, _padded, _terms
 from jsparse.kernels.mosaic.launch import one_by_one
+from jsparse.kernels.mosaic.operands import LEFT_TERMS, RIGHT_TERMS, bfloat16_terms, pad_to_blocks
 
 
 def product(pattern: Blocks, values: Array, x: Array, *, transpose: bool = False) -> Array:
     tiles = dispatch.one_a_core(block_tiles("mosaic", "dx" if transpose else "forward", pattern.block_size, x.dtype))
-    multiply, padded = one_by_one(product_with_tiles, transpose=transpose, dtype=x.dtype, **tiles), _padded(x, 0)
+    multiply, padded = one_by_one(product_with_tiles, transpose=transpose, dtype=x.dtype, **tiles), pad_to_blocks(x, 0)
     if x.dtype != jnp.float32:
         return multiply(pattern, values, padded)[: len(x)]
-    terms = _terms(values[None], _RIGHT_TERMS, axis=0), _terms(padded[None], _LEFT_TERMS, axis=0)
+    terms = bfloat16_terms(values[None], RIGHT_TERMS, axis=0), bfloat16_terms(padded[None], LEFT_TERMS, axis=0)
     return lax.map(lambda pair: multiply(pattern, *pair), terms).sum(0)[: len(x)]
 
 
 def sampled(pattern: Blocks, dy: Array, x: Array) -> Array:
     tiles = dispatch.one_a_core(block_tiles("mosaic", "dw", pattern.block_size, x.dtype))
-    dy, x = _padded(_terms(dy, _LEFT_TERMS, axis=0), 0, 1), _padded(_terms(x, _RIGHT_TERMS, axis=0), 0)
+    dy, x = (
+        pad_to_blocks(bfloat16_terms(dy, LEFT_TERMS, axis=0), 0, 1),
+        pad_to_blocks(bfloat16_terms(x, RIGHT_TERMS, axis=0), 0),
+    )
     return one_by_one(sampled_with_tiles, **tiles)(pattern, dy, x)

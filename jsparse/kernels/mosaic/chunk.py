@@ -7,7 +7,7 @@ slow, so the dispatch comes here with it only when the caller named this back en
 import functools
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from jsparse.kernels.active_chunks import ActiveChunks
 from jsparse.kernels.chunk_choice import BLOCK, Problem, mosaic_tiles
@@ -15,9 +15,7 @@ from jsparse.kernels.dtypes import sum_dtype
 from jsparse.kernels.mosaic.chunk_dw import dw_with_tiles
 from jsparse.kernels.mosaic.chunk_dx import dx_with_tiles
 from jsparse.kernels.mosaic.launch import one_by_one
-
-# A float32 number is the sum of three bfloat16 terms. Six of the nine products of two such sums matter.
-_LEFT_TERMS, _RIGHT_TERMS = (2, 1, 0, 1, 0, 0), (0, 1, 2, 0, 1, 0)
+from jsparse.kernels.mosaic.operands import LEFT_TERMS, RIGHT_TERMS, bfloat16_terms, pad_to_blocks
 
 
 def accumulate_dw(pool: Array, g: Array, x: Array, chunks: ActiveChunks, *, bias: bool) -> Array:
@@ -25,12 +23,12 @@ def accumulate_dw(pool: Array, g: Array, x: Array, chunks: ActiveChunks, *, bias
     problem = _checked(Problem(len(g), g.shape[1], x.shape[1], size, x.dtype, pool.dtype))
     product = functools.partial(dw_with_tiles, **mosaic_tiles("dw", problem))
     if problem._replace(tokens=BLOCK).suits_mosaic:
-        return one_by_one(product, bias=bias)(pool, _padded(g, 0), _padded(x, 0), chunks)
+        return one_by_one(product, bias=bias)(pool, pad_to_blocks(g, 0), pad_to_blocks(x, 0), chunks)
 
     x = jnp.pad(x, ((0, 0), (0, int(bias))), constant_values=1)
     n_chunks, lines = g.shape[1] // size, x.shape[1]
-    x = _padded(_terms(x, _RIGHT_TERMS, axis=0), 0, 1)
-    g = _padded(_terms(g, _LEFT_TERMS, axis=0).reshape(-1, n_chunks, size), 0, 2).reshape(len(x), -1)
+    x = pad_to_blocks(bfloat16_terms(x, RIGHT_TERMS, axis=0), 0, 1)
+    g = pad_to_blocks(bfloat16_terms(g, LEFT_TERMS, axis=0).reshape(-1, n_chunks, size), 0, 2).reshape(len(x), -1)
     sums = jnp.zeros_like(pool, shape=(n_chunks * x.shape[1], g.shape[1] // n_chunks))
     sums = one_by_one(product, bias=False)(sums, g, x, chunks._replace(table=chunks.table.at[:, 2].set(0)))
     sums = sums.reshape(n_chunks, x.shape[1], -1)[:, :lines, :size].reshape(-1, size)
@@ -41,8 +39,8 @@ def accumulate_dw(pool: Array, g: Array, x: Array, chunks: ActiveChunks, *, bias
 def sparse_dx(g: Array, weight: Array, chunks: ActiveChunks, *, chunk_size: int) -> Array:
     (tokens, n_out), width = g.shape, weight.shape[1]
     problem = _checked(Problem(tokens, n_out, width, chunk_size, g.dtype, sum_dtype(g)))
-    left = _padded(_terms(g.reshape(tokens, -1, chunk_size), _LEFT_TERMS, axis=2), 0, 2)
-    right = _padded(_terms(weight.reshape(-1, chunk_size, width), _RIGHT_TERMS, axis=1), 1, 2)
+    left = pad_to_blocks(bfloat16_terms(g.reshape(tokens, -1, chunk_size), LEFT_TERMS, axis=2), 0, 2)
+    right = pad_to_blocks(bfloat16_terms(weight.reshape(-1, chunk_size, width), RIGHT_TERMS, axis=1), 1, 2)
     product = one_by_one(dx_with_tiles, chunk_size=left.shape[2], dtype=g.dtype, **mosaic_tiles("dx", problem))
     return product(left.reshape(len(left), -1), right.reshape(-1, right.shape[2]), chunks)[:tokens, :width]
 
@@ -52,18 +50,3 @@ def _checked(problem: Problem) -> Problem:
         if dtype.name not in ("bfloat16", "float16", "float32"):
             raise ValueError(f"implementation 'mosaic' cannot multiply {dtype.name}; use float32, or leave it out")
     return problem
-
-
-def _terms(array: Array, order: tuple[int, ...], axis: int) -> Array:
-    """A 16-bit array as it is; of a float32 one, its bfloat16 terms side by side along the axis that is summed over."""
-    if array.dtype.itemsize == 2:
-        return array
-    terms = []
-    for _ in range(3):
-        terms.append(lax.reduce_precision(array, exponent_bits=8, mantissa_bits=7))
-        array -= terms[-1]
-    return jnp.concatenate([terms[i] for i in order], axis).astype(jnp.bfloat16)
-
-
-def _padded(array: Array, *axes: int) -> Array:
-    return jnp.pad(array, [(0, -size % BLOCK * (axis in axes)) for axis, size in enumerate(array.shape)])
