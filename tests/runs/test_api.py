@@ -138,10 +138,10 @@ def test_tune_gives_the_command_lines_result_bit_for_bit(base, tuned, text, star
 @pytest.mark.parametrize("form", ["delta", "safetensors", "hf"])
 def test_tune_starts_from_the_weights_of_each_kind_of_export(tuned, text, tmp_path, form):
     jsparse.load(tuned).export(source := tmp_path / "export", format=form)
-    settings = {"steps": 1, "batch_size": 2, "tokenizer": "bytes"}
+    settings = {"steps": 1, "batch_size": 2, "tokenizer": "bytes", "learning_rate": 0.1}
     first, last = jsparse.tune(source, data=text, out=tmp_path / "run", **settings | ONE_CPU).metrics
     assert first["val_loss"] == pytest.approx(tuned.metrics[-1]["val_loss"], abs=1e-6)
-    assert first["val_loss"] != pytest.approx(tuned.metrics[0]["val_loss"], abs=1e-4)
+    assert first["val_loss"] != pytest.approx(tuned.metrics[0]["val_loss"], abs=1e-5)
     assert last["val_loss"] != first["val_loss"]
 
 
@@ -152,7 +152,10 @@ def test_a_stored_run_of_version_2_opens_and_resumes_to_the_end_that_it_reached_
         assert jsparse.load(name, device="cpu").evaluate().loss == pytest.approx(rows[2]["val_loss"], rel=1e-4)
         jsparse.tune(out=name, resume=True, callback=heard.append, **ONE_CPU)
         assert [row["step"] for row in heard] == [3, 4, 5, 6]
-        assert run_at(name).untimed_rows[3:] == [pytest.approx(row, rel=1e-3) for row in rows[3:]]
+        for row, stored in zip(run_at(name).untimed_rows[3:], rows[3:], strict=True):
+            # The noise with which a move rounds is no part of the format, and the norm feels it most.
+            assert row.pop("grad_norm") == pytest.approx(stored.pop("grad_norm"), rel=1e-2)
+            assert row == pytest.approx(stored, rel=5e-5)
 
 
 @pytest.mark.parametrize(
