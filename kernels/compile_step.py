@@ -22,6 +22,7 @@ from jsparse.bench.recipes import parse_recipe
 from jsparse.bench.shapes import LLAMAS
 from jsparse.bench.train import peak_bytes
 from jsparse.config.training import Execution
+from jsparse.kernels.varying import like_varying
 from jsparse.models import attention
 from jsparse.parallel.mesh import DATA, MODEL
 from jsparse.training.memory import GIB, plan_memory
@@ -47,7 +48,7 @@ def in_place_of_cudnn(q: jax.Array, k: jax.Array, v: jax.Array, scoring: Any, se
 
     def call(like: Any, *operands: jax.Array) -> Any:
         shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), like)
-        return jax.ffi.ffi_call("cu_threefry2x32_ffi", shapes)(*operands)
+        return like_varying((jax.ffi.ffi_call("cu_threefry2x32_ffi", shapes)(*operands), like))[0]
 
     attend = jax.custom_vjp(lambda *qkv: call(qkv[0], *qkv))
     attend.defvjp(lambda *qkv: (y := attend(*qkv), (*qkv, y)), lambda saved, g: tuple(call(saved[:3], *saved, g)))
@@ -77,17 +78,14 @@ def main(
     size = size._replace(model=model, batch_size=(rows or size.batch_size) * grid[0])
     cards = topologies.get_topology_desc("", "cuda", target_config=H100, topology=f"1x1x{np.prod(grid)}").devices
     mesh = jax.sharding.Mesh(np.reshape(cards, grid), (DATA, MODEL))
-    attention._fused = in_place_of_cudnn
+    attention._fused, attention.can_fuse = in_place_of_cudnn, attention.suits_cudnn
     # Such cards can hold no array, and cannot be JAX's default device.
     jax.device_put = lambda arrays, *_: arrays
     Trainer.target = lambda _: jax.sharding.use_abstract_mesh(mesh.abstract_mesh)  # type: ignore
     trainer = parse_recipe(recipe, tuning=True).trainer(size, execution, mesh=mesh)
     found = {"plan": plan_memory(trainer).total}
     for program in trainer.programs(trainer.method.interval):
-        compiled, name = (
-            trainer.lower(program).compile(),
-            MOVE if program == MOVE else "step",
-        )
+        compiled, name = trainer.lower(program).compile(), MOVE if program == MOVE else "step"
         found[name] = peak_bytes(compiled)
         if dump is not None:
             dump.mkdir(parents=True, exist_ok=True)

@@ -121,9 +121,13 @@ class Attention(nnx.Module):
 
 
 def can_fuse(tokens: int, head_size: int, dtype: np.dtype) -> bool:
-    """cuDNN's limits. It must also be installed, which it is not where a step is only lowered for a GPU."""
+    """cuDNN must be installed, which it is not where a step is only lowered for a GPU."""
+    return suits_cudnn(tokens, head_size, dtype) and jax.default_backend() == "gpu"
+
+
+def suits_cudnn(tokens: int, head_size: int, dtype: np.dtype) -> bool:
     fits = dtype.itemsize == 2 and head_size % 8 == 0 and head_size <= widest_fused_head() and tokens > 1
-    return fits and dispatch.on_nvidia() and jax.default_backend() == "gpu"
+    return fits and dispatch.on_nvidia()
 
 
 def widest_fused_head() -> int:
@@ -132,7 +136,7 @@ def widest_fused_head() -> int:
 
 def held_scores(config: GPTConfig, layer: int, tokens: int, dtype: np.dtype) -> int:
     """The probabilities that a block keeps for the backward pass, for each token and head."""
-    recomputed = config.attention_softcap or config.window(layer) or can_fuse(tokens, config.head_size, dtype)
+    recomputed = config.attention_softcap or config.window(layer) or suits_cudnn(tokens, config.head_size, dtype)
     return 0 if recomputed and not config.attention_dropout else tokens
 
 

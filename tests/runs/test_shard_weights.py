@@ -83,6 +83,11 @@ def test_a_dry_run_needs_only_the_config_and_counts_what_arithmetic_gives(llama)
     assert [path.name for path in llama.iterdir()] == ["config.json"]
 
 
+def test_a_dry_run_counts_on_the_cards_fused_attention_whose_memory_follows_the_tokens_alone(llama):
+    short, long = (jsparse.plan(llama, batch_size=rows, block_size=2048 // rows, log=None) for rows in (8, 1))
+    assert short.card == long.card
+
+
 @pytest.mark.parametrize(
     ("words", "said"),
     [
