@@ -1,7 +1,6 @@
 """Moving the training state between the devices and a checkpoint, without holding up the loop."""
 
 import functools
-import math
 import re
 import time
 from collections.abc import Callable, Collection, Mapping
@@ -15,12 +14,11 @@ import numpy as np
 from jsparse.names import named_leaves, replace_leaves
 from jsparse.parallel import hosts
 from jsparse.runs.checkpoints import Checkpoints
-from jsparse.training.placement import device_bytes
+from jsparse.training.placement import has_room
 from jsparse.training.resting import ORIGINAL
 from jsparse.training.state import TrainState
 from jsparse.training.trainer import Trainer
 
-_USABLE_MEMORY = 0.85  # Of a device; the rest is left for fragmentation.
 _TRANSFERS = 8  # At a time, while the loop waits. One is bound by the page faults of its new array.
 
 Kept = Callable[[list[int]], Collection[int]]
@@ -115,10 +113,8 @@ class Saver:
 
     @functools.cached_property
     def copy_fits(self) -> bool:
-        """Whether every device has room for a copy beside the most that training has used so far."""
-        memory = self._device.memory_stats() or {}
-        room = _USABLE_MEMORY * (memory.get("bytes_limit") or math.inf) - memory.get("peak_bytes_in_use", 0)
-        return all(hosts.gather(device_bytes(self._shapes) <= room))
+        """Whether every device has room for a copy."""
+        return all(hosts.gather(has_room(self._device, self._shapes)))
 
     def _write(self, step: int, kept: Kept, originals: Callable[[Any], Any] | None, arrays: dict[str, Any]) -> None:
         _move_to_host(arrays, 1)  # The loop's metrics queue behind each transfer.

@@ -15,10 +15,19 @@ from jsparse.parallel.mesh import AnyMesh, processes_of
 from jsparse.training.methods.dense import Method
 from jsparse.training.state import TrainState, Weights
 
+_USABLE_MEMORY = 0.85  # Of a device; the rest is left for fragmentation.
+
 
 def device_bytes(arrays: Any) -> int:
     """What one device holds of `arrays`, which may be abstract and must have shardings."""
     return sum(math.prod(a.sharding.shard_shape(a.shape)) * a.dtype.itemsize for a in jax.tree.leaves(arrays))
+
+
+def has_room(device: Any, arrays: Any) -> bool:
+    """Whether `device` can hold its part of `arrays` beside the most that it has held so far."""
+    memory = device.memory_stats() or {}
+    room = _USABLE_MEMORY * (memory.get("bytes_limit") or math.inf) - memory.get("peak_bytes_in_use", 0)
+    return device_bytes(arrays) <= room
 
 
 class Placement:

@@ -12,7 +12,7 @@ from jax.sharding import PartitionSpec as P
 
 from jsparse.ops.fp8 import lasting_scale, narrowed
 from jsparse.training.originals import Arrays, Originals
-from jsparse.training.placement import Placement
+from jsparse.training.placement import Placement, has_room
 from jsparse.training.state import TrainState, Weights
 
 ORIGINAL = np.dtype(jnp.bfloat16)
@@ -30,6 +30,8 @@ class Resting:
         self.names = self.anatomy.scales.keys()
         self.windows = getattr(placement.method, "windows", {}) if self.names else {}
         self._splits = getattr(placement.method, "splits", {})
+        self.overlaps: bool | None = None
+        """Whether the devices have room for a move's windows beside a step. The first move decides."""
 
     def original(self, values: Any) -> np.ndarray:
         """`values` in memory of their own if windows will be written there."""
@@ -56,18 +58,26 @@ class Resting:
         """Without the working copies and the originals."""
         return state._replace(params={n: w for n, w in state.params.items() if n not in self.names}, originals=None)
 
-    def moving(self, abstract: TrainState) -> TrainState:
+    def moving(self, state: TrainState) -> TrainState:
         """The shapes of what a move takes."""
-        windows = {name: abstract.master[name].update(dtype=ORIGINAL) for name in self.windows}
-        return abstract._replace(originals=windows or None)
+        masters = {name: state.master[name] for name in self.windows}
+        windows = jax.tree.map(lambda m: jax.ShapeDtypeStruct(m.shape, ORIGINAL, sharding=m.sharding), masters)
+        return state._replace(originals=windows or None)
 
     def move(self, state: TrainState, program: Callable[[TrainState], TrainState]) -> TrainState:
-        """Run the compiled move. The transfers in both directions overlap with the steps around it."""
+        """Run the compiled move. If there is room, the transfers in both directions overlap with the steps."""
         if (originals := state.originals) is None:
             return program(state)
+        if self.overlaps is None:
+            self.overlaps = has_room(self.placement.mesh.local_devices[0], self.moving(state).originals)
+        if not self.overlaps:
+            jax.block_until_ready(state.master)
         entering = {name: self._sent(name, w, state.master[name]) for name, w in originals.entering().items()}
         state = program(state._replace(originals=entering))
-        originals.move(functools.partial(self._fetched, jax.copy_to_host_async(state.originals)))
+        fetch = functools.cache(functools.partial(self._fetched, jax.copy_to_host_async(state.originals)))
+        if not self.overlaps:
+            fetch()
+        originals.move(fetch)
         return state._replace(originals=originals)
 
     def host_bytes(self, abstract: TrainState) -> int:

@@ -78,7 +78,7 @@ def test_checkpoints_hold_the_bits_of_a_run_in_two_bytes_and_the_device_their_ro
     )
     trainer.method.rule = narrow.method.rule  # It is elementwise, so a shard's piece will do.
     run = Saved(trainer, tmp_path, wide.source)
-    run.saver.copy_fits = way != "without"
+    run.saver.copy_fits = trainer.resting.overlaps = way != "without"
     state = run.train(trainer.init(0), 1, 5, 13)  # The windows go round more than once, and their last places overlap.
     for step in (1, 5, 13):
         assert as_bytes(run.matrices(step)) == as_bytes(wide.matrices(step))
@@ -87,6 +87,20 @@ def test_checkpoints_hold_the_bits_of_a_run_in_two_bytes_and_the_device_their_ro
         held, scale = trainer.placement.unshard(name, np.asarray(state.params[name])), state.params[f"{name}_scale"]
         assert as_bytes(held) == as_bytes((np.float64(matrix) / float(scale)).astype(E4M3))
     assert checkpoint_bytes(trainer) == checkpoint_bytes(wide.trainer) + 4 * len(trainer.anatomy.layers)
+
+
+def test_without_room_a_move_has_its_windows_off_the_device_before_the_next_step(narrow, monkeypatch):
+    left = []
+
+    def program(state):
+        left.append(dict(state.originals))
+        return state._replace(originals=left[0])
+
+    monkeypatch.setattr("jsparse.training.resting.has_room", lambda *_: False)
+    monkeypatch.setattr(narrow.resting, "overlaps", None)
+    monkeypatch.setattr(Originals, "move", lambda *_: None)
+    narrow.resting.move(narrow.init(0), program)
+    assert left == [{}]
 
 
 def test_a_run_may_change_between_one_byte_and_two_when_it_resumes(wide, narrow, tmp_path):
