@@ -57,16 +57,21 @@ def pruned_trainers(shape: Shape, pruning: Pruning, execution: Execution) -> dic
     }
 
 
+def random_batches(trainer: Trainer) -> Any:
+    """Those of one call, on the devices."""
+    assert isinstance(trainer.task, LanguageTask)
+    shape = trainer.steps_per_call, 2, trainer.batch_size, trainer.task.tokens_in_row
+    tokens = np.random.default_rng(0).integers(trainer.task.config.vocab_size, size=shape, dtype=np.int32)
+    return trainer.stack([Batch(*pair) for pair in tokens])
+
+
 def time_step(trainer: Trainer, source: BatchSource | None = None) -> Timing:
     """The median of `REPEATS` bursts on the first batches of `source`, or else on random tokens, by the host's clock.
 
     A burst is `CALLS` calls, or a move with all the steps up to the next.
     """
     length, plan, method = trainer.steps_per_call, trainer.plan, trainer.method
-    shape = length, 2, trainer.batch_size, trainer.task.tokens_in_row
-    assert isinstance(trainer.task, LanguageTask)
-    tokens = np.random.default_rng(0).integers(trainer.task.config.vocab_size, size=shape, dtype=np.int32)
-    batches = trainer.stack([Batch(*pair) if source is None else source(i) for i, pair in enumerate(tokens)])
+    batches = random_batches(trainer) if source is None else trainer.stack([source(i) for i in range(length)])
     state = trainer.init(0)
     bursts, metrics = [], []
     for steps in [WARM_UP * length] + [method.interval if method.moves(method.interval) else CALLS * length] * REPEATS:

@@ -14,12 +14,14 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from jsparse.chunks.gradient import tapped_value_and_grad
+from jsparse.chunks.layer import Linear
 from jsparse.chunks.layout import ChunkedLayer
 from jsparse.chunks.narrow import with_narrow_gradient
 from jsparse.chunks.tap import Tap
 from jsparse.kernels.dtypes import sum_dtype
 from jsparse.kernels.varying import like_varying
 from jsparse.names import named_leaves
+from jsparse.ops.fp8 import Rounded, rounded, unrounded
 from jsparse.ops.linear import check_operands, linear
 from jsparse.ops.slices import unstack
 
@@ -113,25 +115,39 @@ def window_value_and_grad(
     }
 
     def make_taps(sinks: dict[str, Array]) -> Callable[[ChunkedLayer], Tap]:
-        return lambda layer: _WindowTap(windows[layer.weight], starts[layer.weight], sinks[layer.weight])
+        return lambda layer: WindowTap(windows[layer.weight], starts[layer.weight], sinks[layer.weight])
 
     value, dense, windowed = tapped_value_and_grad(loss_fn, model, list(windows), sinks, make_taps, has_aux=has_aux)
     return value, dense | windowed
 
 
-class _WindowTap(Tap):
+def takes_rounded(layer: Any, x: Any) -> bool:
+    """Whether `layer` may be given `x` as a `Rounded`. In float16, its product would overflow before it is scaled."""
+    plain = isinstance(layer, Linear) and layer.fp8 and layer.dtype is None and not layer.promotes
+    return plain and isinstance(getattr(layer, "tap", None), WindowTap | None) and unrounded(x).dtype != jnp.float16
+
+
+class WindowTap(Tap):
     def __init__(self, window: Window, start: Array, sink: Array) -> None:
         self.window, self.start, self.sink = nnx.static(window), nnx.Variable(start), nnx.Variable(sink)
 
-    def __call__(self, x: Array, weight: Array, bias: Array | None, *, fp8: bool) -> Array:
+    def __call__(self, x: Array | Rounded, weight: Array, bias: Array | None, *, fp8: bool) -> Array:
         check_operands(x, weight, bias)
-        x, kept = _keeping(self.window, *like_varying((x, self.start[...])))
+        x, start = like_varying((rounded(x) if fp8 else x, self.start[...]))
+        # Without the barrier XLA would cut the window out in the backward pass, and keep all of `x`.
+        if isinstance(x, Rounded):  # Then `x` itself need never be written.
+            quantized, kept = lax.optimization_barrier(
+                lax.stop_gradient((x.quantized, self.window.take(x.array, start)))
+            )
+            x = dataclasses.replace(x, quantized=quantized)
+        else:
+            x, kept = _keeping(self.window, x, start)
         return with_narrow_gradient(linear(x, lax.stop_gradient(weight), bias, fp8=fp8), kept, self.sink[...])
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _keeping(window: Window, x: Array, start: Array) -> tuple[Array, Array]:
-    """`x` and its window. Without the barrier XLA would cut that out in the backward pass, and keep all of `x`."""
+    """`x` and its window."""
     return lax.optimization_barrier((x, window.take(x, start)))
 
 

@@ -12,6 +12,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jsparse.chunks.layer import ChunkLinear, Linear
+from jsparse.chunks.window import takes_rounded
 from jsparse.config.model import GPTConfig
 from jsparse.config.rotary import Rotary
 from jsparse.kernels import dispatch, ragged_attention
@@ -20,6 +21,7 @@ from jsparse.models.dropout import dropout, fold_each
 from jsparse.models.norm import Norm, NormAcrossHeads
 from jsparse.models.segments import Segments
 from jsparse.ops.activations import soft_cap
+from jsparse.ops.fp8 import rounded_by_token
 from jsparse.ops.fused import products_apart
 from jsparse.parallel.axis import Axis
 from jsparse.parallel.layers import column_parallel, pieces, row_parallel
@@ -71,13 +73,14 @@ class Attention(nnx.Module):
         )
         self.scoring = Scoring(config.attention_scale, config.attention_softcap, config.window(layer))
         self.rotary, self.dropout_rate, self.axis = config.rotary(layer), config.attention_dropout, axis
+        self.implementation = implementation
 
     def splits(self) -> dict[str, Split]:
         return {"c_attn": Split(0, self.parts), "c_proj": Split(1, self.parts[:1])}
 
     def __call__(
         self,
-        x: Array,
+        x: Any,
         positions: Array,
         keys: Array | None,
         past: KeysValues | None,
@@ -94,7 +97,7 @@ class Attention(nnx.Module):
         splits_for_free = self.q_norm is not None or self.rotary is not None
         if isinstance(layer, Linear) and layer.fusable and not splits_for_free:
             qkv = products_apart(qkv, x, layer.matrix, layer.bias_value)
-        q, k, v = (piece.reshape(*x.shape[:2], -1, self.head_size) for piece in qkv)
+        q, k, v = (piece.reshape(*piece.shape[:2], -1, self.head_size) for piece in qkv)
         if self.q_norm is not None and self.k_norm is not None:
             q, k = self.q_norm(q), self.k_norm(k)
         if self.rotary is not None:
@@ -117,7 +120,10 @@ class Attention(nnx.Module):
             y = _attend_in_blocks(q, k, v, self.scoring, segments)
         else:
             y = _attend(q, k, v, positions, self.scoring, segments and segments.mask)
-        return row_parallel(self.c_proj, y.reshape(*x.shape[:2], -1), self.axis), past
+        mixed: Any = y.reshape(*y.shape[:2], -1)
+        if takes_rounded(self.c_proj, mixed):
+            mixed = rounded_by_token(mixed, self.implementation)
+        return row_parallel(self.c_proj, mixed, self.axis), past
 
 
 def can_fuse(tokens: int, head_size: int, dtype: np.dtype) -> bool:
@@ -140,6 +146,7 @@ def held_scores(config: GPTConfig, layer: int, tokens: int, dtype: np.dtype) -> 
     return 0 if recomputed and not config.attention_dropout else tokens
 
 
+@jax.named_scope("attention")
 def _fused(q: Array, k: Array, v: Array, scoring: Scoring, segments: Segments | None) -> Array:
     """JAX refuses to differentiate cuDNN's attention at an odd length, so that gets a token which no other sees."""
     tokens, mask = q.shape[1], None
@@ -155,6 +162,7 @@ def _fused(q: Array, k: Array, v: Array, scoring: Scoring, segments: Segments | 
     )[:, :tokens]
 
 
+@jax.named_scope("attention")
 def _attend_in_blocks(q: Array, k: Array, v: Array, scoring: Scoring, segments: Segments | None) -> Array:
     """Holds the scores of one block of queries at a time, and computes them again in the backward pass.
 
@@ -183,6 +191,7 @@ def _attend_in_blocks(q: Array, k: Array, v: Array, scoring: Scoring, segments: 
     return lax.map(attend, (blocks, size * jnp.arange(len(blocks)))).swapaxes(0, 1).reshape(q.shape)[:, :tokens]
 
 
+@jax.named_scope("attention")
 def _attend(
     q: Array,
     k: Array,
@@ -223,6 +232,7 @@ def _softmax_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, 
     return y, y * (dx - jnp.sum(y * dx, axis=-1, keepdims=True))
 
 
+@jax.named_scope("attention")
 def _rotate(x: Array, positions: Array, rotary: Rotary, total: ArrayLike | None) -> Array:
     """Rotary positions on `[batch, tokens, heads, size]`. Of the first `2 n` features, `i` pairs with `i + n`."""
     dtype, pairs = sum_dtype(x), len(rotary.frequencies)

@@ -1,5 +1,6 @@
 """The language model: a decoder-only Transformer on `ChunkLinear`."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -12,6 +13,7 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from jsparse.chunks.layer import ChunkLinear, Linear
+from jsparse.chunks.window import WindowTap, takes_rounded
 from jsparse.config.model import GPTConfig
 from jsparse.kernels import dispatch
 from jsparse.models.attention import Attention, KeysValues
@@ -19,8 +21,9 @@ from jsparse.models.dropout import dropout, fold_each
 from jsparse.models.norm import Norm
 from jsparse.models.optional_blocks import ConvolutionGate, SlotMemory, SparseAutoencoder
 from jsparse.models.segments import Segments
-from jsparse.ops.activations import geglu, gelu, soft_cap, swiglu, tanh_gelu
+from jsparse.ops.activations import geglu, gelu, rounded_swiglu, soft_cap, swiglu, tanh_gelu
 from jsparse.ops.cross_entropy import cross_entropy, head_logits
+from jsparse.ops.fp8 import rounded
 from jsparse.ops.fused import fuses_gelu, hidden_and_gelu, through_gelu
 from jsparse.parallel.axis import SINGLE, Axis
 from jsparse.parallel.layers import VocabularyTable, column_parallel, row_parallel
@@ -53,14 +56,21 @@ class FeedForward(nnx.Module):
             self.activation = swiglu if config.gate_activation == "silu" else _GEGLUS[config.gelu]
         dense = isinstance(self.c_fc, Linear) and isinstance(self.c_proj, Linear)
         self.may_fuse = dense and self.activation is gelu and implementation in (None, "mosaic")
+        self.implementation = implementation
 
     def splits(self) -> dict[str, Split]:
         return {"c_fc": Split(0, self.parts), "c_proj": Split(1, self.parts[:1])}
 
-    def __call__(self, x: Array) -> Array:
+    def __call__(self, x: Any) -> Array:
+        if self.activation is swiglu and takes_rounded(self.c_fc, x) and takes_rounded(self.c_proj, x):
+            hidden = self.c_fc(dataclasses.replace(rounded(self.axis.enter(x)), both_ways=True))
+            keeps_result = not isinstance(getattr(self.c_proj, "tap", None), WindowTap)
+            with jax.named_scope("activation"):
+                activated: Any = rounded_swiglu(hidden, keeps_result=keeps_result, implementation=self.implementation)
+            return row_parallel(self.c_proj, activated, self.axis)
         hidden, down = column_parallel(self.c_fc, x, self.axis), functools.partial(row_parallel, self.c_proj)
         if not (self.may_fuse and self.c_fc.fusable and fuses_gelu(x, hidden)):
-            return down(self.activation(hidden), self.axis)
+            return down(jax.named_call(self.activation, name="activation")(hidden), self.axis)
         hidden, activated = hidden_and_gelu(hidden, x, self.c_fc.matrix, self.c_fc.bias_value)
         if not self.c_proj.exact_dx:
             return down(activated, self.axis)
@@ -99,10 +109,10 @@ class Block(nnx.Module):
     ) -> tuple[Array, KeysValues | None]:
         """`keys` is `[batch, 2]`, for the attention's dropout and the MLP's."""
         attention_keys, mlp_keys = (None, None) if keys is None else (keys[:, 0], keys[:, 1])
-        normed, x = _fork(self.ln1, x)
+        normed, x = _fork(self.ln1, x, self.attn.c_attn)
         attended, past = self.attn(normed, positions, attention_keys, past, segments, total)
         attended = _fork(self.post_ln1, attended)[0]
-        normed, x = _fork(self.ln2, x if self.parallel else x + attended)
+        normed, x = _fork(self.ln2, x if self.parallel else x + attended, self.mlp.c_fc)
         x = x + attended if self.parallel else x
         return x + dropout(_fork(self.post_ln2, self.mlp(normed))[0], self.dropout_rate, mlp_keys), past
 
@@ -179,7 +189,7 @@ class GPT(nnx.Module):
         """
         segments = None if segment_ids is None else Segments.from_ids(segment_ids, np.shape(tokens), max_segments)
         hidden, _ = self._hidden(tokens, dropout_keys, remat=remat, segments=segments)
-        return cross_entropy(
+        return jax.named_call(cross_entropy, name="head")(
             self.axis.enter(hidden.reshape(-1, hidden.shape[-1])),
             self._head.weight[...],
             self._head.masked_bias(),
@@ -288,5 +298,5 @@ def _norm(config: GPTConfig, implementation: str | None) -> Norm:
     )
 
 
-def _fork(norm: Norm | None, x: Array) -> tuple[Array, Array]:
-    return (x, x) if norm is None else norm.fork(x)
+def _fork(norm: Norm | None, x: Array, reader: Any = None) -> tuple[Any, Array]:
+    return (x, x) if norm is None else norm.fork(x, rounded=takes_rounded(reader, x))

@@ -14,7 +14,7 @@ from jsparse.chunks.gradient import chunk_layers
 from jsparse.chunks.layer import Linear
 from jsparse.kernels.dtypes import sum_dtype
 from jsparse.kernels.varying import like_varying
-from jsparse.ops.fp8 import Quantized
+from jsparse.ops.fp8 import Quantized, Rounded, on_array, unrounded
 from jsparse.ops.linear import add_bias, cast_for, check_operands, linear, linear_dx
 from jsparse.parallel.axis import SINGLE, Axis
 from jsparse.parallel.layers import model_splits, pieces
@@ -102,28 +102,31 @@ def _names(weight: str) -> list[str]:
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _adapted(fp8: bool, x: Array, weight: Array | Quantized, a: Array, b: Array) -> Array:
+def _adapted(fp8: bool, x: Array | Rounded, weight: Array | Quantized, a: Array, b: Array) -> Any:
+    full = unrounded(x)
     if fp8 or isinstance(weight, Quantized):  # The adapters stay apart, or rounding would drown them.
-        return linear(x, weight, None, fp8=fp8) + x @ a.T.astype(x.dtype) @ b.T.astype(x.dtype)
-    return _product(x, weight.T, a.T, b.T)
+        change = full @ a.T.astype(full.dtype) @ b.T.astype(full.dtype)
+        return on_array(lambda y: y + change, linear(x, weight, None, fp8=fp8))
+    return _product(full, weight.T, a.T, b.T)
 
 
-def _forward(fp8: bool, x: Array, weight: Array, a: Array, b: Array) -> tuple[Array, tuple[Array, ...]]:
-    return _adapted(fp8, x, weight, a, b), (x, x @ a.T.astype(x.dtype), weight, a, b)
+def _forward(fp8: bool, x: Array | Rounded, weight: Array, a: Array, b: Array) -> tuple[Any, tuple[Any, ...]]:
+    full = unrounded(x)
+    return _adapted(fp8, x, weight, a, b), (x, full @ a.T.astype(full.dtype), weight, a, b)
 
 
-def _backward(fp8: bool, saved: tuple[Array, ...], g: Array) -> tuple[Any, ...]:
-    x, narrow, weight, a, b = saved
+def _backward(fp8: bool, saved: tuple[Any, ...], cotangent: Array | Rounded) -> tuple[Any, ...]:
+    (x, narrow, weight, a, b), g = saved, unrounded(cotangent)
     if fp8 or isinstance(weight, Quantized):
-        dx = linear_dx(g, weight, fp8=fp8) + g @ b.astype(g.dtype) @ a.astype(g.dtype)
+        dx = linear_dx(cotangent, weight, fp8=fp8) + g @ b.astype(g.dtype) @ a.astype(g.dtype)
     else:  # Without the barrier XLA would keep the forward pass's merged matrix until now.
         g, weight, a, b = lax.optimization_barrier((g, weight, a, b))
         dx = _product(g, weight, b, a)
     outer = functools.partial(jnp.einsum, "...o,...i->oi", preferred_element_type=sum_dtype(g))
-    da, db = outer(g @ b.astype(g.dtype), x), outer(g, narrow)
+    da, db = outer(g @ b.astype(g.dtype), unrounded(x)), outer(g, narrow)
     # Nor may it put these off, and keep every layer's `g`.
     dx, da, db = lax.optimization_barrier((dx, da.astype(a.dtype), db.astype(b.dtype)))
-    return dx, None, da, db
+    return on_array(lambda _: dx, jax.tree.map(jnp.zeros_like, x)), None, da, db
 
 
 _adapted.defvjp(_forward, _backward)

@@ -1,11 +1,14 @@
 """LayerNorm and RMSNorm."""
 
+from typing import Any
+
+import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array, lax
 
 from jsparse.kernels.dtypes import sum_dtype
-from jsparse.ops.norm import norm_and_bypass
+from jsparse.ops.norm import norm_and_bypass, rounded_norm_and_bypass
 from jsparse.parallel.axis import SINGLE, Axis
 from jsparse.parallel.split import Split
 
@@ -34,10 +37,12 @@ class Norm(nnx.Module):
     def __call__(self, x: Array) -> Array:
         return self.fork(x)[0]
 
-    def fork(self, x: Array) -> tuple[Array, Array]:
-        """The normalised `x`, and the `x` to add a residual branch to."""
+    def fork(self, x: Array, *, rounded: bool = False) -> tuple[Any, Array]:
+        """The normalised `x`, which may be `Rounded` for an 8-bit product, and the `x` to add a residual branch to."""
         bias = None if self.bias is None else self.axis.enter(self.bias[...])
-        return norm_and_bypass(x, self.axis.enter(self._scale), bias, eps=self.eps, implementation=self.implementation)
+        norm = rounded_norm_and_bypass if rounded else norm_and_bypass
+        with jax.named_scope("norm"):
+            return norm(x, self.axis.enter(self._scale), bias, eps=self.eps, implementation=self.implementation)
 
     @property
     def _scale(self) -> Array:

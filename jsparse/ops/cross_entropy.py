@@ -12,7 +12,7 @@ from jsparse.kernels.dtypes import sum_dtype
 from jsparse.kernels.varying import like_varying, varying_axes, varying_over
 from jsparse.kernels.xla import softmax
 from jsparse.ops.activations import soft_cap
-from jsparse.ops.fp8 import product, quantize
+from jsparse.ops.fp8 import GRADIENTS, product, quantize, rounded
 from jsparse.ops.linear import linear
 
 MAX_LOGIT_BYTES = 10**9
@@ -91,7 +91,10 @@ def _block(
 def _loss_and_grad(settings: _Settings, logits: Array, targets: Array) -> tuple[Array, Array]:
     axis, kernels, held = settings.axis_name, dispatch.backend("softmax", settings.implementation), logits.shape[1]
     if axis is None or lax.axis_size(axis) == 1:
-        losses, grad = kernels.losses_and_grad(*like_varying((logits, targets)))
+        if settings.fp8:  # XLA then writes the gradient in 8 bits straight away.
+            losses, grad = softmax.from_normaliser(logits, targets, kernels.logsumexp(logits))
+        else:
+            losses, grad = kernels.losses_and_grad(*like_varying((logits, targets)))
         return losses.sum() if axis is None else lax.psum(losses.sum(), axis), grad
     normaliser, columns, counted = kernels.logsumexp(logits), targets - lax.axis_index(axis) * held, targets >= 0
     peak = lax.pmax(normaliser, axis)
@@ -124,7 +127,7 @@ def _forward(
         # Columns of ones make db a part of dW, which saves a pass over the grad.
         extended = jnp.pad(hidden, ((0, 0), (0, _ONES)), constant_values=1)
         dw = jnp.matmul(grad.T, extended, preferred_element_type=weight.dtype if settings.blocks == 1 else dtype)
-        dh = grad @ matrix if transposed is None else product(grad, transposed, backward=True, bound=1)
+        dh = grad @ matrix if transposed is None else product(rounded(grad, GRADIENTS, 1), transposed, backward=True)
         if patch is None:
             return dw, (loss, dh, None)
         patched = grad.at[:, patch.rows].get(mode="fill", fill_value=0)

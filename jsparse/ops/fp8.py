@@ -1,17 +1,22 @@
-"""A linear layer's forward and dX products on 8-bit floats, with one scale for each tensor.
+"""A linear layer's forward and dX products on 8-bit floats, with one scale for each tensor or for each token.
 
 Scales are powers of two. So a device without fp8 units multiplies exactly the same numbers in a wider type, and the
 rounding hardly depends on how a batch is cut among devices and micro-batches.
 """
 
+import dataclasses
+import functools
 import math
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from types import ModuleType
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.typing import DTypeLike
+from jax.typing import ArrayLike, DTypeLike
 
+from jsparse.kernels import dispatch
 from jsparse.kernels.varying import like_varying
 
 VALUES, GRADIENTS = jnp.float8_e4m3fn, jnp.float8_e5m2
@@ -30,13 +35,74 @@ class Quantized(NamedTuple):
         return self.values.astype(dtype) * self.scale.astype(dtype)
 
 
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Rounded:
+    """An operand of a layer's product, with the 8 bits that its producer has made of it while it held it.
+
+    `quantized` is `[tokens, width]`, with one scale or with `[tokens, 1]`. Derivatives are those of `array`.
+
+    With `both_ways`, the layer's result is a `Rounded` too. Its `quantized` only holds a place: what reads the result
+    must give the rounded gradient as its cotangent.
+    """
+
+    array: Array
+    quantized: Quantized
+    both_ways: bool = dataclasses.field(default=False, metadata={"static": True})
+
+
+def unrounded(x: Array | Rounded) -> Array:
+    return x.array if isinstance(x, Rounded) else x
+
+
+def on_array(function: Callable[[Array], Array], x: Any) -> Any:
+    """`function(x)`, or the `Rounded` `x` with that of its array."""
+    return dataclasses.replace(x, array=function(x.array)) if isinstance(x, Rounded) else function(x)
+
+
+@jax.named_scope("cast")
+def rounded(x: Array | Rounded, dtype: DTypeLike = VALUES, bound: ArrayLike | None = None) -> Rounded:
+    """A known `bound` on `abs(x)` saves a pass over it."""
+    if isinstance(x, Rounded):
+        return x
+    rows = lax.stop_gradient(x).reshape(-1, x.shape[-1])
+    scale = scale_for(rows if bound is None else lax.stop_gradient(jnp.float32(bound)), dtype)
+    return Rounded(x, quantize(rows, dtype, scale))
+
+
+@jax.named_scope("cast")
+def rounded_by_token(x: Array, implementation: str | None = None) -> Rounded:
+    """In one pass. It pays where XLA can join the product's scaling with what reads the result."""
+    rows, kernels = lax.stop_gradient(x).reshape(-1, x.shape[-1]), row_kernels(implementation, x)
+    values, scale = kernels.map_rows(lambda row: round_rows([row], VALUES), [rows], x.shape[-1], "round_tokens")
+    return Rounded(x, Quantized(lax.optimization_barrier(values), scale))
+
+
+def row_kernels(implementation: str | None, x: Array) -> ModuleType:
+    """The back end of `map_rows` for 8-bit results. Triton has no e4m3 on a card without fp8 units."""
+    able = dispatch.has_fp8() or dispatch.interpreted()
+    return dispatch.backend("rows", dispatch.resolve_dense(implementation, x) if able else "xla")
+
+
 def scale_for(x: Array, dtype: DTypeLike = VALUES) -> Array:
     """The least power of two that keeps `x` under the largest power of two of `dtype`. Not finite if `x` is not."""
-    largest = jnp.max(jnp.abs(x), initial=0).astype(jnp.float32)
-    power = lax.bitcast_convert_type(lax.bitcast_convert_type(largest, jnp.int32) & _EXPONENT_BITS, jnp.float32)
+    return _scale_over(jnp.max(jnp.abs(x), initial=0), dtype)
+
+
+def round_rows(parts: Sequence[Array], dtype: DTypeLike) -> tuple[list[Array], list[Array]]:
+    """The values of `parts` `[tokens, n]`, and the one scale `[tokens, 1]` that they share, for `map_rows`."""
+    wide = [part.astype(jnp.float32) for part in parts]
+    scale = _scale_over(functools.reduce(jnp.maximum, map(jnp.abs, wide)).max(axis=1)[:, None], dtype)
+    return [(part * (1 / scale)).astype(dtype) for part in wide], [scale]
+
+
+def _scale_over(largest: Array, dtype: DTypeLike) -> Array:
+    exponent = lax.bitcast_convert_type(largest.astype(jnp.float32), jnp.int32) & _EXPONENT_BITS
+    power = lax.bitcast_convert_type(exponent, jnp.float32)
     return jnp.maximum(power, _LEAST) * 2.0 ** (1 - math.floor(math.log2(float(jnp.finfo(dtype).max))))
 
 
+@jax.named_scope("cast")
 def quantize(x: Array, dtype: DTypeLike = VALUES, scale: Array | None = None) -> Quantized:
     scale = scale_for(x, dtype) if scale is None else scale
     # Without the barrier XLA may drop a cast that is widened again, and an emulation would not round. It is flat so
@@ -56,21 +122,21 @@ def narrowed(weight: Array, scale: Array) -> Array:
     return jnp.clip(rounded * (1 / scale), -largest, largest).astype(VALUES)
 
 
-def product(x: Array, weight: Quantized, *, backward: bool = False, bound: float | None = None) -> Array:
+def product(x: Array | Rounded, weight: Quantized, *, backward: bool = False) -> Array:
     """`x @ weight.T` in the type of `x`: `[..., k]`, `[n, k]` -> `[..., n]`. That is the one layout that Hopper takes.
 
-    A gradient gets the type with the wider range, and sums without the fast accumulation, which drops low bits. A
-    known `bound` on `abs(x)` saves a pass over it.
+    A gradient gets the type with the wider range, and sums without the fast accumulation, which drops low bits.
     """
-    dtype = GRADIENTS if backward else VALUES
-    scale = scale_for(x if bound is None else jnp.float32(bound), dtype)
-    rows = quantize(x.reshape(-1, x.shape[-1]), dtype, scale).widened(x.dtype)
+    x = rounded(x, GRADIENTS if backward else VALUES)
+    (values, scale), dtype = x.quantized, x.array.dtype
+    # XLA gives cuBLASLt only scalars. Tokens' scales go to the result, where the kernel that reads it applies them.
+    rows = values.astype(dtype) if scale.ndim else x.quantized.widened(dtype)
     precision = lax.Precision.HIGHEST if backward else lax.Precision.DEFAULT
-    y = lax.dot_general(rows, weight.widened(x.dtype), (((1,), (1,)), ((), ())), precision=precision)
-    return y.reshape(*x.shape[:-1], len(weight.values))
+    y = lax.dot_general(rows, weight.widened(dtype), (((1,), (1,)), ((), ())), precision=precision)
+    return (y * scale.astype(dtype) if scale.ndim else y).reshape(*x.array.shape[:-1], len(weight.values))
 
 
-def input_gradient(g: Array, weight: Array | Quantized) -> Array:
+def input_gradient(g: Array | Rounded, weight: Array | Quantized) -> Array:
     """`g @ weight`: `[..., out]`, `[out, in]` -> `[..., in]`."""
     values, scale = weight if isinstance(weight, Quantized) else (weight, scale_for(weight))  # XLA shares the scale.
     # Without the barrier the transposed copies of all layers could be made early, and held together.
@@ -79,19 +145,30 @@ def input_gradient(g: Array, weight: Array | Quantized) -> Array:
     return product(g, transposed, backward=True)
 
 
-def matmul(x: Array, weight: Array) -> Array:
+def matmul(x: Array | Rounded, weight: Array | Quantized) -> Any:
     """`x @ weight.T`, and its dX, in fp8. dW is in the type of `x`, from `x` as it was before rounding."""
-    return _matmul(*like_varying((x, weight)))
+    x = rounded(x)
+    return _matmul(x.both_ways, *like_varying((x.array, lax.stop_gradient(x.quantized), weight)))
 
 
-@jax.custom_vjp
-def _matmul(x: Array, weight: Array) -> Array:
-    return product(x, quantize(weight))
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _matmul(both_ways: bool, x: Array, rows: Quantized, weight: Array | Quantized) -> Any:
+    y = product(Rounded(x, rows), weight if isinstance(weight, Quantized) else quantize(weight))
+    if not both_ways:
+        return y
+    tokens = len(rows.values)
+    place = jnp.zeros_like(y, GRADIENTS, (tokens, y.shape[-1])), jnp.zeros_like(y, jnp.float32, (tokens, 1))
+    return Rounded(y, Quantized(*place))
 
 
-def _backward(saved: tuple[Array, Array], g: Array) -> tuple[Array, Array]:
+def _forward(both_ways: bool, x: Array, rows: Quantized, weight: Array | Quantized) -> tuple:
+    return _matmul(both_ways, x, rows, weight), (None if isinstance(weight, Quantized) else x, weight)
+
+
+def _backward(both_ways: bool, saved: tuple, g: Array | Rounded) -> tuple:
     x, weight = saved
-    return input_gradient(g, weight), jnp.einsum("...o,...i->oi", g, x).astype(weight.dtype)
+    dw = None if x is None else jnp.einsum("...o,...i->oi", unrounded(g), x).astype(weight.dtype)
+    return input_gradient(g, weight), None, dw
 
 
-_matmul.defvjp(lambda x, weight: (_matmul(x, weight), (x, weight)), _backward)
+_matmul.defvjp(_forward, _backward)

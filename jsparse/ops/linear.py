@@ -1,7 +1,7 @@
 """The product of a linear layer."""
 
-import functools
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,29 +9,34 @@ from jax import Array
 
 from jsparse.kernels.dtypes import sum_dtype
 from jsparse.kernels.varying import like_varying
-from jsparse.ops.fp8 import Quantized, input_gradient, matmul, product
+from jsparse.ops.fp8 import Quantized, Rounded, input_gradient, matmul, on_array, unrounded
 
 
-def linear(x: Array, weight: Array | Quantized, bias: Array | None, *, fp8: bool = False) -> Array:
+def linear(x: Array | Rounded, weight: Array | Quantized, bias: Array | None, *, fp8: bool = False) -> Any:
     """`x @ weight.T + bias` in the type of `x`: `[..., in]`, `[out, in]`, `[out]` -> `[..., out]`.
 
     With `fp8`, the operands of this product and of dX are rounded to 8 bits. A `Quantized` weight gets no gradient.
     """
+    weight = jax.lax.stop_gradient(weight) if isinstance(weight, Quantized) else weight
+    if fp8:
+        return add_bias(matmul(x, weight), bias)
+    x = unrounded(x)
     if isinstance(weight, Quantized):
-        return add_bias(_with_quantized(fp8, *like_varying((x, jax.lax.stop_gradient(weight)))), bias)
-    return add_bias(matmul(x, weight) if fp8 else jnp.einsum("...i,oi->...o", x, cast_for(x, weight)), bias)
+        return add_bias(_with_quantized(*like_varying((x, weight))), bias)
+    return add_bias(jnp.einsum("...i,oi->...o", x, cast_for(x, weight)), bias)
 
 
-def linear_dx(g: Array, weight: Array | Quantized, *, fp8: bool) -> Array:
+def linear_dx(g: Array | Rounded, weight: Array | Quantized, *, fp8: bool) -> Array:
     """`g @ weight`, as the backward pass of `linear` takes it."""
-    return input_gradient(g, weight) if fp8 else g @ cast_for(g, weight)
+    return input_gradient(g, weight) if fp8 else unrounded(g) @ cast_for(unrounded(g), weight)
 
 
-def add_bias(y: Array, bias: Array | None) -> Array:
-    return y if bias is None else _add_bias(*like_varying((y, bias)))
+def add_bias(y: Any, bias: Array | None) -> Any:
+    return y if bias is None else on_array(lambda y: _add_bias(*like_varying((y, bias))), y)
 
 
-def check_operands(x: Array, weight: Array | Quantized, bias: Array | None) -> None:
+def check_operands(x: Array | Rounded, weight: Array | Quantized, bias: Array | None) -> None:
+    x = unrounded(x)
     weight = weight.values if isinstance(weight, Quantized) else weight
     if weight.ndim != 2 or not weight.size or x.shape[-1:] != weight.shape[1:]:
         raise ValueError(f"x must be [..., in] and weight [out, in], not {list(x.shape)} and {list(weight.shape)}")
@@ -55,14 +60,13 @@ def cast_for(x: Array, weight: Array | Quantized) -> Array:
     return jnp.where((first >= 0) | (first < 0) | jnp.isnan(first), wide, 0)
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _with_quantized(fp8: bool, x: Array, weight: Quantized) -> Array:
-    return product(x, weight) if fp8 else jnp.einsum("...i,oi->...o", x, cast_for(x, weight))
+@jax.custom_vjp
+def _with_quantized(x: Array, weight: Quantized) -> Array:
+    return jnp.einsum("...i,oi->...o", x, cast_for(x, weight))
 
 
 _with_quantized.defvjp(
-    lambda fp8, x, weight: (_with_quantized(fp8, x, weight), weight),
-    lambda fp8, weight, g: (linear_dx(g, weight, fp8=fp8), None),
+    lambda x, weight: (_with_quantized(x, weight), weight), lambda weight, g: (linear_dx(g, weight, fp8=False), None)
 )
 
 

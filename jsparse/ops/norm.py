@@ -1,13 +1,16 @@
 """The norm at the start of a residual branch."""
 
 import functools
+from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 
 from jsparse.kernels import dispatch
 from jsparse.kernels.varying import like_varying
 from jsparse.kernels.xla.norm import forward
+from jsparse.ops.fp8 import Rounded, rounded
 
 
 def norm_and_bypass(
@@ -17,19 +20,35 @@ def norm_and_bypass(
 
     Both cotangents then reach one backward rule, which adds them without another pass over memory.
     """
-    return _norm(eps, dispatch.resolve_dense(implementation, x), *like_varying((x, weight, bias)))
+    return _norm(eps, dispatch.resolve_dense(implementation, x), False, *like_varying((x, weight, bias)))
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _norm(eps: float, implementation: str, x: Array, weight: Array, bias: Array | None) -> tuple[Array, Array]:
-    return forward(x, weight, bias, eps), x
+def rounded_norm_and_bypass(
+    x: Array, weight: Array, bias: Array | None, *, eps: float, implementation: str | None = None
+) -> tuple[Rounded, Array]:
+    """The same for an 8-bit product. No entry of a row with an RMS of 1 exceeds `sqrt(width)`, which gives the scale.
+
+    XLA takes the forward pass, and joins its first stage with the sum that made `x`, and its second with the cast.
+    """
+    y, x = _norm(eps, dispatch.resolve_dense(implementation, x), True, *like_varying((x, weight, bias)))
+    bound = x.shape[-1] ** 0.5 * jnp.abs(weight) + (0 if bias is None else jnp.abs(bias))
+    return rounded(y, bound=bound.max()), x
 
 
-def _forward(eps: float, implementation: str, x: Array, weight: Array, bias: Array | None) -> tuple:
-    return dispatch.backend("norm", implementation).fork(x, weight, bias, eps), (x, weight, bias)
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))
+def _norm(
+    eps: float, implementation: str, staged: bool, x: Array, weight: Array, bias: Array | None
+) -> tuple[Array, Array]:
+    return forward(x, weight, bias, eps, staged=staged), x
 
 
-def _backward(eps: float, implementation: str, saved: tuple, cotangents: tuple[Array, Array]) -> tuple:
+def _forward(eps: float, implementation: str, staged: bool, *operands: Any) -> tuple:
+    if staged:
+        return _norm(eps, implementation, staged, *operands), operands
+    return dispatch.backend("norm", implementation).fork(*operands, eps), operands
+
+
+def _backward(eps: float, implementation: str, staged: bool, saved: tuple, cotangents: tuple[Array, Array]) -> tuple:
     return dispatch.backend("norm", implementation).backward(*saved, eps, *cotangents)
 
 

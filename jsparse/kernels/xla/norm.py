@@ -9,11 +9,12 @@ from jax import Array
 from jsparse.kernels.dtypes import sum_dtype
 
 
-def forward(x: Array, weight: Array, bias: Array | None, eps: float) -> Array:
-    y = x.astype(sum_dtype(x))
+def forward(x: Array, weight: Array, bias: Array | None, eps: float, *, staged: bool = False) -> Array:
+    """`staged` stores the rows' statistics, so that what reads a few columns of the result reads no others."""
+    y, stored = x.astype(sum_dtype(x)), jax.lax.optimization_barrier if staged else lambda statistic: statistic
     if bias is not None:
-        y -= y.mean(axis=-1, keepdims=True)
-    y *= jax.lax.rsqrt(jnp.square(y).mean(axis=-1, keepdims=True) + eps) * weight
+        y -= stored(y.mean(axis=-1, keepdims=True))
+    y *= stored(jax.lax.rsqrt(jnp.square(y).mean(axis=-1, keepdims=True) + eps)) * weight
     return (y if bias is None else y + bias).astype(x.dtype)
 
 

@@ -14,7 +14,12 @@ def logsumexp(logits: Array) -> Array:
 
 def losses_and_grad(logits: Array, targets: Array) -> tuple[Array, Array]:
     """Each token's loss, and its gradient in the type of `logits`. Both are zero where the target is negative."""
-    normaliser, counted = logsumexp(logits), targets >= 0
+    return from_normaliser(logits, targets, logsumexp(logits))
+
+
+def from_normaliser(logits: Array, targets: Array, normaliser: Array) -> tuple[Array, Array]:
+    """The same, given the `logsumexp`."""
+    counted = targets >= 0
     right = pick(logits, jnp.minimum(targets, logits.shape[1] - 1))
     return jnp.where(counted, normaliser - right, 0), grad(logits, normaliser, targets, counted)
 

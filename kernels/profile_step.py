@@ -1,0 +1,113 @@
+"""Profile the real train step on random weights, and print where its time goes as a table for the docs.
+
+python kernels/profile_step.py --model llama-1b --precision fp8
+"""
+
+import collections
+import dataclasses
+import os
+import re
+import sys
+from typing import Literal
+
+import jax
+
+from jsparse.bench.kernel_time import operation_microseconds
+from jsparse.bench.recipes import parse_recipe
+from jsparse.bench.shapes import LLAMAS, SHAPES, shape_of
+from jsparse.bench.train import random_batches
+from jsparse.checks import check_range
+from jsparse.cli.flags import fields_for, parse
+from jsparse.cli.main import one_line_errors
+from jsparse.config.training import Execution
+from jsparse.implementations import ImplementationOrAuto
+from jsparse.training.trainer import Trainer
+
+WARM_UP = 3
+PARTS = {
+    "Head and loss": r'op_name="[^"]*[/(]head[/)]',
+    "Attention, with rotary positions": r'op_name="[^"]*[/(]attention[/)]',
+    "Muon or Adam, and the update": r'\A(?!.*op_name="[^"]*jvp\().*op_name="jit',
+    "Products": r'__cublas|mosaic_gpu| dot\(|op_name="[^"]*chunk_d[wx]',
+    "Norms and activations": r'op_name="[^"]*[/(](norm|activation)[/)]',
+    "Casts and scales": r'op_name="[^"]*[/(]cast[/)]',
+    "Rest": "",
+}
+"""A kernel belongs to the first part that any operation in it matches. The words are the model's `jax.named_scope`s."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """Give the time of a step's kernels by part, without the gaps between them, and without moves."""
+
+    model: str = "llama-1b"
+    """A shape of jsparse bench, or any family's config.json."""
+    recipe: str = "window,active_fraction=0.1"
+    """As in jsparse bench quality, such as lora=16 or dense."""
+    precision: Literal["auto", "bf16", "fp8"] = "fp8"
+    """Of the forward and dX products."""
+    implementation: ImplementationOrAuto = "auto"
+    """Back end of the kernels; xla uses none of jsparse's own."""
+    steps: int = 10
+    """Steps to take the mean of."""
+    longest: int = 0
+    """Also list so many kinds of kernel, the longest first."""
+
+    def __post_init__(self) -> None:
+        check_range(self, "steps", 1)
+        check_range(self, "longest", 0)
+
+
+def operations(program: str) -> dict[str, str]:
+    """The text of each operation of a compiled program, followed by that of those which are fused in it."""
+    bodies = dict(re.findall(r"^%(\S+) [^\n]*\{\n(.*?)^\}", program, re.MULTILINE | re.DOTALL))
+    lines = re.findall(r"^ +(?:ROOT )?%(\S+) = (.*)", program, re.MULTILINE)
+    return {
+        name: "\n".join([line, *map(bodies.__getitem__, re.findall(r"calls=%([\w.-]+)", line))]) for name, line in lines
+    }
+
+
+def part_of(operation: str) -> str:
+    return next(part for part, pattern in PARTS.items() if re.search(pattern, operation, re.DOTALL))
+
+
+def profile(trainer: Trainer, steps: int) -> collections.Counter[tuple[str, str]]:
+    """Milliseconds a step, by part and kind of kernel. Step 0 is repeated, so that no move comes between."""
+    state, batches = trainer.init(0), random_batches(trainer)
+
+    def step() -> None:
+        nonlocal state
+        state, _ = jax.block_until_ready(trainer.take_steps(state, batches, range(1)))
+
+    for _ in range(WARM_UP):
+        step()
+    texts, times = operations(trainer.compiled(0).as_text()), collections.Counter[tuple[str, str]]()
+    for name, microseconds in operation_microseconds(step, steps).items():
+        text = texts.get(name, "")
+        if not re.match(r".*? (while|call|conditional)\(", text):  # What runs inside these has its own time.
+            kind = re.sub(r"[._]\d+|\{[^}]*\}|/\*.*?\*/", "", f"{name} {re.split(r' [a-z-]+[(]', text)[0]}")
+            times[part_of(text), kind] += microseconds / 1e3  # type: ignore[assignment]
+    if int(state.opt_state.count) != int(state.step):
+        raise FloatingPointError("a profiled step was not finite, so its time says nothing")
+    return times
+
+
+def main(options: Options) -> None:
+    shape = (SHAPES | LLAMAS).get(options.model) or shape_of(options.model)
+    execution = fields_for(Execution, options, data_parallel=1, steps_per_call=1)
+    trainer = parse_recipe(options.recipe, tuning=True).trainer(shape, execution)
+    times = profile(trainer, options.steps)
+    parts = {part: sum(ms for (its, _), ms in times.items() if its == part) for part in PARTS} | {"All": times.total()}
+    print(f"{trainer.device_kind}, JAX {jax.__version__}\n")
+    print(f"| `{options.model}`, `{options.recipe}`, {options.precision} | ms | Share |\n| --- | --- | --- |")
+    for part, ms in parts.items():
+        print(f"| {part} | {ms:.2f} | {ms / times.total():.0%} |")
+    for (part, kind), ms in times.most_common(options.longest):
+        print(f"{ms:8.3f}  {part}: {kind[:100]}")
+
+
+if __name__ == "__main__":
+    # In a CUDA graph, the profiler could not tell which operation a kernel belongs to.
+    os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + " --xla_gpu_enable_command_buffer="
+    with one_line_errors("profile_step.py"):
+        main(parse(Options, sys.argv[1:], prog="profile_step.py"))

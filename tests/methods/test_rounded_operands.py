@@ -1,0 +1,115 @@
+"""Operands that their producers round to 8 bits: against NumPy, and against layers that round their own."""
+
+import dataclasses
+
+import jax
+import ml_dtypes
+import numpy as np
+import pytest
+from scipy.special import expit
+
+from jsparse import GPTConfig
+from jsparse.chunks.window import takes_rounded
+from jsparse.config.training import Execution, Optimizer, Sparsity
+from jsparse.names import named_leaves
+from jsparse.ops.activations import rounded_swiglu
+from jsparse.ops.fp8 import Quantized, Rounded, rounded_by_token
+from jsparse.ops.norm import rounded_norm_and_bypass
+from jsparse.tasks.language import LanguageTask
+from jsparse.training.loop import advance
+from jsparse.training.trainer import Trainer
+
+E4M3, E5M2 = ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2
+LLAMA = GPTConfig(23, 6, 2, 4, 16, dropout=0, use_rope=True, use_swiglu=True, swiglu_intermediate_size=24, norm="rms")
+WINDOW, LORA = Sparsity(0.5, method="window"), Sparsity(1, lora=2)
+MESH = {"data_parallel": 2, "tensor_parallel": 2, "remat": True, "shard_weights": True}
+WIDTHS = [24, *(pytest.param(width, marks=pytest.mark.gpu) for width in (2048, 14336))]
+
+
+def tokens_of_all_sizes(seed, width):
+    rng = np.random.default_rng(seed)
+    return np.float32(rng.standard_normal((2, 3, width)) * 10 ** rng.uniform(-3, 1, (2, 3, 1)))
+
+
+def assert_rounds(quantized, exact, dtype, top):
+    """Each token's largest value lies between `top / 2` and `top`. A value at a tie may fall either way."""
+    exact = exact.reshape(-1, exact.shape[-1])
+    scale = 2.0 ** np.frexp(np.abs(exact).max(axis=1, keepdims=True))[1] / top
+    np.testing.assert_array_equal(quantized.scale, scale)
+    assert quantized.values.dtype == dtype
+    assert np.mean(np.float64(quantized.values) == np.float64((exact / scale).astype(dtype))) > 0.99
+
+
+@pytest.mark.parametrize("width", WIDTHS)
+def test_each_token_is_rounded_by_its_own_scale(implementation, width):
+    x = tokens_of_all_sizes(0, width)
+    assert_rounds(jax.jit(lambda x: rounded_by_token(x, implementation))(x).quantized, np.float64(x), E4M3, 256)
+
+
+@pytest.mark.parametrize("width", WIDTHS)
+@pytest.mark.parametrize("keeps_result", [False, True])
+def test_swiglu_rounds_its_result_and_its_gradient(implementation, keeps_result, width):
+    x, g = tokens_of_all_sizes(1, 2 * width), tokens_of_all_sizes(2, width)
+
+    @jax.jit
+    def both_ways(x, g):
+        place = Quantized(np.zeros((6, 2 * width), E5M2), np.zeros((6, 1), "float32"))
+        y, pull_back = jax.vjp(
+            lambda x: rounded_swiglu(x, keeps_result=keeps_result, implementation=implementation), Rounded(x, place)
+        )
+        return y, *pull_back(dataclasses.replace(y, array=g))
+
+    y, dx = both_ways(x, g)
+    gate, values = np.split(np.float64(x), 2, axis=-1)
+    silu, slope = gate * expit(gate), expit(gate) * (1 + gate * expit(-gate))
+    exact, exact_dx = silu * values, np.concatenate([g * values * slope, g * silu], axis=-1)
+    np.testing.assert_allclose(y.array, exact, rtol=1e-4)
+    np.testing.assert_allclose(dx.array, exact_dx, rtol=1e-3, atol=1e-5 * np.abs(exact_dx).max())
+    assert_rounds(y.quantized, exact, E4M3, 256)
+    assert_rounds(dx.quantized, exact_dx, E5M2, 32768)
+
+
+@pytest.mark.parametrize("centred", [False, True])
+def test_a_norms_scale_holds_a_token_that_is_all_in_one_feature(centred):
+    weight, bias = np.random.default_rng(0).normal(0, 3, (2, 64)).astype("float32")
+    y, _ = rounded_norm_and_bypass(1e4 * np.eye(64, dtype="float32"), weight, bias if centred else None, eps=1e-6)
+    np.testing.assert_allclose(y.quantized.widened(np.float32), y.array, rtol=2**-4, atol=1e-3)
+
+
+def first_gradient(model, sparsity, source, **execution):
+    """Ten times less, as Adam's first moment holds it."""
+    execution = Execution(**{"device": "cpu", "data_parallel": 1, **execution})
+    trainer = Trainer(LanguageTask(model), sparsity, Optimizer(grad_clip=0), execution, batch_size=4, steps=1)
+    state = advance(trainer, trainer.init(0), source, 1, lambda record: None)
+    moments = named_leaves(jax.jit(trainer.placement.to_unsharded)(state._replace(originals=None)).opt_state)
+    return {name: np.float64(leaf) for name, leaf in moments.items() if "mu." in name and leaf.any()}
+
+
+@pytest.mark.parametrize(
+    ("sparsity", "changes", "execution"),
+    [
+        (WINDOW, {}, {}),
+        *(
+            pytest.param(*case, marks=pytest.mark.slow)
+            for case in [
+                (WINDOW, {"use_bias": False}, MESH),
+                (LORA, {}, MESH),
+                (Sparsity(1), {"norm": "layer", "parallel_residual": True}, MESH),
+                (Sparsity(1), {"norm_placement": "post"}, {"implementation": "triton"}),
+            ]
+        ),
+    ],
+)
+def test_a_gated_models_gradient_is_that_of_layers_that_round_their_own_operands(
+    reference, monkeypatch, sparsity, changes, execution
+):
+    """Scales are powers of two, so only values near underflow can tell one for each token from one for all."""
+    model, answers = dataclasses.replace(LLAMA, **changes), []
+    folded = first_gradient(model, sparsity, reference.source, precision="fp8", **execution)
+    for module in ("gpt", "attention"):
+        monkeypatch.setattr(f"jsparse.models.{module}.takes_rounded", lambda *x: answers.append(takes_rounded(*x)))
+    apart = first_gradient(model, sparsity, reference.source, precision="fp8", **execution)
+    assert any(answers)
+    assert folded.keys() == apart.keys() != set()
+    for name in apart:
+        reference.assert_close(folded[name], apart[name], 0.01, name)
