@@ -9,7 +9,7 @@ import pytest
 import scipy.io
 import scipy.sparse
 
-from jsparse import CSRPattern, load_csr, save_csr
+from jsparse import CSRPattern, csr_from_scipy, load_csr, save_csr
 
 BANNER = "%%MatrixMarket matrix coordinate real general\n"
 MTX = BANNER + "2 3 3\n2 3 -1.5e1\n1 2 .5\n2 1 0\n"
@@ -180,6 +180,16 @@ def test_a_bad_file_is_refused_with_its_name_and_the_cause_in_little_memory(tmp_
         assert tracemalloc.get_traced_memory()[1] < 5e6
     finally:
         tracemalloc.stop()
+
+
+@pytest.mark.parametrize("name", ["a.mtx", "a.smtx", "a.mtx.gz", "a.smtx.gz", "a.npz"])
+def test_every_cut_is_refused_but_one_in_the_last_number_of_a_plain_text(tmp_path, name):
+    pattern, values = csr_from_scipy(scipy.sparse.coo_array(([1.5, 3.25e-5], ([0, 1], [3, 17])), shape=(2, 20)))
+    save_csr(tmp_path / name, pattern, np.ones(2) if "smtx" in name else values)
+    content = (tmp_path / name).read_bytes()
+    for length in range(content.rindex(b" ") + 2 if name.endswith("mtx") else len(content)):
+        with pytest.raises(ValueError, match=name):
+            load(tmp_path, content[:length], name)
 
 
 @pytest.mark.parametrize(("name", "content"), [("a.mtx", MTX.encode()), ("a.smtx", SMTX.encode()), ("a.npz", npz())])

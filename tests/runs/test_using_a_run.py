@@ -54,6 +54,11 @@ def test_eval_of_a_text_is_the_mean_cross_entropy_of_its_tokens(start, finished,
     assert float(words[1]) == pytest.approx(expected, abs=1e-4)
 
 
+def test_eval_gives_a_huge_perplexity_as_a_power_of_ten(start, finished):
+    prelude = "import jsparse.runs.evaluation as evaluation; evaluation.mean_loss = lambda *_: 290.6"
+    assert start("eval", finished.path, prelude=prelude).ends_with(0).out == "loss 290.6000  perplexity 1.6e+126\n"
+
+
 def test_sample_continues_the_prompt_and_prints_no_terminal_escape(start, finished):
     prompt = "\x1b[2J[b] green"
     command = start("sample", finished.path, "--prompt", prompt, "--temperature", 0, "--max_new_tokens", 1)

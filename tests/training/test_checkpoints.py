@@ -75,6 +75,8 @@ def test_a_checkpoint_that_cannot_be_flushed_is_not_counted(tmp_path, monkeypatc
 
     checkpoints = written(tmp_path, 1)
     monkeypatch.setattr(os, "fsync", fail)
+    with pytest.raises(OSError, match=r"^No space left[^;]*; make room"):  # No earlier one is promised.
+        written(tmp_path / "first", 1)
     with pytest.raises(OSError, match=r"No space left.*earlier checkpoints are intact"):
         written(tmp_path, 2)
     assert list(checkpoints.folder.iterdir()) == [checkpoints.path(1)]
