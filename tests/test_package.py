@@ -100,6 +100,13 @@ def test_no_jax_is_allowed_that_lowers_triton_only_for_listed_cards():
         assert list(allowed[name].filter(["0.10.2", "0.11.0", "0.11.1", "0.11.2"])) == ["0.10.2", "0.11.2"]
 
 
+@pytest.mark.parametrize("extra", ["cuda", "cuda12"])
+def test_a_cuda_extra_sends_pip_through_no_old_jax(extra):
+    listed = tomllib.loads((PACKAGE.parent / "pyproject.toml").read_text())["project"]["optional-dependencies"]
+    (jax,) = map(Requirement, listed[extra])
+    assert list(jax.specifier.filter(["0.4.38", "0.10.1", "0.10.2", "0.11.2"])) == ["0.10.2", "0.11.2"]
+
+
 @pytest.mark.skipif(not shutil.which("make"), reason="needs make")
 @pytest.mark.parametrize(
     ("driver", "cards", "extra"),
