@@ -14,6 +14,7 @@ import jsparse
 from jsparse.cli.main import VERBS
 
 PACKAGE = Path(jsparse.__file__).parent
+PROJECT = tomllib.loads((PACKAGE.parent / "pyproject.toml").read_text())["project"]
 LAYERS = "cli bench api runs training tasks io data models parallel optim chunks csr ops kernels config".split()  # noqa: SIM905
 
 
@@ -94,16 +95,14 @@ print([name for name in before if before[name] != after[name]])
 
 
 def test_no_jax_is_allowed_that_lowers_triton_only_for_listed_cards():
-    listed = tomllib.loads((PACKAGE.parent / "pyproject.toml").read_text())["project"]["dependencies"]
-    allowed = {each.name: each.specifier for each in map(Requirement, listed)}
+    allowed = {each.name: each.specifier for each in map(Requirement, PROJECT["dependencies"])}
     for name in ("jax", "jaxlib"):
         assert list(allowed[name].filter(["0.10.2", "0.11.0", "0.11.1", "0.11.2"])) == ["0.10.2", "0.11.2"]
 
 
 @pytest.mark.parametrize("extra", ["cuda", "cuda12"])
 def test_a_cuda_extra_sends_pip_through_no_old_jax(extra):
-    listed = tomllib.loads((PACKAGE.parent / "pyproject.toml").read_text())["project"]["optional-dependencies"]
-    (jax,) = map(Requirement, listed[extra])
+    (jax,) = map(Requirement, PROJECT["optional-dependencies"][extra])
     assert list(jax.specifier.filter(["0.4.38", "0.10.1", "0.10.2", "0.11.2"])) == ["0.10.2", "0.11.2"]
 
 
