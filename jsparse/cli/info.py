@@ -28,9 +28,11 @@ def run(options: Options) -> None:
     from jsparse.kernels import dispatch
     from jsparse.models.attention import widest_fused_head
     from jsparse.models.gpt import default_dtype
+    from jsparse.ops.attention import SIZES
 
     dtype = jnp.dtype(default_dtype())
     kinds = collections.Counter(device.device_kind for device in jax.devices())
+    own = f"mosaic, for heads of {' or '.join(map(str, SIZES))} features; else " * dispatch.on_hopper()
     facts = {
         "jsparse": jsparse.__version__,
         "python": platform.python_version(),
@@ -39,7 +41,7 @@ def run(options: Options) -> None:
         "devices": ", ".join(f"{count} x {kind}" for kind, count in kinds.items()),
         "dtype": dtype.name,
         "kernels": dispatch.resolve(None, dtype),
-        "attention": f"cudnn, for heads of 8, 16, ... {widest_fused_head()} features"
+        "attention": own + f"cudnn, for heads of 8, 16, ... {widest_fused_head()} features"
         if dispatch.on_nvidia()
         else "xla",
         "cache": str(cache_folder()),

@@ -83,7 +83,9 @@ def test_fused_attention_on_packed_rows_is_close_to_float32(max_segments):
     def gradient(model):
         return nnx.grad(lambda m: m.loss(tokens, targets, segment_ids=ids, max_segments=max_segments))(model)
 
-    half, full = (GPT(MODEL, dtype=dtype, rngs=nnx.Rngs(0)) for dtype in (jnp.bfloat16, jnp.float32))
+    half, full = (
+        GPT(MODEL, dtype=dtype, implementation="xla", rngs=nnx.Rngs(0)) for dtype in (jnp.bfloat16, jnp.float32)
+    )
     ragged = max_segments and dispatch.on_hopper()
     assert ("fmhaSoftmax" if ragged else "fmhaScaleBiasSoftmax") in gradient.lower(half).compile().as_text()
     got, want = (gradient(model)["blocks"][0]["attn"]["c_attn"]["weight"][...] for model in (half, full))

@@ -4,6 +4,7 @@ If `TRANSFORMERS_PYTHON` names a Python that has Transformers, that also loads t
 """
 
 import dataclasses
+import functools
 import json
 import os
 import re
@@ -24,6 +25,7 @@ from jsparse.data.batches import Batch
 from jsparse.io.hub_config import hub_settings, parse_config
 from jsparse.io.hub_weights import HubModel
 from jsparse.io.parameters import padded, stored_shapes
+from jsparse.kernels import dispatch
 from jsparse.models import attention
 from jsparse.models.families import FAMILIES
 from jsparse.models.sampling import Sampler, generate
@@ -223,16 +225,14 @@ def test_on_a_card_windows_wide_heads_and_caps_give_float32s_gradient_in_linear_
     )
     config = dataclasses.replace(config, block_size=16384, sliding_window=200, **options)
     half, full = (GPT(config, dtype=dtype, rngs=nnx.Rngs(0)) for dtype in ("bfloat16", "float32"))
-    tokens, gradient = (
-        np.random.default_rng(0).integers(37, size=(2, 1, 16384)),
-        nnx.jit(nnx.grad(lambda model: model.loss(*tokens))),
-    )
+    tokens = np.random.default_rng(0).integers(37, size=(2, 1, 16384))
+    jit = functools.partial(jax.jit, compiler_options=dispatch.compiler_options("gpu", tuned=False))
     fused = config.attention_softcap is None and config.head_size <= attention.widest_fused_head()
-    assert ("cudnn" in (lowered := gradient.lower(half)).as_text()) == fused
+    assert ("cudnn" in (lowered := jit(nnx.grad(lambda model: model.loss(*tokens))).lower(half)).as_text()) == fused
     assert lowered.compile().memory_analysis().temp_size_in_bytes < config.n_head * 16384**2 * 2 / 2
     ids = np.arange(778)[None] // 500
     for packing in ({}, {"segment_ids": ids}, {"segment_ids": ids, "max_segments": 2}):
-        gradient = nnx.jit(nnx.grad(lambda model, packing=packing: model.loss(*tokens[..., :778], **packing)))
+        gradient = jit(nnx.grad(lambda model, packing=packing: model.loss(*tokens[..., :778], **packing)))
         got, want = (named_leaves(gradient(model)) for model in (half, full))
         for name in (name for name in want if "c_attn" in name):
             assert np.linalg.norm(got[name] - want[name]) < 0.1 * np.linalg.norm(want[name]), (name, packing.keys())

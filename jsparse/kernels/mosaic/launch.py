@@ -82,6 +82,10 @@ def load(ref: Ref, layout: Any) -> Array:
     return plgpu.load(ref, *[()] * _OLD_JAX, layout=layout, optimized=False)
 
 
+def laid_out(values: Array, layout: Any) -> Array:
+    return values if plain_refs_only() else plgpu.layout_cast(values, layout)
+
+
 def store_transposed(ref: Ref, product: Array, *, add: bool) -> None:
     """`ref[...] = product.T`, or `+=`, for a piece of an accumulator. Neighbouring threads swap, then write pairs."""
     if plain_refs_only():
