@@ -10,7 +10,7 @@ from jax.nn.initializers import Initializer
 from jax.typing import DTypeLike
 
 from jsparse.chunks.tap import Tap
-from jsparse.ops.fp8 import Quantized
+from jsparse.ops.fp8 import Quantized, unrounded
 from jsparse.ops.linear import check_operands, linear
 
 
@@ -112,6 +112,12 @@ class ChunkLinear(Linear):
     @property
     def exact_dx(self) -> bool:
         return self.tap is None or self.tap.exact_dx
+
+
+def takes_rounded(layer: Any, x: Any) -> bool:
+    """Whether `layer` may be given `x` as a `Rounded`. In float16, its product would overflow before it is scaled."""
+    plain = isinstance(layer, Linear) and layer.fp8 and layer.dtype is None and not layer.promotes
+    return plain and unrounded(x).dtype != jnp.float16
 
 
 def transposed(kernel: nnx.Variable) -> Any:

@@ -1,7 +1,7 @@
 """A linear layer whose backward pass skips the inactive chunks of output rows."""
 
 import functools
-from typing import NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +15,7 @@ from jsparse.kernels.active_chunks import ActiveChunks
 from jsparse.kernels.chunk_choice import Problem, chunk_backend
 from jsparse.kernels.dtypes import sum_dtype
 from jsparse.kernels.varying import like_varying
-from jsparse.ops.fp8 import input_gradient
+from jsparse.ops.fp8 import Rounded, cotangent_of, input_gradient, unrounded
 from jsparse.ops.linear import cast_for, check_operands, linear
 
 
@@ -62,28 +62,29 @@ def chunk_linear(
 
 
 def pooled_linear(
-    x: Array, weight: Array, bias: Array | None, chunks: ActiveChunks, pool: Array, backward: Backward
-) -> tuple[Array, Array]:
+    x: Array | Rounded, weight: Array, bias: Array | None, chunks: ActiveChunks, pool: Array, backward: Backward
+) -> tuple[Any, Array]:
     """`linear`, and `pool` unchanged. The active chunks' dW and db are added to the cotangent of `pool`, in place."""
     check_operands(x, weight, bias)
     weight, bias = jax.lax.stop_gradient((weight, bias))
-    dispatch.resolve(backward.implementation, x.dtype)
+    dispatch.resolve(backward.implementation, unrounded(x).dtype)
     return _pooled(backward, *like_varying((x, weight, bias, chunks, pool)))
 
 
 def _pull_back(
-    backward: Backward, x: Array, weight: Array, bias: Array | None, chunks: ActiveChunks, g: Array, pool: Array
+    backward: Backward, x: Array, weight: Array, bias: Array | None, chunks: ActiveChunks, given: Any, pool: Array
 ) -> tuple[Array, Array]:
     """dX, and `pool` plus the active chunks' dW and db."""
     if not x.size:
         return jnp.zeros_like(x), pool
-    g, stored, weight = g.reshape(-1, g.shape[-1]), weight, cast_for(g, weight)
+    g = unrounded(given).reshape(-1, len(weight))
+    stored, weight = weight, cast_for(g, weight)
     problem = Problem(len(g), len(weight), x.shape[-1], backward.chunk_size, x.dtype, pool.dtype)
     kernels = functools.partial(chunk_backend, problem=problem, implementation=backward.implementation)
     if backward.sparse_dx:
         dx = kernels("dx").sparse_dx(g, weight, chunks, chunk_size=problem.chunk_size)
     else:
-        dx = input_gradient(g, stored) if backward.fp8 else g @ weight
+        dx = input_gradient(given, stored) if backward.fp8 else g @ weight
     pool = kernels("dw").accumulate_dw(pool, g, x.reshape(len(g), -1), chunks, bias=bias is not None)
     # Without the barrier XLA may put off dW to the end of the step, and keep every layer's `g` until then.
     return jax.lax.optimization_barrier((dx.reshape(x.shape), pool))
@@ -112,21 +113,21 @@ _masked.defvjp(_masked_forward, _masked_backward)
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _pooled(
-    backward: Backward, x: Array, weight: Array, bias: Array | None, chunks: ActiveChunks, pool: Array
-) -> tuple[Array, Array]:
+    backward: Backward, x: Any, weight: Array, bias: Array | None, chunks: ActiveChunks, pool: Array
+) -> tuple[Any, Array]:
     return linear(x, weight, bias, fp8=backward.fp8), pool
 
 
 def _pooled_forward(
-    backward: Backward, x: Array, weight: Array, bias: Array | None, chunks: ActiveChunks, pool: Array
+    backward: Backward, x: Any, weight: Array, bias: Array | None, chunks: ActiveChunks, pool: Array
 ) -> tuple:
     return (linear(x, weight, bias, fp8=backward.fp8), _first_order(pool)), (x, weight, bias, chunks)
 
 
-def _pooled_backward(backward: Backward, saved: tuple, cotangents: tuple[Array, Array]) -> tuple:
+def _pooled_backward(backward: Backward, saved: tuple, cotangents: tuple[Any, Array]) -> tuple:
     (x, weight, bias, chunks), (g, pool) = saved, cotangents
-    dx, pool = _pull_back(backward, x, weight, bias, chunks, _unbatched(g), pool)
-    return dx, None, None, None, pool
+    dx, pool = _pull_back(backward, unrounded(x), weight, bias, chunks, jax.tree.map(_unbatched, g), pool)
+    return cotangent_of(x, dx), None, None, None, pool
 
 
 _pooled.defvjp(_pooled_forward, _pooled_backward)

@@ -14,14 +14,13 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from jsparse.chunks.gradient import tapped_value_and_grad
-from jsparse.chunks.layer import Linear
 from jsparse.chunks.layout import ChunkedLayer
 from jsparse.chunks.narrow import with_narrow_gradient
 from jsparse.chunks.tap import Tap
 from jsparse.kernels.dtypes import sum_dtype
 from jsparse.kernels.varying import like_varying
 from jsparse.names import named_leaves
-from jsparse.ops.fp8 import Rounded, rounded, unrounded
+from jsparse.ops.fp8 import Rounded, rounded
 from jsparse.ops.linear import check_operands, linear
 from jsparse.ops.slices import unstack
 
@@ -69,7 +68,7 @@ class Window:
 
     def overlaid(self, values: Array, start: Array, newer: Array, newer_start: Array) -> Array:
         """The window `values`, with the columns that it shares with the window `newer` taken from there."""
-        places = jnp.arange(self.width) + start - newer_start
+        places = jnp.arange(self.width) + jnp.int32(start) - jnp.int32(newer_start)
         values, newer = (x.reshape(*x.shape[:-1], -1, self.width) for x in (values, newer))
         shared = (places >= 0) & (places < self.width)
         return jnp.where(shared, newer.take(places, axis=-1, mode="clip"), values).reshape(*values.shape[:-2], -1)
@@ -89,7 +88,10 @@ def count_turns(fraction: float) -> int:
 def window_starts(windows: Mapping[str, Window], turns: Any) -> dict[str, Any]:
     """Each window's first column in a group, at `turns` `[windows]`. The last place may overlap the one before."""
     span, width, places = np.array([(w.span, w.width, w.turns) for w in windows.values()], np.int32).T
-    return dict(zip(windows, unstack((turns % places * width).clip(max=span - width)), strict=True))
+    starts = (turns % places * width).clip(max=span - width)
+    if not isinstance(starts, np.ndarray):  # Else XLA would compile this, and a test of its sign, into every slice.
+        starts = lax.optimization_barrier(starts.astype(jnp.uint32))
+    return dict(zip(windows, unstack(starts), strict=True))
 
 
 def window_value_and_grad(
@@ -119,12 +121,6 @@ def window_value_and_grad(
 
     value, dense, windowed = tapped_value_and_grad(loss_fn, model, list(windows), sinks, make_taps, has_aux=has_aux)
     return value, dense | windowed
-
-
-def takes_rounded(layer: Any, x: Any) -> bool:
-    """Whether `layer` may be given `x` as a `Rounded`. In float16, its product would overflow before it is scaled."""
-    plain = isinstance(layer, Linear) and layer.fp8 and layer.dtype is None and not layer.promotes
-    return plain and isinstance(getattr(layer, "tap", None), WindowTap | None) and unrounded(x).dtype != jnp.float16
 
 
 class WindowTap(Tap):

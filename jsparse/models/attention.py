@@ -11,8 +11,7 @@ from flax import nnx
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jsparse.chunks.layer import ChunkLinear, Linear
-from jsparse.chunks.window import takes_rounded
+from jsparse.chunks.layer import ChunkLinear, Linear, takes_rounded
 from jsparse.config.model import GPTConfig
 from jsparse.config.rotary import Rotary
 from jsparse.kernels import dispatch, ragged_attention
@@ -20,6 +19,7 @@ from jsparse.kernels.dtypes import sum_dtype
 from jsparse.models.dropout import dropout, fold_each
 from jsparse.models.norm import Norm, NormAcrossHeads
 from jsparse.models.segments import Segments
+from jsparse.ops import attention
 from jsparse.ops.activations import soft_cap
 from jsparse.ops.fp8 import rounded_by_token
 from jsparse.ops.fused import products_apart
@@ -109,12 +109,16 @@ class Attention(nnx.Module):
             k, v = past = KeysValues(
                 *(lax.dynamic_update_slice_in_dim(a, b, positions[0], 1) for a, b in zip(past, (k, v), strict=True))
             )
+        plain = past is None and self.scoring.softcap is None
+        seen = 0 if segments else min(q.shape[1], self.scoring.window or q.shape[1])  # Records are taken to be short.
         if keys is not None and self.dropout_rate:
             heads = self.axis.index() * q.shape[2] + jnp.arange(q.shape[2])
             y = _attend(
                 q, k, v, positions, self.scoring, segments and segments.mask, self.dropout_rate, fold_each(keys, heads)
             )
-        elif past is None and self.scoring.softcap is None and can_fuse(q.shape[1], self.head_size, q.dtype):
+        elif plain and attention.suits(q, seen, self.implementation):
+            y = _by_own_kernels(q, k, v, self.scoring, segments)
+        elif plain and can_fuse(q.shape[1], self.head_size, q.dtype):
             y = _fused(q, k, v, self.scoring, segments)
         elif past is None and (self.scoring.softcap or self.scoring.window):
             y = _attend_in_blocks(q, k, v, self.scoring, segments)
@@ -144,6 +148,13 @@ def held_scores(config: GPTConfig, layer: int, tokens: int, dtype: np.dtype) -> 
     """The probabilities that a block keeps for the backward pass, for each token and head."""
     recomputed = config.attention_softcap or config.window(layer) or suits_cudnn(tokens, config.head_size, dtype)
     return 0 if recomputed and not config.attention_dropout else tokens
+
+
+@jax.named_scope("attention")
+def _by_own_kernels(q: Array, k: Array, v: Array, scoring: Scoring, segments: Segments | None) -> Array:
+    places = jnp.broadcast_to(jnp.arange(q.shape[1]), q.shape[:2]) if segments is None else segments.positions
+    reach = places if scoring.window is None else jnp.minimum(places, scoring.window - 1)
+    return attention.attend(q, k, v, reach, scoring.scale or q.shape[3] ** -0.5)
 
 
 @jax.named_scope("attention")

@@ -12,8 +12,8 @@ from flax import nnx
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from jsparse.chunks.layer import ChunkLinear, Linear
-from jsparse.chunks.window import WindowTap, takes_rounded
+from jsparse.chunks.layer import ChunkLinear, Linear, takes_rounded
+from jsparse.chunks.window import WindowTap
 from jsparse.config.model import GPTConfig
 from jsparse.kernels import dispatch
 from jsparse.models.attention import Attention, KeysValues
@@ -21,10 +21,11 @@ from jsparse.models.dropout import dropout, fold_each
 from jsparse.models.norm import Norm
 from jsparse.models.optional_blocks import ConvolutionGate, SlotMemory, SparseAutoencoder
 from jsparse.models.segments import Segments
-from jsparse.ops.activations import geglu, gelu, rounded_swiglu, soft_cap, swiglu, tanh_gelu
+from jsparse.ops.activations import geglu, gelu, soft_cap, swiglu, tanh_gelu
 from jsparse.ops.cross_entropy import cross_entropy, head_logits
 from jsparse.ops.fp8 import rounded
 from jsparse.ops.fused import fuses_gelu, hidden_and_gelu, through_gelu
+from jsparse.ops.rounded_activations import Activation, rounded_activation
 from jsparse.parallel.axis import SINGLE, Axis
 from jsparse.parallel.layers import VocabularyTable, column_parallel, row_parallel
 from jsparse.parallel.split import Split
@@ -54,6 +55,7 @@ class FeedForward(nnx.Module):
         self.activation = gelu if config.gelu == "erf" else tanh_gelu
         if config.use_swiglu:
             self.activation = swiglu if config.gate_activation == "silu" else _GEGLUS[config.gelu]
+        self.curve = "silu" if self.activation is swiglu else config.gelu
         dense = isinstance(self.c_fc, Linear) and isinstance(self.c_proj, Linear)
         self.may_fuse = dense and self.activation is gelu and implementation in (None, "mosaic")
         self.implementation = implementation
@@ -62,11 +64,12 @@ class FeedForward(nnx.Module):
         return {"c_fc": Split(0, self.parts), "c_proj": Split(1, self.parts[:1])}
 
     def __call__(self, x: Any) -> Array:
-        if self.activation is swiglu and takes_rounded(self.c_fc, x) and takes_rounded(self.c_proj, x):
+        if takes_rounded(self.c_fc, x) and takes_rounded(self.c_proj, x):
             hidden = self.c_fc(dataclasses.replace(rounded(self.axis.enter(x)), both_ways=True))
             keeps_result = not isinstance(getattr(self.c_proj, "tap", None), WindowTap)
             with jax.named_scope("activation"):
-                activated: Any = rounded_swiglu(hidden, keeps_result=keeps_result, implementation=self.implementation)
+                kind = Activation(self.curve, len(self.parts) == 2, keeps_result)
+                activated: Any = rounded_activation(hidden, kind, self.implementation)
             return row_parallel(self.c_proj, activated, self.axis)
         hidden, down = column_parallel(self.c_fc, x, self.axis), functools.partial(row_parallel, self.c_proj)
         if not (self.may_fuse and self.c_fc.fusable and fuses_gelu(x, hidden)):

@@ -14,7 +14,7 @@ from jsparse.chunks.gradient import chunk_layers
 from jsparse.chunks.layer import Linear
 from jsparse.kernels.dtypes import sum_dtype
 from jsparse.kernels.varying import like_varying
-from jsparse.ops.fp8 import Quantized, Rounded, on_array, unrounded
+from jsparse.ops.fp8 import Quantized, Rounded, cotangent_of, on_array, unrounded
 from jsparse.ops.linear import add_bias, cast_for, check_operands, linear, linear_dx
 from jsparse.parallel.axis import SINGLE, Axis
 from jsparse.parallel.layers import model_splits, pieces
@@ -126,7 +126,7 @@ def _backward(fp8: bool, saved: tuple[Any, ...], cotangent: Array | Rounded) -> 
     da, db = outer(g @ b.astype(g.dtype), unrounded(x)), outer(g, narrow)
     # Nor may it put these off, and keep every layer's `g`.
     dx, da, db = lax.optimization_barrier((dx, da.astype(a.dtype), db.astype(b.dtype)))
-    return on_array(lambda _: dx, jax.tree.map(jnp.zeros_like, x)), None, da, db
+    return cotangent_of(x, dx), None, da, db
 
 
 _adapted.defvjp(_forward, _backward)

@@ -12,11 +12,12 @@ from jsparse.kernels.dtypes import sum_dtype
 from jsparse.kernels.varying import like_varying, varying_axes, varying_over
 from jsparse.kernels.xla import softmax
 from jsparse.ops.activations import soft_cap
-from jsparse.ops.fp8 import GRADIENTS, product, quantize, rounded
+from jsparse.ops.fp8 import GRADIENTS, Quantized, Rounded, product, quantize, rounded, rounding_kernels, unrounded
 from jsparse.ops.linear import linear
 
 MAX_LOGIT_BYTES = 10**9
 MASKED = -1e30
+_GRAD_SCALE = 2.0**-14  # A probability of 1 is near the top of the 8-bit range.
 _ONES = 8  # So that a row stays a multiple of 16 bytes.
 
 
@@ -79,20 +80,22 @@ def count_blocks(tokens: int, row_bytes: int, max_bytes: int = MAX_LOGIT_BYTES) 
 
 def _block(
     settings: _Settings, hidden: Array, weight: Array, bias: Array, patch: Patch | None, targets: Array
-) -> tuple[Array, Array]:
+) -> tuple[Array, Array | Rounded]:
     """The summed loss of one block, and its gradient in the logits."""
     logits, cap = head_logits(hidden, weight, bias, patch), settings.softcap
     if cap is None:
         return _loss_and_grad(settings, logits, targets)
     loss, grad = _loss_and_grad(settings, jnp.where(bias > MASKED / 2, soft_cap(logits, cap), logits), targets)
-    return loss, (grad * (1 - jnp.square(jnp.tanh(logits.astype(sum_dtype(logits)) / cap)))).astype(grad.dtype)
+    return loss, (unrounded(grad) * (1 - jnp.square(jnp.tanh(logits.astype(sum_dtype(logits)) / cap)))).astype(
+        logits.dtype
+    )
 
 
-def _loss_and_grad(settings: _Settings, logits: Array, targets: Array) -> tuple[Array, Array]:
+def _loss_and_grad(settings: _Settings, logits: Array, targets: Array) -> tuple[Array, Array | Rounded]:
     axis, kernels, held = settings.axis_name, dispatch.backend("softmax", settings.implementation), logits.shape[1]
     if axis is None or lax.axis_size(axis) == 1:
-        if settings.fp8:  # XLA then writes the gradient in 8 bits straight away.
-            losses, grad = softmax.from_normaliser(logits, targets, kernels.logsumexp(logits))
+        if settings.fp8 and settings.softcap is None:
+            losses, grad = _losses_and_rounded_grad(*like_varying((logits, targets)), settings.implementation)
         else:
             losses, grad = kernels.losses_and_grad(*like_varying((logits, targets)))
         return losses.sum() if axis is None else lax.psum(losses.sum(), axis), grad
@@ -103,6 +106,16 @@ def _loss_and_grad(settings: _Settings, logits: Array, targets: Array) -> tuple[
     return jnp.where(counted, normaliser - right, 0).sum(), softmax.grad(logits, normaliser, columns, counted)
 
 
+def _losses_and_rounded_grad(
+    logits: Array, targets: Array, implementation: str | None
+) -> tuple[Array, Array | Rounded]:
+    """XLA computes only as much of the unrounded gradient as is read, which is none of it for a frozen head."""
+    kernels = rounding_kernels("softmax", implementation, logits)
+    losses, values, normaliser = kernels.losses_and_rounded_grad(logits, targets, GRADIENTS, _GRAD_SCALE)
+    grad = softmax.grad(logits, normaliser, targets, targets >= 0)
+    return losses, Rounded(grad, Quantized(values, jnp.float32(_GRAD_SCALE)))
+
+
 def _in_blocks(settings: _Settings, hidden: Array, targets: Array) -> tuple[Array, Array]:
     return hidden.reshape(settings.blocks, -1, hidden.shape[1]), targets.reshape(settings.blocks, -1)
 
@@ -111,7 +124,7 @@ def _in_blocks(settings: _Settings, hidden: Array, targets: Array) -> tuple[Arra
 def _cross_entropy(
     settings: _Settings, hidden: Array, weight: Array, bias: Array, patch: Patch | None, targets: Array
 ) -> Array:
-    blocks = _in_blocks(settings, hidden, targets)
+    blocks, settings = _in_blocks(settings, hidden, targets), settings._replace(fp8=False)
     return lax.map(lambda b: _block(settings, b[0], weight, bias, patch, b[1])[0], blocks).sum()
 
 
@@ -123,11 +136,12 @@ def _forward(
     transposed = quantize(weight.T) if settings.fp8 else None
 
     def gradients(hidden: Array, targets: Array) -> tuple[Array, tuple[Array, Array, Array | None]]:
-        loss, grad = _block(settings, hidden, matrix, bias, patch, targets)
+        loss, given = _block(settings, hidden, matrix, bias, patch, targets)
+        grad = unrounded(given)
         # Columns of ones make db a part of dW, which saves a pass over the grad.
         extended = jnp.pad(hidden, ((0, 0), (0, _ONES)), constant_values=1)
         dw = jnp.matmul(grad.T, extended, preferred_element_type=weight.dtype if settings.blocks == 1 else dtype)
-        dh = grad @ matrix if transposed is None else product(rounded(grad, GRADIENTS, 1), transposed, backward=True)
+        dh = grad @ matrix if transposed is None else product(rounded(given, GRADIENTS, 1), transposed, backward=True)
         if patch is None:
             return dw, (loss, dh, None)
         patched = grad.at[:, patch.rows].get(mode="fill", fill_value=0)

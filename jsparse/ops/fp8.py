@@ -7,7 +7,7 @@ rounding hardly depends on how a batch is cut among devices and micro-batches.
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -18,6 +18,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jsparse.kernels import dispatch
 from jsparse.kernels.varying import like_varying
+from jsparse.kernels.xla.rows import Rounding
 
 VALUES, GRADIENTS = jnp.float8_e4m3fn, jnp.float8_e5m2
 _EXPONENT_BITS, _LEAST = 0x7F800000, 2.0**-90
@@ -60,6 +61,11 @@ def on_array(function: Callable[[Array], Array], x: Any) -> Any:
     return dataclasses.replace(x, array=function(x.array)) if isinstance(x, Rounded) else function(x)
 
 
+def cotangent_of(x: Array | Rounded, dx: Array) -> Any:
+    """`dx` in the form that a `custom_vjp` must give it for `x`."""
+    return on_array(lambda _: dx, jax.tree.map(jnp.zeros_like, x))
+
+
 @jax.named_scope("cast")
 def rounded(x: Array | Rounded, dtype: DTypeLike = VALUES, bound: ArrayLike | None = None) -> Rounded:
     """A known `bound` on `abs(x)` saves a pass over it."""
@@ -73,27 +79,24 @@ def rounded(x: Array | Rounded, dtype: DTypeLike = VALUES, bound: ArrayLike | No
 @jax.named_scope("cast")
 def rounded_by_token(x: Array, implementation: str | None = None) -> Rounded:
     """In one pass. It pays where XLA can join the product's scaling with what reads the result."""
-    rows, kernels = lax.stop_gradient(x).reshape(-1, x.shape[-1]), row_kernels(implementation, x)
-    values, scale = kernels.map_rows(lambda row: round_rows([row], VALUES), [rows], x.shape[-1], "round_tokens")
+    rows, how = lax.stop_gradient(x).reshape(-1, x.shape[-1]), by_token(lambda row: [[row]], VALUES, "round_tokens")
+    values, scale = rounding_kernels("rows", implementation, x).round_rows(how, [rows], x.shape[-1])
     return Rounded(x, Quantized(lax.optimization_barrier(values), scale))
 
 
-def row_kernels(implementation: str | None, x: Array) -> ModuleType:
-    """The back end of `map_rows` for 8-bit results. Triton has no e4m3 on a card without fp8 units."""
+def by_token(function: Callable, dtype: DTypeLike, name: str, *, keeps: bool = False) -> Rounding:
+    return Rounding(function, keeps, dtype, functools.partial(_scale_over, dtype=dtype), name)
+
+
+def rounding_kernels(operation: str, implementation: str | None, x: Array) -> ModuleType:
+    """The back end of an operation with 8-bit results. Triton has no e4m3 on a card without fp8 units."""
     able = dispatch.has_fp8() or dispatch.interpreted()
-    return dispatch.backend("rows", dispatch.resolve_dense(implementation, x) if able else "xla")
+    return dispatch.backend(operation, dispatch.resolve_dense(implementation, x) if able else "xla")
 
 
 def scale_for(x: Array, dtype: DTypeLike = VALUES) -> Array:
     """The least power of two that keeps `x` under the largest power of two of `dtype`. Not finite if `x` is not."""
     return _scale_over(jnp.max(jnp.abs(x), initial=0), dtype)
-
-
-def round_rows(parts: Sequence[Array], dtype: DTypeLike) -> tuple[list[Array], list[Array]]:
-    """The values of `parts` `[tokens, n]`, and the one scale `[tokens, 1]` that they share, for `map_rows`."""
-    wide = [part.astype(jnp.float32) for part in parts]
-    scale = _scale_over(functools.reduce(jnp.maximum, map(jnp.abs, wide)).max(axis=1)[:, None], dtype)
-    return [(part * (1 / scale)).astype(dtype) for part in wide], [scale]
 
 
 def _scale_over(largest: Array, dtype: DTypeLike) -> Array:

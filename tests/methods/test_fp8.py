@@ -105,15 +105,16 @@ def trainer_on(card, sparsity, width, precision):
 
 
 @pytest.mark.parametrize("method", METHODS)
-def test_on_an_h100_each_layer_casts_its_input_its_gradient_and_the_weights_that_do_not_rest(method):
+def test_on_an_h100_xla_casts_the_operands_that_no_kernel_rounds_and_the_weights_that_do_not_rest(method):
     trainer = trainer_on("NVIDIA H100", METHODS[method], 2048, "auto")
     program = trainer.lower(trainer.method.variant(0)).as_text()
     casts = set(re.findall(r"convert .*-> tensor<(\d+x\d+)xf8(E\d)", program))
     weights = {(f"{a}x{b}", "E4") for n in (2048, 6144, 8192) for a, b in ((2048, n), (n, 2048))}
     windows = {(shape, "E4") for shape in ("6144x256", "2048x256", "8192x256", "2048x1024")}
     weights = {"window": windows, "lora": set()}.get(method, weights) | {("2048x640", "E4")}
-    gradients = {(f"10240x{n}", "E5") for n in (2048, 6144, 8192, 640)}
-    assert casts == weights | gradients | {("10240x2048", "E4"), ("10240x8192", "E4")}
+    gradients = {(f"10240x{n}", "E5") for n in (2048, 6144)}
+    assert casts == weights | gradients | {("10240x2048", "E4")}
+    assert all(name in program for name in ("round_tokens", "activation_gradient", "rounded_softmax"))
 
 
 @pytest.mark.parametrize(

@@ -6,15 +6,15 @@ import jax
 import ml_dtypes
 import numpy as np
 import pytest
-from scipy.special import expit
+from scipy.special import expit, ndtr
 
 from jsparse import GPTConfig
-from jsparse.chunks.window import takes_rounded
+from jsparse.chunks.layer import takes_rounded
 from jsparse.config.training import Execution, Optimizer, Sparsity
 from jsparse.names import named_leaves
-from jsparse.ops.activations import rounded_swiglu
 from jsparse.ops.fp8 import Quantized, Rounded, rounded_by_token
 from jsparse.ops.norm import rounded_norm_and_bypass
+from jsparse.ops.rounded_activations import Activation, rounded_activation
 from jsparse.tasks.language import LanguageTask
 from jsparse.training.loop import advance
 from jsparse.training.trainer import Trainer
@@ -22,8 +22,9 @@ from jsparse.training.trainer import Trainer
 E4M3, E5M2 = ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2
 LLAMA = GPTConfig(23, 6, 2, 4, 16, dropout=0, use_rope=True, use_swiglu=True, swiglu_intermediate_size=24, norm="rms")
 WINDOW, LORA = Sparsity(0.5, method="window"), Sparsity(1, lora=2)
+CHUNKS = Sparsity(0.5, chunk_size=4, warmup_steps=0, anneal_steps=0, policy="random")
 MESH = {"data_parallel": 2, "tensor_parallel": 2, "remat": True, "shard_weights": True}
-WIDTHS = [24, *(pytest.param(width, marks=pytest.mark.gpu) for width in (2048, 14336))]
+WIDTHS = [24, 4100, *(pytest.param(width, marks=pytest.mark.gpu) for width in (2048, 14336))]
 
 
 def tokens_of_all_sizes(seed, width):
@@ -46,27 +47,37 @@ def test_each_token_is_rounded_by_its_own_scale(implementation, width):
     assert_rounds(jax.jit(lambda x: rounded_by_token(x, implementation))(x).quantized, np.float64(x), E4M3, 256)
 
 
+CURVES = {
+    "silu": lambda x: x * expit(x),
+    "erf": lambda x: x * ndtr(x),
+    "tanh": lambda x: x * (1 + np.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x**3))) / 2,
+}
+KINDS = [("silu", True, False), ("silu", True, True), ("tanh", True, False), ("tanh", True, True), ("erf", False, True)]
+
+
 @pytest.mark.parametrize("width", WIDTHS)
-@pytest.mark.parametrize("keeps_result", [False, True])
-def test_swiglu_rounds_its_result_and_its_gradient(implementation, keeps_result, width):
-    x, g = tokens_of_all_sizes(1, 2 * width), tokens_of_all_sizes(2, width)
+@pytest.mark.parametrize("kind", [Activation(*kind) for kind in KINDS], ids=str)
+def test_an_activation_rounds_its_result_and_its_gradient(implementation, kind, width):
+    x, g = tokens_of_all_sizes(1, (1 + kind.gated) * width), tokens_of_all_sizes(2, width)
 
     @jax.jit
     def both_ways(x, g):
-        place = Quantized(np.zeros((6, 2 * width), E5M2), np.zeros((6, 1), "float32"))
-        y, pull_back = jax.vjp(
-            lambda x: rounded_swiglu(x, keeps_result=keeps_result, implementation=implementation), Rounded(x, place)
-        )
+        place = Quantized(np.zeros((6, x.shape[-1]), E5M2), np.zeros((6, 1), "float32"))
+        y, pull_back = jax.vjp(lambda x: rounded_activation(x, kind, implementation), Rounded(x, place))
         return y, *pull_back(dataclasses.replace(y, array=g))
 
     y, dx = both_ways(x, g)
-    gate, values = np.split(np.float64(x), 2, axis=-1)
-    silu, slope = gate * expit(gate), expit(gate) * (1 + gate * expit(-gate))
-    exact, exact_dx = silu * values, np.concatenate([g * values * slope, g * silu], axis=-1)
-    np.testing.assert_allclose(y.array, exact, rtol=1e-4)
-    np.testing.assert_allclose(dx.array, exact_dx, rtol=1e-3, atol=1e-5 * np.abs(exact_dx).max())
-    assert_rounds(y.quantized, exact, E4M3, 256)
-    assert_rounds(dx.quantized, exact_dx, E5M2, 32768)
+    gate, values = np.split(np.float64(x), 2, axis=-1) if kind.gated else (np.float64(x), 1)
+    curve = CURVES[kind.curve]
+    exact, slope = curve(gate) * values, (curve(gate + 1e-6) - curve(gate - 1e-6)) / 2e-6
+    exact_dx = np.concatenate([g * values * slope, g * curve(gate)][: 1 + kind.gated], axis=-1)
+    fit = 1e-4 if kind.curve == "erf" else 1e-12
+    np.testing.assert_allclose(y.array, exact, rtol=1e-4, atol=fit)
+    np.testing.assert_allclose(
+        dx.array, exact_dx, rtol=1e-3, atol=1e-5 * np.abs(exact_dx).max() + fit * np.abs(g).max()
+    )
+    assert_rounds(y.quantized, np.float64(y.array), E4M3, 256)
+    assert_rounds(dx.quantized, np.float64(dx.array), E5M2, 32768)
 
 
 @pytest.mark.parametrize("centred", [False, True])
@@ -89,18 +100,21 @@ def first_gradient(model, sparsity, source, **execution):
     ("sparsity", "changes", "execution"),
     [
         (WINDOW, {}, {}),
+        (CHUNKS, {"use_swiglu": False, "swiglu_intermediate_size": None, "gelu": "tanh"}, {}),
         *(
             pytest.param(*case, marks=pytest.mark.slow)
             for case in [
                 (WINDOW, {"use_bias": False}, MESH),
                 (LORA, {}, MESH),
+                (WINDOW, {"gate_activation": "gelu", "gelu": "tanh"}, {}),
+                (CHUNKS, {}, MESH | {"shard_weights": False}),
                 (Sparsity(1), {"norm": "layer", "parallel_residual": True}, MESH),
                 (Sparsity(1), {"norm_placement": "post"}, {"implementation": "triton"}),
             ]
         ),
     ],
 )
-def test_a_gated_models_gradient_is_that_of_layers_that_round_their_own_operands(
+def test_a_models_gradient_is_that_of_layers_that_round_their_own_operands(
     reference, monkeypatch, sparsity, changes, execution
 ):
     """Scales are powers of two, so only values near underflow can tell one for each token from one for all."""

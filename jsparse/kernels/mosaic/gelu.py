@@ -16,6 +16,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jsparse.kernels.chunk_choice import BLOCK
+from jsparse.kernels.gelu_fit import FIT, inverse_tanh_of_erf
 from jsparse.kernels.mosaic.launch import Ref, launch, load, one_by_one, plain_refs_only, warpgroup
 from jsparse.kernels.mosaic.pipeline import Job, blocks, fit_columns, ring_memory, run_jobs, swizzled
 
@@ -24,8 +25,6 @@ _BAND = 8  # Tiles of columns that the programs work on at one time, so that the
 _FETCH_STEP = 4  # By then the last job's results have left shared memory.
 _SLOTS = 2
 _ONE_A_COLUMN = plgpu.Layout.WGMMA.reduce(0)
-# atanh(erf(x / sqrt 2)) / x as a polynomial in x^2. The exact GELU is met to 4e-5, and its slope to 1e-4.
-_FIT, _FLAT_FROM = (0.797422, 0.0370056, -0.000348563), 50.0
 
 
 class _Tile(NamedTuple):
@@ -146,8 +145,8 @@ def _send(values: Array, slot: Ref, target: Ref) -> None:
 
 def _erf(x: Array) -> tuple[Array, Array]:
     """`erf(x / sqrt 2)` by the card's one-instruction tanh, and the square that the polynomial took."""
-    square = jnp.minimum(x * x, _FLAT_FROM)
-    return jnp.tanh(x * (_FIT[0] + square * (_FIT[1] + square * _FIT[2]))), square
+    inner, square = inverse_tanh_of_erf(x)
+    return jnp.tanh(inner), square
 
 
 def _gelu(x: Array) -> Array:
@@ -157,5 +156,5 @@ def _gelu(x: Array) -> Array:
 
 def _slope(x: Array) -> Array:
     erf, square = _erf(x)
-    inner = 0.5 * _FIT[0] + square * (1.5 * _FIT[1] + square * (2.5 * _FIT[2]))
+    inner = 0.5 * FIT[0] + square * (1.5 * FIT[1] + square * (2.5 * FIT[2]))
     return 0.5 + 0.5 * erf + x * inner * (1 - erf * erf)

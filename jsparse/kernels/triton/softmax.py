@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as plt
+from jax.typing import DTypeLike
 
 from jsparse.kernels.dtypes import sum_dtype
 from jsparse.kernels.triton.chunk_tiles import Ref, span
@@ -30,27 +31,39 @@ def logsumexp(logits: Array) -> Array:
 
 def losses_and_grad(logits: Array, targets: Array) -> tuple[Array, Array]:
     """The grad takes the memory of the logits."""
-    vocabulary, block, dtype = logits.shape[1], _block(logits), sum_dtype(logits)
-    last = pl.cdiv(vocabulary, block) - 1
 
     def kernel(_: Ref, targets: Ref, losses: Ref, logits: Ref) -> None:
-        token = pl.program_id(0)
-        target = targets[token]
-        right, normaliser = logits[token, jnp.clip(target, 0, vocabulary - 1)], _normaliser(logits, token)
-        losses[token] = jnp.where(target >= 0, normaliser - right.astype(dtype), 0)
-
-        def write(turn: Array, found: Array) -> Array:
-            """From the row's end, which is the likeliest to be cached."""
-            column, upcoming = span(last - turn, block), _load(logits, token, last - turn - 1)
-            probabilities = _exp(found.astype(dtype) - normaliser)
-            grad = jnp.where(target >= 0, jnp.where(column == target, probabilities - 1, probabilities), 0)
-            plt.store(logits.at[token, column], grad.astype(logits.dtype), mask=column < vocabulary)
-            return upcoming
-
-        lax.fori_loop(jnp.int32(0), jnp.int32(last + 1), write, _load(logits, token, jnp.int32(last)))
+        _write_grad(logits, targets, losses, logits, 1)
 
     losses, grad = _by_token(kernel, [logits, targets.astype(jnp.int32)], "softmax", logits, in_place={0: 1})
     return losses, grad
+
+
+def losses_and_rounded_grad(logits: Array, targets: Array, dtype: DTypeLike, scale: float) -> tuple[Array, ...]:
+    def kernel(logits: Ref, targets: Ref, losses: Ref, grad: Ref, normalisers: Ref) -> None:
+        normalisers[pl.program_id(0)] = _write_grad(logits, targets, losses, grad, 1 / scale)
+
+    outputs = jax.ShapeDtypeStruct(logits.shape, dtype), jax.ShapeDtypeStruct(targets.shape, sum_dtype(logits))
+    return tuple(_by_token(kernel, [logits, targets.astype(jnp.int32)], "rounded_softmax", *outputs))
+
+
+def _write_grad(logits: Ref, targets: Ref, losses: Ref, grads: Ref, factor: float) -> Array:
+    """Writes this program's loss, and its grad times `factor`. It gives the normaliser."""
+    vocabulary, block, dtype, token = logits.shape[1], _block(logits), sum_dtype(logits), pl.program_id(0)
+    last, target = pl.cdiv(vocabulary, block) - 1, targets[token]
+    right, normaliser = logits[token, jnp.clip(target, 0, vocabulary - 1)], _normaliser(logits, token)
+    losses[token] = jnp.where(target >= 0, normaliser - right.astype(dtype), 0)
+
+    def write(turn: Array, found: Array) -> Array:
+        """From the row's end, which is the likeliest to be cached."""
+        column, upcoming = span(last - turn, block), _load(logits, token, last - turn - 1)
+        probabilities = _exp(found.astype(dtype) - normaliser) * factor
+        grad = jnp.where(target >= 0, jnp.where(column == target, probabilities - factor, probabilities), 0)
+        plt.store(grads.at[token, column], grad.astype(grads.dtype), mask=column < vocabulary)
+        return upcoming
+
+    lax.fori_loop(jnp.int32(0), jnp.int32(last + 1), write, _load(logits, token, jnp.int32(last)))
+    return normaliser
 
 
 def _normaliser(logits: Ref, token: Array) -> Array:
@@ -84,7 +97,7 @@ def _block(logits: Ref) -> int:
     return min(_MAX_BLOCK, max(32 * _PER_THREAD, pl.next_power_of_2(logits.shape[1])))
 
 
-def _by_token(kernel: Any, inputs: list[Array], name: str, *outputs: Array, **options: Any) -> list[Array]:
+def _by_token(kernel: Any, inputs: list[Array], name: str, *outputs: Any, **options: Any) -> list[Array]:
     """The first output is one number for each token."""
     logits = inputs[0]
     numbers, warps = jax.ShapeDtypeStruct(logits.shape[:1], sum_dtype(logits)), _block(logits) // (32 * _PER_THREAD)

@@ -1,18 +1,39 @@
-"""A function of whole rows, such as one that is elementwise but for a scale that it takes from each row."""
+"""An elementwise function, whose result is rounded by a scale that it takes from each row."""
 
+import functools
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
+from jax.typing import DTypeLike
 
-RowFunction = Callable[..., Sequence[Sequence[Array]]]
+
+class Rounding(NamedTuple):
+    function: Callable[..., Sequence[Sequence[Array]]]
+    """From the inputs' parts to those of each result. It may be given any piece of them, and further zeros."""
+    keeps: bool
+    """Whether the results are written as they are too."""
+    dtype: DTypeLike
+    scale_over: Callable[[Array], Array]
+    """From a row's largest absolute value."""
+    name: str
+
+    def rounded(self, part: Array, scale: Array) -> Array:
+        return (part.astype(jnp.float32) * (1 / scale)).astype(self.dtype)
 
 
-def map_rows(function: RowFunction, arrays: Sequence[Array], width: int, name: str) -> list[Array]:
-    """`function(*parts)`, for the parts `[rows, width]` that lie side by side in `arrays`.
+def largest(parts: Sequence[Array]) -> Array:
+    """The absolute value, at each place."""
+    return functools.reduce(jnp.maximum, (jnp.abs(part.astype(jnp.float32)) for part in parts))
 
-    It gives the parts of each result, which are `[rows, width]`, or one `[rows, 1]`. It may be given any of the rows,
-    and further columns of zeros. `name` is the kernel's.
+
+def round_rows(how: Rounding, arrays: Sequence[Array], width: int) -> list[Array]:
+    """The last result rounded, its scales `[rows, 1]`, and the results that are kept.
+
+    The parts `[rows, width]` lie side by side, in `arrays` and in each result.
     """
-    parts = [part for array in arrays for part in jnp.split(array, array.shape[1] // width, axis=1)]
-    return [jnp.concatenate(result, axis=1) for result in function(*parts)]
+    results = how.function(*(part for array in arrays for part in jnp.split(array, array.shape[1] // width, axis=1)))
+    scale = how.scale_over(largest(results[-1]).max(axis=1, keepdims=True))
+    written = [[how.rounded(part, scale) for part in results[-1]], [scale], *(results if how.keeps else ())]
+    return [jnp.concatenate(parts, axis=1) for parts in written]

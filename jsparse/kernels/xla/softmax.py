@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.typing import DTypeLike
 
 from jsparse.kernels.dtypes import sum_dtype
 
@@ -14,11 +15,17 @@ def logsumexp(logits: Array) -> Array:
 
 def losses_and_grad(logits: Array, targets: Array) -> tuple[Array, Array]:
     """Each token's loss, and its gradient in the type of `logits`. Both are zero where the target is negative."""
-    return from_normaliser(logits, targets, logsumexp(logits))
+    return _from_normaliser(logits, targets, logsumexp(logits))
 
 
-def from_normaliser(logits: Array, targets: Array, normaliser: Array) -> tuple[Array, Array]:
-    """The same, given the `logsumexp`."""
+def losses_and_rounded_grad(logits: Array, targets: Array, dtype: DTypeLike, scale: float) -> tuple[Array, ...]:
+    """The same with the gradient as `dtype`, in units of `scale`; and the `logsumexp`."""
+    losses, gradient = _from_normaliser(logits, targets, normaliser := logsumexp(logits))
+    # Without the barrier XLA may drop a cast that is widened again.
+    return losses, jax.lax.optimization_barrier((gradient * (1 / scale)).astype(dtype)), normaliser
+
+
+def _from_normaliser(logits: Array, targets: Array, normaliser: Array) -> tuple[Array, Array]:
     counted = targets >= 0
     right = pick(logits, jnp.minimum(targets, logits.shape[1] - 1))
     return jnp.where(counted, normaliser - right, 0), grad(logits, normaliser, targets, counted)
