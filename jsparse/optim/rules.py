@@ -66,7 +66,7 @@ def _adam(config: Optimizer, rate: Any, **chunks: Any) -> optax.GradientTransfor
 def _muon(rule: Rule, rate: Any, matrices: Mapping[str, Matrix]) -> optax.GradientTransformation:
     config = rule.config
     muon = optax.chain(
-        optax.trace(config.adam_beta1, nesterov=True),
+        optax.trace(config.adam_beta1, nesterov=True, accumulator_dtype=rule.dtype),
         orthogonalize(matrices, rule.dtype),
         optax.add_decayed_weights(config.weight_decay) if config.weight_decay else optax.identity(),
         optax.scale(-rate),

@@ -146,7 +146,10 @@ def _as_stored(leaf: Any) -> Any:
 
 
 def _as_held(array: Any, like: Any) -> Any:
-    return jax.random.wrap_key_data(array) if jnp.issubdtype(like.dtype, jax.dtypes.prng_key) else array
+    """Muon's momentum has the type of the products, which another device may choose otherwise."""
+    if jnp.issubdtype(like.dtype, jax.dtypes.prng_key):
+        return jax.random.wrap_key_data(array)
+    return array if array.dtype == like.dtype else array.astype(like.dtype)
 
 
 def _stored_name(name: str) -> str:
