@@ -20,3 +20,4 @@ def keep_compiled_steps() -> None:
         jax.config.update("jax_enable_compilation_cache", False)
     elif not (on_cpu or hosts.is_distributed() or "JAX_COMPILATION_CACHE_DIR" in os.environ):
         jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "compiled"))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)  # A start has many short ones.

@@ -1,7 +1,9 @@
 """`jsparse VERB ...`: finds the verb's module, parses its flags, and turns bad input into one line."""
 
+import atexit
 import contextlib
 import functools
+import gc
 import importlib
 import logging
 import os
@@ -61,6 +63,9 @@ _OUT_OF_MEMORY = re.compile(
 
 def main(argv: Sequence[str] | None = None) -> None:
     """Run the command line."""
+    if argv is None:  # Imports and tracing make millions of objects; seeking cycles would take a third of a start.
+        gc.set_threshold(100_000)
+        atexit.register(gc.freeze)
     words = list(sys.argv[1:] if argv is None else argv)
     for verb, (name, _) in VERBS.items():
         length = len(verb.split())

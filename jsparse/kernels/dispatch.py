@@ -126,15 +126,16 @@ def save_tiles(path: Path, card: str, settings: dict[str, Any]) -> None:
     _table.cache_clear()
 
 
-def compiler_options(platform: str) -> dict[str, Any]:
-    """For `jax.jit`."""
+def compiler_options(platform: str, *, tuned: bool = True) -> dict[str, Any]:
+    """For `jax.jit`. Unless `tuned`, XLA times no kernels, which for a sampler takes longer than all it writes."""
     if platform == "cpu":  # These save memory: XLA would start work early, and copy Adam's moments.
         return {
             "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
             "xla_cpu_copy_insertion_use_region_analysis": True,
         }
     # cuBLAS is faster than XLA's own products, and takes less time to compile.
-    return {"xla_gpu_enable_triton_gemm": False} if platform == "gpu" else {}
+    options = {"xla_gpu_enable_triton_gemm": False} | ({} if tuned else {"xla_gpu_autotune_level": 0})
+    return options if platform == "gpu" else {}
 
 
 @functools.cache

@@ -6,6 +6,7 @@ The model has one position for a whole batch. Here it is mapped over batches of 
 import dataclasses
 import functools
 from collections.abc import Callable, Collection, Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import jax.numpy as jnp
@@ -75,7 +76,13 @@ def generate(
     def room() -> int:
         return min(context, max(_PIECE, 1 << max(map(len, windows)).bit_length()))
 
-    cache = decoder.filled(params, windows, size := room())
+    def inputs() -> tuple[np.ndarray, np.ndarray, np.ndarray, Sampler]:
+        last = np.array([window[-1:] or [0] for window in windows], np.int32)
+        return last, np.array([max(len(window) - 1, 0) for window in windows], np.int32), row_seeds, sampler
+
+    with ThreadPoolExecutor(1) as thread:  # The two programs compile side by side.
+        thread.submit(decoder.draw.lower(params, decoder.empty(params, len(windows), room()), *inputs(), 0).compile)
+        cache = decoder.filled(params, windows, size := room())
     for count in range(max_new_tokens):
         if size < min(context, max(map(len, windows))):
             cache = _grown(cache, size := room())
@@ -85,9 +92,7 @@ def generate(
             elif not (count and long_rope and len(window) - 1 == model.config.rope_original_positions):
                 continue
             cache = _with_row(cache, decoder.filled(params, [window], size), row)
-        last = np.array([window[-1:] or [0] for window in windows], np.int32)
-        positions = np.array([max(len(window) - 1, 0) for window in windows], np.int32)
-        tokens, cache = decoder.draw(params, cache, last, positions, row_seeds, sampler, count)
+        tokens, cache = decoder.draw(params, cache, *inputs(), count)
         for window, ids, token in zip(windows, written, tokens.tolist(), strict=True):
             if window and token not in stop_ids:
                 window.append(token)
@@ -127,8 +132,10 @@ class _Decoder:
             logits, cache = extend(params, cache, token, position)
             return sampler(logits[0], jax.random.fold_in(jax.random.key(seed), count)), cache
 
-        self._empty = jax.jit(empty, static_argnums=(1, 2))
-        jit = functools.partial(jax.jit, donate_argnums=1, compiler_options=dispatch.compiler_options(platform))
+        self.empty = jax.jit(empty, static_argnums=(1, 2))
+        jit = functools.partial(
+            jax.jit, donate_argnums=1, compiler_options=dispatch.compiler_options(platform, tuned=False)
+        )
         self._read = jit(jax.vmap(read, (None, 0, 0, 0, None)))
         self.draw = jit(jax.vmap(draw, (None, 0, 0, 0, 0, None, None)))
 
@@ -138,7 +145,7 @@ class _Decoder:
         Pieces are padded to a few widths. No token attends to a later one, and `draw` overwrites the padding's keys and
         values. An optional block's memory cannot be overwritten, so such a model reads one token at a time.
         """
-        cache, lengths = self._empty(params, len(windows), size), np.array([len(window) for window in windows])
+        cache, lengths = self.empty(params, len(windows), size), np.array([len(window) for window in windows])
         tokens, longest = np.zeros((len(windows), size), np.int32), int(lengths.max())
         for row, window in zip(tokens, windows, strict=True):
             row[: len(window)] = window

@@ -1,7 +1,9 @@
 """The state before the first step, made in place on the mesh."""
 
+import collections
 import functools
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -14,6 +16,8 @@ from jsparse.tasks.task import Draw
 from jsparse.training.placement import Placement
 from jsparse.training.resting import ORIGINAL, Resting
 from jsparse.training.state import TrainState, Weights
+
+_COPIES = 8
 
 
 class InitialState:
@@ -28,24 +32,42 @@ class InitialState:
         placement, narrow = self.placement, self.resting.names
         params: Weights = {}
         originals: dict[str, np.ndarray] = {}
+        copying: collections.deque[tuple[str, Future[np.ndarray]]] = collections.deque()
 
-        def rest(name: str, held: Any) -> Weights:
-            originals[name] = self.resting.original(held)
-            return self.resting.working_copy(name, originals[name])
+        def rest(name: str, held: Callable[[], Any]) -> None:
+            """Threads make the originals, since first writes to memory take most of the time."""
+            copying.append((name, threads.submit(lambda: self.resting.original(held()))))
+            finish(_COPIES)
 
-        for given in (task.weights, draw_adapters(self.anatomy.shapes, int(word)), weights):
-            for name in given:
-                held = placement.read(given, name)
-                params |= rest(name, held) if name in narrow else {name: placement.send(name, held, dtypes[name])}
-                placed(len(params))
-        for draw in () if params.keys() >= dtypes.keys() else self._draws:
-            if missing := set(draw.names) - params.keys():
+        def finish(left: int) -> None:
+            while len(copying) > left:
+                name, copy = copying.popleft()
+                originals[name] = copy.result()
+                params.update(self.resting.working_copy(name, originals[name]))
+            placed(len(params))
+
+        def fetched(name: str, leaf: Array) -> Any:
+            return placement.unshard(name, placement.host_rows.fetched(leaf))
+
+        with ThreadPoolExecutor(_COPIES, "jsparse-load") as threads:
+            for given in (task.weights, draw_adapters(self.anatomy.shapes, int(word)), weights):
+                for name in given:
+                    held = placement.read(given, name)
+                    if name in narrow:
+                        rest(name, functools.partial(np.asarray, held))
+                    else:
+                        params[name] = placement.send(name, held, dtypes[name])
+                        placed(len(params))
+                finish(0)
+            missing = dtypes.keys() - params.keys()
+            for draw in (draw for draw in (self._draws if missing else ()) if missing.intersection(draw.names)):
                 for name, leaf in zip(draw.names, self._program(draw)(word, np.int32(draw.index)), strict=True):
-                    if name in missing & narrow:
-                        params |= rest(name, placement.unshard(name, placement.host_rows.fetched(leaf)))
+                    if name in missing and name in narrow:
+                        rest(name, functools.partial(fetched, name, leaf))
                     elif name in missing:
                         params[name] = leaf
                 placed(len(params))
+            finish(0)
         return self.resting.attached(self._state(word, params), originals, first=True)
 
     @functools.cached_property
