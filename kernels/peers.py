@@ -5,14 +5,15 @@ python kernels/peers.py csr --density 0.001 0.005
 python kernels/peers.py llama --shape llama-1b --method lora
 python kernels/peers.py llama --float8 --liger loss
 
-It needs torch, and for `llama` transformers and peft. `--liger` needs liger-kernel, and `--float8` torchao. Weights and
-tokens are random.
+It needs torch, and for `llama` transformers and peft. `--liger` needs liger-kernel, `--float8` torchao, and `--unsloth`
+unsloth and a card. Weights and tokens are random.
 """
 
 import dataclasses
 import json
 import statistics
 import sys
+import tempfile
 import time
 import warnings
 from collections.abc import Callable, Iterable, Iterator
@@ -51,6 +52,8 @@ class Options:
     """llama: Liger's kernels for the blocks' norms, rotary positions and gates, or for the head with its loss."""
     float8: bool = False
     """llama: torchao's 8-bit products in the blocks, with one scale a tensor. The adapters and the head keep theirs."""
+    unsloth: bool = False
+    """llama: Unsloth's model and adapters, in bfloat16 and without its recomputation, which would be slower."""
     density: tuple[float, ...] = (0.005,)
     """csr: shares of non-zeros."""
     features: int = 3072
@@ -66,8 +69,10 @@ class Options:
         check_range(self, "rank features tokens", 1)
         if self.peer != "llama" and not set(self.shape) <= set(SHAPES):
             raise ValueError(f"--shape must be among: {', '.join(SHAPES)}")
-        if self.peer != "llama" and (self.liger or self.float8):
-            raise ValueError("--liger and --float8 are only for llama")
+        if self.peer != "llama" and (self.liger or self.float8 or self.unsloth):
+            raise ValueError("--liger, --float8 and --unsloth are only for llama")
+        if self.unsloth and (self.liger or self.float8 or self.method != "lora"):
+            raise ValueError("--unsloth has kernels of its own, for LoRA; leave out --liger, --float8 and --method")
         if self.float8 and self.method == "lora" and not self.compile:
             raise ValueError("--float8 needs --compile, or torchao computes the frozen weights' gradients too")
         if not all(0 < density <= 1 for density in self.density):
@@ -169,17 +174,46 @@ def time_gpt(shape: Shape, options: Options) -> Row:
     return time_training(model, torch.optim.Adam(model.parameters(), 5e-4, fused=True), shape)
 
 
-def time_llama(shape: Shape, options: Options) -> Row:
-    import peft
+def random_model(shape: Shape, dtype: torch.dtype) -> Any:
     import transformers
 
-    lora, cap = options.method == "lora", shape.model.logit_softcap
     settings = hub_settings(dataclasses.replace(shape.model, use_head_bias=False))
     config = transformers.AutoConfig.for_model(**settings, use_cache=False, pad_token_id=None)
     with torch.device("cuda" if on_gpu() else "cpu"):
-        dtype = torch.bfloat16 if lora and on_gpu() else torch.float32
-        model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
-    blocks = getattr(model.base_model, FAMILIES[config.model_type].blocks)
+        return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
+
+
+def time_unsloth(shape: Shape, options: Options) -> Row:
+    """Unsloth loads only from a folder with a tokenizer, and shifts the targets itself."""
+    from unsloth import FastLanguageModel  # Before Transformers, which it patches.
+
+    # isort: split
+    import tokenizers
+    import transformers
+
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"<pad>": 0, "<end>": 1}, "<pad>"))
+    with tempfile.TemporaryDirectory() as folder:
+        random_model(shape, torch.bfloat16).save_pretrained(folder)
+        tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="<pad>", eos_token="<end>")
+        tokenizer.save_pretrained(folder)
+        plain: Row = {"max_seq_length": shape.model.block_size, "use_gradient_checkpointing": False}
+        model, _ = FastLanguageModel.from_pretrained(folder, dtype=torch.bfloat16, load_in_4bit=False, **plain)
+    model = FastLanguageModel.get_peft_model(model, r=options.rank, **plain).train()
+    return time_training(lambda inputs, targets: model(input_ids=inputs, labels=targets).loss, adamw(model), shape)
+
+
+def adamw(model: nn.Module) -> torch.optim.Optimizer:
+    return torch.optim.AdamW((weight for weight in model.parameters() if weight.requires_grad), 1e-5, fused=True)
+
+
+def time_llama(shape: Shape, options: Options) -> Row:
+    if options.unsloth:
+        return time_unsloth(shape, options)
+    import peft
+
+    lora, cap = options.method == "lora", shape.model.logit_softcap
+    model = random_model(shape, torch.bfloat16 if lora and on_gpu() else torch.float32)
+    blocks = getattr(model.base_model, FAMILIES[model.config.model_type].blocks)
     if "blocks" in options.liger:
         use_liger(model)
     if options.float8:  # Before the adapters exist, so that they are left out.
@@ -199,9 +233,8 @@ def time_llama(shape: Shape, options: Options) -> Row:
     scored = torch.compile(head, dynamic=False, disable=not options.compile)
     if "loss" in options.liger:
         scored = liger_loss(model.get_output_embeddings().weight, cap)
-    adam = torch.optim.AdamW((weight for weight in model.parameters() if weight.requires_grad), 1e-5, fused=True)
     return time_training(
-        lambda inputs, targets: scored(model.base_model(inputs).last_hidden_state, targets), adam, shape
+        lambda inputs, targets: scored(model.base_model(inputs).last_hidden_state, targets), adamw(model), shape
     )
 
 
@@ -266,7 +299,8 @@ def measure(options: Options) -> Iterable[Row]:
         return time_csr(options)
     if options.peer == "gpt":
         return ({"name": name} | time_gpt(SHAPES[name], options) for name in options.shape or ["shakespeare"])
-    method = "+".join([options.method, *["float8"] * options.float8, *(f"liger-{part}" for part in options.liger)])
+    extras = ["float8"] * options.float8 + ["unsloth"] * options.unsloth
+    method = "+".join([options.method, *extras, *(f"liger-{part}" for part in options.liger)])
     return (
         {"name": name, "method": method} | time_llama(LLAMAS.get(name) or shape_of(name), options)
         for name in options.shape or ["llama-1b"]
