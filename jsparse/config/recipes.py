@@ -40,7 +40,7 @@ def window_rate(targets: float) -> float:
     Muon's step has one size however noisy the gradient is, so short answers want about half the rate of plain text.
     Nothing was measured above 8,192 targets, and the rate rises no further.
     """
-    return float(f"{0.015 * min(max(targets, 1) / 8192, 1) ** 0.25:.2g}")
+    return float(f"{0.015 * min(max(targets, 1) / 8192, 1) ** 0.3:.2g}")
 
 
 def train_recipe(given: Mapping[str, Any], *, pretrained: bool) -> dict[str, Any]:

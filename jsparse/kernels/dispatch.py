@@ -127,7 +127,7 @@ def save_tiles(path: Path, card: str, settings: dict[str, Any]) -> None:
 
 
 def compiler_options(platform: str, *, tuned: bool = True) -> dict[str, Any]:
-    """For `jax.jit`. Unless `tuned`, XLA times no kernels, which for a sampler takes longer than all it writes."""
+    """For `jax.jit`. Unless `tuned`, XLA times no kernels, which takes longer than it saves in a short run."""
     if platform == "cpu":  # These save memory: XLA would start work early, and copy Adam's moments.
         return {
             "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",

@@ -76,5 +76,6 @@ def mean_loss(weights: Tensors, config: GPTConfig, examples: Examples, execution
     from jsparse.training.trainer import Trainer
 
     task = LanguageTask(config, examples.length, max_segments(examples))
-    trainer = Trainer(task, Sparsity(active_fraction=1), Optimizer(), execution, batch_size=batch_size, steps=1)
+    dense = Sparsity(active_fraction=1)
+    trainer = Trainer(task, dense, Optimizer(), execution, batch_size=batch_size, steps=1, quick_start=True)
     return trainer.evaluate(trainer.place(weights), examples)

@@ -86,4 +86,5 @@ def make_trainer(
         mesh=mesh,
         rule=request.objects.get("optimizer"),
         policy=request.objects.get("policy"),
+        quick_start=True,
     )

@@ -36,6 +36,8 @@ from jsparse.training.step import Metrics, Step
 
 # Floating-point operations under which an H100 ends a step about as soon as the host has passed it its arrays.
 _SMALL_STEP = 2e12
+# Those of some minutes. Timing XLA's kernels takes seconds, and saves about 1% of a step.
+_SHORT_RUN = 1e17
 
 _OVERLAP = {"xla_gpu_enable_latency_hiding_scheduler": True}
 
@@ -50,7 +52,8 @@ class Trainer:
     Without `mesh` it takes the devices that `execution` asks for, and uses `shard_map` only if there are several. A
     given mesh always goes through `shard_map`; an abstract one can be lowered for, and not run.
 
-    `rule` and `policy` take the place of those that the settings name.
+    `rule` and `policy` take the place of those that the settings name. With `quick_start`, a run of few `steps` is
+    compiled without XLA's autotuning.
     """
 
     def __init__(
@@ -65,6 +68,7 @@ class Trainer:
         mesh: AnyMesh | None = None,
         rule: CustomRule | None = None,
         policy: Any = None,
+        quick_start: bool = False,
     ) -> None:
         self.task, self.execution, self.batch_size, self.optimizer = task, execution, batch_size, optimizer
         self.mesh = mesh or make_mesh(
@@ -113,6 +117,7 @@ class Trainer:
         work = 6 * sum(leaf.size for leaf in anatomy.shapes.values()) * batch_size * task.tokens_in_row
         small = self.platform != "cpu" and work < _SMALL_STEP * self.mesh.size
         self.steps_per_call = execution.steps_per_call or (10 if small else 1)
+        self.autotuned = not quick_start or steps * max(work / self.mesh.size, _SMALL_STEP) > _SHORT_RUN
 
         self.reschedule(optimizer.learning_rate, steps)
         self._compiled: dict[Program, Any] = {}
@@ -260,12 +265,13 @@ class Trainer:
                 function, mesh=self.mesh, in_specs=in_specs, out_specs=out_specs, check_vma=checked
             )
         gathers = self.platform == "gpu" and self.anatomy.replicas.size > 1
+        options = dispatch.compiler_options(self.platform, tuned=self.autotuned)
         return jax.jit(
             function,
             in_shardings=self.placement.shardings(in_specs),
             out_shardings=self.placement.shardings(out_specs),
             donate_argnums=donate,
-            compiler_options=dispatch.compiler_options(self.platform) | (_OVERLAP if gathers else {}),
+            compiler_options=options | (_OVERLAP if gathers else {}),
         )
 
     @property

@@ -228,7 +228,8 @@ def test_on_a_card_windows_wide_heads_and_caps_give_float32s_gradient_in_linear_
     tokens = np.random.default_rng(0).integers(37, size=(2, 1, 16384))
     jit = functools.partial(jax.jit, compiler_options=dispatch.compiler_options("gpu", tuned=False))
     fused = config.attention_softcap is None and config.head_size <= attention.widest_fused_head()
-    assert ("cudnn" in (lowered := jit(nnx.grad(lambda model: model.loss(*tokens))).lower(half)).as_text()) == fused
+    lowered = jit(nnx.grad(lambda model: model.loss(*tokens))).lower(half)
+    assert any(kernel in lowered.as_text() for kernel in ("cudnn", "attention_dkv")) == fused
     assert lowered.compile().memory_analysis().temp_size_in_bytes < config.n_head * 16384**2 * 2 / 2
     ids = np.arange(778)[None] // 500
     for packing in ({}, {"segment_ids": ids}, {"segment_ids": ids, "max_segments": 2}):

@@ -92,9 +92,9 @@ def test_the_fraction_is_the_largest_that_fits_and_is_said_and_stored(window):
 
 @pytest.mark.parametrize(
     ("answer", "given", "rate"),
-    [(1, {}, 0.0037), (31, {}, 0.0075), (31, {"learning_rate": 0.01}, 0.01), (31, {"lora": 2}, 1e-3)],
+    [(1, {}, 0.0028), (31, {}, 0.0065), (31, {"learning_rate": 0.01}, 0.01), (31, {"lora": 2}, 1e-3)],
 )
-def test_the_default_rate_doubles_with_sixteen_times_the_trained_tokens(bases, tmp_path, answer, given, rate):
+def test_the_default_rate_rises_with_the_trained_tokens(bases, tmp_path, answer, given, rate):
     records = [{"prompt": f"{a}{b}", "completion": "a" * answer} for a in "bcdefg" for b in "bcdefg"]  # And an end.
     settings = {"data": records, "out": tmp_path, "init_from": bases / "llama3", "batch_size": 16, "pack": False}
     lines, request = [], resolve(settings | given | {"block_size": 40}, tuning=True)
