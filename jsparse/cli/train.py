@@ -1,9 +1,11 @@
 """`jsparse train`."""
 
 import dataclasses
+import importlib
 import os
 import sys
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from jsparse import api
@@ -96,7 +98,10 @@ def _call(verb: Callable[..., Any], settings: Settings) -> None:
     from jsparse.cli.compile_cache import keep_compiled_steps
     from jsparse.parallel import hosts
 
-    keep_compiled_steps()
+    with ThreadPoolExecutor(1) as thread:  # It starts the driver, which takes about as long as the imports.
+        started = thread.submit(keep_compiled_steps)
+        importlib.import_module("jsparse.runs.training")
+    started.result()
     conclude: Callable[[str], None] = log if hosts.is_first() else lambda text: None
     try:
         verb(**settings, log=log)

@@ -14,12 +14,11 @@ import numpy as np
 from jsparse.names import named_leaves, replace_leaves
 from jsparse.parallel import hosts
 from jsparse.runs.checkpoints import Checkpoints
+from jsparse.training.originals import COPIES
 from jsparse.training.placement import has_room
 from jsparse.training.resting import ORIGINAL
 from jsparse.training.state import TrainState
 from jsparse.training.trainer import Trainer
-
-_TRANSFERS = 8  # At a time, while the loop waits. One is bound by the page faults of its new array.
 
 Kept = Callable[[list[int]], Collection[int]]
 
@@ -89,7 +88,7 @@ class Saver:
             return state
         unsharded = self._to_unsharded(state)
         arrays = _stored(unsharded) | dict(extras) | self._on_host
-        _move_to_host(arrays, _TRANSFERS)
+        _move_to_host(arrays, COPIES)
         self._on_host = {name: arrays[name] for name in self._frozen if isinstance(arrays[name], np.ndarray)}
         self._pending = self._thread.submit(write, arrays)
         if any(isinstance(array, jax.Array) for array in arrays.values()):

@@ -13,11 +13,10 @@ from jax import Array
 
 from jsparse.models.lora import draw_adapters
 from jsparse.tasks.task import Draw
+from jsparse.training.originals import COPIES
 from jsparse.training.placement import Placement
 from jsparse.training.resting import ORIGINAL, Resting
 from jsparse.training.state import TrainState, Weights
-
-_COPIES = 8
 
 
 class InitialState:
@@ -37,7 +36,7 @@ class InitialState:
         def rest(name: str, held: Callable[[], Any]) -> None:
             """Threads make the originals, since first writes to memory take most of the time."""
             copying.append((name, threads.submit(lambda: self.resting.original(held()))))
-            finish(_COPIES)
+            finish(COPIES)
 
         def finish(left: int) -> None:
             while len(copying) > left:
@@ -49,7 +48,7 @@ class InitialState:
         def fetched(name: str, leaf: Array) -> Any:
             return placement.unshard(name, placement.host_rows.fetched(leaf))
 
-        with ThreadPoolExecutor(_COPIES, "jsparse-load") as threads:
+        with ThreadPoolExecutor(COPIES, "jsparse-load") as threads:
             for given in (task.weights, draw_adapters(self.anatomy.shapes, int(word)), weights):
                 for name in given:
                     held = placement.read(given, name)

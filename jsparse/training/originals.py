@@ -10,6 +10,9 @@ from jsparse.chunks.window import Window, window_starts
 
 Arrays = dict[str, np.ndarray]
 
+COPIES = 8
+"""Large copies on the host at a time. One alone is bound by the page faults of its new array."""
+
 
 class Originals:
     """Unsharded matrices, of which `windows` train, at the places `turns`. They are changed where they lie.
@@ -62,20 +65,27 @@ class Originals:
             self._put(*self._waiting.pop(0))
 
     def _put(self, turns: np.ndarray, windows: Mapping[str, Any]) -> None:
-        for name, start in self._starts(turns).items():
+        def put(name: str, start: int) -> None:
             place = self._place(name, start)
             place[...] = np.asarray(windows[name], self._matrices[name].dtype).view(np.uint16).reshape(place.shape)
 
+        self._for_each(put, turns)
+
     def _cut(self, turns: np.ndarray) -> Arrays:
-        windows = {}
-        for name, start in self._starts(turns).items():
+        def cut(name: str, start: int) -> np.ndarray:
             window, width = self._place(name, start).copy(), self._windows[name].width
             for earlier, values in self._waiting:
                 if abs(shift := self._starts(earlier)[name] - start) < width:
                     newer = values[name].view(np.uint16).reshape(window.shape)
                     window[..., max(shift, 0) : width + shift] = newer[..., max(-shift, 0) : width - shift]
-            windows[name] = window.reshape(len(window), -1).view(self._matrices[name].dtype)
-        return windows
+            return window.reshape(len(window), -1).view(self._matrices[name].dtype)
+
+        return self._for_each(cut, turns)
+
+    def _for_each(self, job: Callable[[str, int], Any], turns: np.ndarray) -> dict[str, Any]:
+        starts = self._starts(turns)
+        with ThreadPoolExecutor(COPIES, "jsparse-copy") as threads:
+            return dict(zip(starts, threads.map(job, starts, starts.values()), strict=True))
 
     def _starts(self, turns: np.ndarray) -> dict[str, int]:
         return window_starts(self._windows, turns) if self._windows else {}

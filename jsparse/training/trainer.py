@@ -271,6 +271,7 @@ class Trainer:
             in_shardings=self.placement.shardings(in_specs),
             out_shardings=self.placement.shardings(out_specs),
             donate_argnums=donate,
+            keep_unused=bool(donate),  # Or the state that a move resets would stay beside its successor.
             compiler_options=options | (_OVERLAP if gathers else {}),
         )
 

@@ -24,6 +24,6 @@ def test_all_take_the_fused_kernels_and_only_dense_training_sums_a_whole_gradien
     mesh = AbstractMesh((1, 1), ("data", "model"), (AxisType.Auto,) * 2, abstract_device=card)
     trainer = Trainer(LanguageTask(MODEL), sparsity, Optimizer(), Execution(), batch_size=8, steps=1, mesh=mesh)
     program = trainer.lower(None).as_text()
-    assert program.count("custom_call @mosaic_gpu") == 2
+    assert program.count("custom_call @mosaic_gpu") == 2 + 3  # GELU, and attention.
     over_tokens = re.findall(r"dot_general .*tensor<(?:8x1280|10240)x.*-> tensor<(\d+)x(\d+)x[a-z]", program)
     assert WEIGHTS & {tuple(sorted(map(int, shape))) for shape in over_tokens} == whole

@@ -12,6 +12,7 @@ import pytest
 from jsparse import GPTConfig
 from jsparse.chunks.window import Window
 from jsparse.config.training import Execution, Optimizer, Sparsity
+from jsparse.data.batches import Batch
 from jsparse.models.lora import merged
 from jsparse.ops.fp8 import Quantized, lasting_scale, narrowed
 from jsparse.ops.linear import linear
@@ -21,6 +22,7 @@ from jsparse.tasks.language import LanguageTask
 from jsparse.training import memory
 from jsparse.training.loop import advance
 from jsparse.training.originals import Originals
+from jsparse.training.placement import device_bytes
 from jsparse.training.trainer import Trainer
 
 BF16, E4M3 = ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn
@@ -214,3 +216,27 @@ def test_auto_follows_the_products_where_it_can_and_fp8_is_refused_where_it_cann
     assert not trainer_for("auto", Sparsity(1), precision="fp8").resting.names
     with pytest.raises(ValueError, match="`resting_precision` fp8 needs `method` window or `lora`"):
         trainer_for("fp8", Sparsity(1))
+
+
+@pytest.mark.parametrize("resting", ["bf16", "fp8"])
+def test_a_move_takes_over_the_memory_of_the_momentum_that_it_resets(resting):
+    trainer = trainer_for(resting, rule=None)
+    sizes = trainer.compile([2])["move"].memory_analysis()
+    moving = trainer.resting.moving(trainer.placed_state)
+    assert sizes.alias_size_in_bytes >= device_bytes(moving)
+
+
+def test_a_run_resumes_on_a_device_that_keeps_muons_momentum_in_another_type(tmp_path):
+    muon, like = Optimizer(optimizer="muon"), np.random.default_rng(0).integers(23, size=(2, 4, 6), dtype=np.int32)
+    wide, narrow = (
+        Trainer(
+            LanguageTask(MODEL), WINDOW, muon, Execution(device="cpu", data_parallel=1, dtype=d), batch_size=4, steps=9
+        )
+        for d in ("float32", "bfloat16")
+    )
+    saved = Saved(wide, tmp_path, lambda step, rows: Batch(*like)).train(wide.init(0), 1)
+    restored, _ = Saver(narrow, Checkpoints(tmp_path)).restore(1, {})
+    before, after = ([x for x in jax.tree.leaves(s.opt_state.windows) if x.ndim == 2] for s in (saved, restored))
+    assert {x.dtype for x in before} == {np.dtype("float32")}
+    assert np.asarray(before[0]).any()
+    assert as_bytes(after) == as_bytes([x.astype(BF16) for x in before])

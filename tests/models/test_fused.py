@@ -74,7 +74,7 @@ def large_sharded_step(card, mode, implementation="auto", **settings):
 
 @pytest.mark.parametrize(("card", "fused"), [("NVIDIA H100", True), ("NVIDIA A100", False)])
 def test_a_large_sharded_step_takes_the_fused_kernels_where_they_were_measured(card, fused):
-    assert large_sharded_step(card, "dense").count("custom_call @mosaic_gpu") == 2 * fused
+    assert large_sharded_step(card, "dense").count("custom_call @mosaic_gpu") == (2 + 3) * fused  # And attention.
 
 
 @pytest.mark.parametrize(("implementation", "mode"), [("xla", "sparse_dx"), ("triton", "dense")])

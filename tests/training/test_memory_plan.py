@@ -48,7 +48,7 @@ def test_a_cpu_step_that_is_mostly_weights_holds_fewer_temporaries_than_with_xla
         )
 
     ours = temporaries()
-    monkeypatch.setattr(dispatch, "compiler_options", lambda _: {})
+    monkeypatch.setattr(dispatch, "compiler_options", lambda _, tuned: {})
     assert ours < 0.9 * temporaries()
 
 
