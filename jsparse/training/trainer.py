@@ -216,7 +216,8 @@ class Trainer:
         batches = jax.tree.map(lambda x: x.update(shape=(steps, *x.shape)), self.task.batch_shapes(self.batch_size))
         arguments: list[Any] = [state, batches]
         if isinstance(program, str):
-            function = self.jit(self.step.move, (specs, P(None, DATA)), specs, donate=(0,))
+            unread = self.method.moves_reset_state  # JAX would leave it out, and so not reuse its memory.
+            function = self.jit(self.step.move, (specs, P(None, DATA)), specs, donate=(0,), keep_unused=unread)
         else:
             scan = functools.partial(self.step.scan, variant=program)
             function = self.jit(scan, (specs, P(None, DATA), P(), P()), (specs, P()), donate=(0,))
@@ -256,7 +257,9 @@ class Trainer:
             raise ValueError("the held-out data has no target to score; give it at least two tokens")
         return float(loss / targets)
 
-    def jit(self, function: Callable, in_specs: tuple, out_specs: Any, *, donate: tuple[int, ...] = ()) -> Any:
+    def jit(
+        self, function: Callable, in_specs: tuple, out_specs: Any, *, donate: tuple[int, ...] = (), **more: Any
+    ) -> Any:
         """Compile `function`, which is written for one device of the mesh."""
         if self._mapped:
             # The Pallas interpreter cannot run under the check; `Axis` keeps the gradients right without it.
@@ -271,7 +274,7 @@ class Trainer:
             in_shardings=self.placement.shardings(in_specs),
             out_shardings=self.placement.shardings(out_specs),
             donate_argnums=donate,
-            keep_unused=bool(donate),  # Or the state that a move resets would stay beside its successor.
+            **more,
             compiler_options=options | (_OVERLAP if gathers else {}),
         )
 

@@ -41,6 +41,7 @@ class Method:
     """From `steady_from` on, every `interval` steps run the same programs."""
     inputs_kept = 1.0
     """The share of a linear layer's input that is kept for the backward pass."""
+    moves_reset_state = False
     smaller_state = "`optimizer_state` compact"
     """What to give if the state does not fit."""
 

@@ -46,6 +46,7 @@ class ColumnWindow(Method):
     """Only the windows have float32 masters, gradients and optimizer state. Each step writes them to the weights."""
 
     smaller_state = "a lower `active_fraction`"
+    moves_reset_state = True
 
     def __init__(self, objective: Objective, rule: Rule, config: Sparsity) -> None:
         anatomy, self.config = objective.anatomy, config
