@@ -21,7 +21,7 @@ def gather_sources(language: str, out: Path, *, varied: bool = False) -> None:
     folders = {Path(sysconfig.get_path(name)) for name in ("stdlib", "purelib", "platlib", "include")}
     paths = {path for folder in folders for path in folder.rglob("*") if path.suffix in SUFFIXES[language]}
     by_hash = {}
-    for path in paths:
+    for path in sorted(paths):  # Or chance would say in whose folder a file with copies counts.
         with contextlib.suppress(OSError, UnicodeError):
             if 0 < path.stat().st_size <= MAX_FILE_BYTES:
                 by_hash[hashlib.sha256(path.read_text("utf-8").encode()).digest()] = path

@@ -3,7 +3,7 @@
 import functools
 import re
 import time
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
@@ -45,6 +45,7 @@ class Saver:
         self._to_unsharded = _in_place(placement.to_unsharded, placed, self._shapes)
         self._to_sharded = _in_place(placement.to_sharded, self._shapes, placed)
         self._thread = ThreadPoolExecutor(1, "jsparse-save")
+        self._copiers = ThreadPoolExecutor(COPIES, "jsparse-transfer")
         self._pending: Future[None] | None = None
         frozen = (trainer.method.storage.frozen - trainer.anatomy.variables) & shapes.params.keys()
         self._frozen = {f"params.{name}" for name in frozen}
@@ -88,7 +89,7 @@ class Saver:
             return state
         unsharded = self._to_unsharded(state)
         arrays = _stored(unsharded) | dict(extras) | self._on_host
-        _move_to_host(arrays, COPIES)
+        _move_to_host(arrays, self._copiers.map)
         self._on_host = {name: arrays[name] for name in self._frozen if isinstance(arrays[name], np.ndarray)}
         self._pending = self._thread.submit(write, arrays)
         if any(isinstance(array, jax.Array) for array in arrays.values()):
@@ -104,6 +105,7 @@ class Saver:
     def close(self) -> None:
         """Let the thread end after the save that it is writing, without waiting for that."""
         self._thread.shutdown(wait=False)
+        self._copiers.shutdown(wait=False)
 
     def check(self) -> None:
         """Raise the error of a save that has failed, without waiting for one that is still running."""
@@ -116,7 +118,7 @@ class Saver:
         return all(hosts.gather(has_room(self._device, self._shapes)))
 
     def _write(self, step: int, kept: Kept, originals: Callable[[Any], Any] | None, arrays: dict[str, Any]) -> None:
-        _move_to_host(arrays, 1)  # The loop's metrics queue behind each transfer.
+        _move_to_host(arrays, map)  # One at a time, since the loop's metrics queue behind each transfer.
         if originals is not None:
             rows = self._resting.rows
             masters = {name: rows.fetched(arrays[f"master.{name}"]) for name in self._resting.windows}
@@ -182,7 +184,7 @@ def _in_place(
     return call
 
 
-def _move_to_host(arrays: dict[str, Any], at_a_time: int) -> None:
+def _move_to_host(arrays: dict[str, Any], for_each: Callable[..., Iterable[None]]) -> None:
     """In place, so that a device's copy is freed as it goes. Orbax fetches the arrays that span hosts."""
 
     def move(name: str) -> None:
@@ -190,5 +192,4 @@ def _move_to_host(arrays: dict[str, Any], at_a_time: int) -> None:
         if isinstance(array, jax.Array) and (array.is_fully_addressable or array.is_fully_replicated):
             arrays[name] = np.asarray(array)
 
-    with ThreadPoolExecutor(at_a_time, "jsparse-transfer") as threads:
-        list(threads.map(move, list(arrays)))
+    list(for_each(move, list(arrays)))

@@ -11,7 +11,10 @@ from jsparse.chunks.window import Window, window_starts
 Arrays = dict[str, np.ndarray]
 
 COPIES = 8
-"""Large copies on the host at a time. One alone is bound by the page faults of its new array."""
+"""Large copies on the host at a time. One alone is bound by the page faults of its new array.
+
+Their threads last as long as the run: new ones would land in other arenas of malloc, each of which keeps what it frees.
+"""
 
 
 class Originals:
@@ -25,6 +28,7 @@ class Originals:
         self._matrices, self._windows, self._turns = matrices, windows, turns
         self._waiting: list[tuple[np.ndarray, Arrays]] = []
         self._thread = ThreadPoolExecutor(1, "jsparse-originals")
+        self._copiers = ThreadPoolExecutor(COPIES, "jsparse-copy")
         self._next = self._thread.submit(self._cut, turns + 1)
         self.reader: Future[None] | None = None
         """The job that reads what `settled` gave. No window is stored until it is done."""
@@ -84,8 +88,7 @@ class Originals:
 
     def _for_each(self, job: Callable[[str, int], Any], turns: np.ndarray) -> dict[str, Any]:
         starts = self._starts(turns)
-        with ThreadPoolExecutor(COPIES, "jsparse-copy") as threads:
-            return dict(zip(starts, threads.map(job, starts, starts.values()), strict=True))
+        return dict(zip(starts, self._copiers.map(job, starts, starts.values()), strict=True))
 
     def _starts(self, turns: np.ndarray) -> dict[str, int]:
         return window_starts(self._windows, turns) if self._windows else {}
