@@ -125,7 +125,7 @@ class Execution:
     """GiB that the memory plan may count on for each device. Default: what the device reports."""
     precision: Literal["auto", "bf16", "fp8"] = "bf16"
     """fp8 rounds the operands of the forward and dX products to 8 bits; bf16 leaves them in --dtype. auto takes fp8 on
-    a card that has it, for a model at least 2048 wide."""
+    a card that has it, for a model at least 1152 wide."""
     resting_precision: Literal["auto", "bf16", "fp8"] = "auto"
     """With a window or LoRA, fp8 holds the blocks' matrices in one byte a weight on the device, on any card, and their
     bfloat16 originals on the host. auto does so where the products are in fp8."""

@@ -14,8 +14,8 @@ from jsparse.parallel.layers import VocabularyTable
 from jsparse.parallel.mesh import AnyMesh, processes_of, shards_span_processes
 from jsparse.training.anatomy import Anatomy
 
-LEAST_WIDTH = 2048
-"""A product's cost grows with the square of the width, and that of the casts only with the width."""
+LEAST_WIDTH = 1152
+"""The narrowest at which a gain was measured. Products grow with the square of the width, and casts with the width."""
 
 
 def takes_fp8(precision: str, anatomy: Anatomy) -> bool:

@@ -121,6 +121,7 @@ def test_on_an_h100_xla_casts_the_operands_that_no_kernel_rounds_and_the_weights
     ("card", "width", "precision", "taken"),
     [
         ("H100", 1024, "auto", False),
+        ("H100", 1152, "auto", True),
         ("A100", 2048, "auto", False),
         ("A100", 64, "fp8", True),
         ("H100", 2048, "bf16", False),
