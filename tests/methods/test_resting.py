@@ -1,5 +1,6 @@
 """Resting weights in one byte: against the run that holds them in two, NumPy's rounding and float64 autodiff."""
 
+import threading
 from concurrent.futures import Future
 
 import jax
@@ -21,7 +22,7 @@ from jsparse.runs.saver import Saver, checkpoint_bytes
 from jsparse.tasks.language import LanguageTask
 from jsparse.training import memory
 from jsparse.training.loop import advance
-from jsparse.training.originals import Originals
+from jsparse.training.originals import COPIES, Originals
 from jsparse.training.placement import device_bytes
 from jsparse.training.trainer import Trainer
 
@@ -240,3 +241,16 @@ def test_a_run_resumes_on_a_device_that_keeps_muons_momentum_in_another_type(tmp
     assert {x.dtype for x in before} == {np.dtype("float32")}
     assert np.asarray(before[0]).any()
     assert as_bytes(after) == as_bytes([x.astype(BF16) for x in before])
+
+
+@pytest.mark.parametrize("copy_fits", [True, False])
+def test_moves_and_saves_copy_in_the_same_threads_whose_arenas_would_else_each_keep_memory(
+    tmp_path, monkeypatch, copy_fits
+):
+    started, start, like = [], threading.Thread.start, np.zeros((2, 4, 6), np.int32)
+    monkeypatch.setattr(threading.Thread, "start", lambda thread: (started.append(thread.name), start(thread)))
+    run = Saved(trainer := trainer_for("fp8"), tmp_path, lambda step, rows: Batch(*like))
+    run.saver.copy_fits = copy_fits
+    run.train(trainer.init(0), *range(2, 21, 2))
+    counts = [sum(name.startswith(f"jsparse-{job}") for name in started) for job in ("copy", "transfer")]
+    assert 0 < max(counts) <= COPIES
