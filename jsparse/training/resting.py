@@ -74,8 +74,9 @@ class Resting:
             jax.block_until_ready(state.master)
         entering = {name: self._sent(name, w, state.master[name]) for name, w in originals.entering().items()}
         state = program(state._replace(originals=entering))
-        fetch = functools.cache(functools.partial(self._fetched, jax.copy_to_host_async(state.originals)))
-        if not self.overlaps:
+        fetch = functools.cache(functools.partial(self._fetched, state.originals))
+        if not self.overlaps:  # Else they go one by one: a step's metrics would wait behind all that is queued.
+            jax.copy_to_host_async(state.originals)
             fetch()
         originals.move(fetch)
         return state._replace(originals=originals)
