@@ -68,7 +68,9 @@ def walk(
     inputs = {"segments": rows.segments, "columns": rows.columns, "b": b}
     inputs |= {k: v for k, v in {"permutation": rows.permutation, "values": values, "a": a}.items() if v is not None}
     if rows.permutation is not None and rows.permutation.dtype == jnp.uint16 and rows.nnz > NARROW:
-        inputs["row_starts"] = pattern.by_row.offsets
+        row_starts = pattern.by_row.offsets.at[rows.columns.astype(jnp.int32)]
+        starts = row_starts.get(mode="promise_in_bounds", wrap_negative_indices=False)
+        inputs["permutation"] = whole_place(rows.permutation.astype(jnp.int32), starts)
     outputs = {}
     if values is not None:
         outputs["product"] = jax.ShapeDtypeStruct((rows.count, tokens), b.dtype)
@@ -96,24 +98,17 @@ def _walk_segments(refs: dict[str, Any], height: int, width: int, unroll: int) -
     k = jnp.arange(unroll)[:, None]
 
     def look_up(step: Any) -> Entries:
-        """The column of each entry of a step, and its place in `values` as stored; both `[unroll, height]`."""
+        """The column of each entry of a step, and its place in `values`; both `[unroll, height]`."""
         entry, live = start + step * unroll + k, step * unroll + k < length
         place = plt.load(refs["permutation"].at[entry], mask=live, other=0) if "permutation" in refs else entry
         return plt.load(refs["columns"].at[entry], mask=live, other=0).astype(jnp.int32), place.astype(jnp.int32)
 
-    def advance(step: Any, ahead: list[Entries]) -> list[Entries]:
-        """The entries of `step`. A narrow place needs a second load, so then those of the next step come too."""
-        if "row_starts" not in refs:
-            return [look_up(step)]
-        column, low_bits = ahead[0] if ahead else look_up(step)
-        return [(column, whole_place(low_bits, refs["row_starts"][column])), look_up(step + 1)]
-
-    def add_step(step: Any, carry: tuple[Array, list[Entries]]) -> tuple[Array, list[Entries]]:
+    def add_step(step: Any, carry: tuple[Array, Entries]) -> tuple[Array, Entries]:
         # All loads come first, the next step's indices among them, so that the warp waits for memory once a step.
-        (total, ((column, place), *ahead)), live = carry, step * unroll + k < length
+        (total, (column, place)), live = carry, step * unroll + k < length
         value = plt.load(refs["values"].at[place], mask=live, other=0.0) if "values" in refs else None
         runs = _load_runs(refs["b"], column, token, live)
-        upcoming = advance(step + 1, ahead)
+        upcoming = look_up(step + 1)
         if value is not None:
             total += (value[..., None] * runs).sum(0)
         if own is not None:
@@ -122,7 +117,7 @@ def _walk_segments(refs: dict[str, Any], height: int, width: int, unroll: int) -
         return total, upcoming
 
     steps = pl.cdiv(refs["segments"][2, first], unroll)  # The first segment is the longest.
-    total, _ = lax.fori_loop(0, steps, add_step, (jnp.zeros((height, width), jnp.float32), advance(0, [])))
+    total, _ = lax.fori_loop(0, steps, add_step, (jnp.zeros((height, width), jnp.float32), look_up(0)))
     if "values" in refs:
         _store_runs(refs["product"], row, token, (row >= 0) & (slot < 0), total)
         _store_runs(refs["partial"], slot, token, slot >= 0, total)
