@@ -9,7 +9,11 @@ _CLEARLY = 0.02
 
 
 class LossCurve:
-    """Made of the rows of `metrics.jsonl` alone, so a resumed run and a reader of its folder judge alike."""
+    """Made of the rows of `metrics.jsonl` alone, so a resumed run and a reader of its folder judge alike.
+
+    Gradual pruning raises the loss on purpose, so its rows count only if they are not finite, and the curve begins anew
+    after the last of them.
+    """
 
     def __init__(self, rows: Iterable[Mapping[str, Any]] = ()) -> None:
         self.val_losses: dict[int, float] = {}
@@ -28,14 +32,17 @@ class LossCurve:
 
     def add(self, row: Mapping[str, Any]) -> None:
         step, loss, val_loss = row["step"], _number(row.get("loss")), _number(row.get("val_loss"))
-        evaluated = "val_loss" in row
-        if not step:
+        evaluated, pruning = "val_loss" in row, "pruning" in row
+        if pruning:
+            self.untrained, self.first = None, -math.inf
+        elif not step:
             self.untrained = val_loss
         elif evaluated:
             if val_loss is not None and (not self.lows or val_loss < self.val_losses[self.lows[-1]]):
                 self.lows.append(step)
             self.val_losses[step] = math.inf if val_loss is None else val_loss
-        if (before := loss if step else val_loss) is not None and (step <= 1 or self.first == -math.inf):
+        before = None if pruning else loss if step else val_loss
+        if before is not None and (step <= 1 or self.first == -math.inf):
             self.first = max(self.first, before)
         if not step or (loss is None and not evaluated and "skipped" not in row):
             return
@@ -85,7 +92,7 @@ class LossCurve:
         return None
 
     def _is_high(self, loss: float | None) -> bool:
-        return loss is not None and loss > self.first + max(abs(self.first), 2)
+        return loss is not None and self.first > -math.inf and loss > self.first + max(abs(self.first), 2)
 
 
 def spelt_loss(loss: float) -> str:

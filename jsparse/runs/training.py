@@ -248,6 +248,8 @@ class _Run:
         record, more = self.latest, {"tokens_per_second": self.speed.reading()}
         if record.skipped:
             more["skipped"] = int(self.history.skipped[1])
+        if self.trainer.method.will_shrink(record.step):
+            more["pruning"] = 1
         if self._ends_epoch(record.step):
             more |= {"epoch": record.step // self.job.steps_per_epoch, "epoch_loss": self.history.epoch_loss}
             self.progress.log(f"epoch {more['epoch']}  mean loss {spelt_loss(more['epoch_loss'])}")

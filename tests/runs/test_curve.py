@@ -81,3 +81,13 @@ def test_the_disk_that_checkpoints_take_is_said_with_what_is_short(tmp_path, mon
     plan, *warnings = disk_plan(tmp_path, 10 * 2**30, Reporting(), range(steps + 1), validates=True)
     assert f"= {total}.0 GiB, and {free}.0 GiB is free" in plan
     assert [f"need {short}.0 GiB more" in line for line in warnings] == [True] * bool(short)
+
+
+def test_a_loss_that_gradual_pruning_raises_is_no_divergence_but_one_that_rises_later_or_is_not_finite_is():
+    rows = [{"step": 0, "val_loss": 1.2}]
+    rows += [{"step": step, "loss": loss, "val_loss": loss, "pruning": 1} for step, loss in [(1, 1.1), (20, 9.0)]]
+    rows += [{"step": 40, "loss": 8.0, "val_loss": 8.0}]
+    curve = LossCurve(rows)
+    assert (curve.diverged, curve.best_step, curve.untrained, curve.advice(40, [1, 20, 40])) == (False, 40, None, None)
+    assert LossCurve([*rows, {"step": 60, "loss": 17.0, "val_loss": 17.0}]).is_broken(60)
+    assert LossCurve([*rows[:2], {"step": 20, "loss": 9.0, "val_loss": None, "pruning": 1}]).is_broken(20)

@@ -228,3 +228,13 @@ def test_bench_quality_compares_sparse_mlps_with_narrow_ones_of_as_many_weights(
     assert (sizes, ends) == ({2 * 128 * 128}, {None, 6})
     for result in json.loads(capsys.readouterr().out)["results"].values():
         assert result["loss"] < result["trials"][0]["losses"][0]
+
+
+def test_patience_lets_gradual_pruning_reach_its_density_and_no_denser_step_is_best(text, tmp_path):
+    settings = {"weight_density": 0.25, "weight_block": 16, "weight_schedule": "gradual", "prune_interval": 2}
+    settings |= {"steps": 12, "eval_interval": 1, "patience": 2, "learning_rate": 1e-9, "keep_checkpoints": 1}
+    run = jsparse.train(data=text, out=tmp_path / "run", log=None, **TINY, **ALONE, **settings)
+    assert [row["step"] for row in run.metrics if "pruning" in row] == list(range(1, 10))
+    assert run.metrics[-1]["step"] == 12
+    best = jsparse.load(tmp_path / "run", step="best", device="cpu")
+    assert np.mean(best.model.blocks[0].mlp.c_fc.weight[...] != 0) == 0.25

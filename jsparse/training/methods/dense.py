@@ -49,6 +49,10 @@ class Method:
         self.objective, self.anatomy, self.rule, self.storage = objective, objective.anatomy, rule, storage
         self.matrices = self.anatomy.matrices(self.anatomy.splits)
 
+    def will_shrink(self, step: int) -> bool:
+        """Whether the model loses weights after this many steps."""
+        return False
+
     def init(self, state: TrainState) -> TrainState:
         """`state` has its weights and its key."""
         return state._replace(opt_state=self.rule.at(0, self.matrices).init(self.trained(state.params)))

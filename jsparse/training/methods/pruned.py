@@ -123,6 +123,9 @@ class GradualPruning(_Scheduled):
     def moves(self, step: int) -> bool:
         return step == self.end or (0 < step < self.end and step % self.interval == 0)
 
+    def will_shrink(self, step: int) -> bool:
+        return step <= self.end
+
     def dense_gradient(self, state: TrainState, batch: Any) -> tuple[tuple[Array, Weights], Weights]:
         value, grads = super().dense_gradient(state, batch)
         return value, self._masked(grads, state)
