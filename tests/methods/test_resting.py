@@ -106,6 +106,16 @@ def test_without_room_a_move_has_its_windows_off_the_device_before_the_next_step
     assert left == [{}]
 
 
+def test_with_room_a_move_queues_no_copies_before_the_next_steps_metrics(narrow, monkeypatch):
+    queued, fetches = [], []
+    monkeypatch.setattr(jax, "copy_to_host_async", queued.append)
+    monkeypatch.setattr(narrow.resting, "overlaps", True)
+    monkeypatch.setattr(Originals, "move", lambda _, fetch: fetches.append(fetch))
+    narrow.resting.move(narrow.init(0), lambda state: state)
+    assert fetches[0]().keys() == narrow.resting.windows.keys()
+    assert not queued
+
+
 def test_a_run_may_change_between_one_byte_and_two_when_it_resumes(wide, narrow, tmp_path):
     run = Saved(narrow, tmp_path, wide.source)
     run.train(Saver(narrow, wide.saver.checkpoints).restore(1, {})[0], 5)
