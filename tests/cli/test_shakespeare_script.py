@@ -100,6 +100,7 @@ def test_bad_input_stops_before_compiling_with_one_line(flags, message, text, ca
     assert re.search(message, line)
 
 
+@pytest.mark.slow
 def test_bench_train_runs_the_real_step_at_the_fraction_that_was_asked_for(capsys):
     jsparse(["bench", "train", "--shape", "tiny", "--active_fraction", "0.5", "--modes", "sparse_full_dX", "--json"])
     result = json.loads(capsys.readouterr().out)["results"]["sparse_full_dX"]

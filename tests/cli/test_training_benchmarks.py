@@ -20,6 +20,7 @@ from jsparse.training.trainer import MOVE
 SMALL = dataclasses.replace(LLAMAS["llama-tiny"].model, n_embd=32, swiglu_intermediate_size=24, block_size=8)
 
 
+@pytest.mark.slow
 def test_each_timed_burst_holds_one_selection_with_its_probe(monkeypatch):
     recipe = parse_recipe("active_fraction=0.1,chunk_size=8,reselect_interval=7", tuning=True)
     trainer, programs = recipe.trainer(Shape(SMALL, 2), Execution("cpu", data_parallel=1)), []
@@ -37,6 +38,7 @@ def test_bench_finetune_counts_the_adapters_as_peft_does(capsys):
     assert result["active_weights"] == pytest.approx(16 * np.sum(layers) / np.prod(layers, axis=1).sum())
 
 
+@pytest.mark.slow
 def test_bench_finetune_takes_a_familys_config(capsys):
     config = Path(__file__).parents[1] / "pretrained" / "families" / "gemma3_vision" / "config.json"
     words = ["--methods", "window", "--active_fraction", "0.5", "--batch_size", "1", "--device", "cpu", "--json"]

@@ -73,6 +73,7 @@ def test_dense_training_on_a_mesh_takes_muons_steps_on_the_matrices_and_adams_on
             reference.assert_close(new.params[name] - old.params[name], want, 2e-3, name)
 
 
+@pytest.mark.slow
 def test_each_active_chunk_takes_muons_step_with_the_momentum_of_its_own_active_steps(trained, reference):
     run, rules = trained(Sparsity(**CHUNKS), "muon", 4), {}
     chunks = [(name, slice(row, row + 8)) for name, parts in reference.parts.items() for row in range(0, sum(parts), 8)]
@@ -86,6 +87,7 @@ def test_each_active_chunk_takes_muons_step_with_the_momentum_of_its_own_active_
     assert len({record.active.tobytes() for record in run.records}) > 1
 
 
+@pytest.mark.slow
 def test_with_compact_state_each_held_chunk_takes_muons_steps_at_a_rising_rate(trained, reference):
     run = trained(Sparsity(**CHUNKS, optimizer_state="compact", reselect_interval=4), "muon", 4)
     chunks = [(name, slice(row, row + 8)) for name, parts in reference.parts.items() for row in range(0, sum(parts), 8)]

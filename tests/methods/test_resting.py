@@ -254,6 +254,7 @@ def test_a_run_resumes_on_a_device_that_keeps_muons_momentum_in_another_type(tmp
 
 
 @pytest.mark.parametrize("copy_fits", [True, False])
+@pytest.mark.slow
 def test_moves_and_saves_copy_in_the_same_threads_whose_arenas_would_else_each_keep_memory(
     tmp_path, monkeypatch, copy_fits
 ):

@@ -100,10 +100,10 @@ def first_gradient(model, sparsity, source, **execution):
     ("sparsity", "changes", "execution"),
     [
         (WINDOW, {}, {}),
-        (CHUNKS, {"use_swiglu": False, "swiglu_intermediate_size": None, "gelu": "tanh"}, {}),
         *(
             pytest.param(*case, marks=pytest.mark.slow)
             for case in [
+                (CHUNKS, {"use_swiglu": False, "swiglu_intermediate_size": None, "gelu": "tanh"}, {}),
                 (WINDOW, {"use_bias": False}, MESH),
                 (LORA, {}, MESH),
                 (WINDOW, {"gate_activation": "gelu", "gelu": "tanh"}, {}),

@@ -63,7 +63,9 @@ def assert_same_run(trainer, single):
 
 
 @pytest.mark.parametrize("sparsity", [DENSE, SPARSE], ids=["dense", "sparse"])
-@pytest.mark.parametrize("mesh", [(1, 4), (4, 1), (2, 2)], ids=str)
+@pytest.mark.parametrize(
+    "mesh", [(2, 2), *(pytest.param(m, marks=pytest.mark.slow) for m in [(1, 4), (4, 1)])], ids=str
+)
 def test_every_mesh_gives_the_losses_gradients_selections_and_weights_of_one_device(mesh, sparsity):
     assert_same_run(trainer_on(*mesh, sparsity), trainer_on(1, 1, sparsity))
 

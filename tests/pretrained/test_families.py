@@ -125,7 +125,7 @@ def test_null_turns_a_setting_off_and_an_absent_one_has_its_default():
     assert parse_config({"model_type": "gemma2", "attn_logit_softcapping": None})[1].attention_softcap is None
 
 
-@pytest.mark.parametrize("name", slow_but("gemma2", "olmo2"))
+@pytest.mark.parametrize("name", slow_but("olmo2"))
 def test_the_gradient_on_a_mesh_is_that_of_the_logits(name, monkeypatch):
     monkeypatch.setattr(attention, "QUERY_BLOCK", 16)
     hub, (tokens, targets) = HubModel(HERE / name), np.random.default_rng(0).integers(37, size=(2, 2, 40), dtype="i4")

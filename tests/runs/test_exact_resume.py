@@ -54,6 +54,7 @@ def test_a_run_killed_at_random_moments_and_in_mid_save_ends_like_an_unbroken_on
     assert len({mask.tobytes() for mask in run.arrays(30)["history.activity"]}) > 1
 
 
+@pytest.mark.slow
 def test_sigint_and_sigterm_save_the_step_at_which_they_arrive(start, standard, finished, tmp_path, run_at):
     run = run_at(tmp_path)
     for number, step in ((signal.SIGINT, 7), (signal.SIGTERM, 20)):
@@ -65,6 +66,7 @@ def test_sigint_and_sigterm_save_the_step_at_which_they_arrive(start, standard, 
     run.assert_same_as(finished)
 
 
+@pytest.mark.slow
 def test_saving_without_room_for_a_copy_changes_nothing(start, standard, finished, tmp_path, run_at):
     crowded = "import jsparse.runs.saver as saver; saver.Saver.copy_fits = False"
     start(*standard, "--out", tmp_path, prelude=crowded).ends_with(0)

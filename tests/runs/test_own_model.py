@@ -183,6 +183,7 @@ def test_the_validation_loss_is_that_of_the_model_before_and_after(unbroken):
     assert [first, last] == pytest.approx([held_out_loss(sparse_net(dropout=0.3)), held_out_loss(model)], rel=1e-4)
 
 
+@pytest.mark.slow
 def test_a_callbacks_error_saves_the_run_which_then_resumes_exactly(unbroken, tmp_path, run_at):
     heard, model = [], sparse_net(dropout=0.3)
 

@@ -63,6 +63,7 @@ def test_tensorboard_holds_each_step_once_after_a_resume(start, unfinished):
     assert len(losses) == 30
 
 
+@pytest.mark.slow
 def test_odd_relative_paths_and_a_run_inside_its_data_resume_from_anywhere(start, tiny, text, tmp_path, run_at):
     home = tmp_path / "a [b]"
     (home / "my $books; *").mkdir(parents=True)
@@ -160,6 +161,7 @@ def test_bad_settings_are_named_and_leave_the_folder_free(refusal, tiny, tmp_pat
     assert not run_at(tmp_path).files
 
 
+@pytest.mark.slow
 def test_a_run_on_chats_resumes_from_elsewhere_after_its_template_is_gone(start, tiny, text, tmp_path, run_at):
     chat = {"messages": [{"role": "user", "content": "hi"}, {"role": "assistant", "content": "ho"}]}
     (tmp_path / "chats.jsonl").write_text((json.dumps(chat) + "\n") * 20)

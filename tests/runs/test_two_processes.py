@@ -65,6 +65,7 @@ def test_processes_with_unequal_numbers_of_devices_are_refused(start_two, standa
         assert "some processes have 1 devices and some 3" in command.ends_with(2).err
 
 
+@pytest.mark.slow
 def test_a_checkpoint_from_one_device_resumes_on_four(start, unfinished, finished):
     flags = ["--resume", "--tensor_parallel", 2, "--data_parallel", 2, "--remat", "--steps_per_call", 4]
     command = start("train", "--out", unfinished.path, *flags, prelude="jax.config.update('jax_num_cpu_devices', 4)")

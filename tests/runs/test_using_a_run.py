@@ -142,6 +142,7 @@ def test_a_stored_run_of_version_1_resumes_to_the_end_that_it_reached_then(start
     assert run.untimed_rows == [pytest.approx(row, rel=1e-4) for row in rows]
 
 
+@pytest.mark.slow
 def test_stored_compact_state_resumes_on_two_shards_through_its_next_selection(start, tmp_path, run_at):
     run = run_at(shutil.copytree(STORED, tmp_path / "stored") / "compact_v1")
     rows, words = run.untimed_rows, ["train", "--out", "compact_v1", "--resume", "--tensor_parallel", 2]

@@ -41,6 +41,7 @@ def test_the_plan_knows_the_state_that_xla_sees_and_is_at_most_a_tenth_over_the_
         assert peak_bytes(compiled) <= plan.total + (MARGIN - 1) * plan.activations
 
 
+@pytest.mark.slow
 def test_a_cpu_step_that_is_mostly_weights_holds_fewer_temporaries_than_with_xlas_defaults(monkeypatch):
     def temporaries():
         return (

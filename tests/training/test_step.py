@@ -94,6 +94,7 @@ def test_the_dense_step_is_optaxs_clipped_adamw_with_decay_on_matrices():
     chex.assert_trees_all_close(got.params, params, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_the_oracle_takes_the_true_top_k_of_this_steps_gradient():
     model = dataclasses.replace(MODEL, dropout=0, attention_dropout=0)
     trainer = trainer_for(dataclasses.replace(SPARSE, policy="oracle_current"), model)
