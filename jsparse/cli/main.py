@@ -111,7 +111,8 @@ def one_line_errors(prog: str) -> Iterator[None]:
 @functools.cache
 def _quieten_orbax() -> None:
     """After a save has failed, each write that was under way logs or prints a traceback, up to the very exit."""
-    logging.getLogger("absl").setLevel(logging.CRITICAL)
+    for name in ("absl", "asyncio"):
+        logging.getLogger(name).setLevel(logging.CRITICAL)
     report = sys.unraisablehook
     sys.unraisablehook = lambda event: None if str(event.exc_value) == "Event loop is closed" else report(event)
 

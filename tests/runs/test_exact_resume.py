@@ -22,8 +22,13 @@ def hooked(self, folder):
 ocp.PyTreeCheckpointHandler.finalize = hooked
 """
 FILL_THE_DISK = """
-import resource
+import asyncio, resource
+
+async def fail_unawaited():  # As Orbax's other writes do now and then, when the first has failed.
+    asyncio.get_running_loop().create_future().set_exception(ValueError("OUT_OF_RANGE: Error writing"))
+
 before_step(29, lambda state: resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000)))
+before_step(29, lambda state: asyncio.run(fail_unawaited()))
 """
 
 
