@@ -183,6 +183,7 @@ def _by_selection(
     """`[5, 2, chunks]`: the coefficients of each chunk's weights and biases, in the selection's numbering."""
     layout = selection.layout
     parts = [[layer.names[part] for layer in layout.layers] for part in (0, -1)]
-    places = np.stack([np.r_[tuple(slices[name] for name in names)] for names in parts])
+    chunks = np.arange(by_chunk.shape[1])
+    places = np.stack([np.concatenate([chunks[slices[name]] for name in names]) for names in parts])
     decays = jnp.asarray([[decay[name] for name in names] for names in parts], by_chunk.dtype)
     return jnp.concatenate([by_chunk[:, places], decays[None, :, layout.per_chunk(range(len(layout.layers)))]])
