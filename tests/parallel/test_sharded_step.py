@@ -62,7 +62,7 @@ def assert_same_run(trainer, single):
     chex.assert_trees_all_close(states[2], want_states[2], rtol=1e-4, atol=1e-5)
 
 
-@pytest.mark.parametrize("sparsity", [DENSE, SPARSE], ids=["dense", "sparse"])
+@pytest.mark.parametrize("sparsity", [pytest.param(DENSE, marks=pytest.mark.slow), SPARSE], ids=["dense", "sparse"])
 @pytest.mark.parametrize(
     "mesh", [(2, 2), *(pytest.param(m, marks=pytest.mark.slow) for m in [(1, 4), (4, 1)])], ids=str
 )

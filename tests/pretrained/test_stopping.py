@@ -149,7 +149,8 @@ def embedding(folder):
     return load_file(folder / "model.safetensors")["model.embed_tokens.weight"]
 
 
-@pytest.mark.parametrize("recipe", [{}, pytest.param({"lora": 4, "learning_rate": 0.02}, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("recipe", [{}, {"lora": 4, "learning_rate": 0.02}])
 def test_a_tuned_base_ends_its_answers_and_its_export_keeps_its_settings(recipe, tmp_path):
     """Twin rows could give `<end>` a third of the probability at most."""
     generation = {"eos_token_id": [7, EOS], "pad_token_id": 10, "temperature": 0.3, "do_sample": True}

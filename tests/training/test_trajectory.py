@@ -56,7 +56,9 @@ class OneBatch:
         return Batch(*(part[indices] for part in self.batch))
 
 
-@pytest.mark.parametrize("mode", ["dense_baseline", "sparse_dW_full_dX", "sparse_dW_sparse_dX"])
+@pytest.mark.parametrize(
+    "mode", ["dense_baseline", "sparse_dW_full_dX", pytest.param("sparse_dW_sparse_dX", marks=pytest.mark.slow)]
+)
 def test_losses_masks_and_weights_follow_the_reference(data, mode, implementation):
     sparse = mode != "dense_baseline"
     sparsity = Sparsity(0.15 if sparse else 1, 8, warmup_steps=2, anneal_steps=5, sparse_dx=mode.endswith("sparse_dX"))
