@@ -9,7 +9,7 @@ from typing import Any
 from jsparse.bench.shapes import Shape, narrowed
 from jsparse.checks import check_range
 from jsparse.config.pruning import Pruning
-from jsparse.config.recipes import COMPACT_RECIPE, LORA, train_recipe, tune_recipe, window_rate
+from jsparse.config.recipes import COMPACT_RECIPE, LORA, train_recipe, tune_recipe
 from jsparse.config.settings import kinds, typed, updated
 from jsparse.config.training import Execution, Optimizer, Sparsity
 from jsparse.parallel.mesh import AnyMesh
@@ -53,11 +53,11 @@ class Recipe:
         return None if (rate := self.optimizer.learning_rate) == Optimizer.learning_rate else rate
 
 
-def parse_recipe(word: str, *, tuning: bool, pretrained: bool = False, targets: float | None = None) -> Recipe:
+def parse_recipe(word: str, *, tuning: bool, pretrained: bool = False) -> Recipe:
     """`dense`, `window`, `lora=RANK`, `weight_density=D` or none for chunks, and settings: `lora=16,optimizer=muon`.
 
     What is left out is as in `tune` for a `pretrained` model, and for a window whenever it is `tuning`. Else it is as
-    in `train`, and chunks have compact state only when `tuning`. `targets` in a step set a window's rate.
+    in `train`, and chunks have compact state only when `tuning`.
     """
     values: dict[str, Any] = {}
     for name, _, text in (item.partition("=") for item in word.split(",")):
@@ -75,8 +75,6 @@ def parse_recipe(word: str, *, tuning: bool, pretrained: bool = False, targets: 
         raise ValueError(f"`recipes` {word}: its matrices differ from the base's; leave out `tune` and `model`")
     if pretrained or (tuning and given.get("method") == "window"):
         defaults = {name: value for name, value in tune_recipe(given).items() if name in kinds(Recipe)}
-        if targets is not None and (defaults | given).get("relative_rate"):
-            defaults["learning_rate"] = window_rate(targets)
     elif given.get("method") == "window":
         defaults = train_recipe(given, pretrained=False)
     else:

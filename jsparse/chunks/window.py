@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import jax
@@ -21,6 +21,7 @@ from jsparse.kernels.dtypes import sum_dtype
 from jsparse.kernels.varying import like_varying
 from jsparse.names import named_leaves
 from jsparse.ops.fp8 import Rounded, rounded
+from jsparse.ops.input_squares import InputMeter, squares_sink
 from jsparse.ops.linear import check_operands, linear
 from jsparse.ops.slices import unstack
 
@@ -102,12 +103,14 @@ def window_value_and_grad(
     *,
     has_aux: bool = False,
     dtype: DTypeLike | None = None,
-) -> tuple[Any, dict[str, Array]]:
-    """The value of `loss_fn(model)`, and its gradient by name.
+    measured: Collection[str] = (),
+    real: Array | None = None,
+) -> tuple[Any, dict[str, Array], dict[str, Array]]:
+    """The value of `loss_fn(model)`, its gradient by name, and the squares of the `measured` windows' inputs.
 
     `windows` and `starts` name the weight of every `ChunkLinear`, whose gradient is `[out, columns in the window]`.
     No other part of dW is computed, and only those columns of a layer's input are kept for it. It is float32
-    unless `dtype` is given.
+    unless `dtype` is given. The squares are those of an `InputMeter`, for the `real` tokens.
     """
     leaves = named_leaves(nnx.state(model, nnx.Param))
     sinks = {
@@ -115,17 +118,24 @@ def window_value_and_grad(
         for name, w in leaves.items()
         if name in windows
     }
+    both = sinks, {name: squares_sink(leaves[name], sinks[name].shape[1]) for name in measured}
 
-    def make_taps(sinks: dict[str, Array]) -> Callable[[ChunkedLayer], Tap]:
-        return lambda layer: WindowTap(windows[layer.weight], starts[layer.weight], sinks[layer.weight])
+    def make_taps(both: tuple[dict[str, Array], dict[str, Array]]) -> Callable[[ChunkedLayer], Tap]:
+        def tap(layer: ChunkedLayer) -> Tap:
+            (sinks, squares), name = both, layer.weight
+            meter = InputMeter(squares[name], real) if name in squares else None
+            return WindowTap(windows[name], starts[name], sinks[name], meter)
 
-    value, dense, windowed = tapped_value_and_grad(loss_fn, model, list(windows), sinks, make_taps, has_aux=has_aux)
-    return value, dense | windowed
+        return tap
+
+    value, dense, sunk = tapped_value_and_grad(loss_fn, model, list(windows), both, make_taps, has_aux=has_aux)
+    return value, dense | sunk[0], sunk[1]
 
 
 class WindowTap(Tap):
-    def __init__(self, window: Window, start: Array, sink: Array) -> None:
+    def __init__(self, window: Window, start: Array, sink: Array, meter: InputMeter | None) -> None:
         self.window, self.start, self.sink = nnx.static(window), nnx.Variable(start), nnx.Variable(sink)
+        self.meter = meter
 
     def __call__(self, x: Array | Rounded, weight: Array, bias: Array | None, *, fp8: bool) -> Array:
         check_operands(x, weight, bias)
@@ -138,7 +148,8 @@ class WindowTap(Tap):
             x = dataclasses.replace(x, quantized=quantized)
         else:
             x, kept = _keeping(self.window, x, start)
-        return with_narrow_gradient(linear(x, lax.stop_gradient(weight), bias, fp8=fp8), kept, self.sink[...])
+        y = with_narrow_gradient(linear(x, lax.stop_gradient(weight), bias, fp8=fp8), kept, self.sink[...])
+        return y if self.meter is None else self.meter(y, kept)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))

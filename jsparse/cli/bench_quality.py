@@ -19,7 +19,7 @@ from jsparse.cli.flags import fields_for
 from jsparse.cli.spelling import note
 from jsparse.config.data import DataConfig, SourceConfig
 from jsparse.config.training import Execution, Optimizer
-from jsparse.data.batches import Records, Windows, mean_targets
+from jsparse.data.batches import Records, Windows
 from jsparse.data.dataset import Dataset, load_dataset, load_examples
 from jsparse.implementations import ImplementationOrAuto
 
@@ -113,8 +113,7 @@ def run(options: Options) -> None:
     title = f"{options.model or options.shape}, {find_devices(options.device)[0].device_kind}"
     keep_compiled_steps()
     comparison = _comparison(options)
-    targets = comparison.shape.batch_size * mean_targets(comparison.data.train)
-    recipes = {word: parse(word, targets=targets) for word in words}
+    recipes = {word: parse(word) for word in words}
     outcomes = comparison.run(recipes, options.rates, options.seeds, options.finalists)
 
     if options.json:

@@ -3,9 +3,11 @@
 import dataclasses
 import importlib
 import os
+import shlex
 import sys
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Any
 
 from jsparse import api
@@ -16,6 +18,8 @@ from jsparse.config.model import GPTConfig
 from jsparse.config.run import RunConfig
 from jsparse.config.settings import Settings, kinds
 from jsparse.data import paths
+from jsparse.printable import Verbatim
+from jsparse.runs.folder import read_record
 from jsparse.runs.result import Interrupted
 from jsparse.runs.settings import KNOWN, with_file
 
@@ -39,10 +43,10 @@ class Cluster:
 class Options:
     """Train a language model on text files: jsparse train --data my_books/ --out run
 
-    With --init_from a Hugging Face model, or with --optimizer_state compact, these defaults differ: --optimizer_state
-    compact --active_fraction 0.25 --policy importance --budget weights --warmup_steps 0 --anneal_steps 0. A Hugging
-    Face model also gets --learning_rate 2e-4. With --init_from a run, the defaults are that run's sparsity and
-    optimizer settings, and its --seed plus 1. To fine-tune, see jsparse tune first.
+    With --init_from a pretrained model, the defaults are those of jsparse tune; a flag of chunks then asks for chunks.
+    With --init_from a run, they are that run's sparsity and optimizer settings, and its --seed plus 1.
+    --optimizer_state compact brings --active_fraction 0.25 --policy importance --budget weights --warmup_steps 0
+    --anneal_steps 0.
     """
 
     out: str = ""
@@ -111,6 +115,16 @@ def _call(verb: Callable[..., Any], settings: Settings) -> None:
         conclude(f"Stopped and saved after step {stop.step:,}; add --resume to continue")
         sys.exit(128 + stop.signal)
     conclude(f"The model, its metrics and plots are in {settings['out']}")
+    conclude(Verbatim(f"Next: {_next_command(settings['out'])}"))
+
+
+def _next_command(out: str) -> str:
+    """A model that came from a Hugging Face folder goes back to one, and any other is tried out."""
+    run = Path(out).expanduser()
+    if read_record(run).config.model.model_type is None:
+        return shlex.join(["jsparse", "sample", str(run)])
+    folder = run.with_name(f"{run.name}_model") if run.name not in ("", "..") else run / "model"
+    return shlex.join(["jsparse", "export", str(run), "--format", "hf", "--out", str(folder)])
 
 
 def _exit_at_once(status: int) -> None:

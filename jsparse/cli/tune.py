@@ -22,8 +22,8 @@ class Options(train.Options):
     """Fine-tune a model: jsparse tune HuggingFaceTB/SmolLM2-135M-Instruct --data chats.jsonl --out run
 
     Muon trains a window of each matrix's columns, which moves until all have trained. Unless --active_fraction is
-    given, the window is the largest up to a quarter that fits the devices. --learning_rate is a share of each matrix's
-    root mean square; unless it is given, it is up to 0.015, and lower when few tokens of a step carry a loss. --lora
+    given, the window is a quarter of a narrow model and a tenth of a wide one, or less to fit the devices. Leave out
+    --learning_rate, which is a share of each matrix's root mean square: the run finds it from a trial step. --lora
     RANK trains LoRA in the window's place, by default with Adam at a plain rate of 1e-3. The model brings the defaults
     of --tokenizer, --block_size and --dropout.
     --chunk_size, --warmup_steps, --anneal_steps, --policy, --budget, --sparse_dx and --optimizer_state go with --method

@@ -13,7 +13,7 @@ COMPACT_RECIPE: dict[str, Any] = {
 }
 """The defaults that go with compact state. A warm-up would need a pool of every chunk."""
 FINE_TUNING = COMPACT_RECIPE | {"learning_rate": 2e-4}
-"""The defaults of `train` from a pretrained model."""
+"""The defaults of fine-tuning in chunks."""
 
 WINDOW: dict[str, Any] = {"method": "window", "active_fraction": 0.25}
 """The defaults that go with a window."""
@@ -22,36 +22,51 @@ LORA: dict[str, Any] = {"method": "chunks", "active_fraction": 1.0, "relative_ra
 
 _TUNING: dict[str, Any] = {"weight_decay": 0.0, "warmup_ratio": 0.1, "eval_at_start": True}
 _TUNING |= {"pack": True, "pack_min_rows": 512, "precision": "auto", "train_unlearnt_tokens": True}
-TUNE_WINDOW: dict[str, Any] = _TUNING | WINDOW | {"optimizer": "muon", "relative_rate": True, "learning_rate": 0.01}
-"""The defaults of `tune`. On text, `window_rate` takes the place of this rate."""
-TUNE_LORA = _TUNING | LORA | {"learning_rate": 1e-3}
+TUNE_WINDOW: dict[str, Any] = _TUNING | WINDOW | {"optimizer": "muon", "input_scaling": True, "adam_beta1": 0.8}
+TUNE_WINDOW |= {"relative_rate": True, "learning_rate": 0.01, "lr_min_ratio": 0.25}
+"""The defaults of `tune`. For a language model, the run finds a rate in the place of this one.
+
+The momentum is short because it restarts at every move, and the rate ends high so that the last columns learn too.
+"""
+LEAST_RELATIVE_RATE = 1e-3
+"""A lower `learning_rate` was likely meant as a plain one."""
+TUNE_LORA = _TUNING | LORA | {"learning_rate": 1e-3, "input_scaling": True}
 TUNE_CHUNKS = _TUNING | FINE_TUNING
 
 PRUNE = _TUNING | {"learning_rate": 3e-4, "weight_schedule": "fixed", "precision": "bf16"}
 """The defaults of `prune`."""
 
-TUNE_FRACTIONS = tuple(round(1 / turns, 5) for turns in (4, 5, 6, 8, 10, 12, 16, 20, 32))
-"""Unless it is given one, `tune` takes the first of these that fits the devices."""
+SMALL_SET = 128
+"""The most records of which a default run holds none out."""
+
+_TURNS = 1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 20, 32
+_LEAST_STEPS, _MOST_EPOCHS = 40, 8
 
 
-def window_rate(targets: float) -> float:
-    """The relative rate of `tune` for steps in which so many tokens carry a loss.
+def window_fractions(width: int | None, steps: int) -> list[float]:
+    """The shares of the columns that `tune` tries, from the one that it prefers down to those that save memory.
 
-    Muon's step has one size however noisy the gradient is, so short answers want about half the rate of plain text.
-    Nothing was measured above 8,192 targets, and the rate rises no further.
+    The window narrows as the model's `width` grows, but not so far that a run of `steps` could hold each of its
+    places for fewer than ten. Every share gets round all columns within the run.
     """
-    return float(f"{0.015 * min(max(targets, 1) / 8192, 1) ** 0.3:.2g}")
+    by_width = min(max((width or 0) // 200, 4), 10)
+    preferred = min(by_width, max(steps // 10, 4), steps)
+    first = max(turns for turns in _TURNS if turns <= preferred)
+    return [round(1 / turns, 5) for turns in _TURNS if first <= turns <= steps]
+
+
+def default_epochs(steps_per_epoch: int) -> int:
+    """One pass, or as many as a small set needs to be learnt."""
+    return min(-(-_LEAST_STEPS // steps_per_epoch), _MOST_EPOCHS)
 
 
 def train_recipe(given: Mapping[str, Any], *, pretrained: bool) -> dict[str, Any]:
-    """The defaults of `train` that follow from the `given` settings."""
+    """The defaults of `train` that follow from the `given` settings, where it does not take those of `tune`."""
     if given.get("lora") or given.get("method") == "window":
         from_scratch = given.get("init_from") is None  # Random embeddings must not stay as they are.
         return (LORA if given.get("lora") else WINDOW) | {"train_embeddings": from_scratch}
     if given.get("weight_density", 1) < 1:
         return {"learning_rate": FINE_TUNING["learning_rate"]} if pretrained else {}
-    if pretrained:
-        return FINE_TUNING
     return COMPACT_RECIPE if given.get("optimizer_state") == "compact" else {}
 
 

@@ -22,7 +22,8 @@ class RunLength:
     steps: int | None = None
     """Updates in the whole run."""
     epochs: float | None = None
-    """Passes over the data, in place of --steps. Without either, the run is one pass."""
+    """Passes over the data, in place of --steps. Without either, the run is one pass, or several for a small
+    fine-tuning set."""
     batch_size: int = 8
     """Sequences in a step, over all devices and micro-batches."""
 
@@ -81,6 +82,8 @@ class Reporting:
     """Show what the model writes for this at each evaluation: an answer if the data are chats, else a continuation."""
     eval_at_start: bool = False
     """Also measure the validation loss before the first step."""
+    other_data: tuple[str, ...] = ()
+    """Text or chats whose loss shows what a pretrained model forgets. Default: a small sample in the package."""
     patience: int | None = None
     """Stop early after this many evaluations in a row without a new lowest validation loss."""
 

@@ -86,6 +86,8 @@ class Optimizer:
     """The last step's rate over the peak; the fall is a half cosine."""
     optimizer: Literal["adam", "muon"] = "adam"
     """adam is AdamW. muon orthogonalises the updates of the blocks' matrices, and leaves the rest to AdamW."""
+    input_scaling: bool = False
+    """With a window or LoRA, Muon moves the weights less in columns whose inputs are large, which forgets less."""
 
     def __post_init__(self) -> None:
         check_choices(self)
@@ -125,10 +127,12 @@ class Execution:
     """GiB that the memory plan may count on for each device. Default: what the device reports."""
     precision: Literal["auto", "bf16", "fp8"] = "bf16"
     """fp8 rounds the operands of the forward and dX products to 8 bits; bf16 leaves them in --dtype. auto takes fp8 on
-    a card that has it, for a model at least 1152 wide."""
+    a card that has it, for a model at least 1152 wide whose predictions it hardly changes."""
     resting_precision: Literal["auto", "bf16", "fp8"] = "auto"
     """With a window or LoRA, fp8 holds the blocks' matrices in one byte a weight on the device, on any card, and their
     bfloat16 originals on the host. auto does so where the products are in fp8."""
+    float32_logits: bool = False
+    """Keep a training step's logits in float32. A run turns this on if bfloat16 ones change the predictions."""
     shard_weights: bool = False
     """Divide the weights and the optimizer's state among the replicas, which gather a layer when they need it."""
 

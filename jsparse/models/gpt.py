@@ -16,13 +16,14 @@ from jsparse.chunks.layer import ChunkLinear, Linear, takes_rounded
 from jsparse.chunks.window import WindowTap
 from jsparse.config.model import GPTConfig
 from jsparse.kernels import dispatch
+from jsparse.kernels.dtypes import sum_dtype
 from jsparse.models.attention import Attention, KeysValues
 from jsparse.models.dropout import dropout, fold_each
 from jsparse.models.norm import Norm
 from jsparse.models.optional_blocks import ConvolutionGate, SlotMemory, SparseAutoencoder
 from jsparse.models.segments import Segments
 from jsparse.ops.activations import geglu, gelu, soft_cap, swiglu, tanh_gelu
-from jsparse.ops.cross_entropy import cross_entropy, head_logits
+from jsparse.ops.cross_entropy import cross_entropy, head_logits, token_losses
 from jsparse.ops.fp8 import rounded
 from jsparse.ops.fused import fuses_gelu, hidden_and_gelu, through_gelu
 from jsparse.ops.rounded_activations import Activation, rounded_activation
@@ -132,6 +133,8 @@ class GPT(nnx.Module):
 
     traces_once = False
     """Whether blocks that are alike share one trace. NNX allows that only for a model that was merged under `jit`."""
+    float32_logits = False
+    """Whether `loss` keeps its logits in float32, as all other methods do, and not in `dtype`."""
 
     def __init__(
         self,
@@ -168,12 +171,13 @@ class GPT(nnx.Module):
     def __call__(
         self, tokens: ArrayLike, *, dropout_keys: Array | None = None, segment_ids: ArrayLike | None = None
     ) -> Array:
-        """int `[batch, tokens]` -> logits `[batch, tokens, vocab_size]`. `dropout_keys` `[batch]` turn dropout on.
+        """int `[batch, tokens]` -> float32 logits `[batch, tokens, vocab_size]`.
 
+        `dropout_keys` `[batch]` turn dropout on.
         Each run of equal `segment_ids` `[batch, tokens]` is a sequence that sees no other, with positions from 0.
         """
         segments = None if segment_ids is None else Segments.from_ids(segment_ids, np.shape(tokens))
-        return self._logits(self._hidden(tokens, dropout_keys, segments=segments)[0])
+        return self.logits(self._hidden(tokens, dropout_keys, segments=segments)[0])
 
     def loss(
         self,
@@ -192,16 +196,32 @@ class GPT(nnx.Module):
         """
         segments = None if segment_ids is None else Segments.from_ids(segment_ids, np.shape(tokens), max_segments)
         hidden, _ = self._hidden(tokens, dropout_keys, remat=remat, segments=segments)
-        return jax.named_call(cross_entropy, name="head")(
+        return self._scored(cross_entropy, hidden, targets, fp8=self._head.fp8, float32_logits=self.float32_logits)
+
+    def token_losses(
+        self,
+        tokens: ArrayLike,
+        targets: ArrayLike,
+        *,
+        segment_ids: ArrayLike | None = None,
+        max_segments: int | None = None,
+    ) -> Array:
+        """`[batch, tokens]`: the terms that `loss` sums, without dropout. This is for evaluation."""
+        segments = None if segment_ids is None else Segments.from_ids(segment_ids, np.shape(tokens), max_segments)
+        hidden, _ = self._hidden(tokens, None, segments=segments)
+        return self._scored(token_losses, hidden, targets).reshape(np.shape(targets))
+
+    def _scored(self, function: Callable[..., Array], hidden: Array, targets: ArrayLike, **options: Any) -> Array:
+        return jax.named_call(function, name="head")(
             self.axis.enter(hidden.reshape(-1, hidden.shape[-1])),
             self._head.weight[...],
             self._head.masked_bias(),
             jnp.ravel(targets),
             axis_name=self.axis.name,
-            fp8=self._head.fp8,
             implementation=self.implementation,
             softcap=self.config.logit_softcap,
             patch=self._head.patch(),
+            **options,
         )
 
     def empty_cache(self, batch: int) -> Cache:
@@ -218,7 +238,7 @@ class GPT(nnx.Module):
         pieces. A cache must be filled anew once the text outgrows `rope_original_positions`.
         """
         hidden, cache = self._hidden(tokens, None, cache, total=total)
-        return self._logits(hidden[:, -1]), cache
+        return self.logits(hidden[:, -1]), cache
 
     def _hidden(
         self,
@@ -234,34 +254,47 @@ class GPT(nnx.Module):
         batch, length = tokens.shape
         cache = self._no_cache(batch) if cache is None else cache
         positions = cache.length + jnp.arange(length, dtype=jnp.int32)
-        x = self.tok_emb.embed(tokens, self.dtype)
-        if self.config.scale_embeddings:
-            x *= self.config.n_embd**0.5
-        if self.pos_emb is not None and segments is not None:
-            x += self.pos_emb["weight"][...][segments.positions].astype(self.dtype)
-        elif self.pos_emb is not None:
-            x += jax.lax.dynamic_slice_in_dim(self.pos_emb["weight"][...], cache.length, length).astype(self.dtype)
+        x = self.before_blocks(tokens, cache, segments)
         if keys is not None:
             keys = fold_each(keys, jnp.arange(2 * len(self.blocks))).reshape(batch, -1, 2)
 
         run = nnx.remat(Block.__call__) if remat else Block.__call__
         if self.traces_once:  # A new function, so that no trace outlives what it has read of the target.
             run = nnx.jit(functools.partial(run))
-        attention, extras = list(cache.attention), {}
+        attention = list(cache.attention)
         for i, block in enumerate(self.blocks):
             block_keys = None if keys is None else keys[:, i]
             x, attention[i] = run(block, x, positions, block_keys, attention[i], segments, total)
+        x, extras = self.after_blocks(x, cache, segments)
+        return x, Cache(cache.length + length, attention, extras)
+
+    def before_blocks(self, tokens: Array, cache: Cache, segments: Segments | None) -> Array:
+        """The first block's input `[batch, tokens, width]`."""
+        x, length = self.tok_emb.embed(tokens, self.dtype), tokens.shape[1]
+        if self.config.scale_embeddings:
+            x *= self.config.n_embd**0.5
+        if self.pos_emb is not None and segments is not None:
+            x += self.pos_emb["weight"][...][segments.positions].astype(self.dtype)
+        elif self.pos_emb is not None:
+            x += jax.lax.dynamic_slice_in_dim(self.pos_emb["weight"][...], cache.length, length).astype(self.dtype)
+        return x
+
+    def after_blocks(self, x: Array, cache: Cache, segments: Segments | None) -> tuple[Array, dict[str, Any]]:
+        """The head's input from the last block's output, and what the optional blocks remember."""
+        extras = {}
         for name, extra in self._extras.items():
             x, extras[name] = extra(x, cache.extras[name], None if segments is None else segments.positions)
         x = self.ln_f(x)
-        return x if self.bridge is None else self.bridge(x), Cache(cache.length + length, attention, extras)
+        return x if self.bridge is None else self.bridge(x), extras
 
     def _no_cache(self, batch: int) -> Cache:
         extras = {name: extra.start(batch, self.dtype) for name, extra in self._extras.items()}
         return Cache(jnp.int32(0), [None] * len(self.blocks), extras)
 
-    def _logits(self, hidden: Array) -> Array:
-        logits = head_logits(hidden, self._head.weight[...], self._head.masked_bias(), self._head.patch())
+    def logits(self, hidden: Array) -> Array:
+        """The logits of the head's input. They are float32, since bfloat16 cannot tell large ones apart."""
+        head = self._head
+        logits = head_logits(hidden, head.weight[...], head.masked_bias(), head.patch(), sum_dtype(hidden))
         return soft_cap(logits[..., : self.config.vocab_size], self.config.logit_softcap)
 
     @property

@@ -15,6 +15,7 @@ from jsparse.chunks.layer import Linear
 from jsparse.kernels.dtypes import sum_dtype
 from jsparse.kernels.varying import like_varying
 from jsparse.ops.fp8 import Quantized, Rounded, cotangent_of, on_array, unrounded
+from jsparse.ops.input_squares import InputMeter
 from jsparse.ops.linear import add_bias, cast_for, check_operands, linear, linear_dx
 from jsparse.parallel.axis import SINGLE, Axis
 from jsparse.parallel.layers import model_splits, pieces
@@ -34,6 +35,7 @@ class LoRALinear(Linear):
     split: Split | None
     axis: Axis
     parts: tuple[int, ...]
+    tap: InputMeter | None = None
 
     def splits(self) -> dict[str, Split]:
         return {} if self.split is None else {"lora_a" if self.split.dim else "lora_b": self.split}
@@ -49,7 +51,8 @@ class LoRALinear(Linear):
     def product(self, x: Array, bias: Array | None) -> Array:
         check_operands(x := self._cast(x, bias), self.weight[...], bias)
         operands = like_varying((x, lax.stop_gradient(self.operand), *self._pair()))
-        return add_bias(_adapted(self.fp8, *operands), bias)
+        y = add_bias(_adapted(self.fp8, *operands), bias)
+        return y if self.tap is None else self.tap(y, unrounded(x))
 
     def _pair(self) -> tuple[Array, Array]:
         """`A`, and `B` with each part's columns apart. The shards' gradients of the one that they share are summed."""

@@ -6,14 +6,25 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.typing import DTypeLike
 
 from jsparse.kernels import dispatch
 from jsparse.kernels.dtypes import sum_dtype
 from jsparse.kernels.varying import like_varying, varying_axes, varying_over
 from jsparse.kernels.xla import softmax
 from jsparse.ops.activations import soft_cap
-from jsparse.ops.fp8 import GRADIENTS, Quantized, Rounded, product, quantize, rounded, rounding_kernels, unrounded
-from jsparse.ops.linear import linear
+from jsparse.ops.fp8 import (
+    GRADIENTS,
+    Quantized,
+    Rounded,
+    on_array,
+    product,
+    quantize,
+    rounded,
+    rounding_kernels,
+    unrounded,
+)
+from jsparse.ops.linear import add_bias, cast_for
 
 MAX_LOGIT_BYTES = 10**9
 MASKED = -1e30
@@ -27,6 +38,7 @@ class _Settings(NamedTuple):
     implementation: str | None
     fp8: bool
     softcap: float | None
+    logits_dtype: DTypeLike
 
 
 class Patch(NamedTuple):
@@ -39,9 +51,14 @@ class Patch(NamedTuple):
     change: Array
 
 
-def head_logits(hidden: Array, weight: Array, bias: Array, patch: Patch | None) -> Array:
-    logits = linear(hidden, weight, bias)
-    return logits if patch is None else logits.at[..., patch.rows].add(linear(hidden, patch.change, None), mode="drop")
+def head_logits(hidden: Array, weight: Array, bias: Array, patch: Patch | None, dtype: DTypeLike) -> Array:
+    """The operands have the type of `hidden`, and the result has `dtype`."""
+
+    def times(matrix: Array) -> Array:
+        return jnp.einsum("...i,oi->...o", hidden, cast_for(hidden, matrix), preferred_element_type=dtype)
+
+    logits = add_bias(times(weight), bias)
+    return logits if patch is None else logits.at[..., patch.rows].add(times(patch.change), mode="drop")
 
 
 def cross_entropy(
@@ -56,6 +73,7 @@ def cross_entropy(
     max_bytes: int = MAX_LOGIT_BYTES,
     softcap: float | None = None,
     patch: Patch | None = None,
+    float32_logits: bool = False,
 ) -> Array:
     """The sum, over tokens whose target is not negative, of `-log softmax(hidden @ weight.T + bias)[target]`.
 
@@ -63,14 +81,37 @@ def cross_entropy(
     With `fp8` the gradient of `hidden` is an 8-bit product. The logits never are, as their noise would enter the loss.
     With `axis_name`, the shards of that mesh axis hold consecutive parts of the vocabulary, and exchange three numbers
     a token. Each then gets its own share of the gradient of `hidden`. `softcap` caps the logits, but for those of
-    ids that the bias rules out by `MASKED`.
+    ids that the bias rules out by `MASKED`. The logits have the type of `hidden`, unless they are `float32_logits`.
     """
-    blocks = count_blocks(len(hidden), len(weight) * hidden.dtype.itemsize, max_bytes)
-    padding = -len(hidden) % blocks
-    hidden, targets = jnp.pad(hidden, ((0, padding), (0, 0))), jnp.pad(targets, (0, padding), constant_values=-1)
-    settings = _Settings(blocks, axis_name, dispatch.resolve_dense(implementation, hidden), fp8, softcap)
+    dtype = sum_dtype(hidden) if float32_logits else hidden.dtype
+    blocks = count_blocks(len(hidden), len(weight) * jnp.dtype(dtype).itemsize, max_bytes)
+    settings = _Settings(blocks, axis_name, dispatch.resolve_dense(implementation, hidden), fp8, softcap, dtype)
     weight, bias, patch = varying_over((weight, bias, patch), varying_axes(hidden))
+    hidden, targets = _padded(blocks, hidden, targets)
     return _cross_entropy(settings, hidden, weight, bias, patch, targets)
+
+
+def token_losses(
+    hidden: Array,
+    weight: Array,
+    bias: Array,
+    targets: Array,
+    *,
+    axis_name: str | None = None,
+    implementation: str | None = None,
+    softcap: float | None = None,
+    patch: Patch | None = None,
+) -> Array:
+    """`[tokens]`: the terms that `cross_entropy` sums, from float32 logits. They are not meant to be differentiated."""
+    dtype = sum_dtype(hidden)
+    blocks = count_blocks(len(hidden), len(weight) * jnp.dtype(dtype).itemsize)
+    settings = _Settings(blocks, axis_name, dispatch.resolve_dense(implementation, hidden), False, softcap, dtype)
+
+    def of_block(block: tuple[Array, Array]) -> Array:
+        logits = _capped(head_logits(block[0], weight, bias, patch, dtype), bias, softcap)
+        return _losses_over_shards(settings, logits, block[1])[0]
+
+    return lax.map(of_block, _in_blocks(settings, *_padded(blocks, hidden, targets))).ravel()[: len(hidden)]
 
 
 def count_blocks(tokens: int, row_bytes: int, max_bytes: int = MAX_LOGIT_BYTES) -> int:
@@ -78,32 +119,49 @@ def count_blocks(tokens: int, row_bytes: int, max_bytes: int = MAX_LOGIT_BYTES) 
     return 1 << max(0, (tokens - 1) // max(1, max_bytes // row_bytes)).bit_length()
 
 
+def _padded(blocks: int, hidden: Array, targets: Array) -> tuple[Array, Array]:
+    padding = -len(hidden) % blocks
+    return jnp.pad(hidden, ((0, padding), (0, 0))), jnp.pad(targets, (0, padding), constant_values=-1)
+
+
+def _capped(logits: Array, bias: Array, cap: float | None) -> Array:
+    return logits if cap is None else jnp.where(bias > MASKED / 2, soft_cap(logits, cap), logits)
+
+
 def _block(
     settings: _Settings, hidden: Array, weight: Array, bias: Array, patch: Patch | None, targets: Array
 ) -> tuple[Array, Array | Rounded]:
     """The summed loss of one block, and its gradient in the logits."""
-    logits, cap = head_logits(hidden, weight, bias, patch), settings.softcap
-    if cap is None:
-        return _loss_and_grad(settings, logits, targets)
-    loss, grad = _loss_and_grad(settings, jnp.where(bias > MASKED / 2, soft_cap(logits, cap), logits), targets)
-    return loss, (unrounded(grad) * (1 - jnp.square(jnp.tanh(logits.astype(sum_dtype(logits)) / cap)))).astype(
-        logits.dtype
-    )
+    logits, cap = head_logits(hidden, weight, bias, patch, settings.logits_dtype), settings.softcap
+    loss, grad = _loss_and_grad(settings, _capped(logits, bias, cap), targets)
+    if cap is not None:
+        grad = unrounded(grad) * (1 - jnp.square(jnp.tanh(logits.astype(sum_dtype(logits)) / cap)))
+    return loss, on_array(lambda array: array.astype(hidden.dtype), grad)
 
 
 def _loss_and_grad(settings: _Settings, logits: Array, targets: Array) -> tuple[Array, Array | Rounded]:
-    axis, kernels, held = settings.axis_name, dispatch.backend("softmax", settings.implementation), logits.shape[1]
+    axis, kernels = settings.axis_name, dispatch.backend("softmax", settings.implementation)
     if axis is None or lax.axis_size(axis) == 1:
         if settings.fp8 and settings.softcap is None:
             losses, grad = _losses_and_rounded_grad(*like_varying((logits, targets)), settings.implementation)
         else:
             losses, grad = kernels.losses_and_grad(*like_varying((logits, targets)))
         return losses.sum() if axis is None else lax.psum(losses.sum(), axis), grad
-    normaliser, columns, counted = kernels.logsumexp(logits), targets - lax.axis_index(axis) * held, targets >= 0
-    peak = lax.pmax(normaliser, axis)
-    total, right = lax.psum(jnp.stack([jnp.exp(normaliser - peak), softmax.pick(logits, columns)]), axis)
-    normaliser = peak + jnp.log(total)
-    return jnp.where(counted, normaliser - right, 0).sum(), softmax.grad(logits, normaliser, columns, counted)
+    losses, grad = _losses_over_shards(settings, logits, targets)
+    return losses.sum(), grad
+
+
+def _losses_over_shards(settings: _Settings, logits: Array, targets: Array) -> tuple[Array, Array]:
+    """Each token's loss, and its gradient in this shard's `logits`."""
+    axis, counted = settings.axis_name, targets >= 0
+    columns = targets if axis is None else targets - lax.axis_index(axis) * logits.shape[1]
+    normaliser = dispatch.backend("softmax", settings.implementation).logsumexp(logits)
+    right = softmax.pick(logits, columns)
+    if axis is not None:
+        peak = lax.pmax(normaliser, axis)
+        total, right = lax.psum(jnp.stack([jnp.exp(normaliser - peak), right]), axis)
+        normaliser = peak + jnp.log(total)
+    return jnp.where(counted, normaliser - right, 0), softmax.grad(logits, normaliser, columns, counted)
 
 
 def _losses_and_rounded_grad(

@@ -17,6 +17,11 @@ from jsparse.ops.slices import split
 RMS = 0.3
 """Of an update at a rate of 1. It is about that of Adam's, so the two can share a rate."""
 
+SQUARES_DECAY = 0.9
+"""Of the running sum of each input column's squares."""
+DAMPING = 0.1
+"""Added to a column's squares, relative to the mean of its strip. It bounds the step of a column with tiny inputs."""
+
 _A, _B, _C = 3.4445, -4.775, 2.0315
 _STAGES = 2, 3
 _TINY = 1e-30
@@ -36,37 +41,67 @@ class Matrix(NamedTuple):
     gather: Callable[[Array], Array] = _unchanged
     """From a shard's piece to the whole leaf, so that every mesh takes the same step."""
     piece: Callable[[Array], Array] = _unchanged
+    inputs: range | None = None
+    """Where the squares of its input columns lie in the vector of all, if it is scaled by them."""
+    gathered_columns: Callable[[Array], Array] = _unchanged
+    """From a number for each column of the whole leaf to those of the columns that `gather` gives."""
 
 
-def orthogonalize(matrices: Mapping[str, Matrix], dtype: DTypeLike) -> optax.GradientTransformation:
+class MuonState(NamedTuple):
+    input_squares: Array | None
+    """The running sums for the columns of all matrices that are scaled, or `None` if there are none."""
+
+
+def orthogonalize(matrices: Mapping[str, Matrix], dtype: DTypeLike) -> optax.GradientTransformationExtraArgs:
     """Bring the singular values of each update near to one another, and its root mean square to `RMS`.
+
+    If matrices have `inputs`, `update` takes the step's `input_squares`. With `s = (square / mean(square) + DAMPING) **
+    -0.5` for the columns of a strip, its update `U` becomes `NS(U * s) * s`. So the weights move least where their
+    inputs are largest, and a step disturbs the model less.
 
     The products run in `dtype`. Matrices of one shape go in one batch, since a GPU is idle during a small product.
     """
 
-    def update(updates: Mapping[str, Any], params: Any = None) -> dict[str, Any]:
+    def init(params: Mapping[str, Any]) -> MuonState:
+        places = [matrices[name].inputs for name, leaf in params.items() if jax.tree.leaves(leaf)]
+        size = max((place.stop for place in places if place is not None), default=0)
+        return MuonState(jnp.zeros(size, jnp.float32) if size else None)
+
+    def update(
+        updates: Mapping[str, Any], state: MuonState, params: Any = None, *, input_squares: Any = None, **_: Any
+    ) -> tuple[dict[str, Any], MuonState]:
+        if state.input_squares is not None:
+            state = MuonState(SQUARES_DECAY * state.input_squares + input_squares)
         leaves = {name: u for name, u in updates.items() if isinstance(u, Array)}
         parts = {name: _parts(matrices[name], u.astype(dtype)) for name, u in leaves.items()}
-        strips = [_strips(part, matrices[name].strip) for name in parts for part in parts[name]]
-        results = iter(_in_batches(newton_schulz, strips))
+        squares = {name: _squares_by_strip(matrices[name], state) for name in leaves}
+        strips = [(_strips(part, matrices[name].strip), squares[name]) for name in parts for part in parts[name]]
+        results = iter(_in_batches(strips))
         joined = {name: jnp.concatenate([_joined(next(results), p.shape) for p in parts[name]]) for name in parts}
-        return {**updates} | {n: matrices[n].piece(u).astype(leaves[n].dtype) for n, u in joined.items()}
+        return {**updates} | {n: matrices[n].piece(u).astype(leaves[n].dtype) for n, u in joined.items()}, state
 
-    return optax.stateless(update)  # type: ignore[arg-type]
+    return optax.GradientTransformationExtraArgs(init, update)  # type: ignore[arg-type]
 
 
-def newton_schulz(x: Array) -> Array:
+def newton_schulz(x: Array, columns: Array | None = None) -> Array:
     """Five steps of `X <- a X + b X (X'X) + c X (X'X)^2` from `X / |X|`, on `[batch, rows, columns]`; RMS 1.
+
+    The factors `columns` `[batch, 1, columns]` multiply `X` before those steps and again after them.
 
     Each step multiplies `X` by a polynomial of its Gram matrix, so the steps run on that small matrix, and `X` is read
     twice a stage and not twice a step. Rounding gives a Gram matrix negative eigenvalues, which grow twelvefold in a
     step; so it is kept in float16, not bfloat16, and made anew for the second stage.
     """
-    if x.shape[1] < x.shape[2]:
+    if x.shape[1] < x.shape[2] and columns is None:
         return newton_schulz(x.mT).mT
+    if x.shape[1] < x.shape[2] and columns is not None:
+        wide = newton_schulz((x * columns).astype(x.dtype)) * columns
+        return (wide * jax.lax.rsqrt(jnp.square(wide).mean(axis=(1, 2), keepdims=True) + _TINY)).astype(x.dtype)
     small, eye = jnp.float16 if x.dtype == jnp.bfloat16 else x.dtype, jnp.eye(x.shape[2], dtype=jnp.float32)
     for stage, steps in enumerate(_STAGES):
         gram = jnp.einsum("bri,brj->bij", x, x, preferred_element_type=jnp.promote_types(x.dtype, jnp.float32))
+        if columns is not None and not stage:  # The factors act on the small matrices, and cost no pass over `X`.
+            gram *= columns * columns.mT
         scale = 1 if stage else jax.lax.rsqrt(jnp.trace(gram, axis1=1, axis2=2)[:, None, None] + _TINY)
         gram, product = (gram * scale * scale).astype(small), None
         for _ in range(steps):
@@ -74,8 +109,11 @@ def newton_schulz(x: Array) -> Array:
             half, product = gram @ factor, factor if product is None else product @ factor
             gram = factor @ half
         if stage:  # The trace of the last Gram matrix, without its product.
-            squares = jnp.sum(factor.astype(jnp.float32) * half, axis=(1, 2), keepdims=True)
+            terms = factor.astype(jnp.float32) * half
+            squares = jnp.sum(terms if columns is None else terms * jnp.square(columns), axis=(1, 2), keepdims=True)
             scale = jnp.where(squares > 0, jax.lax.rsqrt(squares / x[0].size), 0)
+        if columns is not None:
+            scale *= columns if stage else columns.mT
         x = x @ (product.astype(scale.dtype) * scale).astype(x.dtype)  # type: ignore[union-attr]
     return x
 
@@ -97,6 +135,20 @@ def _strips(part: Array, most: int | None) -> Array:
     return jnp.pad(part, ((0, 0), (0, count * width - columns))).reshape(rows, count, width).swapaxes(0, 1)
 
 
+def _squares_by_strip(matrix: Matrix, state: MuonState) -> Array | None:
+    """`[strips, 1, width]`, or `None` for a matrix that is not scaled."""
+    if matrix.inputs is None or state.input_squares is None:
+        return None
+    squares = matrix.gathered_columns(state.input_squares[matrix.inputs.start : matrix.inputs.stop])
+    return _strips(squares[None], matrix.strip)
+
+
+def _column_factors(squares: Array) -> Array:
+    """The zeros that fill a strip do not count in its mean."""
+    mean = squares.sum(axis=2, keepdims=True) / jnp.maximum((squares > 0).sum(axis=2, keepdims=True), 1)
+    return jax.lax.rsqrt(squares / (mean + _TINY) + DAMPING)
+
+
 def _joined(strips: Array, shape: tuple[int, ...]) -> Array:
     """The inverse of `_strips`, with an RMS of `RMS` over the real columns of each strip."""
     (rows, columns), width = shape, strips.shape[2]
@@ -105,13 +157,15 @@ def _joined(strips: Array, shape: tuple[int, ...]) -> Array:
     return strips.swapaxes(0, 1).reshape(rows, -1)[:, :columns].astype(jnp.float32) * scale
 
 
-def _in_batches(function: Callable[[Array], Array], arrays: Sequence[Array]) -> list[Array]:
-    """`function` of each array `[batch, ...]`, called once for all of one shape."""
+def _in_batches(strips: Sequence[tuple[Array, Array | None]]) -> list[Array]:
+    """`newton_schulz` of each part's strips, scaled by their squares if they have any. It runs once for each shape."""
     alike = collections.defaultdict(list)
     results: dict[int, Array] = {}
-    for index, array in enumerate(arrays):
-        alike[array.shape[1:], varying_axes(array)].append(index)
+    for index, (array, squares) in enumerate(strips):
+        alike[array.shape[1:], varying_axes(array), squares is None].append(index)
     for indices in alike.values():
-        batch = function(jnp.concatenate([arrays[index] for index in indices]))
-        results |= dict(zip(indices, split(batch, [len(arrays[i]) for i in indices]), strict=True))
-    return [results[index] for index in range(len(arrays))]
+        arrays, all_squares = zip(*(strips[index] for index in indices), strict=True)
+        factors = None if all_squares[0] is None else _column_factors(jnp.concatenate(all_squares))
+        batch = newton_schulz(jnp.concatenate(arrays), factors)
+        results |= dict(zip(indices, split(batch, list(map(len, arrays))), strict=True))
+    return [results[index] for index in range(len(strips))]

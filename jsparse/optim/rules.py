@@ -30,6 +30,10 @@ class Rule:
     def is_adam(self) -> bool:
         return self.custom is None and self.config.optimizer == "adam"
 
+    @property
+    def scales_by_inputs(self) -> bool:
+        return self.custom is None and self.config.optimizer == "muon" and self.config.input_scaling
+
     def at(
         self, rate: ArrayLike, matrices: Mapping[str, Matrix], *, chunk_size: int = 1, chunked: Collection[str] = ()
     ) -> optax.GradientTransformationExtraArgs:

@@ -28,6 +28,11 @@ class Axis:
     def sum(self, tree: Any) -> Any:
         return tree if self.name is None else lax.psum(self.vary(tree), self.name)
 
+    def stack(self, own: Array) -> Array:
+        """`[devices, ...]`. It is a sum, so that `shard_map` knows the result to be the same on all of them."""
+        places = jnp.arange(self.size).reshape(-1, *[1] * own.ndim)
+        return self.sum(jnp.where(places == self.index(), own, 0))
+
     def gather(self, rows: Array) -> Array:
         """The devices' `rows`, one under another. The gradient is summed, and each device takes its own rows of it."""
         return rows if self.size == 1 else lax.all_gather(rows, self.name, tiled=True)

@@ -72,7 +72,10 @@ def by_strips(matrix: Matrix, columns: int, replicas: Axis, dtype: DTypeLike, *,
     def piece(strips: Array) -> Array:
         return matrix.piece(trade_back(strips)) if shards_cut_columns else trade_back(matrix.piece(strips))
 
-    return matrix._replace(strip=width, gather=gather, piece=piece)
+    def gathered_columns(numbers: Array) -> Array:
+        return replicas.own(jnp.pad(numbers, (0, padding)))
+
+    return matrix._replace(strip=width, gather=gather, piece=piece, gathered_columns=gathered_columns)
 
 
 @functools.cache

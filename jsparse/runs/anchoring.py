@@ -26,7 +26,7 @@ def anchored(config: RunConfig) -> RunConfig:
     sources = {name: anchored_source(value) for name in ("init_from", "base") if (value := getattr(init, name))}
     template = dataset.chat_template and str(Path(dataset.chat_template).expanduser().absolute())
     files = {"data": absolute(dataset.data), "val_data": absolute(dataset.val_data), "chat_template": template}
-    return updated(config, files | sources)
+    return updated(config, files | sources | {"other_data": absolute(config.reporting.other_data)})
 
 
 def anchored_source(source: str) -> str:

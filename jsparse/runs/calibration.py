@@ -65,7 +65,7 @@ def input_norms(weights: Tensors, task: PrunedTask, batches: Iterable[Any], dtyp
 
     @jax.jit
     def squares(params: Any, batch: Any) -> dict[str, Array]:
-        task.loss(model := nnx.merge(graph, params, copy=True), batch, None, remat=False)
+        task.losses(model := nnx.merge(graph, params, copy=True), batch)
         inputs = named_leaves(nnx.state(model, nnx.Intermediate))
         # A prompt counts, though it has no targets. What follows the last target is padding.
         real = (jax.lax.cummax(batch.targets, axis=1, reverse=True) >= 0)[..., None]

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import jax
 
+from jsparse.config.recipes import window_fractions
 from jsparse.config.run import RunConfig
 from jsparse.config.settings import updated
 from jsparse.data.tokenizers.loading import load_tokenizer
@@ -45,9 +46,9 @@ def dry_run(request: Request, processes: int, log: Log) -> Plan:
     config = updated(config, {"device_memory": execution.device_memory or card.memory})
     task, mesh = language_task(config.pruning, config.model), abstract_mesh(replicas, shards, card.kind)
     log(f"{count_weights(config.model, config.pruning):,} parameters on {replicas} x {shards} {card.kind}")
-    config, trainer = fit_to_devices(
-        config, functools.partial(make_trainer, task, _STEPS_PER_EPOCH, request, mesh), request, log
-    )
+    build = functools.partial(make_trainer, task, _STEPS_PER_EPOCH, request, mesh)
+    fractions = window_fractions(config.model.n_embd, config.length.count_steps(_STEPS_PER_EPOCH))
+    config, trainer = fit_to_devices(config, build, request, fractions, log)
     memory, sent, refusal = plan_memory(trainer), traffic(trainer), why_too_large(trainer)
     host, limit = _host_bytes(trainer, processes), (config.execution.device_memory or 0) * GIB
     fp8 = ", products in fp8" * trainer.objective.fp8

@@ -11,9 +11,9 @@ from jsparse.training.loop import StepRecord
 _MAX_SPANS = 500
 
 
-def first_row(val_loss: float) -> dict[str, Any]:
-    """The line for the validation loss before the first step."""
-    return metrics_row(StepRecord(0, math.nan, 0, math.nan, math.nan, False, np.zeros(0), math.nan), val_loss=val_loss)
+def first_row(**losses: float) -> dict[str, Any]:
+    """The line for the losses before the first step."""
+    return metrics_row(StepRecord(0, math.nan, 0, math.nan, math.nan, False, np.zeros(0), math.nan), **losses)
 
 
 def metrics_row(record: StepRecord, **more: float) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
@@ -10,18 +11,24 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from jsparse.config.recipes import window_rate
+from jsparse.config.recipes import SMALL_SET, default_epochs
+from jsparse.config.run import RunConfig
 from jsparse.config.settings import updated
 from jsparse.data import preview
-from jsparse.data.batches import BatchSource, mean_targets, shuffled_epochs
+from jsparse.data.batches import BatchSource, Examples, Windows, mean_targets, shuffled_epochs
+from jsparse.data.dataset import Dataset
 from jsparse.data.packing import Packed, describe_packing, max_segments
 from jsparse.data.tokenizers.loading import Tokenizer
+from jsparse.io.tensors import Tensors
 from jsparse.models.lora import merged
 from jsparse.names import named_leaves, replace_leaves
 from jsparse.parallel.layers import row_parts
 from jsparse.printable import Verbatim
 from jsparse.runs.calibration import calibrated
 from jsparse.runs.folder import RunRecord, check_data, run_dataset
+from jsparse.runs.learning_rate import TRIAL_TOKENS, RateSearch
+from jsparse.runs.metrics_log import read_rows
+from jsparse.runs.other_text import other_text, trial_batch
 from jsparse.runs.progress import waiting
 from jsparse.runs.progress_sample import ProgressSample
 from jsparse.runs.settings import Request
@@ -55,6 +62,16 @@ class Job(NamedTuple):
     """Hears the state's parameters when the run ends."""
     val_batches: int = 0
     sample: ProgressSample | None = None
+    other: Examples | None = None
+    """The text on which a pretrained model's forgetting is measured."""
+    rate_search: RateSearch | None = None
+    """`None` unless the run is to find its learning rate."""
+    source_weights: Callable[[], Mapping[str, Any]] | None = None
+    """The dense weights that a new run begins from, if it has a source."""
+
+    @property
+    def evaluates(self) -> bool:
+        return self.validation is not None or self.other is not None
 
 
 class OwnModel(NamedTuple):
@@ -68,6 +85,10 @@ def language_job(request: Request, saved: RunRecord | None, log: Log, *, quiet: 
     config, out, init = request.config, request.out, request.config.init
     with waiting("Reading", quiet=quiet) as show:
         data = run_dataset(config, out, saved, lambda count: show(f"{count:,} tokens"))
+    if request.choose_length and _held_out_of_a_small_set(config, data):
+        config = updated(config, {"val_fraction": 0.0})
+        data = run_dataset(config, out, saved)
+        log(f"All {len(_records(data.train)):,} records train, as they are few; `val_data` would give a held-out loss")
     config = updated(config, {"vocab_size": data.vocab_size if saved is None else saved.config.model.vocab_size})
     if saved is None and init.init_from is not None:
         model = fitted(config.model, init.init_from, data.tokenizer, init.base, grow=init.grow_embeddings)
@@ -79,10 +100,10 @@ def language_job(request: Request, saved: RunRecord | None, log: Log, *, quiet: 
     data.tokenizer.check_rows(data.holds(spare), config.model.vocab_size, "the `data`")
     config = with_tuned_tokens(config, data, log) if saved is None else config
     tuned = tuned_tokens(config.sparsity)
-    if request.choose_rate:
-        targets = config.length.batch_size * mean_targets(data.train)
-        config = updated(config, {"learning_rate": (rate := window_rate(targets))})
-        log(f"`learning_rate` is {rate:g} of each matrix's size, for about {targets:,.0f} trained tokens in a step")
+    source = shuffled_epochs(data.train, config.length.batch_size, init.seed)
+    if request.choose_length and (epochs := default_epochs(source.steps_per_epoch)) > 1:
+        config = updated(config, {"epochs": float(epochs)})
+        log(f"`epochs` is {epochs}, as one pass over so little data is too few steps to learn it")
     record = RunRecord(config, data.fingerprint, data.tokenizer.fingerprint)
     for note in data.notes + ([] if saved is None else check_data(out, record, saved)):
         log(f"note: {note}")
@@ -94,13 +115,19 @@ def language_job(request: Request, saved: RunRecord | None, log: Log, *, quiet: 
         log(Verbatim(f"The first record: {shown}"))
     if isinstance(data.train, Packed):
         log(describe_packing(data.train, batch_size))
-    source = shuffled_epochs(data.train, batch_size, init.seed)
-    task = language_task(config.pruning, config.model, length, max_segments(data.train, data.validation), tuned)
+    other = other_text(config, data) if _measures_forgetting(config, out if saved else None) else None
+    segments = max_segments(data.train, data.validation, other)
+    task = language_task(config.pruning, config.model, length, segments, tuned)
+
+    @functools.cache
+    def source_weights() -> Tensors:
+        return load_weights(init.init_from or "", config.model, log, init.base)
 
     def first_weights() -> Mapping[str, Any]:
         if init.init_from is None:
             return {}
-        weights = load_weights(init.init_from, config.model, log, init.base)
+        weights = source_weights()
+        source_weights.cache_clear()  # They may hold a part of a checkpoint in memory.
         if isinstance(task, PrunedTask) and config.pruning.stores_sparse:
             return calibrated(weights, task, config, source, len(data.train), log)
         return with_tuned_rows(weights, config.model.tables, tuned)
@@ -115,9 +142,38 @@ def language_job(request: Request, saved: RunRecord | None, log: Log, *, quiet: 
         f"{batch_size} x {length} tokens ({data.tokenizer.name}), {source.steps_per_epoch:,} to an epoch",
         data.tokenizer,
         first_weights,
-        val_batches=0 if data.validation is None else -(-len(data.validation) // batch_size),
+        val_batches=sum(-(-len(rows) // batch_size) for rows in (data.validation, other) if rows is not None),
         sample=None if (prompt := config.reporting.sample_prompt) is None else ProgressSample(prompt, config, data),
+        other=other,
+        rate_search=_rate_search(config, data, source.steps_per_epoch) if request.choose_rate else None,
+        source_weights=source_weights if saved is None and init.init_from is not None else None,
     )
+
+
+def _measures_forgetting(config: RunConfig, resumed: Path | None) -> bool:
+    """The packaged sample's loss says something only beside that before the first step."""
+    if config.reporting.other_data:
+        return True
+    if rows := [] if resumed is None else read_rows(resumed):
+        return "other_loss" in rows[0]
+    return config.init.init_from is not None and config.reporting.eval_at_start
+
+
+def _rate_search(config: RunConfig, data: Dataset, steps_per_epoch: int) -> RateSearch:
+    targets = len(data.train) * mean_targets(data.train) / steps_per_epoch
+    epochs = config.length.count_steps(steps_per_epoch) / steps_per_epoch
+    return RateSearch(trial_batch(config, data, TRIAL_TOKENS), targets, epochs)
+
+
+def _held_out_of_a_small_set(config: RunConfig, data: Dataset) -> bool:
+    """Whether the default split has taken some of a few records. Plain text has no records, and keeps its split."""
+    if config.dataset.val_data or config.dataset.val_fraction is not None or isinstance(data.train, Windows):
+        return False
+    return sum(len(_records(rows)) for rows in (data.train, data.validation) if rows is not None) <= SMALL_SET
+
+
+def _records(rows: Examples) -> Examples:
+    return rows.examples if isinstance(rows, Packed) else rows
 
 
 def custom_job(request: Request, saved: RunRecord | None, own: OwnModel) -> Job:

@@ -1,20 +1,27 @@
 """The settings that a run chooses itself, from its devices and its length."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 
-from jsparse.config.recipes import TUNE_FRACTIONS
+import numpy as np
+
+from jsparse.config.recipes import window_fractions
 from jsparse.config.run import RunConfig
 from jsparse.config.settings import flatten, updated
 from jsparse.parallel import hosts
 from jsparse.parallel.mesh import AnyMesh
 from jsparse.runs.jobs import Job
+from jsparse.runs.precision_check import measure, needs_check, safer_settings
+from jsparse.runs.progress import waiting
 from jsparse.runs.retention import tuning_interval
 from jsparse.runs.saver import checkpoint_bytes
 from jsparse.runs.settings import Request
+from jsparse.runs.sources import kind_of
 from jsparse.runs.weights import Log
 from jsparse.tasks.task import Task
-from jsparse.training.memory import activation_bytes, activation_savers, fits_with_margin, spelt_savers
+from jsparse.training.memory import activation_bytes, activation_savers, check_memory, fits_with_margin, spelt_savers
+from jsparse.training.rounding_error import RoundingError
 from jsparse.training.trainer import Trainer
 
 _DIVIDED, _ONE_BYTE = {"shard_weights": True}, {"resting_precision": "fp8"}
@@ -22,12 +29,22 @@ _DIVIDED, _ONE_BYTE = {"shard_weights": True}, {"resting_precision": "fp8"}
 Build = Callable[[RunConfig], Trainer]
 
 
-def planned(job: Job, request: Request, log: Log) -> tuple[RunConfig, Trainer]:
+def planned(job: Job, request: Request, log: Log, *, quiet: bool = True) -> tuple[RunConfig, Trainer]:
     """The settings with the run's own choices, so that they are stored, and their trainer."""
-    if job.record.config.reporting.patience and job.validation is None:
+    given = job.record.config
+    if given.reporting.patience and job.validation is None:
         raise ValueError("`patience` watches the validation loss, and this run has none; give `val_data`")
     build = functools.partial(make_trainer, job.task, job.steps_per_epoch, request, None)
-    config, trainer = fit_to_devices(job.record.config, build, request, log)
+    width = given.model.n_embd if job.tokenizer else None
+    fractions = window_fractions(width, given.length.count_steps(job.steps_per_epoch))
+    config, trainer = fit_to_devices(given, build, request, fractions, log)
+    if job.source_weights is not None and needs_check(trainer, given.execution):
+        with waiting("Tracing, and checking the precision", quiet=quiet):
+            error = _error_while_tracing(job, config, trainer)
+        if safer := safer_settings(error, given.execution, log):
+            config, trainer = fit_to_devices(updated(given, safer), build, request, fractions, log)
+    if config.execution.precision == "auto" and not trainer.objective.fp8:
+        config = updated(config, {"precision": "bf16"})  # Else a resume on another card could take 8 bits unchecked.
     if config.sparsity.method == "window":
         config = updated(config, {"reselect_interval": trainer.method.interval})
     if request.choose_intervals and job.validation is not None:
@@ -37,14 +54,31 @@ def planned(job: Job, request: Request, log: Log) -> tuple[RunConfig, Trainer]:
     return config, trainer
 
 
-def fit_to_devices(given: RunConfig, build: Build, request: Request, log: Log) -> tuple[RunConfig, Trainer]:
-    """Accumulation and rematerialisation come first, as they do not change what is learnt."""
-    for config, trainer in _candidates(given, build, request):
+def _error_while_tracing(job: Job, config: RunConfig, trainer: Trainer) -> RoundingError:
+    """The check rarely fails, so the step is compiled meanwhile. All processes get the first one's result."""
+    assert job.source_weights is not None
+    check_memory(trainer)
+    weights = job.source_weights()
+    with ThreadPoolExecutor(1, "jsparse-check") as thread:
+        # Processes read a run's checkpoint together, so with one as the source they all take part.
+        takes_part = hosts.is_first() or kind_of(config.init.init_from or "") == "run"
+        check = thread.submit(measure, config, trainer, weights, job.source) if takes_part else None
+        trainer.begin_compiling(trainer.first_steps(0), evaluation=job.evaluates)
+    sizes = np.array(RoundingError(0, 0, 0) if check is None else check.result(), np.float32)
+    firsts = [hosts.gather(bits)[0] for bits in sizes.view(np.int32).tolist()]
+    return RoundingError(*np.array(firsts, np.int32).view(np.float32).tolist())
+
+
+def fit_to_devices(
+    given: RunConfig, build: Build, request: Request, fractions: Sequence[float], log: Log
+) -> tuple[RunConfig, Trainer]:
+    """Accumulation and rematerialisation come before a narrower window, as they do not change what is learnt."""
+    for config, trainer in _candidates(given, build, request, fractions):
         if not (request.choose_fraction or request.choose_savers or request.choose_sharding):
             return config, trainer
         ways = [{}, *activation_savers(trainer, request.choose_savers)]
         if (savers := next((w for w in ways if all(hosts.gather(fits_with_margin(trainer, w)))), None)) is not None:
-            reason = f"the largest up to {TUNE_FRACTIONS[0]:g} that fits the devices"
+            reason = f"the largest up to {fractions[0]:g} that fits the devices"
             break
     else:
         savers = min(ways, key=lambda way: activation_bytes(trainer, way))
@@ -59,9 +93,11 @@ def fit_to_devices(given: RunConfig, build: Build, request: Request, log: Log) -
     return config, trainer
 
 
-def _candidates(config: RunConfig, build: Build, request: Request) -> Iterator[tuple[RunConfig, Trainer]]:
+def _candidates(
+    config: RunConfig, build: Build, request: Request, fractions: Sequence[float]
+) -> Iterator[tuple[RunConfig, Trainer]]:
     """From the most state to the least. Weights are divided, and then rest in one byte, before the window narrows."""
-    for fraction in TUNE_FRACTIONS if request.choose_fraction else [config.sparsity.active_fraction]:
+    for fraction in fractions if request.choose_fraction else [config.sparsity.active_fraction]:
         config = updated(config, {"active_fraction": fraction})
         yield config, (trainer := build(config))
         if request.choose_sharding and trainer.may_divide:

@@ -7,19 +7,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jsparse.config.recipes import PRUNE, train_recipe, tune_recipe
+from jsparse.config.recipes import LEAST_RELATIVE_RATE, PRUNE, train_recipe, tune_recipe
 from jsparse.config.run import RunConfig, layered
 from jsparse.config.settings import Settings, flatten, kinds, typed, updated
 from jsparse.config.training import SAVERS
 from jsparse.data.in_memory import as_paths
 from jsparse.runs.folder import is_run, read_record
 from jsparse.runs.settings_file import read_toml
-from jsparse.runs.sources import describe, kind_of, tokenizer_name
+from jsparse.runs.sources import Description, describe, kind_of, tokenizer_name
 
 KNOWN = {name: kind for name, kind in kinds(RunConfig).items() if name != "vocab_size"} | {"out": str, "resume": bool}
 """What `train` takes, and its type."""
 
-_DATA = "data", "val_data"
+_DATA = "data", "val_data", "other_data"
 _OF_A_RULE = "learning_rate warmup_ratio lr_min_ratio"
 _OF_OUR_RULES = "weight_decay adam_beta1 adam_beta2 adam_eps bias_correction"
 _OF_CHUNKS = "chunk_size anneal_steps policy budget sparse_dx optimizer_state"
@@ -32,6 +32,8 @@ _OF_TEXT = [
     "grow_embeddings",
     "train_tokens",
     "sample_prompt",
+    "other_data",
+    "float32_logits",
     "train_unlearnt_tokens",
     "dtype",
     "remat",
@@ -52,11 +54,13 @@ class Request(NamedTuple):
     show_record: bool = False
     """Whether to show one as the model will see it."""
     choose_rate: bool = False
-    """Whether `learning_rate` is fitted to the batches."""
+    """Whether `learning_rate` is found on the model at hand."""
     choose_savers: tuple[str, ...] = ()
     """Those of `SAVERS` that may be raised until the run fits."""
     choose_sharding: bool = False
     """Whether `shard_weights` may be turned on for that."""
+    choose_length: bool = False
+    """Whether a small set gets several epochs, and keeps all its records for them."""
 
 
 def with_file(given: Mapping[str, Any], known: Mapping[str, Any] = KNOWN) -> Settings:
@@ -79,6 +83,8 @@ def resolve(
         name: as_paths(given[name], name) for name in _DATA if given.get(name) is not None and not (own_model or dry)
     }
     settings = with_file(settings | data)
+    if own_model and given.get("other_data") is not None:
+        settings["other_data"] = ()  # So that it is refused below.
     if not (settings.get("out") or dry):
         raise ValueError("`out` is missing; give a folder for the run")
     if "optimizer" in objects:
@@ -98,7 +104,11 @@ def resolve(
         raise ValueError("`density` is missing; give the share of the weights that stays, such as 0.5")
     if tuning and not pruning and settings.get("weight_density", 1) < 1:
         raise ValueError("tune keeps a model's matrices dense; leave out `weight_density`, or use prune")
-    defaults = dict(_defaults(settings, tuning=tuning, pruning=pruning, dry=dry))  # The recipes are shared.
+    source = settings.get("init_from")
+    description = None if source is None else describe(source, settings.get("base"))
+    if not tuning and _is_pretrained(source, description) and settings.get("weight_density", 1) == 1:
+        tuning, settings = True, _method_of_train(settings, objects) | settings
+    defaults = dict(_defaults(settings, description, tuning=tuning, pruning=pruning, dry=dry))  # Recipes are shared.
     if "block_size" in settings:  # Then that is the length of a packed row.
         defaults.pop("pack_min_rows", None)
     if own_model:
@@ -117,18 +127,42 @@ def resolve(
         _refuse(settings, _OF_CHUNKS.split(), "sparse weights; leave it out")
         _refuse(settings, ["reselect_interval"], "sparse weights; their pattern follows `prune_interval`")
         _refuse(settings, [] if config.init.init_from else ["calibration_rows"], "random weights; leave it out")
+    _check_rate(config, settings)
     chooses = tuning and config.sparsity.method == "window" and "active_fraction" not in settings
     intervals = tuple(name for name in ("eval_interval", "save_interval") if tuning and name not in settings)
     rate = tuning and config.sparsity.relative_rate and "learning_rate" not in settings
     savers = tuple(name for name in SAVERS if tuning and name not in settings)
     divides = tuning and "shard_weights" not in settings and config.reporting.sample_prompt is None
-    return Request(config, out, resume, objects, chooses, intervals, tuning, rate, savers, divides)
+    length = tuning and not pruning and config.length.steps is None and config.length.epochs is None
+    return Request(config, out, resume, objects, chooses, intervals, tuning, rate, savers, divides, length)
 
 
-def _defaults(given: Settings, *, tuning: bool, pruning: bool, dry: bool) -> Settings:
+def _is_pretrained(source: str | None, description: Description | None) -> bool:
+    """A Hugging Face model, or a delta or an export of one. A run passes on its own settings instead."""
+    if source is None or description is None:
+        return False
+    return description.pretrained or (kind_of(source) == "export" and description.model.model_type is not None)
+
+
+def _method_of_train(given: Settings, objects: Collection[str]) -> Settings:
+    """In `train`, a setting of chunks asks for chunks, and an `active_fraction` of 1 for dense training."""
+    named = {*given, *objects} & {*_OF_CHUNKS.split(), "warmup_steps"}
+    return {"method": "chunks"} if named or given.get("active_fraction") == 1 else {}
+
+
+def _check_rate(config: RunConfig, given: Settings) -> None:
+    rate = given.get("learning_rate", LEAST_RELATIVE_RATE)
+    if config.sparsity.relative_rate and rate < LEAST_RELATIVE_RATE and "relative_rate" not in given:
+        raise ValueError(
+            f"`learning_rate` {rate:g} would train almost nothing, as a window's rate is a share of each matrix's root "
+            "mean square and is usually near 0.01; leave it out, and the run finds one for this model. To keep yours, "
+            "say what it means: `relative_rate` for such a share, or turn that off for a plain rate"
+        )
+
+
+def _defaults(given: Settings, description: Description | None, *, tuning: bool, pruning: bool, dry: bool) -> Settings:
     source = given.get("init_from")
-    description = None if source is None else describe(source, given.get("base"))
-    pretrained = description is not None and description.pretrained
+    pretrained = _is_pretrained(source, description)
     recipe = PRUNE if pruning else tune_recipe(given) if tuning else train_recipe(given, pretrained=pretrained)
     if source is None or description is None:
         return recipe
@@ -145,7 +179,7 @@ def _defaults(given: Settings, *, tuning: bool, pruning: bool, dry: bool) -> Set
             recipe = inherited if same else inherited | recipe
             recipe = recipe | ({} if "weight_density" in given else _pattern_of(before, given))
         # With the same seed it would take the same batches and the same chunks again.
-        recipe = recipe | {"seed": before.init.seed + 1}
+        recipe = {"eval_at_start": before.reporting.eval_at_start} | recipe | {"seed": before.init.seed + 1}
     tokenizer = {} if dry else {"tokenizer": tokenizer_name(source, description, given.get("tokenizer"))}
     return recipe | flatten(description.model) | tokenizer
 

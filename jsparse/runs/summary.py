@@ -1,9 +1,9 @@
 """What a run says of its settings before it starts, and of its losses later."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Any
 
 from jsparse.chunks.window import count_turns
-from jsparse.config.recipes import TUNE_WINDOW
 from jsparse.config.run import RunConfig
 from jsparse.runs.curve import LossCurve, spelt_loss
 from jsparse.training.methods.choice import uses_chunks
@@ -11,6 +11,8 @@ from jsparse.training.methods.chunk_plan import warm_up_note
 from jsparse.training.methods.dense import Method
 
 LOWER_RATE = "start a new run with a lower `learning_rate` or a higher `warmup_ratio`"
+LOSSES = {"val_loss": "validation loss", "other_loss": "loss on other text"}
+"""What an evaluation measures: the names in `metrics.jsonl`, and in words."""
 
 
 def what_trains(config: RunConfig, method: Method) -> str:
@@ -37,8 +39,6 @@ def notes(config: RunConfig, steps: int) -> Iterator[str]:
     """On settings that were likely meant otherwise."""
     if note := warm_up_note(config.sparsity, steps):
         yield note
-    if config.init.init_from is not None and uses_chunks(config.sparsity):
-        yield "jsparse tune fine-tunes with a moving window of columns, which learns more than chunks do"
     if config.sparsity.method == "window" and (interval := config.sparsity.reselect_interval):
         places, turns = -(-steps // interval), count_turns(config.sparsity.active_fraction)
         if places < turns:
@@ -50,12 +50,16 @@ def notes(config: RunConfig, steps: int) -> Iterator[str]:
     if pruning.prunes and pruning.weight_schedule != "fixed" and pruning.prune_interval >= pruning.prune_until * steps:
         effect = "nothing regrows" if pruning.stores_sparse else "all is pruned at once"
         yield f"the run is too short for `prune_interval` {pruning.prune_interval}, so {effect}; give a lower one"
-    usual = TUNE_WINDOW["learning_rate"]
-    if config.sparsity.relative_rate and config.optimizer.learning_rate < usual / 10:
-        yield (
-            f"`learning_rate` {config.optimizer.learning_rate:g} is small, as it is a share of each matrix's root mean "
-            f"square; a usual one is {usual:g}, and `relative_rate` can be turned off"
-        )
+
+
+def before_and_after(rows: Sequence[Mapping[str, Any]], step: int) -> Iterator[str]:
+    """Each loss that was measured both before the first step and after `step`."""
+    by_step = {row["step"]: row for row in rows}
+    for name, words in LOSSES.items():
+        before, after = (by_step.get(at, {}).get(name) for at in (0, step))
+        if before is not None and after is not None:
+            meaning = "; a rise is what the model forgot" if name == "other_loss" else ""
+            yield f"The {words} went from {spelt_loss(before)} to {spelt_loss(after)} at step {step:,}{meaning}"
 
 
 def diverging(curve: LossCurve) -> str:

@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple
 
+from jsparse.config.settings import updated
 from jsparse.parallel import hosts
 from jsparse.runs import folder as run_folder
 from jsparse.runs.base import finding_base, write_base
@@ -16,6 +17,7 @@ from jsparse.runs.checkpoints import Checkpoints
 from jsparse.runs.curve import LossCurve, spelt_loss
 from jsparse.runs.history import History, Speed, first_row, metrics_row
 from jsparse.runs.jobs import Job, OwnModel, custom_job, language_job
+from jsparse.runs.learning_rate import find_rate
 from jsparse.runs.metrics_log import Row, check_tensorboard, metrics_log, read_rows
 from jsparse.runs.planning import planned
 from jsparse.runs.plots import plot_activity, plot_losses
@@ -24,13 +26,14 @@ from jsparse.runs.result import Interrupted, Run
 from jsparse.runs.retention import disk_plan, kept
 from jsparse.runs.saver import Kept, Saver, checkpoint_bytes
 from jsparse.runs.settings import Request
-from jsparse.runs.summary import LOWER_RATE, diverging, ending, notes, what_trains
+from jsparse.runs.summary import LOSSES, LOWER_RATE, before_and_after, diverging, ending, notes, what_trains
 from jsparse.runs.wandb_log import check_wandb, wandb_callback
 from jsparse.runs.weights import Log
 from jsparse.training.loop import StepRecord, advance
 from jsparse.training.memory import check_memory
 from jsparse.training.state import TrainState
 from jsparse.training.trainer import Trainer
+from jsparse.training.trial_step import TrialStep
 
 MAX_SKIPPED_IN_A_ROW = 10
 
@@ -59,7 +62,7 @@ def train(request: Request, own: OwnModel | None, listeners: Listeners) -> Run:
             run_folder.check_settings(out, config, objects, saved)
         quiet = listeners.log is None or not hosts.is_first()
         job = language_job(request, saved, log, quiet=quiet) if own is None else custom_job(request, saved, own)
-        config, trainer = planned(job, request, log)
+        config, trainer = planned(job, request, log, quiet=quiet)
         job = job._replace(record=job.record._replace(config=config, objects=objects))
         _Run(job, trainer, request, log, listeners.callback, quiet=quiet).train()
     hosts.gather(0)
@@ -142,19 +145,20 @@ class _Run:
             raise self.raised.pop()
         if not self.ended:
             raise Interrupted(self.stop.signal or signal.SIGTERM, step)
+        for line in before_and_after(read_rows(self.out), step) if hosts.is_first() else ():
+            self.log(line)
         for line in ending(self.curve, step, self.steps, self.checkpoints.steps()):
             self.log(line)
 
     def _first_state(self, start: int) -> TrainState:
-        weights, method = None if start else self.job.first_weights(), self.trainer.method
+        weights, trainer = None if start else self.job.first_weights(), self.trainer
         if not self.ended:
             self.log(f"Resuming after step {start:,}; compiling" if start else "Compiling")
         else:
             self.log(f"{self.out} has finished{' all its steps' * (start == self.steps)}")
-        enough = max(start, method.steady_from) + method.interval
-        evaluates = not self.ended and self.job.validation is not None
-        steps, total = range(start, start if self.ended else min(self.steps, enough)), len(self.trainer.anatomy.shapes)
-        with waiting("Tracing", quiet=self.quiet) as show, self.trainer.compiling(steps, evaluation=evaluates):
+        steps, total = range(0) if self.ended else trainer.first_steps(start), len(trainer.anatomy.shapes)
+        with waiting("Tracing", quiet=self.quiet) as show:
+            trainer.begin_compiling(steps, evaluation=self.job.evaluates and not self.ended)
             show("Loading")
             self.saver = Saver(self.trainer, self.checkpoints)
             if start:
@@ -162,7 +166,17 @@ class _Run:
             else:  # The bar's last part is the wait for the compiler.
                 seed = self.config.init.seed
                 state = self.trainer.init(seed, weights, lambda done: show("Loading", completed=done, total=total + 1))
+            trial = None if self.job.rate_search is None else TrialStep(trainer, state)
             show("Compiling")
+            trainer.compile(steps)
+        return state if trial is None else self._with_found_rate(trial, state)
+
+    def _with_found_rate(self, trial: TrialStep, state: TrainState) -> TrainState:
+        assert self.job.rate_search is not None
+        state, rate = find_rate(self.trainer, trial, state, self.job.rate_search)
+        self.log(f"`learning_rate` is {rate:g} of each matrix's size, as found from a trial step on this model")
+        self.config = updated(self.config, {"learning_rate": rate})
+        self.job = self.job._replace(record=self.job.record._replace(config=self.config))
         return state
 
     def _restored(self, start: int) -> TrainState:
@@ -179,9 +193,8 @@ class _Run:
 
     def _loop(self, state: TrainState, start: int) -> TrainState:
         reporting, step = self.reporting, start
-        if not start and reporting.eval_at_start and self.job.validation is not None:
-            self.progress.log(f"step 0  validation loss {spelt_loss(loss := self._evaluate(state))}")
-            self._emit(first_row(loss))
+        if not start and (reporting.eval_at_start or reporting.other_data) and self.job.evaluates:
+            self._emit(first_row(**self._evaluate(state, 0)))
         if not start and reporting.eval_at_start:
             self._sample(state)
         self.speed = Speed(self._clock)
@@ -195,7 +208,7 @@ class _Run:
                 began = self._clock()
             step = self.latest.step
             if self._evaluates(step):
-                self._write_row(self._evaluate(state))
+                self._write_row(**self._evaluate(state, step))
             if self._due(step, reporting.eval_interval):
                 self._sample(state)
             self.ended = step == self.steps or self._out_of_patience()
@@ -244,7 +257,7 @@ class _Run:
         advice = self.curve.advice(step, self.checkpoints.steps())
         return ValueError(f"the run has diverged: {cause}; {LOWER_RATE}" + (f"; {advice}" if advice else ""))
 
-    def _write_row(self, val_loss: float | None = None) -> None:
+    def _write_row(self, **losses: float) -> None:
         record, more = self.latest, {"tokens_per_second": self.speed.reading()}
         if record.skipped:
             more["skipped"] = int(self.history.skipped[1])
@@ -253,10 +266,7 @@ class _Run:
         if self._ends_epoch(record.step):
             more |= {"epoch": record.step // self.job.steps_per_epoch, "epoch_loss": self.history.epoch_loss}
             self.progress.log(f"epoch {more['epoch']}  mean loss {spelt_loss(more['epoch_loss'])}")
-        if val_loss is not None:
-            more["val_loss"] = val_loss
-            self.progress.log(f"step {record.step}  validation loss {spelt_loss(val_loss)}")
-        self._emit(metrics_row(record if self.has_rate else record._replace(lr=math.nan), **more))
+        self._emit(metrics_row(record if self.has_rate else record._replace(lr=math.nan), **more, **losses))
 
     def _emit(self, row: Row) -> None:
         known = self.curve.diverged
@@ -274,11 +284,13 @@ class _Run:
                     raise
                 self.raised.append(error)
 
-    def _evaluate(self, state: TrainState) -> float:
-        began = time.perf_counter()
-        loss = self.trainer.evaluate(state.weights, self.job.validation)
+    def _evaluate(self, state: TrainState, step: int) -> dict[str, float]:
+        """The losses under their names in `metrics.jsonl`."""
+        began, sets = time.perf_counter(), {"val_loss": self.job.validation, "other_loss": self.job.other}
+        losses = {name: self.trainer.evaluate(state.weights, rows) for name, rows in sets.items() if rows is not None}
         self.evaluating += time.perf_counter() - began
-        return loss
+        self.progress.log("  ".join([f"step {step}", *(f"{LOSSES[n]} {spelt_loss(x)}" for n, x in losses.items())]))
+        return losses
 
     def _sample(self, state: TrainState) -> None:
         if self.job.sample is not None and not self.quiet:
@@ -326,7 +338,7 @@ class _Run:
         return step == self.steps or (interval > 0 and step % interval == 0)
 
     def _evaluates(self, step: int) -> bool:
-        return self.job.validation is not None and self._due(step, self.reporting.eval_interval)
+        return self.job.evaluates and self._due(step, self.reporting.eval_interval)
 
     def _ends_epoch(self, step: int) -> bool:
         return step % self.job.steps_per_epoch == 0

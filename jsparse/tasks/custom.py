@@ -61,14 +61,23 @@ class CustomTask:
     def batches(self, held_out: CustomBatches, batch_size: int, rows: slice) -> Iterator[Any]:
         return (held_out(index, rows) for index in range(held_out.steps_per_epoch))
 
-    def loss(self, model: nnx.Module, batch: Any, keys: Array | None, *, remat: bool) -> Array:
-        if keys is None:
-            model.eval()
+    def loss(self, model: nnx.Module, batch: Any, keys: Array, *, remat: bool) -> Array:
+        return self._mean_loss(model, batch) * self.count(batch)
+
+    def losses(self, model: nnx.Module, batch: Any) -> Array:
+        """Only their mean is known, so each row gets that."""
+        model.eval()
+        return jnp.full(len(jax.tree.leaves(batch)[0]), self._mean_loss(model, batch))
+
+    def real_tokens(self, batch: Any) -> None:
+        return None
+
+    def _mean_loss(self, model: nnx.Module, batch: Any) -> Array:
         value = self._loss(model, batch)
         if not isinstance(value, Array) or value.shape:
             found = f"shape {list(value.shape)}" if isinstance(value, Array) else f"a {type(value).__name__}"
             raise ValueError(f"`loss` must give one number, the mean over the batch, not {found}")
-        return value.astype(jnp.float32) * self.count(batch)
+        return value.astype(jnp.float32)
 
     def count(self, batch: Any) -> Array:
         return jnp.int32(len(jax.tree.leaves(batch)[0]))

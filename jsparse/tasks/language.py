@@ -71,7 +71,7 @@ class LanguageTask:
         dtype = None if execution.dtype == "auto" else execution.dtype
         layers = self.layers(execution)
         model = GPT(self.config, dtype=dtype, axis=axis, implementation=execution.backend, rngs=nnx.Rngs(0), **layers)
-        model.traces_once = True
+        model.traces_once, model.float32_logits = True, execution.float32_logits
         for table in self.config.tables if self.tuned_tokens else ():
             getattr(model, table).tune_rows(self.tuned_tokens)
         return model
@@ -122,11 +122,19 @@ class LanguageTask:
     def batches(self, held_out: Examples, batch_size: int, rows: slice) -> Iterator[Batch]:
         return in_order(held_out, batch_size, rows)
 
-    def loss(self, model: GPT, batch: Batch | PackedBatch, keys: Array | None, *, remat: bool) -> Array:
+    def loss(self, model: GPT, batch: Batch | PackedBatch, keys: Array, *, remat: bool) -> Array:
+        return model.loss(batch.inputs, batch.targets, dropout_keys=keys, remat=remat, **self._segments(batch))
+
+    def losses(self, model: GPT, batch: Batch | PackedBatch) -> Array:
+        return model.token_losses(batch.inputs, batch.targets, **self._segments(batch))
+
+    def real_tokens(self, batch: Batch | PackedBatch) -> Array:
+        """Padding is what follows a row's last target."""
+        return jax.lax.cummax(jnp.asarray(batch.targets), axis=1, reverse=True) >= 0
+
+    def _segments(self, batch: Batch | PackedBatch) -> dict[str, Any]:
         ids = batch.segment_ids if isinstance(batch, PackedBatch) else None
-        return model.loss(
-            batch.inputs, batch.targets, dropout_keys=keys, remat=remat, segment_ids=ids, max_segments=self.max_segments
-        )
+        return {"segment_ids": ids, "max_segments": self.max_segments}
 
     def count(self, batch: Batch) -> Array:
         return jnp.sum(batch.targets >= 0, dtype=jnp.int32)

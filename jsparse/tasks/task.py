@@ -57,10 +57,16 @@ class Task(Protocol):
     def batches(self, held_out: Any, batch_size: int, rows: slice) -> Iterable[Any]:
         """The given `rows` of each batch of `held_out`."""
 
-    def loss(self, model: Any, batch: Any, keys: Array | None, *, remat: bool) -> Array:
-        """The loss, summed over what `count` counts. `keys` `[rows]` are for dropout, and `None` when evaluating."""
+    def loss(self, model: Any, batch: Any, keys: Array, *, remat: bool) -> Array:
+        """The loss in training, summed over what `count` counts. `keys` `[rows]` are for dropout."""
+
+    def losses(self, model: Any, batch: Any) -> Array:
+        """float32 `[rows, ...]`: the terms of that sum in an evaluation, with zeros where nothing counts."""
 
     def count(self, batch: Any) -> Array: ...
+
+    def real_tokens(self, batch: Any) -> Array | None:
+        """bool, shaped like the leading axes of the layers' inputs: false for padding. `None` if there is none."""
 
     def activation_bytes(self, model: Any, rows: int, shards: int, *, remat: bool, inputs_kept: float) -> int:
         """An estimate of what the forward pass keeps, if the linear layers keep a share of their inputs."""

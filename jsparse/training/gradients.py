@@ -23,6 +23,7 @@ from jsparse.training.state import Weights
 Loss = Callable[[Any], tuple[Array, Weights]]
 """Of a model: its loss, and how much its variables changed."""
 Bind = Callable[[Weights], Any]
+Differentiate = Callable[[Loss, Bind, Weights, Any], Any]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -48,14 +49,14 @@ class Objective:
         fresh = {name: restarted(i, leaf) for i, (name, leaf) in enumerate(named_leaves(streams).items())}
         return nnx.merge(graph, replace_leaves(streams, fresh), *(replace_leaves(state, weights) for state in rest))
 
-    def total_loss(self, weights: Weights, batch: Any) -> tuple[Array, Array]:
-        """The loss without dropout, summed over the targets of `batch`, and their number."""
+    def losses(self, weights: Weights, batch: Any) -> tuple[Array, Array]:
+        """The task's `losses` for the whole batch as one vector, and the number of its targets."""
         weights = self._local(weights)
-        losses = lax.map(lambda part: self.task.loss(self.bind(weights), part, None, remat=False), self._parts(batch))
-        return self.data.sum(losses.sum()), self.count_targets(batch)
+        own = lax.map(lambda part: self.task.losses(self.bind(weights), part), self._parts(batch))
+        return self.data.stack(own).ravel(), self.count_targets(batch)
 
-    def summed(self, linear_in: Callable[[Loss, Bind, Weights], Any], weights: Weights, batch: Any, key: Array) -> Any:
-        """`linear_in(loss, bind, weights)` for the mean loss of the whole batch, as a sum over its parts.
+    def summed(self, linear_in: Differentiate, weights: Weights, batch: Any, key: Array) -> Any:
+        """`linear_in(loss, bind, weights, part)` for the mean loss of the whole batch, as a sum over its parts.
 
         Replicas exchange their sums once, after the last micro-batch, in float32. Only the gradient of a divided layer
         is exchanged at once, as no replica could hold all of them.
@@ -78,7 +79,7 @@ class Objective:
                     set_fp8(model)
                 return model
 
-            return linear_in(loss, bind, weights)
+            return linear_in(loss, bind, weights, part[0])
 
         parts = jax.tree.map(jnp.asarray, batch), fold_each(key, self.data.index() * rows + jnp.arange(rows))
         result = of_part(parts) if self.execution.grad_accum == 1 else _sum_over(of_part, self._parts(parts))

@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -120,12 +120,13 @@ class Trainer:
         self.autotuned = not quick_start or steps * max(work / self.mesh.size, _SMALL_STEP) > _SHORT_RUN
 
         self.reschedule(optimizer.learning_rate, steps)
-        self._compiled: dict[Program, Any] = {}
+        self._compiled: dict[Program, Future[Any]] = {}
+        self._evaluator: Future[Any] | None = None
         self._loaded: set[Program] = set()
         self._counts: dict[int, jax.Array] = {}
         self.resting = Resting(self.placement)
         self._initial = InitialState(self.placement, self.resting)
-        self._total_loss = self.jit(self.objective.total_loss, (self.placement.param_specs, P(DATA)), P())
+        self._losses = self.jit(self.objective.losses, (self.placement.param_specs, P(DATA)), P())
 
     @property
     def plan(self) -> SparsePlan | None:
@@ -170,6 +171,8 @@ class Trainer:
 
     def take_steps(self, state: TrainState, batches: Any, indices: range) -> tuple[TrainState, Metrics]:
         """Take one of `calls`, which must begin at `state.step`, on its `stack`. `state` is donated."""
+        if not self._loaded.issuperset(self.programs(indices.start)):
+            self.compile(indices[:1])
         if MOVE in self.programs(indices.start):
             state = self.method.on_host(self.resting.move(state, lambda moving: self._run(MOVE, moving, batches)))
         arguments = state._replace(originals=None), batches, self._count(len(indices)), self.schedule
@@ -189,21 +192,24 @@ class Trainer:
 
         With `evaluation`, so is what `evaluate` needs for a state's weights.
         """
-        with self.compiling(indices, evaluation=evaluation) as needed:
-            pass
-        return {program: self._compiled[program] for program in needed}
+        needed = self.begin_compiling(indices, evaluation=evaluation)
+        if self._evaluator is not None:
+            self._evaluator.result()
+        return {program: self._compiled[program].result() for program in needed}
 
-    @contextlib.contextmanager
-    def compiling(self, indices: Iterable[int], *, evaluation: bool = False) -> Iterator[Collection[Program]]:
-        """`compile` in threads, while the caller does something else."""
+    def begin_compiling(self, indices: Iterable[int], *, evaluation: bool = False) -> Collection[Program]:
+        """Trace what `compile` would compile, and leave the rest to threads while the caller does something else."""
         needed = dict.fromkeys(program for index in indices for program in self.programs(index))
-        with ThreadPoolExecutor() as threads:
-            jobs = {p: threads.submit(self.lower(p).compile) for p in needed if p not in self._compiled}
-            evaluator = threads.submit(self._lower_evaluation().compile) if evaluation else None
-            yield needed
-        self._compiled |= {program: job.result() for program, job in jobs.items()}
-        if evaluator is not None:
-            evaluator.result()
+        threads = ThreadPoolExecutor(thread_name_prefix="jsparse-compile")
+        self._compiled |= {p: threads.submit(self.lower(p).compile) for p in needed if p not in self._compiled}
+        if evaluation and self._evaluator is None:
+            self._evaluator = threads.submit(self._lower_evaluation().compile)
+        threads.shutdown(wait=False)
+        return needed
+
+    def first_steps(self, start: int) -> range:
+        """Steps from `start` on that run every program which the rest of the run needs."""
+        return range(start, min(self.steps, max(start, self.method.steady_from) + self.method.interval))
 
     def lower(self, program: Program) -> jax.stages.Lowered:
         """`program`, lowered without allocating anything."""
@@ -248,14 +254,18 @@ class Trainer:
 
     def evaluate(self, weights: Weights, held_out: Any) -> float:
         """The mean loss over every target of `held_out`, without dropout. `weights` are a state's, or from `place`."""
-        batches = (self._place(batch, P(DATA)) for batch in self.task.batches(held_out, self.batch_size, self.rows))
+        losses, targets = self.losses(weights, self.task.batches(held_out, self.batch_size, self.rows))
+        return float(losses.sum(dtype=np.float64) / targets)
+
+    def losses(self, weights: Weights, batches: Iterable[Any]) -> tuple[np.ndarray, int]:
+        """The loss at every place of `batches`, with zeros where there is no target, and the number of targets."""
+        placed = (self._place(batch, P(DATA)) for batch in batches)
         with self.target():
-            sums = [_alone(self._total_loss, weights, first) for first in itertools.islice(batches, 1)]
-            sums += [self._total_loss(weights, batch) for batch in batches]
-        loss, targets = np.array(jax.device_get(sums), np.float64).reshape(-1, 2).sum(axis=0)
-        if not targets:
+            results = [_alone(self._losses, weights, first) for first in itertools.islice(placed, 1)]
+            results += [self._losses(weights, batch) for batch in placed]
+        if not (targets := sum(int(count) for _, count in jax.copy_to_host_async(results))):
             raise ValueError("the held-out data has no target to score; give it at least two tokens")
-        return float(loss / targets)
+        return np.concatenate([np.asarray(losses) for losses, _ in results]), targets
 
     def jit(
         self, function: Callable, in_specs: tuple, out_specs: Any, *, donate: tuple[int, ...] = (), **more: Any
@@ -288,17 +298,15 @@ class Trainer:
 
     def _run(self, program: Program, *arguments: Any) -> Any:
         if program in self._loaded:
-            return self._compiled[program](*arguments)
-        if program not in self._compiled:
-            self._compiled[program] = self.lower(program).compile()
+            return self._compiled[program].result()(*arguments)
         self._loaded.add(program)
-        return _alone(self._compiled[program], *arguments)
+        return _alone(self._compiled[program].result(), *arguments)
 
     def _lower_evaluation(self) -> jax.stages.Lowered:
         batch = self.task.batch_shapes(self.batch_size)
         batch = self.placement.placed(batch, jax.tree.map(lambda _: P(DATA), batch))
         with self.target():
-            return self._total_loss.lower(self.placed_state.weights, batch)
+            return self._losses.lower(self.placed_state.weights, batch)
 
     def _count(self, steps: int) -> jax.Array:
         if steps not in self._counts:

@@ -159,7 +159,7 @@ def test_a_window_refuses_a_changed_weight_and_follows_a_changed_bias():
     windows = dict.fromkeys(names, Window(4, 2)), dict.fromkeys(names, jnp.int32(1))
     with pytest.raises(ValueError, match=r"changes a\.weight"):
         jax.eval_shape(lambda: window_value_and_grad(loss_after(scale), Pair(), *windows))
-    _, got = jax.jit(lambda: window_value_and_grad(loss_after(mask_bias), Pair(), *windows))()
+    _, got, _ = jax.jit(lambda: window_value_and_grad(loss_after(mask_bias), Pair(), *windows))()
     want = jax.jit(lambda: nnx.grad(loss_after(mask_bias))(Pair()))()
     chex.assert_trees_all_close(
         (got["a.weight"], got["b.bias"]), (want["a"]["weight"][:, 1:3], want["b"]["bias"][...]), atol=1e-6

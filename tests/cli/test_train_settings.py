@@ -89,7 +89,7 @@ def test_a_windows_path_in_single_quotes_stays_as_it_was_typed(parse):
     assert parse(r"data = 'D:\text\new.txt'", "--out", "run")["data"] == (r"D:\text\new.txt",)
 
 
-def test_a_pretrained_model_is_tuned_sparsely_unless_the_settings_say_otherwise(parse):
+def test_a_pretrained_model_is_tuned_with_the_window_unless_a_setting_asks_for_chunks(parse):
     base = ["--init_from", str(Path(__file__).parents[1] / "pretrained" / "gpt2"), "--tokenizer", "bytes"]
     names = "optimizer_state", "active_fraction", "policy", "warmup_steps", "learning_rate"
 
@@ -98,7 +98,9 @@ def test_a_pretrained_model_is_tuned_sparsely_unless_the_settings_say_otherwise(
 
     assert chosen("") == ["full", 1, "predicted_magnitude", 50, 5e-4]
     assert chosen("optimizer_state = 'compact'") == ["compact", 0.25, "importance", 0, 5e-4]
-    assert chosen("", *base) == ["compact", 0.25, "importance", 0, 2e-4]
+    assert chosen("", *base, "--method", "chunks") == ["compact", 0.25, "importance", 0, 2e-4]
+    assert [parse("out = 'run'", *base)[name] for name in ("method", "optimizer")] == ["window", "muon"]
+    assert parse("out = 'run'", *base, "--active_fraction", "1")["method"] == "chunks"
     assert chosen("policy = 'random'", *base, "--active_fraction", "0.5") == ["compact", 0.5, "random", 0, 2e-4]
 
 

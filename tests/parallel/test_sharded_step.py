@@ -100,7 +100,7 @@ def test_shards_sum_activations_once_each_way_and_gather_nothing(sparsity):
     assert max(c.bytes for c in found if c not in activations) <= 36 * 4 + 2 * 4 * 6 * 4  # Scores and softmax sums.
 
     tokens = jax.ShapeDtypeStruct((4, 6), "int32")
-    forward = trainer._total_loss.lower(trainer.abstract_state.params, Batch(tokens, tokens)).compile()
+    forward = trainer._losses.lower(trainer.abstract_state.params, Batch(tokens, tokens)).compile()
     assert sum(c.bytes == 4 * 6 * 32 * 4 for c in collectives(forward.as_text())) == 1 + 1 + 1
 
 

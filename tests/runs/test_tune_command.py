@@ -91,18 +91,6 @@ def test_the_fraction_is_the_largest_that_fits_and_is_said_and_stored(window):
 
 
 @pytest.mark.parametrize(
-    ("answer", "given", "rate"),
-    [(1, {}, 0.0028), (31, {}, 0.0065), (31, {"learning_rate": 0.01}, 0.01), (31, {"lora": 2}, 1e-3)],
-)
-def test_the_default_rate_rises_with_the_trained_tokens(bases, tmp_path, answer, given, rate):
-    records = [{"prompt": f"{a}{b}", "completion": "a" * answer} for a in "bcdefg" for b in "bcdefg"]  # And an end.
-    settings = {"data": records, "out": tmp_path, "init_from": bases / "llama3", "batch_size": 16, "pack": False}
-    lines, request = [], resolve(settings | given | {"block_size": 40}, tuning=True)
-    assert language_job(request, None, lines.append, quiet=True).record.config.optimizer.learning_rate == rate
-    assert any(f"`learning_rate` is {rate}" in line for line in lines) == (not given)
-
-
-@pytest.mark.parametrize(
     ("given", "room_for", "said"),
     [
         ({}, {}, None),
@@ -198,12 +186,6 @@ def test_a_missing_model_is_named(refusal, text, tmp_path):
 
 def notes_on(bases, steps, *, tuning, **settings):
     return list(notes(resolve(settings | {"out": "run", "init_from": bases / "gpt2"}, tuning=tuning).config, steps))
-
-
-def test_train_from_a_pretrained_model_mentions_tune_in_one_line(bases):
-    (note,) = notes_on(bases, 100, tuning=False)
-    assert "jsparse tune" in note
-    assert "\n" not in note
 
 
 def test_a_run_that_is_too_short_to_get_round_says_so(bases):

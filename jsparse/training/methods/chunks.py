@@ -61,7 +61,7 @@ class Chunks(Method):
         active, shard = state.rested == 0 if self.plan.holds else self._choose(state, batch), self.plan.shard
         selection, options = shard.selection(active, variant), {"sparse_dx": self.plan.config.sparse_dx}
 
-        def differentiate(loss: Loss, bind: Bind, weights: Weights) -> Any:
+        def differentiate(loss: Loss, bind: Bind, weights: Weights, part: Any) -> Any:
             compute = sparse_value_and_grad(loss, has_aux=True, implementation=self.rule.implementation, **options)
             value, grads = compute(bind(weights), selection)
             return value, grads._replace(dense=self.unfrozen(grads.dense))
@@ -122,7 +122,7 @@ class Chunks(Method):
         else:
             directions = shard.directions(keys.probe, PROBE_RANK)
 
-            def project(loss: Loss, bind: Bind, weights: Weights) -> list[Array]:
+            def project(loss: Loss, bind: Bind, weights: Weights, part: Any) -> list[Array]:
                 return project_gradients(lambda model: loss(model)[0], bind(weights), shard.local, directions)
 
             squares = shard.squared_norms_from(self.objective.summed(project, state.weights, batch, keys.dropout))

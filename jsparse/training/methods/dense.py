@@ -28,6 +28,14 @@ class Gradient(NamedTuple):
     """bool `[chunks]`; empty where there are none."""
     extra: Any = None
     """What else the method's `step` needs."""
+    input_squares: Array | None = None
+    """The vector of an `InputScaling`."""
+
+    @property
+    def for_rule(self) -> dict[str, Array]:
+        """The further arguments of the rule's `update`."""
+        scaled = self.input_squares is not None and self.input_squares.size
+        return {"input_squares": self.input_squares} if scaled else {}  # type: ignore[dict-item]
 
 
 class Method:
@@ -63,12 +71,13 @@ class Method:
 
     def step(self, state: TrainState, gradient: Gradient, rate: Array, skip: Array) -> TrainState:
         """Where `skip` is true, nothing changes."""
-        updates, opt_state = self.rule_updates(state, gradient.grads, rate, skip)
+        updates, opt_state = self.rule_updates(state, gradient, rate, skip)
         return state.added(updates)._replace(opt_state=opt_state)
 
-    def rule_updates(self, state: TrainState, grads: Weights, rate: Array, skip: Array) -> tuple[Weights, Any]:
+    def rule_updates(self, state: TrainState, gradient: Gradient, rate: Array, skip: Array) -> tuple[Weights, Any]:
         """What `step` adds to the parameters, and the rule's next state."""
-        return self.rule.at(rate, self.matrices).update(grads, state.opt_state, self.trained(state.params), skip=skip)
+        rule = self.rule.at(rate, self.matrices)
+        return rule.update(gradient.grads, state.opt_state, self.trained(state.params), skip=skip, **gradient.for_rule)
 
     def move(self, state: TrainState, batch: Any) -> TrainState:
         """Change what trains, before the step on `batch`."""
@@ -104,7 +113,7 @@ class Method:
         return {name: leaf for name, leaf in leaves.items() if name not in self.storage.frozen}
 
     def dense_gradient(self, state: TrainState, batch: Any) -> tuple[tuple[Array, Weights], Weights]:
-        def differentiate(loss: Loss, bind: Bind, weights: Weights) -> Any:
+        def differentiate(loss: Loss, bind: Bind, weights: Weights, part: Any) -> Any:
             return jax.value_and_grad(lambda some: loss(bind(weights | some)), has_aux=True)(self.unfrozen(weights))
 
         return self.objective.summed(differentiate, state.weights, batch, state.step_keys().dropout)

@@ -52,8 +52,8 @@ class Regrowth(_Scheduled):
         # `remat` hands the patterns back as new arrays, which would pass for changed ones.
         return super().gradient(state, batch, variant)._replace(changes={})
 
-    def rule_updates(self, state: TrainState, grads: Weights, rate: Array, skip: Array) -> tuple[Weights, Any]:
-        updates, opt_state = super().rule_updates(state, grads, rate, skip)
+    def rule_updates(self, state: TrainState, gradient: Gradient, rate: Array, skip: Array) -> tuple[Weights, Any]:
+        updates, opt_state = super().rule_updates(state, gradient, rate, skip)
         if self.pruning.weight_block == 1 and self.rule.custom is None:  # Our rules decay no vector, and these are.
             decay = jnp.where(skip, 0, rate * self.rule.config.weight_decay)
             updates |= {m.values: updates[m.values] - decay * state.params[m.values] for m in self.sparse}
@@ -93,7 +93,7 @@ class Regrowth(_Scheduled):
             ]
         dense = {matrix.weight: matrix.dense(state.params) for matrix in self.sparse}
 
-        def differentiate(loss: Loss, bind: Bind, weights: Weights) -> Weights:
+        def differentiate(loss: Loss, bind: Bind, weights: Weights, part: Any) -> Weights:
             return jax.grad(lambda some: loss(bind(weights | some))[0])({name: weights[name] for name in dense})
 
         grads = self._dense_objective.summed(differentiate, state.weights | dense, batch, keys.dropout)
@@ -130,8 +130,8 @@ class GradualPruning(_Scheduled):
         value, grads = super().dense_gradient(state, batch)
         return value, self._masked(grads, state)
 
-    def rule_updates(self, state: TrainState, grads: Weights, rate: Array, skip: Array) -> tuple[Weights, Any]:
-        updates, opt_state = super().rule_updates(state, grads, rate, skip)
+    def rule_updates(self, state: TrainState, gradient: Gradient, rate: Array, skip: Array) -> tuple[Weights, Any]:
+        updates, opt_state = super().rule_updates(state, gradient, rate, skip)
         return self._masked(updates, state), opt_state
 
     def move(self, state: TrainState, batch: Any) -> TrainState:

@@ -21,12 +21,12 @@ from jsparse.parallel.layers import pieces
 from jsparse.parallel.split import Split
 from jsparse.training.anatomy import Anatomy
 from jsparse.training.gradients import Bind, Loss, Objective
+from jsparse.training.input_scaling import InputScaling
 from jsparse.training.methods.dense import RAMP_STEPS, Gradient, Method
 from jsparse.training.state import TrainState, Weights
 
 STRIP = 256
 """The most columns of a window that Muon takes together."""
-LEAST_HELD_STEPS = 2 * RAMP_STEPS
 LEAST_SCALE = 1e-3
 """What a relative rate is relative to, for a parameter that starts at zero."""
 
@@ -60,11 +60,13 @@ class ColumnWindow(Method):
                 self.splits[name] = Split(1, (self.windows[name].columns(in_features),))
         frozen = () if config.train_embeddings else anatomy.shapes.keys() - self.windows.keys()
         super().__init__(objective, rule, anatomy.storage(frozen=frozen, partial=self.windows))
-        self.matrices = anatomy.matrices(self.splits, STRIP)
+        columns = {name: window.columns(anatomy.shapes[name].shape[1]) for name, window in self.windows.items()}
+        self.scaling = InputScaling(columns if rule.scales_by_inputs else {}, self.splits, anatomy.axis)
+        self.matrices = self.scaling.placed(anatomy.matrices(self.splits, STRIP))
         for name in self.windows if anatomy.replicas.size > 1 else ():
-            columns, cut = self.windows[name].columns(anatomy.shapes[name].shape[1]), self.splits[name].dim == 1
+            cut = self.splits[name].dim == 1
             self.matrices[name] = by_strips(
-                self.matrices[name], columns, anatomy.replicas, rule.dtype, shards_cut_columns=cut
+                self.matrices[name], columns[name], anatomy.replicas, rule.dtype, shards_cut_columns=cut
             )
         # Where every byte counts, dW comes in the type of its operands, as it does in dense training.
         self.gradient_dtype = anatomy.roles.compute_dtype if anatomy.scales or anatomy.divided else None
@@ -88,19 +90,27 @@ class ColumnWindow(Method):
     def gradient(self, state: TrainState, batch: Any, variant: int | None) -> Gradient:
         starts = window_starts(self.windows, state.opt_state.turns)
 
-        def differentiate(loss: Loss, bind: Bind, weights: Weights) -> Any:
-            value, grads = window_value_and_grad(
-                loss, bind(weights), self.windows, starts, has_aux=True, dtype=self.gradient_dtype
+        def differentiate(loss: Loss, bind: Bind, weights: Weights, part: Any) -> Any:
+            value, grads, squares = window_value_and_grad(
+                loss,
+                bind(weights),
+                self.windows,
+                starts,
+                has_aux=True,
+                dtype=self.gradient_dtype,
+                measured=self.scaling.columns,
+                real=self.objective.task.real_tokens(part),
             )
-            return value, self.unfrozen(grads)
+            return value, self.unfrozen(grads), self.scaling.vector(squares)
 
-        (loss, changes), grads = self.objective.summed(differentiate, state.weights, batch, state.step_keys().dropout)
-        return Gradient(loss, changes, grads, self.squared_norms(grads)[1], jnp.ones(0, bool), starts)
+        key = state.step_keys().dropout
+        (loss, changes), grads, squares = self.objective.summed(differentiate, state.weights, batch, key)
+        return Gradient(loss, changes, grads, self.squared_norms(grads)[1], jnp.ones(0, bool), starts, squares)
 
     def step(self, state: TrainState, gradient: Gradient, rate: Array, skip: Array) -> TrainState:
         rule, old, grads = self.rule.at(rate, self.matrices), state.opt_state, gradient.grads
         updates, windows = rule.update(
-            {name: grads[name] for name in self.windows}, old.windows, state.master, skip=skip
+            {name: grads[name] for name in self.windows}, old.windows, state.master, skip=skip, **gradient.for_rule
         )
         others, rest = rule.update(self.trained(grads), old.others, self.trained(state.params), skip=skip)
         updates, ramp = self._relative(updates | others, old.scales), jnp.minimum(windows.count / RAMP_STEPS, 1)
@@ -131,7 +141,7 @@ class ColumnWindow(Method):
         return self.turns > 1 and step > 0 and step % self.interval == 0
 
     def reschedule(self, steps: int) -> None:
-        self.interval = self.config.reselect_interval or min(max(steps // self.turns, LEAST_HELD_STEPS), HELD_STEPS)
+        self.interval = self.config.reselect_interval or min(max(steps // self.turns, 1), HELD_STEPS)
         self.steady_from = self.interval
 
     def share(self, active: np.ndarray) -> float:

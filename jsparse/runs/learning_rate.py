@@ -1,0 +1,65 @@
+"""The window's default learning rate, found from what one step does to the model at hand.
+
+A trial step on a few paragraphs lowers the loss on those same paragraphs. How far it does says how strongly the model
+answers to a step, whatever the run's data is, and the best rate was measured to be about inversely proportional to it.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jsparse.training.state import TrainState
+from jsparse.training.trainer import Trainer
+from jsparse.training.trial_step import TrialStep
+
+TRIAL_RATE = 0.01
+"""A much smaller step would vanish when the weights are rounded to bfloat16."""
+TRIAL_TOKENS = 512
+EFFECT = 1.5
+"""The nats that a step at the default rate would gain on its own `TRIAL_TOKENS`, if the gain grew with the rate."""
+MOST_RATE = 0.05
+"""For a model that hardly answers to a step, as one with random weights does."""
+
+_FULL_TARGETS, _SHORT_RUN, _POWER = 8192, 100, 0.2
+
+
+class RateSearch(NamedTuple):
+    """What `find_rate` needs to know of a run."""
+
+    batch: Any
+    """The whole batch of the trial step."""
+    targets: float
+    """The tokens that carry a loss in one of the run's steps."""
+    epochs: float
+
+
+def find_rate(trainer: Trainer, trial: TrialStep, state: TrainState, search: RateSearch) -> tuple[TrainState, float]:
+    """The rate, to which the trainer is set, and `state` as it was. The given one is donated."""
+    batch = search.batch._make(part[trainer.rows] for part in search.batch)
+    before, _ = trainer.losses(state.weights, [batch])
+    state, after = trial.losses_after(state, TRIAL_RATE, batch)
+    counted = search.batch.targets.ravel() >= 0
+    effect = trial_effect(before[counted], after[counted])
+    rate = rate_for(effect, search.targets, trainer.steps, search.epochs)
+    trainer.reschedule(rate, trainer.steps)
+    return state, rate
+
+
+def trial_effect(before: np.ndarray, after: np.ndarray) -> float:
+    """The nats that the trial step gains, from each token's loss before and after it."""
+    # A loss cannot fall below zero, so its logarithm is what falls in proportion to the step.
+    gain = before.mean() * math.log(max(before.mean(), 1e-6) / max(after.mean(), 1e-6))
+    # A step that overshoots gains little or nothing, but changes the tokens' losses all the more.
+    change = math.sqrt(np.mean(np.square(after - before))) / 2
+    # Muon's step has one size, and each of more tokens gets less of it.
+    return float(max(gain, change) * math.sqrt(len(before) / TRIAL_TOKENS))
+
+
+def rate_for(effect: float, targets: float, steps: int, epochs: float) -> float:
+    """Steps with few targets are noisier, and many steps or epochs add up, so each of those lowers the rate."""
+    if not math.isfinite(effect):
+        raise ValueError("a trial step made the model's loss infinite; give a lower `learning_rate` than 0.01")
+    of_model = TRIAL_RATE * EFFECT / max(effect, TRIAL_RATE * EFFECT / MOST_RATE)
+    of_run = min(max(targets, 1) / _FULL_TARGETS, 1) / max(steps / _SHORT_RUN, epochs, 1)
+    return float(f"{of_model * of_run**_POWER:.2g}")

@@ -1,0 +1,64 @@
+"""The check of bfloat16 and 8 bits on the model at hand, before a run trusts them."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from jsparse.config.run import RunConfig
+from jsparse.config.settings import Settings
+from jsparse.config.training import Execution
+from jsparse.data.batches import IGNORE, BatchSource
+from jsparse.training.rounding_error import EightBits, RoundingError, Tokens, rounding_error
+from jsparse.training.trainer import Trainer
+
+LIMITS = RoundingError(activations=0.03, logits=0.002, eight_bits=0.1)
+"""Each is a few times the most that was measured on models which train well with that rounding."""
+TOKENS = 1024
+
+FALLBACKS: dict[str, tuple[str, Settings]] = {
+    "activations": ("bfloat16 activations", {"dtype": "float32"}),
+    "logits": ("bfloat16 logits", {"float32_logits": True}),
+    "eight_bits": ("8 bits", {"precision": "bf16", "resting_precision": "bf16"}),
+}
+"""For each kind of error: its cause in words, and the settings that avoid it."""
+
+
+def needs_check(trainer: Trainer, chosen: Execution) -> bool:
+    """Whether the trainer rounds anything that the user did not ask for. `chosen` are the user's settings."""
+    in_bfloat16 = trainer.anatomy.roles.compute_dtype.itemsize == 2
+    open_to_choice = chosen.dtype == "auto" or not chosen.float32_logits
+    return (in_bfloat16 and open_to_choice) or (any(_eight_bits(trainer)) and bool(_unasked(chosen, "eight_bits")))
+
+
+def measure(config: RunConfig, trainer: Trainer, weights: Mapping[str, Any], source: BatchSource) -> RoundingError:
+    """The errors on the beginning of the run's first batch. Those of bfloat16 are zero in a float32 run."""
+    batch = source(0)
+    length = min(batch.inputs.shape[1], TOKENS)
+    real = np.maximum.accumulate(batch.targets[:, ::-1], axis=1)[:, ::-1] != IGNORE
+    arrays = batch.inputs, getattr(batch, "segment_ids", np.zeros_like(batch.inputs)), real
+    tokens = Tokens(*(array[: TOKENS // length, :length] for array in arrays))
+    error = rounding_error(config.model, weights, tokens, _eight_bits(trainer), trainer.mesh.local_devices[0])
+    return error if trainer.anatomy.roles.compute_dtype.itemsize == 2 else error._replace(activations=0, logits=0)
+
+
+def safer_settings(error: RoundingError, chosen: Execution, log: Callable[[str], None]) -> Settings:
+    """The changes that avoid every error above its limit. What the user has named stays as it is."""
+    safer: Settings = {}
+    for kind, size in error._asdict().items():
+        if not size <= getattr(LIMITS, kind) and (changes := _unasked(chosen, kind)):
+            taken = " ".join(f"`{name}`" if value is True else f"`{name}` {value}" for name, value in changes.items())
+            log(f"The run takes {taken}, as {FALLBACKS[kind][0]} move this model's predictions by {size:.2g} nats")
+            safer |= changes
+    return safer
+
+
+def _eight_bits(trainer: Trainer) -> EightBits:
+    return EightBits(trainer.objective.fp8, bool(trainer.anatomy.scales))
+
+
+def _unasked(chosen: Execution, kind: str) -> Settings:
+    """Those of the fallback's settings that are left to the run."""
+    if kind == "eight_bits" and chosen.precision == "fp8":
+        return {}
+    return {name: value for name, value in FALLBACKS[kind][1].items() if getattr(chosen, name) in ("auto", False)}
