@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from jsparse.csr.pattern import CSRPattern, csr_from_coordinates, csr_from_scipy
     from jsparse.csr.products import csr_linear, sddmm, spmm
     from jsparse.csr.regrow import prune_and_regrow
-    from jsparse.data.documents import read_documents
+    from jsparse.data.texts import read_documents
     from jsparse.io.nfv1 import read_nfv1, write_nfv1
     from jsparse.io.pretrained import load_pretrained
     from jsparse.models.gpt import GPT
@@ -39,7 +39,7 @@ __version__ = "0.1.0"
 _PUBLIC = {
     "api": ["plan", "prune", "train", "tune"],
     "runs.result": ["Plan", "PrunedRun", "Run"],
-    "data.documents": ["read_documents"],
+    "data.texts": ["read_documents"],
     "csr.files": ["load_csr", "save_csr"],
     "io.nfv1": ["read_nfv1", "write_nfv1"],
     "io.pretrained": ["load_pretrained"],

@@ -32,7 +32,7 @@ def atomic_path(path: str | os.PathLike[str]) -> Iterator[Path]:
     target = Path(path).resolve()
     if target.exists() and not target.is_file():
         raise ValueError(f"{path} is a folder or a device; give the name of a file to write")
-    with _workspace(path) as folder:
+    with workspace(path) as folder:
         (partial := folder / "new").touch()
         yield partial
         with partial.open("rb+") as file:
@@ -44,7 +44,7 @@ def atomic_path(path: str | os.PathLike[str]) -> Iterator[Path]:
 def atomic_folder(path: Path) -> Iterator[Path]:
     """An empty folder that takes the place of `path`, and of all that is in it, when the block ends."""
     target = path.resolve()
-    with _workspace(path) as folder:
+    with workspace(path) as folder:
         (partial := folder / "new").mkdir()
         yield partial
         old = folder.with_suffix(".old")  # Outside the workspace while it is the only copy.
@@ -58,8 +58,8 @@ def atomic_folder(path: Path) -> Iterator[Path]:
 
 
 @contextmanager
-def _workspace(path: str | os.PathLike[str]) -> Iterator[Path]:
-    """An error in it names `path`, as a full disk names no file by itself."""
+def workspace(path: str | os.PathLike[str]) -> Iterator[Path]:
+    """A hidden folder beside `path`, until the block ends. An error in it names `path`, as a full disk names none."""
     parent, name = Path(path).resolve().parent, f".{uuid.uuid4().hex}"
     parent.mkdir(parents=True, exist_ok=True)
     for stale in {left.stem for ending in ("partial", "lock") for left in parent.glob(f"{_HIDDEN}.{ending}")}:

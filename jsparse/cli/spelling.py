@@ -14,13 +14,17 @@ _OTHER_FLAGS = """
     pretrain_rate pretrain_seconds process_id prompt recipes records resume seconds seeds step temperature top_k top_p
     tune val_tokens
 """
+# What stands in quotes is the user's text. A quote that was cut short ends at the semicolon before the advice.
+_QUOTED_OR_SETTING = re.compile(r"""(?<![\w`])(?:'(?:(?!; )[^'\n])*'|"(?:(?!; )[^"\n])*")(?!\w)|`(\w+)`""")
 
 
 def spelt(message: str) -> str:
     """`message` with each setting as its flag, and safe to show on a terminal."""
     if isinstance(message, Verbatim):
         return printable(message)
-    return printable(re.sub(r"`(\w+)`", lambda found: f"--{found[1]}" if found[1] in _flags() else found[0], message))
+    return printable(
+        _QUOTED_OR_SETTING.sub(lambda found: f"--{found[1]}" if found[1] in _flags() else found[0], message)
+    )
 
 
 def log(message: str) -> None:

@@ -3,11 +3,13 @@
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Literal
 
 from jsparse.checks import check_encoding, check_range
 
 CHAT_FIELDS = ("messages", "conversations", "conversation")
 MASK_FIELDS = ("completion_mask", "assistant_masks", "assistant_mask", "loss_mask")
+SYSTEM_FIELDS = ("system", "system_prompt", "system_message")
 SHAPES = (
     ("text",),
     *((name,) for name in (*CHAT_FIELDS, "tokens", "input_ids")),
@@ -17,7 +19,8 @@ SHAPES = (
 """For each kind of record, the fields that it must have."""
 FIELDS = (
     *(name for shape in SHAPES for name in shape),
-    *("input", "history", "system", "tools", "functions", "chat_template_kwargs", "label"),
+    *("input", "context", "response", "history", *SYSTEM_FIELDS, "tools", "functions", "chat_template_kwargs"),
+    *("label", "kto_tag"),
     *("labels", *MASK_FIELDS, "attention_mask", "position_ids", "seq_lengths"),
 )
 """Every field of a record that is read."""
@@ -39,8 +42,16 @@ class SourceConfig:
     """A file with the Jinja template for records of `messages`. Default: the tokenizer's, else a plain one."""
     columns: tuple[str, ...] = ()
     """Your names for the fields of a record, such as: prompt=question completion=answer."""
+    ignore_fields: tuple[str, ...] = ()
+    """Fields to leave out of every record, such as: label context."""
+    prompt_format: Literal["auto", "chat", "plain"] = "auto"
+    """Write a prompt and its completion as a chat, or join them as they are; auto goes by the model and the file."""
+    whole_chats: bool = False
+    """Write each chat once, even if the template then drops its reasoning or departs from the prompt of sampling."""
     parse_special_tokens: bool = False
     """Read a special token that the data spells, such as <|im_end|>, as that token and not as text."""
+    special_tokens_as_text: bool = False
+    """Read a special token that a text or a prompt spells as text, even if it is one of the chat template's."""
     skip_bad_records: bool = False
     """Count and list the records that cannot be read, instead of stopping at the first."""
 
@@ -54,6 +65,12 @@ class SourceConfig:
         if not self.text_field:
             raise ValueError("`text_field` is empty; name the field that holds a record's text")
         object.__setattr__(self, "columns", _pairs(self.columns))
+        ignored = self.ignore_fields
+        object.__setattr__(self, "ignore_fields", (ignored,) if isinstance(ignored, str) else tuple(ignored))
+        if self.prompt_format not in ("auto", "chat", "plain"):
+            raise ValueError(f"`prompt_format` is {self.prompt_format!r}; give auto, chat or plain")
+        if self.parse_special_tokens and self.special_tokens_as_text:
+            raise ValueError("`parse_special_tokens` and `special_tokens_as_text` contradict each other; give one")
         if self.text_field != "text" and "text" in self.renamed.values():
             raise ValueError("`text_field` and `columns` both name the text; give one of them")
 
@@ -68,9 +85,13 @@ class DataConfig(SourceConfig):
     """The data of a run."""
 
     val_fraction: float | None = None
-    """Share of the data, from its end, kept for validation; 0 keeps none. If None: 0.1, but at most 500,000 tokens."""
+    """Share of the data that is held out for validation; 0 keeps none. If None: 0.1, but at most 500,000 tokens."""
     val_data: tuple[str, ...] = ()
     """Validation data of its own, in any form that --data takes. Then the rest of --data trains."""
+    val_split: Literal["content", "position"] = "content"
+    """content draws held-out records from all over the data; position takes its end, or --val_data, as it stands."""
+    short_block_size: int | None = None
+    """Row length for text and for the records that fit it. Longer ones, up to --block_size, get steps of their own."""
     pack: bool = False
     """Let short instructions and token lists share a row of --block_size tokens, without seeing each other."""
     pack_min_rows: int = 1
@@ -80,7 +101,7 @@ class DataConfig(SourceConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_range(self, "pack_min_rows", 1)
+        check_range(self, "pack_min_rows short_block_size", 1)
         object.__setattr__(self, "val_data", _paths(self.val_data, "`val_data`"))
         if self.val_fraction is not None and not 0 <= self.val_fraction < 1:
             raise ValueError(f"`val_fraction` is {self.val_fraction}; give a share of at least 0 and under 1")

@@ -21,6 +21,16 @@ class AnswerFinder:
     def __init__(self, template: ChatTemplate, conversation: Conversation, text: str) -> None:
         self._template, self._conversation, self._text = template, conversation, text
         self._messages = conversation.messages
+        self._prompt_ends: dict[int, int | None] = {}
+
+    def follows_prompt(self, turn: int) -> bool:
+        """Whether the text before an answer is the prompt that sampling would give, if the template writes one."""
+        self._prompt_ends[turn] = None
+        with refusals_ignored():
+            if not self._text.startswith(prompt := self._render(self._messages[:turn], ask=True)):
+                return False
+            self._prompt_ends[turn] = len(prompt)
+        return True
 
     def start(self, turn: int) -> tuple[int, bool]:
         """Where the answer begins, and whether that is as in sampling: at the end of the generation prompt."""
@@ -49,9 +59,11 @@ class AnswerFinder:
         return max(end, len(self._text) - len(after) + (last.end() if last else len(closing)))
 
     def _prompt_end(self, turn: int) -> int | None:
+        if turn not in self._prompt_ends:
+            self.follows_prompt(turn)
+        if self._prompt_ends[turn] is not None:
+            return self._prompt_ends[turn]
         with refusals_ignored():
-            if self._text.startswith(prompt := self._render(self._messages[:turn], ask=True)):
-                return len(prompt)
             if turn:  # Earlier turns may be written otherwise once more follow, so only what follows them is compared.
                 probed = self._probed(turn - 1)
                 prompt, rest = _after_probe(self._render(probed[:turn], ask=True)), _after_probe(self._render(probed))

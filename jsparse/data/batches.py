@@ -1,5 +1,6 @@
 """Examples of one length, and the orders in which training and evaluation take them."""
 
+import copy
 import functools
 import itertools
 import queue
@@ -50,10 +51,25 @@ class BatchSource(Protocol):
         """The given rows of the batch of `step`. Other rows are not read."""
 
 
+class Spliced:
+    """The `spans` [k, 2] of `tokens` [n], each a start and a stop, as one stream. No token is copied."""
+
+    def __init__(self, tokens: np.ndarray, spans: np.ndarray) -> None:
+        self._tokens, self._starts = tokens, spans[:, 0]
+        self._first_place = np.append(0, np.cumsum(spans[:, 1] - spans[:, 0]))
+
+    def __len__(self) -> int:
+        return int(self._first_place[-1])
+
+    def __getitem__(self, places: np.ndarray) -> np.ndarray:
+        span, within = _locate(self._first_place, places)
+        return self._tokens[self._starts[span] + within]
+
+
 class Windows:
     """Consecutive windows over `tokens` [n]. Every token but the first is a target once; the last window is padded."""
 
-    def __init__(self, tokens: np.ndarray, block_size: int) -> None:
+    def __init__(self, tokens: np.ndarray | Spliced, block_size: int) -> None:
         self.tokens, self.length = tokens, block_size
 
     def __len__(self) -> int:
@@ -86,6 +102,12 @@ class Samples:
         tokens = np.array([token for sample in samples for token in sample], np.int64)
         return cls(tokens, np.cumsum([0, *map(len, samples)]), block_size, vocab_size)
 
+    def only(self, chosen: np.ndarray) -> Self:
+        """The samples for which `chosen` [samples] is true."""
+        some = copy.copy(self)
+        some._first_row = np.append(0, np.cumsum(np.diff(self._first_row) * chosen))
+        return some
+
     def __len__(self) -> int:
         return int(self._first_row[-1])
 
@@ -115,6 +137,17 @@ class Records:
         needs = last_answers(self.offsets, answers, block_size)
         self._kept, self.lengths = np.flatnonzero(needs), needs[needs > 0]
 
+    def only(self, chosen: np.ndarray, length: int) -> Self:
+        """The records for which `chosen` [records] is true and which fit, in rows of `length`."""
+        some, kept = copy.copy(self), chosen[self._kept] & (self.lengths <= length)
+        some._kept, some.lengths, some.length = self._kept[kept], self.lengths[kept], length
+        return some
+
+    def longer_than(self, length: int) -> Self:
+        some, kept = copy.copy(self), self.lengths > length
+        some._kept, some.lengths = self._kept[kept], self.lengths[kept]
+        return some
+
     def __len__(self) -> int:
         return len(self._kept)
 
@@ -133,7 +166,7 @@ def last_answers(offsets: np.ndarray, answers: np.ndarray, limit: int = sys.maxs
 
 
 class Joined:
-    """The examples of each of `parts`, one part after another. They must have one length."""
+    """The examples of each of `parts`, one part after another, in rows as long as the longest part's."""
 
     def __init__(self, parts: Sequence[Examples]) -> None:
         self.parts, self.length = parts, max((part.length for part in parts), default=0)
@@ -146,11 +179,24 @@ class Joined:
     def lengths(self) -> np.ndarray:
         return np.concatenate([np.zeros(0, np.int64), *(part.lengths for part in self.parts)])
 
-    def take(self, indices: ArrayLike) -> Batch:
+    def take(self, indices: ArrayLike) -> Any:
         owner, rows = _locate(self._first_row, indices)
-        batches = [part.take(rows[owner == i]) for i, part in enumerate(self.parts)]
+        batches = [_widened(part.take(rows[owner == i]), self.length) for i, part in enumerate(self.parts)]
         order = np.argsort(np.argsort(owner, kind="stable"))
-        return Batch(*(np.concatenate(arrays)[order] for arrays in zip(*batches, strict=True)))
+        return batches[0]._make(np.concatenate(arrays)[order] for arrays in zip(*batches, strict=True))
+
+
+class LengthGroups(Joined):
+    """Parts with rows of several lengths, the shortest first. A batch comes from one part, and has its length."""
+
+
+def length_groups(examples: Examples) -> Sequence[Examples]:
+    """The parts of `examples` that never share a batch."""
+    return examples.parts if isinstance(examples, LengthGroups) else [examples]
+
+
+def count_batches(examples: Examples, batch_size: int) -> int:
+    return sum(-(-len(group) // batch_size) for group in length_groups(examples))
 
 
 class ShuffledEpochs:
@@ -159,13 +205,24 @@ class ShuffledEpochs:
     def __init__(self, examples: Examples, batch_size: int, seed: int) -> None:
         if not len(examples):
             raise ValueError("there is no example to train on; give `data` with at least two tokens")
-        self.examples, self.batch_size = examples, batch_size
-        self.steps_per_epoch = -(-len(examples) // batch_size)
-        self._order = functools.lru_cache(1)(lambda epoch: _generator(seed, epoch).permutation(len(examples)))
+        self.examples, self.batch_size, self._seed = examples, batch_size, seed
+        self._groups = length_groups(examples)
+        self._first_batch = np.cumsum([0, *(count_batches(group, batch_size) for group in self._groups)])
+        self.steps_per_epoch = int(self._first_batch[-1])
+        self._orders = functools.lru_cache(1)(self._draw_orders)
 
     def __call__(self, step: int, rows: slice = ALL_ROWS) -> Batch:
-        epoch, batch = divmod(int(step), self.steps_per_epoch)
-        return _nth_batch(self.examples, self._order(epoch).__getitem__, batch, self.batch_size, rows)
+        epoch, place = divmod(int(step), self.steps_per_epoch)
+        of_examples, of_batches = self._orders(epoch)
+        group, batch = map(int, _locate(self._first_batch, of_batches[place]))
+        return _nth_batch(self._groups[group], of_examples[group].__getitem__, batch, self.batch_size, rows)
+
+    def _draw_orders(self, epoch: int) -> tuple[list[np.ndarray], np.ndarray]:
+        """The order of each group's examples, and that of the batches, which spreads each group over the epoch."""
+        generator = _generator(self._seed, epoch)
+        of_examples = [generator.permutation(len(group)) for group in self._groups]
+        times = [(np.arange(count) + 0.5) / max(count, 1) for count in np.diff(self._first_batch)]
+        return of_examples, np.argsort(np.concatenate(times), kind="stable")
 
 
 def shuffled_epochs(examples: Examples, batch_size: int, seed: int) -> ShuffledEpochs:
@@ -192,9 +249,10 @@ def random_windows(tokens: np.ndarray, block_size: int, batch_size: int, seed: i
 
 
 def in_order(examples: Examples, batch_size: int, rows: slice = ALL_ROWS) -> Iterator[Batch]:
-    """Every example once, in batches of one shape: the last is filled with rows that carry no loss."""
-    for batch in range(-(-len(examples) // batch_size)):
-        yield _nth_batch(examples, np.asarray, batch, batch_size, rows)
+    """Every example once. The last batch of each length is filled with rows that carry no loss."""
+    for group in length_groups(examples):
+        for batch in range(count_batches(group, batch_size)):
+            yield _nth_batch(group, np.asarray, batch, batch_size, rows)
 
 
 def prefetch(iterable: Iterable[Item], depth: int = 2) -> Generator[Item, None, None]:
@@ -250,7 +308,7 @@ def _locate(first_row: np.ndarray, indices: ArrayLike) -> tuple[np.ndarray, np.n
 
 
 def _read_rows(
-    tokens: np.ndarray, starts: np.ndarray, stops: ArrayLike, block_size: int, vocab_size: int = 2**31
+    tokens: np.ndarray | Spliced, starts: np.ndarray, stops: ArrayLike, block_size: int, vocab_size: int = 2**31
 ) -> Batch:
     """One row for each of `starts` [rows], padded from `stops` ([rows] or one for all) on."""
     places = starts[:, None] + np.arange(block_size + 1)
@@ -259,6 +317,15 @@ def _read_rows(
     ids[inside] = tokens[places[inside]]
     ids[(ids < 0) | (ids >= vocab_size)] = IGNORE
     return Batch(np.maximum(ids[:, :-1], 0).astype(np.int32), ids[:, 1:].astype(np.int32))
+
+
+def _widened(batch: Any, length: int) -> Any:
+    """`batch` with rows of `length`. What is added carries no loss, and belongs to a row's last segment."""
+    padding = (0, 0), (0, length - batch.inputs.shape[1])
+    wider = batch._make(np.pad(part, padding, "edge") for part in batch)
+    return wider._replace(
+        inputs=np.pad(batch.inputs, padding), targets=np.pad(batch.targets, padding, constant_values=IGNORE)
+    )
 
 
 def _nth_batch(

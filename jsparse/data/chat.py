@@ -6,20 +6,31 @@ Tokens are matched to an answer by encoding the text up to its two ends.
 import functools
 import re
 from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from jsparse.data.answers import AnswerFinder
-from jsparse.data.chat_fitting import check_written, fitted
+from jsparse.data.chat_fitting import find_lost, fitted
 from jsparse.data.chat_template import PROBE, ChatTemplate, Span
 from jsparse.data.instructions import Conversation
 from jsparse.data.messages import Message
+from jsparse.data.reasoning import joined, knows_reasoning, with_reasoning
 from jsparse.data.tally import Tally
 from jsparse.data.template_limits import refusals_ignored
 
 SPELLED = "records that spell special tokens, which stay text unless `parse_special_tokens` is given"
 _UNPROMPTED = "answers that do not follow the template's generation prompt, which sampling gives"
+_REPROMPTED = (
+    "answers that train after the generation prompt of sampling, which the template writes otherwise in a chat"
+)
+_APART = "chats that train as several records, as the template rewrites a turn once more follow"
+_NO_REASONING = "chats whose reasoning the template leaves out, in some turns or in all"
+_BESIDE_CALL = "chats in which the template leaves out the text beside a tool call"
+
+Marked = tuple[np.ndarray, np.ndarray]
+"""The ids [n], and a bool [n] that is true for the answers and the token that ends each."""
 
 # Put before a special token's spelling inside a message. It is half a character, which no checked text holds.
 _QUOTE = "\ud800"
@@ -42,31 +53,43 @@ class ChatEncoder:
 
     def prompt(self, messages: list[Message]) -> np.ndarray:
         """The ids up to where the next answer begins."""
-        return self._encode(self._write(Conversation(messages, []), Tally(), ask=True)[1])
+        return self._encode(self._prompt(self._given(Conversation(messages, []), Tally())))
 
-    def encode(
-        self, conversation: Conversation, tally: Tally | None = None, *, parse_special: bool = False
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """The ids [n], and a bool [n] that is true for the answers and the token that ends each.
+    def encode(self, conversation: Conversation, *, parse_special: bool = False) -> Marked:
+        """The whole chat as the template writes it."""
+        return self.records(conversation, Tally(), parse_special=parse_special, whole=True)[0]
 
-        A token that lies across the start or the end of an answer belongs to it.
+    def records(
+        self, conversation: Conversation, tally: Tally, *, parse_special: bool = False, whole: bool = False
+    ) -> list[Marked]:
+        """The records in which each answer follows the prompt that sampling would give, and has its reasoning.
+
+        Under most templates that is one record, the whole chat. An answer that the whole chat does not hold in that
+        way gets a record of its own, unless `whole` is given.
         """
-        tally = tally or Tally()
-        written, text, blocks = self._write(conversation, tally, parse_special=parse_special)
-        finder, spans = AnswerFinder(self._template, written, text), []
-        for turn in conversation.answers:
-            start, prompted = finder.start(turn)
-            spans.append((start, finder.end(turn, start, self._special, self.endings)))
-            tally.counts[_UNPROMPTED] += not prompted
-        if len(spans) < sum(message["role"] == "assistant" for message in written.messages):
-            blocks = [block for block in blocks if any(block[0] < end and start < block[1] for start, end in spans)]
-        special = [match.span() for match in self._special.finditer(text)]
-        ids = self._encode(text)
-        mask = np.zeros(len(ids), bool)
-        for start, end in blocks or spans:
-            end = self._past_ending(text, start, end, special)
-            mask[self._tokens_of(text[:start], ids)[0] : self._tokens_of(text[:end], ids)[1]] = True
-        return ids, mask
+        chat = self._given(conversation, tally, parse_special=parse_special)
+        text, blocks = self._template.render(chat)
+        lost, finder = find_lost(chat, self._template), AnswerFinder(self._template, chat, text)
+        restored = lost.reasoning if knows_reasoning(self._template) and not whole else set()
+        apart = [] if whole else [t for t in chat.answers if t and (t in restored or not finder.follows_prompt(t))]
+        records = [self._turn_alone(chat, turn, tally) for turn in apart]
+        together = [turn for turn in chat.answers if turn not in apart]
+        if together or not apart:
+            lost.refuse_parts()
+            records.append(self._marked(text, self._spans(chat, together, finder, blocks, tally)))
+        tally.counts[_APART] += len(records) > 1
+        tally.counts[_NO_REASONING] += not (lost.reasoning - restored).isdisjoint(chat.answers)
+        tally.counts[_BESIDE_CALL] += bool(lost.text_beside_calls)
+        tally.counts[SPELLED] += _QUOTE in text
+        return records
+
+    @functools.cached_property
+    def markers(self) -> Collection[str]:
+        """The special tokens that the template writes around the turns."""
+        turns = [{"role": role, "content": "Hello"} for role in ("user", "assistant", "user")]
+        with refusals_ignored():
+            return set(self._special.findall(self._template.render(Conversation(turns, []), ask=True)[0]))
+        return set()
 
     @functools.cached_property
     def endings(self) -> Collection[str]:
@@ -77,22 +100,61 @@ class ChatEncoder:
             return {match[1] for rest in rests if (match := self._ending.match(rest))}
         return set()
 
-    def _write(
-        self, conversation: Conversation, tally: Tally, *, ask: bool = False, parse_special: bool = False
-    ) -> tuple[Conversation, str, list[Span]]:
-        """The conversation as the template gets it, its text, and the generation blocks."""
+    def _given(self, conversation: Conversation, tally: Tally, *, parse_special: bool = False) -> Conversation:
+        """The conversation as the template gets it."""
         plain = fitted(conversation, self._template, tally)
         quoted = plain if parse_special else Conversation(**{k: self._quote(v) for k, v in vars(plain).items()})
-        text, blocks = self._template.render(quoted, ask=ask)
-        if quoted != plain:
-            if text.replace(_QUOTE, "") != self._template.render(plain, ask=ask)[0]:
-                raise ValueError(
-                    "the chat template rewrites a special token inside a message; "
-                    "remove the token, or add `parse_special_tokens`"
-                )
-            tally.counts[SPELLED] += _QUOTE in text
-        check_written(quoted, self._template, tally)
-        return quoted, text, blocks
+        if quoted != plain and self._template.render(quoted)[0].replace(_QUOTE, "") != self._template.render(plain)[0]:
+            raise ValueError(
+                "the chat template rewrites a special token inside a message; "
+                "remove the token, or add `parse_special_tokens`"
+            )
+        return quoted
+
+    def _prompt(self, chat: Conversation) -> str:
+        find_lost(chat, self._template, ask=True).refuse_parts()
+        return self._template.render(chat, ask=True)[0]
+
+    def _spans(
+        self, chat: Conversation, turns: Sequence[int], finder: AnswerFinder, blocks: list[Span], tally: Tally
+    ) -> list[Span]:
+        """Where the answers of `turns` lie in the chat's text. The template's generation blocks win, if it has any."""
+        spans = []
+        for turn in turns:
+            start, prompted = finder.start(turn)
+            spans.append((start, finder.end(turn, start, self._special, self.endings)))
+            tally.counts[_UNPROMPTED] += not prompted
+        if len(spans) < sum(message["role"] == "assistant" for message in chat.messages):
+            blocks = [block for block in blocks if any(block[0] < end and start < block[1] for start, end in spans)]
+        return blocks or spans
+
+    def _turn_alone(self, chat: Conversation, turn: int, tally: Tally) -> Marked:
+        """The record of one answer: the prompt of sampling, and then the answer as a chat's last."""
+        prompt = self._prompt(replace(chat, messages=chat.messages[:turn]))
+        chat = replace(chat, messages=chat.messages[: turn + 1])
+        text = self._template.render(chat)[0]
+        lost, finder = find_lost(chat, self._template), AnswerFinder(self._template, chat, text)
+        lost._replace(parts=[part for part in lost.parts if f"message {turn + 1} " in f"{part} "]).refuse_parts()
+        start, _ = finder.start(turn)
+        end = finder.end(turn, start, self._special, self.endings)
+        end = self._past_ending(text, start, end, [match.span() for match in self._special.finditer(text)])
+        answer = text[start:end]
+        if turn in lost.reasoning and knows_reasoning(self._template):
+            answer = with_reasoning(answer, chat.messages[turn], self._template)
+        if text[:end] != prompt + answer:
+            tally.counts[_REPROMPTED] += 1
+            prompt, answer = joined(prompt, answer)
+        return self._marked(prompt + answer + text[end:], [(len(prompt), len(prompt) + len(answer))])
+
+    def _marked(self, text: str, spans: Sequence[Span]) -> Marked:
+        """A token that lies across the start or the end of an answer belongs to it."""
+        special = [match.span() for match in self._special.finditer(text)]
+        ids = self._encode(text)
+        mask = np.zeros(len(ids), bool)
+        for start, end in spans:
+            end = self._past_ending(text, start, end, special)
+            mask[self._tokens_of(text[:start], ids)[0] : self._tokens_of(text[:end], ids)[1]] = True
+        return ids, mask
 
     def _quote(self, value: Any) -> Any:
         if isinstance(value, str):

@@ -4,7 +4,7 @@ import functools
 import json
 import re
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from jsparse.data.chat_template import PROBE, ChatTemplate
 from jsparse.data.instructions import Conversation
@@ -14,8 +14,7 @@ from jsparse.data.template_limits import refusals_ignored
 from jsparse.data.tools import Call, function_of, with_arguments, with_function
 from jsparse.data.values import check_nested, from_json, shown
 
-_REASONING = "chats whose reasoning the template leaves out, in some turns or in all"
-_BESIDE_CALL = "chats in which the template leaves out the text beside a tool call"
+_REASONING, _BESIDE_CALL = "reasoning", "text beside a call"
 _NULLS = "chats that train null arguments, as they have no 'tools' to tell whether a table added them"
 
 _INLINE_REASONING = re.compile(r"(?<!<think)\S(?=\s*</think>)")
@@ -40,12 +39,27 @@ def fitted(conversation: Conversation, template: ChatTemplate, tally: Tally) -> 
     return replace(conversation, messages=messages)
 
 
-def check_written(conversation: Conversation, template: ChatTemplate, tally: Tally) -> None:
-    """Refuse a chat that would lose a turn, a call or a tool. Each gets a probe, which must be in the text."""
-    parts: list[str] = []
+class Lost(NamedTuple):
+    """What a template leaves out of a chat. Turns are places in its messages."""
 
-    def probe(part: str) -> str:
-        parts.append(part)
+    parts: list[str]
+    """Turns, calls and tools, in words."""
+    reasoning: set[int]
+    text_beside_calls: set[int]
+
+    def refuse_parts(self) -> None:
+        if self.parts:
+            raise ValueError(
+                f"the chat template leaves out {self.parts[0]}; remove that, or give a `chat_template` that writes it"
+            )
+
+
+def find_lost(conversation: Conversation, template: ChatTemplate, *, ask: bool = False) -> Lost:
+    """Each part of the chat gets a probe, which is then looked for in the text."""
+    parts: list[tuple[str, int]] = []
+
+    def probe(part: str, turn: int = 0) -> str:
+        parts.append((part, turn))
         return f"{PROBE}{len(parts) - 1}x"
 
     def renamed(item: Any, part: str) -> Any:
@@ -55,25 +69,24 @@ def check_written(conversation: Conversation, template: ChatTemplate, tally: Tal
 
     tools = conversation.tools and [renamed(tool, "'tools'") for tool in conversation.tools]
     messages = []
-    for number, message in enumerate(conversation.messages, 1):
+    for turn, message in enumerate(conversation.messages):
         changes, content = dict[str, Any](), message["content"]
         if calls := message.get("tool_calls"):
-            changes["tool_calls"] = [renamed(call, f"'tool_calls' in message {number}") for call in calls]
+            changes["tool_calls"] = [renamed(call, f"'tool_calls' in message {turn + 1}") for call in calls]
         if reasoning := reasoning_of(message):
-            changes |= dict.fromkeys([k for k in message if k in REASONING_KEYS], reasoning + probe(_REASONING))
+            changes |= dict.fromkeys([k for k in message if k in REASONING_KEYS], reasoning + probe(_REASONING, turn))
         if message["role"] == "assistant" and "</think>" in content and (end := _INLINE_REASONING.search(content)):
-            content = content[: end.end()] + probe(_REASONING) + content[end.end() :]
+            content = content[: end.end()] + probe(_REASONING, turn) + content[end.end() :]
         if content.strip():
-            content += probe(_BESIDE_CALL if calls else f"message {number} ({message['role']})")
+            content += probe(_BESIDE_CALL if calls else f"message {turn + 1} ({message['role']})", turn)
         messages.append(message | changes | {"content": content})
-    written = set(_PROBES.findall(template.render(replace(conversation, messages=messages, tools=tools))[0]))
-    lost = dict.fromkeys(part for number, part in enumerate(parts) if str(number) not in written)
-    for part in lost:
-        if part not in (_REASONING, _BESIDE_CALL):
-            raise ValueError(
-                f"the chat template leaves out {part}; remove that, or give a `chat_template` that writes it"
-            )
-    tally.counts.update(list(lost))
+    written = set(_PROBES.findall(template.render(replace(conversation, messages=messages, tools=tools), ask=ask)[0]))
+    lost = [part for number, part in enumerate(parts) if str(number) not in written]
+    return Lost(
+        [part for part, _ in lost if part not in (_REASONING, _BESIDE_CALL)],
+        {turn for part, turn in lost if part == _REASONING},
+        {turn for part, turn in lost if part == _BESIDE_CALL},
+    )
 
 
 def _is_unused(message: Message, key: str, reasoning: str, template: ChatTemplate) -> bool:

@@ -18,7 +18,10 @@ class Columns:
         """The user's names, each with the field that it stands for."""
         self.unseen = dict.fromkeys(self.chosen)
         """Those that no record has had so far."""
-        self._spellings = {_folded(name): name for name in (*FIELDS, *self.chosen)}
+        self._ignored = set(map(folded, config.ignore_fields))
+        self._spellings = {folded(name): name for name in (*FIELDS, *self.chosen) if folded(name) not in self._ignored}
+        self.decides_form = bool(_DECIDING.intersection(self.chosen.values()))
+        """Whether the user has said which form the records have."""
 
     def meaning(self, name: str) -> str | None:
         known = self._spelling(name)
@@ -43,10 +46,11 @@ class Columns:
             names = {known: name for known, name in names.items() if known not in rivals | wanted}
         names |= chosen
         others = [name for name in record if name not in names.values() and is_filled(record[name])]
+        others = [name for name in others if folded(name) not in self._ignored]
         return {known: None if _is_nan(record[name]) else record[name] for known, name in names.items()}, others
 
     def _spelling(self, name: str) -> str | None:
-        return name if name in self.chosen else self._spellings.get(_folded(name))
+        return name if name in self.chosen else self._spellings.get(folded(name))
 
 
 def is_filled(value: Any) -> bool:
@@ -58,5 +62,6 @@ def _is_nan(value: Any) -> bool:
     return isinstance(value, float) and math.isnan(value)
 
 
-def _folded(name: str) -> str:
+def folded(name: str) -> str:
+    """A field's name in lower case, with underscores for blanks."""
     return "_".join(name.lstrip("\ufeff").casefold().split())

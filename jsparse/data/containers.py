@@ -26,3 +26,9 @@ READERS: dict[str, Reader] = {
 def suffix(path: PurePath) -> str:
     """The ending that tells a file's kind: in lower case, and without `.gz`."""
     return PurePath(path.name.lower().removesuffix(".gz")).suffix
+
+
+def inner_suffix(path: PurePath) -> str:
+    """`suffix`, also behind a compression that cannot be read. Such a file is refused, and not passed over."""
+    packed = path.suffix.lower() in (".zst", ".zstd", ".xz", ".bz2", ".zip", ".lz4")
+    return suffix(path.with_suffix("") if packed else path)

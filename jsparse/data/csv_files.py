@@ -17,10 +17,6 @@ _DELIMITERS = ",;\t|"
 _NO_DELIMITER = "\x1f"  # With one column, a spreadsheet leaves the other delimiters unquoted.
 
 
-class NoHeader(Exception):
-    """The file has no known column, and no column was asked for."""
-
-
 def read(path: Path, encoding: str | None, columns: Columns, tally: Tally) -> Iterator[tuple[str, Any]]:
     lines = (f"{line}\n" for line in decoding.read_lines(decoding.read_text(path, encoding), f"{path}, line"))
     head = list(itertools.islice(lines, HEADER_LINES))
@@ -29,17 +25,8 @@ def read(path: Path, encoding: str | None, columns: Columns, tally: Tally) -> It
         tally.remark(f"lines above the header of {path} skipped: {len(titles)}, such as {titles[0].strip()[:40]!r}")
     csv.field_size_limit(max(csv.field_size_limit(), decoding.MAX_RECORD_CHARACTERS))
     spaced = f"{delimiter} " in head[above]  # As in a file that was typed.
-    rows = csv.reader(itertools.chain(head[above:], lines), delimiter=delimiter, skipinitialspace=spaced, strict=True)
     header: list[str] = []
-    while True:
-        place = f"{path}, line {above + rows.line_num + 1}"
-        try:
-            if (row := next(rows, None)) is None:
-                return
-        except csv.Error as error:  # Where the next row begins is then unknown.
-            raise ValueError(
-                f"{place} has a stray or unclosed quote ({error}); put the cell in quotes, and double those inside it"
-            ) from None
+    for place, row in _rows(itertools.chain(head[above:], lines), path, above, delimiter, spaced=spaced):
         if not header:
             header = _names(row)
             known = [name.casefold() for name in header if columns.meaning(name)]
@@ -52,6 +39,41 @@ def read(path: Path, encoding: str | None, columns: Columns, tally: Tally) -> It
             )
         elif cells and cells != header:  # Files joined by `cat` repeat their header.
             yield place, dict(itertools.zip_longest(header, row[: len(header)]))
+
+
+def _rows(
+    lines: Iterator[str], path: Path, above: int, delimiter: str, *, spaced: bool
+) -> Iterator[tuple[str, list[str]]]:
+    """Each row with its place, from the header on, which has `above` lines before it."""
+    lines, raw_lines = itertools.tee(lines)
+    rows, header_tabs = csv.reader(lines, delimiter=delimiter, skipinitialspace=spaced, strict=True), None
+    while True:
+        first = above + rows.line_num + 1
+        try:
+            if (row := next(rows, None)) is None:
+                return
+        except csv.Error as error:  # Where the next row begins is then unknown.
+            raise ValueError(
+                f"{path}, line {first} has a stray or unclosed quote ({error}); "
+                "put the cell in quotes, and double those inside it"
+            ) from None
+        raw = list(itertools.islice(raw_lines, above + rows.line_num + 1 - first))
+        if header_tabs is None:
+            header_tabs = raw[0].count("\t") if delimiter == "\t" else 0
+        if header_tabs and len(raw) > 1 and all(_is_whole_row(line, header_tabs) for line in raw if line.strip()):
+            # The quotes are then the user's own: many programs quote nothing in a TSV file.
+            for number, line in enumerate(raw, first):
+                yield f"{path}, line {number}", line.removesuffix("\n").split("\t")
+        else:
+            if len(raw) > 1 or '""' in raw[0]:  # The file's writer does quote, so its quotes are trusted from here on.
+                header_tabs = 0
+            yield f"{path}, line {first}", row
+
+
+def _is_whole_row(line: str, tabs: int) -> bool:
+    """Whether a line inside a quoted cell reads as a row. Indented code does not, nor a text with doubled quotes."""
+    cells = line.removesuffix("\n").split("\t")
+    return len(cells) == tabs + 1 and bool(cells[0].strip(' "')) and '""' not in line and line.count('"') < 2
 
 
 def _find_header(path: Path, lines: Sequence[str], columns: Columns) -> tuple[int, str]:
@@ -73,7 +95,9 @@ def _find_header(path: Path, lines: Sequence[str], columns: Columns) -> tuple[in
     )
     if columns.chosen:
         raise ValueError(f"{lack}; give `columns` or `text_field` names that it has")
-    raise NoHeader(lack)
+    raise ValueError(
+        f"{lack}; name its columns, as in `columns` instruction=question output=answer or `columns` text=body"
+    )
 
 
 def _cells(line: str, delimiter: str) -> list[str]:

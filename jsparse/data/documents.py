@@ -1,7 +1,6 @@
 """Documents from plain text and from files of records, streamed."""
 
 import itertools
-import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -9,10 +8,8 @@ from pathlib import Path
 from typing import Literal
 
 from jsparse.config.data import SourceConfig
-from jsparse.data import paths
 from jsparse.data.columns import Columns
 from jsparse.data.containers import READERS, suffix
-from jsparse.data.csv_files import NoHeader
 from jsparse.data.decoding import read_text
 from jsparse.data.instructions import Instruction
 from jsparse.data.records import parse_record
@@ -20,7 +17,11 @@ from jsparse.data.tally import Tally
 
 END_OF_TEXT = "<|endoftext|>"
 
-_LIKE_RECORDS = re.compile(r'\s*\[?\s*\{\s*"\w+"\s*:|"?(prompt|instruction|messages)"?[,;\t]"?\w', re.IGNORECASE)
+_PROSE_SUFFIXES = ("", ".txt", ".text", ".dat", ".data")
+_JSON_OBJECT = re.compile(r'\s*(\[\s*){0,2}\{\s*"[^"\n]+"\s*:')
+_RECORD_KEY = re.compile(r'"(messages|conversations?|role|prompt|instruction|text|input_ids)"\s*:')
+_COLUMN = '"?(id|prompt|completion|instruction|input|context|output|response|question|answer|text|label|messages)"?'
+_HEADER = re.compile(rf'("?\w+"?[,;\t])*?{_COLUMN}[,;\t] ?("?\w+"?[,;\t])*?{_COLUMN}([,;\t]"?\w+"?)*\n', re.IGNORECASE)
 
 Kind = Literal["text", "token lists", "instructions"]
 
@@ -31,6 +32,7 @@ class Document:
 
     place: str
     content: Iterator[str] | list[int] | Instruction
+    path: Path
 
     @property
     def kind(self) -> Kind:
@@ -39,59 +41,41 @@ class Document:
         return "token lists" if isinstance(self.content, list) else "instructions"
 
 
-def read_documents(
-    path: str | os.PathLike[str], *, encoding: str | None = None, text_field: str = "text"
-) -> Iterator[str]:
-    """The documents of a file, folder or glob, one at a time.
-
-    A plain text is one document, and so is a record of JSON or a table. A literal `<|endoftext|>` parts documents,
-    and blank ones are left out. `encoding` is that of files that are not UTF-8 and have no byte-order mark.
-    """
-    files, _ = paths.text_files(paths.expand([path], "path"))
-    for document in DocumentReader(files, SourceConfig(encoding=encoding, text_field=text_field), Tally()):
-        if not isinstance(document.content, Iterator):
-            what = "token ids" if isinstance(document.content, list) else "an instruction"
-            raise ValueError(f"{document.place} holds {what}, not text; give a file of text")
-        yield "".join(document.content)
-
-
 class DocumentReader:
     """The documents of `files`. No plain text is ever whole in memory."""
 
-    def __init__(self, files: Sequence[Path], config: SourceConfig, tally: Tally, *, as_text: bool = False) -> None:
-        """With `as_text`, every file is plain text, whatever its ending."""
-        self.files, self.tally, self._encoding, self._columns = files, tally, config.encoding, Columns(config)
-        self._readers = {} if as_text else READERS
+    def __init__(self, files: Sequence[Path], config: SourceConfig, tally: Tally) -> None:
+        self.files, self.tally, self._encoding, self.columns = files, tally, config.encoding, Columns(config)
 
     def __iter__(self) -> Iterator[Document]:
         for path in self.files:
-            try:
-                yield from self._records(path) if suffix(path) in self._readers else self._plain(path)
-            except NoHeader as error:
-                self.tally.remark(f"{error}, so all of it is trained on as one text; `columns` names its columns")
-                yield from self._texts(str(path), read_text(path, self._encoding))
-        for name in self._columns.unseen.keys() - {self._columns.text_field}:
-            self.tally.remark(f"`columns` names {name!r}, which no record has")
+            yield from self._records(path) if suffix(path) in READERS else self._plain(path)
 
     def _plain(self, path: Path) -> Iterator[Document]:
         pieces = read_text(path, self._encoding)
-        if _LIKE_RECORDS.match(head := next(pieces, "")):
-            self.tally.remark(f"{path} is read as plain text; if it holds records, end its name in .jsonl or .csv")
-        return self._texts(str(path), itertools.chain([head], pieces))
+        head = next(pieces, "")
+        if _JSON_OBJECT.match(head) and (suffix(path) in _PROSE_SUFFIXES or _RECORD_KEY.search(head, 0, 200)):
+            raise _not_plain(path, "records of JSON", ".jsonl")
+        if _HEADER.match(head[:500]):
+            raise _not_plain(path, "a table", ".csv")
+        return self._texts(str(path), itertools.chain([head], pieces), path)
 
     def _records(self, path: Path) -> Iterator[Document]:
-        for place, record in self._readers[suffix(path)](path, self._encoding, self._columns, self.tally):
+        for place, record in READERS[suffix(path)](path, self._encoding, self.columns, self.tally):
             try:
                 if isinstance(record, ValueError):
                     raise record
-                contents = parse_record(record, self._columns, self.tally)
+                contents = parse_record(record, self.columns, self.tally)
             except ValueError as error:
                 self.tally.reject(place, error)
                 continue
             for content in contents:
-                yield from self._texts(place, [content]) if isinstance(content, str) else [Document(place, content)]
+                if isinstance(content, str):
+                    yield from self._texts(place, [content], path)
+                else:
+                    yield Document(place, content, path)
 
-    def _texts(self, place: str, pieces: Iterable[str]) -> Iterator[Document]:
+    def _texts(self, place: str, pieces: Iterable[str], path: Path) -> Iterator[Document]:
         found = False
         for _, group in itertools.groupby(_number_pieces(pieces), key=lambda pair: pair[0]):
             rest, head = (piece for _, piece in group), []
@@ -99,9 +83,16 @@ class DocumentReader:
                 head.append(piece)
                 if not piece.isspace():
                     found = True
-                    yield Document(place, itertools.chain(head, rest))
+                    yield Document(place, itertools.chain(head, rest), path)
                     break
         self.tally.counts["empty files and records skipped"] += not found
+
+
+def _not_plain(path: Path, what: str, ending: str) -> ValueError:
+    return ValueError(
+        f"{path} holds {what}, and its name says plain text; end its name in {ending}, "
+        "or to train on it as it is, make it the 'text' of a record"
+    )
 
 
 def _number_pieces(pieces: Iterable[str]) -> Iterator[tuple[int, str]]:

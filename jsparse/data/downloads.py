@@ -27,6 +27,17 @@ def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or os.environ.get("LOCALAPPDATA") or usual).expanduser() / "jsparse"
 
 
+def private_folder(name: str) -> Path:
+    """A folder in the cache that no other user can enter, for what is made from a user's data."""
+    folder = cache_folder().absolute() / name
+    folder.parent.mkdir(0o700, parents=True, exist_ok=True)
+    folder.mkdir(0o700, exist_ok=True)
+    if (mode := folder.stat().st_mode) & 0o077:
+        with suppress(OSError):  # It may be another user's, which this one only reads.
+            folder.chmod(mode & 0o700)
+    return folder
+
+
 def local_copy(name: str) -> Path | None:
     """The file `name` in `$JSPARSE_DATA_DIR`, if it is there."""
     if not (chosen := os.environ.get("JSPARSE_DATA_DIR")):

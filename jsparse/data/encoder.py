@@ -9,10 +9,12 @@ import numpy as np
 from jsparse.config.data import SourceConfig
 from jsparse.data import copies
 from jsparse.data.chat import SPELLED, shared_length
+from jsparse.data.containers import READERS, suffix
 from jsparse.data.documents import Document, DocumentReader
 from jsparse.data.instructions import Completion, Conversation, Labelled
+from jsparse.data.pairs import with_pairs_as_chats
 from jsparse.data.streaming import encode_pieces
-from jsparse.data.tally import Tally
+from jsparse.data.tally import Ambiguous, Tally
 from jsparse.data.template_limits import PastLimit
 from jsparse.data.token_files import Findings, Piece
 from jsparse.data.tokenizers.kinds import USUAL_END_TOKENS
@@ -25,81 +27,101 @@ PLAIN_NOTE = (
 _UNANSWERED = "records without an answer skipped"
 _UNENDED = "chats whose answers the template ends with no special token, so that the model cannot learn to stop"
 _LONGEST_SPELLING = 256
+_MOST_UNANSWERED = 0.1
 
 
 class DocumentEncoder:
     """The pieces of all documents, which must be of one `kind`. `findings` is complete once they are used up."""
 
-    def __init__(
-        self, files: Sequence[Path], config: SourceConfig, tokenizer: Tokenizer, *, as_text: bool = False
-    ) -> None:
-        self._files, self.tokenizer, self._parses = files, tokenizer, config.parse_special_tokens
+    def __init__(self, files: Sequence[Path], config: SourceConfig, tokenizer: Tokenizer) -> None:
+        self._files, self._config, self.tokenizer, self._parses = files, config, tokenizer, config.parse_special_tokens
         self._tally = Tally(skip_bad_records=config.skip_bad_records)
-        self._counts, self._documents = (
-            self._tally.counts,
-            iter(DocumentReader(files, config, self._tally, as_text=as_text)),
-        )
+        self._counts, self._reader = self._tally.counts, DocumentReader(files, config, self._tally)
+        self._documents = iter(self._reader)
         if (first := next(self._documents, None)) is None:
             mend = "records that are" if copies.is_copy(files[0]) else "`data` a file that is"
             raise self._empty("there is no text in {}", f"give {mend} not empty")
         self._first, self.kind, self.findings = first, first.kind, Findings()
+        self._first_unanswered = ""
 
     def __iter__(self) -> Iterator[Piece]:
-        empty = True
+        documents = self._of_one_kind()
+        if self.kind == "instructions":
+            documents = with_pairs_as_chats(documents, self._config, self.tokenizer)
+        records, tokens, path = 0, 0, None
+        for document in documents:
+            if document.path != path:
+                self.findings.file_starts.append(tokens)
+                path = document.path
+            for number, piece in enumerate(self._pieces(document)):
+                records, tokens = records + (number == 0), tokens + len(piece.ids)
+                yield piece if number == 0 else piece._replace(continues=True)
+        self._conclude(records)
+
+    def _of_one_kind(self) -> Iterator[Document]:
         for document in itertools.chain([self._first], self._documents):
             if document.kind != self.kind:
                 raise ValueError(
                     f"{self._first.place} and {document.place} mix {self.kind} with {document.kind}; "
                     "prepare each kind by itself with jsparse prepare, and give `data` both folders"
                 )
-            for piece in self._pieces(document):
-                empty = False
-                yield piece
-        if empty:
+            yield document
+
+    def _conclude(self, records: int) -> None:
+        """Judge the data as a whole, now that `records` of it have given tokens, and complete the findings."""
+        if not records:
             raise self._empty("no record in {} has an answer", "give completions or assistant turns")
+        unanswered = self._counts[_UNANSWERED]
+        if unanswered > max(1, _MOST_UNANSWERED * (records + unanswered)) and not self._config.skip_bad_records:
+            raise ValueError(
+                f"{unanswered:,} of {records + unanswered:,} records have no answer to train on, the first at "
+                f"{self._first_unanswered}; mend them, or leave them out with `skip_bad_records`"
+            )
+        if any(suffix(path) in READERS for path in self._files):
+            columns = self._reader.columns
+            self.findings.absent_columns = [name for name in columns.unseen if name != columns.text_field]
         notes = self.findings.notes
         if self.findings.chat_template == self.tokenizer.plain_template:
             notes.append(PLAIN_NOTE)
         if self.tokenizer.end_of_text is None:
             notes.append("the tokenizer has no end-of-text token, so nothing marks where a document ends")
         notes += self._tally.notes()
-
-    def lengths(self) -> Iterator[int]:
-        """The tokens in each document of a text, in the place of its pieces."""
-        for document in itertools.chain([self._first], self._documents):
-            yield sum(len(piece.ids) for piece in self._pieces(document))
+        named = "\n".join(notes)
+        self.findings.named_files = {str(i): str(path) for i, path in enumerate(self._files) if str(path) in named}
 
     def _pieces(self, document: Document) -> Iterator[Piece]:
         content = document.content
         if isinstance(content, list):
             yield Piece(np.array([token if 0 <= token < 2**31 else -1 for token in content], np.int32))
         elif isinstance(content, Iterator):
-            yield from map(Piece, self._text(content))
-        elif isinstance(content, Labelled):
-            if any(content.answers):
-                yield Piece(np.array(content.ids, np.int32), np.array(content.answers))
-            else:
-                self._counts[_UNANSWERED] += 1
-        elif not (content.answers if isinstance(content, Conversation) else content.completion.strip()):
+            yield from map(Piece, self._text(content, document))
+        elif not (content.completion.strip() if isinstance(content, Completion) else _has_answer(content)):
             self._counts[_UNANSWERED] += 1
+            self._first_unanswered = self._first_unanswered or document.place
+        elif isinstance(content, Labelled):
+            yield Piece(np.array(content.ids, np.int32), np.array(content.answers))
         else:
+            if isinstance(content, Completion):
+                self._check_spelled(content.prompt + content.completion, document)
             try:
-                piece = self._chat(content) if isinstance(content, Conversation) else self._completion(content)
+                pieces = self._chat(content) if isinstance(content, Conversation) else [self._completion(content)]
             except PastLimit as error:
                 raise PastLimit(f"{document.place}: {error}") from None
             except ValueError as error:
                 self._tally.reject(document.place, error)
             else:
-                yield piece
+                yield from pieces
 
-    def _text(self, pieces: Iterator[str]) -> Iterator[np.ndarray]:
+    def _text(self, pieces: Iterator[str], document: Document) -> Iterator[np.ndarray]:
         tokenizer, tail, spells = self.tokenizer, "", False
 
         def watched() -> Iterator[str]:
             nonlocal tail, spells
             for piece in pieces:
                 tail = tail[-_LONGEST_SPELLING:] + piece
-                spells = spells or bool(tokenizer.spellings.search(tail))
+                if tokenizer.spellings.search(tail):
+                    spells = True
+                    self._check_spelled(tail, document)
                 yield piece
 
         arrays = encode_pieces(tokenizer, watched(), parse_special=self._parses)
@@ -108,6 +130,16 @@ class DocumentEncoder:
         yield from arrays
         yield self._ending(tail)
         self._counts[SPELLED] += spells and not self._parses
+
+    def _check_spelled(self, text: str, document: Document) -> None:
+        """Refuse a text that may have been through a template, until the user says how to read it."""
+        if self._parses or self._config.special_tokens_as_text:
+            return
+        if marker := self.tokenizer.marker_in(text, anywhere=suffix(document.path) in READERS):
+            raise Ambiguous(
+                f"{document.place} spells the special token {marker}; if you have applied a template yourself, give "
+                "`parse_special_tokens`, and to train on its letters `special_tokens_as_text`"
+            )
 
     def _opening(self, ids: np.ndarray) -> np.ndarray:
         """The start token, unless the text has spelled it."""
@@ -123,12 +155,13 @@ class DocumentEncoder:
                 return tokenizer.separator[:0]
         return tokenizer.separator
 
-    def _chat(self, conversation: Conversation) -> Piece:
-        tokenizer = self.tokenizer
-        ids, answers = tokenizer.chat.encode(conversation, self._tally, parse_special=self._parses)
+    def _chat(self, conversation: Conversation) -> list[Piece]:
+        tokenizer, whole = self.tokenizer, self._config.whole_chats
+        records = tokenizer.chat.records(conversation, self._tally, parse_special=self._parses, whole=whole)
         self.findings.chat_template = tokenizer.chat_template or tokenizer.plain_template
+        ids, answers = records[-1]
         self._counts[_UNENDED] += set(ids[answers].tolist()).isdisjoint(tokenizer.special_tokens.values())
-        return Piece(ids, answers)
+        return [Piece(*record) for record in records]
 
     def _completion(self, record: Completion) -> Piece:
         """The prompt keeps the ids that it has alone, as in sampling, unless that would change the text."""
@@ -154,3 +187,7 @@ class DocumentEncoder:
                 f"{lack.format(name)} once bad records are skipped, such as {self._tally.bad[0]}; mend them"
             )
         return ValueError(f"{lack.format(name)}; {mend}")
+
+
+def _has_answer(record: Conversation | Labelled) -> bool:
+    return any(record.answers) if isinstance(record, Labelled) else bool(record.answers)

@@ -1,5 +1,6 @@
-"""Data as a Python program gives it. Records are copied to a file in the cache, for the readers of files."""
+"""Data as a Python program gives it. Records are copied to a file for a while, for the readers of files."""
 
+import contextlib
 import datetime
 import hashlib
 import itertools
@@ -96,18 +97,27 @@ def _plain(value: Any) -> Any:
 
 
 def _copy(lines: Iterable[bytes], setting: str) -> Path:
-    folder, digest = cache_folder().absolute() / copies.COPIES, hashlib.sha256()
+    with _cache_errors(setting):
+        folder, digest = copies.own_folder(), hashlib.sha256()
+        descriptor, partial = tempfile.mkstemp(dir=folder)
     try:
-        folder.mkdir(parents=True, exist_ok=True)
-        scratch = tempfile.TemporaryDirectory(dir=folder, prefix=".")
+        with os.fdopen(descriptor, "wb", buffering=0) as file:
+            for line in lines:  # An error of the caller's iterable is theirs, so only the writing is guarded.
+                digest.update(line)
+                with _cache_errors(setting):
+                    while line:
+                        line = line[file.write(line) :]
+        return Path(partial).replace(folder / copies.copy_name(digest.hexdigest(), setting))
+    finally:
+        Path(partial).unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def _cache_errors(setting: str) -> Iterator[None]:
+    try:
+        yield
     except OSError as error:
         raise ValueError(
-            f"cannot copy `{setting}` to {folder} ({error.strerror}); "
-            "set JSPARSE_CACHE_DIR to a folder that you can write to"
+            f"cannot copy `{setting}` to {cache_folder() / copies.COPIES} ({error.strerror}); "
+            "make room there, or set JSPARSE_CACHE_DIR to a folder that you can write to"
         ) from None
-    with scratch:
-        with (partial := Path(scratch.name, "partial")).open("wb") as file:
-            for line in lines:
-                digest.update(line)
-                file.write(line)
-        return partial.replace(folder / copies.copy_name(digest.hexdigest(), setting))

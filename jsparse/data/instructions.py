@@ -6,16 +6,20 @@ The parsers take a record's fields, without nulls, and remove those that they re
 from dataclasses import dataclass, field
 from typing import Any
 
-from jsparse.config.data import CHAT_FIELDS
+from jsparse.config.data import CHAT_FIELDS, SYSTEM_FIELDS
 from jsparse.data.messages import Message, clean_messages, is_answer
 from jsparse.data.tools import parse_tools, without_undeclared_nulls
-from jsparse.data.values import check_nested, check_whole, from_json, shown, without_nulls
+from jsparse.data.values import as_text, check_nested, check_whole, from_json, shown, without_nulls
 
 
 @dataclass(frozen=True)
 class Completion:
+    """`chat` is the pair as a chat, if the record has fields for which only a chat has a place: `chat_fields`."""
+
     prompt: str
     completion: str
+    chat: "Conversation | None" = None
+    chat_fields: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -38,22 +42,21 @@ class Labelled:
 
 Instruction = Completion | Conversation | Labelled
 
+_PASSAGES = ("input", "context")
+
 
 def parse_instruction(fields: dict[str, Any]) -> Completion | Conversation | None:
     """A chat, or a prompt and its completion; `None` for a record of another kind."""
     chat = next((name for name in CHAT_FIELDS if name in fields), None)
-    if chat and (isinstance(fields[chat], list) or "text" not in fields):
+    if chat and ("text" not in fields or isinstance(from_json(fields[chat]), list)):
         return _conversation(fields, from_json(fields.pop(chat)), 0)
     if "prompt" not in fields or "completion" not in fields:
         return None
-    prompt, completion = fields.pop("prompt"), fields.pop("completion")
+    prompt, completion = as_text(fields.pop("prompt")), as_text(fields.pop("completion"))
     if isinstance(prompt, str) and isinstance(completion, str):
-        if fields.get("system"):
-            raise ValueError(
-                "a plain 'prompt' has no place for 'system'; put it in the prompt, "
-                "or read the record as a chat with `columns` instruction=prompt output=completion"
-            )
         check_whole(prompt + completion)
+        if beside := tuple(name for name in (*SYSTEM_FIELDS, *_PASSAGES, "history") if fields.get(name)):
+            return Completion(prompt, completion, question_and_answer(prompt, completion, fields), beside)
         return Completion(prompt, completion)
     if isinstance(prompt, list) and isinstance(completion, list):
         return _conversation(fields, prompt + completion, len(prompt))
@@ -63,34 +66,46 @@ def parse_instruction(fields: dict[str, Any]) -> Completion | Conversation | Non
 
 
 def parse_alpaca(fields: dict[str, Any]) -> Conversation | None:
-    """`instruction` and `input` are the user's turn, and `output` is the answer. `history` holds earlier pairs."""
-    if "instruction" not in fields or "output" not in fields:
+    """An `instruction` with its answer, which Alpaca calls `output` and Dolly `response`."""
+    answer = next((name for name in ("output", "response") if name in fields), None)
+    if "instruction" not in fields or answer is None:
         return None
-    texts = {name: fields.pop(name, "") for name in ("instruction", "input", "output")}
-    for name, text in texts.items():
-        if not isinstance(text, str):
-            raise ValueError(f"{name!r} is {shown(text)}, which is not text; mend or remove it")
+    return question_and_answer(_take_text(fields, "instruction"), _take_text(fields, answer), fields)
+
+
+def question_and_answer(question: str, answer: str, fields: dict[str, Any]) -> Conversation:
+    """The chat in which `input` and `context` follow the question, and `history` holds earlier pairs."""
+    texts = [question, *(_take_text(fields, name) for name in _PASSAGES)]
     history = from_json(fields.pop("history", None)) or []
     if not isinstance(history, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
         raise ValueError(f"'history' is {shown(history)}; give a list of pairs, each a question and its answer")
-    question = "\n\n".join(texts[name] for name in ("instruction", "input") if texts[name].strip())
+    asked = "\n\n".join(text for text in texts if text.strip())
     chat = [
         {"role": role, "content": content}
-        for pair in (*history, (question, texts["output"]))
+        for pair in (*history, (asked, answer))
         for role, content in zip(("user", "assistant"), pair, strict=True)
     ]
     return _conversation(fields, chat, 0)
 
 
+def _take_text(fields: dict[str, Any], name: str) -> str:
+    if not isinstance(text := as_text(fields.pop(name, "")), str):
+        raise ValueError(f"{name!r} is {shown(text)}, which is not text; mend or remove it")
+    return text
+
+
 def _conversation(fields: dict[str, Any], chat: Any, first: int) -> Conversation:
     """Turns before `first` carry no loss."""
     messages, tools = clean_messages(chat), parse_tools(fields)
-    if messages and fields.get("system"):
-        (system,) = clean_messages([{"role": "system", "content": fields["system"]}])
-        if messages[0]["role"] != "system":
-            messages, first = [system, *messages], first + 1
-        if messages[0]["content"] == system["content"]:
-            del fields["system"]
+    for name in SYSTEM_FIELDS:
+        if not (messages and fields.get(name)):
+            fields.pop(name, None)
+        else:
+            (system,) = clean_messages([{"role": "system", "content": fields[name]}])
+            if messages[0]["role"] != "system":
+                messages, first = [system, *messages], first + 1
+            if messages[0]["content"].strip() == system["content"].strip():
+                del fields[name]
     for message in messages:
         if "tool_calls" in message:
             message["tool_calls"] = [without_undeclared_nulls(call, tools) for call in message["tool_calls"]]

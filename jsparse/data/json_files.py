@@ -9,9 +9,13 @@ from typing import Any
 
 from jsparse.data.copies import is_copy, label
 from jsparse.data.decoding import check_length, read_lines, read_text
+from jsparse.data.values import SpeltFloat
 
 # An array of records, or an indented object. A line of token ids is neither.
 _NOT_LINES = re.compile(r'\s*(\[\s*[{["]|\{[ \t]*\n)')
+# In JSON Lines, a line that holds a list of texts is one record, and not the array of all.
+_LIST_OF_TEXTS = re.compile(r'\s*\[[ \t]*".*\][ \t]*(\n|$)')
+_DECODER = json.JSONDecoder(parse_float=SpeltFloat)
 _GAP = re.compile(r"[\s,\ufeff]*")
 _LONGEST_WORD = 16  # An error this near the end of a piece may be a word, number or escape that the next completes.
 
@@ -22,14 +26,17 @@ def read(path: Path, encoding: str | None, *_: object) -> Iterator[tuple[str, An
     pieces, head = read_text(path, None if copy else encoding), ""
     while len(head.strip()) < 1024 and (piece := next(pieces, "")):
         head += piece
-    return (_items if _NOT_LINES.match(head) else _lines)(itertools.chain([head], pieces), where)
+    is_array = bool(_NOT_LINES.match(head))
+    if listed := _LIST_OF_TEXTS.match(head):
+        is_array = ".json" in map(str.lower, path.suffixes[-2:]) and not head[listed.end() :].lstrip().startswith("[")
+    return (_items if is_array else _lines)(itertools.chain([head], pieces), where)
 
 
 def _lines(pieces: Iterator[str], where: str) -> Iterator[tuple[str, Any]]:
     for number, line in enumerate(read_lines(pieces, where), 1):
         if line := line.removeprefix("\ufeff").strip():  # Files joined by `cat` keep their marks.
             try:
-                value = json.loads(line)
+                value = _DECODER.decode(line)
             except (ValueError, RecursionError) as error:
                 cause = str(error).replace("line 1 column", "column").partition(" (char")[0]
                 value = ValueError(f"it is not JSON ({cause}); write one whole record on each line")
@@ -38,7 +45,7 @@ def _lines(pieces: Iterator[str], where: str) -> Iterator[tuple[str, Any]]:
 
 def _items(pieces: Iterator[str], where: str) -> Iterator[tuple[str, Any]]:
     """The items of the arrays at the top level, and the other values there. Only one is held at a time."""
-    decode = json.JSONDecoder().raw_decode
+    decode = _DECODER.raw_decode
     text, at, line, number, inside, ended = "", 0, 1, 0, False, False
     while True:
         start = _GAP.match(text, at).end()  # type: ignore[union-attr]

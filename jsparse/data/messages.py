@@ -4,14 +4,15 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from jsparse.data.tools import parse_calls
-from jsparse.data.values import check_nested, from_json, shown, truth, without_nulls
+from jsparse.data.values import as_text, check_nested, from_json, shown, truth, without_nulls
 
 Message = dict[str, Any]
 
 MAX_MESSAGES = 1000  # Finding the answers takes time that grows with the square of their number.
 ROLES = ("system", "developer", "user", "assistant", "tool", "function", "ipython")
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking", "thought")
-LOSS_MARKS = dict.fromkeys(("weight", "train", "trainable", "training", "loss", "loss_mask"), True) | {"masked": False}
+_TRAINING_MARKS = ("weight", "loss_weight", "train", "trainable", "training", "loss", "loss_mask")
+LOSS_MARKS = dict.fromkeys(_TRAINING_MARKS, True) | {"masked": False}
 """Each with the value that lets a turn train."""
 
 _CALL_ROLES = ("function_call", "tool_call")
@@ -82,7 +83,10 @@ def _joined(content: Any) -> Message:
     for part in [] if content is None else content if isinstance(content, list) else [content]:
         fields = without_nulls(part) if isinstance(part, Mapping) else {"text": part}
         key = fields["type"] if fields.get("type") in REASONING_KEYS else "content"
-        if not isinstance(text := fields.get("text", fields.get(key)), str):
+        text = fields.get("text", fields.get(key))
+        if text is None and fields.get("type") in ("text", *REASONING_KEYS):
+            text = fields.get("value")
+        if not isinstance(text := as_text(text), str):
             raise ValueError(f"holds {shown(part)}, which is not text; mend or remove it")
         if is_marked_off(fields):
             raise ValueError("has a loss mark on a part of its content; mark whole turns")

@@ -4,12 +4,13 @@ import bisect
 import collections
 import heapq
 import itertools
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from jsparse.data.batches import IGNORE, Examples, row_length
+from jsparse.data.batches import IGNORE, Examples, Joined, LengthGroups, count_batches, length_groups, row_length
 
 _SPARE_ROWS = 0.02
 
@@ -58,9 +59,29 @@ class Packed:
         return batch
 
 
+class PackedGroups(LengthGroups, Packed):
+    """Groups of rows of several lengths, each packed by itself."""
+
+    def __init__(self, parts: Sequence[Packed]) -> None:
+        LengthGroups.__init__(self, parts)
+        self.examples = Joined([part.examples for part in parts])
+        self.max_segments = max(part.max_segments for part in parts)
+
+    @property
+    def fill(self) -> float:
+        return float(self.lengths.sum()) / sum(len(part) * part.length for part in self.parts)
+
+
+def pack_rows(examples: Examples, length: int) -> Packed:
+    """`examples` in rows of `length`. A group that needs longer rows keeps its own."""
+    parts = [Packed(group, max(group.length, length)) for group in length_groups(examples)]
+    return parts[0] if len(parts) == 1 else PackedGroups(parts)
+
+
 def packed_length(examples: Examples, block_size: int, min_rows: int = 1) -> int:
     """`block_size`, or less if the examples would then fill fewer than `min_rows`. Each still fits in a row."""
-    return max(examples.length, row_length(int(examples.lengths.sum()) // min_rows, block_size))
+    shortest = length_groups(examples)[0]
+    return max(shortest.length, row_length(int(shortest.lengths.sum()) // min_rows, block_size))
 
 
 def max_segments(*sets: Examples | None) -> int | None:
@@ -69,7 +90,7 @@ def max_segments(*sets: Examples | None) -> int | None:
 
 
 def describe_packing(packed: Packed, batch_size: int) -> str:
-    records = len(packed.examples) / -(-len(packed) // batch_size)
+    records = len(packed.examples) / count_batches(packed, batch_size)
     return f"packed: a step holds {records:,.1f} records on average, which fill {packed.fill:.1%} of their rows"
 
 

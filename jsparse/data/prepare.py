@@ -3,15 +3,16 @@
 import functools
 import hashlib
 import json
+import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import fields, replace
 from pathlib import Path
 
 import filelock
 
 from jsparse.config.data import SourceConfig
-from jsparse.data import token_cache, token_files
+from jsparse.data import copies, token_cache, token_files
 from jsparse.data.containers import READERS, suffix
 from jsparse.data.encoder import DocumentEncoder
 from jsparse.data.token_files import LOCK, Piece, TokenFile
@@ -20,10 +21,8 @@ from jsparse.data.tokenizers.loading import Tokenizer
 Progress = Callable[[int], None]
 """Called now and then with the number of tokens written so far."""
 
-READING = 2
+READING = 3
 """Raise this when records come to be read otherwise, so that their cached tokens are made anew."""
-
-_JSON_LINES = (".jsonl", ".ndjson", ".json")
 
 
 def prepare(
@@ -34,27 +33,33 @@ def prepare(
     progress: Progress | None = None,
 ) -> TokenFile:
     """The tokens of `files`, written to `out` or the cache unless they are there. A second process waits."""
-    source, first_source = _source_hashes(files, config, tokenizer)
+    source = _source_hash(files, config, tokenizer)
     encoder = functools.partial(DocumentEncoder, files, config, tokenizer)
-    if out is None:
-        return _cached(source, encoder, progress)
-    if not token_files.is_prepared(out):
-        _check_free(out)
-    elif source != first_source and (old := _finished(out, first_source, replace=True)):
-        if (new := prepare(files, config, tokenizer, progress=progress)).checksum == old.checksum:
-            return replace(old, notes=new.notes)
-        raise ValueError(
-            f"`out` {out} holds these files as an earlier jsparse read them; delete it or give a new folder"
-        )
-    return _filled(out, source, encoder, progress, own=True)
+    if out is not None:
+        if not token_files.is_prepared(out):
+            _check_free(out)
+        prepared = _filled(out, source, encoder, progress, own=True)
+    elif copies.is_copy(files[0]):  # Tokens decode to their text, so these stay out of the cache.
+        prepared = _filled(copies.own_folder() / copies.tokens_name(files[0]), source, encoder, progress, own=False)
+    else:
+        folder = token_cache.entry(source)
+        prepared = token_cache.leased(folder, lambda: _filled(folder, source, encoder, progress, own=False))
+    return _with_names(prepared, files)
 
 
-def first_reading(files: Sequence[Path], config: SourceConfig, tokenizer: Tokenizer) -> TokenFile:
-    """The tokens that the first release made of `files`. It read tables as text; its JSON Lines only the cache has."""
-    folder = token_cache.entry(source := _source_hashes(files, config, tokenizer)[1])
-    if any(suffix(path) in _JSON_LINES for path in files):
-        return token_cache.leased(folder, lambda: token_files.open_folder(folder))
-    return _cached(source, lambda: DocumentEncoder(files, config, tokenizer, as_text=True), None)
+def check_columns(absent: Sequence[str]) -> None:
+    """Refuse a name in `columns` that no record has, as the field that was meant would be lost."""
+    if absent:
+        raise ValueError(f"`columns` names {absent[0]!r}, which no record has; correct it, or leave it out")
+
+
+def _with_names(prepared: TokenFile, files: Sequence[Path]) -> TokenFile:
+    """The notes name `files`, though the tokens may have been made from the same bytes under other names."""
+    names = {prepared.named_files.get(str(place), ""): str(path) for place, path in enumerate(files)}
+    if not (earlier := sorted(filter(None, names), key=len, reverse=True)):
+        return prepared
+    named = re.compile(rf"(?<!\S)(?:{'|'.join(map(re.escape, earlier))})(?=[ ,:])")
+    return replace(prepared, notes=tuple(named.sub(lambda found: names[found[0]], note) for note in prepared.notes))
 
 
 def _filled(
@@ -73,36 +78,26 @@ def _filled(
             return ready
         _clear(folder)
         try:
-            _write(folder, encoder(), source, progress)
+            _write(folder, documents := encoder(), source, progress)
+            if own:
+                check_columns(documents.findings.absent_columns)
         except BaseException:
             _clear(folder)
             raise
     return token_files.open_folder(folder)
 
 
-def _cached(source: str, encoder: Callable[[], DocumentEncoder], progress: Progress | None) -> TokenFile:
-    folder = token_cache.entry(source)
-    return token_cache.leased(folder, lambda: _filled(folder, source, encoder, progress, own=False))
-
-
-def _source_hashes(files: Sequence[Path], config: SourceConfig, tokenizer: Tokenizer) -> tuple[str, str]:
-    """A hash of all that decides the tokens, and that of the first release, which knew only text and JSON Lines.
-
-    Names and times are not part of them, so moved files are not read anew.
-    """
-    lines = [suffix(path) in _JSON_LINES for path in files]
-    settings: list[object] = [token_files.VERSION, tokenizer.fingerprint, config.encoding, config.text_field]
-    template = [tokenizer.chat_template or tokenizer.plain_template, tokenizer.named_tokens]
-    digest = hashlib.sha256(json.dumps(settings + template * any(lines), sort_keys=True).encode())
-    for path, is_lines in zip(files, lines, strict=True):
+def _source_hash(files: Sequence[Path], config: SourceConfig, tokenizer: Tokenizer) -> str:
+    """A hash of all that decides the tokens. Names and times are not part of it, so moved files are not read anew."""
+    choices = {field.name: getattr(config, field.name) for field in fields(SourceConfig)}
+    choices |= {"data": list(map(suffix, files)), "tokenizer": [tokenizer.fingerprint, tokenizer.named_tokens]}
+    has_records = any(suffix(path) in READERS for path in files)
+    choices["chat_template"] = (tokenizer.chat_template or tokenizer.plain_template) if has_records else None
+    digest = hashlib.sha256(json.dumps([token_files.VERSION, READING, choices], sort_keys=True).encode())
+    for path in files:
         with path.open("rb") as file:
-            digest.update(hashlib.file_digest(file, "sha256").digest() + bytes([is_lines]))
-    first = digest.hexdigest()
-    readers = [suffix(path) if suffix(path) in READERS else None for path in files]
-    if any(readers) or config.parse_special_tokens or config.encoding:  # With an encoding, a binary file was text.
-        choices = [config.renamed, config.parse_special_tokens, config.skip_bad_records]
-        digest.update(json.dumps([READING, readers, template, choices], sort_keys=True).encode())
-    return digest.hexdigest(), first
+            digest.update(hashlib.file_digest(file, "sha256").digest())
+    return digest.hexdigest()
 
 
 def _check_free(out: Path) -> None:
@@ -119,7 +114,10 @@ def _finished(folder: Path, source: str, *, replace: bool) -> TokenFile | None:
     with suppress(*[ValueError] if replace else []):
         if (found := token_files.open_folder(folder)).source == source:
             return found
-        raise ValueError(f"`out` {folder} was prepared from other data or settings; delete it or give a new folder")
+        raise ValueError(
+            f"`out` {folder} was prepared from other data or settings, or by an earlier jsparse; "
+            "delete it or give a new folder"
+        )
     return None
 
 

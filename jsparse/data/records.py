@@ -4,9 +4,10 @@ from typing import Any
 
 from jsparse.config.data import CHAT_FIELDS, MASK_FIELDS, SHAPES
 from jsparse.data.columns import Columns, is_filled
-from jsparse.data.instructions import Instruction, parse_alpaca, parse_instruction
+from jsparse.data.instructions import Instruction, Labelled, parse_alpaca, parse_instruction
 from jsparse.data.tally import Tally
 from jsparse.data.token_lists import as_ids, parse_tokens
+from jsparse.data.unused_fields import check_preference, check_unused
 from jsparse.data.values import check_whole, from_json, shown, truth
 
 Content = str | list[int] | Instruction
@@ -17,17 +18,35 @@ def parse_record(record: Any, columns: Columns, tally: Tally) -> list[Content]:
     if not isinstance(record, dict):
         return _text_or_ids(record, {}, "the record", ", and write one record on each line")
     fields, others = columns.split(record)
+    check_preference(record, others)
     nulls = [name for name in fields if fields[name] is None or (name in CHAT_FIELDS and fields[name] == "")]
-    fields = {name: fields[name] for name in fields if name not in nulls}
+    given = {name: fields[name] for name in fields if name not in nulls}
+    fields = dict(given)
     if not (contents := _take_contents(fields, columns.text_field)):
         raise _lack(record, fields, nulls, columns.text_field)
-    # A number may be the label of a class.
-    if isinstance(contents[0], Instruction) and str(fields.get("label")).strip().lower() in ("true", "false"):  # noqa: SIM102
-        if not truth(fields.pop("label")):
-            tally.counts["records whose 'label' is false skipped"] += 1
-            return []
-    tally.unused([*others, *(name for name in fields if is_filled(fields[name]))])
+    if mark := _take_false_mark(fields, is_instruction=isinstance(contents[0], Instruction)):
+        tally.counts[f"records whose {mark!r} is false skipped"] += 1
+        return []
+    unused = {name: record[name] for name in others} | {
+        name: fields[name] for name in fields if is_filled(fields[name])
+    }
+    if unused and not isinstance(contents[0], list | Labelled):
+        read = {name: given[name] for name in given if name not in fields}
+        check_unused(unused, read, is_text=isinstance(contents[0], str), form_chosen=columns.decides_form)
+    tally.unused(unused)
     return contents
+
+
+def _take_false_mark(fields: dict[str, Any], *, is_instruction: bool) -> str | None:
+    """The field that marks the record as a bad example, if one does. A `label` that is a number may be a class."""
+    if is_instruction and str(fields.get("label")).strip().lower() in ("true", "false"):  # noqa: SIM102
+        if not truth(fields.pop("label")):
+            return "label"
+    if not is_filled(tag := fields.pop("kto_tag", None)):
+        return None
+    if truth(tag) is None:
+        raise ValueError(f"'kto_tag' is {shown(tag)}; give true or false")
+    return None if truth(tag) else "kto_tag"
 
 
 def _take_contents(fields: dict[str, Any], text_field: str) -> list[Content]:
@@ -38,10 +57,10 @@ def _take_contents(fields: dict[str, Any], text_field: str) -> list[Content]:
         fields.pop("text", None)
     elif instruction := parse_instruction(fields):
         return [instruction]
-    elif "text" in fields:
-        return _text_or_ids(fields.pop("text"), fields, f"the field {text_field!r}")
     elif alpaca := parse_alpaca(fields):
         return [alpaca]
+    elif "text" in fields:
+        return _text_or_ids(fields.pop("text"), fields, f"the field {text_field!r}")
     if ids is not None:
         del fields[name]
         return [*parse_tokens(fields, ids)]
@@ -68,5 +87,5 @@ def _lack(record: dict[str, Any], fields: dict[str, Any], nulls: list[str], text
         return ValueError(f"the field {name!r} is null; mend or remove it")
     return ValueError(
         f"there is no field {name!r}, only {[key[:40] for key in record if record[key] is not None][:10]}; "
-        "name the right one with `text_field`, or map them as in `columns` prompt=question completion=answer"
+        "name the right one with `text_field`, or map them as in `columns` instruction=question output=answer"
     )

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from jsparse.data import downloads, paths
-from jsparse.data.documents import read_documents
+from jsparse.data.texts import read_documents
 from jsparse.data.tokenizers.loading import ByteTokenizer, Tokenizer, load_tokenizer
 
 FILE = "tinyshakespeare.txt"

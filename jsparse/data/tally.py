@@ -10,6 +10,10 @@ MAX_LISTED = 50
 _BOOKKEEPING = re.compile(r"(?i)|(.*[_ ])?(id|uuid|idx|index)|source|url|license|meta(data)?|__index_.*|unnamed: \d+")
 
 
+class Ambiguous(ValueError):
+    """Data that has two readings. Only the user can choose, so `skip_bad_records` does not pass over it."""
+
+
 class Tally:
     """Its size does not grow with the data. `counts` are by the words of their note."""
 
@@ -23,6 +27,8 @@ class Tally:
 
     def reject(self, place: str, error: ValueError) -> None:
         """Stop at a bad record, or skip it."""
+        if isinstance(error, Ambiguous):
+            raise Ambiguous(f"{place}: {error}") from None
         if not self._skips:
             hint = "" if self._skips is None else " (`skip_bad_records` leaves such records out)"
             raise ValueError(f"{place}: {error}{hint}") from None

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import filelock
 
-from jsparse.data.downloads import cache_folder
+from jsparse.data.downloads import cache_folder, private_folder
 from jsparse.data.token_files import TokenFile
 
 DEFAULT_GIB = 50
@@ -29,6 +29,8 @@ def leased(folder: Path, fill: Callable[[], TokenFile]) -> TokenFile:
     A lease is a lock of the operating system's, so it ends with its process.
     """
     limit, root = _limit(), cache_folder()
+    with suppress(OSError):
+        private_folder("tokens")
     lease = filelock.FileLock(root / _LEASES / f"{folder.name}.{uuid.uuid4().hex}", thread_local=False)
     with suppress(OSError), filelock.FileLock(root / _LOCK):  # A cache that may only be read still serves.
         lease.acquire()

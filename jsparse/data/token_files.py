@@ -1,12 +1,13 @@
 """Token files on disk: our prepared folders, and nanoGPT's bare `.bin` files.
 
 A prepared folder holds `tokens.bin`, `offsets.bin` if its tokens are separate samples, `answers.bin` if only some of
-them carry a loss, the tokenizer, and a manifest. The manifest is written last, so a folder that has one is complete.
+them carry a loss, `records.bin` with the bounds of the records that they came from, the tokenizer, and a manifest. The
+manifest is written last, so a folder that has one is complete.
 """
 
 import hashlib
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -20,9 +21,10 @@ from jsparse.data.documents import Kind
 from jsparse.data.tokenizers.loading import SAVED_FILE, Tokenizer
 from jsparse.versions import UnknownVersion, check_version
 
-VERSION = 2
+VERSION = 3
 MANIFEST, TOKENS, OFFSETS, ANSWERS = "jsparse_tokens.json", "tokens.bin", "offsets.bin", "answers.bin"
-FILES = (MANIFEST, TOKENS, OFFSETS, ANSWERS, SAVED_FILE)
+RECORDS = "records.bin"
+FILES = (MANIFEST, TOKENS, OFFSETS, ANSWERS, RECORDS, SAVED_FILE)
 LOCK = ".jsparse.lock"
 MAX_MANIFEST_CHARACTERS = 1 << 24
 
@@ -45,11 +47,16 @@ class TokenFile:
     source: str | None = None
     notes: tuple[str, ...] = ()
     chat_template: str | None = None
-    documents: np.ndarray | None = None  # [documents + 1]: a stream's bounds, where its end tokens do not tell them
+    records: np.ndarray | None = None  # [records + 1]: where each document begins, or the samples of each chat
+    file_starts: tuple[int, ...] = (0,)  # Where the tokens of each of the user's files begin.
+    absent_columns: tuple[str, ...] = ()  # The names in `columns` that no record had.
+    named_files: Mapping[str, str] = field(
+        default_factory=dict
+    )  # The paths in `notes`, by their place among the files.
 
     def bounds(self, end_of_text: int | None) -> np.ndarray:
         """Where each sample begins, or in a stream each document, and where the last ends: int64 [records + 1]."""
-        if (known := self.documents if self.offsets is None else self.offsets) is not None:
+        if (known := self.records if self.offsets is None else self.offsets) is not None:
             return np.asarray(known)
         blocks = range(0, len(self.tokens), _BLOCK)
         ends = [np.flatnonzero(self.tokens[at : at + _BLOCK] == end_of_text) + at + 1 for at in blocks]
@@ -57,10 +64,11 @@ class TokenFile:
 
 
 class Piece(NamedTuple):
-    """A part of a stream, or one sample."""
+    """A part of a stream, or one sample. With `continues` it comes from the same record as the piece before."""
 
     ids: np.ndarray  # [n]
     answers: np.ndarray | None = None  # bool [n]
+    continues: bool = False
 
 
 @dataclass
@@ -69,6 +77,9 @@ class Findings:
 
     notes: list[str] = field(default_factory=list)
     chat_template: str | None = None
+    file_starts: list[int] = field(default_factory=list)
+    absent_columns: list[str] = field(default_factory=list)
+    named_files: dict[str, str] = field(default_factory=dict)
 
 
 def is_prepared(path: Path) -> bool:
@@ -84,16 +95,19 @@ def write_folder(
     names = {"text": [TOKENS], "token lists": [TOKENS, OFFSETS], "instructions": [TOKENS, OFFSETS, ANSWERS]}[kind]
     count = 0
     with ExitStack() as stack:
-        files = {name: stack.enter_context(atomic_write(folder / name)) for name in names}
+        files = {name: stack.enter_context(atomic_write(folder / name)) for name in (*names, RECORDS)}
         if OFFSETS in files:
             files[OFFSETS].write(bytes(_OFFSET_TYPE.itemsize))
-        for ids, answers in pieces:
+        for ids, answers, continues in pieces:
+            if not continues:
+                files[RECORDS].write(count.to_bytes(_OFFSET_TYPE.itemsize, "little"))
             files[TOKENS].write(ids.astype(dtype).tobytes())
             count += len(ids)
             if OFFSETS in files:
                 files[OFFSETS].write(count.to_bytes(_OFFSET_TYPE.itemsize, "little"))
             if answers is not None:
                 files[ANSWERS].write(answers.tobytes())
+        files[RECORDS].write(count.to_bytes(_OFFSET_TYPE.itemsize, "little"))
     tokenizer.with_template(findings.chat_template or tokenizer.chat_template).save(folder)
     manifest = {
         "version": VERSION,
@@ -103,8 +117,8 @@ def write_folder(
         "sha256": _open(folder, dtype, ANSWERS in names).checksum,
         "tokenizer": tokenizer.fingerprint,
         "source": source,
-        "notes": findings.notes,
-        "chat_template": findings.chat_template,
+        "records_sha256": _scan(folder / RECORDS, _OFFSET_TYPE)[1],
+        **vars(findings),
     }
     with atomic_write(folder / MANIFEST) as file:
         file.write(json.dumps(manifest, indent=2).encode() + b"\n")
@@ -114,12 +128,14 @@ def open_folder(folder: Path) -> TokenFile:
     """A prepared folder, after holding its content against its checksum."""
     try:
         manifest = json.loads(read_whole(folder / MANIFEST, MAX_MANIFEST_CHARACTERS))
-        if check_version(folder, manifest["version"], [1, VERSION]) == 1:
+        if check_version(folder, manifest["version"], [1, 2, VERSION]) == 1:
             manifest |= {"answers": False, "chat_template": None}
+        if manifest["version"] < 3:
+            manifest |= {"records_sha256": None, "file_starts": [0], "absent_columns": [], "named_files": {}}
         return _open_described(folder, manifest)
     except UnknownVersion:
         raise
-    except (ValueError, KeyError, TypeError, RecursionError) as error:
+    except (ValueError, KeyError, TypeError, OverflowError, RecursionError) as error:
         cause = f"its manifest lacks {error}" if isinstance(error, KeyError) else error
         raise ValueError(f"{folder} is damaged ({cause}); delete it and run jsparse prepare again") from None
 
@@ -157,15 +173,21 @@ def _open_described(folder: Path, manifest: dict[str, Any]) -> TokenFile:
         source=str(manifest["source"]),
         notes=tuple(str(note).encode().decode() for note in manifest["notes"]),
         chat_template=manifest["chat_template"],
+        records=None if manifest["records_sha256"] is None else _map(folder / RECORDS, _OFFSET_TYPE),
+        file_starts=tuple(map(int, manifest["file_starts"])),
+        absent_columns=tuple(map(str, manifest["absent_columns"])),
+        named_files={str(place): str(path) for place, path in dict(manifest["named_files"]).items()},
     )
     if len(found.tokens) != manifest["tokens"]:
         raise ValueError(f"{TOKENS} holds {len(found.tokens)} tokens, not {manifest['tokens']}")
     if found.checksum != manifest["sha256"]:
         raise ValueError("its checksum is wrong")
-    offsets = found.offsets
-    if offsets is not None and ([*offsets[:1], *offsets[-1:]] != [0, len(found.tokens)] or _falls(folder / OFFSETS)):
-        raise ValueError(f"{OFFSETS} does not rise from 0 to the number of tokens")
-    if found.answers is not None and (offsets is None or len(found.answers) != len(found.tokens)):
+    if found.records is not None and _scan(folder / RECORDS, _OFFSET_TYPE)[1] != manifest["records_sha256"]:
+        raise ValueError(f"the checksum of {RECORDS} is wrong")
+    for name, bounds in ((OFFSETS, found.offsets), (RECORDS, found.records)):
+        if bounds is not None and ([*bounds[:1], *bounds[-1:]] != [0, len(found.tokens)] or _falls(folder / name)):
+            raise ValueError(f"{name} does not rise from 0 to the number of tokens")
+    if found.answers is not None and (found.offsets is None or len(found.answers) != len(found.tokens)):
         raise ValueError(f"{ANSWERS} does not hold one byte for each token of the samples")
     return found
 

@@ -12,9 +12,10 @@ NO_LOSS = -100
 
 def as_ids(value: Any) -> list[int] | None:
     """`value`, if it is a list of whole numbers. Data frames write them as 7.0."""
-    if isinstance(value, list) and all(type(id_) is int or (type(id_) is float and id_.is_integer()) for id_ in value):
-        return list(map(int, value))
-    return None
+    if not isinstance(value, list):
+        return None
+    whole = all(type(id_) is int or (isinstance(id_, float) and id_.is_integer()) for id_ in value)
+    return list(map(int, value)) if whole else None
 
 
 def parse_tokens(fields: dict[str, Any], ids: list[int]) -> list[list[int] | Labelled]:

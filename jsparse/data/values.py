@@ -2,12 +2,33 @@
 
 import contextlib
 import json
+import math
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, Self
 
 MAX_DEPTH = 32
 
 _TRUTHS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
+
+
+class SpeltFloat(float):
+    """A number that remembers how its file spells it, such as 2.50."""
+
+    spelling: str
+
+    def __new__(cls, spelling: str) -> Self:
+        number = super().__new__(cls, spelling)
+        number.spelling = str(spelling)
+        return number
+
+
+def as_text(value: Any) -> Any:
+    """A number or a truth value as its file spells it. Any other value stays as it is."""
+    if isinstance(value, SpeltFloat):
+        return value.spelling
+    if isinstance(value, int | float) and abs(value) < math.inf:
+        return json.dumps(value)
+    return value
 
 
 def check_whole(text: str) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 
 from jsparse.config.run import RunConfig
 from jsparse.config.settings import updated
+from jsparse.data.copies import is_copy
 from jsparse.data.hub import is_hub_name
 from jsparse.data.hub_datasets import is_address
 
@@ -17,16 +18,20 @@ def anchored(config: RunConfig) -> RunConfig:
 
     def absolute(patterns: Iterable[str]) -> tuple[str, ...]:
         here, names = str(Path.cwd()), [p if os.path.lexists(p) else os.path.expanduser(p) for p in patterns]  # noqa: PTH111
-        return tuple(
-            name if is_address(name) else str(Path(here if os.path.lexists(name) else glob.escape(here), name))
-            for name in names
-        )
+        return tuple(_anchored_data(name, here) for name in names)
 
     dataset, init = config.dataset, config.init
     sources = {name: anchored_source(value) for name in ("init_from", "base") if (value := getattr(init, name))}
     template = dataset.chat_template and str(Path(dataset.chat_template).expanduser().absolute())
     files = {"data": absolute(dataset.data), "val_data": absolute(dataset.val_data), "chat_template": template}
     return updated(config, files | sources | {"other_data": absolute(config.reporting.other_data)})
+
+
+def _anchored_data(name: str, here: str) -> str:
+    """Records that were given in memory have no lasting place, and are known by their name alone."""
+    if is_copy(Path(name)):
+        return Path(name).name
+    return name if is_address(name) else str(Path(here if os.path.lexists(name) else glob.escape(here), name))
 
 
 def anchored_source(source: str) -> str:

@@ -8,9 +8,10 @@ from typing import NamedTuple
 from jsparse.config.data import SourceConfig
 from jsparse.config.model import GPTConfig
 from jsparse.config.training import Execution, Optimizer, Sparsity
+from jsparse.data import copies
 from jsparse.data.batches import Examples, Windows
 from jsparse.data.dataset import load_examples
-from jsparse.data.packing import Packed, max_segments, packed_length
+from jsparse.data.packing import Packed, max_segments, pack_rows, packed_length
 from jsparse.io.tensors import Tensors
 from jsparse.runs.folder import run_dataset
 from jsparse.runs.stored_model import StoredModel
@@ -38,13 +39,18 @@ def evaluate(
     config, run = stored.config, stored.record and stored.record.config
     config = dataclasses.replace(config, block_size=block_size or config.block_size, max_positions=config.positions)
     if source.data:
-        examples, notes = load_examples(
-            source, config.block_size, stored.tokenizer, vocab_size=config.vocab_size, pack=pack
-        )
+        context = None if block_size else config.positions
+        usual = block_size or (run and run.dataset.short_block_size) or config.block_size
+        with copies.removed_afterwards(source.data):
+            examples, notes = load_examples(
+                source, usual, stored.tokenizer, vocab_size=config.vocab_size, pack=pack, context=context
+            )
+        config = dataclasses.replace(config, block_size=max(config.block_size, examples.length))
     else:
         examples, notes = _validation(stored, changed=bool(block_size or source.chat_template))
         if pack and not isinstance(examples, Packed | Windows):
-            examples = Packed(examples, packed_length(examples, config.block_size))
+            usual = (run and run.dataset.short_block_size) or config.block_size
+            examples = pack_rows(examples, packed_length(examples, usual))
     for note in notes:
         stored.log(note)
     batch_size = batch_size or (run.length.batch_size // run.execution.grad_accum if run else DEFAULT_BATCH_SIZE)
@@ -65,7 +71,7 @@ def _validation(stored: StoredModel, *, changed: bool) -> tuple[Examples, list[s
         raise ValueError(
             "a run's validation data has its own context, tokenizer and template; give `data` to change them"
         )
-    data = run_dataset(record.config, Path(stored.name), record)
+    data = run_dataset(record.config, Path(stored.name), record, writes=False)
     if data.validation is None or data.fingerprint != record.data_fingerprint:
         raise ValueError(f"{stored.name} had no validation data, or its files have changed; give `data`")
     return data.validation, data.notes

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import json
 from collections.abc import Collection, Iterator
 from pathlib import Path
@@ -13,20 +14,21 @@ import jsparse
 from jsparse.atomic import atomic_write
 from jsparse.config.run import RunConfig
 from jsparse.config.settings import flatten, kinds, typed, updated
-from jsparse.data import paths
+from jsparse.data import copies, paths
 from jsparse.data.dataset import Dataset, load_dataset
 from jsparse.data.prepare import Progress
-from jsparse.data.resuming import WHAT_CHANGED, load_resumed
 from jsparse.data.tokenizers.loading import SAVED_FILE, Tokenizer, load_tokenizer
 from jsparse.io.hub_files import CONFIG
+from jsparse.runs import kept_tokens, migrations
 from jsparse.runs.anchoring import anchored, differences
 from jsparse.versions import UnknownVersion, check_version
 
-VERSION = 2
+VERSION = 3
 RECORD, METRICS, CHECKPOINTS = paths.RUN_RECORD, paths.RUN_METRICS, paths.RUN_CHECKPOINTS
 TENSORBOARD, WANDB, LOSS_PLOT, CHUNK_PLOT = "tensorboard", "wandb", "loss.png", "chunks.png"
 
 _LOCK = ".jsparse_run.lock"
+_LONGEST_CONTEXT = 2**31 - 1
 _OURS = (METRICS, CHECKPOINTS, TENSORBOARD, LOSS_PLOT, CHUNK_PLOT, SAVED_FILE)
 
 
@@ -50,8 +52,9 @@ def read_record(folder: Path) -> RunRecord:
         raise ValueError(f"{folder} is not a run, as it has no {RECORD}; give the `out` of jsparse train")
     try:
         content = json.loads(path.read_bytes())
-        check_version(path, content["version"], [1, VERSION])
-        config = updated(RunConfig(), typed(content["settings"], kinds(RunConfig), path))
+        version = check_version(path, content["version"], [1, 2, VERSION])
+        settings = migrations.migrated_settings(content["settings"], version)
+        config = updated(RunConfig(), typed(settings, kinds(RunConfig), path))
         own = tuple(map(str, content.get("objects", ()))), content.get("model_fingerprint", "")
         return RunRecord(config, content["data_fingerprint"], content["tokenizer_fingerprint"], *own)
     except UnknownVersion:
@@ -82,16 +85,52 @@ def read_tokenizer(folder: Path) -> Tokenizer:
     return load_tokenizer(folder)
 
 
-def run_dataset(config: RunConfig, out: Path, saved: RunRecord | None, progress: Progress | None = None) -> Dataset:
-    """The data of a run. One that has begun uses its own tokenizer and template, unless others are named."""
-    source = config.dataset
+def run_dataset(
+    config: RunConfig,
+    out: Path,
+    saved: RunRecord | None,
+    progress: Progress | None = None,
+    *,
+    grow: bool = False,
+    writes: bool = True,
+) -> Dataset:
+    """The data of a run. One that has begun uses its own tokenizer and template, unless others are named.
+
+    With `grow`, rows grow to hold the longest record. With `writes`, `out` keeps tokens that could not be made again.
+    """
+    source, model = config.dataset, config.model
     if saved is not None and source.tokenizer == saved.config.dataset.tokenizer and (out / SAVED_FILE).is_file():
         same_template = anchored(config).dataset.chat_template == saved.config.dataset.chat_template
         template = None if same_template else source.chat_template
         source = dataclasses.replace(source, tokenizer=str(out.resolve()), chat_template=template)
-    if saved is not None:
-        return load_resumed(source, config.model.block_size, saved.data_fingerprint, progress)
-    return load_dataset(source, config.model.block_size, progress=progress)
+    context = model.positions if config.init.init_from else model.max_positions or _LONGEST_CONTEXT
+    is_free = saved is None or (writes and source.allow_changed_data)  # Else the tokens must be those of the run.
+    load = functools.partial(
+        load_dataset,
+        block_size=model.block_size,
+        progress=progress,
+        context=context if grow else None,
+        judges_ids=is_free,
+    )
+    named = [*source.data, *source.val_data]
+    with copies.removed_afterwards(named):
+        source = updated(
+            source, {side: kept_tokens.with_kept_copies(getattr(source, side), out) for side in kept_tokens.SIDES}
+        )
+        if saved is None or is_free:
+            data = load(source)
+        else:
+            unchanged = _names_of_data(config) == _names_of_data(saved.config)
+            data = kept_tokens.own_data(
+                load, source, out, saved.data_fingerprint, names_unchanged=unchanged, writes=writes
+            )
+        if writes:
+            kept_tokens.keep_copies(named, out, replace=is_free)
+    return data
+
+
+def _names_of_data(config: RunConfig) -> list[tuple[str, ...]]:
+    return [getattr(anchored(config).dataset, side) for side in kept_tokens.SIDES]
 
 
 @contextlib.contextmanager
@@ -138,10 +177,9 @@ def check_data(folder: Path, record: RunRecord, saved: RunRecord) -> list[str]:
     if now.pop("allow_changed_data"):
         return ["the tokens are not those that the run was trained on so far, and it goes on with the new ones"]
     cause = differences(now, before)
-    why = "" if cause else f" (they have changed, or an earlier jsparse began the run, and this one {WHAT_CHANGED})"
     raise ValueError(
         f"cannot resume {folder} with {cause or 'the `data` files as they are now'}, as the tokens are not those it "
-        f"was trained on{why}; give the same data, go on with `allow_changed_data`, or {_new_run(folder)}"
+        f"was trained on; give the same data, go on with `allow_changed_data`, or {_new_run(folder)}"
     )
 
 

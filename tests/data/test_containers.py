@@ -7,7 +7,7 @@ import tracemalloc
 
 import pyarrow as pa
 import pytest
-from pyarrow import parquet
+from pyarrow import feather, parquet
 
 from jsparse import read_documents
 from jsparse.data import decoding
@@ -114,11 +114,11 @@ def test_one_column_keeps_its_unquoted_commas(read_as):
     assert read_as('text\na, b; c\n"d\ne"\n', "a.csv") == (["«a, b; c¶»", "«d\ne¶»"], [])
 
 
-def test_a_table_with_no_known_column_is_text_with_a_warning_unless_columns_are_named(read_as):
+def test_a_table_with_no_known_column_is_refused_unless_columns_are_named(read_as):
     content = "Question,answer\na,b\n"
-    assert "no known column" in read_as(content + 'c,text\nd,"\ntext\n"', "a.csv")[1][0]
-    texts, (note,) = read_as(content, "a.csv")
-    assert (texts, "'Question,answer'" in note, "`columns`" in note) == ([f"«{content}¶»"], True, True)
+    for table in (content, content + 'c,text\nd,"\ntext\n"', "input,output\na,b", "id,question,answer,email\n1,a,b,c"):
+        with pytest.raises(ValueError, match=r"no known column in its header.*`columns`"):
+            read_as(table, "a.csv")
     assert read_as(content, "a.csv", columns=("prompt=question", "completion=answer")) == (["a«b¶»"], [])
     assert read_as(content, "a.csv", text_field="answer")[0] == ["«b¶»"]
     with pytest.raises(ValueError, match="no known column in its header, 'Question,answer'"):
@@ -127,9 +127,55 @@ def test_a_table_with_no_known_column_is_text_with_a_warning_unless_columns_are_
         read_as(as_parquet([{"q": "a"}]), "a.parquet")
 
 
-@pytest.mark.parametrize("content", ['{"text": "a"}', "Prompt\tCompletion\na\tb"])
-def test_records_under_the_ending_of_a_text_get_a_warning(read_as, content):
-    assert "end its name in .jsonl or .csv" in read_as(content, "a.txt")[1][0]
+@pytest.mark.parametrize(
+    "content", ['{"q": "a"}', '[\n [{"role": "user"}]]', "Prompt\tCompletion\na\tb", "n,question,answer\n"]
+)
+def test_records_under_the_ending_of_a_text_are_refused(read_as, content):
+    with pytest.raises(ValueError, match=r"a\.txt holds .*end its name in \.(jsonl|csv)"):
+        read_as(content, "a.txt")
+
+
+@pytest.mark.parametrize("content", ["Prompt, please, answer\n", "{a note}", "Question,then silence\n"])
+def test_prose_that_only_begins_like_records_is_text(read_as, content):
+    assert read_as(content, "a.txt") == ([f"«{content}¶»"], [])
+
+
+def test_quotes_in_a_tsv_file_do_not_swallow_whole_rows(read_as):
+    rows = 'prompt\tcompletion\nA\t"To be\nB\tplain\nC\tor not"\nD\t"def f():\n\treturn"\n'
+    assert read_as(rows, "a.tsv")[0] == ['A«"To be¶»', "B«plain¶»", 'C«or not"¶»', "D«def f():\n\treturn¶»"]
+
+
+def test_a_list_of_texts_is_an_array_of_records_only_in_a_json_file(read_as):
+    assert read_as('["Why?", "Because"]\n', "a.json")[0] == ["«Why?¶»", "«Because¶»"]
+    for content, name in (('["Why?", "Because"]\n', "a.jsonl"), ('["a", "b"]\n["c", "d"]', "a.json")):
+        with pytest.raises(ValueError, match=r"line 1: the record is .*neither text nor"):
+            read_as(content, name)
+
+
+def test_messages_as_json_win_over_text_in_a_table(read_as):
+    chat = json.dumps([{"role": "user", "content": "q"}, {"role": "assistant", "content": "a"}])
+    assert read_as(as_csv([{"messages": chat, "text": "other"}]), "a.csv")[0] == ["User: q\n\nAssistant:« a¶»\n\n"]
+
+
+def test_an_arrow_stream_that_ends_between_two_batches_is_refused(read_as):
+    with pytest.raises(ValueError, match="lacks the mark that ends an Arrow stream"):
+        read_as(as_arrow(PAIRS)[:-8], "a.arrow")
+
+
+@pytest.mark.parametrize("name", ["a.parquet", "a.arrow"])
+def test_columns_that_python_cannot_hold_do_no_harm(read_as, tmp_path, name):
+    time = pa.array([1700000000123456789], pa.timestamp("ns"))
+    turns = [pa.array(["user", "assistant"]), pa.array(["q", "a"]), pa.concat_arrays([time, time])]
+    columns = {
+        "messages": pa.ListArray.from_arrays([0, 2], pa.StructArray.from_arrays(turns, ["role", "content", "sent"])),
+        "created": time,
+        "due": pa.array([2**30], pa.date32()),
+        "tags": pa.array([[("k", 1), ("k", 2)]], pa.map_(pa.string(), pa.int8())),
+    }
+    (parquet.write_table if name == "a.parquet" else feather.write_feather)(pa.table(columns), tmp_path / name)
+    texts, (note,) = read_as(tmp_path / name)
+    assert texts == ["User: q\n\nAssistant:« a¶»\n\n"]
+    assert "not used: 'created', 'due', 'tags', 'sent' in a turn" in note
 
 
 @pytest.mark.parametrize(
@@ -191,7 +237,7 @@ def test_a_saved_data_set_gives_its_training_split_alone(read_as, tmp_path):
         (tmp_path / "set" / name).parent.mkdir(exist_ok=True)
         (tmp_path / "set" / name).write_bytes(content)
     texts, (note,) = read_as(tmp_path / "set")
-    assert (texts, "not of the split 'train': 1" in note) == (WANTED, True)
+    assert (texts, "left out: test/data-00000-of-00001.arrow" in note) == (WANTED, True)
     assert read_as(tmp_path / "set" / "test") == (WANTED[1:], [])
 
 
@@ -200,7 +246,7 @@ def test_a_table_beside_texts_stays_out_of_a_folder(read_as, tmp_path):
     (tmp_path / "list.csv").write_text("text\na title")
     assert read_as(tmp_path) == (
         ["«a book¶»"],
-        [f"files passed over for their endings: 1, such as {tmp_path}/list.csv"],
+        [f"files passed over for their endings or names: 1, such as {tmp_path}/list.csv"],
     )
 
 

@@ -46,13 +46,13 @@ def test_a_folder_becomes_its_documents_each_ended_by_the_token(write, data_fold
     write("books/a.txt", f"{texts[0]}<|endoftext|>{texts[1]}")
     write("books/b.jsonl", "\n".join(json.dumps({"text": text}) for text in (texts[2], " ", texts[3])))
     cover = write("books/cover.png", b"\x89PNG")
-    data = load(cover.parent, tokenizer="gpt2", val_fraction=0.25)
+    data = load(cover.parent, tokenizer="gpt2", val_fraction=0.25, val_split="position")
     whole = [token for text in texts for token in (*data.tokenizer.encode(text), data.tokenizer.end_of_text)]
     cut = len(whole) - len(whole) // 4
     assert (targets(data.train), targets(data.validation)) == (whole[1:cut], whole[cut + 1 :])
     assert isinstance(data.train.tokens, np.memmap)
     assert data.notes == [
-        f"files passed over for their endings: 1, such as {cover}",
+        f"files passed over for their endings or names: 1, such as {cover}",
         "empty files and records skipped: 1",
     ]
 
@@ -80,15 +80,20 @@ def test_validation_data_of_its_own_leaves_the_training_data_whole(write):
     assert (targets(data.train), targets(data.validation)) == ([97] * 49 + [256], [99, 100, 256])
 
 
-def test_token_lists_skip_and_count_short_samples_and_foreign_targets(write):
+def test_foreign_ids_are_refused_or_on_request_skipped_and_counted_like_short_samples(write):
     records = [[1, 2.0, 3], [], {"tokens": [99]}, {"input_ids": [77, 4, 10, -100, 10**30, 5]}, {"text": [6] * 20}]
-    data = load(write("a.jsonl", "\n".join(map(json.dumps, records))), vocab_size=10, val_fraction=0.0)
+    path = write("a.jsonl", "\n".join(map(json.dumps, records)))
+    with pytest.raises(
+        ValueError, match=r"5 of the 30 ids in .* are outside the vocabulary of 10; give the `tokenizer`"
+    ):
+        load(path, vocab_size=10)
+    data = load(path, vocab_size=10, val_fraction=0.0, skip_bad_records=True)
     assert (targets(data.train), data.validation, data.vocab_size) == ([2, 3, 4, 5] + [6] * 19, None, 10)
     assert data.notes == ["samples under two tokens skipped: 2", "targets outside the vocabulary of 10 skipped: 3"]
 
 
 def test_the_validation_split_keeps_samples_whole(write):
-    data = load(write("a.jsonl", "[1,2,3]\n[4,5,6,7]\n[8,9,10]"), val_fraction=0.5)
+    data = load(write("a.jsonl", "[1,2,3]\n[4,5,6,7]\n[8,9,10]"), val_fraction=0.5, val_split="position")
     assert (targets(data.train), targets(data.validation)) == ([2, 3, 5, 6, 7], [9, 10])
 
 
@@ -103,6 +108,9 @@ def test_nanogpt_files_are_read_as_they_are(write):
         assert "meta.pkl is a pickle" in data.notes[0]
     assert targets(load_examples(DataConfig((val,)), 8, BYTES)[0]) == [1, 2, 3, 4]
     assert not list(downloads.cache_folder().iterdir())
+    train.write_bytes(np.arange(20, dtype="<u2").tobytes())
+    with pytest.raises(ValueError, match=r"no id above 19, so it is in the vocabulary of .*meta\.pkl"):
+        load(train.parent)
 
 
 @pytest.mark.parametrize(
@@ -220,8 +228,8 @@ def test_evaluation_takes_all_of_the_data_in_the_tokenizer_given(write):
 
 def test_a_newer_version_is_refused_by_name(tmp_path):
     manifest = Path(shutil.copytree(STORED / "stream_v1", tmp_path / "new")) / token_files.MANIFEST
-    manifest.write_text('{"version": 3}')
-    with pytest.raises(ValueError, match="new has version 3, and this jsparse reads 1 and 2; upgrade"):
+    manifest.write_text('{"version": 4}')
+    with pytest.raises(ValueError, match="new has version 4, and this jsparse reads 1 and 2 and 3; upgrade"):
         load(manifest.parent)
 
 
@@ -280,7 +288,8 @@ def test_a_damaged_folder_is_refused_by_name_or_gives_the_same_tokens(tmp_path, 
 
 @pytest.mark.parametrize(("ending", "encoding"), [("txt", "utf-8"), ("bin", "utf-16-le")])
 def test_validation_data_inside_the_training_data_is_not_trained_on(write, ending, encoding):
-    train, val = (write(f"d/{name}.{ending}", (name * 3).encode(encoding)) for name in ("train", "val"))
+    names = ("train", "val") if ending == "bin" else ("first", "second")
+    train, val = (write(f"d/{name}.{ending}", (name * 3).encode(encoding)) for name in names)
     data, apart = (load(source, val_data=val) for source in (train.parent, train))
     assert (targets(data.train), data.fingerprint) == (targets(apart.train), apart.fingerprint)
     assert data.notes == [f"files of `val_data` left out of training: 1, such as {val}"]

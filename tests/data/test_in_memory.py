@@ -1,5 +1,7 @@
 import datetime
 import json
+import os
+import tempfile
 from pathlib import Path
 from types import MappingProxyType
 
@@ -7,8 +9,12 @@ import numpy as np
 import pytest
 
 from jsparse.config.data import DataConfig
+from jsparse.config.run import RunConfig
+from jsparse.config.settings import updated
 from jsparse.data.dataset import load_dataset
+from jsparse.data.downloads import cache_folder
 from jsparse.data.in_memory import as_paths
+from jsparse.runs.folder import RunRecord, read_record, run_dataset, write_record
 
 TEXTS = [{"text": f"Größe {i}\u2028羅生門\r\n"} for i in range(9)]
 
@@ -96,12 +102,40 @@ def test_notes_name_the_argument_and_see_the_same_records_twice():
 def test_a_failing_iterator_leaves_no_file_and_a_lost_copy_is_named():
     def failing():
         yield TEXTS[0]
-        raise KeyError("theirs")
+        raise FileNotFoundError("theirs")
 
     copy = Path(*as_paths(TEXTS, "data"))
-    with pytest.raises(KeyError, match="theirs"):
+    with pytest.raises(FileNotFoundError, match="theirs"):
         as_paths(failing(), "data")
     assert list(copy.parent.iterdir()) == [copy]
     copy.unlink()
     with pytest.raises(ValueError, match="`data` was given in memory"):
         dataset(copy)
+
+
+def test_a_run_keeps_the_tokens_and_the_cache_keeps_nothing(tmp_path):
+    def config(data):
+        return updated(RunConfig(), {"data": data, "tokenizer": "bytes", "val_fraction": 0.5})
+
+    given = config(as_paths([record | {"email": "a@b"} for record in TEXTS], "data"))
+    data = run_dataset(given, tmp_path / "run", None)
+    assert [path.name for path in cache_folder().rglob("*") if path.is_file() and path.stat().st_size] == []
+    assert not any(b"a@b" in path.read_bytes() for path in (tmp_path / "run").rglob("*") if path.is_file())
+    write_record(tmp_path / "run", RunRecord(given, data.fingerprint, ""), data.tokenizer)
+    saved = read_record(moved := (tmp_path / "run").rename(tmp_path / "moved"))
+    assert run_dataset(saved.config, moved, saved).fingerprint == data.fingerprint
+    assert (moved / "data_tokens").stat().st_mode & 0o077 == 0
+
+
+def test_no_other_user_can_enter_the_folders_of_copies_and_tokens(tmp_path):
+    (cache_folder() / "tokens").mkdir(0o755, parents=True)
+    (tmp_path / "a.txt").write_text("words")
+    dataset(TEXTS, tmp_path / "a.txt")
+    assert [(cache_folder() / name).stat().st_mode & 0o077 for name in ("records", "tokens")] == [0, 0]
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs a device that is always full")
+def test_a_full_disk_is_named(monkeypatch):
+    monkeypatch.setattr(tempfile, "mkstemp", lambda dir: (os.open("/dev/full", os.O_WRONLY), dir / "partial"))
+    with pytest.raises(ValueError, match=r"cannot copy `data` to .*records \(No space left"):
+        as_paths(TEXTS, "data")

@@ -53,7 +53,7 @@ def rows(examples, tokenizer=BYTES):
 
 def test_completions_and_chats_mix_and_only_answers_carry_a_loss(write):
     records = [{"prompt": "2+2=", "completion": "4", "messages": None}, CHAT, {"prompt": "", "completion": END}]
-    data = load(write(*records))
+    data = load(write(*records), special_tokens_as_text=True)
     assert rows(data.train) == [("2+2=", "4" + END), ("User: hi\n\nAssistant:", " yo" + END), (END, END + END)]
     assert np.count_nonzero(data.train.take([2]).targets == 256) == 1
     assert data.tokenizer.chat_template == BYTES.plain_template
@@ -102,7 +102,7 @@ def test_a_named_text_field_wins_over_messages(write):
         ({"messages": [USER, ANSWER] * 501}, "the limit is 1,000"),
         ({"messages": [USER, ANSWER | {"content": "\ud800"}]}, "half a character"),
         ({"messages": [USER, ANSWER | {"deep": json.loads("[" * 40 + "]" * 40)}]}, "nested too deeply"),
-        ({"prompt": "a", "completion": 4}, "'completion' is 4"),
+        ({"prompt": "a", "completion": {}}, "'completion' is {}"),
         ({"prompt": "a", "completion": None}, "the field 'completion' is null"),
         ({"text": "a"}, "mix instructions with text"),
     ],
@@ -118,9 +118,12 @@ def test_read_documents_refuses_instructions(write):
         list(read_documents(write(CHAT)))
 
 
-def test_records_without_an_answer_are_counted_and_alone_are_refused(write):
+def test_records_without_an_answer_are_counted_and_above_a_tenth_refused(write):
     silent = [{"messages": [USER]}, {"messages": []}, {"prompt": "a", "completion": " "}]
-    data = load(write(*silent, {"prompt": "a", "completion": "b"}))
+    with pytest.raises(ValueError, match=r"3 of 4 records have no answer .* line 1; .*`skip_bad_records`"):
+        load(write(*silent, CHAT))
+    assert len(load(write(*silent, *[CHAT] * 27)).train) == 27
+    data = load(write(*silent, {"prompt": "a", "completion": "b"}), skip_bad_records=True)
     assert (len(data.train), data.notes) == (1, ["records without an answer skipped: 3"])
     with pytest.raises(ValueError, match=r"no record in .*a\.jsonl has an answer"):
         load(write(*silent))
@@ -166,8 +169,10 @@ def test_a_stream_among_records_keeps_the_whole_context(write):
 
 def test_the_validation_split_keeps_records_whole_with_their_answers(write):
     data = load(write(*({"prompt": "p" * (1 + i % 3), "completion": str(i)} for i in range(20))), val_fraction=0.3)
-    assert rows(data.train) + rows(data.validation) == [("p" * (1 + i % 3), f"{i}{END}") for i in range(20)]
-    assert len(data.validation) == 5
+    assert sorted(rows(data.train) + rows(data.validation)) == sorted(
+        ("p" * (1 + i % 3), f"{i}{END}") for i in range(20)
+    )
+    assert len(data.validation) == 6
 
 
 def test_a_start_token_opens_documents_and_prompts_and_is_not_doubled_in_chats(write):
@@ -175,7 +180,7 @@ def test_a_start_token_opens_documents_and_prompts_and_is_not_doubled_in_chats(w
     data = load(write("ab", "cd"), **options)
     assert data.tokenizer.decode(data.train.tokens) == "<s>ab</s><s>cd</s>"
     records = write({"prompt": "a", "completion": "b"}, {"prompt": "", "completion": "c"}, CHAT)
-    data = load(records, chat_template=str(HERE / "chats" / "brackets.jinja"), **options)
+    data = load(records, chat_template=str(HERE / "chats" / "brackets.jinja"), prompt_format="plain", **options)
     assert rows(data.train, data.tokenizer) == [
         ("<s>a", "b</s>"),
         ("<s>", "c</s>"),

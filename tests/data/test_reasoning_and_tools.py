@@ -49,22 +49,57 @@ def test_reasoning_trains_from_its_opener_under_any_key_or_its_loss_is_counted(r
     assert read_as(records)[1] == ["chats whose reasoning the template leaves out, in some turns or in all: 1"]
 
 
-def test_the_loss_begins_after_the_prompt_though_earlier_turns_are_rewritten(read_as):
-    source = template(THINKS.replace("WHEN", "true"), head="{{ messages | length }}")
-    assert read_as([chat(DONE, USER, DONE)], template=source) == (["4" + "u>q¶a>«<think></think>ok¶»" * 2], [])
+def test_each_answer_follows_its_own_prompt_where_earlier_turns_are_rewritten(read_as):
+    source, turn = (
+        template(THINKS.replace("WHEN", "true"), head="{{ messages | length }}"),
+        "u>q¶a>«<think></think>ok¶»",
+    )
+    texts, _ = read_as([chat(DONE, USER, DONE)], template=source)
+    assert texts == [f"1{turn}", f"3u>q¶a><think></think>ok¶{turn}"]
+    assert read_as([chat(DONE, USER, DONE)], template=source, whole_chats=True) == (["4" + turn * 2], [])
 
 
-def test_reasoning_that_a_template_cuts_from_the_content_is_counted(read_as):
-    records = [chat(DONE | {"content": f"<think>{why}</think>ok"}) for why in ("\nwhy\n", "\n\n")]
-    texts, (note,) = read_as(records, template=template("{{ m.content.split('</think>')[-1] }}"))
-    assert (texts, note[-3:]) == (["u>q¶a>«ok¶»"] * 2, ": 1")
+def test_reasoning_that_only_a_last_turn_keeps_trains_in_a_record_for_each_turn(read_as):
+    source = template(THINKS.replace("WHEN", "loop.last and m.thinking"))
+    first, last = DONE | {"thinking": "one"}, DONE | {"thinking": "two"}
+    texts, (note,) = read_as([chat(first, USER, last), chat(DONE, USER, DONE)], template=source)
+    assert texts == ["u>q¶a>«<think>one</think>ok¶»", "u>q¶a>ok¶u>q¶a>«<think>two</think>ok¶»", "u>q¶a>«ok¶»" * 2]
+    assert note.startswith("chats that train as several records")
+
+
+@pytest.mark.parametrize("answer", [{"content": "<think>\nwhy\n</think>\n\nok"}, {"reasoning_content": "why"}])
+@pytest.mark.parametrize("opener", ["", "<think>\n"])
+def test_reasoning_that_a_template_cuts_from_every_answer_trains_after_the_prompt(read_as, answer, opener):
+    source = template("{{ m.content.split('</think>')[-1].lstrip() }}", prompt=opener)
+    trained = "<think>\nwhy\n</think>\n\nok¶".removeprefix(opener)
+    texts, _ = read_as([chat(DONE | answer, USER, DONE | answer)], template=source)
+    assert texts == [f"u>q¶a>{opener}«{trained}»", f"u>q¶a>ok¶u>q¶a>{opener}«{trained}»"]
+
+
+@pytest.mark.parametrize(
+    "source",
+    [template("{{ m.content if thinking is not none }}"), template(THINKS.replace("WHEN", "true"), "<think></think>")],
+)
+def test_reasoning_that_has_no_place_after_the_prompt_is_refused_until_the_user_decides(read_as, source):
+    records = [chat(DONE | {"thinking": "why"}), chat(DONE)]
+    with pytest.raises(ValueError, match=r"line 1: .*reasoning.*`whole_chats`"):
+        read_as(records, template=source, skip_bad_records=True)
+    assert len(read_as(records, template=source, whole_chats=True)[0]) == 2
 
 
 def test_an_opener_that_the_prompt_supplies_has_no_loss_and_answers_without_it_are_counted(read_as):
-    records = [chat(DONE | {"content": content}) for content in ("<think>why</think>ok", "<b>ok", "ok")]
+    records = [chat(DONE | {"content": content}) for content in ("<think>why</think>ok", "why</think>ok", "ok")]
     texts, (note,) = read_as(records, template=template(prompt="<think>"))
-    assert texts == ["u>q¶a><think>«why</think>ok¶»", "u>q¶a>«<b>ok¶»", "u>q¶a>«ok¶»"]
-    assert note == "answers that do not follow the template's generation prompt, which sampling gives: 2"
+    assert texts == [*["u>q¶a><think>«why</think>ok¶»"] * 2, "u>q¶a><think>\n</think>\n\n«ok¶»"]
+    assert ("generation prompt" in note, note[-3:]) == (True, ": 2")
+
+
+def test_a_system_message_that_is_written_only_before_a_last_question_is_in_every_prompt(read_as):
+    system = "{{ messages[0].content if loop.last and m.role == 'user' }}"
+    source = f"{{% for m in messages[1:] %}}{{{{ m.role[0] }}}}>{system}{{{{ m.content ~ eos_token }}}}{{% endfor %}}"
+    record = {"messages": [{"role": "system", "content": "S"}, USER, DONE, USER, DONE]}
+    texts, _ = read_as([record], template=source + "{{ 'a>' if add_generation_prompt }}")
+    assert texts == ["u>Sq¶a>«ok¶»", "u>q¶a>ok¶u>Sq¶a>«ok¶»"]
 
 
 def test_each_record_gives_the_template_its_own_arguments(read_as):

@@ -1,5 +1,4 @@
 import itertools
-import json
 import random
 from pathlib import Path
 
@@ -26,18 +25,19 @@ def test_alpaca_is_a_chat(read_as):
     assert read_as(records, template=ARROWS) == (["u>Q¶a>«A¶»", "s>S¶u>q¶a>«a¶»u>Q\n\nI¶a>«A¶»"], [])
 
 
-def test_text_beside_alpaca_wins_with_a_note_unless_columns_choose(read_as):
+def test_alpaca_wins_over_text_beside_it_unless_columns_choose(read_as):
     records = [{"instruction": "Q", "output": "A", "text": "T"}]
-    texts, (note,) = read_as(records)
-    assert (texts, "'instruction', 'output'; `columns`" in note) == (["«T¶»"], True)
-    assert read_as(records, template=ARROWS, columns="output=output")[0] == ["u>Q¶a>«A¶»"]
+    texts, (note,) = read_as(records, template=ARROWS)
+    assert (texts, "not used: 'text'" in note) == (["u>Q¶a>«A¶»"], True)
+    assert read_as(records, columns="text=text")[0] == ["«T¶»"]
 
 
 def test_columns_map_other_names_and_win_over_known_ones(read_as):
     records = [{"q": "a", "A": "b", "messages": [turn("user", "x")], "prompt": "y"}, {"prompt": "c", "completion": "d"}]
-    texts, notes = read_as(records, columns={"prompt": "q", "completion": "a", "system": "typo"})
-    assert (texts, notes[0]) == (["a«b¶»", "c«d¶»"], "`columns` names 'typo', which no record has")
-    assert "not used: 'messages', 'prompt';" in notes[1]
+    texts, (note,) = read_as(records, columns={"prompt": "q", "completion": "a"})
+    assert (texts, "not used: 'messages', 'prompt';" in note) == (["a«b¶»", "c«d¶»"], True)
+    with pytest.raises(ValueError, match="`columns` names 'typo', which no record has"):
+        read_as(records, columns={"prompt": "q", "completion": "a", "system": "typo"})
     assert read_as([PAIR], columns=("prompt=completion", "completion=prompt"))[0] == ["b«a¶»"]
 
 
@@ -49,17 +49,17 @@ def test_bad_columns_are_refused(columns):
 
 def test_unused_fields_are_named_once_wherever_they_first_stand(read_as):
     chat = {"messages": [turn("system", "S"), turn("user", "q", name="Al", train=True), turn("assistant", "a", tone=1)]}
-    records = [PAIR | {"id": 1, "empty": None, "none": float("nan")}, *[PAIR | {"input": "i", "label": 0}] * 2]
-    records.append(chat | {"system_prompt": "x", "system": "other", "chat_template_kwargs": {"effort": 1}})
+    records = [PAIR | {"id": 1, "empty": None, "none": float("nan")}, *[PAIR | {"topic": "i", "score": 0}] * 2]
+    records.append(chat | {"author": "x", "system": "S", "chat_template_kwargs": {"effort": 1}})
     texts, (note,) = read_as(records, template=ARROWS)
     assert len(texts) == 4
     assert note.partition("; ")[0] == (
-        "fields that are not used: 'input', 'label', 'system_prompt', 'system', 'effort' in chat_template_kwargs, "
+        "fields that are not used: 'topic', 'score', 'author', 'effort' in chat_template_kwargs, "
         "'name' in a turn, 'train' in a turn, 'tone' in a turn"
     )
 
 
-@pytest.mark.parametrize("mark", ["weight", "train", "trainable", "loss_mask", "loss"])
+@pytest.mark.parametrize("mark", ["weight", "loss_weight", "train", "trainable", "loss_mask", "loss"])
 @pytest.mark.parametrize(("off", "on"), [(0, 1.0), (False, True), ("0", "TRUE")])
 def test_a_turn_that_is_marked_off_stays_as_context(read_as, mark, off, on):
     messages = [turn("user", "q"), turn("assistant", "no", **{mark: off}), turn("assistant", "yes", **{mark: on})]
@@ -142,7 +142,7 @@ def test_any_value_in_any_field_is_read_or_refused_and_never_crashes(read_as):
     records = [{key: spoilt(value) for key, value in rng.choice(sound).items()} for _ in range(3000)]
     records = [record for record in records if "input_ids" not in record or record["labels"] == [1, 2]]
     template = "{{ tools | tojson }}{{ messages | tojson }}{{ eos_token }}"
-    texts, notes = read_as(records, template=template, skip_bad_records=True)
+    texts, notes = read_as(records, template=template, skip_bad_records=True, ignore_fields="label")
     assert 0 < len(texts) < len(records)
     assert any(note.startswith("bad records skipped") for note in notes)
 
@@ -158,10 +158,15 @@ def test_any_value_in_any_field_is_read_or_refused_and_never_crashes(read_as):
         ({"messages": [turn("user", "a</s>"), turn("assistant", "b")]}, "a¶<|eot|>«b<|eot|>»"),
     ],
 )
-def test_spelled_special_tokens_are_counted_or_on_request_parsed_without_doubling(read_as, record, parsed):
+def test_spelled_special_tokens_are_refused_until_they_are_called_text_or_parsed_without_doubling(
+    read_as, record, parsed
+):
     options = {"tokenizer": TINY, "template": "{% for m in messages %}{{ m.content }}<|eot|>{% endfor %}"}
+    if "messages" not in record:
+        with pytest.raises(ValueError, match=r"line 1 spells .*`parse_special_tokens`.*`special_tokens_as_text`"):
+            read_as([record], skip_bad_records=True, **options)
     assert read_as([record] * 2, parse_special_tokens=True, **options) == ([parsed] * 2, [])
-    (text, _), (note,) = read_as([record] * 2, **options)
+    (text, _), (note,) = read_as([record] * 2, special_tokens_as_text=True, prompt_format="plain", **options)
     assert note.endswith("stay text unless `parse_special_tokens` is given: 2")
     assert text.count("¶") == ("messages" not in record)
 
@@ -179,17 +184,4 @@ def test_a_special_token_is_found_wherever_a_piece_of_text_ends(tmp_path, monkey
     assert (
         data.train.tokens[1:].tolist()[:-1] == data.tokenizer.encode_spelled((tmp_path / "a.txt").read_text()).tolist()
     )
-    assert "`parse_special_tokens`" in load("b.txt").notes[0]
-
-
-@pytest.mark.parametrize("make", [lambda i: {"text": f"a{i}"}, lambda i: PAIR | {"prompt": f"a{i}"}, lambda i: [1, i]])
-def test_validation_records_that_are_also_trained_on_are_counted(tmp_path, make):
-    def notes(train, held_out=None, **settings):
-        for name, numbers in (("a.jsonl", train), ("b.jsonl", held_out or [])):
-            (tmp_path / name).write_text("\n".join(json.dumps(make(i)) for i in numbers))
-        val_data = (tmp_path / "b.jsonl",) if held_out else ()
-        return load_dataset(DataConfig(tmp_path / "a.jsonl", "bytes", val_data=val_data, **settings), 8).notes
-
-    assert notes([1, 2, 3, 2], [2, 4, 3]) == ["validation records that are also trained on: 2 of 3"]
-    assert notes([1, 2, 3, 1], val_fraction=0.25) == ["validation records that are also trained on: 1 of 1"]
-    assert notes([1, 2], [3]) == []
+    assert "`parse_special_tokens`" in load("b.txt", special_tokens_as_text=True).notes[0]

@@ -105,6 +105,23 @@ class Tokenizer(abc.ABC):
     def plain_template(self) -> str:
         return ("" if self.begin_of_text is None else "{{ bos_token }}") + PLAIN
 
+    @property
+    def has_own_template(self) -> bool:
+        """Whether the model is asked through a chat template, other than the plain one."""
+        return self.chat_template not in (None, self.plain_template)
+
+    def marker_in(self, text: str, *, anywhere: bool = True) -> str | None:
+        """A special token which suggests that `text` has been through a template.
+
+        That is any at the start or the end of a line, and with `anywhere` one of the chat template's in any place.
+        """
+        for match in self.spellings.finditer(text):
+            start, end = match.span()
+            at_an_edge = text[start - 1 : start] in ("", "\n") or text[end : end + 1] in ("", "\n")
+            if at_an_edge or (anywhere and self.has_own_template and match[0] in self.chat.markers):
+                return match[0]
+        return None
+
     @functools.cached_property
     def chat(self) -> ChatEncoder:
         template = ChatTemplate(self.chat_template or self.plain_template, self.named_tokens)

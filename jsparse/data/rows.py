@@ -1,0 +1,63 @@
+"""From parts of token files to rows, which are as long as their records need."""
+
+import itertools
+from collections.abc import Sequence
+
+import numpy as np
+
+from jsparse.data.batches import Examples, Joined, LengthGroups, Records, Samples, Spliced, Windows, row_length
+from jsparse.data.held_out import Part
+from jsparse.data.token_files import TokenFile
+
+GROUP_RATIO = 4
+"""How much longer the rows of one group may be than those of the group before. Each length is compiled anew."""
+
+
+class Rows:
+    """The rows of `files`, of up to `block_size` tokens.
+
+    Text, token lists and the instructions that fit get rows of up to `short_block_size`. If the longer instructions
+    are a minority, they form groups of their own, so that the others are not padded to their length.
+    """
+
+    def __init__(self, files: Sequence[TokenFile], block_size: int, short_block_size: int, vocab_size: int) -> None:
+        self._vocab_size, self._records = vocab_size, {}
+        short_needs, limit = [1], min(short_block_size, block_size)
+        for file in files:
+            if file.offsets is None:
+                short_needs.append(limit)
+            elif file.answers is None:
+                short_needs.append(min(int(np.diff(file.offsets).max(initial=0)) - 1, limit))
+            else:
+                self._records[file.checksum] = Records(file.tokens, file.offsets, file.answers, block_size)
+        needs = np.concatenate([short_needs, *(records.lengths for records in self._records.values())])
+        self.lengths: list[int] = []
+        """The length of each group's rows, ascending."""
+        needs = needs[1:] if len(needs) > 1 else needs
+        has_text = len(short_needs) > 1
+        while len(needs):
+            fit = needs <= limit
+            if 2 * np.count_nonzero(fit) >= len(needs) or (has_text and not self.lengths):
+                self.lengths.append(row_length(max(int(needs[fit].max()), 1), limit))
+                needs = needs[~fit]
+            limit = min(GROUP_RATIO * limit, block_size)
+
+    def of(self, parts: Sequence[Part]) -> Examples:
+        groups = []
+        for shorter, length in itertools.pairwise([0, *self.lengths]):
+            members = [part for part in parts if not shorter or part.file.answers is not None]
+            found = [self._of_part(part, shorter, length) for part in members]
+            groups.append(found[0] if len(found) == 1 else Joined(found))
+        return groups[0] if len(groups) == 1 else LengthGroups([group for group in groups if group.length])
+
+    def _of_part(self, part: Part, shorter: int, length: int) -> Examples:
+        file = part.file
+        if file.offsets is None:
+            is_one_span = len(part.spans) == 1
+            return Windows(
+                file.tokens[slice(*part.spans[0])] if is_one_span else Spliced(file.tokens, part.spans), length
+            )
+        chosen = part.holds(file.offsets[:-1])
+        if file.answers is None:
+            return Samples(file.tokens, file.offsets, length, self._vocab_size).only(chosen)
+        return self._records[file.checksum].longer_than(shorter).only(chosen, length)
