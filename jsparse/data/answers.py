@@ -3,16 +3,19 @@
 Most templates do not say. It is found by writing the chat again, up to the answer or with a probe in it.
 """
 
+import itertools
 import os
 import re
 from collections.abc import Collection
 from dataclasses import replace
 
-from jsparse.data.chat_template import PROBE, ChatTemplate
+from jsparse.data.chat_template import PROBE, ChatTemplate, Span
 from jsparse.data.instructions import Conversation
-from jsparse.data.messages import Message
+from jsparse.data.messages import Message, reasoning_of
 from jsparse.data.template_limits import refusals_ignored
 from jsparse.data.tools import function_of, with_arguments
+
+_CHECKED_ANSWERS = 8
 
 
 class AnswerFinder:
@@ -22,9 +25,15 @@ class AnswerFinder:
         self._template, self._conversation, self._text = template, conversation, text
         self._messages = conversation.messages
         self._prompt_ends: dict[int, int | None] = {}
+        self._known: dict[int, Span] = {}
+        if len(conversation.answers) > 2 * _CHECKED_ANSWERS:
+            with refusals_ignored():
+                self._known = self._survey()
 
     def follows_prompt(self, turn: int) -> bool:
         """Whether the text before an answer is the prompt that sampling would give, if the template writes one."""
+        if turn in self._known:
+            return True
         self._prompt_ends[turn] = None
         with refusals_ignored():
             if not self._text.startswith(prompt := self._render(self._messages[:turn], ask=True)):
@@ -34,6 +43,8 @@ class AnswerFinder:
 
     def start(self, turn: int) -> tuple[int, bool]:
         """Where the answer begins, and whether that is as in sampling: at the end of the generation prompt."""
+        if turn in self._known:
+            return self._known[turn][0], True
         end, has_prompt = self._prompt_end(turn), "add_generation_prompt" in self._template.words
         if end is not None and has_prompt:
             return end, True
@@ -47,6 +58,8 @@ class AnswerFinder:
 
     def end(self, turn: int, start: int, special: re.Pattern[str], endings: Collection[str]) -> int:
         """Where the answer's own text ends, or with calls the token that closes them."""
+        if turn in self._known:
+            return self._known[turn][1]
         probed = self._probed(turn)
         after = _after_probe(self._render(probed))
         end = len(self._text) - _shared(self._text[start:][::-1], after[::-1])
@@ -57,6 +70,34 @@ class AnswerFinder:
         tokens = list(special.finditer(closing))
         last = next((token for token in tokens if token[0] in endings), tokens[-1] if tokens else None)
         return max(end, len(self._text) - len(after) + (last.end() if last else len(closing)))
+
+    def _survey(self) -> dict[int, Span]:
+        """The places of a long chat's plain answers from one rendering, where finding each by itself would take two.
+
+        It holds only if answers from all over the chat follow their prompts, each with the same text between the two.
+        """
+        turns = [turn for turn in self._conversation.answers if turn and self._is_plain(turn)]
+        probed = list(self._messages)
+        for turn in turns:
+            probed[turn] = probed[turn] | {"content": PROBE + probed[turn]["content"] + PROBE}
+        pieces = self._render(probed).split(PROBE)
+        if len(turns) < _CHECKED_ANSWERS or len(pieces) != 2 * len(turns) + 1 or "".join(pieces) != self._text:
+            return {}
+        edges = list(itertools.accumulate(map(len, pieces[:-1])))
+        spans = dict(zip(turns, zip(edges[::2], edges[1::2], strict=True), strict=True))
+        checked = [*turns[:: len(turns) // _CHECKED_ANSWERS], turns[-1]]
+        if not all(map(self.follows_prompt, checked)):
+            return {}
+        lead = self._text[self.start(turns[0])[0] : spans[turns[0]][0]]
+        found = {turn: (start - len(lead), end) for turn, (start, end) in spans.items()}
+        agrees = all(self.start(turn) == (found[turn][0], True) for turn in checked)
+        return found if agrees and all(self._text.startswith(lead, start) for start, _ in found.values()) else {}
+
+    def _is_plain(self, turn: int) -> bool:
+        """Whether the turn answers the user with text alone, which no template has a reason to trim or to cut."""
+        message, content = self._messages[turn], self._messages[turn]["content"]
+        has_more = "tool_calls" in message or reasoning_of(message) or "</think>" in content
+        return self._messages[turn - 1]["role"] == "user" and content == content.strip() and not has_more
 
     def _prompt_end(self, turn: int) -> int | None:
         if turn not in self._prompt_ends:

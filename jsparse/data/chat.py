@@ -3,6 +3,7 @@
 Tokens are matched to an answer by encoding the text up to its two ends.
 """
 
+import bisect
 import functools
 import re
 from collections.abc import Callable, Collection, Sequence
@@ -37,16 +38,18 @@ _QUOTE = "\ud800"
 
 
 class ChatEncoder:
-    """`encode_parts` takes texts and special tokens in turn; `special` matches the spellings of the latter."""
+    """`encode_parts` takes texts and special tokens in turn; `special` and `special_ids` are those of the latter."""
 
     def __init__(
         self,
         template: ChatTemplate,
         special: re.Pattern[str],
+        special_ids: Collection[int],
         encode_parts: Callable[[Sequence[str]], np.ndarray],
         decode: Callable[[np.ndarray], str],
     ) -> None:
         self._template, self._encode_parts, self._decode = template, encode_parts, decode
+        self._special_ids = frozenset(special_ids)
         self._spelled = re.compile(f"(?={special.pattern})")
         self._special = re.compile(f"(?<!{_QUOTE}){special.pattern}")
         self._ending = re.compile(rf"\s*?{special.pattern}")
@@ -150,10 +153,19 @@ class ChatEncoder:
         """A token that lies across the start or the end of an answer belongs to it."""
         special = [match.span() for match in self._special.finditer(text)]
         ids = self._encode(text)
+        places = [place for place, id_ in enumerate(ids.tolist()) if id_ in self._special_ids]
+        starts = [start for start, _ in special] if len(places) == len(special) else []
+
+        def tokens_before(end: int) -> tuple[int, int]:
+            """No token lies across a special one, so only the text from the last of those on is encoded again."""
+            last = bisect.bisect_left(starts, end) - 1
+            start, first = (starts[last], places[last]) if last >= 0 and special[last][1] <= end else (0, 0)
+            within, touched = self._tokens_of(text[start:end], ids[first:])
+            return first + within, first + touched
+
         mask = np.zeros(len(ids), bool)
         for start, end in spans:
-            end = self._past_ending(text, start, end, special)
-            mask[self._tokens_of(text[:start], ids)[0] : self._tokens_of(text[:end], ids)[1]] = True
+            mask[tokens_before(start)[0] : tokens_before(self._past_ending(text, start, end, special))[1]] = True
         return ids, mask
 
     def _quote(self, value: Any) -> Any:
@@ -166,9 +178,9 @@ class ChatEncoder:
     def _past_ending(self, text: str, start: int, end: int, special: Sequence[Span]) -> int:
         """`end`, moved past the special token that ends the answer unless that is within it."""
         last = start + len(text[start:end].rstrip())
-        for first, stop in special:
-            if first < last <= stop:
-                return max(stop, end)
+        before = bisect.bisect_left(special, (last,))
+        if before and last <= special[before - 1][1]:
+            return max(special[before - 1][1], end)
         return match.end() if (match := self._ending.match(text, end)) else end
 
     def _tokens_of(self, head: str, ids: np.ndarray) -> tuple[int, int]:

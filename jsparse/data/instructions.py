@@ -43,6 +43,7 @@ class Labelled:
 Instruction = Completion | Conversation | Labelled
 
 _PASSAGES = ("input", "context")
+_OF_A_CHAT = (*SYSTEM_FIELDS, *_PASSAGES, "history", "tools", "functions")
 
 
 def parse_instruction(fields: dict[str, Any]) -> Completion | Conversation | None:
@@ -55,7 +56,7 @@ def parse_instruction(fields: dict[str, Any]) -> Completion | Conversation | Non
     prompt, completion = as_text(fields.pop("prompt")), as_text(fields.pop("completion"))
     if isinstance(prompt, str) and isinstance(completion, str):
         check_whole(prompt + completion)
-        if beside := tuple(name for name in (*SYSTEM_FIELDS, *_PASSAGES, "history") if fields.get(name)):
+        if beside := tuple(name for name in _OF_A_CHAT if fields.get(name)):
             return Completion(prompt, completion, question_and_answer(prompt, completion, fields), beside)
         return Completion(prompt, completion)
     if isinstance(prompt, list) and isinstance(completion, list):

@@ -32,7 +32,7 @@ def parse_record(record: Any, columns: Columns, tally: Tally) -> list[Content]:
     }
     if unused and not isinstance(contents[0], list | Labelled):
         read = {name: given[name] for name in given if name not in fields}
-        check_unused(unused, read, is_text=isinstance(contents[0], str), form_chosen=columns.decides_form)
+        check_unused(contents[0], unused, read, form_chosen=columns.decides_form)
     tally.unused(unused)
     return contents
 

@@ -5,6 +5,7 @@ from typing import Any
 
 from jsparse.config.data import SYSTEM_FIELDS
 from jsparse.data.columns import folded
+from jsparse.data.instructions import Completion, Conversation
 from jsparse.data.tally import Ambiguous
 from jsparse.data.values import truth
 
@@ -28,11 +29,16 @@ def check_preference(record: Mapping[str, Any], others: list[str]) -> None:
         )
 
 
-def check_unused(unused: Mapping[str, Any], read: Mapping[str, Any], *, is_text: bool, form_chosen: bool) -> None:
+def check_unused(
+    content: str | Completion | Conversation, unused: Mapping[str, Any], read: Mapping[str, Any], *, form_chosen: bool
+) -> None:
     """Refuse a text or an instruction that has such a field among `unused`. `read` are the fields that it uses."""
+    needed = [*SYSTEM_FIELDS, *_PASSAGES, *(() if form_chosen else _TARGETS)]
+    if isinstance(content, Conversation) and content.messages and content.messages[-1]["role"] == "user":
+        needed += [*_ANSWERS, "chosen"]
     for name, value in unused.items():
         meaning = folded(name)
-        if is_text:
+        if isinstance(content, str):
             if meaning in (*_TARGETS, *_ANSWERS, "context") and not form_chosen and not _is_within(value, read):
                 raise Ambiguous(
                     f"only its text would train, and not {name!r}; to learn that field, give `columns` "
@@ -48,9 +54,7 @@ def check_unused(unused: Mapping[str, Any], read: Mapping[str, Any], *, is_text:
                 f"its {name!r} is {value!s:.40}, and a record trains fully or not; to skip the records with 0, "
                 f"give `columns` kto_tag={name}, and to train on all alike `ignore_fields` {name}"
             )
-        elif meaning in (*SYSTEM_FIELDS, *_PASSAGES, *(() if form_chosen else _TARGETS)) and not _is_within(
-            value, read
-        ):
+        elif meaning in needed and not _is_within(value, read):
             raise Ambiguous(
                 f"it would train without its {name!r}, for which it has no place; write that into the messages, "
                 f"give it a meaning with `columns`, or leave it out with `ignore_fields` {name}"

@@ -39,6 +39,8 @@ def evaluate(
     config, run = stored.config, stored.record and stored.record.config
     config = dataclasses.replace(config, block_size=block_size or config.block_size, max_positions=config.positions)
     if source.data:
+        if run and source.prompt_format == "auto":  # A model is asked in the way that it was taught.
+            source = dataclasses.replace(source, prompt_format=run.dataset.prompt_format)
         context = None if block_size else config.positions
         usual = block_size or (run and run.dataset.short_block_size) or config.block_size
         with copies.removed_afterwards(source.data):

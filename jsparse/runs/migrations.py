@@ -181,6 +181,7 @@ def _second_fields(fields: dict[str, Any], unread_marks: Sequence[str] = ()) -> 
     unread = set() if str(fields.get("label")).strip().lower() in ("true", "false") else {"label"}
     if is_chat or is_pair:
         unread |= {"input", "history"}
+        unread |= {"tools", "functions"} if is_pair and isinstance(fields["prompt"], str) else set()
     elif "text" in fields:
         unread |= {"instruction", "output", "prompt", "completion", "label", *CHAT_FIELDS}
     fields = {name: value for name, value in fields.items() if name not in unread}

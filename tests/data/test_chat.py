@@ -10,7 +10,8 @@ import numpy as np
 import pytest
 import tokenizers
 
-from jsparse.data.instructions import parse_instruction
+from jsparse.data.chat_template import ChatTemplate
+from jsparse.data.instructions import Conversation, parse_instruction
 from jsparse.data.tokenizers.loading import TiktokenTokenizer, load_tokenizer
 
 CHATS = Path(__file__).parent / "chats"
@@ -212,3 +213,18 @@ def test_an_encoding_with_no_exact_hub_form_is_refused_by_name(bpe):
     tokenizer = TiktokenTokenizer("odd", pat_str=".", mergeable_ranks=bpe.ranks, special_tokens={})
     with pytest.raises(ValueError, match="odd has no exact Hugging Face form"):
         tokenizer.hub_files()
+
+
+@pytest.mark.parametrize("name", ["brackets", "headers", "tagged", "thinking"])
+def test_a_long_chat_is_rendered_a_few_times_and_masked_as_a_short_one_would_be(name, monkeypatch):
+    tokenizer = load_tokenizer(CHATS / "metaspace").with_template((CHATS / f"{name}.jinja").read_text())
+    contents = [f"word {number}" + " " * (number == 31) for number in range(120)]
+    messages = [
+        {"role": role, "content": text} for role, text in zip(["user", "assistant"] * 60, contents, strict=True)
+    ]
+    chat, renderings, render = Conversation(messages, list(range(1, 120, 2))), [], ChatTemplate.render
+    monkeypatch.setattr(ChatTemplate, "render", lambda *a, **k: renderings.append(1) or render(*a, **k))
+    surveyed = tokenizer.chat.encode(chat)
+    assert len(renderings) < 40
+    monkeypatch.setattr("jsparse.data.answers._CHECKED_ANSWERS", 1000)
+    np.testing.assert_array_equal(surveyed, tokenizer.chat.encode(chat))

@@ -44,6 +44,7 @@ def test_fields_with_a_plain_meaning_are_used(read_as, record, wanted):
         ({"messages": TURNS, "context": "A passage."}, "context"),
         ({"messages": [{"role": "system", "content": "S"}, *TURNS], "system_prompt": "Another."}, "system_prompt"),
         ({"prompt": "Q", "completion": "A", "input": "I"}, "input"),
+        ({"messages": [*TURNS, TURNS[0]], "response": "The last answer."}, "response"),
         (ALPACA | {"label": 0}, "label"),
         (ALPACA | {"weight": 0.5}, "weight"),
     ],

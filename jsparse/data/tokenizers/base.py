@@ -125,7 +125,9 @@ class Tokenizer(abc.ABC):
     @functools.cached_property
     def chat(self) -> ChatEncoder:
         template = ChatTemplate(self.chat_template or self.plain_template, self.named_tokens)
-        return ChatEncoder(template, self.spellings, self._encode_parts, self.decode)
+        return ChatEncoder(
+            template, self.spellings, list(self.special_tokens.values()), self._encode_parts, self.decode
+        )
 
     @property
     def end_ids(self) -> tuple[int, ...]:
