@@ -67,6 +67,11 @@ RECORDS = [
         "conversations": [{"from": "human", "value": "Why?"}, {"from": "function_call", "value": json.dumps(CALL)}],
         "tools": json.dumps([TOOL]),
     },
+    {"instruction": "Say", "context": "it", "response": 2.5, "system_prompt": "Be brief.", "kto_tag": True},
+    {
+        "messages": [ASK, {"role": "assistant", "content": "<think>Hm.</think>So.", "loss_weight": 1}] * 2,
+        "input": "Why?",
+    },
     {"input_ids": [1, 2, 3, 4], "labels": [-100, 2, 3, 4], "attention_mask": [1, 1, 1, 0]},
     {"input_ids": [1, 2, 3, 4], "completion_mask": [0, 1, 0, 1], "seq_lengths": [2, 2], "position_ids": [0, 1, 0, 1]},
 ]
@@ -122,7 +127,7 @@ def read_data(path, rng):
     (template := path.with_name("any.jinja")).write_text(ANY_TURN)
     template = rng.choice([None, str(template), str(CHATS / "thinking.jinja"), str(CHATS / "tagged.jinja")])
     switches = {name: rng.random() < 0.3 for name in ("skip_bad_records", "parse_special_tokens", "pack")}
-    data = load_dataset(DataConfig((str(path),), "bytes", chat_template=template, val_fraction=0, **switches), 512)
+    data = load_dataset(DataConfig((str(path),), "bytes", chat_template=template, val_fraction=0.5, **switches), 512)
     data.train.take([0])
     "".join(data.notes).encode()
 
@@ -167,6 +172,16 @@ def arrow(rng, folder):
     if rng.random() < 0.8:
         path.write_bytes(damaged(path.read_bytes(), rng))
     read_data(path, rng)
+
+
+def card(rng, folder):
+    files = [{"split": "train", "path": ["*.jsonl"]}, {"split": "validation", "path": "**/b.jsonl"}]
+    configs = mutated([{"config_name": "a", "default": True, "data_dir": "d", "data_files": files}], rng)
+    (inside := folder / "set" / "d").mkdir(parents=True, exist_ok=True)
+    for name in "ab":
+        (inside / f"{name}.jsonl").write_text(json.dumps({"text": name * 2}))
+    (inside.parent / "README.md").write_text(f"---\nconfigs: {json.dumps(configs)}\n---\n")
+    read_data(inside.parent, rng)
 
 
 def config(rng, folder):
@@ -224,7 +239,7 @@ def metrics(rng, folder):
     LossCurve(rows).advice(3, [1, 2, 3])
 
 
-OF_DATA = records, in_memory, json_text, table, arrow
+OF_DATA = records, in_memory, json_text, table, arrow, card
 TARGETS = {target.__name__: target for target in (*OF_DATA, config, tokenizer, template, export, run_record, metrics)}
 
 

@@ -100,10 +100,10 @@ def _files_of(subset: Subset, splits: Sequence[str], files: Sequence[PurePath]) 
         globs = [PurePath(subset.folder, glob).parts for glob in subset.splits[split]]
         matches = [file for file in files if any(_matches(file.parts, glob) for glob in globs)]
         matches = [file for file in matches if not is_description(file)]
-        if not matches and split_named(split) != "test":
+        if not matches and split_named(split) in ("train", None):
             raise ValueError(
-                f"its {CARD} gives {subset.splits[split][0]} for the split {split}, and it has no such file; "
-                "fetch those files, or name the ones to read"
+                f"its {CARD} gives {' '.join(subset.splits[split][:3])} for the split {split}, "
+                "and it has no such file; fetch those files, or name the ones to read"
             )
         found += matches
     return found

@@ -15,7 +15,9 @@ _LINES = (".jsonl", ".ndjson")
 _FORMATS = (".parquet", ".arrow", ".feather", *_LINES, ".csv", ".tsv", ".json")
 _OF_DATASETS = re.compile(r"(dataset_infos?|dataset_dict|state)\.json|cache-.*\.arrow|\..*", re.IGNORECASE)
 _ABOUT = re.compile(r"(readme|licen[cs]e|copying|notice|citation|changelog|requirements|authors)\b.*", re.IGNORECASE)
-_LIST = re.compile(r"(?i)(.*[_.-])?(metadata|manifest|config|stats|statistics)|meta|index|list|catalog|info|settings")
+_LIST = re.compile(
+    r"(?i)(.*[_.-])?(metadata|manifest|config|stats|statistics)|meta|index|list|catalog|info|settings|sample_submission"
+)
 
 
 def is_description(file: PurePath) -> bool:

@@ -26,6 +26,7 @@ PLAIN_NOTE = (
 )
 _UNANSWERED = "records without an answer skipped"
 _UNENDED = "chats whose answers the template ends with no special token, so that the model cannot learn to stop"
+_ENDED = "chats that get the end-of-text token after their last answer, which the template ends with no special token"
 _LONGEST_SPELLING = 256
 _MOST_UNANSWERED = 0.1
 
@@ -159,9 +160,19 @@ class DocumentEncoder:
         tokenizer, whole = self.tokenizer, self._config.whole_chats
         records = tokenizer.chat.records(conversation, self._tally, parse_special=self._parses, whole=whole)
         self.findings.chat_template = tokenizer.chat_template or tokenizer.plain_template
-        ids, answers = records[-1]
-        self._counts[_UNENDED] += set(ids[answers].tolist()).isdisjoint(tokenizer.special_tokens.values())
-        return [Piece(*record) for record in records]
+        return [self._ended(*record) for record in records]
+
+    def _ended(self, ids: np.ndarray, answers: np.ndarray) -> Piece:
+        """A chat whose template ends no answer with a special token gets the end token, so the model learns to stop."""
+        tokenizer = self.tokenizer
+        if not set(ids[answers].tolist()).isdisjoint(tokenizer.special_tokens.values()):
+            return Piece(ids, answers)
+        if self._config.whole_chats or tokenizer.end_of_text is None or not answers.any():
+            self._counts[_UNENDED] += 1
+            return Piece(ids, answers)
+        self._counts[_ENDED] += 1
+        stop = np.flatnonzero(answers)[-1] + 1
+        return Piece(np.append(ids[:stop], tokenizer.separator), np.append(answers[:stop], True))
 
     def _completion(self, record: Completion) -> Piece:
         """The prompt keeps the ids that it has alone, as in sampling, unless that would change the text."""

@@ -6,13 +6,18 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from jsparse.data import hub_datasets
-from jsparse.data.copies import identity, is_copy, label
+from jsparse.data.copies import identity, is_copy
 
 RUN_RECORD, RUN_METRICS, RUN_CHECKPOINTS, RUN_TOKENS = "jsparse_run.json", "metrics.jsonl", "checkpoints", "data_tokens"
 
 
 def expand(patterns: Sequence[str | os.PathLike[str]], flag: str = "`data`") -> list[Path]:
-    """The files and folders that `patterns` name, without those on the hub. A path that exists is never a glob."""
+    """The files and folders that `patterns` name. A path that exists is never taken for a glob.
+
+    Addresses on the hub give none, and nor do records that were given in memory and whose copy is gone.
+    """
+    if not patterns:
+        raise ValueError(f"{flag} is missing; give the files, folders or globs to read")
     paths: list[Path] = []
     for pattern in patterns:
         if hub_datasets.is_address(pattern):
@@ -20,9 +25,7 @@ def expand(patterns: Sequence[str | os.PathLike[str]], flag: str = "`data`") -> 
         name = os.fspath(pattern) if os.path.lexists(pattern) else os.path.expanduser(pattern)  # noqa: PTH111
         matches = [name] if os.path.lexists(name) else sorted(glob.glob(name, recursive=True))  # noqa: PTH207
         matches = [match for match in matches if match == name or not _is_run_output(Path(match))]
-        if not matches and is_copy(Path(pattern)):
-            raise ValueError(f"{label(pattern)} was given in memory, and its tokens are gone; give it again")
-        if not matches:
+        if not matches and not is_copy(Path(pattern)):
             raise ValueError(f"{flag} {pattern} does not exist and matches no file; check the path")
         paths += map(Path, matches)
     return distinct(paths)

@@ -46,11 +46,12 @@ class Sources:
 
 def find_sources(patterns: Sequence[str | os.PathLike[str]], purpose: Purpose, flag: str = "`data`") -> Sources:
     """The files of `patterns`, each once. A file that is named by itself is read, whatever its name says."""
-    if not patterns:
-        raise ValueError(f"{flag} is missing; give the files, folders or globs to read")
+    paths.expand(patterns, flag)  # A wrong path is named before anything is downloaded.
     finder = _Finder(purpose)
     for pattern in patterns:
         matches = paths.expand([pattern], flag)
+        if not matches and copies.is_copy(Path(pattern)):
+            raise ValueError(f"{copies.label(pattern)} was given in memory, and its tokens are gone; give it again")
         try:
             finder.add(pattern, matches)
         except ValueError as error:

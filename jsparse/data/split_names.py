@@ -37,8 +37,9 @@ def by_split(files: Sequence[PurePath]) -> Layout:
     if not train:
         return Layout(unnamed, validation, test)
     _check_one_version(train)
-    formats = set(map(inner_suffix, train))
-    alike = {file for file in unnamed if inner_suffix(file) in formats}
+    formats, folders = set(map(inner_suffix, train)), {file.parent for file in train}
+    tables = READERS.keys() - {".json"}  # Beside another format, a JSON file is more likely to hold settings.
+    alike = {file for file in unnamed if inner_suffix(file) in formats | (tables if file.parent in folders else set())}
     if alike and (validation or test):
         raise ValueError(
             f"it has the splits {train[0]} and {[*test, *validation][0]}, and {min(alike)} beside them, which may be "

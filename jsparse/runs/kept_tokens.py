@@ -95,6 +95,6 @@ def _with_texts_from(source: DataConfig, prepared: dict[str, Path]) -> DataConfi
     """`source` with a prepared folder in the place of all that is not tokens already, for each of `SIDES` given."""
     changes = {}
     for side, folder in prepared.items():
-        named = paths.expand([name for name in getattr(source, side) if not copies.is_copy(Path(name))])
+        named = [path for path in paths.expand(getattr(source, side)) if not copies.is_copy(path)]
         changes[side] = (*(str(found) for path in named for found in token_sources(path)), str(folder))
     return updated(source, changes)

@@ -2,6 +2,7 @@
 
 import json
 import random
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -130,3 +131,9 @@ def test_a_record_past_the_context_is_refused_and_cut_only_on_request(write):
     with pytest.raises(ValueError, match=r"1 of the 2 records .* context of 128 .* needs 203; .*`block_size` 128"):
         load(path, context=128)
     assert "1 cut short" in load(path).notes[0]
+
+
+def test_stored_token_files_of_version_3_know_their_records_and_files():
+    (file,) = load(Path(__file__).parent / "stored" / "records_v3").files
+    assert bytes(file.tokens[file.tokens < 256].tolist()) == b"1qa3qaqb1qc"
+    assert (file.offsets.tolist(), file.records.tolist(), file.file_starts) == ([0, 5, 14, 19], [0, 14, 19], (0, 14))

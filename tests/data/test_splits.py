@@ -56,7 +56,7 @@ def split(*data, **settings):
         ("qa_Train.csv qa_Val.csv qa_Test.csv", "qa_Train.csv", "qa_Val.csv"),
         ("train.parquet LICENSE.txt README.md", "train.parquet", ""),
         ("train.jsonl train.csv stats.parquet notes.txt", "train.jsonl", ""),
-        ("train.jsonl more.jsonl", "more.jsonl train.jsonl", ""),
+        ("train.jsonl more.csv labels.json", "more.csv train.jsonl", ""),
         ("a.jsonl b.json README.md", "a.jsonl b.json", ""),
         ("math_train.jsonl code_train.jsonl test.jsonl", "code_train.jsonl math_train.jsonl", ""),
         ("train/test_a.txt validation/b.txt test/c.txt", "train/test_a.txt", "validation/b.txt"),
