@@ -29,8 +29,16 @@ class Options:
     """A file with the Jinja template for records of `messages`. Default: the tokenizer's, else a plain one."""
     columns: tuple[str, ...] = ()
     """Your names for the fields of a record, such as: prompt=question completion=answer."""
+    ignore_fields: tuple[str, ...] = ()
+    """Fields to leave out of every record, such as: label context."""
+    prompt_format: Literal["auto", "chat", "plain"] = "auto"
+    """Write a prompt and its completion as a chat, or join them as they are; auto goes by the model and the file."""
+    whole_chats: bool = False
+    """Write each chat once, even if the template then drops its reasoning or departs from the prompt of sampling."""
     parse_special_tokens: bool = False
     """Read a special token that the data spells, such as <|im_end|>, as that token and not as text."""
+    special_tokens_as_text: bool = False
+    """Read a special token that a text or a prompt spells as text, even if it is one of the chat template's."""
     skip_bad_records: bool = False
     """Count and list the records that cannot be read, instead of stopping at the first."""
     pack: bool = False
@@ -38,7 +46,7 @@ class Options:
     batch_size: int | None = None
     """Sequences at a time. Default: one of the run's micro-batches, else 4."""
     block_size: int | None = None
-    """Context, in tokens. Default: the run's, and for a Hugging Face model its own up to 1024."""
+    """Context, in tokens. Default: the run's or up to 1024, and for an instruction all that it needs."""
     tokenizer: str | None = None
     """For a model that comes without one, or to bring another chat template."""
     step: Step = None
@@ -69,6 +77,7 @@ def run(options: Options) -> None:
     keep_compiled_steps()
     settings = _pick(options, "batch_size block_size encoding text_field chat_template tensor_parallel data_parallel")
     settings |= _pick(options, "columns parse_special_tokens skip_bad_records pack")
+    settings |= _pick(options, "ignore_fields prompt_format whole_chats special_tokens_as_text")
     result = model.evaluate(options.data, **settings)._asdict()
     perplexity = format(result["perplexity"], ".2f" if result["perplexity"] < 1e9 else ".1e")
     print(json.dumps(result) if options.json else f"loss {result['loss']:.4f}  perplexity {perplexity}")

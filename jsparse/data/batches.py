@@ -7,6 +7,7 @@ import queue
 import sys
 import threading
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from fractions import Fraction
 from typing import Any, NamedTuple, Protocol, Self, TypeVar
 
 import numpy as np
@@ -181,13 +182,22 @@ class Joined:
 
     def take(self, indices: ArrayLike) -> Any:
         owner, rows = _locate(self._first_row, indices)
-        batches = [_widened(part.take(rows[owner == i]), self.length) for i, part in enumerate(self.parts)]
+        longest = max(part.length for part in self.parts)
+        batches = [_widened(part.take(rows[owner == i]), longest) for i, part in enumerate(self.parts)]
         order = np.argsort(np.argsort(owner, kind="stable"))
         return batches[0]._make(np.concatenate(arrays)[order] for arrays in zip(*batches, strict=True))
 
 
 class LengthGroups(Joined):
-    """Parts with rows of several lengths, the shortest first. A batch comes from one part, and has its length."""
+    """Parts with rows of several lengths. A batch comes from one part, and has its length.
+
+    The first part has the shortest rows, and gives `length`. A batch of another uses only so many of its rows that
+    it has no more tokens than it would in rows of `budget`, but at least one. The rest carry no loss.
+    """
+
+    def __init__(self, parts: Sequence[Examples], budget: int) -> None:
+        Joined.__init__(self, parts)
+        self.length, self.budget = parts[0].length, budget
 
 
 def length_groups(examples: Examples) -> Sequence[Examples]:
@@ -195,8 +205,26 @@ def length_groups(examples: Examples) -> Sequence[Examples]:
     return examples.parts if isinstance(examples, LengthGroups) else [examples]
 
 
+def used_rows(examples: Examples, batch_size: int) -> list[int]:
+    """For each of `length_groups`, the rows of a batch that hold examples."""
+    if not isinstance(examples, LengthGroups):
+        return [batch_size]
+    tokens = batch_size * examples.budget
+    return [batch_size, *(min(max(tokens // part.length, 1), batch_size) for part in examples.parts[1:])]
+
+
+def long_batches(batch_size: int, *sets: Examples | None) -> dict[int, Fraction]:
+    """The row lengths of all groups but the first, each with the share of a batch's rows that it uses."""
+    return {
+        group.length: Fraction(rows, batch_size)
+        for examples in filter(None, sets)
+        for group, rows in zip(length_groups(examples)[1:], used_rows(examples, batch_size)[1:], strict=True)
+        if len(group)
+    }
+
+
 def count_batches(examples: Examples, batch_size: int) -> int:
-    return sum(-(-len(group) // batch_size) for group in length_groups(examples))
+    return sum(_batch_counts(examples, batch_size))
 
 
 class ShuffledEpochs:
@@ -206,8 +234,8 @@ class ShuffledEpochs:
         if not len(examples):
             raise ValueError("there is no example to train on; give `data` with at least two tokens")
         self.examples, self.batch_size, self._seed = examples, batch_size, seed
-        self._groups = length_groups(examples)
-        self._first_batch = np.cumsum([0, *(count_batches(group, batch_size) for group in self._groups)])
+        self._groups, self._used = length_groups(examples), used_rows(examples, batch_size)
+        self._first_batch = np.cumsum([0, *_batch_counts(examples, batch_size)])
         self.steps_per_epoch = int(self._first_batch[-1])
         self._orders = functools.lru_cache(1)(self._draw_orders)
 
@@ -215,7 +243,8 @@ class ShuffledEpochs:
         epoch, place = divmod(int(step), self.steps_per_epoch)
         of_examples, of_batches = self._orders(epoch)
         group, batch = map(int, _locate(self._first_batch, of_batches[place]))
-        return _nth_batch(self._groups[group], of_examples[group].__getitem__, batch, self.batch_size, rows)
+        order = of_examples[group].__getitem__
+        return _nth_batch(self._groups[group], order, batch, self._used[group], range(self.batch_size)[rows])
 
     def _draw_orders(self, epoch: int) -> tuple[list[np.ndarray], np.ndarray]:
         """The order of each group's examples, and that of the batches, which spreads each group over the epoch."""
@@ -250,9 +279,9 @@ def random_windows(tokens: np.ndarray, block_size: int, batch_size: int, seed: i
 
 def in_order(examples: Examples, batch_size: int, rows: slice = ALL_ROWS) -> Iterator[Batch]:
     """Every example once. The last batch of each length is filled with rows that carry no loss."""
-    for group in length_groups(examples):
-        for batch in range(count_batches(group, batch_size)):
-            yield _nth_batch(group, np.asarray, batch, batch_size, rows)
+    for group, used in zip(length_groups(examples), used_rows(examples, batch_size), strict=True):
+        for batch in range(-(-len(group) // used)):
+            yield _nth_batch(group, np.asarray, batch, used, range(batch_size)[rows])
 
 
 def prefetch(iterable: Iterable[Item], depth: int = 2) -> Generator[Item, None, None]:
@@ -319,6 +348,11 @@ def _read_rows(
     return Batch(np.maximum(ids[:, :-1], 0).astype(np.int32), ids[:, 1:].astype(np.int32))
 
 
+def _batch_counts(examples: Examples, batch_size: int) -> list[int]:
+    groups = zip(length_groups(examples), used_rows(examples, batch_size), strict=True)
+    return [-(-len(group) // used) for group, used in groups]
+
+
 def _widened(batch: Any, length: int) -> Any:
     """`batch` with rows of `length`. What is added carries no loss, and belongs to a row's last segment."""
     padding = (0, 0), (0, length - batch.inputs.shape[1])
@@ -329,11 +363,11 @@ def _widened(batch: Any, length: int) -> Any:
 
 
 def _nth_batch(
-    examples: Examples, order: Callable[[np.ndarray], np.ndarray], batch: int, batch_size: int, rows: slice
+    examples: Examples, order: Callable[[np.ndarray], np.ndarray], batch: int, used: int, rows: range
 ) -> Batch:
-    """The given rows of one batch, where `order` maps a place in the epoch to an example."""
-    places = np.arange(batch * batch_size, (batch + 1) * batch_size)[rows]
-    real = places < len(examples)
+    """The given rows of one batch, whose first `used` hold examples. `order` maps a place in the epoch to one."""
+    places = batch * used + np.arange(rows.start, rows.stop, rows.step)
+    real = places < min((batch + 1) * used, len(examples))
     found = examples.take(order(places[real]))
     padding = (0, int(np.count_nonzero(~real))), (0, 0)
     return found._make(

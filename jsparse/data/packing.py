@@ -62,8 +62,8 @@ class Packed:
 class PackedGroups(LengthGroups, Packed):
     """Groups of rows of several lengths, each packed by itself."""
 
-    def __init__(self, parts: Sequence[Packed]) -> None:
-        LengthGroups.__init__(self, parts)
+    def __init__(self, parts: Sequence[Packed], budget: int) -> None:
+        LengthGroups.__init__(self, parts, budget)
         self.examples = Joined([part.examples for part in parts])
         self.max_segments = max(part.max_segments for part in parts)
 
@@ -75,7 +75,7 @@ class PackedGroups(LengthGroups, Packed):
 def pack_rows(examples: Examples, length: int) -> Packed:
     """`examples` in rows of `length`. A group that needs longer rows keeps its own."""
     parts = [Packed(group, max(group.length, length)) for group in length_groups(examples)]
-    return parts[0] if len(parts) == 1 else PackedGroups(parts)
+    return PackedGroups(parts, examples.budget) if isinstance(examples, LengthGroups) else parts[0]
 
 
 def packed_length(examples: Examples, block_size: int, min_rows: int = 1) -> int:

@@ -30,6 +30,7 @@ class Rows:
                 short_needs.append(min(int(np.diff(file.offsets).max(initial=0)) - 1, limit))
             else:
                 self._records[file.checksum] = Records(file.tokens, file.offsets, file.answers, block_size)
+        self._budget = limit
         needs = np.concatenate([short_needs, *(records.lengths for records in self._records.values())])
         self.lengths: list[int] = []
         """The length of each group's rows, ascending."""
@@ -48,7 +49,9 @@ class Rows:
             members = [part for part in parts if not shorter or part.file.answers is not None]
             found = [self._of_part(part, shorter, length) for part in members]
             groups.append(found[0] if len(found) == 1 else Joined(found))
-        return groups[0] if len(groups) == 1 else LengthGroups([group for group in groups if group.length])
+        return (
+            groups[0] if len(groups) == 1 else LengthGroups([group for group in groups if group.length], self._budget)
+        )
 
     def _of_part(self, part: Part, shorter: int, length: int) -> Examples:
         file = part.file

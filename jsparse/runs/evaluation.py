@@ -9,7 +9,7 @@ from jsparse.config.data import SourceConfig
 from jsparse.config.model import GPTConfig
 from jsparse.config.training import Execution, Optimizer, Sparsity
 from jsparse.data import copies
-from jsparse.data.batches import Examples, Windows
+from jsparse.data.batches import Examples, Windows, length_groups, long_batches
 from jsparse.data.dataset import load_examples
 from jsparse.data.packing import Packed, max_segments, pack_rows, packed_length
 from jsparse.io.tensors import Tensors
@@ -47,7 +47,7 @@ def evaluate(
             examples, notes = load_examples(
                 source, usual, stored.tokenizer, vocab_size=config.vocab_size, pack=pack, context=context
             )
-        config = dataclasses.replace(config, block_size=max(config.block_size, examples.length))
+        config = dataclasses.replace(config, block_size=max(config.block_size, length_groups(examples)[-1].length))
     else:
         examples, notes = _validation(stored, changed=bool(block_size or source.chat_template))
         if pack and not isinstance(examples, Packed | Windows):
@@ -83,7 +83,7 @@ def mean_loss(weights: Tensors, config: GPTConfig, examples: Examples, execution
     from jsparse.tasks.language import LanguageTask
     from jsparse.training.trainer import Trainer
 
-    task = LanguageTask(config, examples.length, max_segments(examples))
+    task = LanguageTask(config, examples.length, max_segments(examples), (), long_batches(batch_size, examples))
     dense = Sparsity(active_fraction=1)
     trainer = Trainer(task, dense, Optimizer(), execution, batch_size=batch_size, steps=1, quick_start=True)
     return trainer.evaluate(trainer.place(weights), examples)

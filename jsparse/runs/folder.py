@@ -14,7 +14,7 @@ import jsparse
 from jsparse.atomic import atomic_write
 from jsparse.config.run import RunConfig
 from jsparse.config.settings import flatten, kinds, typed, updated
-from jsparse.data import copies, paths
+from jsparse.data import paths
 from jsparse.data.dataset import Dataset, load_dataset
 from jsparse.data.prepare import Progress
 from jsparse.data.tokenizers.loading import SAVED_FILE, Tokenizer, load_tokenizer
@@ -112,21 +112,13 @@ def run_dataset(
         context=context if grow else None,
         judges_ids=is_free,
     )
-    named = [*source.data, *source.val_data]
-    with copies.removed_afterwards(named):
-        source = updated(
-            source, {side: kept_tokens.with_kept_copies(getattr(source, side), out) for side in kept_tokens.SIDES}
-        )
+    reading = functools.partial(kept_tokens.reading, out=out, writes=writes, replace=is_free)
+    with reading(source.data) as data, reading(source.val_data) as val_data:
+        source = dataclasses.replace(source, data=data, val_data=val_data)
         if saved is None or is_free:
-            data = load(source)
-        else:
-            unchanged = _names_of_data(config) == _names_of_data(saved.config)
-            data = kept_tokens.own_data(
-                load, source, out, saved.data_fingerprint, names_unchanged=unchanged, writes=writes
-            )
-        if writes:
-            kept_tokens.keep_copies(named, out, replace=is_free)
-    return data
+            return load(source)
+        unchanged = _names_of_data(config) == _names_of_data(saved.config)
+        return kept_tokens.own_data(load, source, out, saved.data_fingerprint, names_unchanged=unchanged, writes=writes)
 
 
 def _names_of_data(config: RunConfig) -> list[tuple[str, ...]]:

@@ -3,8 +3,8 @@
 import dataclasses
 import os
 import shutil
-from collections.abc import Callable, Iterable
-from contextlib import closing, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 import filelock
@@ -31,25 +31,19 @@ def keep(tokens: Path, out: Path, name: str, *, replace: bool = True) -> None:
                 shutil.copytree(tokens, partial, dirs_exist_ok=True)
 
 
-def keep_copies(names: Iterable[str], out: Path, *, replace: bool) -> None:
-    """Keep the tokens that this process has made of those among `names` that were given in memory."""
-    for name in names:
-        if copies.is_copy(Path(name)) and token_files.is_prepared(
-            made := copies.own_folder() / copies.tokens_name(name)
-        ):
-            keep(made, out, made.name, replace=replace)
+@contextmanager
+def reading(names: Sequence[str], out: Path, *, writes: bool = True, replace: bool = True) -> Iterator[tuple[str, ...]]:
+    """Gives `names` with the run's tokens in the place of records that were given in memory and are gone.
 
-
-def with_kept_copies(names: Iterable[str], out: Path) -> tuple[str, ...]:
-    """`names`, with the run's tokens in the place of records that were given in memory and are gone."""
-
-    def place(name: str) -> str:
-        if not copies.is_copy(Path(name)) or os.path.lexists(name):
-            return name
-        kept = out / paths.RUN_TOKENS / copies.tokens_name(name)
-        return str(kept) if token_files.is_prepared(kept) else name
-
-    return tuple(map(place, names))
+    When the block ends, the copies that it has read are removed, and with `writes` the run keeps their tokens.
+    """
+    in_memory = {name: copies.tokens_name(name) for name in names if copies.is_copy(Path(name))}
+    kept = {name: out / paths.RUN_TOKENS / tokens for name, tokens in in_memory.items() if not os.path.lexists(name)}
+    with copies.removed_afterwards(names):
+        yield tuple(str(kept[name]) if name in kept and kept[name].is_dir() else name for name in names)
+        for tokens in in_memory.values() if writes else ():
+            if token_files.is_prepared(made := copies.own_folder() / tokens):
+                keep(made, out, tokens, replace=replace)
 
 
 def own_data(

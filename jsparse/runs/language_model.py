@@ -155,7 +155,11 @@ class LanguageModel:
         text_field: str = SourceConfig.text_field,
         chat_template: Name | None = None,
         columns: Mapping[str, str] | Sequence[str] = (),
+        ignore_fields: Sequence[str] = (),
+        prompt_format: str = SourceConfig.prompt_format,
+        whole_chats: bool = False,
         parse_special_tokens: bool = False,
+        special_tokens_as_text: bool = False,
         skip_bad_records: bool = False,
         pack: bool = False,
         tensor_parallel: int = Execution.tensor_parallel,
@@ -176,7 +180,11 @@ class LanguageModel:
             text_field=text_field,
             chat_template=template,
             columns=columns,  # type: ignore[arg-type]
+            ignore_fields=ignore_fields,  # type: ignore[arg-type]
+            prompt_format=prompt_format,  # type: ignore[arg-type]
+            whole_chats=whole_chats,
             parse_special_tokens=parse_special_tokens,
+            special_tokens_as_text=special_tokens_as_text,
             skip_bad_records=skip_bad_records,
         )
         return evaluate(self._stored, source, execution, batch_size, block_size, pack=pack)

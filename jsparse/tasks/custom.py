@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from fractions import Fraction
 from typing import Any
 
 import jax
@@ -57,6 +58,9 @@ class CustomTask:
 
     def batch_shapes(self, rows: int) -> Any:
         return jax.tree.map(lambda x: jax.ShapeDtypeStruct((rows, *x.shape[1:]), x.dtype), self._example)
+
+    def used_share(self, batch: Any) -> Fraction:
+        return Fraction(1)
 
     def batches(self, held_out: CustomBatches, batch_size: int, rows: slice) -> Iterator[Any]:
         return (held_out(index, rows) for index in range(held_out.steps_per_epoch))

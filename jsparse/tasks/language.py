@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Iterator, Mapping
+from fractions import Fraction
 from typing import Any
 
 import jax
@@ -28,7 +29,8 @@ from jsparse.tasks.task import Draw, Roles
 class LanguageTask:
     """`length` is the tokens in a row, if fewer than the model's context. With `max_segments`, rows are packed.
 
-    The table rows of `tuned_tokens` are parameters of their own, which always train.
+    The table rows of `tuned_tokens` are parameters of their own, which always train. `long_batches` gives the lengths
+    of the batches that have longer rows, each with the share of its rows that it uses.
     """
 
     shardable = True
@@ -39,7 +41,11 @@ class LanguageTask:
         length: int | None = None,
         max_segments: int | None = None,
         tuned_tokens: tuple[int, ...] = (),
+        long_batches: Mapping[int, Fraction] | None = None,
     ) -> None:
+        self.long_batches = long_batches or {}
+        if jax.process_count() > 1:  # Each process has read its own rows, so none of them can be dropped.
+            self.long_batches = dict.fromkeys(self.long_batches, Fraction(1))
         self.max_segments, self.tuned_tokens = max_segments, tuned_tokens
         self.config, self.tokens_in_row = config, length or config.block_size
         self.weights: Mapping[str, Any] = {}
@@ -119,6 +125,9 @@ class LanguageTask:
         tokens: Any = jax.ShapeDtypeStruct((rows, self.tokens_in_row), jnp.int32)
         return Batch(tokens, tokens) if self.max_segments is None else PackedBatch(tokens, tokens, tokens)
 
+    def used_share(self, batch: Batch | PackedBatch) -> Fraction:
+        return self.long_batches.get(batch.inputs.shape[-1], Fraction(1))
+
     def batches(self, held_out: Examples, batch_size: int, rows: slice) -> Iterator[Batch]:
         return in_order(held_out, batch_size, rows)
 
@@ -140,8 +149,17 @@ class LanguageTask:
         return jnp.sum(batch.targets >= 0, dtype=jnp.int32)
 
     def activation_bytes(self, model: GPT, rows: int, shards: int, *, remat: bool, inputs_kept: float) -> int:
-        """With one block of logits."""
-        config, length, itemsize = self.config, self.tokens_in_row, model.dtype.itemsize
+        """Of the largest batch, with one block of logits."""
+        shapes = [(math.ceil(rows * share), length) for length, share in self.long_batches.items()]
+        return max(
+            self._activation_bytes(model, *shape, shards, remat=remat, inputs_kept=inputs_kept)
+            for shape in [(rows, self.tokens_in_row), *shapes]
+        )
+
+    def _activation_bytes(
+        self, model: GPT, rows: int, length: int, shards: int, *, remat: bool, inputs_kept: float
+    ) -> int:
+        config, itemsize = self.config, model.dtype.itemsize
         width, tokens = config.n_embd, rows * length
         # Each norm's input and output; q, k, v and the attention's result; two arrays of the MLP's width.
         queries, keys, _ = config.qkv_widths

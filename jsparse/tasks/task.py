@@ -1,6 +1,7 @@
 """What the trainer asks of a model and its loss."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from fractions import Fraction
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -53,6 +54,9 @@ class Task(Protocol):
         """How to make the parameters that the trainer is not given."""
 
     def batch_shapes(self, rows: int) -> Any: ...
+
+    def used_share(self, batch: Any) -> Fraction:
+        """The share of the rows of `batch` that may carry a loss. They come first."""
 
     def batches(self, held_out: Any, batch_size: int, rows: slice) -> Iterable[Any]:
         """The given `rows` of each batch of `held_out`."""

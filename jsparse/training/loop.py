@@ -2,9 +2,10 @@
 
 import collections
 import contextlib
+import itertools
 import math
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -54,7 +55,7 @@ def advance(
             share, mean = trainer.method.share(active), float(loss) if targets else math.nan
             on_step(StepRecord(index + 1, mean, int(targets), float(norm), float(lr), bool(skipped), active, share))
 
-    loaded = prefetch((indices, [source(i, trainer.rows) for i in indices]) for indices in calls)
+    loaded = prefetch(part for indices in calls for part in _of_one_shape(source, indices, trainer.rows))
     with contextlib.closing(loaded):
         for indices, batches in loaded:
             state, metrics = trainer.take_steps(state, trainer.stack(batches), indices)
@@ -66,3 +67,13 @@ def advance(
     while in_flight:
         report()
     return jax.block_until_ready(state)
+
+
+def _of_one_shape(source: BatchSource, indices: range, rows: slice) -> Iterator[tuple[range, list[Any]]]:
+    """The steps of a call with their batches, cut wherever the rows change their length."""
+    first = indices.start
+    batches = (source(index, rows) for index in indices)
+    for _, group in itertools.groupby(batches, lambda batch: list(map(np.shape, jax.tree.leaves(batch)))):
+        alike = list(group)
+        yield range(first, first + len(alike)), alike
+        first += len(alike)

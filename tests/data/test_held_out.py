@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from jsparse.config.data import DataConfig
-from jsparse.data.batches import IGNORE, in_order, shuffled_epochs
+from jsparse.data.batches import IGNORE, in_order, long_batches, shuffled_epochs
 from jsparse.data.dataset import load_dataset, prepare_folder
 
 FORMS = {
@@ -115,6 +115,7 @@ def test_a_few_long_records_train_whole_and_leave_the_other_steps_as_they_are(wr
         batches = [source(epoch * source.steps_per_epoch + step) for step in range(source.steps_per_epoch)]
         assert texts_in(batches) == sorted(short + long)
         assert sorted(batch.inputs.shape for batch in batches) == [(8, 64)] * usual + [(8, 192), (8, 960)]
+    assert long_batches(8, data.train) == {192: 2 / 8, 960: 1 / 8}
     assert (alone.block_size, data.block_size) == (64, 960)
     settings = {"val_fraction": 0.0, "pack": pack, "short_block_size": 64}
     assert load_dataset(DataConfig(write(short + long), "bytes", **settings), 960).fingerprint == data.fingerprint

@@ -220,8 +220,10 @@ def test_a_prepared_folder_brings_its_template_and_refuses_another(write, templa
         load(tmp_path / "out", chat_template=template(ARROWS + "."))
 
 
-def test_a_template_that_ends_no_answer_is_noted(write, template):
-    data = load(write(CHAT), chat_template=template(ARROWS.replace("{{ eos_token }}", "<|im_end|>")))
+def test_a_template_that_ends_no_answer_gets_the_end_token_unless_chats_stay_whole(write, template):
+    unended = template(ARROWS.replace("{{ eos_token }}", "<|im_end|>"))
+    assert rows(load(write(CHAT), chat_template=unended).train) == [("u>hi<|im_end|>a>", "yo" + END)]
+    data = load(write(CHAT), chat_template=unended, whole_chats=True)
     assert rows(data.train) == [("u>hi<|im_end|>a>", "yo")]
     assert data.notes[0].endswith("cannot learn to stop: 1")
 
