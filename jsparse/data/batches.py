@@ -210,17 +210,17 @@ def used_rows(examples: Examples, batch_size: int) -> list[int]:
     if not isinstance(examples, LengthGroups):
         return [batch_size]
     tokens = batch_size * examples.budget
-    return [batch_size, *(min(max(tokens // part.length, 1), batch_size) for part in examples.parts[1:])]
+    return [batch_size, *(max(min(tokens // part.length, len(part), batch_size), 1) for part in examples.parts[1:])]
 
 
 def long_batches(batch_size: int, *sets: Examples | None) -> dict[int, Fraction]:
     """The row lengths of all groups but the first, each with the share of a batch's rows that it uses."""
-    return {
-        group.length: Fraction(rows, batch_size)
-        for examples in filter(None, sets)
-        for group, rows in zip(length_groups(examples)[1:], used_rows(examples, batch_size)[1:], strict=True)
-        if len(group)
-    }
+    shares: dict[int, Fraction] = {}
+    for examples in filter(None, sets):
+        for group, rows in zip(length_groups(examples)[1:], used_rows(examples, batch_size)[1:], strict=True):
+            if len(group):
+                shares[group.length] = max(Fraction(rows, batch_size), shares.get(group.length, Fraction(0)))
+    return shares
 
 
 def count_batches(examples: Examples, batch_size: int) -> int:

@@ -1,6 +1,7 @@
 """Whether a prompt and its completion are a question and its answer, or the two halves of one text."""
 
 import itertools
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
@@ -13,6 +14,8 @@ from jsparse.data.tokenizers.loading import Tokenizer
 
 SAMPLE = 200
 """The records at the start of a file that decide for all of its pairs."""
+
+_JOINING_BLANK = re.compile(r"\A (?! )")
 
 
 def with_pairs_as_chats(
@@ -36,7 +39,8 @@ def with_pairs_as_chats(
                     )
                 yield replace(document, content=pair.chat)
             elif are_chats and not (has_choice and _is_written_out(pair, config, tokenizer)):
-                yield replace(document, content=question_and_answer(pair.prompt, pair.completion, {}))
+                answer = _JOINING_BLANK.sub("", pair.completion)
+                yield replace(document, content=question_and_answer(pair.prompt, answer, {}))
             else:
                 yield document
 
@@ -45,7 +49,7 @@ def _are_questions(head: Sequence[Document], config: SourceConfig, tokenizer: To
     """Whether the pairs are chats. Those that are meant to be joined have a blank where they meet."""
     pairs = [document.content for document in head if isinstance(document.content, Completion)]
     pairs = [pair for pair in pairs if pair.completion.strip() and not _is_written_out(pair, config, tokenizer)]
-    joined = sum(pair.chat is None and _meet_at_a_blank(pair) for pair in pairs)
+    joined = sum(pair.chat is None and _is_continued(pair) for pair in pairs)
     if len(pairs) / 4 < joined < len(pairs) * 3 / 4:
         raise Ambiguous(
             f"{copies.label(head[0].path)} has prompts that their completions continue ({joined} of the first "
@@ -55,10 +59,12 @@ def _are_questions(head: Sequence[Document], config: SourceConfig, tokenizer: To
     return joined <= len(pairs) / 4
 
 
-def _meet_at_a_blank(pair: Completion) -> bool:
-    """A blank after a whole sentence is more likely a slip of the keyboard."""
-    is_sentence = pair.prompt.rstrip(" ").endswith((".", "?", "!"))
-    return pair.completion[0].isspace() or (pair.prompt[-1].isspace() and not is_sentence)
+def _is_continued(pair: Completion) -> bool:
+    """Whether the two meet at a blank. After a question that says nothing, nor at the end of a prompt's sentence."""
+    end = pair.prompt.rstrip(" ")[-1]
+    if end in "?\N{FULLWIDTH QUESTION MARK}":
+        return False
+    return pair.completion[0].isspace() or (pair.prompt[-1].isspace() and end not in ".!")
 
 
 def _is_written_out(pair: Completion, config: SourceConfig, tokenizer: Tokenizer) -> bool:

@@ -92,20 +92,20 @@ def test_numbers_train_as_the_file_spells_them(read_as, tmp_path):
 
 
 def test_bare_pairs_are_chats_for_a_model_with_a_template_and_continuations_stay_joined(read_as):
-    bare, continued = pairs("Why?|So.", "How? |Thus."), pairs("Beans go| deep.", "Answer:\n|4")
+    bare, continued = pairs("Why?|So.", "How? | Thus."), pairs("Beans go| deep.", "Answer:\n|4")
     assert read_as(bare, template=ARROWS) == (["u>Why?¶a>«So.¶»", "u>How? ¶a>«Thus.¶»"], [])
     assert (
-        read_as(bare)[0] == read_as(bare, template=ARROWS, prompt_format="plain")[0] == ["Why?«So.¶»", "How? «Thus.¶»"]
+        read_as(bare)[0] == read_as(bare, template=ARROWS, prompt_format="plain")[0] == ["Why?«So.¶»", "How? « Thus.¶»"]
     )
     assert read_as(continued, template=ARROWS) == (["Beans go« deep.¶»", "Answer:\n«4¶»"], [])
-    assert read_as(continued[:1], template=ARROWS, prompt_format="chat")[0] == ["u>Beans go¶a>« deep.¶»"]
+    assert read_as(continued[:1], template=ARROWS, prompt_format="chat")[0] == ["u>Beans go¶a>«deep.¶»"]
     with pytest.raises(ValueError, match=r"2 of the first 4.*`prompt_format` chat.*`prompt_format` plain"):
         read_as(bare + continued, template=ARROWS)
 
 
 def test_a_stray_blank_does_not_change_how_one_pair_of_a_file_is_read(read_as):
     texts, _ = read_as(pairs("Why| So.", *["How?|Thus."] * 9), template=ARROWS)
-    assert texts[0] == "u>Why¶a>« So.¶»"
+    assert texts[0] == "u>Why¶a>«So.¶»"
 
 
 def test_a_book_may_mention_a_special_token_but_not_be_written_in_a_template(read_as):
