@@ -15,7 +15,15 @@ from jsparse.config.recipes import SMALL_SET, default_epochs
 from jsparse.config.run import RunConfig
 from jsparse.config.settings import updated
 from jsparse.data import preview
-from jsparse.data.batches import BatchSource, Examples, Windows, mean_targets, shuffled_epochs
+from jsparse.data.batches import (
+    BatchSource,
+    Examples,
+    Windows,
+    count_batches,
+    long_batches,
+    mean_targets,
+    shuffled_epochs,
+)
 from jsparse.data.dataset import Dataset
 from jsparse.data.packing import Packed, describe_packing, max_segments
 from jsparse.data.tokenizers.loading import Tokenizer
@@ -84,11 +92,18 @@ class OwnModel(NamedTuple):
 def language_job(request: Request, saved: RunRecord | None, log: Log, *, quiet: bool) -> Job:
     config, out, init = request.config, request.out, request.config.init
     with waiting("Reading", quiet=quiet) as show:
-        data = run_dataset(config, out, saved, lambda count: show(f"{count:,} tokens"))
+        data = run_dataset(config, out, saved, lambda count: show(f"{count:,} tokens"), grow=request.choose_block_size)
+    if data.block_size > (usual := config.model.block_size):
+        config = updated(
+            config, {"block_size": data.block_size, "short_block_size": config.dataset.short_block_size or usual}
+        )
+        log(f"`block_size` is {data.block_size:,}, to hold the longest record")
     if request.choose_length and _held_out_of_a_small_set(config, data):
         config = updated(config, {"val_fraction": 0.0})
         data = run_dataset(config, out, saved)
         log(f"All {len(_records(data.train)):,} records train, as they are few; `val_data` would give a held-out loss")
+    if data.held_out:
+        log(f"Held out for validation: {data.held_out}")
     config = updated(config, {"vocab_size": data.vocab_size if saved is None else saved.config.model.vocab_size})
     if saved is None and init.init_from is not None:
         model = fitted(config.model, init.init_from, data.tokenizer, init.base, grow=init.grow_embeddings)
@@ -115,9 +130,11 @@ def language_job(request: Request, saved: RunRecord | None, log: Log, *, quiet: 
         log(Verbatim(f"The first record: {shown}"))
     if isinstance(data.train, Packed):
         log(describe_packing(data.train, batch_size))
-    other = other_text(config, data) if _measures_forgetting(config, out if saved else None) else None
+    other = other_text(config, data, out) if _measures_forgetting(config, out if saved else None) else None
     segments = max_segments(data.train, data.validation, other)
-    task = language_task(config.pruning, config.model, length, segments, tuned)
+    task = language_task(
+        config.pruning, config.model, length, segments, tuned, long_batches(batch_size, data.train, data.validation)
+    )
 
     @functools.cache
     def source_weights() -> Tensors:
@@ -142,7 +159,7 @@ def language_job(request: Request, saved: RunRecord | None, log: Log, *, quiet: 
         f"{batch_size} x {length} tokens ({data.tokenizer.name}), {source.steps_per_epoch:,} to an epoch",
         data.tokenizer,
         first_weights,
-        val_batches=sum(-(-len(rows) // batch_size) for rows in (data.validation, other) if rows is not None),
+        val_batches=sum(count_batches(rows, batch_size) for rows in (data.validation, other) if rows is not None),
         sample=None if (prompt := config.reporting.sample_prompt) is None else ProgressSample(prompt, config, data),
         other=other,
         rate_search=_rate_search(config, data, source.steps_per_epoch) if request.choose_rate else None,
@@ -167,7 +184,9 @@ def _rate_search(config: RunConfig, data: Dataset, steps_per_epoch: int) -> Rate
 
 def _held_out_of_a_small_set(config: RunConfig, data: Dataset) -> bool:
     """Whether the default split has taken some of a few records. Plain text has no records, and keeps its split."""
-    if config.dataset.val_data or config.dataset.val_fraction is not None or isinstance(data.train, Windows):
+    if config.dataset.val_fraction is not None or isinstance(data.train, Windows):
+        return False
+    if data.validation is not None and not data.held_out:  # The validation data is the user's own.
         return False
     return sum(len(_records(rows)) for rows in (data.train, data.validation) if rows is not None) <= SMALL_SET
 

@@ -3,6 +3,7 @@
 import dataclasses
 import importlib.resources
 import json
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,19 +14,21 @@ from jsparse.data.batches import IGNORE, Batch, Examples, Joined, Records, Sampl
 from jsparse.data.dataset import Dataset, load_examples
 from jsparse.data.packing import Packed, PackedBatch
 from jsparse.data.tokenizers.loading import Tokenizer
+from jsparse.runs import kept_tokens
 
 _TRIAL_PARAGRAPHS = 8
 _MOST_ROWS = 64
 """Of the packaged sample. It fills no more unless rows are very short."""
 
 
-def other_text(config: RunConfig, data: Dataset) -> Examples:
+def other_text(config: RunConfig, data: Dataset, out: Path) -> Examples:
     """`other_data`, or else the packaged sample, in rows like those of `data`, so that one program scores both."""
     if not config.reporting.other_data:
         return _packaged_sample(config, data)
-    source = dataclasses.replace(config.dataset, data=config.reporting.other_data, columns=(), text_field="text")
     try:
-        examples, _ = load_examples(source, data.train.length, data.tokenizer, vocab_size=config.model.vocab_size)
+        with kept_tokens.reading(config.reporting.other_data, out) as names:
+            source = dataclasses.replace(config.dataset, data=names, columns=(), text_field="text")
+            examples, _ = load_examples(source, data.train.length, data.tokenizer, vocab_size=config.model.vocab_size)
     except ValueError as error:
         raise ValueError(f"`other_data`: {error}") from None
     return _shaped_like(data.train, _Rows(examples, np.arange(len(examples)), data.train.length))

@@ -61,6 +61,8 @@ class Request(NamedTuple):
     """Whether `shard_weights` may be turned on for that."""
     choose_length: bool = False
     """Whether a small set gets several epochs, and keeps all its records for them."""
+    choose_block_size: bool = False
+    """Whether `block_size` grows to hold the longest record."""
 
 
 def with_file(given: Mapping[str, Any], known: Mapping[str, Any] = KNOWN) -> Settings:
@@ -134,7 +136,8 @@ def resolve(
     savers = tuple(name for name in SAVERS if tuning and name not in settings)
     divides = tuning and "shard_weights" not in settings and config.reporting.sample_prompt is None
     length = tuning and not pruning and config.length.steps is None and config.length.epochs is None
-    return Request(config, out, resume, objects, chooses, intervals, tuning, rate, savers, divides, length)
+    grows = "block_size" not in settings
+    return Request(config, out, resume, objects, chooses, intervals, tuning, rate, savers, divides, length, grows)
 
 
 def _is_pretrained(source: str | None, description: Description | None) -> bool:
@@ -181,7 +184,13 @@ def _defaults(given: Settings, description: Description | None, *, tuning: bool,
         # With the same seed it would take the same batches and the same chunks again.
         recipe = {"eval_at_start": before.reporting.eval_at_start} | recipe | {"seed": before.init.seed + 1}
     tokenizer = {} if dry else {"tokenizer": tokenizer_name(source, description, given.get("tokenizer"))}
-    return recipe | flatten(description.model) | tokenizer
+    return recipe | flatten(description.model) | _usual_rows(source, description) | tokenizer
+
+
+def _usual_rows(source: str, description: Description) -> Settings:
+    """The rows of a run that grew them for a few long records are no default for the next run."""
+    usual = kind_of(source) == "run" and read_record(Path(source).expanduser()).config.dataset.short_block_size
+    return {"block_size": usual, "max_positions": description.model.positions} if usual else {}
 
 
 def _pattern_of(before: RunConfig, given: Settings) -> Settings:

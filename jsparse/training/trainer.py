@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import functools
-import itertools
+import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
@@ -123,6 +123,7 @@ class Trainer:
         self._compiled: dict[Program, Future[Any]] = {}
         self._evaluator: Future[Any] | None = None
         self._loaded: set[Program] = set()
+        self._for_long_rows: dict[tuple[Program, Any], Any] = {}
         self._counts: dict[int, jax.Array] = {}
         self.resting = Resting(self.placement)
         self._initial = InitialState(self.placement, self.resting)
@@ -211,16 +212,15 @@ class Trainer:
         """Steps from `start` on that run every program which the rest of the run needs."""
         return range(start, min(self.steps, max(start, self.method.steady_from) + self.method.interval))
 
-    def lower(self, program: Program) -> jax.stages.Lowered:
-        """`program`, lowered without allocating anything."""
+    def lower(self, program: Program, batches: Any = None) -> jax.stages.Lowered:
+        """`program`, lowered without allocating anything, for a `stack` of the task's usual shape or of `batches`'s."""
         with self.target():
-            return self.trace(program).lower(lowering_platforms=self._lowering_platforms())
+            return self.trace(program, batches).lower(lowering_platforms=self._lowering_platforms())
 
-    def trace(self, program: Program) -> jax.stages.Traced:
+    def trace(self, program: Program, batches: Any = None) -> jax.stages.Traced:
         state = self.resting.moving(self.abstract_state) if program == MOVE else self.abstract_state
-        specs, steps = self.placement.specs(state), self.steps_per_call
-        batches = jax.tree.map(lambda x: x.update(shape=(steps, *x.shape)), self.task.batch_shapes(self.batch_size))
-        arguments: list[Any] = [state, batches]
+        specs = self.placement.specs(state)
+        arguments: list[Any] = [state, self._usual_stack if batches is None else batches]
         if isinstance(program, str):
             unread = self.method.moves_reset_state  # JAX would leave it out, and so not reuse its memory.
             function = self.jit(self.step.move, (specs, P(None, DATA)), specs, donate=(0,), keep_unused=unread)
@@ -230,6 +230,11 @@ class Trainer:
             arguments += [np.int32(1), self.schedule]
         with self.target():
             return function.trace(*arguments)
+
+    @functools.cached_property
+    def _usual_stack(self) -> Any:
+        shapes = self.task.batch_shapes(self.batch_size)
+        return jax.tree.map(lambda x: x.update(shape=(self.steps_per_call, *x.shape)), shapes)
 
     @property
     def abstract_state(self) -> TrainState:
@@ -259,10 +264,11 @@ class Trainer:
 
     def losses(self, weights: Weights, batches: Iterable[Any]) -> tuple[np.ndarray, int]:
         """The loss at every place of `batches`, with zeros where there is no target, and the number of targets."""
-        placed = (self._place(batch, P(DATA)) for batch in batches)
+        results, loaded = [], None
         with self.target():
-            results = [_alone(self._losses, weights, first) for first in itertools.islice(placed, 1)]
-            results += [self._losses(weights, batch) for batch in placed]
+            for batch in (self._place(batch, P(DATA)) for batch in batches):
+                is_new, loaded = _shapes(batch) != loaded, _shapes(batch)
+                results.append(_alone(self._losses, weights, batch) if is_new else self._losses(weights, batch))
         if not (targets := sum(int(count) for _, count in jax.copy_to_host_async(results))):
             raise ValueError("the held-out data has no target to score; give it at least two tokens")
         return np.concatenate([np.asarray(losses) for losses, _ in results]), targets
@@ -297,6 +303,11 @@ class Trainer:
         return self.mesh.abstract_mesh.abstract_device.device_kind  # type: ignore[union-attr]
 
     def _run(self, program: Program, *arguments: Any) -> Any:
+        if (shapes := _shapes(batches := arguments[1])) != _shapes(self._usual_stack):
+            if (program, shapes) not in self._for_long_rows:
+                self._for_long_rows[program, shapes] = self.lower(program, batches).compile()
+                return _alone(self._for_long_rows[program, shapes], *arguments)
+            return self._for_long_rows[program, shapes](*arguments)
         if program in self._loaded:
             return self._compiled[program].result()(*arguments)
         self._loaded.add(program)
@@ -315,11 +326,15 @@ class Trainer:
         return self._counts[steps]
 
     def _place(self, batch: Any, spec: P) -> Any:
-        """The rows are the last axis that `spec` names."""
+        """The rows are the last axis that `spec` names. Unused ones are dropped, as far as they can be."""
         sharding, axis = self.placement.shardings(spec), len(spec) - 1
+        rows, parts = self.batch_size, self.mesh.shape[DATA] * self.execution.grad_accum
+        if (share := self.task.used_share(batch)) < 1:
+            rows = parts * math.ceil(rows * share / parts)
+            batch = jax.tree.map(lambda part: part.take(range(rows), axis), batch)
 
         def place(part: np.ndarray) -> jax.Array:
-            shape = (*part.shape[:axis], self.batch_size, *part.shape[axis + 1 :])
+            shape = (*part.shape[:axis], rows, *part.shape[axis + 1 :])
             return jax.make_array_from_process_local_data(sharding, part, shape)
 
         return jax.tree.map(place, batch)
@@ -336,6 +351,10 @@ class Trainer:
         else:
             with jax.default_device(self.mesh.local_devices[0]):
                 yield
+
+
+def _shapes(batch: Any) -> tuple[tuple[int, ...], ...]:
+    return tuple(part.shape for part in jax.tree.leaves(batch))
 
 
 def _alone(program: Callable, *arguments: Any) -> Any:
