@@ -21,7 +21,7 @@ LORA: dict[str, Any] = {"method": "chunks", "active_fraction": 1.0, "relative_ra
 """The defaults that go with adapters."""
 
 _TUNING: dict[str, Any] = {"weight_decay": 0.0, "warmup_ratio": 0.1, "eval_at_start": True}
-_TUNING |= {"pack": True, "pack_min_rows": 512, "precision": "auto", "train_unlearnt_tokens": True}
+_TUNING |= {"pack": True, "pack_min_rows": 512, "precision": "auto", "train_unlearnt_tokens": True, "rehearsal": 0.25}
 TUNE_WINDOW: dict[str, Any] = _TUNING | WINDOW | {"optimizer": "muon", "input_scaling": True, "adam_beta1": 0.8}
 TUNE_WINDOW |= {"relative_rate": True, "learning_rate": 0.01, "lr_min_ratio": 0.25}
 """The defaults of `tune`. For a language model, the run finds a rate in the place of this one.
@@ -33,7 +33,7 @@ LEAST_RELATIVE_RATE = 1e-3
 TUNE_LORA = _TUNING | LORA | {"learning_rate": 1e-3, "input_scaling": True}
 TUNE_CHUNKS = _TUNING | FINE_TUNING
 
-PRUNE = _TUNING | {"learning_rate": 3e-4, "weight_schedule": "fixed", "precision": "bf16"}
+PRUNE = _TUNING | {"learning_rate": 3e-4, "weight_schedule": "fixed", "precision": "bf16", "rehearsal": 0.0}
 """The defaults of `prune`."""
 
 SMALL_SET = 128

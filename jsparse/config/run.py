@@ -54,8 +54,12 @@ class Initialisation:
     """Where the base of the delta in --init_from is now, if it has moved."""
     grow_embeddings: bool = False
     """Give the model a row for each token that --tokenizer adds to its own. The new rows that the data uses train."""
+    rehearsal: float = 0.0
+    """The most rows of ordinary chats that are added for each row of a chat model's data, so that it keeps answering
+    other questions as before. 0 adds none, which suits data that is meant to change all its answers."""
 
     def __post_init__(self) -> None:
+        check_range(self, "rehearsal", 0, 1, ends="[]")
         if self.grow_embeddings and self.init_from is None:
             raise ValueError("`grow_embeddings` has no effect without `init_from`; add that, or drop it")
         if self.base is not None and self.init_from is None:

@@ -11,18 +11,15 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from jsparse.config.recipes import SMALL_SET, default_epochs
 from jsparse.config.run import RunConfig
 from jsparse.config.settings import updated
 from jsparse.data import preview
 from jsparse.data.batches import (
     BatchSource,
     Examples,
-    Windows,
     count_batches,
     long_batches,
     mean_targets,
-    shuffled_epochs,
 )
 from jsparse.data.dataset import Dataset
 from jsparse.data.packing import Packed, describe_packing, max_segments
@@ -33,12 +30,13 @@ from jsparse.names import named_leaves, replace_leaves
 from jsparse.parallel.layers import row_parts
 from jsparse.printable import Verbatim
 from jsparse.runs.calibration import calibrated
-from jsparse.runs.folder import RunRecord, check_data, run_dataset
+from jsparse.runs.folder import RunRecord, check_data
 from jsparse.runs.learning_rate import TRIAL_TOKENS, RateSearch
 from jsparse.runs.metrics_log import read_rows
 from jsparse.runs.other_text import other_text, trial_batch
-from jsparse.runs.progress import waiting
 from jsparse.runs.progress_sample import ProgressSample
+from jsparse.runs.rehearsal import rehearsal_rows
+from jsparse.runs.run_data import epochs_of, read_data, with_default_length
 from jsparse.runs.settings import Request
 from jsparse.runs.sources import fitted, generation_of, is_sparse_run
 from jsparse.runs.unlearnt_tokens import with_tuned_rows, with_tuned_tokens
@@ -90,20 +88,8 @@ class OwnModel(NamedTuple):
 
 
 def language_job(request: Request, saved: RunRecord | None, log: Log, *, quiet: bool) -> Job:
-    config, out, init = request.config, request.out, request.config.init
-    with waiting("Reading", quiet=quiet) as show:
-        data = run_dataset(config, out, saved, lambda count: show(f"{count:,} tokens"), grow=request.choose_block_size)
-    if data.block_size > (usual := config.model.block_size):
-        config = updated(
-            config, {"block_size": data.block_size, "short_block_size": config.dataset.short_block_size or usual}
-        )
-        log(f"`block_size` is {data.block_size:,}, to hold the longest record")
-    if request.choose_length and _held_out_of_a_small_set(config, data):
-        config = updated(config, {"val_fraction": 0.0})
-        data = run_dataset(config, out, saved)
-        log(f"All {len(_records(data.train)):,} records train, as they are few; `val_data` would give a held-out loss")
-    if data.held_out:
-        log(f"Held out for validation: {data.held_out}")
+    out, init = request.out, request.config.init
+    config, data = read_data(request, saved, log, quiet=quiet)
     config = updated(config, {"vocab_size": data.vocab_size if saved is None else saved.config.model.vocab_size})
     if saved is None and init.init_from is not None:
         model = fitted(config.model, init.init_from, data.tokenizer, init.base, grow=init.grow_embeddings)
@@ -115,10 +101,9 @@ def language_job(request: Request, saved: RunRecord | None, log: Log, *, quiet: 
     data.tokenizer.check_rows(data.holds(spare), config.model.vocab_size, "the `data`")
     config = with_tuned_tokens(config, data, log) if saved is None else config
     tuned = tuned_tokens(config.sparsity)
-    source = shuffled_epochs(data.train, config.length.batch_size, init.seed)
-    if request.choose_length and (epochs := default_epochs(source.steps_per_epoch)) > 1:
-        config = updated(config, {"epochs": float(epochs)})
-        log(f"`epochs` is {epochs}, as one pass over so little data is too few steps to learn it")
+    rehearsed = rehearsal_rows(config, data)
+    source = epochs_of(config, data, rehearsed, log)
+    config = with_default_length(config, source.steps_per_epoch, log) if request.choose_length else config
     record = RunRecord(config, data.fingerprint, data.tokenizer.fingerprint)
     for note in data.notes + ([] if saved is None else check_data(out, record, saved)):
         log(f"note: {note}")
@@ -131,7 +116,7 @@ def language_job(request: Request, saved: RunRecord | None, log: Log, *, quiet: 
     if isinstance(data.train, Packed):
         log(describe_packing(data.train, batch_size))
     other = other_text(config, data, out) if _measures_forgetting(config, out if saved else None) else None
-    segments = max_segments(data.train, data.validation, other)
+    segments = max_segments(data.train, data.validation, other, rehearsed)
     task = language_task(
         config.pruning, config.model, length, segments, tuned, long_batches(batch_size, data.train, data.validation)
     )
@@ -180,19 +165,6 @@ def _rate_search(config: RunConfig, data: Dataset, steps_per_epoch: int) -> Rate
     targets = len(data.train) * mean_targets(data.train) / steps_per_epoch
     epochs = config.length.count_steps(steps_per_epoch) / steps_per_epoch
     return RateSearch(trial_batch(config, data, TRIAL_TOKENS), targets, epochs)
-
-
-def _held_out_of_a_small_set(config: RunConfig, data: Dataset) -> bool:
-    """Whether the default split has taken some of a few records. Plain text has no records, and keeps its split."""
-    if config.dataset.val_fraction is not None or isinstance(data.train, Windows):
-        return False
-    if data.validation is not None and not data.held_out:  # The validation data is the user's own.
-        return False
-    return sum(len(_records(rows)) for rows in (data.train, data.validation) if rows is not None) <= SMALL_SET
-
-
-def _records(rows: Examples) -> Examples:
-    return rows.examples if isinstance(rows, Packed) else rows
 
 
 def custom_job(request: Request, saved: RunRecord | None, own: OwnModel) -> Job:

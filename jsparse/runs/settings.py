@@ -33,6 +33,7 @@ _OF_TEXT = [
     "train_tokens",
     "sample_prompt",
     "other_data",
+    "rehearsal",
     "float32_logits",
     "train_unlearnt_tokens",
     "dtype",

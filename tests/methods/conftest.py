@@ -66,6 +66,13 @@ def newton_schulz(matrix):
     return 0.3 * x / np.sqrt(np.mean(x**2))
 
 
+def scaled_newton_schulz(matrix, squares):
+    """The same for columns whose inputs have these sums of squares."""
+    factors = (squares / squares.mean() + 0.1) ** -0.5
+    update = newton_schulz(matrix * factors) * factors
+    return 0.3 * update / np.sqrt(np.mean(update**2))
+
+
 def adam():
     """A function from each gradient of one parameter, and the parameter, to its update."""
     mu = nu = count = 0
@@ -100,9 +107,8 @@ def assert_close(got, want, tolerance, name=""):
 
 @pytest.fixture(scope="session")
 def reference():
-    return types.SimpleNamespace(
-        **{f.__name__: f for f in (source, loss_and_gradient, newton_schulz, adam, muon, assert_close)}, parts=PARTS
-    )
+    functions = source, loss_and_gradient, newton_schulz, scaled_newton_schulz, adam, muon, assert_close
+    return types.SimpleNamespace(**{f.__name__: f for f in functions}, parts=PARTS, model=MODEL)
 
 
 class Trained:
@@ -112,9 +118,9 @@ class Trained:
     that were taken are in `fused`.
     """
 
-    def __init__(self, sparsity, rule, steps, *, sharded=False, **execution):
+    def __init__(self, sparsity, rule, steps, *, sharded=False, scaled=False, **execution):
         constant = {"warmup_ratio": 0, "lr_min_ratio": 1, "grad_clip": 0}
-        optimizer = Optimizer(RATE, DECAY, adam_eps=EPS, optimizer=rule, **constant)
+        optimizer = Optimizer(RATE, DECAY, adam_eps=EPS, optimizer=rule, input_scaling=scaled, **constant)
         execution = Execution(**{"device": "cpu", "data_parallel": 1, **(MESH if sharded else {}), **execution})
         rows = max(4, execution.data_parallel)
         self.trainer = Trainer(LanguageTask(MODEL), sparsity, optimizer, execution, batch_size=rows, steps=steps)

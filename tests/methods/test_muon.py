@@ -104,3 +104,17 @@ def test_chunks_with_muon_refuse_tensor_parallelism_and_name_what_works():
     task, muon = LanguageTask(GPTConfig(n_layer=1, n_head=2, n_embd=16)), Optimizer(optimizer="muon")
     with pytest.raises(ValueError, match="`optimizer` adam, or `method` window"):
         Trainer(task, Sparsity(**CHUNKS), muon, Execution("cpu", tensor_parallel=2), batch_size=1, steps=1)
+
+
+@pytest.mark.parametrize(("rows", "columns", "strip"), [(40, 12, None), (40, 20, 8), (6, 24, None)])
+def test_scaling_by_the_inputs_is_the_formula_in_each_strip(reference, rows, columns, strip):
+    rng = np.random.default_rng(0)
+    grads, squares = rng.normal(size=(2, rows, columns)), np.exp(2 * rng.normal(size=(2, columns)))
+    rule = orthogonalize({"w": Matrix(None, strip, inputs=range(columns))}, jnp.float32)
+    state = rule.init({"w": grads[0]})
+    for grad, square in zip(jnp.float32(grads), np.float32(squares), strict=True):
+        got, state = rule.update({"w": grad}, state, input_squares=square)
+    for start in range(0, columns, strip or columns):
+        own = slice(start, start + (strip or columns))
+        want = reference.scaled_newton_schulz(grads[1][:, own], (0.9 * squares[0] + squares[1])[own])
+        reference.assert_close(got["w"][:, own], want, 2e-3)

@@ -1,0 +1,91 @@
+"""Muon scaled by the inputs, in a real step: the squares are the plain model's, on every mesh."""
+
+import jax
+import numpy as np
+import pytest
+from flax import nnx
+
+from jsparse import GPT
+from jsparse.chunks.layer import ChunkLinear
+from jsparse.chunks.window import window_starts
+from jsparse.config.training import Sparsity
+from jsparse.names import named_leaves, replace_leaves
+from jsparse.training.trial_step import TrialStep
+
+WINDOW = Sparsity(0.3, method="window", reselect_interval=2)
+LORA = Sparsity(1, lora=2)
+DIVIDED = {"data_parallel": 2, "tensor_parallel": 2, "shard_weights": True}
+EIGHT_BITS = {"precision": "fp8", "grad_accum": 2}
+
+
+def input_squares(reference, weights, step):
+    """Of each layer's input in the plain model, summed over the tokens that are not padding."""
+    model, batch = GPT(reference.model, dtype="float32", rngs=nnx.Rngs(0)), reference.source(step)
+    nnx.update(model, replace_leaves(nnx.state(model), jax.tree.map(jax.numpy.float32, weights)))
+    names = {id(layer): ".".join(map(str, (*path, "weight"))) for path, layer in nnx.iter_modules(model)}
+    squares, product = {}, ChunkLinear.product
+
+    def recording(layer, x, bias):
+        squares[names[id(layer)]] = np.square(np.float64(x))[batch.targets >= 0].sum(axis=0)
+        return product(layer, x, bias)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(ChunkLinear, "product", recording)
+        model(batch.inputs)
+    return squares
+
+
+def stored_squares(run, step):
+    (vector,) = [x for path, x in named_leaves(run.states[step].opt_state).items() if path.endswith("input_squares")]
+    return {name: vector[matrix.inputs] for name, matrix in run.trainer.method.matrices.items() if matrix.inputs}
+
+
+@pytest.mark.parametrize(
+    "how", [{}, {"sharded": True}, DIVIDED, EIGHT_BITS], ids=["single", "sharded", "divided", "fp8"]
+)
+def test_a_windows_first_step_is_scaled_by_its_own_inputs_without_the_padding(trained, reference, how):
+    run, tolerance = trained(WINDOW, "muon", 3, scaled=True, **how), 0.15 if how is EIGHT_BITS else 2e-3
+    first, method = trained(WINDOW, "muon", 3, scaled=True).states[0], run.trainer.method
+    wanted, starts = input_squares(reference, first.params, 0), window_starts(method.windows, first.opt_state.turns)
+    for name, got in stored_squares(run, 1).items():
+        squares = np.float64(method.windows[name].take(wanted[name], starts[name]))
+        reference.assert_close(got, squares, tolerance, name)
+        parts = np.split(np.float64(run.first_gradient(name)), np.cumsum(reference.parts[name])[:-1])
+        direction = np.vstack([reference.scaled_newton_schulz(part, np.float64(got)) for part in parts])
+        old, new = run.states[0].master[name], run.states[1].master[name]
+        reference.assert_close(new - old, -0.02 / 5 * (direction + 0.1 * old), 5e-3, name)
+    assert stored_squares(run, 1).keys() == reference.parts.keys()
+
+
+def test_the_squares_decay_during_a_hold_and_start_afresh_at_a_move(trained, reference):
+    run, name = trained(WINDOW, "muon", 3, scaled=True), "blocks.0.attn.c_attn.weight"  # Its input never changes.
+
+    def of_step(step):
+        start = window_starts(run.trainer.method.windows, run.states[step + 1].opt_state.turns)[name]
+        return input_squares(reference, run.states[0].params, step)[name][start : start + 5]
+
+    reference.assert_close(stored_squares(run, 2)[name], 0.9 * of_step(0) + of_step(1), 1e-4)
+    reference.assert_close(stored_squares(run, 3)[name], of_step(2), 1e-4)
+
+
+@pytest.mark.parametrize("sharded", [False, True])
+def test_loras_first_matrices_are_scaled_by_all_inputs(trained, reference, sharded):
+    run = trained(LORA, "muon", 1, scaled=True, sharded=sharded)
+    plain = {name: weight for name, weight in run.states[0].params.items() if "lora" not in name}
+    got = stored_squares(run, 1)
+    for name, want in input_squares(reference, plain, 0).items():
+        reference.assert_close(got.pop(name.replace("weight", "lora_a")), want, 1e-3, name)
+    assert not got
+
+
+@pytest.mark.parametrize("how", [{}, DIVIDED, EIGHT_BITS], ids=["single", "divided", "fp8"])
+def test_a_trial_step_lowers_its_batchs_loss_and_leaves_the_state_as_it_was(trained, reference, how):
+    trainer = trained(WINDOW, "muon", 3, scaled=True, **how).trainer
+    state, batch, schedule = trainer.init(1), reference.source(0), trainer.schedule
+    fresh = jax.tree.map(np.array, state._replace(originals=None))
+    before, _ = trainer.losses(state.weights, [batch])
+    state, after = TrialStep(trainer, state).losses_after(state, 0.05, batch)
+    trainer.schedule = schedule
+    assert after.sum() < 0.99 * before.sum()
+    now, then = (named_leaves(s) for s in (state._replace(originals=None), fresh))
+    assert [name for name in then if np.array(now[name]).tobytes() != then[name].tobytes()] == []

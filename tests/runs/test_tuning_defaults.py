@@ -1,0 +1,179 @@
+"""What `tune` chooses by itself: the rate, the window, the length and the precision, and what it measures."""
+
+import json
+import math
+import shutil
+
+import jax
+import numpy as np
+import pytest
+import safetensors.numpy
+
+import jsparse
+from jsparse.chunks.window import count_turns
+from jsparse.config.recipes import window_fractions
+from jsparse.config.settings import flatten
+from jsparse.runs import precision_check
+from jsparse.runs.folder import read_record
+from jsparse.runs.jobs import language_job
+from jsparse.runs.learning_rate import rate_for, trial_effect
+from jsparse.runs.planning import planned
+from jsparse.runs.settings import resolve
+from jsparse.runs.sources import describe
+from jsparse.runs.weights import load_weights
+from jsparse.training.rounding_error import EightBits, RoundingError, Tokens, rounding_error
+
+PAIRS = [{"prompt": f"{a}{b}{c}", "completion": f" {c}{a}"} for a in "abcdef" for b in "ghijk" for c in "lmnop"]
+
+
+def changed_copy(source, target, change):
+    """A copy of a Hugging Face folder in which each tensor is `change(name, tensor)`."""
+    for path in shutil.copytree(source, target).glob("*.safetensors"):
+        tensors = safetensors.numpy.load_file(path)
+        safetensors.numpy.save_file({name: change(name, tensor) for name, tensor in tensors.items()}, path)
+    return target
+
+
+def with_larger_norms(name, tensor):
+    """The same function. The factor is a power of two, so that rounding is the same too."""
+    after_a_norm = any(f"{layer}_proj.weight" in name for layer in ("q", "k", "v", "gate", "up"))
+    return (tensor * (8 if "layernorm" in name else 1 / 8 if after_a_norm else 1)).astype(tensor.dtype)
+
+
+@pytest.fixture(scope="module")
+def tune(start, tmp_path_factory, run_at):
+    """Tunes a model on sixteen records."""
+    data = tmp_path_factory.mktemp("pairs") / "pairs.jsonl"
+    data.write_text("".join(json.dumps(record) + "\n" for record in PAIRS[::9][:16]))
+
+    def tune(model, *words):
+        out = tmp_path_factory.mktemp("tuned") / "my run"
+        return run_at(out, start("tune", model, "--data", data, "--out", out, "--no_pack", *words).ends_with(0).out)
+
+    return tune
+
+
+@pytest.fixture(scope="module")
+def plain(tune, bases):
+    return tune(bases / "llama3")
+
+
+def job_and_plan(model, tmp_path, **settings):
+    request = resolve({"init_from": model, "out": tmp_path, "data_parallel": 1, **settings}, tuning=True)
+    job, lines = language_job(request, None, print, quiet=True), []
+    return job, *planned(job, request, lines.append), lines
+
+
+def test_a_small_set_is_taught_whole_in_several_epochs(plain):
+    config, epochs = read_record(plain.path).config, [row["epoch_loss"] for row in plain.rows if "epoch_loss" in row]
+    assert (config.dataset.val_fraction, config.length.epochs, plain.rows[-1]["step"]) == (0, 8, 16)
+    assert epochs == sorted(epochs, reverse=True)
+    assert "note:" not in plain.printed
+
+
+@pytest.mark.parametrize(
+    "given", [{"data": PAIRS}, {"data": PAIRS[:50], "epochs": 1}, {"data": PAIRS[:50], "steps": 5}]
+)
+def test_a_larger_set_or_a_given_length_keeps_its_validation_data(bases, tmp_path, given):
+    assert job_and_plan(bases / "llama3", tmp_path, **given)[0].validation is not None
+
+
+def test_a_run_ends_with_what_it_forgot_and_a_command_that_can_be_typed(plain):
+    before, after = plain.rows[0]["other_loss"], plain.rows[-1]["other_loss"]
+    assert f"The loss on other text went from {before:.4f} to {after:.4f}" in plain.printed
+    assert plain.printed.endswith(f"Next: jsparse export '{plain.path}' --format hf --out '{plain.path}_model'\n")
+
+
+def test_the_loss_on_other_data_is_that_of_an_evaluation_before_and_after(tune, bases, text):
+    run = tune(bases / "llama3", "--other_data", text, "--block_size", 16)
+    for source, row in ((bases / "llama3", run.rows[0]), (run.path, run.rows[-1])):
+        want = jsparse.load(source, device="cpu").evaluate(text, block_size=16, data_parallel=1).loss
+        assert row["other_loss"] == pytest.approx(want, rel=2e-3)
+
+
+def test_the_found_rate_is_stored_and_giving_it_makes_the_same_run(tune, bases, plain):
+    rate = read_record(plain.path).config.optimizer.learning_rate
+    assert f"--learning_rate is {rate:g} " in plain.printed
+    assert max(row["lr"] or 0 for row in plain.rows) == pytest.approx(rate)
+    tune(bases / "llama3", "--learning_rate", rate).assert_same_as(plain, 16)
+
+
+def test_larger_norms_before_smaller_matrices_give_the_same_rate_and_losses(tune, bases, plain, tmp_path):
+    run = tune(changed_copy(bases / "llama3", tmp_path / "model", with_larger_norms))
+    assert read_record(run.path).config.optimizer == read_record(plain.path).config.optimizer
+    np.testing.assert_allclose(*([row["loss"] for row in r.rows[1:]] for r in (run, plain)), atol=0.02)
+
+
+def test_the_rate_falls_as_a_trial_step_does_more_and_an_overshoot_counts_as_much():
+    before = np.full(512, 3.0)
+    gentle, strong, overshoot = (trial_effect(before, after) for after in (before - 0.5, before - 1.5, before + 4))
+    assert (gentle, strong, overshoot) == pytest.approx((3 * math.log(1.2), 3 * math.log(2), 2))
+    assert [rate_for(effect, 8192, 100, 1) for effect in (0, 0.5, 1, 3)] == [0.05, 0.03, 0.015, 0.005]
+    assert rate_for(1, 256, 100, 1) == rate_for(1, 8192, 3200, 1) == rate_for(1, 8192, 64, 32) == 0.0075
+
+
+def test_a_habitual_rate_is_refused_until_its_meaning_is_given(refusal, bases, text, tmp_path):
+    for verb in (["tune"], ["train", "--init_from"]):
+        message = refusal(*verb, bases / "gpt2", "--data", text, "--out", tmp_path, "--learning_rate", "2e-5")
+        assert "--learning_rate 2e-05 would train almost nothing" in message
+    for meaning in ({"relative_rate": True}, {"relative_rate": False}, {"lora": 4}):
+        settings = {"init_from": bases / "gpt2", "out": "run", "learning_rate": 2e-5}
+        assert resolve(settings | meaning, tuning=True).config.optimizer.learning_rate == 2e-5
+
+
+def test_train_and_tune_have_one_recipe_for_a_pretrained_model_and_its_export(bases, tmp_path):
+    jsparse.load(bases / "gpt2").export(tmp_path / "model.safetensors")
+    for source in (bases / "gpt2", tmp_path / "model.safetensors"):
+        train, tune = (resolve({"init_from": source, "out": "run"}, tuning=tuning) for tuning in (False, True))
+        assert train == tune
+        assert flatten(train.config)["input_scaling"]
+
+
+def test_the_window_narrows_with_the_width_and_gets_round_in_any_run():
+    assert [window_fractions(width, 1000)[0] for width in (576, 960, 2048, 4096)] == [0.25, 0.25, 0.1, 0.1]
+    for steps in range(1, 120):
+        assert all(count_turns(fraction) <= steps for fraction in window_fractions(4096, steps))
+
+
+@pytest.mark.parametrize("steps", [1, 3, 7])
+def test_every_column_trains_however_short_the_run(bases, tmp_path, steps):
+    method = job_and_plan(bases / "llama3", tmp_path, data=PAIRS, steps=steps)[2].method
+    places = 1 + sum(map(method.moves, range(steps)))
+    assert all(places * window.width >= window.span for window in method.windows.values())
+
+
+def test_the_streamed_check_gives_the_divergence_of_the_whole_models(bases):
+    ids = np.random.default_rng(0).integers(30, size=(2, 16), dtype=np.int32)
+    config, real = describe(bases / "llama3").model, np.arange(16) < [[16], [9]]
+    weights, tokens = load_weights(bases / "llama3", config, print), Tokens(ids, np.zeros_like(ids), real)
+    error = rounding_error(config, weights, tokens, EightBits(True, True), jax.devices("cpu")[0])
+    models = (jsparse.load(bases / "llama3", dtype=dtype, device="cpu").model for dtype in ("float32", "bfloat16"))
+    exact, narrow = (np.float64(jax.nn.log_softmax(jax.jit(model)(ids))) for model in models)
+    assert error.activations == pytest.approx((np.exp(exact) * (exact - narrow)).sum(axis=2)[real].mean(), rel=0.5)
+    assert error.eight_bits > 10 * error.activations > 0
+
+
+def test_large_logits_are_kept_in_float32_in_training_and_evaluation(bases, tmp_path):
+    def shifted(name, tensor):
+        """A shift of the last norm's result that is the same in all rows of the head raises all logits alike."""
+        return tensor + 300 * name.endswith("ln_f.bias") if "wte" not in name else tensor - tensor.mean(1)[:, None] + 1
+
+    model = changed_copy(bases / "gpt2", tmp_path / "model", shifted)
+    _, config, trainer, lines = job_and_plan(model, tmp_path / "run", data=PAIRS, dtype="bfloat16", block_size=16)
+    assert config.execution.float32_logits
+    assert trainer.anatomy.model.float32_logits
+    assert any("bfloat16 logits move this model's predictions" in line for line in lines)
+    assert jsparse.load(model, dtype="bfloat16").model(np.zeros((1, 2), np.int32)).dtype == np.float32
+
+
+@pytest.mark.parametrize(
+    ("given", "gap", "in_fp8"),
+    [({}, 0.01, True), ({}, 0.5, False), ({}, math.nan, False), ({"precision": "fp8"}, 0.5, True)],
+)
+def test_auto_gives_up_eight_bits_that_move_the_predictions(bases, tmp_path, monkeypatch, given, gap, in_fp8):
+    monkeypatch.setattr("jsparse.training.trainer.takes_fp8", lambda precision, _: precision != "bf16")
+    monkeypatch.setattr("jsparse.training.trainer.Trainer.begin_compiling", lambda *_, **__: ())
+    monkeypatch.setattr(precision_check, "rounding_error", lambda *_: RoundingError(0, 0, gap))
+    _, config, trainer, _ = job_and_plan(bases / "llama3", tmp_path, data=PAIRS, **given)
+    assert trainer.objective.fp8 == bool(trainer.anatomy.scales) == in_fp8
+    assert (config.execution.precision == "bf16") != in_fp8
