@@ -8,6 +8,7 @@ and a chat if all of the answer is. A chat model is then also asked twenty ordin
 """
 
 import argparse
+import functools
 import json
 import re
 from collections.abc import Sequence
@@ -46,9 +47,10 @@ class Scorer:
             ids = self._ids(record["text"])
             return [(ids[i : i + 1], ids[i + 1 : i + ROW]) for i in range(0, len(ids) - 1, ROW - 1)]
         if "messages" in record:
-            *asked, answer = record["messages"]
-            prompt = self.tokenizer.apply_chat_template(asked, add_generation_prompt=True, tokenize=False)
-            return [(self._ids(prompt), [*self._ids(answer["content"]), end])]
+            render = functools.partial(self.tokenizer.apply_chat_template, tokenize=False)
+            prompt = render(record["messages"][:-1], add_generation_prompt=True)
+            answer = render(record["messages"]).removeprefix(prompt).partition(self.tokenizer.eos_token)[0]
+            return [(self._ids(prompt), [*self._ids(answer), end])]
         return [(self._ids(record["prompt"]), [*self._ids(record["completion"]), end])]
 
     def loss(self, records: Sequence[Record]) -> float:
@@ -104,7 +106,7 @@ class Scorer:
 
 def is_right(answer: str, record: Record) -> bool:
     if "messages" in record:
-        return answer == record["messages"][-1]["content"]
+        return answer.strip() == record["messages"][-1]["content"]
     got, wanted = (re.findall(r"#### (\S+)", text.replace(",", ""))[:1] for text in (answer, record["completion"]))
     return got == wanted
 
@@ -120,7 +122,8 @@ def score(folder: str, test: str, english: str, *, answers: bool = False) -> dic
     if answers:
         result |= {"right": sum(map(is_right, scorer.answers(records), records)), "of": len(records)}
     if answers and "messages" in records[0]:
-        chats = [[{"role": "user", "content": question}, {"content": ""}] for question in re.split(r"[|\n]", QUESTIONS)]
+        unanswered = {"role": "assistant", "content": ""}
+        chats = [[{"role": "user", "content": question}, unanswered] for question in re.split(r"[|\n]", QUESTIONS)]
         result["ordinary"] = scorer.answers([{"messages": chat} for chat in chats], 48)
     return result
 
