@@ -15,6 +15,9 @@ from jsparse.data.values import SpeltFloat
 _NOT_LINES = re.compile(r'\s*(\[\s*[{["]|\{[ \t]*\n)')
 # In JSON Lines, a line that holds a list of texts is one record, and not the array of all.
 _LIST_OF_TEXTS = re.compile(r'\s*\[[ \t]*".*\][ \t]*(\n|$)')
+_LIKE_RECORDS = re.compile(
+    r'\s*(\[|\{.*\}\s*\n\{|\{(?s:.*?)"(text|messages|conversations|prompt|instruction)"\s*:\s*["[])'
+)
 _DECODER = json.JSONDecoder(parse_float=SpeltFloat)
 _GAP = re.compile(r"[\s,\ufeff]*")
 _LONGEST_WORD = 16  # An error this near the end of a piece may be a word, number or escape that the next completes.
@@ -30,6 +33,16 @@ def read(path: Path, encoding: str | None, *_: object) -> Iterator[tuple[str, An
     if listed := _LIST_OF_TEXTS.match(head):
         is_array = ".json" in map(str.lower, path.suffixes[-2:]) and not head[listed.end() :].lstrip().startswith("[")
     return (_items if is_array else _lines)(itertools.chain([head], pieces), where)
+
+
+def may_hold_records(path: Path) -> bool:
+    """Whether a file begins with an array, with objects on two lines, or with one that has a record's field."""
+    if not path.is_file():
+        return False
+    try:
+        return bool(_LIKE_RECORDS.match(next(read_text(path), "")))
+    except ValueError:  # It needs an `encoding`, or its reader will say what is wrong.
+        return True
 
 
 def _lines(pieces: Iterator[str], where: str) -> Iterator[tuple[str, Any]]:

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePath
 from typing import Literal
 
-from jsparse.data import copies, hub_datasets, paths, token_files
-from jsparse.data.containers import READERS
+from jsparse.data import copies, hub_datasets, json_files, paths, token_files
+from jsparse.data.containers import READERS, suffix
 from jsparse.data.dataset_card import CARD, card_layout, read_subsets
 from jsparse.data.dataset_layout import TEXT_SUFFIXES, check_shards, find_layout, is_description
 from jsparse.data.split_names import Layout, of_glob
@@ -110,7 +110,7 @@ class _Finder:
         files = [file.relative_to(folder) for file in paths.files_below(folder)]
         subsets = read_subsets(folder / CARD) if (folder / CARD).is_file() else []
         layout = card_layout(subsets, files) if subsets else None
-        layout = layout or find_layout(files, lambda file: (folder / file).lstat().st_size)
+        layout = layout or find_layout(_without_settings(folder, files), lambda file: _size(folder / file))
         check_shards(layout.train)
         placed = {file for split in layout for file in split}
         self.passed += [folder / file for file in files if file not in placed and not is_description(file)]
@@ -139,6 +139,19 @@ class _Finder:
             uses = {"read": taken, "held out for validation": validates, "left out": [f for s in unused for f in s]}
             told = "; ".join(f"{use}: {_listed(files)}" for use, files in uses.items() if files)
             self.found.notes.append(f"files of {name} that are {told}")
+
+
+def _without_settings(folder: Path, files: Sequence[PurePath]) -> list[PurePath]:
+    """`files` without the models that lie among them, and without JSON files that hold no records, if others do."""
+    models = {file.parent for file in files if file.suffix == ".safetensors"} - {PurePath()}
+    files = [file for file in files if file.parent not in models and not file.name.startswith("jsparse_")]
+    rest = [file for file in files if suffix(file) != ".json" or json_files.may_hold_records(folder / file)]
+    has_data = any(suffix(file) in (*READERS, *TEXT_SUFFIXES) and not is_description(file) for file in rest)
+    return rest if has_data else list(files)
+
+
+def _size(path: Path) -> int:
+    return path.stat().st_size if path.is_file() else 0
 
 
 def _listed(files: Sequence[PurePath]) -> str:

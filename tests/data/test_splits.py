@@ -86,6 +86,12 @@ def test_a_folder_with_two_readings_is_refused(folder, names, message):
         split(folder(names))
 
 
+def test_settings_and_models_among_the_data_are_no_tables(folder):
+    path = folder("a.txt model/model.safetensors model/merges.txt model/vocab.json run/jsparse_run.json")
+    (path / "colours.json").write_text(json.dumps({"red": 1, "text": 2}, indent=1))
+    assert split(path) == ("a.txt", "")
+
+
 def test_a_packed_file_that_cannot_be_read_is_refused_and_not_passed_over(folder):
     path = folder("requirements.txt train/a.jsonl.zst")
     (path / "train" / "a.jsonl.zst").write_bytes(b"\x28\xb5\x2f\xfd")
