@@ -162,8 +162,8 @@ class Records:
 def last_answers(offsets: np.ndarray, answers: np.ndarray, limit: int = sys.maxsize) -> np.ndarray:
     """For each record, the length of the row that holds its last answer token within `limit`; 0 if there is none."""
     marks = np.asarray(answers)
-    bounds = itertools.pairwise(offsets.tolist())
-    return np.array([marks[start + 1 : stop][:limit].tobytes().rfind(1) + 1 for start, stop in bounds], np.int64)
+    bounds = itertools.pairwise(map(int, np.asarray(offsets)))
+    return np.fromiter((marks[start + 1 : stop][:limit].tobytes().rfind(1) + 1 for start, stop in bounds), np.int64)
 
 
 class Joined:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from jsparse.data.token_files import TokenFile
 
@@ -12,6 +13,7 @@ SHORTEST_TAIL = 32
 """A document gives its end for validation only if that has this many tokens."""
 
 _BLOCK = 1 << 14
+_NEVER_DRAWN = 0
 
 
 @dataclass(frozen=True)
@@ -64,21 +66,23 @@ def drawn(files: Sequence[TokenFile], fraction: float, end_of_text: int | None) 
     if not fraction:
         return [Part.whole(file).rest() for file in files]
     budget = fraction * sum(len(file.tokens) for file in files)
-    wholes, tails, hashes, origins = [], [], [], []
-    for number, file in enumerate(files):
-        spans = _record_spans(file, end_of_text)
-        lengths = spans[:, 1] - spans[:, 0]
-        ends = (fraction * lengths).astype(np.int64)
-        is_long = (len(spans) == 1) | ((lengths > budget) & (ends >= SHORTEST_TAIL))
-        is_long &= file.offsets is None
-        tails.append(np.stack([spans[:, 1] - ends, spans[:, 1]], 1)[is_long & (ends > 1)])
-        wholes.append(spans := spans[~is_long & (lengths > 1)])
-        hashes.append(_hashes(file, spans))
-        origins.append(np.searchsorted(file.file_starts, spans[:, 0], side="right") * len(files) + number)
-    chosen = _choose(np.concatenate(hashes), np.concatenate(origins), fraction)
+    spans = [_record_spans(file, end_of_text) for file in files]
+    ends, hashes = [], []
+    for file, found in zip(files, spans, strict=True):
+        is_long = _is_long(found, fraction, budget) if file.offsets is None else np.zeros(len(found), bool)
+        stops, counts = found[is_long, 1], (fraction * np.diff(found[is_long])[:, 0]).astype(np.int64)
+        ends.append(np.stack([stops - counts, stops], 1)[counts > 1])
+        hashes.append(np.zeros(len(found), "<u8") if is_long.all() else _hashes(file, found))
+        hashes[-1][is_long | (found[:, 1] - found[:, 0] < 2)] = _NEVER_DRAWN
+    by_source = [
+        of_source
+        for file, found, own in zip(files, spans, hashes, strict=True)
+        for of_source in np.split(own, np.searchsorted(found[:, 0], file.file_starts[1:]))
+    ]
+    chosen = _choose(by_source, fraction)
     return [
-        _part(file, np.concatenate([spans[np.isin(own, chosen)], ends]))
-        for file, spans, own, ends in zip(files, wholes, hashes, tails, strict=True)
+        _part(file, np.concatenate([found[_among(own, chosen)], own_ends]))
+        for file, found, own, own_ends in zip(files, spans, hashes, ends, strict=True)
     ]
 
 
@@ -103,25 +107,48 @@ def count_records(parts: Sequence[Part], end_of_text: int | None) -> int:
     return sum(int(part.holds(record_bounds(part.file, end_of_text)[:-1]).sum()) for part in parts)
 
 
-def _choose(hashes: np.ndarray, origins: np.ndarray, fraction: float) -> np.ndarray:
-    """A `fraction` of the distinct `hashes`: the lowest of each origin, in proportion to its size."""
-    distinct, first = np.unique(hashes, return_index=True)
-    order = np.argsort(origins[first], kind="stable")
-    distinct, origins = distinct[order], origins[first][order]
-    start, stop = (np.searchsorted(origins, origins, side=side) for side in ("left", "right"))
-    share_with_it = (np.arange(len(distinct)) - start + 1) / (stop - start)
-    return distinct[np.lexsort((distinct, share_with_it))[: int(round(fraction * len(distinct), 6))]]
+def _is_long(spans: np.ndarray, fraction: float, budget: float) -> np.ndarray:
+    """For each document of a text, whether it gives its end in the place of being drawn whole."""
+    lengths = spans[:, 1] - spans[:, 0]
+    return (len(spans) == 1) | ((lengths > budget) & (fraction * lengths >= SHORTEST_TAIL))
+
+
+def _choose(by_source: Sequence[np.ndarray], fraction: float) -> np.ndarray:
+    """A `fraction` of the distinct hashes, ascending: the lowest of each source, in proportion to its size."""
+    count = int(round(fraction * len(_distinct(np.concatenate(by_source))), 6))
+    lowest, shares = [], []
+    for hashes in map(_distinct, by_source):
+        lowest.append(hashes[:count].copy())
+        shares.append(np.arange(1, len(lowest[-1]) + 1) / max(len(hashes), 1))  # Of the source, with that record.
+    candidates = np.concatenate(lowest)
+    candidates = candidates[np.lexsort((candidates, np.concatenate(shares)))]
+    _, first = np.unique(candidates, return_index=True)
+    return np.sort(candidates[np.sort(first)[:count]])
+
+
+def _distinct(hashes: np.ndarray) -> np.ndarray:
+    """Those that may be drawn, ascending."""
+    hashes = np.sort(hashes)
+    return hashes[(hashes != _NEVER_DRAWN) & np.append(True, hashes[1:] != hashes[:-1])[: len(hashes)]]
+
+
+def _among(hashes: np.ndarray, chosen: np.ndarray) -> np.ndarray:
+    """As `np.isin` for `chosen` in ascending order, with a fraction of its memory."""
+    if not len(chosen):
+        return np.zeros(len(hashes), bool)
+    return chosen.take(np.searchsorted(chosen, hashes), mode="clip") == hashes
 
 
 def _record_spans(file: TokenFile, end_of_text: int | None) -> np.ndarray:
+    """Each record's start and stop, as a view [records, 2]."""
     bounds = record_bounds(file, end_of_text)
-    return np.stack([bounds[:-1], bounds[1:]], 1)
+    return sliding_window_view(bounds, 2) if len(bounds) > 1 else np.zeros((0, 2), np.int64)
 
 
 def _hashes(file: TokenFile, spans: np.ndarray) -> np.ndarray:
-    tokens, hashes = np.asarray(file.tokens), np.empty(len(spans), "<u8")
+    hashes = np.empty(len(spans), "<u8")
     for first in range(0, len(spans), _BLOCK):
-        block = spans[first : first + _BLOCK].tolist()
+        block, tokens = spans[first : first + _BLOCK].tolist(), file.mapped_anew()
         digests = (hashlib.blake2b(tokens[start:stop].data, digest_size=8).digest() for start, stop in block)
         hashes[first : first + _BLOCK] = np.frombuffer(b"".join(digests), hashes.dtype)
     return hashes

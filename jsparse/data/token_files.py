@@ -54,6 +54,10 @@ class TokenFile:
         default_factory=dict
     )  # The paths in `notes`, by their place among the files.
 
+    def mapped_anew(self) -> np.ndarray:
+        """The tokens in a map of their own. What is read through it counts as memory in use only while it lives."""
+        return np.asarray(_map(self.path / TOKENS if self.path.is_dir() else self.path, self.tokens.dtype))
+
     def bounds(self, end_of_text: int | None) -> np.ndarray:
         """Where each sample begins, or in a stream each document, and where the last ends: int64 [records + 1]."""
         if (known := self.records if self.offsets is None else self.offsets) is not None:
