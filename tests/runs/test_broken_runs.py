@@ -98,7 +98,7 @@ def test_the_newest_checkpoint_is_taken_with_a_note_if_the_run_has_overfitted(un
 @pytest.mark.slow
 def test_a_step_without_targets_changes_nothing_and_logs_no_loss(start, tiny, tmp_path, run_at):
     (tmp_path / "ids.jsonl").write_text("[5,9999,9999,9999]\n" * 15 + "[5,6,7,8]\n")
-    flags = "--steps 8 --val_fraction 0 --log_interval 1 --save_interval 1 --keep_checkpoints 8"
+    flags = "--steps 8 --val_fraction 0 --log_interval 1 --save_interval 1 --keep_checkpoints 8 --skip_bad_records"
     start("train", *tiny[3:], "--data", tmp_path / "ids.jsonl", *flags.split(), "--out", tmp_path / "run").ends_with(0)
     run = run_at(tmp_path / "run")
     assert sum(row["loss"] is None for row in run.rows) == 6 and not any("skipped" in row for row in run.rows)
