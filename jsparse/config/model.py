@@ -1,7 +1,8 @@
 """The GPT's architecture."""
 
 import dataclasses
-from typing import Literal
+import json
+from typing import Any, Literal
 
 from jsparse.checks import check_choices, check_range, check_size, divisors
 from jsparse.config.rotary import Rotary, plain_frequencies, scaled_rotary
@@ -9,6 +10,7 @@ from jsparse.config.rotary import Rotary, plain_frequencies, scaled_rotary
 VOCABULARY_MULTIPLE = 128
 MAX_LAYERS, MAX_WIDTH = 1024, 2**20
 
+_LISTS = "full_attention_layers no_rope_layers rope_short_factors rope_long_factors yarn_unused_keys"
 _NEEDS = {
     "use_swiglu": "swiglu_intermediate_size gate_activation",
     "use_bias": "biased_layers",
@@ -122,9 +124,11 @@ class GPTConfig:
     """The same in a longer text."""
     model_type: str | None = None
     """The Hugging Face family to export as, such as qwen3. Default: the first that can hold the model."""
+    yarn_unused_keys: tuple[str, ...] = ()
+    """Settings of a model's YaRN that Transformers and jsparse ignore, as KEY=JSON. Exports hand them on."""
 
     def __post_init__(self) -> None:
-        for name in ("full_attention_layers", "no_rope_layers", "rope_short_factors", "rope_long_factors"):
+        for name in _LISTS.split():
             object.__setattr__(self, name, tuple(getattr(self, name)))  # JSON has only lists.
         check_choices(self)
         check_range(self, "head_dim intermediate_size sliding_window rope_original_positions", 1)
@@ -169,10 +173,19 @@ class GPTConfig:
             raise ValueError("`rope_original_positions` goes with `rope_scaling` yarn or longrope; give both or none")
         if self.rope_scaling == "yarn":
             check_range(self, "rope_theta", 1, ends="()")
+        if self.yarn_unused_values and self.rope_scaling != "yarn":
+            raise ValueError("`yarn_unused_keys` has no effect without `rope_scaling` yarn; add that, or drop it")
         pairs = self.rotary_size // 2 if self.rope_scaling == "longrope" else 0
         for name in ("rope_short_factors", "rope_long_factors"):
             if len(factors := getattr(self, name)) != pairs or not all(factor > 0 for factor in factors):
                 raise ValueError(f"`{name}` must be {pairs} numbers above 0 with `rope_scaling` {self.rope_scaling}")
+
+    @property
+    def yarn_unused_values(self) -> dict[str, Any]:
+        try:
+            return {key: json.loads(value) for key, value in (item.split("=", 1) for item in self.yarn_unused_keys)}
+        except (ValueError, RecursionError):
+            raise ValueError("`yarn_unused_keys` must each be KEY=JSON, such as attn_factor=0.9") from None
 
     @property
     def positions(self) -> int:

@@ -51,10 +51,12 @@ def _family(settings: HubSettings) -> tuple[Family, HubSettings]:
         _refuse_code_and_quantisation(settings)
         settings.require("architectures", [family.wrapper.architecture])
         settings = HubSettings({"model_type": family.model_type} | family.wrapper.text_config(settings))
+    elif family := next((f for f in FAMILIES.values() if kind in list(f.aliases)), None):
+        settings.left["model_type"] = family.model_type
     elif kind not in list(FAMILIES):
         _refuse_code_and_quantisation(settings)
     family = FAMILIES[settings.require("model_type", *FAMILIES)]
-    settings.require("architectures", [family.architecture])
+    settings.require("architectures", [family.architecture], *([name] for name in family.aliases.values()))
     return family, settings
 
 
@@ -105,7 +107,7 @@ def _meaning(config: GPTConfig) -> dict[str, Any]:
         options |= {"sliding_window": None, "full_attention_layers": [], "rope_local_theta": None}
     # A family that reads the rest of the rotary settings at all reads them as they were written.
     idle = ["dropout", "attention_dropout", "block_size", "max_positions", "model_type", "rope_theta", "rope_factor"]
-    idle += ["rope_short_wavelength", "rope_long_wavelength", "swiglu_intermediate_size"]
+    idle += ["rope_short_wavelength", "rope_long_wavelength", "swiglu_intermediate_size", "yarn_unused_keys"]
     idle += ["gelu"] * (config.use_swiglu and config.gate_activation == "silu")
     idle += ["biased_layers"] * (not config.use_bias) + ["intermediate_size"] * config.use_swiglu
     options["intermediate_size"] = config.mlp_width

@@ -8,6 +8,9 @@ import numpy as np
 from jsparse.config.model import GPTConfig
 from jsparse.models.families import FAMILIES
 
+# torch.compile, FSDP and activation checkpointing wrap a module, and leave their own name in its tensors' names.
+_WRAPPERS = "_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"
+
 
 class Source(NamedTuple):
     names: list[str]
@@ -69,6 +72,8 @@ def with_prefix(name: str, model_type: str) -> str:
 def without_prefix(name: str, model_type: str) -> str | None:
     """`None` for a tensor that is no part of the language model."""
     family = FAMILIES[model_type]
+    name = ".".join(part for part in name.split(".") if part not in _WRAPPERS)
+    name = name.removeprefix("module.")  # That of DistributedDataParallel.
     for prefix in family.wrapper.prefixes if family.wrapper else ():
         name = name.removeprefix(prefix)
     name = name.removeprefix(f"{family.prefix}.")

@@ -1,8 +1,10 @@
 """A Hugging Face checkpoint's settings, and its tensors under our names. This needs no JAX."""
 
 import contextlib
+import dataclasses
+import functools
 import os
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -18,9 +20,15 @@ from jsparse.models.families import FAMILIES
 _PROVENANCE = "_from_model_config", "transformers_version"
 _TABLES = "lm_head", "tok_emb"
 
+_Stored = dict[str, tuple[Safetensors, str]]
+"""For each tensor's name without its prefixes, its file and its name there."""
+
 
 class HubModel:
-    """The model in a folder, or of that name on the hub. `config` has the whole context."""
+    """The model in a folder, or of that name on the hub. `config` has the whole context.
+
+    As in Transformers, a stored head that differs from the embedding is used, even if the config ties the two.
+    """
 
     def __init__(self, source: str | os.PathLike[str]) -> None:
         self.source = str(source)
@@ -28,6 +36,10 @@ class HubModel:
             self._files = HubFiles(self.source)
             path = self._files.need(CONFIG, f"it has no {CONFIG}; give a folder that Transformers saved")
             self.family, self.config = parse_config(settings := read_json(path))
+        if self.config.weight_tying:
+            with contextlib.suppress(ValueError, OSError):  # Faulty weights are named when they are read.
+                if self._has_own_head(self._stored(download=False)):
+                    self.config = dataclasses.replace(self.config, weight_tying=False)
         self._ids = {
             key: id_
             for key, id_ in ((settings.get("text_config") or {}) | settings).items()
@@ -64,32 +76,49 @@ class HubModel:
             return source.joined([stored[bare][0].rows(stored[bare][1], part) for bare, part in within.items()])
 
         with self._named():
-            files = [Safetensors(path, "fetch it again") for path in self._weight_files()]
-            found = [(bare, (f, name)) for f in files for name in f if (bare := without_prefix(name, self.family))]
-            if len(stored := dict(found)) < len(found):
-                raise ValueError("its weights hold a tensor twice; fetch them again")
-            (head,), (embedding,) = (source_of(f"{t}.weight", self.family, self.config).names for t in _TABLES)
-            if self.config.weight_tying and head in stored and embedding not in stored:
-                stored[embedding] = stored.pop(head)  # Of tied tensors, safetensors keeps the name that sorts first.
+            stored, (head, embedding) = self._stored(download=True), self._table_names()
+            if self.config.weight_tying and self._has_own_head(stored):
+                raise ValueError(
+                    "its weights, which have only now been downloaded, hold a head of their own against "
+                    f"tie_word_embeddings in {CONFIG}; try again, and that head is used"
+                )
+            if self.config.weight_tying and head in stored:
+                # It was stored twice, or alone: of tied tensors, safetensors keeps the name that sorts first.
+                stored.setdefault(embedding, stored.pop(head))
             wanted = {n: s for name, source in sources.items() for n, s in source.shapes(shapes[name]).items()}
             if missing := sorted(wanted.keys() - stored.keys()):
-                raise ValueError(f"its weights lack {missing[0]}, and {len(missing) - 1} more; fetch them again")
+                raise ValueError(_lacking(missing, stored, head))
             for name, shape in wanted.items():
                 file, theirs = stored[name]
                 file.check_float(theirs)
                 if file.shapes[theirs] != shape:
                     raise ValueError(f"the shape of {name} does not fit {CONFIG}; they do not belong together")
             extra = {name for name in stored.keys() - wanted.keys() if not name.endswith(FAMILIES[self.family].buffers)}
-            if head in extra:
-                file, theirs = stored[head]
-                file.check_float(theirs)
-                if np.array_equal(file[theirs], read("tok_emb.weight")):
-                    extra.remove(head)  # A tied head that was stored twice.
             if extra:
                 raise ValueError(
                     f"its weights hold {min(extra)}, for which {CONFIG} has no place; they do not belong together"
                 )
         return Tensors(shapes, read, read_rows)
+
+    def _stored(self, *, download: bool) -> _Stored:
+        paths = self._weight_files() if download else self._present_files()
+        files = [Safetensors(path, "fetch it again") for path in paths]
+        found = [(bare, (f, name)) for f in files for name in f if (bare := without_prefix(name, self.family))]
+        if len(stored := dict(found)) < len(found):
+            raise ValueError("its weights hold a tensor twice; fetch them again")
+        return stored
+
+    def _table_names(self) -> list[str]:
+        return [source_of(f"{table}.weight", self.family, self.config).names[0] for table in _TABLES]
+
+    def _has_own_head(self, stored: _Stored) -> bool:
+        tables = [stored[name] for name in self._table_names() if name in stored]
+        return len(tables) == 2 and _differ(*((file.path, name, file.path.stat().st_mtime_ns) for file, name in tables))
+
+    def _present_files(self) -> list[Path]:
+        """Those that are on this machine. Describing a model downloads no weights."""
+        whole = self._files.folder / WEIGHTS
+        return [whole] if whole.is_file() else sorted(self._files.folder.glob("model-*-of-*.safetensors"))
 
     def _weight_files(self) -> list[Path]:
         if whole := self._files.find(WEIGHTS):
@@ -112,3 +141,26 @@ class HubModel:
             yield
         except ValueError as error:
             raise ValueError(f"{self.source}: {error}") from None
+
+
+@functools.cache
+def _differ(*tables: tuple[Path, str, int]) -> bool:
+    """Each table is its file, its name there, and the file's time. A command opens a model often, and compares once."""
+
+    def read(path: Path, name: str, _: int) -> np.ndarray:
+        file = Safetensors(path, "fetch it again")
+        file.check_float(name)
+        return file[name]
+
+    head, embedding = (read(*table) for table in tables)
+    return not np.array_equal(head, embedding)
+
+
+def _lacking(missing: list[str], stored: Collection[str], head: str) -> str:
+    if missing == [head]:
+        return f"its weights lack {head}; if the embedding serves as the head, set tie_word_embeddings in {CONFIG}"
+    if longer := next((name for name in stored if name.endswith(f".{missing[0]}")), None):
+        return (
+            f"its weights have the prefix {longer.removesuffix(missing[0])!r:.80}; save the model without its wrapper"
+        )
+    return f"its weights lack {missing[0]}, and {len(missing) - 1} more; fetch them again"

@@ -14,7 +14,7 @@ from jsparse.io.nfv1 import MAGICS, open_nfv1
 from jsparse.io.spool import spooled
 from jsparse.io.tensors import Safetensors, Tensors, write_safetensors
 
-VERSION = 2
+VERSION = 3
 
 _KEY = "jsparse"
 

@@ -85,11 +85,11 @@ def make(name, config):
 
 
 def compare(folder):
-    """Any warning of Transformers is an error."""
+    """Any warning of Transformers is an error, but the one that it also gives for the published Phi-3.5."""
 
     class Refuse(logging.Handler):
         def emit(self, record):
-            raise AssertionError(f"{folder}: {record.getMessage()}")
+            assert "Please set the `factor` field" in record.getMessage(), f"{folder}: {record.getMessage()}"
 
     hf.logging.add_handler(handler := Refuse(logging.WARNING))
     with warnings.catch_warnings(action="error"), np.load(folder.with_suffix(".npz")) as ours:

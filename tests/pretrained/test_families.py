@@ -92,9 +92,10 @@ def test_an_export_has_the_tensors_and_settings_that_transformers_wrote(name, tm
     jsparse.load(HERE / name).export(tmp_path / "out", "hf")
     assert tensors(tmp_path / "out") == tensors(HERE / name)
     ours, theirs = json.loads((tmp_path / "out" / "config.json").read_text()), settings_of(name)
-    assert parse_config(ours) == parse_config(ours | {"rope_parameters": None}) == parse_config(theirs)
+    assert parse_config(ours) == parse_config(theirs)
+    assert "rope_parameters" not in ours
     if "text_config" not in theirs:
-        other = "transformers_version", "rope_parameters", *["hidden_act"] * (name == "gpt_neox_serial")
+        other = "transformers_version", *["hidden_act"] * (name == "gpt_neox_serial")
         assert {key for key in ours.keys() & theirs.keys() if ours[key] != theirs[key]} <= set(other)
     config = parse_config(ours)[1]
     assert hub_settings(dataclasses.replace(config, model_type=None))["model_type"] == config.model_type

@@ -47,12 +47,12 @@ def test_the_tensors_and_settings_are_those_that_transformers_wrote(name, tmp_pa
     ours, theirs = ({name: tensor for name, (_, tensor) in tensors_in(folder).items()} for folder in folders)
     assert ours == theirs
     ours, theirs = (json.loads((folder / "config.json").read_text()) for folder in folders)
-    assert ours.keys() - theirs.keys() <= {"torch_dtype", "rope_theta", "rope_scaling"}
+    assert ours.keys() - theirs.keys() <= {"torch_dtype", "rope_theta", "rope_scaling", "n_ctx"}
     assert all(
         ours[key] == theirs[key] for key in ours.keys() & theirs.keys() if not key.endswith(("token_id", "version"))
     )
     assert ours["transformers_version"] == "5.0.0"
-    assert parse_config(ours) == parse_config(ours | {"rope_parameters": None}) == parse_config(theirs)
+    assert parse_config(ours) == parse_config(theirs)
     assert json.loads((folders[0] / "generation_config.json").read_text()) == {"bos_token_id": 1, "eos_token_id": 2}
     assert len({path.stat().st_mode for path in folders[0].iterdir()}) == 1
 

@@ -48,7 +48,9 @@ class HubSettings:
     def require(self, name: str, *allowed: Any) -> Any:
         """The first of `allowed` is the default."""
         if (value := self.left.pop(name, allowed[0])) not in allowed:
-            raise ValueError(f"{name} is {value!r}, and jsparse reproduces only {' or '.join(map(repr, allowed))}")
+            raise ValueError(
+                f"{name} is {value!r:.80}, and jsparse reproduces only {' or '.join(map(repr, allowed)):.200}"
+            )
         return value
 
 
@@ -95,3 +97,5 @@ class Family(NamedTuple):
     qkv_by_head: bool = False
     """Whether their fused matrix holds the first head's q, k and v, then the second's, and so on."""
     wrapper: Wrapper | None = None
+    aliases: Mapping[str, str] = {}
+    """Other values of `model_type` that mean the same, each with the name of its architecture."""

@@ -26,10 +26,8 @@ def read(settings: HubSettings) -> GPTConfig:
 
 
 def write(config: GPTConfig) -> dict[str, Any]:
-    rotary, theta = write_rotary(config), float(config.rope_local_theta or config.rope_theta)
-    by_type = {common.FULL: rotary["rope_parameters"], common.SLIDING: {"rope_type": "default", "rope_theta": theta}}
-    own = {"rope_parameters": by_type, "rope_local_base_freq": theta, "attn_logit_softcapping": None}
-    return gemma2.write_shared(config) | rotary | own
+    own = {"rope_local_base_freq": float(config.rope_local_theta or config.rope_theta), "attn_logit_softcapping": None}
+    return gemma2.write_shared(config) | write_rotary(config) | own
 
 
 def text_config(settings: HubSettings) -> dict[str, Any]:

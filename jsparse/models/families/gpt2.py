@@ -37,6 +37,7 @@ def read(settings: HubSettings) -> GPTConfig:
 def write(config: GPTConfig) -> dict[str, Any]:
     return {
         "n_positions": config.positions,
+        "n_ctx": config.positions,  # llama.cpp reads this older name.
         "n_layer": config.n_layer,
         "n_head": config.n_head,
         "n_embd": config.n_embd,

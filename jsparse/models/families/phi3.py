@@ -22,7 +22,12 @@ def read(settings: HubSettings) -> GPTConfig:
 
 
 def write(config: GPTConfig) -> dict[str, Any]:
-    rotary = write_rotary(config, partial=True) | {_ORIGINAL: config.rope_original_positions or config.positions}
+    rotary = write_rotary(config, partial=True)
+    rotary[_ORIGINAL] = config.rope_original_positions or config.positions
+    if config.rope_scaling == "longrope":
+        # Transformers 4 takes exactly the type and the two lists. Both versions work out the rest from the contexts.
+        implied = "rope_type", "factor", _ORIGINAL
+        rotary["rope_scaling"] = {key: value for key, value in rotary["rope_scaling"].items() if key not in implied}
     return common.write_decoder(config) | rotary | {"sliding_window": config.sliding_window}
 
 

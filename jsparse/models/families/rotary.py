@@ -1,5 +1,6 @@
 """The keys for rotary positions, which the families that have them share."""
 
+import json
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -64,15 +65,25 @@ def read_rope(
             found |= {f"rope_{name}_factors": rope.numbers(f"{name}_factor") for name in ("short", "long")}
         found |= {"rope_scaling": kind, "rope_original_positions": original}
         found |= {"rope_attention_factor": positive("attention_factor", amplitude)}
+    if kind == "yarn":
+        found["yarn_unused_keys"] = _unused_keys(rope)
     rope.refuse_rest("rotary settings")
     return found
 
 
+def _unused_keys(rope: HubSettings) -> tuple[str, ...]:
+    """Take the keys of YaRN that Transformers ignores, such as `attn_factor`. Other programs read some of them."""
+    names = [name for name in rope.left if name not in ("mscale", "mscale_all_dim")]
+    return tuple(f"{name}={json.dumps(rope.left.pop(name))}" for name in sorted(names))
+
+
 def write_rotary(config: GPTConfig, *, partial: bool = False) -> dict[str, Any]:
-    """Transformers 4 would silently take its defaults if only the newer spelling were there."""
+    """The flat keys of the published models, which every program reads. Only some read `rope_parameters`."""
     scaling = _scaling(config)
+    if scaling is not None and scaling["rope_type"] != "llama3":
+        scaling["type"] = scaling["rope_type"]  # The older name, which Ollama reads.
     outer = {"rope_theta": float(config.rope_theta)} | ({_FRACTION: float(config.rope_fraction)} if partial else {})
-    return outer | {"rope_parameters": (scaling or {"rope_type": "default"}) | outer, "rope_scaling": scaling}
+    return outer | {"rope_scaling": scaling}
 
 
 def _scaling(config: GPTConfig) -> dict[str, Any] | None:
@@ -86,6 +97,7 @@ def _scaling(config: GPTConfig) -> dict[str, Any] | None:
         return None if factor == 1 else keys | {"factor": factor, "low_freq_factor": slow, "high_freq_factor": fast}
     if kind == "yarn":
         keys |= {"factor": factor, "beta_fast": fast, "beta_slow": slow}
+        keys = config.yarn_unused_values | keys
     else:
         keys |= {"short_factor": list(config.rope_short_factors), "long_factor": list(config.rope_long_factors)}
         keys["factor"] = factor = max(config.positions / original, 1.0)
