@@ -1,6 +1,7 @@
 """`wandb`, in its offline mode."""
 
 import json
+import socket
 import struct
 import sys
 
@@ -28,15 +29,17 @@ def values(items):
 
 
 @pytest.mark.slow
-def test_the_settings_and_every_row_reach_wandb_under_one_id_across_a_resume(tmp_path, monkeypatch):
+def test_the_settings_and_every_row_and_nothing_else_reach_wandb_under_one_id_across_a_resume(tmp_path, monkeypatch):
     pytest.importorskip("wandb")
-    for name, value in {"MODE": "offline", "ERROR_REPORTING": "false", "CONSOLE": "off", "PROJECT": "beans"}.items():
+    for name, value in {"MODE": "offline", "ERROR_REPORTING": "false", "PROJECT": "beans"}.items():
         monkeypatch.setenv(f"WANDB_{name}", value)
     for name in ("CONFIG", "CACHE", "DATA"):
         monkeypatch.setenv(f"WANDB_{name}_DIR", str(tmp_path))
+    (data := tmp_path / "counting.txt").write_text("one two three " * 20)
+    settings = SETTINGS | {"data": data, "log": lambda line: print("on the console:", line)}
     with pytest.raises(ZeroDivisionError):
-        jsparse.train(out=tmp_path / "run", wandb=True, callback=lambda row: 1 / (row["step"] - 1), **SETTINGS)
-    run = jsparse.train(out=tmp_path / "run", resume=True, **SETTINGS)
+        jsparse.train(out=tmp_path / "run", wandb=True, callback=lambda row: 1 / (row["step"] - 1), **settings)
+    run = jsparse.train(out=tmp_path / "run", resume=True, **settings)
     found = [record for path in sorted(run.path.glob("wandb/offline-run-*/*.wandb")) for record in records(path)]
     starts = [record.run for record in found if record.HasField("run")]
     assert len(starts) >= 2
@@ -46,6 +49,11 @@ def test_the_settings_and_every_row_reach_wandb_under_one_id_across_a_resume(tmp
     assert values(starts[0].config.update)["n_embd"] == 8
     rows = [values(record.history.item) for record in found if record.HasField("history")]
     assert [(row["step"], row["loss"]) for row in rows] == [(row["step"], row["loss"]) for row in run.metrics]
+    assert values(starts[0].config.update)["data"] == ["counting.txt"]
+    sent = "".join(map(str, found))
+    for private in ("on the console", tmp_path.name, sys.prefix, f'"{socket.gethostname()}"'):
+        assert private not in sent
+    assert not list(run.path.glob("wandb/offline-run-*/files/*"))
 
 
 def test_a_missing_wandb_is_named_before_anything_is_written(tmp_path, monkeypatch):
