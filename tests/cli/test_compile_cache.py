@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from jsparse.cli import compile_cache
+
 COMMAND = """
 import sys, jax
 from jsparse.cli.compile_cache import keep_compiled_steps
@@ -36,3 +38,12 @@ def test_a_compiled_program_is_kept_only_where_it_is_safe_to_load(tmp_path, plat
     command = [sys.executable, "-c", COMMAND, platform, str(processes)]
     subprocess.run(command, cwd=Path(__file__).parents[2], env=environment, check=True)
     assert {path.parent.relative_to(tmp_path).as_posix() for path in tmp_path.rglob("jit_*")} == kept_in
+
+
+def test_the_programs_that_were_used_longest_ago_go_when_there_are_too_many(tmp_path, monkeypatch):
+    for name, used, written in (("old", 2, 2), ("reused", 9, 1), ("new", 5, 5)):
+        (path := tmp_path / f"jit_{name}-cache").write_bytes(bytes(10))
+        os.utime(path, (used, written))
+    monkeypatch.setattr(compile_cache, "MAX_BYTES", 25)
+    compile_cache._trim(tmp_path)
+    assert {path.name for path in tmp_path.iterdir()} == {"jit_reused-cache", "jit_new-cache"}
