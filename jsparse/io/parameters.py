@@ -43,13 +43,20 @@ def grown(tensors: Tensors, config: GPTConfig) -> Tensors:
     return tensors.replaced({name: (config.vocab_size, *tensors.shapes[name][1:]) for name in short}, read)
 
 
-def build_model(config: GPTConfig, weights: Mapping[str, np.ndarray], dtype: DTypeLike | None = None) -> GPT:
-    """The model with `padded` weights on the default device. Matrices take the type of the activations."""
+def build_model(
+    config: GPTConfig,
+    weights: Mapping[str, np.ndarray],
+    dtype: DTypeLike | None = None,
+    *,
+    matrix_dtype: DTypeLike | None = None,
+) -> GPT:
+    """The model with `padded` weights on the default device. By default matrices take the type of the activations."""
     abstract = abstract_model(config, jnp.dtype(default_dtype() if dtype is None else dtype).name)
     graph, params = nnx.split(abstract)
+    matrix_type = abstract.dtype if matrix_dtype is None else jnp.dtype(matrix_dtype)
     leaves = {
         name: jax.block_until_ready(
-            jax.device_put(weights[name].astype(abstract.dtype if leaf.ndim == 2 else np.float32, copy=False))
+            jax.device_put(weights[name].astype(matrix_type if leaf.ndim == 2 else np.float32, copy=False))
         )
         for name, leaf in named_leaves(params).items()
     }

@@ -88,7 +88,7 @@ def test_an_old_gpt2_with_no_prefix_its_masks_a_copied_head_and_a_bom_gives_the_
         ("llama3", {"num_key_value_heads": 3}, "shape of layers.0.self_attn.k_proj.weight"),
         ("llama3", {"head_dim": 16}, "shape of layers.0.self_attn"),
         ("llama3", {"attention_bias": True}, r"lack layers\.0\.self_attn\.k_proj\.bias"),
-        ("llama3", {"tie_word_embeddings": True}, "hold lm_head.weight"),
+        ("llama_biased", {"tie_word_embeddings": False}, "lack lm_head.weight; .* set tie_word_embeddings"),
         ("llama3", {"rope_parameters": None, "rope_scaling": {"type": "dynamic"}}, "rope_type is 'dynamic'"),
         ("llama3", {"rope_parameters": {"rope_type": "llama3"}}, "needs factor"),
         ("llama3", {"partial_rotary_factor": 0.5}, "partial_rotary_factor is 0.5"),
@@ -97,7 +97,7 @@ def test_an_old_gpt2_with_no_prefix_its_masks_a_copied_head_and_a_bom_gives_the_
         ("families/qwen3", {"rope_scaling": {"type": "yarn", "mscale": 2}}, "rotary settings mscale"),
         ("families/qwen2", {"layer_types": ["linear_attention"] * 2}, "layer_types is"),
         ("families/qwen2", {"use_sliding_window": False}, "no sliding_window is in use"),
-        ("families/mistral", {"layer_types": ["full_attention", "sliding_attention"]}, "layer_types is"),
+        ("families/mistral", {"layer_types": ["full_attention", "chunked_attention"]}, "layer_types is"),
         ("families/smollm3", {"no_rope_layers": [1]}, "no_rope_layers has 1 entries"),
         ("families/phi3", {"rope_scaling": {"type": "su", "short_factor": [1]}}, "`rope_short_factors` must be"),
         ("families/gemma2", {"query_pre_attn_scalar": 0}, "query_pre_attn_scalar must be"),
@@ -116,6 +116,37 @@ def test_a_tied_model_that_is_stored_only_as_its_head_gives_the_same_logits(copy
 
     change_weights(folder := copy_of("llama_biased"), as_head)
     assert_logits_match(load_pretrained(folder, dtype="float32"), "llama_biased")
+
+
+@pytest.mark.parametrize("name", ["llama3", "families/qwen3"])
+def test_a_stored_head_of_its_own_wins_over_a_config_that_ties_it(name, copy_of):
+    assert not json.loads((HERE / name / "config.json").read_text())["tie_word_embeddings"]
+    models = (load_pretrained(folder) for folder in (copy_of(name, tie_word_embeddings=True), HERE / name))
+    chex.assert_trees_all_equal(*(named_leaves(nnx.state(model)) for model in models))
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [("", "_orig_mod."), ("", "module._orig_mod."), (".mlp.", "._checkpoint_wrapped_module.mlp.")],
+)
+def test_the_names_that_pytorchs_wrappers_leave_give_the_same_weights(old, new, copy_of):
+    change_weights(folder := copy_of("llama_biased"), lambda ts: {n.replace(old, new, 1): t for n, t in ts.items()})
+    models = (load_pretrained(source) for source in (folder, HERE / "llama_biased"))
+    chex.assert_trees_all_equal(*(named_leaves(nnx.state(model)) for model in models))
+
+
+def test_any_other_prefix_is_named(copy_of):
+    change_weights(folder := copy_of("llama_biased"), lambda ts: {f"policy.{n}": t for n, t in ts.items()})
+    with pytest.raises(ValueError, match=r"have the prefix 'policy\.model\.'"):
+        load_pretrained(folder)
+
+
+def test_on_an_accelerator_only_the_activations_are_bfloat16_by_default(monkeypatch):
+    monkeypatch.setattr("jsparse.io.parameters.default_dtype", lambda: "bfloat16")
+    model = load_pretrained(HERE / "llama3")
+    assert model.dtype.name == "bfloat16"
+    assert {leaf.dtype.name for leaf in named_leaves(nnx.state(model)).values()} == {"float32"}
+    assert_logits_match(model, "llama3", atol=0.2)
 
 
 def test_a_setting_that_transformers_ignores_too_is_named_in_a_warning(copy_of):
