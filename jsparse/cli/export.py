@@ -10,36 +10,45 @@ import tyro
 from jsparse.cli.flags import Step
 from jsparse.cli.spelling import note
 from jsparse.printable import printable
-from jsparse.runs.export import Format
-from jsparse.runs.folder import read_record
+from jsparse.runs.export import ExportType, Format
 from jsparse.runs.language_model import LanguageModel
+from jsparse.runs.sources import kind_of
 
 
 @dataclasses.dataclass(frozen=True)
 class Options:
-    """Write the weights of a run's checkpoint, for Transformers or for jsparse's train, eval and sample."""
+    """Write the weights of a run's checkpoint, for Transformers or for jsparse's train, eval and sample.
+
+    A run that has diverged or not finished needs --step.
+    """
 
     run: tyro.conf.Positional[Path]
-    """The run's folder."""
+    """The run's folder, or a delta or another export to convert."""
     out: Path
     """The file to write, or for hf the folder. An earlier export of that name is replaced."""
     format: Format | None = None
     """safetensors also holds the settings and the tokenizer, hf is a Hugging Face folder, and delta holds only what
     changed since --init_from. Default: as --out ends, and safetensors if it has no ending."""
     step: Step = None
+    dtype: ExportType | None = None
+    """The type of all tensors. Default: for hf that of the base, and else whatever keeps every bit."""
     base: str | None = None
-    """For a delta: where the weights that the run began from are now, if they have moved."""
+    """Where the weights that the run began from are now, if they have moved."""
 
 
 def run(options: Options) -> None:
-    read_record(options.run.expanduser())  # A misspelt folder is not looked for on the hub.
-    model = LanguageModel(options.run, step=options.step, log=note)
+    source = options.run.expanduser()
+    if not source.exists():  # A misspelt folder is not looked for on the hub.
+        raise ValueError(f"{source} is not a run or an export, as it does not exist; give the `out` of jsparse tune")
+    base = options.base if kind_of(source) == "delta" else None
+    model = LanguageModel(source, step=options.step, base=base, log=note)
     before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # Removes the partial file.
     try:
-        done = model.export(options.out, options.format, base=options.base)
+        done = model.export(options.out, options.format, base=options.base, dtype=options.dtype)
     except ValueError as error:
         raise ValueError(str(error).replace("`path`", "`out`")) from None
     finally:
         signal.signal(signal.SIGTERM, before)
     count = f"{done.written:,} of {done.weights:,}" if done.format == "delta" else f"{done.weights:,}"
-    print(printable(f"{done.path}: {count} weights of step {model.step:,}, as {done.format}"))
+    step = "" if model.step is None else f" of step {model.step:,}"
+    print(printable(f"{done.path}: {count} weights{step}, as {done.format}"))

@@ -17,8 +17,11 @@ Options = TypeVar("Options")
 _WANTED = {bool: "it without a value", int: "a whole number", float: "a number"}
 
 Step = Annotated[
-    int | Literal["best"] | None,
-    tyro.conf.arg(help="A run's checkpoint: its step, or best for the lowest validation loss. Default: the newest."),
+    int | Literal["best", "last"] | None,
+    tyro.conf.arg(
+        help="A run's checkpoint: its step, best for the lowest validation loss, or last. "
+        "Default: the best of a run that has ended, and else the last."
+    ),
 ]
 
 

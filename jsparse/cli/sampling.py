@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 import tyro
 
-from jsparse.cli.flags import Step, fields_for
+from jsparse.cli.flags import Step
 from jsparse.cli.spelling import note
 from jsparse.runs.generation import Generation
 from jsparse.runs.language_model import LanguageModel
@@ -19,12 +19,16 @@ class Sampling:
     """A system message to begin the chat with."""
     max_new_tokens: int = Generation.max_new_tokens
     """The most tokens to write. It stops sooner if the model ends the document or its answer."""
-    temperature: float = Generation.temperature
-    """Divides the logits; 0 always takes the likeliest token."""
+    temperature: float | None = None
+    """Divides the logits; 0 always takes the likeliest token. Default: as in generation_config.json, else 0.8."""
     top_k: int | None = None
-    """Draw only from this many of the likeliest tokens."""
-    top_p: float = Generation.top_p
-    """Draw only from the fewest tokens that have this much probability together."""
+    """Draw only from this many of the likeliest tokens. Default: the model's, else 0, which is all."""
+    top_p: float | None = None
+    """Draw only from the fewest tokens that have this much probability together. Default: the model's, else 1."""
+    min_p: float | None = None
+    """Draw only tokens with this share of the likeliest one's probability. Default: the model's, else 0."""
+    repetition_penalty: float | None = None
+    """Above 1, tokens that the text already has become less likely. Default: the model's, else 1."""
     seed: int = Generation.seed
     """The same seed gives the same text."""
     tokenizer: str | None = None
@@ -39,7 +43,11 @@ class Sampling:
 
     @property
     def settings(self) -> dict[str, Any]:
-        return dataclasses.asdict(fields_for(Generation, self))
+        """Those that are set, and checked. The model brings the others."""
+        values = {field.name: getattr(self, field.name, None) for field in dataclasses.fields(Generation)}
+        given = {name: value for name, value in values.items() if value is not None}
+        Generation(**given)
+        return given
 
     @property
     def opening(self) -> list[dict[str, str]]:

@@ -7,6 +7,7 @@ The header's `types` lists, for each tensor, the types through which the base's 
 
 import hashlib
 import json
+import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
@@ -14,19 +15,32 @@ from typing import NamedTuple
 import numpy as np
 
 from jsparse.io.spool import spooled
-from jsparse.io.tensors import Safetensors, Tensors, bfloat16, write_safetensors
+from jsparse.io.tensors import Safetensors, Tensors, float_type, write_safetensors
 from jsparse.io.weights import Header, open_export
 
-VERSION = 2
+VERSION = 3
 
 _KEY = "jsparse_delta"
 _ROUNDINGS = (["float32"], ["bfloat16"], ["bfloat16", "float32"])
 
 
 class Base(NamedTuple):
+    """The weights that a model was tuned from."""
+
     name: str
     """A hub name or a path."""
     fingerprint: str
+    step: int | None = None
+    """The checkpoint, if the base is a run."""
+    types: Mapping[str, str] = {}
+    """The type of each tensor, where it is on record. A delta needs none, as it always has its base."""
+
+    def checked(self) -> "Base":
+        """This base, if a file gave it values of the right kinds."""
+        named = isinstance(self.name, str) and re.fullmatch("[0-9a-f]*", self.fingerprint)
+        if not named or not isinstance(self.step, int | None):
+            raise ValueError("its base is misspelt")
+        return self
 
 
 def fingerprint(tensors: Mapping[str, np.ndarray]) -> str:
@@ -65,7 +79,8 @@ def write_delta(
             yield f"rows/{name}", tensor[np.isin(chunk_of_row, chunks)]
 
     stored = spooled((change for name in sorted(tensors) for change in changes(name)), path)
-    values = {"version": VERSION, "base": base._asdict(), "chunk_size": chunk_size, "types": types}
+    named = {"name": base.name, "fingerprint": base.fingerprint, "step": base.step}
+    values = {"version": VERSION, "base": named, "chunk_size": chunk_size, "types": types}
     values |= {"checksum": fingerprint(stored), "header": header.as_json()}
     write_safetensors(path, stored, {_KEY: json.dumps(values)})
     return sum(tensor.size for name, tensor in stored.items() if name.startswith("rows/"))
@@ -101,9 +116,10 @@ def read_delta(path: Path) -> Delta | None:
     if (file := open_export(path)) is None or (values := file.header(_KEY, VERSION)) is None:
         return None
     try:
-        delta = Delta(file, Header.from_json(values.pop("header")), Base(**values.pop("base")), **values)
-        if delta.chunk_size < 1 or not isinstance(delta.base.name, str):
-            raise ValueError("its base or chunk size is misspelt")
+        base = Base(**values.pop("base"), types={}).checked()
+        delta = Delta(file, Header.from_json(values.pop("header")), base, **values)
+        if delta.chunk_size < 1:
+            raise ValueError("its chunk size is misspelt")
         if odd := [types for types in delta.types.values() if types not in _ROUNDINGS]:
             raise ValueError(f"unknown types {odd[0]}")
     except (ValueError, KeyError, TypeError, AttributeError) as error:
@@ -117,7 +133,7 @@ def _chunk_of_row(shape: tuple[int, ...], chunk_size: int) -> np.ndarray:
 
 def _rounded(tensor: np.ndarray, types: list[str]) -> np.ndarray:
     for name in types:
-        tensor = tensor.astype(bfloat16() if name == "bfloat16" else np.float32)
+        tensor = tensor.astype(float_type(name))
     return tensor
 
 

@@ -1,12 +1,13 @@
 """The files of a Hugging Face model: in a folder, or on the hub and all of one commit."""
 
+import contextlib
 import functools
 import json
 from pathlib import Path
 from typing import Any
 
 from jsparse.data.hub import download, is_hub_name, offline_switch
-from jsparse.data.tokenizers.hub_tokenizer import SETTINGS_FILES
+from jsparse.data.tokenizers.hub_tokenizer import SENTENCEPIECE, SETTINGS_FILES
 
 CONFIG, GENERATION = "config.json", "generation_config.json"
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
@@ -48,7 +49,17 @@ class HubFiles:
             return None
         for file in SETTINGS_FILES:
             self.find(file)
+        with contextlib.suppress(ValueError):  # Only an export needs it, and that looks again.
+            self.find(SENTENCEPIECE)
         return self.folder.resolve()
+
+
+def with_commit(source: str) -> str:
+    """A hub name as `NAME@COMMIT`, which means the same files for good. A path stays as it is."""
+    if not is_hub_name(source):
+        return source
+    files = HubFiles(source)
+    return f"{files.name}@{files.folder.name}"
 
 
 def read_json(path: Path) -> Any:

@@ -18,6 +18,8 @@ from jsparse.versions import UnknownVersion, check_version
 
 Shapes = Mapping[str, tuple[int, ...]]
 
+FLOAT_TYPES = ("float64", "float32", "float16", "bfloat16")
+
 _FLOATS = ("F64", "F32", "F16", "BF16")
 _CHECKSUMS = "checksums.jsparse"
 """The entry of a file's metadata that holds the SHA-256 of each tensor, and of the other entries."""
@@ -158,6 +160,11 @@ def bfloat16() -> np.dtype:
     import ml_dtypes
 
     return np.dtype(ml_dtypes.bfloat16)
+
+
+def float_type(name: str) -> np.dtype:
+    """The type that one of `FLOAT_TYPES` names."""
+    return bfloat16() if name == "bfloat16" else np.dtype(name)
 
 
 def resized(tensor: np.ndarray, rows: int) -> np.ndarray:

@@ -25,13 +25,23 @@ _SHORTEST_PIECE = 64
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Sampler:
-    """Temperature first, then top-k, then top-p among what is left. Temperature 0 takes the likeliest token."""
+    """The repetition penalty and the temperature come first, and then top-k, top-p and min-p, each among what is left.
+
+    That is the order of Transformers. Temperature 0 takes the likeliest token.
+    """
 
     temperature: float = 1.0
     top_k: int | None = dataclasses.field(default=None, metadata={"static": True})
     top_p: float = 1.0
     allowed: Array | None = None
     """bool `[vocab_size]`: the ids that may be drawn. By default all."""
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+
+    def penalised(self, logits: Array, seen: Array) -> Array:
+        """`logits` `[vocab_size]`, lowered for the ids that are `seen`."""
+        lowered = jnp.where(logits > 0, logits / self.repetition_penalty, logits * self.repetition_penalty)
+        return jnp.where(seen, lowered, logits)
 
     def __call__(self, logits: Array, key: Array) -> Array:
         """`[vocab_size]` -> one id."""
@@ -41,6 +51,7 @@ class Sampler:
             top = (top - top[0]) / jnp.maximum(self.temperature, _TINY)
             shares = jax.nn.softmax(top)
             kept = (self.top_p >= 1) | (jnp.cumsum(shares) - shares < jnp.maximum(self.top_p, _TINY))
+            kept &= shares >= self.min_p * shares[0]
             return ids[jax.random.categorical(key, jnp.where(kept, top, -jnp.inf))]
 
         logits = logits if self.allowed is None else jnp.where(self.allowed, logits, -jnp.inf)
@@ -72,13 +83,15 @@ def generate(
     windows = [list(prompt[-context:]) for prompt in prompts]
     written: list[list[int]] = [[] for _ in prompts]
     row_seeds = np.array([seed % 2**32 for seed in seeds], np.uint32)
+    penalises = isinstance(sampler, Sampler) and sampler.repetition_penalty != 1
+    seen = _seen(prompts, model.config.vocab_size) if penalises else None
 
     def room() -> int:
         return min(context, max(_PIECE, 1 << max(map(len, windows)).bit_length()))
 
-    def inputs() -> tuple[np.ndarray, np.ndarray, np.ndarray, Sampler]:
+    def inputs() -> tuple[np.ndarray, np.ndarray, np.ndarray, Array | None, Sampler]:
         last = np.array([window[-1:] or [0] for window in windows], np.int32)
-        return last, np.array([max(len(window) - 1, 0) for window in windows], np.int32), row_seeds, sampler
+        return last, np.array([max(len(window) - 1, 0) for window in windows], np.int32), row_seeds, seen, sampler
 
     with ThreadPoolExecutor(1) as thread:  # The two programs compile side by side.
         thread.submit(decoder.draw.lower(params, decoder.empty(params, len(windows), room()), *inputs(), 0).compile)
@@ -92,7 +105,7 @@ def generate(
             elif not (count and long_rope and len(window) - 1 == model.config.rope_original_positions):
                 continue
             cache = _with_row(cache, decoder.filled(params, [window], size), row)
-        tokens, cache = decoder.draw(params, cache, *inputs(), count)
+        tokens, cache, seen = decoder.draw(params, cache, *inputs(), count)
         for window, ids, token in zip(windows, written, tokens.tolist(), strict=True):
             if window and token not in stop_ids:
                 window.append(token)
@@ -104,6 +117,14 @@ def generate(
         if on_token is not None:
             on_token(written)
     return written
+
+
+def _seen(prompts: Sequence[Sequence[int]], vocab_size: int) -> Array:
+    """bool `[rows, vocab_size]`: the ids that each prompt holds."""
+    seen = np.zeros((len(prompts), vocab_size), bool)
+    for row, prompt in zip(seen, prompts, strict=True):
+        row[list(prompt)] = True
+    return jnp.asarray(seen)
 
 
 class _Decoder:
@@ -127,17 +148,26 @@ class _Decoder:
             return new._replace(extras=jax.tree.map(functools.partial(jnp.where, remembered), new.extras, cache.extras))
 
         def draw(
-            params: nnx.State, cache: Cache, token: Array, position: Array, seed: Array, sampler: Sampler, count: Array
-        ) -> tuple[Array, Cache]:
+            params: nnx.State,
+            cache: Cache,
+            token: Array,
+            position: Array,
+            seed: Array,
+            seen: Array | None,
+            sampler: Sampler,
+            count: Array,
+        ) -> tuple[Array, Cache, Array | None]:
             logits, cache = extend(params, cache, token, position)
-            return sampler(logits[0], jax.random.fold_in(jax.random.key(seed), count)), cache
+            logits = logits[0] if seen is None else sampler.penalised(logits[0], seen)
+            drawn = sampler(logits, jax.random.fold_in(jax.random.key(seed), count))
+            return drawn, cache, None if seen is None else seen.at[drawn].set(True)
 
         self.empty = jax.jit(empty, static_argnums=(1, 2))
         jit = functools.partial(
             jax.jit, donate_argnums=1, compiler_options=dispatch.compiler_options(platform, tuned=False)
         )
         self._read = jit(jax.vmap(read, (None, 0, 0, 0, None)))
-        self.draw = jit(jax.vmap(draw, (None, 0, 0, 0, 0, None, None)))
+        self.draw = jit(jax.vmap(draw, (None, 0, 0, 0, 0, 0, None, None)))
 
     def filled(self, params: nnx.State, windows: Sequence[Sequence[int]], size: int) -> Cache:
         """A cache of `size` tokens that is ready for the last token of each window.

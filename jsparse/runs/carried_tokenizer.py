@@ -1,5 +1,6 @@
 """The tokenizer inside an export of one file."""
 
+import copy
 import hashlib
 import json
 import tempfile
@@ -13,6 +14,7 @@ from jsparse.io.weights import Header
 
 _FROM_BASE = "from_base"
 _VOCABULARIES = ("tokenizer", "ranks")
+_SENTENCEPIECE = "sentencepiece"
 
 
 def pack(tokenizer: Tokenizer, base_tokenizer: str | None = None) -> dict[str, Any]:
@@ -20,6 +22,8 @@ def pack(tokenizer: Tokenizer, base_tokenizer: str | None = None) -> dict[str, A
     saved = _saved(tokenizer)
     theirs = {} if base_tokenizer is None else _saved(load_tokenizer(base_tokenizer))
     shared = [key for key in _VOCABULARIES if key in saved and saved[key] == theirs.get(key)]
+    if saved.get(_SENTENCEPIECE) == theirs.get(_SENTENCEPIECE):  # A Hugging Face export takes it from the base again.
+        saved.pop(_SENTENCEPIECE, None)
     return {key: value for key, value in saved.items() if key not in shared} | {_FROM_BASE: shared}
 
 
@@ -45,6 +49,17 @@ def unpack(export: Path, header: Header, base_tokenizer: str | None) -> str:
     if shared and load_tokenizer(folder).fingerprint != header.tokenizer_fingerprint:
         raise wrong
     return str(folder)
+
+
+def with_sentencepiece(tokenizer: Tokenizer, base_tokenizer: str) -> Tokenizer:
+    """`tokenizer` with its base's `tokenizer.model`, if the two have learnt the same vocabulary."""
+    theirs = load_tokenizer(base_tokenizer)
+    if theirs.sentencepiece is None:
+        return tokenizer
+    ours, others = (_saved(one).get("tokenizer", {}).get("model") for one in (tokenizer, theirs))
+    changed = copy.copy(tokenizer)
+    changed.sentencepiece = theirs.sentencepiece if ours == others else None
+    return changed
 
 
 def _saved(tokenizer: Tokenizer) -> dict[str, Any]:

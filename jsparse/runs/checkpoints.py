@@ -34,6 +34,7 @@ with logging_left_alone():
 
 VERSION = 1
 MANIFEST, ARRAYS = "jsparse_checkpoint.json", "arrays"
+PIN = "jsparse_keep"
 
 _MIN_FILE_BYTES = 64 << 20
 _THREADS = min(8, max(1, (os.cpu_count() or 1) // 2))  # The training loop needs a core too.
@@ -41,10 +42,13 @@ _READ_BYTES = 4 << 20  # Each read takes the GIL back from the training loop, so
 
 
 class Checkpoints:
-    """Those of one run folder. With several processes, all call `write` and `read`, on a shared file system."""
+    """Those of one run folder. With several processes, all call `write` and `read`, on a shared file system.
 
-    def __init__(self, run: Path) -> None:
-        self.run, self.folder = run, run.resolve() / CHECKPOINTS
+    `check_own` is called before anything is written or removed, and raises if the folder is no longer this run's.
+    """
+
+    def __init__(self, run: Path, check_own: Callable[[], None] = lambda: None) -> None:
+        self.run, self.folder, self._check_own = run, run.resolve() / CHECKPOINTS, check_own
 
     def path(self, step: int) -> Path:
         return self.folder / f"step_{step:08d}"
@@ -67,6 +71,7 @@ class Checkpoints:
 
     def clear_after(self, step: int) -> None:
         """Remove unfinished saves, and set aside the damaged checkpoints after `step`, which will be written anew."""
+        self._check_own()
         for partial in self.folder.glob("step_*.partial"):
             shutil.rmtree(partial)
         for path in (self.path(later) for later in self.steps() if later > step):
@@ -83,6 +88,7 @@ class Checkpoints:
         # divisors of its shape, which for a prime number of rows is into single rows.
         file_bytes = max([_MIN_FILE_BYTES, *(array.nbytes for array in stored.values())])
         request = ocp.args.PyTreeSave(stored, ocdbt_target_data_file_size=file_bytes)
+        self._check_own()
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
             with _plainly_named(self.folder) as folder:
@@ -90,6 +96,7 @@ class Checkpoints:
             if hosts.is_first():
                 self._complete(step, partial)
         except (OSError, ValueError) as error:  # TensorStore reports a full disk as a ValueError.
+            self._check_own()
             shutil.rmtree(partial, ignore_errors=True)
             intact = "earlier checkpoints are intact, so " if self.steps() else ""
             raise OSError(
@@ -97,11 +104,18 @@ class Checkpoints:
             ) from error
         _trim_heap()
 
+    def pin(self, step: int) -> None:
+        """Keep this checkpoint for good, as it is another run's base. A run that may only be read stays as it is."""
+        with contextlib.suppress(OSError):
+            (self.path(step) / PIN).touch()
+
     def prune(self, kept: Callable[[list[int]], Collection[int]]) -> None:
-        """Remove all but `kept(steps)`."""
+        """Remove all but `kept(steps)` and those that are pinned."""
         steps = self.steps() if hosts.is_first() else []
         for step in sorted(set(steps).difference(kept(steps))) if steps else []:
-            shutil.rmtree(self.path(step).rename(self.path(step).with_suffix(".partial")))
+            self._check_own()
+            if not (self.path(step) / PIN).exists():
+                shutil.rmtree(self.path(step).rename(self.path(step).with_suffix(".partial")))
 
     def read(self, step: int, wanted: Mapping[str, Any], optional: Collection[str] = ()) -> dict[str, Any]:
         """The arrays that `wanted` describes: on their sharding where they have one, else in NumPy.
@@ -135,6 +149,7 @@ class Checkpoints:
             list(threads.map(_flush, paths))
             names = (path.relative_to(partial).as_posix() for path in files)
             sums = dict(zip(names, threads.map(_checksum, files), strict=True))
+        self._check_own()
         with atomic_write(partial / MANIFEST) as file:
             file.write(json.dumps({"version": VERSION, "step": step, "sha256": sums}, indent=2).encode())
         _flush(partial)

@@ -27,12 +27,15 @@ class LossCurve:
         self.bad_from: int | None = None
         """The step since whose update every loss was far above the first, or not finite."""
         self.diverged, self.finite = False, True
+        self.begins: float = math.inf
+        """The step of the first row. It is 0 or 1, unless the file was lost and begun anew."""
         for row in rows:
             self.add(row)
 
     def add(self, row: Mapping[str, Any]) -> None:
         step, loss, val_loss = row["step"], _number(row.get("loss")), _number(row.get("val_loss"))
         evaluated, pruning = "val_loss" in row, "pruning" in row
+        self.begins = min(self.begins, step)
         if pruning:
             self.untrained, self.first = None, -math.inf
         elif not step:
@@ -68,12 +71,21 @@ class LossCurve:
         scored = [(loss, step) for step in steps if (loss := self.val_losses.get(step, math.inf)) < math.inf]
         return min(scored)[1] if scored else None
 
+    def covers(self, step: int) -> bool:
+        """Whether the rows reach back to `step`. If not, its checkpoint may be the best."""
+        return step >= self.begins
+
     def is_broken(self, step: int) -> bool:
         """Whether the run had diverged by `step`, and did not recover."""
         return self.bad_from is not None and step >= self.bad_from and (self.diverged or not self.finite)
 
     def last_good(self, saved: Collection[int]) -> int | None:
         return max((step for step in saved if self.bad_from is None or step < self.bad_from), default=None)
+
+    def best_good(self, saved: Collection[int]) -> int | None:
+        """The best of the `saved` steps from before a divergence, or without validation losses the last of them."""
+        last = self.last_good(saved)
+        return self.best_of([step for step in saved if step <= (last or 0)]) or last
 
     def advice(self, step: int, saved: Collection[int]) -> str | None:
         """Which of the `saved` steps to take in place of `step`, if one is clearly better."""

@@ -27,8 +27,8 @@ VERSION = 3
 RECORD, METRICS, CHECKPOINTS = paths.RUN_RECORD, paths.RUN_METRICS, paths.RUN_CHECKPOINTS
 TENSORBOARD, WANDB, LOSS_PLOT, CHUNK_PLOT = "tensorboard", "wandb", "loss.png", "chunks.png"
 
-_LOCK = ".jsparse_run.lock"
 _LONGEST_CONTEXT = 2**31 - 1
+LOCK = ".jsparse_run.lock"
 _OURS = (METRICS, CHECKPOINTS, TENSORBOARD, LOSS_PLOT, CHUNK_PLOT, SAVED_FILE)
 
 
@@ -128,7 +128,7 @@ def _names_of_data(config: RunConfig) -> list[tuple[str, ...]]:
 @contextlib.contextmanager
 def claimed(folder: Path, *, resume: bool) -> Iterator[None]:
     """Hold the folder for one run. The lock is the operating system's, so it ends with the process."""
-    lock = filelock.FileLock(folder / _LOCK, blocking=False)
+    lock = filelock.FileLock(folder / LOCK, blocking=False)
     try:
         folder.mkdir(parents=True, exist_ok=True)
         lock.acquire()

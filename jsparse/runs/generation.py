@@ -2,7 +2,7 @@
 
 import dataclasses
 import numbers
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -15,16 +15,19 @@ if TYPE_CHECKING:
     from jsparse.models.gpt import GPT
 
 _SEED_STRIDE = 0x9E3779B9  # Odd and large, so that the lists of neighbouring seeds share no draws.
+_OF_THE_MODEL = "temperature", "top_k", "top_p", "min_p", "repetition_penalty"
 
 
 @dataclasses.dataclass(frozen=True)
 class Generation:
-    """The settings of `LanguageModel.generate`."""
+    """The settings of `LanguageModel.generate`, with the defaults for a model that brings none."""
 
     max_new_tokens: int = 200
     temperature: float = 0.8
     top_k: int | None = None
     top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
     seed: int = 0
     batch_size: int = 32
 
@@ -38,9 +41,31 @@ class Generation:
                 raise ValueError(f"`{field.name}` is {value!r}; give a {'whole ' * whole}number")
             # Another type of number would be compiled for again.
             object.__setattr__(self, field.name, int(value) if whole else float(value))
-        check_range(self, "max_new_tokens top_k batch_size", 1, 2**31)
+        check_range(self, "max_new_tokens batch_size", 1, 2**31)
+        check_range(self, "top_k", 0, 2**31)
         check_range(self, "temperature", 0)
         check_range(self, "top_p", 0, 1, ends="(]")
+        check_range(self, "min_p", 0, 1, ends="[]")
+        check_range(self, "repetition_penalty", 0, ends="()")
+
+
+def generation_for(published: Mapping[str, Any], given: Mapping[str, Any]) -> Generation:
+    """The `given` settings, over those that are `published` in the model's `generation_config.json`."""
+    known = [field.name for field in dataclasses.fields(Generation)]
+    if unknown := [name for name in given if name not in known]:
+        raise ValueError(f"`{unknown[0]}` is not a setting of generation; use {', '.join(known)}")
+    own = {name: published[name] for name in _OF_THE_MODEL if published.get(name) is not None}
+    if own.get("top_k") == -1:  # So vLLM turns it off.
+        del own["top_k"]
+    if published.get("do_sample") is True:
+        own.setdefault("temperature", 1.0)
+    elif published.get("do_sample") is False and not given.keys() & {"top_k", "top_p", "min_p"}:
+        own["temperature"] = 0.0
+    try:
+        defaults = Generation(**{name: value for name, value in own.items() if name not in given})
+    except ValueError as error:
+        raise ValueError(f"in the model's generation_config.json, {error}; give that setting yourself") from None
+    return dataclasses.replace(defaults, **given)
 
 
 def prompt_ids(tokenizer: Tokenizer, text: str) -> list[int]:
@@ -98,7 +123,8 @@ def write(
     from jsparse.models.sampling import Sampler, generate
 
     known = np.isin(np.arange(model.config.vocab_size), tokenizer.ids)
-    sampler = Sampler(settings.temperature, settings.top_k, settings.top_p, None if known.all() else jnp.asarray(known))
+    allowed = None if known.all() else jnp.asarray(known)
+    sampler = Sampler(allowed=allowed, **{name: getattr(settings, name) for name in _OF_THE_MODEL})
     written: list[list[int]] = []
     rows = min(settings.batch_size, 1 << (len(prompts) - 1).bit_length())
     for start in range(0, len(prompts), rows):

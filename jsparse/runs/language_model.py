@@ -19,7 +19,7 @@ from jsparse.data.tokenizers.loading import Tokenizer
 from jsparse.printable import printable
 from jsparse.runs.evaluation import Evaluation, evaluate
 from jsparse.runs.export import Export, Format, export
-from jsparse.runs.generation import AnswerStream, Generation, answer, continuation, prompt_ids, write
+from jsparse.runs.generation import AnswerStream, answer, continuation, generation_for, prompt_ids, write
 from jsparse.runs.stored_model import Name, Step, StoredModel
 
 if TYPE_CHECKING:
@@ -42,10 +42,11 @@ def load(
 ) -> "LanguageModel":
     """The model in a run's folder, an export, a delta or a Hugging Face folder, or of that name on the hub.
 
-    `step` names a run's checkpoint: a number, or "best" for the lowest validation loss; by default the newest. `base`
-    is where a delta's base is now, if it has moved. `dtype` is that of the activations: by default bfloat16 on an
-    accelerator, and float32 on a CPU. `tokenizer` is for a model that comes without one, or brings another chat
-    template. `log` is called with each note; by default they go to standard error.
+    `step` names a run's checkpoint: a number, "best" for the lowest validation loss, or "last". By default it is the
+    best of a run that has ended, and else the last. `base` is where a delta's base is now, if it has moved. `dtype` is
+    that of the activations: by default bfloat16 on an accelerator, and float32 on a CPU. `tokenizer` is for a model
+    that comes without one, or brings another chat template. `log` is called with each note; by default they go to
+    standard error.
     """
     loaded = LanguageModel(source, step=step, base=base, dtype=dtype, tokenizer=tokenizer, device=device, log=log)
     loaded._stored.weights()
@@ -105,8 +106,10 @@ class LanguageModel:
     def generate(self, prompt: str | Iterable[str] = "", **settings: Any) -> str | list[str]:
         """The text that follows `prompt`, up to the end of the document. A list of prompts gives a list.
 
-        The settings are `max_new_tokens` (200), `temperature` (0.8; 0 takes the likeliest token), `top_k` (`None`),
-        `top_p` (1.0), `seed` (0) and `batch_size` (32), the most prompts that are continued at once.
+        The settings are `max_new_tokens` (200), `seed` (0), `batch_size` (32), which is the most prompts that are
+        continued at once, and `temperature` (0 takes the likeliest token), `top_k`, `top_p`, `min_p` and
+        `repetition_penalty`. Those five follow the model's `generation_config.json`; where it is silent, the
+        temperature is 0.8 and the others are off.
         """
         several = isinstance(prompt, Iterable) and not isinstance(prompt, str | bytes | Mapping)
         texts: list[Any] = list(prompt) if several else [prompt]
@@ -189,13 +192,19 @@ class LanguageModel:
         )
         return evaluate(self._stored, source, execution, batch_size, block_size, pack=pack)
 
-    def export(self, path: Name, format: Format | None = None, *, base: Name | None = None) -> Export:
-        """Write the stored weights, bit for bit and without using a device. Only an earlier export is replaced.
+    def export(
+        self, path: Name, format: Format | None = None, *, base: Name | None = None, dtype: "DTypeLike | None" = None
+    ) -> Export:
+        """Write the stored weights without using a device. Only an earlier export is replaced.
 
         `format` is "safetensors", "hf" (a Hugging Face folder), "delta" (what changed since the base) or "nfv1"; by
-        default as `path` ends, and safetensors if it has no ending. `base` is where a delta's base is now.
+        default as `path` ends, and safetensors if it has no ending. A Hugging Face folder has the types of the base,
+        and the others lose no bit. `dtype` gives all tensors one type instead. `base` is where the base is now, if it
+        has moved. A run that has diverged or not finished is exported only if it was loaded with a `step`.
         """
-        return export(self._stored, Path(path).expanduser(), format, None if base is None else os.fspath(base))
+        moved_to = None if base is None else os.fspath(base)
+        type_name = None if dtype is None else _type_name(dtype)
+        return export(self._stored, Path(path).expanduser(), format, moved_to, type_name)
 
     def _write(
         self,
@@ -204,16 +213,13 @@ class LanguageModel:
         stop_ids: Collection[int],
         on_token: AnswerStream | None = None,
     ) -> list[list[int]]:
-        known = [field.name for field in dataclasses.fields(Generation)]
-        if unknown := [name for name in settings if name not in known]:
-            raise ValueError(f"`{unknown[0]}` is not a setting of generation; use {', '.join(known)}")
-        generation, context = Generation(**settings), self._stored.config.positions
+        generation, context = generation_for(self.tokenizer.generation, settings), self._stored.config.positions
         if not prompts:
             return []
         self.tokenizer.check_rows(list(map(max, prompts)), self._stored.config.vocab_size, "the prompt")
         if (longest := max(map(len, prompts))) > context:
             which = "prompt" if len(prompts) == 1 else "longest prompt"
-            self._stored.log(f"the model sees only the last {context} of the {which}'s {longest:,} tokens")
+            raise ValueError(f"the {which} has {longest:,} tokens, and the model's context is {context:,}; shorten it")
         with self._on_device():
             return write(self.model, self.tokenizer, prompts, generation, stop_ids, on_token)
 

@@ -12,6 +12,7 @@ from jsparse.io.parameters import held_shapes
 from jsparse.names import named_leaves
 from jsparse.parallel.axis import SINGLE
 from jsparse.printable import spelt_size
+from jsparse.runs.checkpoints import Checkpoints
 from jsparse.runs.curve import LossCurve, spelt_loss
 from jsparse.runs.evaluation import mean_loss
 from jsparse.runs.folder import RunRecord, read_record, run_dataset
@@ -29,7 +30,7 @@ def assessed(run: Run, log: Log) -> PrunedRun:
         **{field.name: getattr(run, field.name) for field in dataclasses.fields(run)},
         loss_before=_source_loss(run, record, log) if curve.val_losses else None,
         loss_pruned=curve.untrained,
-        loss_recovered=curve.val_losses[max(curve.val_losses)] if curve.val_losses else None,
+        loss_recovered=curve.val_losses.get(curve.best_of(Checkpoints(run.path).steps()) or 0),
         bytes_before=4 * sum(map(math.prod, held_shapes(config.model).values())),
         bytes_after=sum(leaf.size * leaf.dtype.itemsize for leaf in named_leaves(nnx.state(model)).values()),
     )

@@ -32,7 +32,7 @@ class PrunedRun(Run):
     loss_before: float | None
     loss_pruned: float | None
     loss_recovered: float | None
-    """After the last step."""
+    """At the best checkpoint, which the run stands for."""
     bytes_before: int
     bytes_after: int
     """Of the model in training: float32 weights, and the patterns."""

@@ -23,27 +23,39 @@ def tuning_interval(steps: int, steps_per_epoch: int, val_batches: int, step_tok
 
 
 def kept(saved: Sequence[int], curve: LossCurve, reporting: Reporting) -> set[int]:
-    """Which of the `saved` steps, in order, stay: the newest ones, the best, and one from before a divergence."""
+    """Which of the `saved` steps, in order, stay: the newest ones, the best, and one from before a divergence.
+
+    So do those whose rows of `metrics.jsonl` are lost, since any of them may be the best.
+    """
     # One that was saved only for being the best takes no other's place, and goes when a better one has come.
     lows, interval = set(curve.lows), reporting.save_interval
     regular = [step for step in saved if step == saved[-1] or step not in lows or not interval or step % interval == 0]
     count = reporting.keep_checkpoints + (not curve.finite)  # Nor do weights that give no finite loss.
     best = curve.best_of(saved)
     good = best if best and curve.last_good([best]) else curve.last_good(saved)
-    return {*regular[-count:], *filter(None, (best, good))}
+    unknown = [step for step in saved if not curve.covers(step)]
+    return {*regular[-count:], *filter(None, (best, good)), *unknown}
 
 
 def disk_plan(run: Path, each: int, reporting: Reporting, steps: range, *, validates: bool) -> Iterator[str]:
-    """What checkpoints of `each` bytes take at the most while these `steps` are done, and a warning if it is short."""
+    """What checkpoints of `each` bytes take at the most while these `steps` are done. A disk too small is refused."""
     intervals = {reporting.save_interval, reporting.eval_interval * validates} if reporting.save_interval else set()
-    saves = 1 + sum((steps.stop - 1) // n - steps.start // n for n in intervals if n)
+    # The last step is saved once, though an interval may end there too.
+    saves = 1 + sum((steps.stop - 2) // n - steps.start // n for n in intervals if n)
     present = sum(1 for _ in (run / CHECKPOINTS).glob("step_*[0-9]"))
-    count = min(present + saves, reporting.keep_checkpoints + validates + 1)  # The last is the one being written.
+    beside = validates + 1  # The best checkpoint, and the one that is being written.
+    count = min(present + saves, reporting.keep_checkpoints + beside)
     free, needed = shutil.disk_usage(run).free, max(count - present, 1) * each
     total = f"{count} x {spelt_size(each)} = {spelt_size(count * each)}"
-    yield f"Disk for checkpoints: up to {total}, and {spelt_size(free)} is free"
-    if needed > free:
-        yield (
-            f"warning: the checkpoints need {spelt_size(needed - free)} more than is free, and the run will stop when "
-            "the disk is full; make room, lower `keep_checkpoints`, or give an `out` on another disk"
+    if 0 < free < needed:  # A mounted bucket may report no size at all.
+        room = free // each
+        mend = "make room"
+        if room and (keep := present + room - beside) >= 1:
+            mend = f"give `keep_checkpoints` {keep}, make room"
+        elif room:
+            mend = "save only at the end with `save_interval` 0, make room"
+        raise ValueError(
+            f"the checkpoints take up to {total}, which is {spelt_size(needed - free)} more than the disk has "
+            f"free; {mend}, or give an `out` on another disk"
         )
+    yield f"Disk for checkpoints: up to {total}, and {spelt_size(free)} is free"

@@ -16,7 +16,7 @@ from jsparse.io.delta import Delta, read_delta
 from jsparse.io.hub_files import CONFIG, TOKENIZER, is_hub_name
 from jsparse.io.hub_weights import HubModel
 from jsparse.io.weights import Header, read_header
-from jsparse.runs import carried_tokenizer
+from jsparse.runs import base_places, carried_tokenizer
 from jsparse.runs.anchoring import differences
 from jsparse.runs.folder import RECORD, is_run, read_record
 
@@ -85,7 +85,7 @@ def is_sparse_run(source: str | None) -> bool:
 
 def base_of(delta: Delta, base: str | None) -> str:
     """Where the delta's base is."""
-    name = delta.base.name if base is None else base
+    name = base_places.find(delta) if base is None else base
     try:
         if kind_of(name) == "hub":
             HubModel(name)

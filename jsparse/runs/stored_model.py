@@ -16,7 +16,7 @@ from jsparse.runs.folder import read_record, read_tokenizer
 from jsparse.runs.sources import check_tokenizer, describe, generation_of, kind_of, tokenizer_name
 
 Name = str | os.PathLike[str]
-Step = int | Literal["best"] | None
+Step = int | Literal["best", "last"] | None
 
 _HUGE = 1e5
 _SAMPLE = 4096  # Values of each tensor. Divergence spares few, and a pass over a large model would take a minute.
@@ -38,12 +38,12 @@ class StoredModel:
         self.name, self.base, self.kind = anchored_source(source), base and anchored_source(base), kind_of(source)
         self.config, self.log, self._description = description.model, log, description
         self.record = read_record(Path(self.name)) if self.kind == "run" else None
-        if step not in (None, "best") and (isinstance(step, bool) or not isinstance(step, numbers.Integral)):
-            raise ValueError(f"`step` is {step!r}; give a whole number or 'best'")
+        if step not in (None, "best", "last") and (isinstance(step, bool) or not isinstance(step, numbers.Integral)):
+            raise ValueError(f"`step` is {step!r}; give a whole number, 'best' or 'last'")
         if step is not None and self.record is None:
             raise ValueError(f"`step` has no effect, as {source} is not a run; drop it")
         self._wanted_step, self.own_tokenizer = step, not tokenizer
-        self._warned = False
+        self._warned, self._told_doubt = False, False
         self.has_tokenizer = bool(tokenizer or description.tokenizer)
         if self.has_tokenizer:
             if self.record and self.own_tokenizer:
@@ -63,30 +63,45 @@ class StoredModel:
     def step(self) -> int | None:
         return self._pinned[0]
 
-    def weights(self) -> Tensors:
-        """In their stored types, without the padding. Every call gives the same ones, or an error."""
-        tensors = self._pinned[1]()
+    def weights(self, *, final: bool = False) -> Tensors:
+        """In their stored types, without the padding. Every call gives the same ones, or an error.
+
+        With `final` they are to stand as the run's result, so those of a broken or unfinished run need their `step`.
+        """
+        step, doubt, read_all = self._pinned
+        if doubt and final:
+            raise ValueError(f"{self.name} {doubt}; to export it all the same, give `step` {step} or another")
+        if doubt and not self._told_doubt:
+            self._told_doubt = True
+            self.log(f"{self.name} {doubt}, and its step {step} is taken")
+        tensors, must_be_sound = read_all(), final and self.record is not None and self._wanted_step is None
 
         def read(name: str) -> np.ndarray:
-            sample = (tensor := tensors[name]).flat[:_SAMPLE].astype(np.float32)
-            if not (self._warned or (np.abs(sample) < _HUGE).all()):
+            tensor = tensors[name]
+            if (np.abs(tensor.flat[:_SAMPLE].astype(np.float32)) < _HUGE).all():
+                return tensor
+            fault = f"{name} holds values that are huge or not finite, so the model has likely diverged"
+            if must_be_sound:
+                raise ValueError(f"{fault}; to export it all the same, give `step` {step} or another")
+            if not self._warned:
                 self._warned = True
-                self.log(f"{name} holds values that are huge or not finite, so the model has likely diverged")
+                self.log(fault)
             return tensor
 
         return Tensors(tensors.shapes, read)
 
     @functools.cached_property
-    def _pinned(self) -> tuple[int | None, Callable[[], Tensors]]:
+    def _pinned(self) -> tuple[int | None, str | None, Callable[[], Tensors]]:
+        """The step, the doubt about it, and a function that gives its weights."""
         from jsparse.runs.checkpoints import MANIFEST, Checkpoints
         from jsparse.runs.steps import choose_step
         from jsparse.runs.weights import run_weights, stored_weights
 
         if self.record is None:
             tensors = stored_weights(self.name, self.config, self.log, self.base)
-            return None, lambda: tensors
+            return None, None, lambda: tensors
         run = Path(self.name)
-        step = int(choose_step(run, self._wanted_step, self.log))
+        step, doubt = choose_step(run, self._wanted_step, self.log)
         check_same = watch(Checkpoints(run).path(step) / MANIFEST)
 
         def weights() -> Tensors:  # Made anew each time, since they keep the part of the checkpoint last read.
@@ -99,4 +114,4 @@ class StoredModel:
                 ) from None
             return run_weights(run, step)
 
-        return step, weights
+        return step, doubt, weights

@@ -1,7 +1,7 @@
 """A model's weights from any source, read as they are asked for."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import jax
@@ -32,7 +32,7 @@ _WEIGHTS_PER_READ = 2**27
 def load_weights(source: str | Path, config: GPTConfig, log: Log, base: str | None = None) -> Tensors:
     """Weights as the model holds them, with the vocabulary padded, each in its stored type.
 
-    Names and shapes are checked at once, and values when they are read. A run gives its newest sound checkpoint.
+    Names and shapes are checked at once, and values when they are read. A run gives the checkpoint that it stands for.
     """
     return held_weights(stored_weights(source, config, log, base), source, config)
 
@@ -63,22 +63,47 @@ def own_weights(source: str | Path, log: Log, base: str | None = None) -> Tensor
         hub = HubModel(source)
         return hub.tensors(stored_shapes(hub.config))
     if kind == "run":
-        return run_weights(path, choose_step(path, None, log))
+        choice = choose_step(path, None, log)
+        if choice.doubt:
+            log(f"{source} {choice.doubt}, and its step {choice.step} is taken")
+        return run_weights(path, choice.step)
     if delta := read_delta(path):
-        return delta.applied(base_weights(delta.base._replace(name=base_of(delta, base)), delta.header.model, log))
+        return delta.applied(base_weights(delta.base._replace(name=base_of(delta, base)), delta.header.model))
     return read_weights(path)
 
 
-def base_weights(base: Base, config: GPTConfig, log: Log) -> Tensors:
+def base_weights(base: Base, config: GPTConfig) -> Tensors:
     """The stored weights of `base`, if they are still those that it names. Checking reads all of them."""
     mend = "give the one that the run began from with `base`"
     try:
-        tensors = _fitted(own := own_weights(base.name, log), base.name, config)
+        if (own := matching_weights(base, config)) is not None:
+            return own
     except ValueError as error:
         raise ValueError(f"{base.name} cannot be the base; {mend} ({error})") from None
-    if fingerprint(own) != base.fingerprint:
-        raise ValueError(f"{base.name} is the wrong base, or its weights have changed; {mend}")
-    return tensors
+    raise ValueError(f"{base.name} is the wrong base, or its weights have changed; {mend}")
+
+
+def matching_weights(base: Base, config: GPTConfig | None = None) -> Tensors | None:
+    """The weights at the base's place that have its fingerprint, fitted to `config` if that is given."""
+    for tensors in _candidates(base):
+        fitted = tensors if config is None else _fitted(tensors, base.name, config)
+        if fingerprint(tensors) == base.fingerprint:
+            return fitted
+    return None
+
+
+def _candidates(base: Base) -> Iterator[Tensors]:
+    """Of a run, the checkpoint on record, whichever is its best by now; without one on record, each in turn."""
+    if kind_of(base.name) != "run":
+        yield own_weights(base.name, lambda _: None)
+        return
+    run = Path(base.name).expanduser()
+    checkpoints = Checkpoints(run)
+    if base.step is not None and base.step not in checkpoints.steps():
+        raise ValueError(f"it has no checkpoint of step {base.step}")
+    for step in checkpoints.steps()[::-1] if base.step is None else [base.step]:
+        if not checkpoints.fault(step):
+            yield run_weights(run, step)
 
 
 def run_weights(run: Path, step: int) -> Tensors:

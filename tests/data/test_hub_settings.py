@@ -86,11 +86,10 @@ def test_an_export_matches_normalised_special_tokens_as_training_did(tmp_path):
 
 
 def test_settings_that_change_no_id_survive_a_save_and_an_export(tmp_path):
-    kept = {"padding_side": "left", "model_max_length": 77}
-    load_tokenizer(write(tmp_path / "own", kept | {"add_prefix_space": True})).save(tmp_path / "saved")
+    kept = {"padding_side": "left", "model_max_length": 77, "add_prefix_space": False}
+    load_tokenizer(write(tmp_path / "own", kept)).save(tmp_path / "saved")
     config = json.loads(load_tokenizer(tmp_path / "saved").hub_files()["tokenizer_config.json"])
     assert kept.items() <= config.items()
-    assert "add_prefix_space" not in config
 
 
 @pytest.mark.parametrize("listed", [["<end>"], {"x": END}, {"8": "<end>"}, {"8": {"content": 8}}])

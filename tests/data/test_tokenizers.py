@@ -77,7 +77,7 @@ def test_the_end_token_of_the_tokenizer_config_wins(hugging_face, declared):
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
-        ('{"kind": "bytes", "version": 4}', "has version 4"),
+        ('{"kind": "bytes", "version": 9}', "has version 9"),
         ('{"kind": "tiktoken", "version": 1}', "is damaged"),
         ('{"kind": "byt', "is damaged"),
         ('{"model": 3}', "is damaged"),

@@ -92,7 +92,7 @@ def test_a_wrong_base_is_refused_though_it_differs_in_one_bit(copy_of):
     [
         (lambda content: content[:-3], "cut off"),
         (lambda content: content[:-1] + b"\x55", "damaged"),
-        (lambda content: content.replace(b'version\\": 1', b'version\\": 3'), "version 3"),
+        (lambda content: content.replace(b'version\\": 1', b'version\\": 9'), "version 9"),
         (lambda content: content.replace(b'chunk_size\\": 8', b'chunk_size\\": 0'), "damaged"),
         (lambda content: content.replace(b'chunk_size\\": 8', b'chunk_size\\": 4'), "damaged"),
         (lambda content: content.replace(b"float32", b"float99"), "damaged"),

@@ -125,6 +125,12 @@ def test_a_passing_failure_is_tried_again_and_a_lasting_one_is_not_taken_for_a_m
         load_weights(NAME, config, print)
 
 
+def test_a_base_is_named_with_its_commit_and_its_sentencepiece_model_is_fetched(hub):
+    hub.commits[FIRST]["tokenizer.model"] = b"pieces"
+    assert hub_files.with_commit(NAME) == hub_files.with_commit(f"{NAME}@main") == f"{NAME}@{FIRST}"
+    assert load_tokenizer(describe(NAME).tokenizer).hub_files()["tokenizer.model"] == b"pieces"
+
+
 def test_a_name_stays_a_name_and_a_folder_of_that_name_wins(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     config = RunConfig(init=Initialisation(init_from=NAME))

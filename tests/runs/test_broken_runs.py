@@ -1,6 +1,7 @@
 """Runs that overfit, diverge or have nothing to learn from keep their best model, and say what happened."""
 
 import json
+import math
 import re
 import shutil
 
@@ -9,6 +10,7 @@ import pytest
 
 import jsparse
 from jsparse.cli.main import main
+from jsparse.runs.weights import own_weights
 
 EXPLODING = "--steps 60 --learning_rate 30 --warmup_ratio 1 --save_interval 10 --eval_interval 4 --keep_checkpoints 2"
 NO_PLOT = """
@@ -39,18 +41,20 @@ def test_a_run_whose_loss_explodes_says_so_at_once_and_keeps_its_best_checkpoint
     assert "Disk for checkpoints: up to 4 x" in exploded.printed
 
 
-def test_the_commands_take_a_step_and_warn_of_a_broken_one(exploded, start, tmp_path, capsys):
-    (loss, best), name = best_of(exploded), "ln_f.weight"
-    command = start("eval", exploded.path, "--step", "best", "--json").ends_with(0)
-    assert json.loads(command.out)["loss"] == pytest.approx(loss, rel=1e-5) and not command.err
-    for flags, step in ((["--step", "best"], best), (["--step", "50"], 50), ([], 60)):
-        main(["export", str(exploded.path), "--out", str(tmp_path / "m.nfv1"), *flags])
+def test_a_diverged_run_is_used_at_its_best_step_and_exported_only_with_a_step(
+    exploded, start, tmp_path, capsys, refusal
+):
+    (loss, best), name, out = best_of(exploded), "ln_f.weight", tmp_path / "m.nfv1"
+    command = start("eval", exploded.path, "--json").ends_with(0)
+    assert json.loads(command.out)["loss"] == pytest.approx(loss, rel=1e-5)
+    for word, step in (("last", 60), ("50", 50), ("best", best)):
+        main(["export", str(exploded.path), "--out", str(out), "--step", word])
         said = capsys.readouterr().err
         assert bool(re.search(f"diverged by step {step}.*step {best} is the best", said)) == (step != best)
-        np.testing.assert_array_equal(
-            jsparse.read_nfv1(tmp_path / "m.nfv1")[name], exploded.arrays(step)[f"params.{name}"]
-        )
-    assert "diverged by step 50" in start("sample", exploded.path, "--step", 50, "--max_new_tokens", 1).ends_with(0).err
+        np.testing.assert_array_equal(jsparse.read_nfv1(out)[name], exploded.arrays(step)[f"params.{name}"])
+    sound = out.read_bytes()
+    assert re.search(f"has diverged; .*--step {best} ", refusal("export", exploded.path, "--out", out))
+    assert out.read_bytes() == sound
 
 
 @pytest.mark.slow
@@ -71,28 +75,58 @@ def test_patience_needs_evaluations(refusal, tiny, tmp_path):
     assert "--patience counts evaluations" in refusal(*words, "--eval_interval", 0)
 
 
-def test_a_run_that_ends_non_finite_fails_each_time_and_even_its_export_warns(start, tiny, tmp_path, run_at):
+def test_a_run_that_ends_non_finite_fails_each_time_and_is_used_only_with_a_step(start, tiny, tmp_path, run_at):
     words = *tiny, "--steps", 8, "--learning_rate", 1e12, "--warmup_ratio", 0, "--out", tmp_path / "run", "--resume"
     for _ in range(2):
         command = start(*words).ends_with(2)
         assert re.search("diverged.*step 8.*--learning_rate", command.err) and "The model" not in command.out
     assert (tmp_path / "run" / "loss.png").exists()
     notes, later = [], []
-    jsparse.load(tmp_path / "run", log=notes.append).export(tmp_path / "m.safetensors")
+    with pytest.raises(ValueError, match="all its checkpoints are broken"):
+        jsparse.load(tmp_path / "run")
+    jsparse.load(tmp_path / "run", step="last", log=notes.append).export(tmp_path / "m.safetensors")
     jsparse.load(tmp_path / "m.safetensors", log=later.append).export(tmp_path / "m.nfv1")
     assert "had diverged by step 8" in notes[0]
     assert len(later) == 1 and "likely diverged" in later[0]
 
 
-def test_the_newest_checkpoint_is_taken_with_a_note_if_the_run_has_overfitted(unfinished):
-    rows = [
-        {"step": 1, "loss": 5.0},
-        {"step": 24, "loss": 2.0, "val_loss": 2.0},
-        {"step": 28, "loss": 1, "val_loss": 3},
-    ]
-    (unfinished.path / "metrics.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-    assert jsparse.load(unfinished.path, log=(notes := []).append).step == 28
-    assert len(notes) == 1 and re.search("newest.*step 24 is the best.*`step` best", notes[0])
+def rewrite(run, rows, **settings):
+    (run.path / "metrics.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    record = json.loads((run.path / "jsparse_run.json").read_text())
+    (run.path / "jsparse_run.json").write_text(json.dumps(record | {"settings": record["settings"] | settings}))
+
+
+@pytest.mark.parametrize(
+    ("settings", "last_row", "ended"),
+    [
+        ({"steps": 28}, {}, True),
+        ({"steps": 30}, {}, False),
+        ({"steps": 30, "patience": 1}, {}, True),
+        ({"steps": 30, "patience": 2}, {}, False),
+        ({"steps": None, "epochs": 2}, {"epoch": 2}, True),
+        ({"steps": None, "epochs": 2.5}, {"epoch": 2}, False),
+        ({"steps": None, "epochs": 1}, {}, False),
+        ({"steps": None, "epochs": 0.5, "lr_min_ratio": 0}, {"lr": 0.005 * (1 + math.cos(math.pi * 26 / 27))}, True),
+        ({"steps": None, "epochs": 0.5, "lr_min_ratio": 0}, {"lr": 0.005 * (1 + math.cos(math.pi * 26 / 28))}, False),
+    ],
+)
+def test_a_run_stands_for_its_best_step_once_it_has_ended(unfinished, tmp_path, settings, last_row, ended):
+    rows = [{"step": 1, "loss": 5.0}, {"step": 24, "loss": 2.0, "val_loss": 2.0}]
+    rewrite(unfinished, [*rows, {"step": 28, "loss": 1.0, "val_loss": 2.01} | last_row], **settings)
+    step, name, out = 24 if ended else 28, "ln_f.weight", tmp_path / "m.nfv1"
+    assert (jsparse.load(unfinished.path).step, jsparse.load(unfinished.path, step="last").step) == (step, 28)
+    wanted = unfinished.arrays(step)[f"params.{name}"]
+    np.testing.assert_array_equal(own_weights(unfinished.path, print)[name], wanted)  # What init_from takes.
+    if ended:
+        np.testing.assert_array_equal(jsparse.read_nfv1(jsparse.load(unfinished.path).export(out).path)[name], wanted)
+    else:
+        with pytest.raises(ValueError, match="has not finished; to export it all the same, give `step` 28"):
+            jsparse.load(unfinished.path).export(out)
+
+
+def test_a_run_without_its_metrics_is_exported_only_with_a_step(unfinished, tmp_path, refusal):
+    rewrite(unfinished, [], steps=28)
+    assert "its best step is not known" in refusal("export", unfinished.path, "--out", tmp_path / "m.nfv1")
 
 
 @pytest.mark.slow

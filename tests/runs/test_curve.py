@@ -75,12 +75,24 @@ def test_tune_evaluates_often_but_not_at_the_cost_of_training(steps, epoch, val_
     assert tuning_interval(steps, epoch, val_batches, 8192, size) == interval
 
 
-@pytest.mark.parametrize(("steps", "free", "total", "short"), [(9000, 60, 50, 0), (9000, 45, 50, 5), (400, 45, 10, 0)])
-def test_the_disk_that_checkpoints_take_is_said_with_what_is_short(tmp_path, monkeypatch, steps, free, total, short):
+@pytest.mark.parametrize(("steps", "free", "total"), [(9000, 60, 50), (400, 45, 10), (500, 15, 10)])
+def test_the_disk_that_checkpoints_take_is_said(tmp_path, monkeypatch, steps, free, total):
     monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=free * 2**30))
-    plan, *warnings = disk_plan(tmp_path, 10 * 2**30, Reporting(), range(steps + 1), validates=True)
+    (plan,) = disk_plan(tmp_path, 10 * 2**30, Reporting(), range(steps + 1), validates=True)
     assert f"= {total}.0 GiB, and {free}.0 GiB is free" in plan
-    assert [f"need {short}.0 GiB more" in line for line in warnings] == [True] * bool(short)
+
+
+@pytest.mark.parametrize(("free", "name", "value"), [(45, "keep_checkpoints", 2), (25, "save_interval", 0)])
+def test_a_run_that_would_fill_the_disk_is_refused_with_a_setting_that_fits(tmp_path, monkeypatch, free, name, value):
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=free * 2**30))
+    with pytest.raises(ValueError, match=f"{50 - free}.0 GiB more than the disk has free; .*`{name}` {value}"):
+        list(disk_plan(tmp_path, 10 * 2**30, Reporting(), range(9001), validates=True))
+    assert list(disk_plan(tmp_path, 10 * 2**30, Reporting(**{name: value}), range(9001), validates=True))
+
+
+def test_checkpoints_whose_rows_are_lost_stay():
+    curve = LossCurve([{"step": step, "loss": 2.0, "val_loss": 2.0} for step in (30, 40, 50)])
+    assert kept([10, 20, 30, 40, 50], curve, Reporting(save_interval=10, keep_checkpoints=1)) == {10, 20, 30, 50}
 
 
 def test_a_loss_that_gradual_pruning_raises_is_no_divergence_but_one_that_rises_later_or_is_not_finite_is():

@@ -24,6 +24,9 @@ from jsparse.runs.generation import continuation
 
 TESTS = Path(__file__).parents[1]
 GREEDY = {"temperature": 0, "max_new_tokens": 5}
+SHORT_TEMPLATE = (
+    "{% for m in messages %}{{ m.role[0] + ': ' + m.content }}{% endfor %}{{ 'a:' * add_generation_prompt }}"
+)
 
 
 @pytest.fixture(scope="module")
@@ -82,13 +85,12 @@ def test_other_prompts_and_settings_compile_nothing_new(lm):
     assert events == []
 
 
-def test_a_chat_is_the_continuation_of_its_template(finished):
-    notes = []
-    lm, chats = load(finished.path, log=notes.append), [[{"role": "user", "content": text}] for text in ("a", "wall")]
+def test_a_chat_is_the_continuation_of_its_template(finished, tmp_path):
+    load_tokenizer("bytes").with_template(SHORT_TEMPLATE).save(tmp_path)
+    lm, chats = load(finished.path, tokenizer=tmp_path), [[{"role": "user", "content": text}] for text in ("a", "wall")]
     expected = [lm.generate(lm.tokenizer.decode(lm.tokenizer.encode_chat(chat)), **GREEDY) for chat in chats]
     assert [lm.chat(chat, **GREEDY) for chat in chats] == [text.removeprefix(" ") for text in expected]
     assert lm.chat([*chats, chats[0]], **GREEDY) == [text.removeprefix(" ") for text in [*expected, expected[0]]]
-    assert "sees only the last 16 of the longest prompt's" in notes[-1]
 
 
 def test_a_continuation_keeps_the_blank_that_its_tokenizer_drops_at_the_start():
@@ -142,7 +144,7 @@ def test_the_step_is_chosen_among_the_checkpoints_and_then_kept(unfinished, tmp_
         load(unfinished.path, step=10)
 
     monkeypatch.chdir(tmp_path)
-    newest, older = load("run"), load("run", step=np.int64(24))
+    newest, older = load("run", step="last"), load("run", step=np.int64(24))
     monkeypatch.chdir("run")
     shutil.copytree(unfinished.checkpoint(24), unfinished.checkpoint(32))
     for lm, step in ((newest, 28), (older, 24)):
@@ -174,7 +176,7 @@ def test_an_export_exports_again_and_a_folder_needs_no_tokenizer_for_that(lm, tm
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda lm, run: load(run, step="last"), "`step` is 'last'"),
+        (lambda lm, run: load(run, step="first"), "`step` is 'first'"),
         (lambda lm, run: load(TESTS / "pretrained/gpt2", step=1), "`step` has no effect"),
         (lambda lm, run: load(run, dtype="float16"), "`dtype` must be one of"),
         (lambda lm, run: load(None), "`source` is of type NoneType"),
@@ -183,6 +185,10 @@ def test_an_export_exports_again_and_a_folder_needs_no_tokenizer_for_that(lm, tm
         (lambda lm, run: lm.generate("a", max_length=7), "`max_length` is not a setting"),
         (lambda lm, run: lm.generate("a", max_new_tokens=1.5), "`max_new_tokens` is 1.5; give a whole number"),
         (lambda lm, run: lm.generate("a", temperature=-1), "`temperature` must be at least 0"),
+        (lambda lm, run: lm.generate(["a", "b" * 17]), "longest prompt has 17 tokens, and the model's context is 16"),
+        (lambda lm, run: lm.export(run / "model", dtype="int8"), "`dtype` is 'int8'"),
+        (lambda lm, run: lm.export(run / "model.nfv1", dtype="bfloat16"), "drop `dtype`"),
+        (lambda lm, run: lm.export(run / "model", base=run), "`base` has no effect"),
         (lambda lm, run: lm.chat("Hello"), "`messages`: .* give a list of objects"),
         (lambda lm, run: lm.chat([]), "`messages`: the conversation is empty"),
         (lambda lm, run: lm.evaluate([]), "`data` is empty"),

@@ -19,6 +19,7 @@ from jsparse.cli.main import main
 from jsparse.data.tokenizers.loading import ByteTokenizer, TiktokenTokenizer, load_tokenizer
 from jsparse.io.hub_export import write_hub_folder
 from jsparse.io.parameters import build_model, stored_shapes
+from jsparse.io.tensors import bfloat16
 from jsparse.runs.sources import describe
 from jsparse.runs.weights import load_weights
 
@@ -216,9 +217,11 @@ def tuned(start, tmp_path_factory):
 def test_every_export_of_a_tuned_run_gives_its_weights_bit_for_bit_and_its_tokenizer(tuned, run_at, kind):
     origin, base = tuned.folder / kind, tuned.base if kind == "delta" else None
     model, name, _, pretrained = describe(origin, base)
-    weights, tokenizer = bits(load_weights(origin, model, print, base)), load_tokenizer(name)
-    assert weights == checkpoint_bits(run_at(tuned.folder / "run"), 2)
-    assert {dtype for dtype, _ in weights.values()} == {"bfloat16", "float32"}
+    weights, tokenizer = dict(load_weights(origin, model, print, base)), load_tokenizer(name)
+    if kind in ("hf", "safetensors"):  # They have the bits of the float32 base that the run rounded away.
+        assert {tensor.dtype.name for tensor in weights.values()} == {"float32"}
+        weights |= {name: tensor.astype(bfloat16()) for name, tensor in weights.items() if tensor.ndim == 2}
+    assert bits(weights) == checkpoint_bits(run_at(tuned.folder / "run"), 2)
     assert (model.vocab_size, model.positions, pretrained) == (260, 4096, kind in ("hf", "delta"))
     assert (tokenizer.chat_template, tokenizer.begin_of_text, tokenizer.stop_ids) == (TEMPLATE, BEGIN, (256, END))
 
@@ -291,7 +294,7 @@ def test_a_model_that_lacks_something_says_what_to_give(refusal, tuned, finished
 def test_eval_of_a_hugging_face_folder_is_the_cross_entropy_of_the_answer(start, tuned, tmp_path):
     (tmp_path / "one.jsonl").write_text((tuned.folder / "chats.jsonl").read_text().splitlines()[0])
     ids = [*b"u:0?", END, *b"a:1", END]
-    logits = logits_of(tuned.folder / "run", ids[:-1])
+    logits = logits_of(tuned.folder / "hf", ids[:-1])
     expected = -scipy.special.log_softmax(logits[-2:], axis=1)[[0, 1], ids[-2:]].mean()
     command = start("eval", tuned.folder / "hf", "--data", tmp_path / "one.jsonl", "--json").ends_with(0)
     assert json.loads(command.out)["loss"] == pytest.approx(expected, abs=1e-4)

@@ -1,6 +1,7 @@
 """What every tokenizer can do: text, chats, and writing itself to files."""
 
 import abc
+import base64
 import copy
 import functools
 import hashlib
@@ -21,7 +22,7 @@ from jsparse.data.messages import clean_messages
 from jsparse.data.tokenizers import hub_tokenizer
 
 SAVED_FILE = "jsparse_tokenizer.json"
-SAVED_VERSION = 3
+SAVED_VERSION = 4
 
 
 class Tokenizer(abc.ABC):
@@ -41,6 +42,8 @@ class Tokenizer(abc.ABC):
     """Settings of `tokenizer_config.json` that change no id, such as `padding_side`."""
     generation: Mapping[str, Any] = {}
     """The `generation_config.json` of the model that it serves."""
+    sentencepiece: bytes | None = None
+    """The `tokenizer.model` that came with it. Only exports use that, since llama.cpp and Ollama read it."""
     _converted = True  # Whether `_hub_content` is a translation.
 
     @abc.abstractmethod
@@ -170,11 +173,13 @@ class Tokenizer(abc.ABC):
         head = {"version": SAVED_VERSION, "name": self.name}
         settings: dict[str, Any] = {"named_tokens": self.named_tokens, "chat_template": self.chat_template}
         settings |= {"options": self.options, "generation": self.generation}
+        if self.sentencepiece is not None:
+            settings["sentencepiece"] = base64.b64encode(self.sentencepiece).decode()
         with atomic_write(Path(folder) / SAVED_FILE) as file:
             file.write(json.dumps(head | settings | self._saved_form()).encode())
 
-    def hub_files(self) -> dict[str, bytes]:
-        """The files for Transformers' `AutoTokenizer`, by name. `chat_template.jinja` is there if a template is."""
+    def hub_files(self, model_type: str | None = None) -> dict[str, bytes]:
+        """The files for Transformers' `AutoTokenizer` by name, to lie beside a model of that family."""
         try:
             content = self._hub_content()
         except ValueError as error:
@@ -183,8 +188,9 @@ class Tokenizer(abc.ABC):
                 "train with gpt2, bytes or a tokenizer.json"
             ) from None
         origin = self.name if self._converted else None
-        settings = hub_tokenizer.Settings(dict(self.named_tokens), self.chat_template, origin, options=self.options)
-        return hub_tokenizer.files(content, settings)
+        options = {**self.options, "add_bos_token": self.begin_of_text is not None}
+        settings = hub_tokenizer.Settings(dict(self.named_tokens), self.chat_template, origin, options=options)
+        return hub_tokenizer.files(content, settings, self.sentencepiece, model_type)
 
 
 def eos_ids(generation: Mapping[str, Any]) -> list[int]:

@@ -12,12 +12,15 @@ from jsparse.data.decoding import read_whole
 TOKENIZER, CONFIG, TEMPLATE = "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"
 TOKEN_MAP, TOOL_TEMPLATE = "special_tokens_map.json", "additional_chat_templates/tool_use.jinja"
 SETTINGS_FILES = (CONFIG, TOKEN_MAP, TEMPLATE, TOOL_TEMPLATE)
-MAX_JSON_CHARACTERS = 1 << 27
+SENTENCEPIECE = "tokenizer.model"
+MAX_JSON_CHARACTERS, MAX_SENTENCEPIECE_BYTES = 1 << 27, 1 << 25
 
 _NAMES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
 _ORIGIN, _ADDED, _EXTRA = "jsparse_origin", "added_tokens_decoder", "extra_special_tokens"
+_LFS_POINTER = "version https://git-lfs"
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 _OPTIONS = ("model_max_length", "padding_side", "truncation_side", "response_schema", "response_template")
+_CLASS, _PREFIX_SPACE, _GPT2_CLASS = "tokenizer_class", "add_prefix_space", "GPT2Tokenizer"
 
 # A visible byte is spelled as itself, and the other bytes, in order, as the characters from 256 on.
 _VISIBLE = {*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)}
@@ -38,7 +41,7 @@ class Settings(NamedTuple):
 
 def read_json(path: Path) -> dict[str, Any]:
     text = read_whole(path, MAX_JSON_CHARACTERS)
-    if text.startswith("version https://git-lfs"):
+    if text.startswith(_LFS_POINTER):
         raise ValueError(f"{path} is only a Git LFS pointer; fetch the file with git lfs pull")
     try:
         content = json.loads(text)
@@ -54,6 +57,11 @@ def read_settings(folder: Path) -> Settings:
     config = read_json(folder / CONFIG) if (folder / CONFIG).is_file() else {}
     if _ADDED not in config and (folder / TOKEN_MAP).is_file():
         config |= read_json(folder / TOKEN_MAP)
+    options: dict[str, Any] = {key: config[key] for key in _OPTIONS if config.get(key)}
+    if isinstance(config.get(_PREFIX_SPACE), bool):
+        options[_PREFIX_SPACE] = config[_PREFIX_SPACE]
+    if config.get(_CLASS) == _GPT2_CLASS:
+        options[_CLASS] = _GPT2_CLASS
     config = {key: value for key, value in config.items() if value}
     named = {name: config[name] for name in _NAMES if name in config}
     named |= {key: token for key, token in config.items() if key.endswith("_token") and isinstance(token, str | dict)}
@@ -71,8 +79,18 @@ def read_settings(folder: Path) -> Settings:
     for name, value in (named | {"chat_template": template or "", _ORIGIN: config.get(_ORIGIN, "")}).items():
         if not isinstance(value, str):
             raise ValueError(f"{folder / CONFIG} is damaged, as its {name} is not text; copy it again")
-    options = {key: config[key] for key in _OPTIONS if key in config}
     return Settings(named, template or None, config.get(_ORIGIN), _added_tokens(config, folder / CONFIG), options)
+
+
+def read_sentencepiece(folder: Path) -> bytes | None:
+    """The `tokenizer.model` in `folder`, if it has one."""
+    path = folder / SENTENCEPIECE
+    if not path.is_file():
+        return None
+    if path.stat().st_size > MAX_SENTENCEPIECE_BYTES:
+        raise ValueError(f"its {SENTENCEPIECE} is over the limit of {MAX_SENTENCEPIECE_BYTES:,} bytes")
+    content = path.read_bytes()
+    return None if content.startswith(_LFS_POINTER.encode()) else content
 
 
 def with_added(content: dict[str, Any], tokens: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
@@ -106,20 +124,42 @@ def _added_tokens(config: Mapping[str, Any], path: Path) -> list[dict[str, Any]]
     return tokens
 
 
-def files(content: dict[str, Any], settings: Settings) -> dict[str, bytes]:
+def files(
+    content: dict[str, Any], settings: Settings, sentencepiece: bytes | None, model_type: str | None
+) -> dict[str, bytes]:
+    """The config repeats the template and the added tokens, since Ollama and llama.cpp look for them only there."""
     custom = {name: token for name, token in settings.named_tokens.items() if name not in _NAMES}
+    added = {
+        str(token["id"]): {key: value for key, value in token.items() if key != "id"}
+        for token in content.get("added_tokens") or ()
+    }
     config = {
-        # The class of a model's family would replace parts of tokenizer.json with its own.
-        "tokenizer_class": "PreTrainedTokenizerFast",
         "model_input_names": ["input_ids", "attention_mask"],
         "clean_up_tokenization_spaces": False,
         **settings.options,
+        _CLASS: _class_name(content, settings, model_type),
         **{name: token for name, token in settings.named_tokens.items() if name in _NAMES},
         **({_EXTRA: custom} if custom else {}),
         **({_ORIGIN: settings.origin} if settings.origin else {}),
+        **({"chat_template": settings.chat_template} if settings.chat_template else {}),
+        _ADDED: added,
     }
+    if _PREFIX_SPACE in (words := content.get("pre_tokenizer") or {}):  # Transformers lets the config overrule it.
+        config[_PREFIX_SPACE] = words[_PREFIX_SPACE]
     texts = {TOKENIZER: json.dumps(content), CONFIG: json.dumps(config, indent=2), TEMPLATE: settings.chat_template}
-    return {name: text.encode() for name, text in texts.items() if text is not None}
+    written = {name: text.encode() for name, text in texts.items() if text is not None}
+    return written if sentencepiece is None else written | {SENTENCEPIECE: sentencepiece}
+
+
+def _class_name(content: dict[str, Any], settings: Settings, model_type: str | None) -> str:
+    """The general class, as that of a family would replace parts of `tokenizer.json` with its own.
+
+    Phi-4 is the exception, for llama.cpp tells it from Phi-3 by its class alone.
+    """
+    byte_level = (
+        settings.options.get(_CLASS) == _GPT2_CLASS or (content.get("decoder") or {}).get("type") == "ByteLevel"
+    )
+    return _GPT2_CLASS if model_type == "phi3" and byte_level else "PreTrainedTokenizerFast"
 
 
 def ranks_of(vocabulary: Mapping[str, int]) -> dict[bytes, int]:

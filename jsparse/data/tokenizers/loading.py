@@ -54,6 +54,8 @@ def _download(source: str) -> Path:
         raise ValueError(f"there is no {hub_tokenizer.TOKENIZER} in {where}")
     for beside in hub_tokenizer.SETTINGS_FILES:
         hub.download(name, beside, file.parent.name)
+    with suppress(ValueError):  # Only an export needs it, and that looks again.
+        hub.download(name, hub_tokenizer.SENTENCEPIECE, file.parent.name)
     return file
 
 
@@ -82,10 +84,14 @@ def _load_file(path: Path) -> Tokenizer:
         if settings:
             tokenizer, template = _from_hub(_name_of(path), content, settings), settings.chat_template
             tokenizer.options = settings.options
+            if path.name == hub_tokenizer.TOKENIZER:
+                tokenizer.sentencepiece = hub_tokenizer.read_sentencepiece(path.parent)
         else:
-            check_version(path, content["version"], [1, 2, SAVED_VERSION])
+            check_version(path, content["version"], range(1, SAVED_VERSION + 1))
             tokenizer, template = _restore(content), content.get("chat_template")
             tokenizer.options = dict(content.get("options", {}))
+            if "sentencepiece" in content:
+                tokenizer.sentencepiece = base64.b64decode(content["sentencepiece"], validate=True)
             tokenizer = tokenizer.with_generation(content.get("generation", {}))
         check_whole(tokenizer.name + ("" if template is None else template))
         return tokenizer.with_template(template)

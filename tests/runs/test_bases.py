@@ -1,0 +1,157 @@
+"""What a tuned model owes to its base: its types, its untrained weights, its zeros, and the base's safety."""
+
+import json
+import shutil
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import safetensors.numpy
+
+import jsparse
+from jsparse.cli.main import main
+from jsparse.data.tokenizers.loading import ByteTokenizer
+from jsparse.io.delta import Base, fingerprint, read_delta
+from jsparse.io.hub_export import write_hub_folder
+from jsparse.io.parameters import stored_shapes
+from jsparse.io.tensors import Tensors, bfloat16
+from jsparse.runs.base import read_base
+from jsparse.runs.checkpoints import Checkpoints
+from jsparse.runs.export_types import as_in_base
+from jsparse.runs.weights import own_weights
+
+STORED = Path(__file__).parent / "stored"
+FAMILY = {"norm": "rms", "use_rope": True, "use_bias": False, "use_swiglu": True, "use_head_bias": False}
+LLAMA = jsparse.GPTConfig(257, 16, 1, 2, 16, swiglu_intermediate_size=32, **FAMILY)
+BRIEF = "--steps 2 --batch_size 2 --block_size 16 --eval_interval 1 --save_interval 1"
+PIECES = b"\xff a stand-in"
+UP, TABLE = "model.layers.0.mlp.up_proj.weight", "model.embed_tokens.weight"
+
+
+def write_base(folder, dtype, change=lambda name, tensor: tensor):
+    rng, files = np.random.default_rng(0), ByteTokenizer().hub_files() | {"tokenizer.model": PIECES}
+    tensors = {n: change(n, rng.normal(0, 0.3, shape)).astype(dtype) for n, shape in stored_shapes(LLAMA).items()}
+    write_hub_folder(folder, tensors, LLAMA, files, begin_id=None, stop_ids=[256])
+    return folder
+
+
+def tensors_in(folder):
+    bfloat16()
+    return safetensors.numpy.load_file(folder / "model.safetensors")
+
+
+def export(*words):
+    main(["export", *map(str, words)])
+    return Path(words[words.index("--out") + 1])
+
+
+@pytest.fixture(scope="module")
+def tuned(start, text, tmp_path_factory):
+    """`first` has trained one window of the float32 `wide`, and `second` the same of `first`. `lora` is of `narrow`."""
+    folder = tmp_path_factory.mktemp("private-project")
+    paths = SimpleNamespace(**{name: folder / name for name in ("wide", "narrow", "first", "second", "lora")})
+    write_base(paths.wide, "float32"), write_base(paths.narrow, bfloat16())
+    words, window = ["--data", text, *BRIEF.split()], ["--active_fraction", 0.25, "--reselect_interval", 9]
+    lora = start("tune", paths.narrow, *words, "--lora", 2, "--out", paths.lora)
+    start("tune", paths.wide, *words, *window, "--out", paths.first).ends_with(0)
+    start("tune", paths.first, *words, *window, "--out", paths.second).ends_with(0)
+    lora.ends_with(0)
+    return paths
+
+
+@pytest.mark.parametrize("run", ["first", "second"])
+@pytest.mark.parametrize("form", ["hf", "safetensors", "delta"])
+def test_what_never_trained_leaves_a_float32_base_bit_for_bit(tuned, run, form, tmp_path):
+    out = export(getattr(tuned, run), "--format", form, "--out", tmp_path / "export")
+    after, before = tensors_in(export(out, "--format", "hf", "--out", tmp_path / "hf")), tensors_in(tuned.wide)
+    assert {tensor.dtype.name for tensor in after.values()} == {"float32"}
+    for table in (TABLE, "lm_head.weight"):
+        np.testing.assert_array_equal(after[table], before[table])
+    assert 0 < (after[UP] != before[UP]).any(axis=0).sum() <= 16 // 4
+    assert (tmp_path / "hf" / "tokenizer.model").read_bytes() == PIECES
+
+
+def test_what_never_trained_leaves_a_float16_base_as_it_came(tmp_path):
+    before = own_weights(base := write_base(tmp_path / "base", "float16"), print)
+    held = {name: tensor.astype(bfloat16()) for name, tensor in before.items()}
+    held["tok_emb.weight"][3], held["lm_head.weight"][0] = 7, 1e6
+    held = Tensors(before.shapes, held.get)
+    after = as_in_base(held, Base(str(base), fingerprint(before)), LLAMA, print, rounds=True)
+    wanted = before["tok_emb.weight"].copy()
+    wanted[3] = 7
+    assert after["tok_emb.weight"].tobytes() == wanted.tobytes()
+    with pytest.raises(ValueError, match="too large for float16; give `dtype` float32"):
+        after["lm_head.weight"]
+
+
+def test_a_lora_export_has_its_bases_type_even_without_the_base_and_float32_on_request(tuned, run_at, tmp_path):
+    run = shutil.copytree(tuned.lora, tmp_path / "run")
+    record = json.loads((run / "jsparse_base.json").read_text())
+    (run / "jsparse_base.json").write_text(json.dumps(record | {"name": str(tmp_path / "gone")}))
+    arrays, layer = run_at(run).arrays(2), "params.blocks.0.mlp.c_proj"
+    merged = arrays[f"{layer}.weight"].astype("float32") + arrays[f"{layer}.lora_b"] @ arrays[f"{layer}.lora_a"]
+    for flags, dtype in (([], bfloat16()), (["--dtype", "float32"], np.dtype("float32"))):
+        out = export(run, "--format", "hf", "--step", "last", "--out", tmp_path / dtype.name, *flags)
+        config, tensors = json.loads((out / "config.json").read_text()), tensors_in(out)
+        assert {config["dtype"], config["torch_dtype"], *(t.dtype.name for t in tensors.values())} == {dtype.name}
+        np.testing.assert_array_equal(tensors["model.layers.0.mlp.down_proj.weight"], merged.astype(dtype))
+        np.testing.assert_array_equal(tensors[TABLE], tensors_in(tuned.narrow)[TABLE].astype(dtype))
+        assert (out / "tokenizer.model").read_bytes() == PIECES
+
+
+def test_a_delta_holds_no_local_path_and_finds_its_base_here_or_beside_it(tuned, tmp_path, monkeypatch):
+    delta = export(tuned.lora, "--out", tmp_path / "shared" / "my.delta")
+    assert b"private-project" not in delta.read_bytes()
+    wanted = fingerprint(own_weights(tuned.lora, print))
+    assert fingerprint(own_weights(delta, print)) == wanted
+    monkeypatch.setenv("JSPARSE_CACHE_DIR", str(tmp_path / "another machine"))
+    with pytest.raises(ValueError, match=r"needs its base, which `base` can point to .*narrow does not exist"):
+        own_weights(delta, print)
+    shutil.copytree(tuned.narrow, delta.with_name("narrow"))
+    assert fingerprint(own_weights(delta, print)) == wanted
+
+
+def test_the_checkpoint_that_is_a_base_stays_and_serves_when_another_becomes_the_best(tuned, tmp_path, run_at):
+    base = run_at(shutil.copytree(tuned.first, tmp_path / "first"))
+    delta = export(tuned.second, "--base", base.path, "--out", tmp_path / "my.delta")
+    step = min((row["val_loss"], row["step"]) for row in base.rows if row["step"])[1]
+    assert read_delta(delta).base.step == step
+    shutil.copytree(base.checkpoint(3 - step), base.checkpoint(3))
+    with (base.path / "metrics.jsonl").open("a") as file:
+        file.write('{"step": 3, "loss": 1.0, "val_loss": 1.0}\n')
+    Checkpoints(base.path).prune(lambda steps: [3])
+    assert (base.checkpoints, jsparse.load(base.path).step) == ([str(step), "3"], 3)
+    assert fingerprint(own_weights(delta, print)) == fingerprint(own_weights(tuned.second, print))
+
+
+def test_a_base_whose_step_is_not_on_record_is_found_among_the_checkpoints(tuned, tmp_path):
+    run = shutil.copytree(tuned.second, tmp_path / "run")
+    for step in (1, 2):
+        weights = jsparse.load(tuned.first, step=step)._stored.weights()
+        record = {"version": 1, "name": str(tuned.first), "fingerprint": fingerprint(weights)}
+        (run / "jsparse_base.json").write_text(json.dumps(record))
+        delta = export(run, "--out", tmp_path / f"{step}.delta")
+        assert fingerprint(own_weights(delta, print)) == fingerprint(own_weights(run, print))
+
+
+def test_no_export_replaces_the_last_copy_of_a_base_that_deltas_need(tuned, tmp_path, refusal):
+    def refused(run, out):
+        before = (out / "model.safetensors").read_bytes()
+        assert "a base that deltas need" in refusal("export", run, "--format", "hf", "--out", out)
+        assert (out / "model.safetensors").read_bytes() == before
+
+    refused(tuned.second, tuned.wide)  # The base of its base.
+    copy = write_base(tmp_path / "copy", bfloat16())
+    export(tuned.lora, "--base", copy, "--out", tmp_path / "my.delta")
+    refused(tuned.first, moved := copy.rename(tmp_path / "moved"))  # That of another run's delta, wherever it is.
+    export(tuned.lora, "--format", "hf", "--out", moved)  # This run knows of another copy.
+
+
+def test_the_stored_delta_of_version_3_and_the_base_record_of_version_2_name_a_runs_step(tmp_path):
+    """The delta lies beside the run `run_v1`, and sets its final norm to 7."""
+    wanted = dict(own_weights(STORED / "run_v1", print)) | {"ln_f.weight": np.full(4, 7, "float32")}
+    assert fingerprint(own_weights(STORED / "of_a_run_v3.delta", print)) == fingerprint(wanted)
+    base = read_base(STORED / "base_v2")
+    assert (base.step, base.fingerprint) == (2, read_delta(STORED / "of_a_run_v3.delta").base.fingerprint)
+    assert base.types == dict.fromkeys(wanted, "float32")
