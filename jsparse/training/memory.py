@@ -7,6 +7,8 @@ from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import jax
+
 from jsparse.checks import list_divisors
 from jsparse.config.training import SAVERS
 from jsparse.parallel.mesh import DATA, MODEL
@@ -104,6 +106,8 @@ def _advice(trainer: Trainer, room: float) -> str:
         if MARGIN * activation_bytes(trainer, savers) <= room:
             return f"give {spelt_savers(savers)}"
     smaller, rows = trainer.method.smaller_state, trainer.batch_size // trainer.mesh.shape[DATA]
+    if 0 < room < MARGIN * _batch_bytes(trainer, rows):
+        return "give a lower `batch_size`"
     if trainer.may_narrow:
         smaller = f"`resting_precision` fp8, {smaller}"
     if trainer.may_divide:
@@ -120,9 +124,15 @@ def activation_bytes(trainer: Trainer, savers: Mapping[str, Any]) -> int:
     execution = dataclasses.replace(trainer.execution, **savers)
     rows, shards = trainer.batch_size // trainer.mesh.shape[DATA] // execution.grad_accum, trainer.mesh.shape[MODEL]
     with trainer.target():
-        return _gathered_bytes(trainer) + trainer.task.activation_bytes(
+        kept = trainer.task.activation_bytes(
             trainer.anatomy.model, rows, shards, remat=execution.remat, inputs_kept=trainer.method.inputs_kept
         )
+    return kept + _gathered_bytes(trainer) + _batch_bytes(trainer, rows * (execution.grad_accum - 1))
+
+
+def _batch_bytes(trainer: Trainer, rows: int) -> int:
+    """Of the inputs and targets in so many rows. Those of the other micro-batches wait on the device meanwhile."""
+    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(trainer.task.batch_shapes(rows)))
 
 
 def _gathered_bytes(trainer: Trainer) -> int:

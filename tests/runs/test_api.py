@@ -140,7 +140,8 @@ def test_tune_starts_from_the_weights_of_each_kind_of_export(tuned, text, tmp_pa
     jsparse.load(tuned).export(source := tmp_path / "export", format=form)
     settings = {"steps": 1, "batch_size": 2, "tokenizer": "bytes", "learning_rate": 0.1}
     first, last = jsparse.tune(source, data=text, out=tmp_path / "run", **settings | ONE_CPU).metrics
-    assert first["val_loss"] == pytest.approx(tuned.metrics[-1]["val_loss"], abs=1e-6)
+    best = min(row["val_loss"] for row in tuned.metrics[1:] if "val_loss" in row)
+    assert first["val_loss"] == pytest.approx(best, abs=1e-6)
     assert first["val_loss"] != pytest.approx(tuned.metrics[0]["val_loss"], abs=1e-5)
     assert last["val_loss"] != first["val_loss"]
 

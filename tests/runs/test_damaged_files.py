@@ -102,6 +102,11 @@ def test_an_absurd_flag_is_refused_under_caps(start, tiny, tmp_path, flag, size,
     assert said in start(*tiny, flag, size, "--out", tmp_path, prelude=CAPS).ends_with(2).err
 
 
+def test_accumulation_does_not_make_an_absurd_batch_fit(start, gpt2_run, text, tmp_path):
+    command = start("tune", gpt2_run, "--data", text, "--batch_size", 2 * 10**9, "--out", tmp_path, prelude=CAPS)
+    assert "give a lower --batch_size" in command.ends_with(2).err
+
+
 @pytest.mark.parametrize(
     ("source", "name", "size"),
     [
