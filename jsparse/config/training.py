@@ -130,7 +130,7 @@ class Execution:
     a card that has it, for a model at least 1152 wide whose predictions it hardly changes."""
     resting_precision: Literal["auto", "bf16", "fp8"] = "auto"
     """With a window or LoRA, fp8 holds the blocks' matrices in one byte a weight on the device, on any card, and their
-    bfloat16 originals on the host. auto does so where the products are in fp8."""
+    bfloat16 originals on the host. auto does so with products in fp8, and keeps float32 under --dtype float32."""
     float32_logits: bool = False
     """Keep a training step's logits in float32. A run turns this on if bfloat16 ones change the predictions."""
     shard_weights: bool = False
@@ -141,6 +141,11 @@ class Execution:
         check_range(self, "grad_accum steps_per_call tensor_parallel data_parallel", 1)
         check_size(self, "steps_per_call", 2**16)
         check_range(self, "device_memory", 0, ends="()")
+
+    @property
+    def rests_in_float32(self) -> bool:
+        """Whether the matrices that do not train in a step are held in float32, and not rounded to bfloat16."""
+        return self.dtype == "float32" and self.resting_precision == "auto" and self.precision != "fp8"
 
     @property
     def backend(self) -> str | None:

@@ -16,6 +16,7 @@ from jax import Array
 
 from jsparse.kernels import dispatch
 from jsparse.models.gpt import GPT, Cache
+from jsparse.ops.precision import in_full_precision
 
 _TINY = 1e-30  # Not zero in float32.
 _PIECE = 512  # The shortest cache, and the most tokens at once: attention holds a score for each pair of the two.
@@ -136,7 +137,8 @@ class _Decoder:
         ) -> tuple[Array, Cache]:
             model = nnx.merge(graph, params, copy=True)
             model.traces_once = True
-            return model.extend(tokens[None], cache._replace(length=position), total=total)
+            run = in_full_precision(model.extend) if model.dtype == jnp.float32 else model.extend
+            return run(tokens[None], cache._replace(length=position), total=total)
 
         def empty(params: nnx.State, rows: int, size: int) -> Cache:
             whole = nnx.merge(graph, params).empty_cache(1)  # Its keys and values only give shapes.

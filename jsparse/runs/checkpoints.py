@@ -82,7 +82,6 @@ class Checkpoints:
 
         NumPy arrays are written from where they lie, and must not change meanwhile.
         """
-        partial = self.path(step).with_suffix(".partial")
         stored = {name: array for name, array in arrays.items() if array.size}  # Orbax refuses an empty one.
         # Many files are written and hashed side by side. But Orbax cuts an array that is larger than a file by the
         # divisors of its shape, which for a prime number of rows is into single rows.
@@ -91,18 +90,25 @@ class Checkpoints:
         self._check_own()
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
-            with _plainly_named(self.folder) as folder:
-                _with_orbax(lambda checkpointer: checkpointer.save(folder / partial.name / ARRAYS, request))
-            if hosts.is_first():
-                self._complete(step, partial)
+            with _wherever_it_goes(self.folder) as held, _plainly_named(held) as folder:
+                self._write_into(folder, step, request)
         except (OSError, ValueError) as error:  # TensorStore reports a full disk as a ValueError.
             self._check_own()
-            shutil.rmtree(partial, ignore_errors=True)
             intact = "earlier checkpoints are intact, so " if self.steps() else ""
             raise OSError(
                 f"{_cause(error)}: could not write {self.path(step)}; {intact}make room on the disk and add `resume`"
             ) from error
         _trim_heap()
+
+    def _write_into(self, folder: Path, step: int, request: ocp.args.PyTreeSave) -> None:
+        partial = folder / f"{self.path(step).name}.partial"
+        try:
+            _with_orbax(lambda checkpointer: checkpointer.save(partial / ARRAYS, request))
+            if hosts.is_first():
+                self._complete(step, partial)
+        except (OSError, ValueError):
+            shutil.rmtree(partial, ignore_errors=True)
+            raise
 
     def pin(self, step: int) -> None:
         """Keep this checkpoint for good, as it is another run's base. A run that may only be read stays as it is."""
@@ -149,15 +155,14 @@ class Checkpoints:
             list(threads.map(_flush, paths))
             names = (path.relative_to(partial).as_posix() for path in files)
             sums = dict(zip(names, threads.map(_checksum, files), strict=True))
-        self._check_own()
         with atomic_write(partial / MANIFEST) as file:
             file.write(json.dumps({"version": VERSION, "step": step, "sha256": sums}, indent=2).encode())
         _flush(partial)
         if (self.run / METRICS).exists():  # It says which checkpoint is the best.
             _flush(self.run / METRICS)
-        partial.rename(self.path(step))
-        _flush(self.folder)
-        _flush(self.folder.parent)
+        partial.rename(partial.with_suffix(""))
+        _flush(partial.parent)
+        _flush(partial.parent / "..")
 
     def fault(self, step: int) -> str | None:
         """What is damaged, if anything. It reads every file."""
@@ -208,6 +213,23 @@ def _checkpointer() -> ocp.Checkpointer:
         use_compression=False, multiprocessing_options=options, type_handler_registry=handlers
     )
     return ocp.Checkpointer(handler, multiprocessing_options=options)
+
+
+@contextlib.contextmanager
+def _wherever_it_goes(folder: Path) -> Iterator[Path]:
+    """A name that stays with `folder` if that is moved, so that a long save cannot land in another run of its name.
+
+    Only Linux has such names. Elsewhere it is `folder`.
+    """
+    if sys.platform != "linux":
+        yield folder
+        return
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        held = Path(f"/proc/self/fd/{descriptor}")
+        yield held if held.is_dir() else folder
+    finally:
+        os.close(descriptor)
 
 
 @contextlib.contextmanager

@@ -35,10 +35,11 @@ from jsparse.runs.learning_rate import TRIAL_TOKENS, RateSearch
 from jsparse.runs.metrics_log import read_rows
 from jsparse.runs.other_text import other_text, trial_batch
 from jsparse.runs.progress_sample import ProgressSample
+from jsparse.runs.pruned_source import check_zeros_stay
 from jsparse.runs.rehearsal import rehearsal_rows
 from jsparse.runs.run_data import epochs_of, read_data, with_default_length
 from jsparse.runs.settings import Request
-from jsparse.runs.sources import fitted, generation_of, is_sparse_run
+from jsparse.runs.sources import fitted, generation_of
 from jsparse.runs.unlearnt_tokens import with_tuned_rows, with_tuned_tokens
 from jsparse.runs.weights import Log, count_weights, load_weights
 from jsparse.tasks.custom import CustomTask
@@ -94,6 +95,7 @@ def language_job(request: Request, saved: RunRecord | None, log: Log, *, quiet: 
     if saved is None and init.init_from is not None:
         model = fitted(config.model, init.init_from, data.tokenizer, init.base, grow=init.grow_embeddings)
         config = dataclasses.replace(config, model=model)
+        check_zeros_stay(config, request.given)
         data = dataclasses.replace(
             data, tokenizer=data.tokenizer.with_generation(generation_of(init.init_from, init.base))
         )
@@ -107,8 +109,6 @@ def language_job(request: Request, saved: RunRecord | None, log: Log, *, quiet: 
     record = RunRecord(config, data.fingerprint, data.tokenizer.fingerprint)
     for note in data.notes + ([] if saved is None else check_data(out, record, saved)):
         log(f"note: {note}")
-    if saved is None and not config.pruning.prunes and is_sparse_run(init.init_from):
-        log(f"note: this run is dense, and so fills in the zeros of {init.init_from}")
     batch_size, length = config.length.batch_size, data.train.length
     if request.show_record:
         shown = preview.describe(preview.first_row(data.train), data.tokenizer, _SHOWN_TOKENS)

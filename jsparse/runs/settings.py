@@ -64,6 +64,8 @@ class Request(NamedTuple):
     """Whether a small set gets several epochs, and keeps all its records for them."""
     choose_block_size: bool = False
     """Whether `block_size` grows to hold the longest record."""
+    given: frozenset[str] = frozenset()
+    """The names of the settings that the caller gave for a new run."""
 
 
 def with_file(given: Mapping[str, Any], known: Mapping[str, Any] = KNOWN) -> Settings:
@@ -138,7 +140,8 @@ def resolve(
     divides = tuning and "shard_weights" not in settings and config.reporting.sample_prompt is None
     length = tuning and not pruning and config.length.steps is None and config.length.epochs is None
     grows = "block_size" not in settings
-    return Request(config, out, resume, objects, chooses, intervals, tuning, rate, savers, divides, length, grows)
+    choices = chooses, intervals, tuning, rate, savers, divides, length, grows
+    return Request(config, out, resume, objects, *choices, frozenset(settings))
 
 
 def _is_pretrained(source: str | None, description: Description | None) -> bool:
@@ -167,6 +170,8 @@ def _check_rate(config: RunConfig, given: Settings) -> None:
 def _defaults(given: Settings, description: Description | None, *, tuning: bool, pruning: bool, dry: bool) -> Settings:
     source = given.get("init_from")
     pretrained = _is_pretrained(source, description)
+    if tuning and not pruning and (rank := _lora_to_go_on(given)):
+        return _defaults(given | {"lora": rank}, description, tuning=True, pruning=False, dry=dry) | {"lora": rank}
     recipe = PRUNE if pruning else tune_recipe(given) if tuning else train_recipe(given, pretrained=pretrained)
     if source is None or description is None:
         return recipe
@@ -192,6 +197,14 @@ def _usual_rows(source: str, description: Description) -> Settings:
     """The rows of a run that grew them for a few long records are no default for the next run."""
     usual = kind_of(source) == "run" and read_record(Path(source).expanduser()).config.dataset.short_block_size
     return {"block_size": usual, "max_positions": description.model.positions} if usual else {}
+
+
+def _lora_to_go_on(given: Settings) -> int | None:
+    """The rank of the LoRA run that is tuned further, unless the `given` settings say what trains."""
+    source = given.get("init_from")
+    if source is None or kind_of(source) != "run" or given.keys() & {"lora", "method", "active_fraction"}:
+        return None
+    return read_record(Path(source).expanduser()).config.sparsity.lora
 
 
 def _pattern_of(before: RunConfig, given: Settings) -> Settings:

@@ -79,10 +79,6 @@ def describe(source: str | Path, base: str | None = None) -> Description | None:
     return Description(header.model, tokenizer, header.tokenizer_fingerprint, pretrained=delta is not None)
 
 
-def is_sparse_run(source: str | None) -> bool:
-    return bool(source and kind_of(source) == "run" and read_record(Path(source).expanduser()).config.pruning.prunes)
-
-
 def base_of(delta: Delta, base: str | None) -> str:
     """Where the delta's base is."""
     name = base_places.find(delta) if base is None else base

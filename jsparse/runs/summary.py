@@ -1,6 +1,6 @@
 """What a run says of its settings before it starts, and of its losses later."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from jsparse.chunks.window import count_turns
@@ -68,16 +68,15 @@ def diverging(curve: LossCurve) -> str:
     return f"warning: the run is diverging: since step {curve.bad_from} its loss is {how}{best}; {LOWER_RATE}"
 
 
-def ending(curve: LossCurve, step: int, steps: int, saved: Collection[int]) -> Iterator[str]:
-    """For a run of `steps` that has ended after `step`."""
+def ending(curve: LossCurve, step: int, steps: int, best: int) -> Iterator[str]:
+    """For a run of `steps` that has ended after `step`, and whose best checkpoint is that of `best`."""
     if step < steps:
         yield (
             f"Stopped early after step {step:,}, as {curve.evaluations_since_best} evaluations in a row were no "
             "better; `resume` with a higher `patience` goes on"
         )
-    if curve.is_broken(step):
-        yield f"warning: the run has diverged, and its last weights are broken; {LOWER_RATE}"
-    elif curve.best_step and curve.untrained is not None and curve.val_losses[curve.best_step] > curve.untrained:
+    if curve.best_step and curve.untrained is not None and curve.val_losses[curve.best_step] > curve.untrained:
         yield f"warning: the validation loss was lower before the first step than ever after; {LOWER_RATE}"
-    if advice := curve.advice(step, saved):
-        yield f"note: {advice}"
+    if best != step:
+        loss = spelt_loss(curve.val_losses[best])
+        yield f"The run stands for step {best:,}, with the lowest validation loss, {loss}; `step` last is the newest"

@@ -19,6 +19,7 @@ from jsparse.runs.history import History, Speed, first_row, metrics_row
 from jsparse.runs.jobs import Job, OwnModel, custom_job, language_job
 from jsparse.runs.learning_rate import find_rate
 from jsparse.runs.metrics_log import Row, check_tensorboard, metrics_log, read_rows
+from jsparse.runs.ownership import own_folder_check
 from jsparse.runs.planning import planned
 from jsparse.runs.plots import plot_activity, plot_losses
 from jsparse.runs.progress import Progress, waiting
@@ -57,6 +58,7 @@ def train(request: Request, own: OwnModel | None, listeners: Listeners) -> Run:
     if config.reporting.wandb:
         check_wandb()
     with run_folder.claimed(out, resume=request.resume) if hosts.is_first() else contextlib.nullcontext():
+        check_own = own_folder_check(out) if hosts.is_first() else lambda: None
         saved = run_folder.read_record(out) if request.resume and run_folder.is_run(out) else None
         if saved is not None:
             run_folder.check_settings(out, config, objects, saved)
@@ -64,7 +66,7 @@ def train(request: Request, own: OwnModel | None, listeners: Listeners) -> Run:
         job = language_job(request, saved, log, quiet=quiet) if own is None else custom_job(request, saved, own)
         config, trainer = planned(job, request, log, quiet=quiet)
         job = job._replace(record=job.record._replace(config=config, objects=objects))
-        _Run(job, trainer, request, log, listeners.callback, quiet=quiet).train()
+        _Run(job, trainer, request, log, listeners.callback, check_own, quiet=quiet).train()
     hosts.gather(0)
     return Run(out, read_rows(out))
 
@@ -77,6 +79,7 @@ class _Run:
         request: Request,
         log: Log,
         callback: Callable[[Row], object] | None,
+        check_own: Callable[[], None],
         *,
         quiet: bool,
     ) -> None:
@@ -86,19 +89,26 @@ class _Run:
         # A finished optax rule has a rate of its own.
         self.has_rate = callable(request.objects.get("optimizer", callable))
         self.history = History(self.steps, job.steps_per_epoch, len(trainer.abstract_state.scores))
-        self.checkpoints, self.stop = Checkpoints(self.out), hosts.StopRequest()
+        self.check_own = check_own
+        """Raises if the folder has been moved or replaced. It is called before every write."""
+        self.checkpoints, self.stop = Checkpoints(self.out, check_own), hosts.StopRequest()
         self.evaluating = 0.0
         self.raised: list[Exception] = []
         """By the callback."""
         self.write: Callable[[Row], None] | None = None
 
     def train(self) -> None:
+        self.check_own()
         start = hosts.gather((self.checkpoints.newest(self.log) or 0) if hosts.is_first() else 0)[0]
         self.curve = LossCurve(row for row in read_rows(self.out) if start and row["step"] <= start)
         self.ended = start == self.steps or self._out_of_patience()
         self.log(self._summary)
         for note in notes(self.config, self.steps):
             self.log(f"note: {note}")
+        if start and not self.curve.covers(start):
+            self.log(
+                f"warning: {run_folder.METRICS} has lost its rows up to step {start:,}, so those checkpoints all stay"
+            )
         self.log(check_memory(self.trainer))
         if hosts.is_first() and not self.ended:
             each, validates = checkpoint_bytes(self.trainer), self.job.validation is not None
@@ -140,14 +150,17 @@ class _Run:
             if self.ended and not _as_first(self.curve.finite):
                 raise self._diverged(f"its loss or gradient is not finite at step {step}, where it ends", step)
             self.job.receive(state.params)
+            if self.ended and _as_first(self.curve.is_broken(step)):
+                raise self._diverged(f"its loss is far above the first at step {step}, where it ends", step)
             self._plot()
         if self.raised:
             raise self.raised.pop()
         if not self.ended:
             raise Interrupted(self.stop.signal or signal.SIGTERM, step)
-        for line in before_and_after(read_rows(self.out), step) if hosts.is_first() else ():
+        best = self.curve.best_of(self.checkpoints.steps()) or step
+        for line in before_and_after(read_rows(self.out), best) if hosts.is_first() else ():
             self.log(line)
-        for line in ending(self.curve, step, self.steps, self.checkpoints.steps()):
+        for line in ending(self.curve, step, self.steps, best):
             self.log(line)
 
     def _first_state(self, start: int) -> TrainState:
@@ -275,6 +288,7 @@ class _Run:
             self.progress.log(diverging(self.curve))
         if self.write is None:
             return
+        self.check_own()
         self.write(row)
         for callback in () if self.raised else self.callbacks:
             try:
@@ -308,6 +322,7 @@ class _Run:
         return functools.partial(kept, curve=copy.deepcopy(self.curve), reporting=self.reporting)
 
     def _plot(self) -> None:
+        self.check_own()
         try:
             if hosts.is_first():
                 self._draw()

@@ -17,6 +17,7 @@ from jax.sharding import PartitionSpec as P
 from jsparse.config.training import Execution, Optimizer, Sparsity
 from jsparse.kernels import dispatch
 from jsparse.models.lora import add_adapters
+from jsparse.ops.precision import in_full_precision
 from jsparse.optim.rules import CustomRule, Rule
 from jsparse.optim.schedules import warmup_cosine
 from jsparse.parallel.axis import SINGLE, Axis
@@ -92,7 +93,10 @@ class Trainer:
 
         with self.target():
             model = nnx.eval_shape(build)
-        anatomy = Anatomy(model, task.roles(model), shards, data if execution.shard_weights else SINGLE)
+        roles = task.roles(model)
+        if execution.rests_in_float32 and roles.resting_dtype is not None:
+            roles = roles._replace(resting_dtype=np.dtype(np.float32))
+        anatomy = Anatomy(model, roles, shards, data if execution.shard_weights else SINGLE)
         obstacle = why_not_divided(sparsity, optimizer, anatomy, data.size, own_rule=rule is not None)
         if execution.shard_weights and obstacle:
             raise ValueError(f"`shard_weights` {obstacle}; leave it out")
@@ -277,6 +281,8 @@ class Trainer:
         self, function: Callable, in_specs: tuple, out_specs: Any, *, donate: tuple[int, ...] = (), **more: Any
     ) -> Any:
         """Compile `function`, which is written for one device of the mesh."""
+        if self.execution.dtype == "float32":
+            function = in_full_precision(function)
         if self._mapped:
             # The Pallas interpreter cannot run under the check; `Axis` keeps the gradients right without it.
             checked = self.execution.implementation != "triton" or self.platform == "gpu"

@@ -1,16 +1,19 @@
 """What a tuned model owes to its base: its types, its untrained weights, its zeros, and the base's safety."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 from types import SimpleNamespace
 
+import jax
 import numpy as np
 import pytest
 import safetensors.numpy
 
 import jsparse
 from jsparse.cli.main import main
+from jsparse.config.training import Execution, Optimizer, Sparsity
 from jsparse.data.tokenizers.loading import ByteTokenizer
 from jsparse.io.delta import Base, fingerprint, read_delta
 from jsparse.io.hub_export import write_hub_folder
@@ -19,7 +22,11 @@ from jsparse.io.tensors import Tensors, bfloat16
 from jsparse.runs.base import read_base
 from jsparse.runs.checkpoints import Checkpoints
 from jsparse.runs.export_types import as_in_base
+from jsparse.runs.pruned_source import check_zeros_stay
+from jsparse.runs.settings import resolve
 from jsparse.runs.weights import own_weights
+from jsparse.tasks.language import LanguageTask
+from jsparse.training.trainer import Trainer
 
 STORED = Path(__file__).parent / "stored"
 FAMILY = {"norm": "rms", "use_rope": True, "use_bias": False, "use_swiglu": True, "use_head_bias": False}
@@ -146,6 +153,73 @@ def test_no_export_replaces_the_last_copy_of_a_base_that_deltas_need(tuned, tmp_
     export(tuned.lora, "--base", copy, "--out", tmp_path / "my.delta")
     refused(tuned.first, moved := copy.rename(tmp_path / "moved"))  # That of another run's delta, wherever it is.
     export(tuned.lora, "--format", "hf", "--out", moved)  # This run knows of another copy.
+
+
+def test_dtype_float32_keeps_a_float32_base_unrounded_and_asks_for_full_products():
+    def trainer(dtype):
+        sparsity = Sparsity(0.25, method="window")
+        execution = Execution(device="cpu", dtype=dtype, data_parallel=1)
+        return Trainer(LanguageTask(LLAMA), sparsity, Optimizer(), execution, batch_size=1, steps=8)
+
+    for dtype, full in (("float32", True), ("auto", False)):
+        with jax.default_matmul_precision("default"):
+            built = trainer(dtype)
+            products = re.findall("dot_general.*", built.lower(built.method.variant(0)).as_text())
+        assert {"HIGHEST" in product for product in products} == {full}
+        matrices = {leaf.dtype.name for leaf in built.abstract_state.params.values() if leaf.ndim == 2}
+        assert matrices == {"float32" if full else "bfloat16"}
+
+
+def test_tune_of_a_lora_run_goes_on_with_lora_unless_it_is_told_otherwise(tuned):
+    def config(source=tuned.lora, **given):
+        return resolve({"init_from": source, "out": "new", **given}, tuning=True).config
+
+    assert config() == config(lora=2)
+    assert (config().sparsity.lora, config(lora=4).sparsity.lora) == (2, 4)
+    assert config(method="window").sparsity == config(tuned.first).sparsity
+
+
+def two_of_four(name, tensor):
+    return tensor * (np.arange(tensor.shape[-1]) % 4 < 2) if ".mlp." in name else tensor
+
+
+def one_block_of_all(name, tensor):
+    return tensor * (np.arange(len(tensor)) < 16)[:, None] if ".c_" in name else tensor
+
+
+@pytest.mark.parametrize(
+    ("change", "words", "advice"),
+    [
+        (two_of_four, "tune", "jsparse prune .*base --density 0.5, or"),
+        (two_of_four, "tune --lora 2", "jsparse prune .*base --density 0.5, or"),
+        (two_of_four, "train --init_from", "jsparse prune .*base --density 0.5, or"),
+        (one_block_of_all, "tune", "--density 0.25 --weight_block 16 --sparse_layers all,"),
+        (one_block_of_all, "prune --density 0.25", "give --sparse_layers all to keep them"),
+    ],
+)
+def test_a_run_that_would_fill_in_a_pruned_models_zeros_is_refused(change, words, advice, text, tmp_path, refusal):
+    base = write_base(tmp_path / "base", bfloat16(), change)
+    assert re.search(advice, refusal(*words.split(), base, "--data", text, "--out", tmp_path / "run"))
+
+
+def test_a_sparse_run_is_refused_too_and_a_layer_that_begins_at_zero_is_not(text, tmp_path, refusal):
+    run = shutil.copytree(STORED / "sparse_v2", tmp_path / "sparse")
+    assert "would fill in its zeros" in refusal("tune", run, "--data", text, "--out", tmp_path / "run")
+    fresh = write_base(tmp_path / "base", "float32", lambda name, tensor: tensor * ("c_proj" not in name))
+    for source, given in ((fresh, {}), (run, {"weight_density": 1})):
+        request = resolve({"init_from": source, "out": "new", **given}, tuning=False)
+        assert not request.config.pruning.prunes
+        check_zeros_stay(request.config, request.given)
+
+
+@pytest.mark.slow
+def test_the_command_that_is_advised_keeps_every_zero(start, text, tmp_path):
+    base = write_base(tmp_path / "base", bfloat16(), two_of_four)
+    start("prune", base, "--density", 0.5, "--data", text, *BRIEF.split(), "--out", tmp_path / "run").ends_with(0)
+    after, before = tensors_in(export(tmp_path / "run", "--format", "hf", "--out", tmp_path / "hf")), tensors_in(base)
+    assert (after[UP] != before[UP]).any()
+    for name, tensor in after.items():
+        np.testing.assert_array_equal(tensor == 0, before[name] == 0)
 
 
 def test_the_stored_delta_of_version_3_and_the_base_record_of_version_2_name_a_runs_step(tmp_path):

@@ -13,6 +13,12 @@ from jsparse.cli.main import main
 from jsparse.runs.weights import own_weights
 
 EXPLODING = "--steps 60 --learning_rate 30 --warmup_ratio 1 --save_interval 10 --eval_interval 4 --keep_checkpoints 2"
+MOVE_IN_A_SAVE = """
+import jsparse.runs.checkpoints as checkpoints
+with_orbax = checkpoints._with_orbax
+checkpoints._with_orbax = lambda action: move() or with_orbax(action)
+"""
+MOVE_WHILE_LOADING = "init = Trainer.init\nTrainer.init = lambda *arguments: move() or init(*arguments)"
 NO_PLOT = """
 import matplotlib.figure
 def full(*_, **__):
@@ -24,7 +30,8 @@ matplotlib.figure.Figure.savefig = full
 @pytest.fixture(scope="module")
 def exploded(start, tiny, tmp_path_factory, run_at):
     out = tmp_path_factory.mktemp("exploded") / "run"
-    return run_at(out, start(*tiny, *EXPLODING.split(), "--out", out).ends_with(0).out)
+    command = start(*tiny, *EXPLODING.split(), "--out", out).ends_with(2)
+    return run_at(out, command.out + command.err)
 
 
 def best_of(run):
@@ -37,7 +44,7 @@ def test_a_run_whose_loss_explodes_says_so_at_once_and_keeps_its_best_checkpoint
     assert sorted(map(int, exploded.checkpoints)) == [best, 50, 60]
     warning = re.search(f"diverging.*best step so far is {best}.*--learning_rate", exploded.printed)
     assert warning.start() < exploded.printed.index("step 40 ")
-    assert re.search(f"has diverged.*\nnote: step {best} is the best.*--step best", exploded.printed)
+    assert re.search(f"error: the run has diverged.*step {best} is the best.*--step best", exploded.printed)
     assert "Disk for checkpoints: up to 4 x" in exploded.printed
 
 
@@ -60,13 +67,33 @@ def test_a_diverged_run_is_used_at_its_best_step_and_exported_only_with_a_step(
 @pytest.mark.slow
 def test_patience_stops_a_run_for_good_until_it_is_raised(start, tiny, exploded, tmp_path, run_at):
     run, (_, best) = run_at(tmp_path), best_of(exploded)
-    command = start(*tiny, *EXPLODING.split(), "--patience", 2, "--out", tmp_path).ends_with(0)
-    assert f"Stopped early after step {best + 8}" in command.out and run.rows[-1]["step"] == best + 8
-    assert "has finished" in start("train", "--out", tmp_path, "--resume").ends_with(0).out
+    start(*tiny, *EXPLODING.split(), "--patience", 2, "--out", tmp_path).ends_with(2)
     assert run.rows[-1]["step"] == best + 8
-    start("train", "--out", tmp_path, "--resume", "--patience", 99).ends_with(0)
+    assert "has finished" in start("train", "--out", tmp_path, "--resume").ends_with(2).out
+    assert run.rows[-1]["step"] == best + 8
+    start("train", "--out", tmp_path, "--resume", "--patience", 99).ends_with(2)
     run.assert_same_as(exploded, 60)
     run.assert_same_as(exploded, best)
+
+
+@pytest.mark.parametrize(
+    ("moment", "replaced"),
+    [
+        pytest.param(MOVE_IN_A_SAVE, True, id="in a save"),
+        pytest.param(MOVE_WHILE_LOADING, True, id="while loading", marks=pytest.mark.slow),
+        pytest.param("before_step(2, lambda state: move())", False, id="in a step", marks=pytest.mark.slow),
+    ],
+)
+def test_a_run_whose_folder_is_moved_stops_and_touches_nothing(start, standard, finished, tmp_path, replaced, moment):
+    """Another run, a copy of `finished`, may have taken the name."""
+    out, kept = tmp_path / "run", tmp_path / "kept"
+    take_the_name = f"shutil.copytree({str(finished.path)!r}, {str(out)!r})" if replaced else "pass"
+    prelude = f"import shutil\ndef move():\n    os.rename({str(out)!r}, {str(kept)!r})\n    {take_the_name}\n{moment}"
+    command = start(*standard, "--out", out, prelude=prelude).ends_with(2)
+    assert "was moved, removed or replaced" in command.err
+    found = {path.relative_to(out): content for path, content in type(finished)(out).files.items()}
+    theirs = {path.relative_to(finished.path): content for path, content in finished.files.items()}
+    assert (out.exists(), found) == (replaced, theirs if replaced else {})
 
 
 def test_patience_needs_evaluations(refusal, tiny, tmp_path):
@@ -124,8 +151,11 @@ def test_a_run_stands_for_its_best_step_once_it_has_ended(unfinished, tmp_path, 
             jsparse.load(unfinished.path).export(out)
 
 
-def test_a_run_without_its_metrics_is_exported_only_with_a_step(unfinished, tmp_path, refusal):
-    rewrite(unfinished, [], steps=28)
+@pytest.mark.slow
+def test_a_run_that_lost_its_metrics_keeps_its_checkpoints_and_needs_a_step(unfinished, start, tmp_path, refusal):
+    (unfinished.path / "metrics.jsonl").unlink()
+    command = start("train", "--out", unfinished.path, "--resume", "--keep_checkpoints", 1).ends_with(0)
+    assert "metrics.jsonl has lost its rows" in command.out and unfinished.checkpoints == ["24", "28", "30"]
     assert "its best step is not known" in refusal("export", unfinished.path, "--out", tmp_path / "m.nfv1")
 
 

@@ -139,7 +139,11 @@ def test_a_loaded_run_has_the_loss_that_training_ended_with(tuned):
 @pytest.mark.parametrize("kind", ["hf", "safetensors", "delta"])
 def test_every_export_holds_the_runs_weights(tuned, kind, tmp_path):
     jsparse.load(tuned.path).export(tmp_path / "export", kind)
-    assert bits(weights(tmp_path / "export")) == bits(weights(tuned.path))
+    exported, held = weights(tmp_path / "export"), weights(tuned.path)
+    if kind == "hf":  # It has the type of the base.
+        assert bits(exported) == bits({name: tensor.astype("bfloat16") for name, tensor in held.items()})
+    else:
+        assert bits({name: tensor.astype(held[name].dtype) for name, tensor in exported.items()}) == bits(held)
 
 
 def test_a_delta_holds_the_blocks_matrices_and_nothing_frozen(tuned, tmp_path):

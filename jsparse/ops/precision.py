@@ -1,0 +1,18 @@
+"""Matmuls in full float32. By default an NVIDIA GPU rounds their operands to TF32, and a TPU to bfloat16."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+
+def in_full_precision(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function` with full precision in every matmul. JAX's own setting would hold for just one thread."""
+
+    @functools.wraps(function)
+    def wrapped(*arguments: Any, **options: Any) -> Any:
+        with jax.default_matmul_precision("highest"):
+            return function(*arguments, **options)
+
+    return wrapped

@@ -1,0 +1,70 @@
+"""The refusal to fill in the zeros of a model that was pruned, by jsparse or by any other program."""
+
+import statistics
+from collections.abc import Collection
+from pathlib import Path
+
+import numpy as np
+
+from jsparse.config.pruning import WEIGHT_BLOCKS, Pruning
+from jsparse.config.run import RunConfig
+from jsparse.runs.folder import read_record
+from jsparse.runs.sources import kind_of
+from jsparse.runs.weights import stored_weights
+
+_DENSE = 0.91
+"""A matrix with more of its weights than this counts as dense, since rounding and dead neurons leave some zeros."""
+_LAYERS = {"mlp": ("mlp.c_fc", "mlp.c_proj"), "attention": ("attn.c_attn", "attn.c_proj")}
+
+
+def check_zeros_stay(config: RunConfig, given: Collection[str]) -> None:
+    """Refuse a run that would train the zeros of its source, unless the `given` settings ask for that."""
+    source, pruning = config.init.init_from, config.pruning
+    deciding = "sparse_layers" if pruning.prunes else "weight_density"
+    if source is None or deciding in given or pruning.sparse_layers == "all":
+        return
+    found = (
+        read_record(Path(source).expanduser()).config.pruning if kind_of(source) == "run" else _measured(source, config)
+    )
+    if pruning.prunes and found.sparse_layers == "all":
+        raise ValueError(
+            f"the attention of {source} is pruned too, and this run would fill in its zeros; "
+            "give `sparse_layers` all to keep them, or `sparse_layers` mlp to fill them"
+        )
+    if found.prunes and not pruning.prunes:
+        command = f"jsparse prune {source} `density` {found.weight_density:.8g}"
+        if found.weight_block > 1:
+            command += f" `weight_block` {found.weight_block}"
+        if found.sparse_layers == "all":
+            command += " `sparse_layers` all"
+        raise ValueError(
+            f"{source} is pruned, and this run would fill in its zeros; to keep them, train it with {command}, "
+            f"or to fill them, with jsparse train `init_from` {source} `weight_density` 1"
+        )
+
+
+def _measured(source: str, config: RunConfig) -> Pruning:
+    """The settings that keep the zeros of `source`, going by its first, middle and last block."""
+    weights, n_layer = stored_weights(source, config.model, lambda _: None, config.init.base), config.model.n_layer
+    pruned: dict[str, list[tuple[float, int]]] = {}
+    for group, layers in _LAYERS.items():
+        names = [f"blocks.{index}.{layer}.weight" for index in {0, n_layer // 2, n_layer - 1} for layer in layers]
+        patterns = [_pattern(weights[name] != 0) for name in names]
+        patterns = [pattern for pattern in patterns if pattern[0] > 0]  # A new layer may begin at zero on purpose.
+        if patterns and statistics.median_low(density for density, _ in patterns) <= _DENSE:
+            pruned[group] = patterns
+    if not pruned:
+        return Pruning()
+    densities, blocks = zip(*(pattern for patterns in pruned.values() for pattern in patterns), strict=True)
+    return Pruning(min(densities), min(blocks), "all" if "attention" in pruned else "mlp")
+
+
+def _pattern(occupied: np.ndarray) -> tuple[float, int]:
+    """The density of a matrix, and the side of the largest squares that are each all full or all empty."""
+    rows, columns = occupied.shape
+    for side in reversed(WEIGHT_BLOCKS[1:]):
+        if rows % side == 0 and columns % side == 0:
+            counts = occupied.reshape(rows // side, side, columns // side, side).sum(axis=(1, 3))
+            if np.isin(counts, (0, side * side)).all():
+                return float(occupied.mean()), side
+    return float(occupied.mean()), 1
