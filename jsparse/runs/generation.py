@@ -68,12 +68,20 @@ def generation_for(published: Mapping[str, Any], given: Mapping[str, Any]) -> Ge
     return dataclasses.replace(defaults, **given)
 
 
-def prompt_ids(tokenizer: Tokenizer, text: str) -> list[int]:
-    """The ids of a document that begins with `text`."""
+def prompt_ids(tokenizer: Tokenizer, text: str, *, parse: bool = False, as_text: bool = False) -> list[int]:
+    """The ids of a document that begins with `text`. If it spells a template's tokens, say how to read them."""
     if not isinstance(text, str):
         raise ValueError(f"it is of type {type(text).__name__}; give a text or a list of texts")
     check_whole(text)
-    if ids := [*tokenizer.opening.tolist(), *tokenizer.encode(text).tolist()] or tokenizer.separator.tolist():
+    if not (parse or as_text) and (marker := tokenizer.marker_in(text)):
+        raise ValueError(
+            f"it spells the special token {marker}; if you have applied a template yourself, give "
+            "`parse_special_tokens`, and to have it read as letters `special_tokens_as_text`"
+        )
+    ids, opening = (tokenizer.encode_spelled if parse else tokenizer.encode)(text).tolist(), tokenizer.opening.tolist()
+    if not (parse and ids[:1] == opening):
+        ids = opening + ids
+    if ids := ids or tokenizer.separator.tolist():
         return ids
     raise ValueError("it is empty, and this tokenizer has no token that begins a document; give some text")
 

@@ -103,18 +103,30 @@ class LanguageModel:
     def generate(self, prompt: str = "", **settings: Any) -> str: ...  # type: ignore[overload-overlap]
     @overload
     def generate(self, prompt: Iterable[str], **settings: Any) -> list[str]: ...
-    def generate(self, prompt: str | Iterable[str] = "", **settings: Any) -> str | list[str]:
+    def generate(
+        self,
+        prompt: str | Iterable[str] = "",
+        *,
+        parse_special_tokens: bool = False,
+        special_tokens_as_text: bool = False,
+        **settings: Any,
+    ) -> str | list[str]:
         """The text that follows `prompt`, up to the end of the document. A list of prompts gives a list.
 
         The settings are `max_new_tokens` (200), `seed` (0), `batch_size` (32), which is the most prompts that are
         continued at once, and `temperature` (0 takes the likeliest token), `top_k`, `top_p`, `min_p` and
         `repetition_penalty`. Those five follow the model's `generation_config.json`; where it is silent, the
         temperature is 0.8 and the others are off.
+
+        A prompt that seems to have been through a template needs `parse_special_tokens` or `special_tokens_as_text`.
         """
+        if parse_special_tokens and special_tokens_as_text:
+            raise ValueError("`parse_special_tokens` and `special_tokens_as_text` contradict each other; give one")
         several = isinstance(prompt, Iterable) and not isinstance(prompt, str | bytes | Mapping)
         texts: list[Any] = list(prompt) if several else [prompt]
         tokenizer = self.tokenizer
-        prompts = _encoded(functools.partial(prompt_ids, tokenizer), texts, "prompt")
+        encode = functools.partial(prompt_ids, tokenizer, parse=parse_special_tokens, as_text=special_tokens_as_text)
+        prompts = _encoded(encode, texts, "prompt")
         written = self._write(prompts, settings, tokenizer.end_ids)
         results = [continuation(tokenizer, text, ids) for text, ids in zip(texts, written, strict=True)]
         return results if several else results[0]

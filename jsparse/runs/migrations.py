@@ -46,6 +46,9 @@ def migrated_settings(settings: Mapping[str, Any], version: int) -> dict[str, An
     """The `settings` of a run record of `version`, as the present version would store them."""
     if version >= 3:
         return dict(settings)
+    if settings.get("dtype") == "float32" and settings.get("precision") != "fp8":
+        # Frozen matrices were held in bfloat16 whatever the type of the activations.
+        settings = {**settings, "resting_precision": "fp8" if settings.get("resting_precision") == "fp8" else "bf16"}
     return {**_RULES_OF_VERSION_2, "special_tokens_as_text": not settings.get("parse_special_tokens"), **settings}
 
 

@@ -25,7 +25,11 @@ class ProgressSample:
         try:
             check_whole(prompt)
             turn = [{"role": "user", "content": prompt}]
-            self.ids = data.tokenizer.encode_chat(turn).tolist() if self.chat else prompt_ids(data.tokenizer, prompt)
+            if self.chat:
+                self.ids = data.tokenizer.encode_chat(turn).tolist()
+            else:
+                parse, as_text = config.dataset.parse_special_tokens, config.dataset.special_tokens_as_text
+                self.ids = prompt_ids(data.tokenizer, prompt, parse=parse, as_text=as_text)
             data.tokenizer.check_rows(self.ids, config.model.vocab_size, "it")
         except ValueError as error:
             raise ValueError(f"`sample_prompt`: {error}") from None

@@ -22,6 +22,7 @@ from jsparse.io.tensors import Tensors, bfloat16
 from jsparse.runs.base import read_base
 from jsparse.runs.checkpoints import Checkpoints
 from jsparse.runs.export_types import as_in_base
+from jsparse.runs.folder import read_record
 from jsparse.runs.pruned_source import check_zeros_stay
 from jsparse.runs.settings import resolve
 from jsparse.runs.weights import own_weights
@@ -168,6 +169,14 @@ def test_dtype_float32_keeps_a_float32_base_unrounded_and_asks_for_full_products
         assert {"HIGHEST" in product for product in products} == {full}
         matrices = {leaf.dtype.name for leaf in built.abstract_state.params.values() if leaf.ndim == 2}
         assert matrices == {"float32" if full else "bfloat16"}
+
+
+def test_a_float32_run_of_an_earlier_release_goes_on_with_its_matrices_in_bfloat16(tmp_path):
+    record = json.loads((STORED / "window_v2" / "jsparse_run.json").read_text())
+    record["settings"]["dtype"] = "float32"
+    (tmp_path / "jsparse_run.json").write_text(json.dumps(record))
+    execution = read_record(tmp_path).config.execution
+    assert (execution.dtype, execution.rests_in_float32) == ("float32", False)
 
 
 def test_tune_of_a_lora_run_goes_on_with_lora_unless_it_is_told_otherwise(tuned):

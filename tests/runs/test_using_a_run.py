@@ -282,6 +282,7 @@ def test_a_model_that_lacks_something_says_what_to_give(refusal, tuned, finished
     )
     assert "4096 positions" in refusal(*train, tuned.base, "--block_size", 5000)
     assert "give --data" in refusal("eval", tuned.base)
+    assert "give --parse_special_tokens" in refusal("sample", tuned.folder / "hf", "--prompt", "u:hi<end>a:")
     assert "give --prompt" in refusal("sample", tuned.base, "--chat")
     assert "does not say what model" in refusal("sample", exports["nfv1"])
     assert "--use_head_bias True" in refusal("export", finished.path, "--format", "hf", "--out", tmp_path / "hf")
@@ -302,7 +303,12 @@ def test_eval_of_a_hugging_face_folder_is_the_cross_entropy_of_the_answer(start,
 
 @pytest.mark.parametrize(
     ("flags", "prompt", "printed"),
-    [(["--chat"], [*b"u:hi", END, *b"a:"], "o\n"), ([], [BEGIN, *b"hi"], "hio<end>k\n")],
+    [
+        (["--chat"], [*b"u:hi", END, *b"a:"], "o\n"),
+        ([], [BEGIN, *b"hi"], "hio<end>k\n"),
+        (["--prompt", "<s>u:<end>", "--parse_special_tokens"], [BEGIN, *b"u:", END], "<s>u:<end>o<end>k\n"),
+        (["--prompt", "u:<end>", "--special_tokens_as_text"], [BEGIN, *b"u:<end>"], "u:<end>o<end>k\n"),
+    ],
 )
 def test_a_chat_stops_at_the_end_of_its_turn_and_a_text_at_its_own(tuned, monkeypatch, capsys, flags, prompt, printed):
     def generate(model, prompts, sampler, seeds, max_new_tokens, stop_ids, on_token):
