@@ -15,7 +15,7 @@ from jsparse.io.hub_config import hub_settings
 from jsparse.io.hub_export import check_replaceable, write_hub_folder
 from jsparse.io.hub_files import with_commit
 from jsparse.io.nfv1 import write_nfv1
-from jsparse.io.tensors import Tensors
+from jsparse.io.tensors import FLOAT_TYPES, Tensors
 from jsparse.io.weights import Header, is_export, write_weights
 from jsparse.runs import base_places, carried_tokenizer
 from jsparse.runs.anchoring import anchored_source
@@ -124,7 +124,8 @@ def _typed(stored: StoredModel, tensors: Tensors, base: Base | None, format: For
     from jsparse.runs.export_types import as_in_base, in_type
 
     if base is not None:
-        tensors = as_in_base(tensors, base, stored.config, stored.log, rounds=format == "hf" and dtype is None)
+        rounds_to = (dtype,) if dtype else FLOAT_TYPES if format == "hf" else ()
+        tensors = as_in_base(tensors, base, stored.config, stored.log, rounds_to=rounds_to)
     return tensors if dtype is None else in_type(tensors, dtype)
 
 

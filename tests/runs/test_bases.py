@@ -85,12 +85,21 @@ def test_what_never_trained_leaves_a_float16_base_as_it_came(tmp_path):
     held = {name: tensor.astype(bfloat16()) for name, tensor in before.items()}
     held["tok_emb.weight"][3], held["lm_head.weight"][0] = 7, 1e6
     held = Tensors(before.shapes, held.get)
-    after = as_in_base(held, Base(str(base), fingerprint(before)), LLAMA, print, rounds=True)
+    after = as_in_base(held, Base(str(base), fingerprint(before)), LLAMA, print, rounds_to=["float16"])
     wanted = before["tok_emb.weight"].copy()
     wanted[3] = 7
     assert after["tok_emb.weight"].tobytes() == wanted.tobytes()
     with pytest.raises(ValueError, match="too large for float16; give `dtype` float32"):
         after["lm_head.weight"]
+
+
+def test_an_update_too_small_for_bfloat16_survives_the_export_on_average():
+    held = Tensors({"m": (200, 200)}, lambda name: np.repeat(np.float32([[1], [1 + 2**-10]]), 100, 0).repeat(200, 1))
+    after = as_in_base(held, Base("", "", types={"m": "bfloat16"}), LLAMA, print, rounds_to=["bfloat16"])
+    assert after["m"].dtype == bfloat16() and after["m"].tobytes() == after["m"].tobytes()
+    untrained, trained = np.split(after["m"].astype("float64"), 2)
+    assert (untrained == 1).all() and set(trained.flat) == {1, 1 + 2**-7}
+    assert trained.mean() - 1 == pytest.approx(2**-10, rel=0.1)
 
 
 def test_a_lora_export_has_its_bases_type_even_without_the_base_and_float32_on_request(tuned, run_at, tmp_path):
@@ -103,7 +112,8 @@ def test_a_lora_export_has_its_bases_type_even_without_the_base_and_float32_on_r
         out = export(run, "--format", "hf", "--step", "last", "--out", tmp_path / dtype.name, *flags)
         config, tensors = json.loads((out / "config.json").read_text()), tensors_in(out)
         assert {config["dtype"], config["torch_dtype"], *(t.dtype.name for t in tensors.values())} == {dtype.name}
-        np.testing.assert_array_equal(tensors["model.layers.0.mlp.down_proj.weight"], merged.astype(dtype))
+        exported = tensors["model.layers.0.mlp.down_proj.weight"].astype("float32")
+        np.testing.assert_allclose(exported, merged, rtol=2**-7 if dtype == bfloat16() else 0)
         np.testing.assert_array_equal(tensors[TABLE], tensors_in(tuned.narrow)[TABLE].astype(dtype))
         assert (out / "tokenizer.model").read_bytes() == PIECES
 

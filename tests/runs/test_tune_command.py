@@ -141,7 +141,9 @@ def test_every_export_holds_the_runs_weights(tuned, kind, tmp_path):
     jsparse.load(tuned.path).export(tmp_path / "export", kind)
     exported, held = weights(tmp_path / "export"), weights(tuned.path)
     if kind == "hf":  # It has the type of the base.
-        assert bits(exported) == bits({name: tensor.astype("bfloat16") for name, tensor in held.items()})
+        for name, tensor in held.items():
+            assert exported[name].dtype.name == "bfloat16"
+            np.testing.assert_allclose(np.float32(exported[name]), np.float32(tensor), rtol=2**-7)
     else:
         assert bits({name: tensor.astype(held[name].dtype) for name, tensor in exported.items()}) == bits(held)
 
