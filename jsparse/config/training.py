@@ -144,7 +144,7 @@ class Execution:
 
     @property
     def rests_in_float32(self) -> bool:
-        """Whether the matrices that do not train in a step are held in float32, and not rounded to bfloat16."""
+        """Whether a window or LoRA holds the frozen matrices in float32, and does not round them to bfloat16."""
         return self.dtype == "float32" and self.resting_precision == "auto" and self.precision != "fp8"
 
     @property

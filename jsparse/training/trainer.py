@@ -94,7 +94,8 @@ class Trainer:
         with self.target():
             model = nnx.eval_shape(build)
         roles = task.roles(model)
-        if execution.rests_in_float32 and roles.resting_dtype is not None:
+        has_choice = roles.resting_dtype is not None and (sparsity.lora or sparsity.method == "window")
+        if has_choice and execution.rests_in_float32:
             roles = roles._replace(resting_dtype=np.dtype(np.float32))
         anatomy = Anatomy(model, roles, shards, data if execution.shard_weights else SINGLE)
         obstacle = why_not_divided(sparsity, optimizer, anatomy, data.size, own_rule=rule is not None)

@@ -166,7 +166,8 @@ def test_a_tuned_model_has_learnt_and_its_export_gives_its_logits(name, tmp_path
             **settings | RECIPES[recipe],
         )
         assert run.metrics[-1]["val_loss"] < run.metrics[0]["val_loss"]
-        (tuned := jsparse.load(run.path, dtype="float32")).export(out := tmp_path / f"{name}-{recipe}", "hf")
+        tuned, out = jsparse.load(run.path, dtype="float32"), tmp_path / f"{name}-{recipe}"
+        tuned.export(out, "hf", dtype="float32")
         exported = load_pretrained(out, dtype="float32")
         assert exported.config == load_pretrained(HERE / name).config
         np.testing.assert_allclose(forward(exported, tokens), logits := forward(tuned.model, tokens), atol=1e-6)

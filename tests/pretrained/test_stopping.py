@@ -88,7 +88,7 @@ def test_a_token_past_the_models_ids_is_refused_only_where_it_is_used(tmp_path):
     for use in (
         lambda: model.generate("a<plot>"),
         lambda: model.evaluate([{"text": "a<plot>b"}]),
-        lambda: jsparse.tune(folder, data=[{"input_ids": [0, 12, 99]}], out=tmp_path / "run", log=None, **QUICK),
+        lambda: jsparse.tune(folder, data=[{"input_ids": [0, 12, 1]}], out=tmp_path / "run", log=None, **QUICK),
     ):
         with pytest.raises(ValueError, match=refusal):
             use()
