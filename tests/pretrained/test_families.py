@@ -153,7 +153,8 @@ def test_a_tuned_model_has_learnt_and_its_export_gives_its_logits(name, tmp_path
     """The recipes take turns, unless Transformers is there to check them all."""
     python, tokens = os.environ.get("TRANSFORMERS_PYTHON"), reference(name)["tokens"]
     vocabulary = {"type": "WordLevel", "vocab": {f"w{i}": i for i in range(37)}, "unk_token": "w0"}
-    (tokenizer := tmp_path / "tokenizer.json").write_text(json.dumps({"version": "1.0", "model": vocabulary}))
+    content = {"version": "1.0", "model": vocabulary, "pre_tokenizer": {"type": "WhitespaceSplit"}}
+    (tokenizer := tmp_path / "tokenizer.json").write_text(json.dumps(content))
     data, recipes = [{"input_ids": tokens[0].tolist()}] * 2, list(RECIPES)
     for recipe in recipes if python else [recipes[NAMES.index(name) % len(recipes)]]:
         settings = {"tokenizer": tokenizer, "steps": 6, "batch_size": 2, "block_size": 39, "data_parallel": 1}

@@ -120,8 +120,8 @@ def test_commands_say_what_is_wrong_with_a_run_and_replace_no_other_file(refusal
     shutil.rmtree(unfinished.path / "checkpoints")
     assert "in another folder" in refusal("train", "--out", unfinished.path, "--resume", "--learning_rate", 1e-5)
     assert "no checkpoint yet" in refusal("sample", unfinished.path)
-    (unfinished.path / "jsparse_run.json").write_text('{"version": 9}')
-    assert "version 9" in refusal("export", unfinished.path, "--out", tmp_path / "model")
+    (unfinished.path / "jsparse_run.json").write_text('{"version": 4}')
+    assert "version 4" in refusal("export", unfinished.path, "--out", tmp_path / "model")
     (unfinished.path / "jsparse_run.json").write_text('{"vers')
     assert "jsparse_run.json is damaged" in refusal("train", "--out", unfinished.path, "--resume")
 
