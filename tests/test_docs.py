@@ -15,7 +15,7 @@ from jsparse.config.settings import kinds
 from jsparse.runs.settings_file import read_toml
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 DOWNLOADS = re.compile(r"""load_pretrained\(["'][\w.-]+/[\w.-]+["']""")
 COMMAND = re.compile(rf"\bjsparse ({'|'.join(VERBS)})\b(.*)")
 

@@ -5,6 +5,7 @@ import hashlib
 import json
 import os
 import re
+import zlib
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -153,6 +154,17 @@ def _sort_metadata(path: Path) -> None:
         header["__metadata__"] = dict(sorted(header["__metadata__"].items()))
         file.seek(8)
         file.write(json.dumps(header, ensure_ascii=False, separators=(",", ":")).encode().ljust(size))
+
+
+def rounded_stochastically(name: str, tensor: np.ndarray) -> np.ndarray:
+    """float32 `tensor` as one of its two neighbours in bfloat16, with the chances that keep its mean.
+
+    A small update leaves most weights nearest to where they began, so rounding to the nearest would undo it. What never
+    trained is exact either way. The draws depend only on `name`, so the result is always the same.
+    """
+    noise = np.random.default_rng(zlib.crc32(name.encode())).integers(2**16, size=tensor.shape, dtype=np.uint16)
+    noise[~np.isfinite(tensor)] = 0
+    return ((tensor.view(np.uint32) + noise) >> 16).astype(np.uint16).view(bfloat16())
 
 
 def bfloat16() -> np.dtype:

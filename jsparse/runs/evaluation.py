@@ -56,9 +56,10 @@ def evaluate(
     for note in notes:
         stored.log(note)
     batch_size = batch_size or (run.length.batch_size // run.execution.grad_accum if run else DEFAULT_BATCH_SIZE)
-    from jsparse.runs.weights import held_weights
+    from jsparse.runs.weights import weights_to_run
 
-    loss = mean_loss(held_weights(stored.weights(), stored.name, config), config, examples, execution, batch_size)
+    weights = weights_to_run(stored.weights(), stored.name, config, execution)
+    loss = mean_loss(weights, config, examples, execution, batch_size)
     if not loss < 700:  # The exponential overflows soon.
         raise ValueError(
             f"the model in {stored.name} has diverged, and has no finite perplexity; train it at a lower rate"

@@ -4,7 +4,6 @@ A run holds what does not train in bfloat16, and what trains in float32, whateve
 """
 
 import functools
-import zlib
 from collections.abc import Collection
 from pathlib import Path
 
@@ -12,7 +11,7 @@ import numpy as np
 
 from jsparse.config.model import GPTConfig
 from jsparse.io.delta import Base
-from jsparse.io.tensors import FLOAT_TYPES, Tensors, bfloat16, float_type
+from jsparse.io.tensors import FLOAT_TYPES, Tensors, bfloat16, float_type, rounded_stochastically
 from jsparse.runs.base import has_base, read_base
 from jsparse.runs.sources import kind_of
 from jsparse.runs.weights import Log, base_weights
@@ -50,7 +49,7 @@ def as_in_base(tensors: Tensors, base: Base, config: GPTConfig, log: Log, *, rou
             return tensor
         if wanted in rounds_to:
             is_update = tensor.dtype == np.float32 and wanted == "bfloat16"
-            return _rounded_stochastically(name, tensor) if is_update else _converted(name, tensor, wanted)
+            return rounded_stochastically(name, tensor) if is_update else _converted(name, tensor, wanted)
         with np.errstate(over="ignore"):
             narrow = tensor.astype(float_type(wanted), copy=False)
         return narrow if np.array_equal(narrow.astype(tensor.dtype, copy=False), tensor) else tensor
@@ -61,17 +60,6 @@ def as_in_base(tensors: Tensors, base: Base, config: GPTConfig, log: Log, *, rou
 def in_type(tensors: Tensors, dtype: str) -> Tensors:
     """All of `tensors` in the type of that name."""
     return Tensors(tensors.shapes, lambda name: _converted(name, tensors[name], dtype))
-
-
-def _rounded_stochastically(name: str, tensor: np.ndarray) -> np.ndarray:
-    """float32 `tensor` as one of its two neighbours in bfloat16, with the chances that keep its mean.
-
-    A small update leaves most weights nearest to where they began, so rounding to the nearest would undo it. What never
-    trained is exact either way. The draws depend only on `name`, so equal exports are equal files.
-    """
-    noise = np.random.default_rng(zlib.crc32(name.encode())).integers(2**16, size=tensor.shape, dtype=np.uint16)
-    noise[~np.isfinite(tensor)] = 0
-    return ((tensor.view(np.uint32) + noise) >> 16).astype(np.uint16).view(bfloat16())
 
 
 def _converted(name: str, tensor: np.ndarray, dtype: str) -> np.ndarray:

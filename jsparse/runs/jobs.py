@@ -41,7 +41,7 @@ from jsparse.runs.run_data import epochs_of, read_data, with_default_length
 from jsparse.runs.settings import Request
 from jsparse.runs.sources import fitted, generation_of
 from jsparse.runs.unlearnt_tokens import with_tuned_rows, with_tuned_tokens
-from jsparse.runs.weights import Log, count_weights, load_weights
+from jsparse.runs.weights import Log, count_weights, for_bfloat16, load_weights
 from jsparse.tasks.custom import CustomTask
 from jsparse.tasks.custom_batches import CustomBatches
 from jsparse.tasks.pruned import PrunedTask, language_task
@@ -65,8 +65,8 @@ class Job(NamedTuple):
     tokenizer: Tokenizer | None = None
     first_weights: Callable[[], Mapping[str, Any]] = dict
     """Those that replace the task's own."""
-    receive: Callable[[Mapping[str, Any]], None] = lambda params: None
-    """Hears the state's parameters when the run ends."""
+    receive: Callable[[Mapping[str, Any]], None] | None = None
+    """Hears the parameters that the run stands for, when it ends or stops."""
     val_batches: int = 0
     sample: ProgressSample | None = None
     other: Examples | None = None
@@ -123,7 +123,10 @@ def language_job(request: Request, saved: RunRecord | None, log: Log, *, quiet: 
 
     @functools.cache
     def source_weights() -> Tensors:
-        return load_weights(init.init_from or "", config.model, log, init.base)
+        name = init.init_from or ""
+        weights = load_weights(name, config.model, log, init.base)
+        rounded = (config.sparsity.lora or config.sparsity.method == "window") and config.execution.dtype != "float32"
+        return for_bfloat16(weights, name) if rounded else weights
 
     def first_weights() -> Mapping[str, Any]:
         if init.init_from is None:
@@ -161,10 +164,13 @@ def _measures_forgetting(config: RunConfig, resumed: Path | None) -> bool:
     return config.init.init_from is not None and config.reporting.eval_at_start
 
 
-def _rate_search(config: RunConfig, data: Dataset, steps_per_epoch: int) -> RateSearch:
+def _rate_search(config: RunConfig, data: Dataset, steps_per_epoch: int) -> RateSearch | None:
+    """`None`, which leaves the recipe's rate, if the tokenizer makes nothing to learn of English text."""
+    if (batch := trial_batch(config, data, TRIAL_TOKENS)) is None:
+        return None
     targets = len(data.train) * mean_targets(data.train) / steps_per_epoch
     epochs = config.length.count_steps(steps_per_epoch) / steps_per_epoch
-    return RateSearch(trial_batch(config, data, TRIAL_TOKENS), targets, epochs)
+    return RateSearch(batch, targets, epochs)
 
 
 def custom_job(request: Request, saved: RunRecord | None, own: OwnModel) -> Job:

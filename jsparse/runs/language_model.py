@@ -91,12 +91,12 @@ class LanguageModel:
     def model(self) -> "GPT":
         """The `GPT`, with its whole context. Its weights go to the device when this is first used."""
         from jsparse.io.parameters import build_model
-        from jsparse.runs.weights import held_weights
+        from jsparse.runs.weights import weights_to_run
 
         stored, dtype = self._stored, self._execution.dtype
         config = dataclasses.replace(stored.config, block_size=stored.config.positions)
         with self._on_device():
-            weights = held_weights(stored.weights(), stored.name, config)
+            weights = weights_to_run(stored.weights(), stored.name, config, self._execution)
             return _out_of_cycles(build_model(config, weights, None if dtype == "auto" else dtype))
 
     @overload

@@ -19,10 +19,10 @@ _MOST_ROWS = 64
 """Of the packaged sample. It fills no more unless rows are very short."""
 
 
-def other_text(config: RunConfig, data: Dataset, out: Path) -> Examples:
+def other_text(config: RunConfig, data: Dataset, out: Path) -> Examples | None:
     """`other_data`, or else the packaged sample, in rows like those of `data`, so that one program scores both."""
     if not config.reporting.other_data:
-        return _packaged_sample(config, data)
+        return _packaged_sample(config, data) or None
     try:
         with kept_tokens.reading(config.reporting.other_data, out) as names:
             source = dataclasses.replace(config.dataset, data=names, columns=(), text_field="text")
@@ -39,7 +39,9 @@ def trial_batch(config: RunConfig, data: Dataset, tokens: int) -> Any:
     paragraphs = [[*tokenizer.opening, *tokenizer.encode(text)] for text in texts]
     stream = np.concatenate([ids[: tokens // _TRIAL_PARAGRAPHS + 1] for ids in paragraphs])
     rows = [row[: length + 1].tolist() for row in np.array_split(stream, min(batch_size, _TRIAL_PARAGRAPHS))]
-    batch = next(in_order(Samples.from_lists(rows, length, config.model.vocab_size), batch_size))
+    batch = next(in_order(Samples.from_lists(rows, length, config.model.vocab_size), batch_size), None)
+    if batch is None:
+        return None
     return PackedBatch(*batch, np.zeros_like(batch.inputs)) if isinstance(data.train, Packed) else batch
 
 

@@ -149,7 +149,12 @@ class _Run:
             step = int(state.step)
             if self.ended and not _as_first(self.curve.finite):
                 raise self._diverged(f"its loss or gradient is not finite at step {step}, where it ends", step)
-            self.job.receive(state.params)
+            best = hosts.gather((self.ended and self.curve.best_of(self.checkpoints.steps())) or step)[0]
+            if self.job.receive is not None:
+                if best != step:
+                    del state  # The device need not hold two states.
+                    state = self._restored(best)
+                self.job.receive(state.params)
             if self.ended and _as_first(self.curve.is_broken(step)):
                 raise self._diverged(f"its loss is far above the first at step {step}, where it ends", step)
             self._plot()
@@ -157,7 +162,6 @@ class _Run:
             raise self.raised.pop()
         if not self.ended:
             raise Interrupted(self.stop.signal or signal.SIGTERM, step)
-        best = self.curve.best_of(self.checkpoints.steps()) or step
         for line in before_and_after(read_rows(self.out), best) if hosts.is_first() else ():
             self.log(line)
         for line in ending(self.curve, step, self.steps, best):

@@ -9,14 +9,16 @@ import numpy as np
 
 from jsparse.config.model import GPTConfig
 from jsparse.config.pruning import Pruning
+from jsparse.config.training import Execution
 from jsparse.io.delta import Base, fingerprint, read_delta
 from jsparse.io.hub_weights import HubModel
 from jsparse.io.parameters import abstract_model, grown, held_shapes, padded, stored_shapes
-from jsparse.io.tensors import Shapes, Tensors, resized
+from jsparse.io.tensors import Shapes, Tensors, resized, rounded_stochastically
 from jsparse.io.weights import read_header, read_weights
 from jsparse.models.lora import adapter_shapes, merged
 from jsparse.models.sparse import sparse_matrices
 from jsparse.parallel.layers import TUNED_ROWS, row_parts
+from jsparse.parallel.mesh import find_devices
 from jsparse.runs.checkpoints import Checkpoints
 from jsparse.runs.folder import read_record
 from jsparse.runs.sources import base_of, kind_of
@@ -49,6 +51,24 @@ def held_weights(tensors: Tensors, source: str | Path, config: GPTConfig) -> Ten
     shapes = {name: tensors.shapes[name] for name in held_shapes(config)}
     checked = Tensors(shapes, lambda n: finite(n, tensors[n]), lambda n, rows: finite(n, tensors.rows(n, rows)))
     return padded(checked, config)
+
+
+def weights_to_run(tensors: Tensors, source: str | Path, config: GPTConfig, execution: Execution) -> Tensors:
+    """`held_weights` for sampling or evaluating in the type that `execution` takes."""
+    on_accelerator = find_devices(execution.device)[0].platform != "cpu"
+    in_bfloat16 = execution.dtype == "bfloat16" or (execution.dtype == "auto" and on_accelerator)
+    return held_weights(for_bfloat16(tensors, source) if in_bfloat16 else tensors, source, config)
+
+
+def for_bfloat16(tensors: Tensors, source: str | Path) -> Tensors:
+    """`tensors` of `source`, for a model that will round its matrices to the nearest bfloat16.
+
+    That would undo much of what LoRA has learnt, so its merged matrices are rounded here as an export's are.
+    """
+    if kind_of(source) != "run" or not read_record(Path(source).expanduser()).config.sparsity.lora:
+        return tensors
+    matrices = {name: shape for name, shape in tensors.shapes.items() if name.startswith("blocks.") and len(shape) == 2}
+    return tensors.replaced(matrices, lambda name: rounded_stochastically(name, np.asarray(tensors[name], np.float32)))
 
 
 def stored_weights(source: str | Path, config: GPTConfig, log: Log, base: str | None = None) -> Tensors:

@@ -146,8 +146,8 @@ def test_tune_starts_from_the_weights_of_each_kind_of_export(tuned, text, tmp_pa
     assert last["val_loss"] != first["val_loss"]
 
 
-@pytest.mark.parametrize("name", ["window_v2", "lora_v2"])
-def test_a_stored_run_of_version_2_opens_and_resumes_to_the_end_that_it_reached_then(name, tmp_path, run_at):
+@pytest.mark.parametrize("name", ["window_v2", "lora_v2", "window_v3"])
+def test_a_stored_tuning_run_opens_and_resumes_to_the_end_that_it_reached_then(name, tmp_path, run_at):
     with contextlib.chdir(shutil.copytree(STORED, tmp_path / "stored")):
         rows, heard = run_at(name).untimed_rows, []
         assert jsparse.load(name, device="cpu").evaluate().loss == pytest.approx(rows[2]["val_loss"], rel=1e-4)
