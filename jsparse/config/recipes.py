@@ -1,5 +1,6 @@
 """Recipes: the defaults that go together, as changes to a `RunConfig`."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -40,7 +41,7 @@ SMALL_SET = 128
 """The most records of which a default run holds none out."""
 
 _TURNS = 1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 20, 32
-_LEAST_STEPS, _MOST_EPOCHS = 40, 8
+_WANTED_STEPS, _LEAST_STEPS, _MOST_EPOCHS = 40, 24, 8
 
 
 def window_fractions(width: int | None, steps: int) -> list[float]:
@@ -56,8 +57,9 @@ def window_fractions(width: int | None, steps: int) -> list[float]:
 
 
 def default_epochs(steps_per_epoch: int) -> int:
-    """One pass, or as many as a small set needs to be learnt."""
-    return min(-(-_LEAST_STEPS // steps_per_epoch), _MOST_EPOCHS)
+    """One pass, or as many as a small set needs to be learnt. Many more would only make the model forget."""
+    wanted, least = (math.ceil(steps / steps_per_epoch) for steps in (_WANTED_STEPS, _LEAST_STEPS))
+    return max(min(wanted, _MOST_EPOCHS), least)
 
 
 def train_recipe(given: Mapping[str, Any], *, pretrained: bool) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Text from the package, or beside a run's data, in rows like the data's, so that the same programs take both."""
+"""Text from the package in rows like those of a run's data, so that the same programs take both."""
 
 import importlib.resources
 import json
@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from jsparse.config.run import RunConfig
-from jsparse.data.batches import IGNORE, Batch, Examples, Records
+from jsparse.data.batches import Examples, Records
 from jsparse.data.instructions import Conversation
 from jsparse.data.packing import Packed
 from jsparse.data.tokenizers.loading import Tokenizer
@@ -47,10 +47,10 @@ def shaped_like(train: Examples, examples: Examples) -> Examples:
 
 
 class Selected:
-    """The `chosen` rows of `examples`. Rows that are not packed may be padded to a greater `length`."""
+    """The `chosen` rows of `examples`."""
 
-    def __init__(self, examples: Examples, chosen: np.ndarray, length: int) -> None:
-        self.examples, self.chosen, self.length = examples, chosen, length
+    def __init__(self, examples: Examples, chosen: np.ndarray) -> None:
+        self.examples, self.chosen, self.length = examples, chosen, examples.length
 
     def __len__(self) -> int:
         return len(self.chosen)
@@ -60,8 +60,4 @@ class Selected:
         return self.examples.lengths[self.chosen]
 
     def take(self, indices: ArrayLike) -> Any:
-        batch = self.examples.take(self.chosen[np.asarray(indices, np.int64)])
-        if self.examples.length == self.length:
-            return batch
-        padding = (0, 0), (0, self.length - self.examples.length)
-        return Batch(np.pad(batch.inputs, padding), np.pad(batch.targets, padding, constant_values=IGNORE))
+        return self.examples.take(self.chosen[np.asarray(indices, np.int64)])

@@ -33,7 +33,7 @@ from jsparse.runs.calibration import calibrated
 from jsparse.runs.folder import RunRecord, check_data
 from jsparse.runs.learning_rate import TRIAL_TOKENS, RateSearch
 from jsparse.runs.metrics_log import read_rows
-from jsparse.runs.other_text import other_text, trial_batch
+from jsparse.runs.other_text import other_text, trial_rows
 from jsparse.runs.progress_sample import ProgressSample
 from jsparse.runs.pruned_source import check_zeros_stay
 from jsparse.runs.rehearsal import rehearsal_rows
@@ -115,11 +115,13 @@ def language_job(request: Request, saved: RunRecord | None, log: Log, *, quiet: 
         log(Verbatim(f"The first record: {shown}"))
     if isinstance(data.train, Packed):
         log(describe_packing(data.train, batch_size))
-    other = other_text(config, data, out) if _measures_forgetting(config, out if saved else None) else None
+    other = other_text(config, data, out, log) if _measures_forgetting(config, out if saved else None) else None
+    long = long_batches(batch_size, data.train, data.validation, other)
+    # The records of `other_data` may be longer than any that trains.
+    longest = max([config.model.block_size, *long])
+    model = dataclasses.replace(config.model, block_size=longest)
     segments = max_segments(data.train, data.validation, other, rehearsed)
-    task = language_task(
-        config.pruning, config.model, length, segments, tuned, long_batches(batch_size, data.train, data.validation)
-    )
+    task = language_task(config.pruning, model, length, segments, tuned, long)
 
     @functools.cache
     def source_weights() -> Tensors:
@@ -166,11 +168,11 @@ def _measures_forgetting(config: RunConfig, resumed: Path | None) -> bool:
 
 def _rate_search(config: RunConfig, data: Dataset, steps_per_epoch: int) -> RateSearch | None:
     """`None`, which leaves the recipe's rate, if the tokenizer makes nothing to learn of English text."""
-    if (batch := trial_batch(config, data, TRIAL_TOKENS)) is None:
+    if not (rows := trial_rows(config, data, TRIAL_TOKENS)):
         return None
     targets = len(data.train) * mean_targets(data.train) / steps_per_epoch
     epochs = config.length.count_steps(steps_per_epoch) / steps_per_epoch
-    return RateSearch(batch, targets, epochs)
+    return RateSearch(rows, isinstance(data.train, Packed), targets, epochs)
 
 
 def custom_job(request: Request, saved: RunRecord | None, own: OwnModel) -> Job:

@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jsparse.data.batches import Examples, in_order
+from jsparse.data.packing import PackedBatch
 from jsparse.training.state import TrainState
 from jsparse.training.trainer import Trainer
 from jsparse.training.trial_step import TrialStep
@@ -27,8 +29,10 @@ _FULL_TARGETS, _SHORT_RUN, _POWER = 8192, 100, 0.2
 class RateSearch(NamedTuple):
     """What `find_rate` needs to know of a run."""
 
-    batch: Any
-    """The whole batch of the trial step."""
+    rows: Examples
+    """Those of the trial step."""
+    packed: bool
+    """Whether the run's batches are."""
     targets: float
     """The tokens that carry a loss in one of the run's steps."""
     epochs: float
@@ -36,10 +40,13 @@ class RateSearch(NamedTuple):
 
 def find_rate(trainer: Trainer, trial: TrialStep, state: TrainState, search: RateSearch) -> tuple[TrainState, float]:
     """The rate, to which the trainer is set, and `state` as it was. The given one is donated."""
-    batch = search.batch._make(part[trainer.rows] for part in search.batch)
+    whole: Any = next(in_order(search.rows, trainer.batch_size))
+    if search.packed:
+        whole = PackedBatch(whole.inputs, whole.targets, np.zeros_like(whole.inputs))
+    batch = whole._make(part[trainer.rows] for part in whole)
     before, _ = trainer.losses(state.weights, [batch])
     state, after = trial.losses_after(state, TRIAL_RATE, batch)
-    counted = search.batch.targets.ravel() >= 0
+    counted = whole.targets.ravel() >= 0
     effect = trial_effect(before[counted], after[counted])
     rate = rate_for(effect, search.targets, trainer.steps, search.epochs)
     trainer.reschedule(rate, trainer.steps)

@@ -60,8 +60,8 @@ def _error_while_tracing(job: Job, config: RunConfig, trainer: Trainer) -> Round
     check_memory(trainer)
     weights = job.source_weights()
     with ThreadPoolExecutor(1, "jsparse-check") as thread:
-        # Processes read a run's checkpoint together, so with one as the source they all take part.
-        takes_part = hosts.is_first() or kind_of(config.init.init_from or "") == "run"
+        # Processes read a run's checkpoint together, and a delta's base may be one.
+        takes_part = hosts.is_first() or kind_of(config.init.init_from or "") in ("run", "delta")
         check = thread.submit(measure, config, trainer, weights, job.source) if takes_part else None
         trainer.begin_compiling(trainer.first_steps(0), evaluation=job.evaluates)
     sizes = np.array(RoundingError(0, 0, 0) if check is None else check.result(), np.float32)

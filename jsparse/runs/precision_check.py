@@ -27,8 +27,10 @@ FALLBACKS: dict[str, tuple[str, Settings]] = {
 def needs_check(trainer: Trainer, chosen: Execution) -> bool:
     """Whether the trainer rounds anything that the user did not ask for. `chosen` are the user's settings."""
     in_bfloat16 = trainer.anatomy.roles.compute_dtype.itemsize == 2
-    open_to_choice = chosen.dtype == "auto" or not chosen.float32_logits
-    return (in_bfloat16 and open_to_choice) or (any(_eight_bits(trainer)) and bool(_unasked(chosen, "eight_bits")))
+    if in_bfloat16 and (chosen.dtype == "auto" or not chosen.float32_logits):
+        return True
+    matmuls, weights = _eight_bits(trainer)
+    return chosen.precision != "fp8" and (matmuls or (weights and chosen.resting_precision == "auto"))
 
 
 def measure(config: RunConfig, trainer: Trainer, weights: Mapping[str, Any], source: BatchSource) -> RoundingError:

@@ -8,12 +8,15 @@ import numpy as np
 
 from jsparse.config.pruning import WEIGHT_BLOCKS, Pruning
 from jsparse.config.run import RunConfig
+from jsparse.parallel import hosts
 from jsparse.runs.folder import read_record
 from jsparse.runs.sources import kind_of
 from jsparse.runs.weights import stored_weights
 
 _DENSE = 0.91
 """A matrix with more of its weights than this counts as dense, since rounding and dead neurons leave some zeros."""
+_GLANCE, _FULL = 512, 0.99
+"""A matrix whose first rows are this full is not read further, which keeps the start short."""
 _LAYERS = {"mlp": ("mlp.c_fc", "mlp.c_proj"), "attention": ("attn.c_attn", "attn.c_proj")}
 
 
@@ -23,9 +26,7 @@ def check_zeros_stay(config: RunConfig, given: Collection[str]) -> None:
     deciding = "sparse_layers" if pruning.prunes else "weight_density"
     if source is None or deciding in given or pruning.sparse_layers == "all":
         return
-    found = (
-        read_record(Path(source).expanduser()).config.pruning if kind_of(source) == "run" else _measured(source, config)
-    )
+    found = _pruning_of(source, config)
     if pruning.prunes and found.sparse_layers == "all":
         raise ValueError(
             f"the attention of {source} is pruned too, and this run would fill in its zeros; "
@@ -43,12 +44,25 @@ def check_zeros_stay(config: RunConfig, given: Collection[str]) -> None:
         )
 
 
+def _pruning_of(source: str, config: RunConfig) -> Pruning:
+    """The other processes read weights only to refuse them too, or where a delta's base may be read together."""
+    if kind_of(source) == "run":
+        return read_record(Path(source).expanduser()).config.pruning
+    reads = hosts.is_first() or kind_of(source) == "delta"
+    found = _measured(source, config) if reads else Pruning()
+    if any(hosts.gather(found.prunes)) and not reads:
+        return _measured(source, config)
+    return found
+
+
 def _measured(source: str, config: RunConfig) -> Pruning:
     """The settings that keep the zeros of `source`, going by its first, middle and last block."""
     weights, n_layer = stored_weights(source, config.model, lambda _: None, config.init.base), config.model.n_layer
     pruned: dict[str, list[tuple[float, int]]] = {}
     for group, layers in _LAYERS.items():
         names = [f"blocks.{index}.{layer}.weight" for index in {0, n_layer // 2, n_layer - 1} for layer in layers]
+        if all((weights.rows(n, slice(0, min(_GLANCE, weights.shapes[n][0]))) != 0).mean() > _FULL for n in names):
+            continue
         patterns = [_pattern(weights[name] != 0) for name in names]
         patterns = [pattern for pattern in patterns if pattern[0] > 0]  # A new layer may begin at zero on purpose.
         if patterns and statistics.median_low(density for density, _ in patterns) <= _DENSE:

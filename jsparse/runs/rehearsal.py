@@ -51,7 +51,7 @@ class RehearsedEpochs:
         @functools.lru_cache(1)
         def of_epoch(epoch: int) -> ShuffledEpochs:
             chosen = (epoch * self.added + np.arange(self.added)) % len(chats)
-            mixed: Examples = Joined([shortest, Selected(chats, chosen, shortest.length)])
+            mixed: Examples = Joined([shortest, Selected(chats, chosen)])
             if isinstance(train, LengthGroups):
                 mixed = LengthGroups([mixed, *longer], train.budget)
             return ShuffledEpochs(mixed, batch_size, seed)

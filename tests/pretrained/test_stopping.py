@@ -172,11 +172,12 @@ def test_a_tuned_base_ends_its_answers_and_its_export_keeps_its_settings(recipe,
 
 
 @pytest.mark.slow
-def test_the_embedding_grows_on_request_and_train_only_names_an_unlearnt_token(tmp_path):
+def test_the_embedding_grows_on_request_and_an_unlearnt_token_can_be_left_as_it_is(tmp_path):
     base, lines = write_base(tmp_path / "base", tied=False), []
     data = [{"messages": [chat["messages"][0], {"role": "assistant", "content": "b<plot>"}]} for chat in CHATS]
     settings = QUICK | {"init_from": base, "data": data, "out": tmp_path / "run", "steps": 3, "chunk_size": 8}
     settings |= {"tokenizer": write_tokenizer(tmp_path / "more", ["<plot>", "<unused>"]), "learning_rate": 0.01}
+    settings |= {"train_unlearnt_tokens": False}
     with pytest.raises(ValueError, match="tune it with `grow_embeddings`"):
         jsparse.train(**settings, log=None)
     run = jsparse.train(**settings, grow_embeddings=True, log=lines.append)

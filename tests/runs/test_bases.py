@@ -23,6 +23,7 @@ from jsparse.runs.base import read_base
 from jsparse.runs.checkpoints import Checkpoints
 from jsparse.runs.export_types import as_in_base
 from jsparse.runs.folder import read_record
+from jsparse.runs.jobs import language_job
 from jsparse.runs.pruned_source import check_zeros_stay
 from jsparse.runs.settings import resolve
 from jsparse.runs.weights import own_weights
@@ -116,6 +117,16 @@ def test_a_lora_export_has_its_bases_type_even_without_the_base_and_float32_on_r
         np.testing.assert_allclose(exported, merged, rtol=2**-7 if dtype == bfloat16() else 0)
         np.testing.assert_array_equal(tensors[TABLE], tensors_in(tuned.narrow)[TABLE].astype(dtype))
         assert (out / "tokenizer.model").read_bytes() == PIECES
+
+
+def test_a_lora_run_has_its_exports_matrices_when_it_is_sampled_or_tuned_further_in_bfloat16(tuned, text, tmp_path):
+    name, folder = "blocks.0.mlp.c_proj.weight", export(tuned.lora, "--format", "hf", "--out", tmp_path / "hf")
+    exported = own_weights(folder, print)[name]
+    assert (exported != own_weights(tuned.lora, print)[name].astype(bfloat16())).any()  # Not those of the nearest.
+    sampled = jsparse.load(tuned.lora, dtype="bfloat16").model.blocks[0].mlp.c_proj.weight[...]
+    request = resolve({"init_from": tuned.lora, "data": text, "out": tmp_path / "run"}, tuning=True)
+    for matrix in (sampled, language_job(request, None, print, quiet=True).first_weights()[name]):
+        np.testing.assert_array_equal(np.asarray(matrix, np.float32), np.float32(exported))
 
 
 def test_a_delta_holds_no_local_path_and_finds_its_base_here_or_beside_it(tuned, tmp_path, monkeypatch):

@@ -177,10 +177,13 @@ def unbroken(tmp_path_factory):
     return model, windowed(model, tmp_path_factory.mktemp("unbroken"))
 
 
-def test_the_validation_loss_is_that_of_the_model_before_and_after(unbroken):
+def test_the_model_ends_with_the_weights_of_its_lowest_validation_loss(unbroken):
     model, run = unbroken
-    first, last = (run.metrics[index]["val_loss"] for index in (0, -1))
-    assert [first, last] == pytest.approx([held_out_loss(sparse_net(dropout=0.3)), held_out_loss(model)], rel=1e-4)
+    first, *later = (row["val_loss"] for row in run.metrics if "val_loss" in row)
+    assert min(later) < later[-1]
+    assert [first, min(later)] == pytest.approx(
+        [held_out_loss(sparse_net(dropout=0.3)), held_out_loss(model)], rel=1e-4
+    )
 
 
 @pytest.mark.slow

@@ -70,7 +70,7 @@ def llama(tmp_path):
 
 
 def test_a_dry_run_needs_only_the_config_and_counts_what_arithmetic_gives(llama):
-    plan = jsparse.plan(llama, data_parallel=4, num_processes=2, shard_weights=True, log=None)
+    plan = jsparse.plan(llama, data_parallel=4, num_processes=2, shard_weights=True, active_fraction=0.25, log=None)
     windows = BLOCKS // 4
     # Each weight goes round twice in one byte, but for the first layer's, which has no dX. The table goes once, in two.
     weights = 2 * BLOCKS - 3 * 2048 * 2048 + 2 * TABLE
@@ -91,7 +91,7 @@ def test_a_dry_run_counts_on_the_cards_fused_attention_whose_memory_follows_the_
 @pytest.mark.parametrize(
     ("words", "said"),
     [
-        ("--device_memory 0.3", "The run takes --shard_weights to fit.*It fits"),
+        ("--device_memory 0.2", "The run takes --shard_weights to fit.*It fits"),
         ("--device_memory 0.3 --no_shard_weights --active_fraction 0.25", "It does not fit: .* give --shard_weights"),
     ],
 )

@@ -8,10 +8,11 @@ import jax
 import numpy as np
 import pytest
 import safetensors.numpy
+import tokenizers
 
 import jsparse
 from jsparse.chunks.window import count_turns
-from jsparse.config.recipes import window_fractions
+from jsparse.config.recipes import default_epochs, window_fractions
 from jsparse.config.settings import flatten
 from jsparse.runs import precision_check
 from jsparse.runs.folder import read_record
@@ -66,7 +67,7 @@ def job_and_plan(model, tmp_path, **settings):
 
 def test_a_small_set_is_taught_whole_in_several_epochs(plain):
     config, epochs = read_record(plain.path).config, [row["epoch_loss"] for row in plain.rows if "epoch_loss" in row]
-    assert (config.dataset.val_fraction, config.length.epochs, plain.rows[-1]["step"]) == (0, 8, 16)
+    assert (config.dataset.val_fraction, config.length.epochs, plain.rows[-1]["step"]) == (0, 12, 24)
     assert epochs == sorted(epochs, reverse=True)
     assert "note:" not in plain.printed
 
@@ -78,6 +79,18 @@ def test_a_larger_set_or_a_given_length_keeps_its_validation_data(bases, tmp_pat
     assert job_and_plan(bases / "llama3", tmp_path, **given)[0].validation is not None
 
 
+def test_a_default_run_has_enough_steps_however_few_an_epoch_has():
+    assert [per_epoch * default_epochs(per_epoch) for per_epoch in (1, 2, 3, 4, 13, 39, 40)] == [
+        24,
+        24,
+        24,
+        32,
+        52,
+        78,
+        40,
+    ]
+
+
 def test_a_run_ends_with_what_it_forgot_and_a_command_that_can_be_typed(plain):
     before, after = plain.rows[0]["other_loss"], plain.rows[-1]["other_loss"]
     assert f"The loss on other text went from {before:.4f} to {after:.4f}" in plain.printed
@@ -85,17 +98,33 @@ def test_a_run_ends_with_what_it_forgot_and_a_command_that_can_be_typed(plain):
 
 
 def test_the_loss_on_other_data_is_that_of_an_evaluation_before_and_after(tune, bases, text):
-    run = tune(bases / "llama3", "--other_data", text, "--block_size", 16)
+    run = tune(bases / "llama3", "--other_data", text, "--block_size", 16, "--steps", 4)
     for source, row in ((bases / "llama3", run.rows[0]), (run.path, run.rows[-1])):
         want = jsparse.load(source, device="cpu").evaluate(text, block_size=16, data_parallel=1).loss
         assert row["other_loss"] == pytest.approx(want, rel=2e-3)
+
+
+def test_records_of_other_data_are_scored_whole_however_short_the_runs_rows(bases, tmp_path):
+    other = [{"prompt": "a" * 30, "completion": " b"}, {"prompt": "a", "completion": " c"}]
+    job, _, trainer, _ = job_and_plan(bases / "llama3", tmp_path, data=PAIRS, other_data=other, block_size=8)
+    loss = trainer.evaluate(trainer.init(0, job.first_weights()).weights, job.other)
+    want = jsparse.load(bases / "llama3", device="cpu").evaluate(other, data_parallel=1).loss
+    assert loss == pytest.approx(want, rel=2e-3)
+
+
+def test_a_tokenizer_that_cannot_read_english_leaves_out_the_sample_and_the_trial_step(bases, tmp_path):
+    model = shutil.copytree(bases / "llama3", tmp_path / "model")
+    tokenizers.Tokenizer(tokenizers.models.WordLevel({"?": 0}, unk_token="?")).save(str(model / "tokenizer.json"))
+    job = job_and_plan(model, tmp_path / "run", data=[{"input_ids": [0] * n} for n in range(2, 9)], batch_size=8)[0]
+    assert job.rate_search is None
+    assert job.other is None
 
 
 def test_the_found_rate_is_stored_and_giving_it_makes_the_same_run(tune, bases, plain):
     rate = read_record(plain.path).config.optimizer.learning_rate
     assert f"--learning_rate is {rate:g} " in plain.printed
     assert max(row["lr"] or 0 for row in plain.rows) == pytest.approx(rate)
-    tune(bases / "llama3", "--learning_rate", rate).assert_same_as(plain, 16)
+    tune(bases / "llama3", "--learning_rate", rate).assert_same_as(plain, 24)
 
 
 def test_larger_norms_before_smaller_matrices_give_the_same_rate_and_losses(tune, bases, plain, tmp_path):
