@@ -61,9 +61,9 @@ def _are_questions(head: Sequence[Document], config: SourceConfig, tokenizer: To
 
 def _is_continued(pair: Completion) -> bool:
     """Whether the two meet at a blank. After a question that says nothing, nor at the end of a prompt's sentence."""
-    end = pair.prompt.rstrip(" ")[-1]
-    if end in "?\N{FULLWIDTH QUESTION MARK}":
+    if pair.prompt.rstrip()[-1] in "?\N{FULLWIDTH QUESTION MARK}":
         return False
+    end = pair.prompt.rstrip(" ")[-1]
     return pair.completion[0].isspace() or (pair.prompt[-1].isspace() and end not in ".!")
 
 

@@ -103,6 +103,10 @@ def test_bare_pairs_are_chats_for_a_model_with_a_template_and_continuations_stay
         read_as(bare + continued, template=ARROWS)
 
 
+def test_a_question_may_end_in_a_line_break(read_as):
+    assert read_as(pairs("Why?\n|So."), template=ARROWS) == (["u>Why?\n¶a>«So.¶»"], [])
+
+
 def test_a_stray_blank_does_not_change_how_one_pair_of_a_file_is_read(read_as):
     texts, _ = read_as(pairs("Why| So.", *["How?|Thus."] * 9), template=ARROWS)
     assert texts[0] == "u>Why¶a>«So.¶»"
