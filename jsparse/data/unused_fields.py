@@ -10,11 +10,12 @@ from jsparse.data.tally import Ambiguous
 from jsparse.data.values import truth
 
 _PASSAGES = ("input", "context")
+_QUESTIONS = ("text", "question", "instruction")
 _TARGETS = ("label", "summary")
 _ANSWERS = ("completion", "output", "response", "answer", "target", "highlights", "translation")
 _WEIGHTS = ("weight", "loss_weight", "sample_weight")
 
-WATCHED = (*_TARGETS, *_ANSWERS, *_WEIGHTS, "chosen", "rejected")
+WATCHED = (*_TARGETS, *_ANSWERS, *_WEIGHTS, "question", "chosen", "rejected")
 """The fields without a meaning whose values these checks read."""
 
 
@@ -36,6 +37,8 @@ def check_unused(
     needed = [*SYSTEM_FIELDS, *_PASSAGES, *(() if form_chosen else _TARGETS)]
     if isinstance(content, Conversation) and content.messages and content.messages[-1]["role"] == "user":
         needed += [*_ANSWERS, "chosen"]
+    if not form_chosen:
+        needed += _further_questions(unused, read)
     for name, value in unused.items():
         meaning = folded(name)
         if isinstance(content, str):
@@ -59,6 +62,14 @@ def check_unused(
                 f"it would train without its {name!r}, for which it has no place; write that into the messages, "
                 f"give it a meaning with `columns`, or leave it out with `ignore_fields` {name}"
             )
+
+
+def _further_questions(unused: Mapping[str, Any], read: Mapping[str, Any]) -> list[str]:
+    """The fields that may be a part of what a pair asks. One that quotes the question only writes the record out."""
+    if not isinstance(asked := read.get("instruction", read.get("prompt")), str):
+        return []
+    texts = {folded(name): value for name, value in unused.items() if isinstance(value, str)}
+    return [name for name in _QUESTIONS if name in texts and asked.strip() not in texts[name]]
 
 
 def _is_within(value: Any, read: Any) -> bool:
