@@ -1,5 +1,6 @@
 """Fields that a record's form has no place for, but which would change what it teaches."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,6 +14,10 @@ _PASSAGES = ("input", "context")
 _QUESTIONS = ("text", "question", "instruction")
 _TARGETS = ("label", "summary")
 _ANSWERS = ("completion", "output", "response", "answer", "target", "highlights", "translation")
+_VERDICT = re.compile(
+    r"(in|un|not|non)?(good|bad|poor|correct|wrong|chosen|(accept|reject|approv|preferr)(ed|able)?|desirable|safe"
+    r"|harm(ful|less)|helpful|toxic|valid|hallucinat\w+|pos(itive)?|neg(ative)?|pass(ed)?|fail(ed)?|yes|no|ok)"
+)
 _WEIGHTS = ("weight", "loss_weight", "sample_weight")
 
 WATCHED = (*_TARGETS, *_ANSWERS, *_WEIGHTS, "question", "chosen", "rejected")
@@ -37,6 +42,8 @@ def check_unused(
     needed = [*SYSTEM_FIELDS, *_PASSAGES, *(() if form_chosen else _TARGETS)]
     if isinstance(content, Conversation) and content.messages and content.messages[-1]["role"] == "user":
         needed += [*_ANSWERS, "chosen"]
+    elif any(folded(name) == "label" and _is_topic(value) for name, value in unused.items()):
+        needed = [name for name in needed if name != "label"]
     if not form_chosen:
         needed += _further_questions(unused, read)
     for name, value in unused.items():
@@ -62,6 +69,14 @@ def check_unused(
                 f"it would train without its {name!r}, for which it has no place; write that into the messages, "
                 f"give it a meaning with `columns`, or leave it out with `ignore_fields` {name}"
             )
+
+
+def _is_topic(label: Any) -> bool:
+    """Whether a label sorts an answered record, as "billing" does. A number or a word such as "bad" may judge it."""
+    if not isinstance(label, str):
+        return False
+    words = re.findall(r"[^\W\d_]+", label.casefold())
+    return bool(words) and not any(map(_VERDICT.fullmatch, words))
 
 
 def _further_questions(unused: Mapping[str, Any], read: Mapping[str, Any]) -> list[str]:

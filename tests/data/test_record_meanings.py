@@ -30,6 +30,8 @@ def pairs(*texts):
             "u>Q¶a>«A¶»",
         ),
         ({"messages": TURNS, "input": "Q"}, "u>Q¶a>«A¶»"),
+        ({"messages": TURNS, "id": 7, "label": "billing"}, "u>Q¶a>«A¶»"),
+        (ALPACA | {"Label": "algebra"}, "u>Q¶a>«A¶»"),
     ],
 )
 def test_fields_with_a_plain_meaning_are_used(read_as, record, wanted):
@@ -49,6 +51,8 @@ def test_fields_with_a_plain_meaning_are_used(read_as, record, wanted):
         (ALPACA | {"question": "What is asked?"}, "question"),
         ({"instruction": "Translate this.", "prompt": "Q", "completion": "A"}, "instruction"),
         (ALPACA | {"label": 0}, "label"),
+        ({"messages": TURNS, "label": "Bad answer"}, "label"),
+        ({"messages": [*TURNS, TURNS[0]], "label": "billing"}, "label"),
         (ALPACA | {"weight": 0.5}, "weight"),
     ],
 )
