@@ -15,6 +15,7 @@ _SPLIT_WORDS: dict[Split, re.Pattern[str]] = {
     "test": re.compile("test(ing)?(set|data)?"),
     "validation": re.compile("(val|valid|validation|dev|eval|evaluation|holdout|heldout)(set|data)?"),
 }
+_BEFORE_CAPITAL_SPLIT = re.compile("(?<=[a-z])(?=(Train(ing)?|Test(ing)?|Val(id(ation)?)?)(?![a-z]))")
 _FILLERS = {"data", "dataset", "set", "split", "of", "part", "shard"}
 # With one of these in its name, a training file is one version of the data, and not a part of it.
 _VERSIONS = {"full", "all", "sample", "small", "mini", "tiny", "subset", "sft", "gen", "prefs", "raw", "clean"}
@@ -67,7 +68,7 @@ def split_named(name: str) -> Split | None:
 
 
 def words(name: str) -> list[str]:
-    return re.findall("[a-z]+", name.lower())
+    return re.findall("[a-z]+", _BEFORE_CAPITAL_SPLIT.sub(" ", name).lower())
 
 
 def stem(file: PurePath) -> str:
@@ -116,6 +117,9 @@ def _splits_of_texts(files: Sequence[PurePath]) -> dict[PurePath, Split | None]:
     trained = {titles[file] for file in files if splits[file] == "train"}
     if None not in splits.values() and len(set(splits.values())) > 1 and trained == set(titles.values()):
         return splits  # As in wiki.train.txt beside wiki.test.txt.
+    plain = [file for file in files if inner_suffix(file) == ".txt" and titles[file]]
+    if any(splits[file] in ("validation", "test") and titles[file] in trained for file in plain):
+        return splits  # Such a pair leaves no doubt, whatever lies beside it.
     splits = {file: _exact_split(file) for file in files}
     if "train" in splits.values():
         held_out = "test" in splits.values() or "validation" in splits.values()
