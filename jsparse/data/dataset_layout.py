@@ -13,23 +13,27 @@ TEXT_SUFFIXES = (".txt", ".text", ".md", ".rst")
 _LINES = (".jsonl", ".ndjson")
 # Of one file in several formats, the first is taken.
 _FORMATS = (".parquet", ".arrow", ".feather", *_LINES, ".csv", ".tsv", ".json")
+_FOLDER_OF_A_FORMAT = re.compile(rf"(?i)data|default|raw|original|train|.*({'|'.join(end[1:] for end in _FORMATS)}).*")
 _OF_DATASETS = re.compile(r"(dataset_infos?|dataset_dict|state)\.json|cache-.*\.arrow|\..*", re.IGNORECASE)
-_ABOUT = re.compile(r"(readme|licen[cs]e|copying|notice|citation|changelog|requirements|authors)\b.*", re.IGNORECASE)
+_ABOUT_NAMES = "readme|licen[cs]e|copying|notice|citation|changelog|requirements|authors"
+_ABOUT = re.compile(rf"({_ABOUT_NAMES})\b.*", re.IGNORECASE)
 _LIST = re.compile(
     r"(?i)(.*[_.-])?(metadata|manifest|config|stats|statistics)|meta|index|list|catalog|info|settings|sample_submission"
+    f"|{_ABOUT_NAMES}"
 )
 
 
 def is_description(file: PurePath) -> bool:
     """Whether it is one of the files that lie beside the records, such as a README."""
-    return bool(_OF_DATASETS.fullmatch(file.name) or _ABOUT.fullmatch(file.name.replace("_", "-")))
+    is_about = inner_suffix(file) not in READERS and _ABOUT.fullmatch(file.name.replace("_", "-"))
+    return bool(is_about or _OF_DATASETS.fullmatch(file.name))
 
 
 def find_layout(files: Sequence[PurePath], size: Callable[[PurePath], int] | None = None) -> Layout:
     """Sort `files`, which are relative to the data set. `size` gives the bytes of one, if they are known."""
     known = [file for file in files if inner_suffix(file) in READERS or suffix(file) in TEXT_SUFFIXES]
     known = [file for file in known if not _OF_DATASETS.fullmatch(file.name)]
-    data = [file for file in known if _is_lines(file) or not is_description(file)]
+    data = [file for file in known if not is_description(file)]
     data = [file for file in data if not (_is_table(file) and _LIST.fullmatch(stem(file)))] or data
     layout = by_split(data)
     if not (layout.validation or layout.test or any(inner_suffix(file) in READERS for file in layout.train)):
@@ -57,8 +61,9 @@ def _one_format(files: Sequence[PurePath], size: Callable[[PurePath], int] | Non
     def rank(file: PurePath) -> tuple[bool, int]:
         return suffix(file) != inner_suffix(file), _FORMATS.index(inner_suffix(file))
 
-    def content(file: PurePath) -> str:
-        return re.sub(r"-(\d+-of-.*|0+)$", "", stem(file))
+    def content(file: PurePath) -> tuple[str, ...]:
+        folders = [name for name in file.parent.parts if not _FOLDER_OF_A_FORMAT.fullmatch(name)]
+        return *folders, re.sub(r"-(\d+-of-.*|0+)$", "", stem(file))
 
     records = [file for file in files if inner_suffix(file) in READERS]
     texts = [file for file in files if inner_suffix(file) not in READERS]
