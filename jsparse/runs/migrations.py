@@ -183,7 +183,7 @@ def _second_fields(fields: dict[str, Any], unread_marks: Sequence[str] = ()) -> 
     is_pair = not is_chat and "prompt" in fields and "completion" in fields
     unread = set() if str(fields.get("label")).strip().lower() in ("true", "false") else {"label"}
     if is_chat or is_pair:
-        unread |= {"input", "history"}
+        unread |= {"input", "history", "text", "instruction"}
         unread |= {"tools", "functions"} if is_pair and isinstance(fields["prompt"], str) else set()
     elif "text" in fields:
         unread |= {"instruction", "output", "prompt", "completion", "label", *CHAT_FIELDS}

@@ -26,10 +26,10 @@ def test_alpaca_is_a_chat(read_as):
 
 
 def test_alpaca_wins_over_text_beside_it_unless_columns_choose(read_as):
-    records = [{"instruction": "Q", "output": "A", "text": "T"}]
+    records = [{"instruction": "Q", "output": "A", "text": "Q: A"}]
     texts, (note,) = read_as(records, template=ARROWS)
     assert (texts, "not used: 'text'" in note) == (["u>Q¶a>«A¶»"], True)
-    assert read_as(records, columns="text=text")[0] == ["«T¶»"]
+    assert read_as(records, columns="text=text")[0] == ["«Q: A¶»"]
 
 
 def test_columns_map_other_names_and_win_over_known_ones(read_as):

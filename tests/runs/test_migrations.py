@@ -65,6 +65,12 @@ def test_settings_are_enough_where_the_files_read_as_they_did(begun):
     assert json.loads((run / RECORD).read_text())["settings"]["val_split"] == "position"
 
 
+def test_fields_that_a_release_passed_over_beside_a_pair_do_not_stop_its_run(begun):
+    run, path = begun("tail", "2"), Path("a.jsonl")
+    path.write_text(path.read_text().replace("}", ', "text": "A passage.", "instruction": "Be brief."}'))
+    assert goes_on(run)
+
+
 def test_changed_files_are_not_taken_for_those_of_the_run(begun):
     run = begun("splits", "2")
     Path("d/test.jsonl").write_text('{"prompt": "c1?", "completion": "b"}')
