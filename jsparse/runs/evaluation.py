@@ -75,8 +75,10 @@ def _validation(stored: StoredModel, *, changed: bool) -> tuple[Examples, list[s
             "a run's validation data has its own context, tokenizer and template; give `data` to change them"
         )
     data = run_dataset(record.config, Path(stored.name), record, writes=False)
-    if data.validation is None or data.fingerprint != record.data_fingerprint:
-        raise ValueError(f"{stored.name} had no validation data, or its files have changed; give `data`")
+    if data.fingerprint != record.data_fingerprint:
+        raise ValueError(f"{stored.name} has lost its validation data, as its files have changed; give `data`")
+    if data.validation is None:
+        raise ValueError(f"{stored.name} had no validation data, as all its data trained; give `data`")
     return data.validation, data.notes
 
 
