@@ -44,7 +44,7 @@ def find_rate(trainer: Trainer, trial: TrialStep, state: TrainState, search: Rat
     if search.packed:
         whole = PackedBatch(whole.inputs, whole.targets, np.zeros_like(whole.inputs))
     batch = whole._make(part[trainer.rows] for part in whole)
-    before, _ = trainer.losses(state.weights, [batch])
+    before = trainer.losses(state.weights, batch)
     state, after = trial.losses_after(state, TRIAL_RATE, batch)
     counted = whole.targets.ravel() >= 0
     effect = trial_effect(before[counted], after[counted])

@@ -9,11 +9,12 @@ from jsparse.config.run import RunConfig
 from jsparse.config.settings import Settings
 from jsparse.config.training import Execution
 from jsparse.data.batches import IGNORE, BatchSource
+from jsparse.training.memory import spelt_savers
 from jsparse.training.rounding_error import EightBits, RoundingError, Tokens, rounding_error
 from jsparse.training.trainer import Trainer
 
 LIMITS = RoundingError(activations=0.03, logits=0.002, eight_bits=0.1)
-"""Each is a few times the most that was measured on models which train well with that rounding."""
+"""Each lies above the most that was measured on SmolLM2, which trains well with all three roundings."""
 TOKENS = 1024
 
 FALLBACKS: dict[str, tuple[str, Settings]] = {
@@ -49,8 +50,8 @@ def safer_settings(error: RoundingError, chosen: Execution, log: Callable[[str],
     safer: Settings = {}
     for kind, size in error._asdict().items():
         if not size <= getattr(LIMITS, kind) and (changes := _unasked(chosen, kind)):
-            taken = " ".join(f"`{name}`" if value is True else f"`{name}` {value}" for name, value in changes.items())
-            log(f"The run takes {taken}, as {FALLBACKS[kind][0]} move this model's predictions by {size:.2g} nats")
+            taken, cause = spelt_savers(changes), FALLBACKS[kind][0]
+            log(f"The run takes {taken}, as {cause} move this model's predictions by {size:.2g} nats")
             safer |= changes
     return safer
 

@@ -49,11 +49,12 @@ class Objective:
         fresh = {name: restarted(i, leaf) for i, (name, leaf) in enumerate(named_leaves(streams).items())}
         return nnx.merge(graph, replace_leaves(streams, fresh), *(replace_leaves(state, weights) for state in rest))
 
-    def losses(self, weights: Weights, batch: Any) -> tuple[Array, Array]:
-        """The task's `losses` for the whole batch as one vector, and the number of its targets."""
+    def losses(self, weights: Weights, batch: Any) -> tuple[Array, Array, Array]:
+        """The task's `losses` for the whole batch as one vector, their sum, and the number of its targets."""
         weights = self._local(weights)
         own = lax.map(lambda part: self.task.losses(self.bind(weights), part), self._parts(batch))
-        return self.data.stack(own).ravel(), self.count_targets(batch)
+        losses = self.data.stack(own).ravel()
+        return losses, losses.sum(), self.count_targets(batch)
 
     def summed(self, linear_in: Differentiate, weights: Weights, batch: Any, key: Array) -> Any:
         """`linear_in(loss, bind, weights, part)` for the mean loss of the whole batch, as a sum over its parts.

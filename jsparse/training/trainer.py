@@ -264,19 +264,25 @@ class Trainer:
 
     def evaluate(self, weights: Weights, held_out: Any) -> float:
         """The mean loss over every target of `held_out`, without dropout. `weights` are a state's, or from `place`."""
-        losses, targets = self.losses(weights, self.task.batches(held_out, self.batch_size, self.rows))
-        return float(losses.sum(dtype=np.float64) / targets)
-
-    def losses(self, weights: Weights, batches: Iterable[Any]) -> tuple[np.ndarray, int]:
-        """The loss at every place of `batches`, with zeros where there is no target, and the number of targets."""
-        results, loaded = [], None
-        with self.target():
-            for batch in (self._place(batch, P(DATA)) for batch in batches):
-                is_new, loaded = _shapes(batch) != loaded, _shapes(batch)
-                results.append(_alone(self._losses, weights, batch) if is_new else self._losses(weights, batch))
-        if not (targets := sum(int(count) for _, count in jax.copy_to_host_async(results))):
+        batches = self.task.batches(held_out, self.batch_size, self.rows)
+        with self.target():  # Only the sums are kept, so the memory does not grow with the tokens.
+            sums = [(total, count) for _, total, count in self._scored(weights, batches)]
+        loss, targets = np.array(jax.device_get(sums), np.float64).reshape(-1, 2).sum(axis=0)
+        if not targets:
             raise ValueError("the held-out data has no target to score; give it at least two tokens")
-        return np.concatenate([np.asarray(losses) for losses, _ in results]), targets
+        return float(loss / targets)
+
+    def losses(self, weights: Weights, batch: Any) -> np.ndarray:
+        """The loss at every place of the whole batch, with zeros where there is no target. `batch` has our `rows`."""
+        with self.target():
+            ((losses, _, _),) = self._scored(weights, [batch])
+        return np.asarray(losses)
+
+    def _scored(self, weights: Weights, batches: Iterable[Any]) -> Iterator[tuple[jax.Array, ...]]:
+        loaded = None
+        for batch in (self._place(batch, P(DATA)) for batch in batches):
+            is_new, loaded = _shapes(batch) != loaded, _shapes(batch)
+            yield _alone(self._losses, weights, batch) if is_new else self._losses(weights, batch)
 
     def jit(
         self, function: Callable, in_specs: tuple, out_specs: Any, *, donate: tuple[int, ...] = (), **more: Any

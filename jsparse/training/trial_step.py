@@ -29,7 +29,7 @@ class TrialStep:
         trainer = self.trainer
         trainer.reschedule(RAMP_STEPS * rate, trainer.steps, warmup_ratio=0)
         state = self._restored(trainer.take_steps(state, trainer.stack([batch]), range(1))[0])
-        losses, _ = trainer.losses(state.weights, [batch])
+        losses = trainer.losses(state.weights, batch)
         # A step without targets learns nothing, but writes the restored master weights back to the matrices.
         empty, first = batch._replace(targets=np.full_like(batch.targets, IGNORE)), _to_host(state.step)
         state = trainer.take_steps(state, trainer.stack([empty]), range(1))[0]

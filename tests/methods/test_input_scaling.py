@@ -83,7 +83,7 @@ def test_a_trial_step_lowers_its_batchs_loss_and_leaves_the_state_as_it_was(trai
     trainer = trained(WINDOW, "muon", 3, scaled=True, **how).trainer
     state, batch, schedule = trainer.init(1), reference.source(0), trainer.schedule
     fresh = jax.tree.map(np.array, state._replace(originals=None))
-    before, _ = trainer.losses(state.weights, [batch])
+    before = trainer.losses(state.weights, batch)
     state, after = TrialStep(trainer, state).losses_after(state, 0.05, batch)
     trainer.schedule = schedule
     assert after.sum() < 0.99 * before.sum()
