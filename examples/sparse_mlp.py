@@ -11,8 +11,7 @@ import optax
 from flax import nnx
 from jax import Array
 
-from jsparse import MLP, CSRLinear
-from jsparse.csr.regrow import prune_and_regrow
+from jsparse import MLP, CSRLinear, prune_and_regrow
 
 INPUTS, USEFUL_INPUTS, HIDDEN, OUTPUTS = 256, 16, 512, 32
 BATCH, REGROW_EVERY = 128, 50

@@ -15,15 +15,8 @@ if TYPE_CHECKING:
     from jsparse.chunks.selection import Policy, Selector
     from jsparse.chunks.sparsify import sparsify
     from jsparse.config.model import GPTConfig
-    from jsparse.csr.block_layer import BlockSparseLinear
-    from jsparse.csr.block_pattern import BlockPattern, blocks_from_scipy
-    from jsparse.csr.block_products import block_linear
-    from jsparse.csr.files import load_csr, save_csr
-    from jsparse.csr.layer import CSRLinear
-    from jsparse.csr.pattern import CSRPattern, csr_from_coordinates, csr_from_scipy
-    from jsparse.csr.products import csr_linear, sddmm, spmm
-    from jsparse.csr.regrow import prune_and_regrow
     from jsparse.data.texts import read_documents
+    from jsparse.inference.language_model import LanguageModel, load
     from jsparse.io.nfv1 import read_nfv1, write_nfv1
     from jsparse.io.pretrained import load_pretrained
     from jsparse.models.gpt import GPT
@@ -31,8 +24,15 @@ if TYPE_CHECKING:
     from jsparse.optim.adam import apply_sparse_updates, chunked_adam
     from jsparse.optim.chunked import chunked
     from jsparse.parallel.megatron import megatron_mlp
-    from jsparse.runs.language_model import LanguageModel, load
     from jsparse.runs.result import Plan, PrunedRun, Run
+    from jsparse.sparse.block_layer import BlockSparseLinear
+    from jsparse.sparse.block_pattern import BlockPattern, blocks_from_scipy
+    from jsparse.sparse.block_products import block_linear
+    from jsparse.sparse.files import load_csr, save_csr
+    from jsparse.sparse.layer import CSRLinear
+    from jsparse.sparse.pattern import CSRPattern, csr_from_coordinates, csr_from_scipy
+    from jsparse.sparse.products import csr_linear, sddmm, spmm
+    from jsparse.sparse.regrow import prune_and_regrow
 
 __version__ = "0.1.0"
 
@@ -40,29 +40,29 @@ _PUBLIC = {
     "api": ["plan", "prune", "train", "tune"],
     "runs.result": ["Plan", "PrunedRun", "Run"],
     "data.texts": ["read_documents"],
-    "csr.files": ["load_csr", "save_csr"],
+    "sparse.files": ["load_csr", "save_csr"],
     "io.nfv1": ["read_nfv1", "write_nfv1"],
     "io.pretrained": ["load_pretrained"],
     "chunks.gradient": ["chunk_layout", "sparse_value_and_grad"],
-    "csr.block_layer": ["BlockSparseLinear"],
-    "csr.block_pattern": ["BlockPattern", "blocks_from_scipy"],
-    "csr.block_products": ["block_linear"],
-    "csr.layer": ["CSRLinear"],
+    "sparse.block_layer": ["BlockSparseLinear"],
+    "sparse.block_pattern": ["BlockPattern", "blocks_from_scipy"],
+    "sparse.block_products": ["block_linear"],
+    "sparse.layer": ["CSRLinear"],
     "chunks.layer": ["ChunkLinear"],
-    "csr.regrow": ["prune_and_regrow"],
+    "sparse.regrow": ["prune_and_regrow"],
     "chunks.layout": ["ChunkLayout", "Compact", "Selection"],
-    "csr.pattern": ["CSRPattern", "csr_from_coordinates", "csr_from_scipy"],
+    "sparse.pattern": ["CSRPattern", "csr_from_coordinates", "csr_from_scipy"],
     "config.model": ["GPTConfig"],
     "models.gpt": ["GPT"],
     "models.mlp": ["MLP"],
     "chunks.products": ["chunk_linear"],
-    "csr.products": ["csr_linear", "sddmm", "spmm"],
+    "sparse.products": ["csr_linear", "sddmm", "spmm"],
     "optim.adam": ["apply_sparse_updates", "chunked_adam"],
     "optim.chunked": ["chunked"],
     "chunks.selection": ["Policy", "Selector"],
     "chunks.sparsify": ["sparsify"],
     "parallel.megatron": ["megatron_mlp"],
-    "runs.language_model": ["LanguageModel", "load"],
+    "inference.language_model": ["LanguageModel", "load"],
 }
 _HOME = {name: module for module, names in _PUBLIC.items() for name in names}
 __all__ = sorted(_HOME)

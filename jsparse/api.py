@@ -5,9 +5,9 @@ import os
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from jsparse.data import paths
+from jsparse.data.sources import paths
+from jsparse.inference.language_model import LanguageModel, load
 from jsparse.printable import printable
-from jsparse.runs.language_model import LanguageModel, load
 from jsparse.runs.release import releasing_arrays
 from jsparse.runs.result import Plan, PrunedRun, Run
 from jsparse.runs.settings import resolve

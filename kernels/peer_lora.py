@@ -26,7 +26,7 @@ from jsparse.config.settings import flatten, updated
 from jsparse.config.training import Optimizer
 from jsparse.data.batches import IGNORE, Batch, Examples, in_order, shuffled_epochs
 from jsparse.data.dataset import load_dataset
-from jsparse.runs.sources import PRETRAINED_BLOCK_SIZE, describe, tokenizer_name
+from jsparse.store.sources import PRETRAINED_BLOCK_SIZE, describe, tokenizer_name
 
 
 @dataclasses.dataclass(frozen=True)

@@ -22,9 +22,9 @@ from jsparse.bench.candidates import fault_of, start_compiling
 from jsparse.bench.kernel_time import Job, kernel_microseconds, normal, time_jobs
 from jsparse.cli.flags import parse
 from jsparse.cli.main import one_line_errors
-from jsparse.csr.block_pattern import BlockPattern, checked_grid
 from jsparse.kernels import dispatch
 from jsparse.kernels.block_choice import Kernel
+from jsparse.sparse.block_pattern import BlockPattern, checked_grid
 
 Tiles = dict[str, Any]
 KERNELS: tuple[Kernel, ...] = get_args(Kernel)

@@ -17,8 +17,8 @@ from jsparse.bench.csr import layer_job
 from jsparse.bench.kernel_time import Job, normal, time_jobs
 from jsparse.cli.flags import parse
 from jsparse.cli.main import one_line_errors
-from jsparse.csr.pattern import CSRPattern
 from jsparse.kernels import dispatch
+from jsparse.sparse.pattern import CSRPattern
 
 DTYPES = ("bfloat16", "float32")
 

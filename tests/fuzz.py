@@ -25,17 +25,17 @@ import safetensors
 import safetensors.numpy
 
 from jsparse.config.data import DataConfig
-from jsparse.data.chat_template import ChatTemplate
+from jsparse.data.chat.template import ChatTemplate
 from jsparse.data.dataset import load_dataset
 from jsparse.data.in_memory import as_paths
-from jsparse.data.instructions import Conversation
+from jsparse.data.records.instructions import Conversation
 from jsparse.data.tokenizers.loading import load_tokenizer
 from jsparse.io.hub_config import hub_settings, parse_config
-from jsparse.runs.curve import LossCurve
-from jsparse.runs.folder import read_record
-from jsparse.runs.metrics_log import read_rows
-from jsparse.runs.sources import describe
-from jsparse.runs.weights import stored_weights
+from jsparse.store.curve import LossCurve
+from jsparse.store.folder import read_record
+from jsparse.store.metrics_log import read_rows
+from jsparse.store.sources import describe
+from jsparse.store.weights import stored_weights
 
 TESTS, SECONDS, BYTES = Path(__file__).parent, 10, 4 * 2**30
 CHATS, STORED = TESTS / "data" / "chats", TESTS / "runs" / "stored"

@@ -15,7 +15,8 @@ from jsparse.cli.main import VERBS
 
 PACKAGE = Path(jsparse.__file__).parent
 PROJECT = tomllib.loads((PACKAGE.parent / "pyproject.toml").read_text())["project"]
-LAYERS = "cli bench api runs training tasks io data models parallel optim chunks csr ops kernels config".split()  # noqa: SIM905
+LAYERS = """cli bench api runs inference store training tasks io data models parallel optim layers chunks sparse ops
+kernels config""".split()  # noqa: SIM905
 
 
 def imports_of(path):

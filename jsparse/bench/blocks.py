@@ -9,10 +9,10 @@ from jax.typing import DTypeLike
 
 from jsparse.bench.csr import Result, both_passes, dense_passes
 from jsparse.bench.kernel_time import Job, normal, time_jobs
-from jsparse.csr.block_pattern import BlockPattern
-from jsparse.csr.block_products import block_linear
 from jsparse.kernels.block_choice import Kernel, choose
 from jsparse.kernels.dispatch import kernel_back_ends
+from jsparse.sparse.block_pattern import BlockPattern
+from jsparse.sparse.block_products import block_linear
 
 
 @dataclasses.dataclass(frozen=True)

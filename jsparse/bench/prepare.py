@@ -13,8 +13,8 @@ from pathlib import Path
 
 import numpy as np
 
-from jsparse.data.token_files import open_folder
 from jsparse.data.tokenizers.loading import Tokenizer, load_tokenizer
+from jsparse.data.tokens.token_files import open_folder
 
 
 @dataclass(frozen=True)

@@ -83,9 +83,9 @@ def _measure(options: Options) -> list["Result"]:
     import jax
 
     from jsparse.bench import blocks, csr
-    from jsparse.csr.block_pattern import BlockPattern
-    from jsparse.csr.files import load_csr
-    from jsparse.csr.pattern import CSRPattern
+    from jsparse.sparse.block_pattern import BlockPattern
+    from jsparse.sparse.files import load_csr
+    from jsparse.sparse.pattern import CSRPattern
 
     key, shape = jax.random.key(0), (options.out_features, options.in_features)
     if options.block_size:

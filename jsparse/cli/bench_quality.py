@@ -129,8 +129,8 @@ def run(options: Options) -> None:
 def _comparison(options: Options) -> "Comparison":
     from jsparse.bench.quality import Comparison
     from jsparse.runs.settings import resolve
-    from jsparse.runs.sources import fitted
-    from jsparse.runs.weights import load_weights
+    from jsparse.store.sources import fitted
+    from jsparse.store.weights import load_weights
 
     shape, execution = SHAPES[options.shape], fields_for(Execution, options, data_parallel=1)
     length, base = options.block_size or shape.model.block_size, None

@@ -9,8 +9,8 @@ import tyro
 from jsparse.checks import check_range
 from jsparse.cli.flags import Step
 from jsparse.cli.spelling import note
-from jsparse.data import paths
-from jsparse.runs.language_model import LanguageModel
+from jsparse.data.sources import paths
+from jsparse.inference.language_model import LanguageModel
 
 
 @dataclasses.dataclass(frozen=True)

@@ -9,10 +9,10 @@ import tyro
 
 from jsparse.cli.flags import Step
 from jsparse.cli.spelling import note
+from jsparse.inference.language_model import LanguageModel
 from jsparse.printable import printable
-from jsparse.runs.export import ExportType, Format
-from jsparse.runs.language_model import LanguageModel
-from jsparse.runs.sources import kind_of
+from jsparse.store.export import ExportType, Format
+from jsparse.store.sources import kind_of
 
 
 @dataclasses.dataclass(frozen=True)

@@ -8,7 +8,7 @@ from rich.console import Console
 from jsparse.cli.spelling import log
 from jsparse.config.data import SourceConfig
 from jsparse.data.dataset import prepare_folder
-from jsparse.data.token_files import count_answers
+from jsparse.data.tokens.token_files import count_answers
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -7,8 +7,8 @@ import tyro
 
 from jsparse.cli.flags import Step
 from jsparse.cli.spelling import note
-from jsparse.runs.generation import Generation
-from jsparse.runs.language_model import LanguageModel
+from jsparse.inference.generation import Generation
+from jsparse.inference.language_model import LanguageModel
 
 
 @dataclasses.dataclass(frozen=True)

@@ -17,11 +17,11 @@ from jsparse.cli.spelling import log
 from jsparse.config.model import GPTConfig
 from jsparse.config.run import RunConfig
 from jsparse.config.settings import Settings, kinds
-from jsparse.data import paths
+from jsparse.data.sources import paths
 from jsparse.printable import Verbatim
-from jsparse.runs.folder import read_record
 from jsparse.runs.result import Interrupted
 from jsparse.runs.settings import KNOWN, with_file
+from jsparse.store.folder import read_record
 
 OF_THE_SOURCE = kinds(GPTConfig).keys() - {"block_size", "dropout", "attention_dropout"}
 """The settings that a stored model brings."""

@@ -9,16 +9,17 @@ from pathlib import Path
 import numpy as np
 
 from jsparse.config.data import DataConfig, SourceConfig
-from jsparse.data import copies, held_out, token_files
+from jsparse.data import copies, held_out
 from jsparse.data.batches import Examples, length_groups
 from jsparse.data.held_out import Part
-from jsparse.data.loader import Loader, with_chosen_template
 from jsparse.data.packing import pack_rows, packed_length
-from jsparse.data.prepare import Progress, prepare
 from jsparse.data.rows import Rows
-from jsparse.data.sources import Sources, find_sources
-from jsparse.data.token_files import TokenFile
+from jsparse.data.sources.files import Sources, find_sources
 from jsparse.data.tokenizers.loading import Tokenizer, load_tokenizer
+from jsparse.data.tokens import token_files
+from jsparse.data.tokens.loader import Loader, with_chosen_template
+from jsparse.data.tokens.prepare import Progress, prepare
+from jsparse.data.tokens.token_files import TokenFile
 
 DEFAULT_VAL_FRACTION = 0.1
 DEFAULT_MAX_VAL_TOKENS = 500_000

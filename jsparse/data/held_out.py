@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from jsparse.data.token_files import TokenFile
+from jsparse.data.tokens.token_files import TokenFile
 
 SHORTEST_TAIL = 32
 """A document gives its end for validation only if that has this many tokens."""

@@ -8,8 +8,8 @@ import numpy as np
 
 from jsparse.data.batches import IGNORE, Examples
 from jsparse.data.packing import Packed
-from jsparse.data.token_files import TokenFile
 from jsparse.data.tokenizers.loading import Tokenizer
+from jsparse.data.tokens.token_files import TokenFile
 
 
 class Record(NamedTuple):

@@ -7,7 +7,7 @@ import numpy as np
 
 from jsparse.data.batches import Examples, Joined, LengthGroups, Records, Samples, Spliced, Windows, row_length
 from jsparse.data.held_out import Part
-from jsparse.data.token_files import TokenFile
+from jsparse.data.tokens.token_files import TokenFile
 
 GROUP_RATIO = 4
 """How much longer the rows of one group may be than those of the group before. Each length is compiled anew."""

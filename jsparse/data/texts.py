@@ -4,8 +4,8 @@ import os
 from collections.abc import Iterator
 
 from jsparse.config.data import SourceConfig
-from jsparse.data.documents import DocumentReader
-from jsparse.data.sources import find_sources
+from jsparse.data.records.documents import DocumentReader
+from jsparse.data.sources.files import find_sources
 from jsparse.data.tally import Tally
 
 

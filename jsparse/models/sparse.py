@@ -15,10 +15,10 @@ from flax import nnx
 from jax.sharding import PartitionSpec as P
 
 from jsparse.config.pruning import WEIGHT_BLOCKS, Pruning
-from jsparse.csr.block_layer import BlockSparseLinear
-from jsparse.csr.block_pattern import BlockPattern
-from jsparse.csr.layer import Connectivity, CSRLinear
-from jsparse.csr.pattern import CSRPattern, count_at
+from jsparse.sparse.block_layer import BlockSparseLinear
+from jsparse.sparse.block_pattern import BlockPattern
+from jsparse.sparse.layer import Connectivity, CSRLinear
+from jsparse.sparse.pattern import CSRPattern, count_at
 
 _LAYERS = {"mlp": r"(blocks\.\d+\.mlp\.c_\w+)\.weight", "all": r"(blocks\.\d+\.(?:mlp|attn)\.c_\w+)\.weight"}
 

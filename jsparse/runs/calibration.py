@@ -14,7 +14,6 @@ from jax.experimental import multihost_utils
 
 from jsparse.chunks.layer import Linear
 from jsparse.config.run import RunConfig
-from jsparse.csr.layer import largest
 from jsparse.data.batches import BatchSource
 from jsparse.io.parameters import build_model
 from jsparse.io.tensors import Tensors
@@ -23,7 +22,8 @@ from jsparse.models.sparse import SparseMatrix
 from jsparse.names import named_leaves
 from jsparse.parallel import hosts
 from jsparse.parallel.mesh import find_devices
-from jsparse.runs.weights import Log
+from jsparse.sparse.layer import largest
+from jsparse.store.weights import Log
 from jsparse.tasks.pruned import PrunedTask
 
 

@@ -13,11 +13,11 @@ from jsparse.parallel.mesh import abstract_mesh, count_replicas, find_devices
 from jsparse.printable import spelt_size
 from jsparse.runs.planning import fit_to_devices, make_trainer
 from jsparse.runs.result import Plan
-from jsparse.runs.saver import checkpoint_bytes
 from jsparse.runs.settings import Request
-from jsparse.runs.sources import describe
 from jsparse.runs.summary import what_trains
-from jsparse.runs.weights import Log, count_weights
+from jsparse.store.saver import checkpoint_bytes
+from jsparse.store.sources import describe
+from jsparse.store.weights import Log, count_weights
 from jsparse.tasks.pruned import language_task
 from jsparse.training.memory import GIB, capacity, plan_memory, why_too_large
 from jsparse.training.placement import device_bytes

@@ -10,8 +10,8 @@ from numpy.typing import ArrayLike
 
 from jsparse.config.run import RunConfig
 from jsparse.data.batches import Examples, Records
-from jsparse.data.instructions import Conversation
 from jsparse.data.packing import Packed
+from jsparse.data.records.instructions import Conversation
 from jsparse.data.tokenizers.loading import Tokenizer
 
 

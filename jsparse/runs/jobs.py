@@ -30,18 +30,18 @@ from jsparse.names import named_leaves, replace_leaves
 from jsparse.parallel.layers import row_parts
 from jsparse.printable import Verbatim
 from jsparse.runs.calibration import calibrated
-from jsparse.runs.folder import RunRecord, check_data
 from jsparse.runs.learning_rate import TRIAL_TOKENS, RateSearch
-from jsparse.runs.metrics_log import read_rows
 from jsparse.runs.other_text import other_text, trial_rows
 from jsparse.runs.progress_sample import ProgressSample
 from jsparse.runs.pruned_source import check_zeros_stay
 from jsparse.runs.rehearsal import rehearsal_rows
 from jsparse.runs.run_data import epochs_of, read_data, with_default_length
 from jsparse.runs.settings import Request
-from jsparse.runs.sources import fitted, generation_of
 from jsparse.runs.unlearnt_tokens import with_tuned_rows, with_tuned_tokens
-from jsparse.runs.weights import Log, count_weights, for_bfloat16, load_weights
+from jsparse.store.folder import RunRecord, check_data
+from jsparse.store.metrics_log import read_rows
+from jsparse.store.sources import fitted, generation_of
+from jsparse.store.weights import Log, count_weights, for_bfloat16, load_weights
 from jsparse.tasks.custom import CustomTask
 from jsparse.tasks.custom_batches import CustomBatches
 from jsparse.tasks.pruned import PrunedTask, language_task

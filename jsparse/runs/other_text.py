@@ -9,8 +9,8 @@ import numpy as np
 from jsparse.config.run import RunConfig
 from jsparse.data.batches import Examples, Joined, Samples
 from jsparse.data.dataset import Dataset, load_examples
-from jsparse.runs import kept_tokens
 from jsparse.runs.extra_rows import Selected, chat_records, packaged, shaped_like
+from jsparse.store import kept_tokens
 
 _SAMPLE = "other_text.json"
 _TRIAL_PARAGRAPHS = 8

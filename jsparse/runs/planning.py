@@ -14,11 +14,11 @@ from jsparse.parallel.mesh import AnyMesh
 from jsparse.runs.jobs import Job
 from jsparse.runs.precision_check import measure, needs_check, safer_settings
 from jsparse.runs.progress import waiting
-from jsparse.runs.retention import tuning_interval
-from jsparse.runs.saver import checkpoint_bytes
 from jsparse.runs.settings import Request
-from jsparse.runs.sources import kind_of
-from jsparse.runs.weights import Log
+from jsparse.store.retention import tuning_interval
+from jsparse.store.saver import checkpoint_bytes
+from jsparse.store.sources import kind_of
+from jsparse.store.weights import Log
 from jsparse.tasks.task import Task
 from jsparse.training.memory import activation_bytes, activation_savers, check_memory, fits_with_margin, spelt_savers
 from jsparse.training.rounding_error import RoundingError

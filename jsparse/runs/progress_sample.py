@@ -7,9 +7,9 @@ from flax import nnx
 
 from jsparse.config.run import RunConfig
 from jsparse.data.dataset import Dataset
-from jsparse.data.values import check_whole
+from jsparse.data.records.values import check_whole
+from jsparse.inference.generation import Generation, answer, continuation, prompt_ids, write
 from jsparse.names import replace_leaves
-from jsparse.runs.generation import Generation, answer, continuation, prompt_ids, write
 
 _GREEDY = Generation(max_new_tokens=100, temperature=0)
 

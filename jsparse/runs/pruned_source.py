@@ -9,9 +9,9 @@ import numpy as np
 from jsparse.config.pruning import WEIGHT_BLOCKS, Pruning
 from jsparse.config.run import RunConfig
 from jsparse.parallel import hosts
-from jsparse.runs.folder import read_record
-from jsparse.runs.sources import kind_of
-from jsparse.runs.weights import stored_weights
+from jsparse.store.folder import read_record
+from jsparse.store.sources import kind_of
+from jsparse.store.weights import stored_weights
 
 _DENSE = 0.91
 """A matrix with more of its weights than this counts as dense, since rounding and dead neurons leave some zeros."""

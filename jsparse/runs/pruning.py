@@ -8,16 +8,16 @@ from typing import Any
 from flax import nnx
 
 from jsparse.config.run import RunConfig
+from jsparse.inference.evaluation import mean_loss
 from jsparse.io.parameters import held_shapes
 from jsparse.names import named_leaves
 from jsparse.parallel.axis import SINGLE
 from jsparse.printable import spelt_size
-from jsparse.runs.checkpoints import Checkpoints
-from jsparse.runs.curve import LossCurve, spelt_loss
-from jsparse.runs.evaluation import mean_loss
-from jsparse.runs.folder import RunRecord, read_record, run_dataset
 from jsparse.runs.result import PrunedRun, Run
-from jsparse.runs.weights import Log, count_weights, load_weights
+from jsparse.store.checkpoints import Checkpoints
+from jsparse.store.curve import LossCurve, spelt_loss
+from jsparse.store.folder import RunRecord, read_record, run_dataset
+from jsparse.store.weights import Log, count_weights, load_weights
 from jsparse.tasks.pruned import PrunedTask
 
 

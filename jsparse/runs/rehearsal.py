@@ -12,9 +12,9 @@ import numpy as np
 
 from jsparse.config.run import RunConfig
 from jsparse.data.batches import ALL_ROWS, Batch, Examples, Joined, LengthGroups, ShuffledEpochs, length_groups
-from jsparse.data.chat_template import ChatTemplate
+from jsparse.data.chat.reasoning import knows_reasoning
+from jsparse.data.chat.template import ChatTemplate
 from jsparse.data.dataset import Dataset
-from jsparse.data.reasoning import knows_reasoning
 from jsparse.runs.extra_rows import Selected, chat_records, packaged, shaped_like
 
 _LEAST_CHARACTERS_A_TOKEN = 3

@@ -12,9 +12,9 @@ from jsparse.config.run import RunConfig, layered
 from jsparse.config.settings import Settings, flatten, kinds, typed, updated
 from jsparse.config.training import SAVERS
 from jsparse.data.in_memory import as_paths
-from jsparse.runs.folder import is_run, read_record
 from jsparse.runs.settings_file import read_toml
-from jsparse.runs.sources import Description, describe, kind_of, tokenizer_name
+from jsparse.store.folder import is_run, read_record
+from jsparse.store.sources import Description, describe, kind_of, tokenizer_name
 
 KNOWN = {name: kind for name, kind in kinds(RunConfig).items() if name != "vocab_size"} | {"out": str, "resume": bool}
 """What `train` takes, and its type."""

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from jsparse.config.settings import Settings, typed
-from jsparse.data.decoding import read_text
+from jsparse.data.readers.decoding import read_text
 
 _MAX_TOML_BYTES = 1 << 16
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from jsparse.chunks.window import count_turns
 from jsparse.config.run import RunConfig
-from jsparse.runs.curve import LossCurve, spelt_loss
+from jsparse.store.curve import LossCurve, spelt_loss
 from jsparse.training.methods.choice import uses_chunks
 from jsparse.training.methods.chunk_plan import warm_up_note
 from jsparse.training.methods.dense import Method

@@ -11,25 +11,25 @@ from typing import NamedTuple
 
 from jsparse.config.settings import updated
 from jsparse.parallel import hosts
-from jsparse.runs import folder as run_folder
-from jsparse.runs.base import finding_base, write_base
-from jsparse.runs.checkpoints import Checkpoints
-from jsparse.runs.curve import LossCurve, spelt_loss
 from jsparse.runs.history import History, Speed, first_row, metrics_row
 from jsparse.runs.jobs import Job, OwnModel, custom_job, language_job
 from jsparse.runs.learning_rate import find_rate
-from jsparse.runs.metrics_log import Row, check_tensorboard, metrics_log, read_rows
-from jsparse.runs.ownership import own_folder_check
 from jsparse.runs.planning import planned
 from jsparse.runs.plots import plot_activity, plot_losses
 from jsparse.runs.progress import Progress, waiting
 from jsparse.runs.result import Interrupted, Run
-from jsparse.runs.retention import disk_plan, kept
-from jsparse.runs.saver import Kept, Saver, checkpoint_bytes
 from jsparse.runs.settings import Request
 from jsparse.runs.summary import LOSSES, LOWER_RATE, before_and_after, diverging, ending, notes, what_trains
 from jsparse.runs.wandb_log import check_wandb, wandb_callback
-from jsparse.runs.weights import Log
+from jsparse.store import folder as run_folder
+from jsparse.store.base import finding_base, write_base
+from jsparse.store.checkpoints import Checkpoints
+from jsparse.store.curve import LossCurve, spelt_loss
+from jsparse.store.metrics_log import Row, check_tensorboard, metrics_log, read_rows
+from jsparse.store.ownership import own_folder_check
+from jsparse.store.retention import disk_plan, kept
+from jsparse.store.saver import Kept, Saver, checkpoint_bytes
+from jsparse.store.weights import Log
 from jsparse.training.loop import StepRecord, advance
 from jsparse.training.memory import check_memory
 from jsparse.training.state import TrainState

@@ -9,7 +9,7 @@ from jsparse.config.settings import updated
 from jsparse.data.dataset import Dataset
 from jsparse.io.tensors import Tensors
 from jsparse.parallel.layers import TUNED_ROWS
-from jsparse.runs.weights import Log, own_weights
+from jsparse.store.weights import Log, own_weights
 from jsparse.training.methods.choice import freezes_embeddings
 
 TWIN_COSINE, TWINS = 0.98, 2

@@ -11,8 +11,8 @@ from jsparse.atomic import atomic_write
 from jsparse.config.run import RunConfig
 from jsparse.config.settings import Settings, flatten
 from jsparse.data.hub import is_hub_name
-from jsparse.runs.folder import WANDB
-from jsparse.runs.metrics_log import Row
+from jsparse.store.folder import WANDB
+from jsparse.store.metrics_log import Row
 
 # Left to itself, wandb also sends the console, whose samples can repeat the data, and all about the machine.
 _SEND_NOTHING_ELSE: dict[str, Any] = {

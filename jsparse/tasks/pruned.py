@@ -13,12 +13,12 @@ from jax import Array
 from jsparse.config.model import GPTConfig
 from jsparse.config.pruning import Pruning
 from jsparse.config.training import Execution
-from jsparse.csr.layer import Connectivity
 from jsparse.io.parameters import held_shapes
 from jsparse.models.gpt import GPT
 from jsparse.models.sparse import SparseMatrix, sparse_linear, sparse_matrices
 from jsparse.names import named_leaves
 from jsparse.parallel.axis import Axis
+from jsparse.sparse.layer import Connectivity
 from jsparse.tasks.language import LanguageTask
 from jsparse.tasks.task import Draw
 

@@ -9,10 +9,10 @@ import jsparse
 from jsparse import GPTConfig
 from jsparse.cli.main import main
 from jsparse.data.tokenizers.kinds import ByteTokenizer
+from jsparse.inference import language_model
 from jsparse.io.hub_export import write_hub_folder
 from jsparse.io.parameters import stored_shapes
 from jsparse.printable import printable
-from jsparse.runs import language_model
 
 TEMPLATE = "{% for m in messages %}{{ m.role[0] + ':' + m.content + ';' }}{% endfor %}a:"
 

@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 import tokenizers
 
-from jsparse.data.chat_template import ChatTemplate
-from jsparse.data.instructions import Conversation, parse_instruction
+from jsparse.data.chat.template import ChatTemplate
+from jsparse.data.records.instructions import Conversation, parse_instruction
 from jsparse.data.tokenizers.loading import TiktokenTokenizer, load_tokenizer
 
 CHATS = Path(__file__).parent / "chats"
@@ -226,5 +226,5 @@ def test_a_long_chat_is_rendered_a_few_times_and_masked_as_a_short_one_would_be(
     monkeypatch.setattr(ChatTemplate, "render", lambda *a, **k: renderings.append(1) or render(*a, **k))
     surveyed = tokenizer.chat.encode(chat)
     assert len(renderings) < 40
-    monkeypatch.setattr("jsparse.data.answers._CHECKED_ANSWERS", 1000)
+    monkeypatch.setattr("jsparse.data.chat.answers._CHECKED_ANSWERS", 1000)
     np.testing.assert_array_equal(surveyed, tokenizer.chat.encode(chat))

@@ -10,7 +10,7 @@ import pytest
 from pyarrow import feather, parquet
 
 from jsparse import read_documents
-from jsparse.data import decoding
+from jsparse.data.readers import decoding
 
 PAIRS = [{"prompt": 'Größe, "x";\n\ny', "completion": " 007"}, {"prompt": "NA", "completion": "羅\u2028\t|]"}]
 WANTED = [f"{pair['prompt']}«{pair['completion']}¶»" for pair in PAIRS]

@@ -11,11 +11,13 @@ import numpy as np
 import pytest
 
 from jsparse.config.data import DataConfig
-from jsparse.data import dataset, decoding, downloads, token_files
+from jsparse.data import dataset, downloads
 from jsparse.data.batches import IGNORE
 from jsparse.data.dataset import load_dataset, load_examples
-from jsparse.data.prepare import prepare
+from jsparse.data.readers import decoding
 from jsparse.data.tokenizers.loading import TiktokenTokenizer, load_tokenizer
+from jsparse.data.tokens import token_files
+from jsparse.data.tokens.prepare import prepare
 
 STORED = Path(__file__).parent / "stored"
 BYTES = load_tokenizer("bytes")

@@ -7,7 +7,7 @@ import re
 import pytest
 
 from jsparse import read_documents
-from jsparse.data import decoding
+from jsparse.data.readers import decoding
 
 TEXT = "Größe “eins”\n\n羅生門 😀 <b>\u2028ende"
 

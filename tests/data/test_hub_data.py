@@ -12,8 +12,8 @@ import pytest
 
 from jsparse import read_documents
 from jsparse.config.data import DataConfig
-from jsparse.data import hub_datasets
 from jsparse.data.dataset import load_dataset
+from jsparse.data.sources import hub_datasets
 from jsparse.data.tokenizers.loading import load_tokenizer
 
 COMMIT = "1" * 40

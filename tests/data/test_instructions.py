@@ -10,8 +10,8 @@ from jsparse import read_documents
 from jsparse.config.data import DataConfig
 from jsparse.data.batches import IGNORE, in_order
 from jsparse.data.dataset import load_dataset, load_examples
-from jsparse.data.prepare import prepare
 from jsparse.data.tokenizers.loading import load_tokenizer
+from jsparse.data.tokens.prepare import prepare
 
 HERE = Path(__file__).parent
 BYTES = load_tokenizer("bytes")

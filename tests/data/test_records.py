@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 
 from jsparse.config.data import DataConfig
-from jsparse.data import decoding
 from jsparse.data.dataset import load_dataset
+from jsparse.data.readers import decoding
 
 TINY = str(Path(__file__).parent / "chats" / "byte_level")
 ARROWS = "{% for m in messages %}{{ m.role[0] }}>{{ m.content }}{{ eos_token }}{% endfor %}"

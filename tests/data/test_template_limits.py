@@ -10,10 +10,10 @@ import jinja2.sandbox
 import pytest
 
 from jsparse.cli.main import main
-from jsparse.data import template_limits
-from jsparse.data.chat_template import ChatTemplate
-from jsparse.data.instructions import Conversation
-from jsparse.data.template_limits import PastLimit
+from jsparse.data.chat import template_limits
+from jsparse.data.chat.template import ChatTemplate
+from jsparse.data.chat.template_limits import PastLimit
+from jsparse.data.records.instructions import Conversation
 from jsparse.data.tokenizers.loading import load_tokenizer
 
 TURNS = [{"role": "user", "content": "Name a colour."}, {"role": "assistant", "content": "Red."}]
@@ -68,8 +68,8 @@ ENDLESS = [
 ]
 UNDER_CAPS = """
 import json, resource, sys
-from jsparse.data.chat_template import ChatTemplate
-from jsparse.data.instructions import Conversation
+from jsparse.data.chat.template import ChatTemplate
+from jsparse.data.records.instructions import Conversation
 for source in json.load(sys.stdin):
     resource.setrlimit(resource.RLIMIT_AS, (2**31, 2**31))
     resource.setrlimit(resource.RLIMIT_CPU, (120, 120))

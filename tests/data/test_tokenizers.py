@@ -10,10 +10,11 @@ import pytest
 import tiktoken
 from tiktoken_ext import openai_public
 
-from jsparse.data import downloads, streaming
-from jsparse.data.streaming import encode_pieces
+from jsparse.data import downloads
 from jsparse.data.tokenizers import hub_tokenizer, tiktoken_sources
 from jsparse.data.tokenizers.loading import SAVED_FILE, TiktokenTokenizer, load_tokenizer
+from jsparse.data.tokens import streaming
+from jsparse.data.tokens.streaming import encode_pieces
 
 STORED = Path(__file__).parent / "stored"
 HUB_FILE = "/openai-community/gpt2/resolve/main/vocab.json"

@@ -17,8 +17,8 @@ from jsparse.data.batches import Batch
 from jsparse.models.lora import merged
 from jsparse.ops.fp8 import Quantized, lasting_scale, narrowed
 from jsparse.ops.linear import linear
-from jsparse.runs.checkpoints import Checkpoints
-from jsparse.runs.saver import Saver, checkpoint_bytes
+from jsparse.store.checkpoints import Checkpoints
+from jsparse.store.saver import Saver, checkpoint_bytes
 from jsparse.tasks.language import LanguageTask
 from jsparse.training import memory
 from jsparse.training.loop import advance

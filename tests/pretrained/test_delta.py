@@ -15,8 +15,8 @@ from jsparse.io.hub_export import write_hub_folder
 from jsparse.io.parameters import stored_shapes
 from jsparse.io.tensors import Tensors, bfloat16
 from jsparse.io.weights import Header
-from jsparse.runs.sources import describe
-from jsparse.runs.weights import load_weights, stored_weights
+from jsparse.store.sources import describe
+from jsparse.store.weights import load_weights, stored_weights
 
 HERE = Path(__file__).parent
 SAMPLE = HERE / "gpt2_v1.delta"

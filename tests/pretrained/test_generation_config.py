@@ -11,8 +11,8 @@ from flax import nnx
 
 import jsparse
 from jsparse.cli.main import main
+from jsparse.inference.generation import Generation, generation_for
 from jsparse.models.sampling import Sampler
-from jsparse.runs.generation import Generation, generation_for
 
 
 @pytest.fixture(scope="module")

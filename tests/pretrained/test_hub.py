@@ -11,9 +11,9 @@ import pytest
 from jsparse.config.run import Initialisation, RunConfig
 from jsparse.data.tokenizers.loading import ByteTokenizer, load_tokenizer
 from jsparse.io import hub_files
-from jsparse.runs.anchoring import anchored
-from jsparse.runs.sources import describe
-from jsparse.runs.weights import load_weights
+from jsparse.store.absolute_paths import anchored
+from jsparse.store.sources import describe
+from jsparse.store.weights import load_weights
 
 NAME, FIRST, SECOND = "someone/tiny", "1" * 40, "2" * 40
 FILES = {path.name: path.read_bytes() for path in (Path(__file__).parent / "llama3").iterdir()}

@@ -13,8 +13,8 @@ from jsparse import GPTConfig
 from jsparse.io import hub_export
 from jsparse.io.hub_config import hub_settings, parse_config
 from jsparse.io.tensors import Tensors
-from jsparse.runs.sources import describe
-from jsparse.runs.weights import stored_weights
+from jsparse.store.sources import describe
+from jsparse.store.weights import stored_weights
 
 HERE = Path(__file__).parent
 GPT2 = GPTConfig(use_head_bias=False)

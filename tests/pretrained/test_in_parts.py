@@ -11,8 +11,8 @@ from jsparse.io import spool
 from jsparse.io.delta import Base, write_delta
 from jsparse.io.tensors import Tensors, bfloat16
 from jsparse.io.weights import Header, write_weights
-from jsparse.runs.sources import describe
-from jsparse.runs.weights import load_weights
+from jsparse.store.sources import describe
+from jsparse.store.weights import load_weights
 
 HERE = Path(__file__).parent
 SOURCES = ["gpt2", "llama3", "families/gpt_neox", "families/phi3", "gemma2_v2.safetensors"]

@@ -9,7 +9,7 @@ import pytest
 import jsparse
 from jsparse.data.tokenizers.loading import load_tokenizer
 from jsparse.io.hub_config import hub_settings, parse_config
-from jsparse.runs.sources import describe
+from jsparse.store.sources import describe
 
 HERE = Path(__file__).parent
 FULL, SLIDING = "full_attention", "sliding_attention"

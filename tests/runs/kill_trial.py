@@ -24,7 +24,7 @@ import numpy as np
 import orbax.checkpoint as ocp
 
 from jsparse.cli.main import main
-from jsparse.runs.checkpoints import Checkpoints
+from jsparse.store.checkpoints import Checkpoints
 from jsparse.training.trainer import MOVE, Trainer
 
 BASE = "--tokenizer bytes --n_layer 1 --n_embd 32 --n_head 2 --block_size 16 --batch_size 4 --steps 2"

@@ -19,14 +19,14 @@ from jsparse.io.delta import Base, fingerprint, read_delta
 from jsparse.io.hub_export import write_hub_folder
 from jsparse.io.parameters import stored_shapes
 from jsparse.io.tensors import Tensors, bfloat16
-from jsparse.runs.base import read_base
-from jsparse.runs.checkpoints import Checkpoints
-from jsparse.runs.export_types import as_in_base
-from jsparse.runs.folder import read_record
 from jsparse.runs.jobs import language_job
 from jsparse.runs.pruned_source import check_zeros_stay
 from jsparse.runs.settings import resolve
-from jsparse.runs.weights import own_weights
+from jsparse.store.base import read_base
+from jsparse.store.checkpoints import Checkpoints
+from jsparse.store.export_types import as_in_base
+from jsparse.store.folder import read_record
+from jsparse.store.weights import own_weights
 from jsparse.tasks.language import LanguageTask
 from jsparse.training.trainer import Trainer
 

@@ -10,11 +10,11 @@ import pytest
 
 import jsparse
 from jsparse.cli.main import main
-from jsparse.runs.weights import own_weights
+from jsparse.store.weights import own_weights
 
 EXPLODING = "--steps 60 --learning_rate 30 --warmup_ratio 1 --save_interval 10 --eval_interval 4 --keep_checkpoints 2"
 MOVE_IN_A_SAVE = """
-import jsparse.runs.checkpoints as checkpoints
+import jsparse.store.checkpoints as checkpoints
 with_orbax = checkpoints._with_orbax
 checkpoints._with_orbax = lambda action: move() or with_orbax(action)
 """

@@ -7,8 +7,8 @@ from types import SimpleNamespace
 import pytest
 
 from jsparse.config.run import Reporting
-from jsparse.runs.curve import LossCurve
-from jsparse.runs.retention import disk_plan, kept, tuning_interval
+from jsparse.store.curve import LossCurve
+from jsparse.store.retention import disk_plan, kept, tuning_interval
 
 
 def losses(*values, every=10):

@@ -13,9 +13,9 @@ import safetensors
 import safetensors.numpy
 
 import jsparse
-from jsparse.runs.metrics_log import read_rows
-from jsparse.runs.sources import describe
-from jsparse.runs.weights import stored_weights
+from jsparse.store.metrics_log import read_rows
+from jsparse.store.sources import describe
+from jsparse.store.weights import stored_weights
 
 STORED = Path(__file__).parent / "stored"
 LIMIT_FILES = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (4000, 4000))"

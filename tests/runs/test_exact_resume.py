@@ -73,7 +73,7 @@ def test_sigint_and_sigterm_save_the_step_at_which_they_arrive(start, standard, 
 
 @pytest.mark.slow
 def test_saving_without_room_for_a_copy_changes_nothing(start, standard, finished, tmp_path, run_at):
-    crowded = "import jsparse.runs.saver as saver; saver.Saver.copy_fits = False"
+    crowded = "import jsparse.store.saver as saver; saver.Saver.copy_fits = False"
     start(*standard, "--out", tmp_path, prelude=crowded).ends_with(0)
     run_at(tmp_path).assert_same_as(finished)
     run_at(tmp_path).assert_same_as(finished, 24)

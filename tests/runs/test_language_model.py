@@ -20,7 +20,7 @@ from flax import nnx
 
 from jsparse import load, read_nfv1
 from jsparse.data.tokenizers.loading import load_tokenizer
-from jsparse.runs.generation import continuation
+from jsparse.inference.generation import continuation
 
 TESTS = Path(__file__).parents[1]
 GREEDY = {"temperature": 0, "max_new_tokens": 5}

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import jsparse
-from jsparse.runs.folder import read_record
+from jsparse.store.folder import read_record
 from jsparse.training.trainer import Trainer
 
 TINY = {"tokenizer": "bytes", "n_layer": 1, "n_embd": 8, "n_head": 1, "dropout": 0.0, "attention_dropout": 0.0}

@@ -11,10 +11,10 @@ from pathlib import Path
 import pytest
 
 import jsparse
-from jsparse.data import token_files
 from jsparse.data.downloads import cache_folder
 from jsparse.data.tokenizers.loading import load_tokenizer
-from jsparse.runs.folder import RECORD, read_record, run_dataset, write_record
+from jsparse.data.tokens import token_files
+from jsparse.store.folder import RECORD, read_record, run_dataset, write_record
 
 STORED = Path(__file__).parent / "stored"
 CASES = json.loads((STORED / "earlier_data.json").read_text())
@@ -80,7 +80,7 @@ def test_changed_files_are_not_taken_for_those_of_the_run(begun):
 def test_the_tokens_that_a_release_left_in_the_cache_serve_its_run(begun, monkeypatch):
     run = begun("masks", "1")
     shutil.copytree(UNMASKED, cache_folder() / "tokens" / token_files.open_folder(UNMASKED).source[:32])
-    monkeypatch.setattr("jsparse.runs.migrations._prepared_anew", None)
+    monkeypatch.setattr("jsparse.store.migrations._prepared_anew", None)
     load_tokenizer("bytes").save(run)
     assert goes_on(run)
 

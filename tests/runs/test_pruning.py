@@ -19,7 +19,7 @@ from jsparse.io.weights import Header, write_weights
 from jsparse.models.sparse import SparseMatrix
 from jsparse.runs.calibration import input_norms, kept_cells
 from jsparse.runs.settings import resolve
-from jsparse.runs.weights import load_weights, own_weights
+from jsparse.store.weights import load_weights, own_weights
 from jsparse.tasks.pruned import PrunedTask
 
 FAMILY = {"norm": "rms", "use_rope": True, "use_bias": False, "use_swiglu": True, "weight_tying": True, "dropout": 0}

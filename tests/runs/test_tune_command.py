@@ -8,13 +8,13 @@ import pytest
 import jsparse
 from jsparse.config.settings import updated
 from jsparse.io.delta import read_delta
-from jsparse.runs.folder import read_record
 from jsparse.runs.jobs import language_job
 from jsparse.runs.planning import planned
 from jsparse.runs.settings import resolve
-from jsparse.runs.sources import describe
 from jsparse.runs.summary import notes
-from jsparse.runs.weights import stored_weights
+from jsparse.store.folder import read_record
+from jsparse.store.sources import describe
+from jsparse.store.weights import stored_weights
 from jsparse.tasks.language import LanguageTask
 from jsparse.training.memory import MARGIN, plan_memory
 from jsparse.training.trainer import Trainer

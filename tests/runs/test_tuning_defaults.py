@@ -15,13 +15,13 @@ from jsparse.chunks.window import count_turns
 from jsparse.config.recipes import default_epochs, window_fractions
 from jsparse.config.settings import flatten
 from jsparse.runs import precision_check
-from jsparse.runs.folder import read_record
 from jsparse.runs.jobs import language_job
 from jsparse.runs.learning_rate import rate_for, trial_effect
 from jsparse.runs.planning import planned
 from jsparse.runs.settings import resolve
-from jsparse.runs.sources import describe
-from jsparse.runs.weights import load_weights
+from jsparse.store.folder import read_record
+from jsparse.store.sources import describe
+from jsparse.store.weights import load_weights
 from jsparse.training.rounding_error import EightBits, RoundingError, Tokens, rounding_error
 
 PAIRS = [{"prompt": f"{a}{b}{c}", "completion": f" {c}{a}"} for a in "abcdef" for b in "ghijk" for c in "lmnop"]

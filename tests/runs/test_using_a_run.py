@@ -20,8 +20,8 @@ from jsparse.data.tokenizers.loading import ByteTokenizer, TiktokenTokenizer, lo
 from jsparse.io.hub_export import write_hub_folder
 from jsparse.io.parameters import build_model, stored_shapes
 from jsparse.io.tensors import bfloat16
-from jsparse.runs.sources import describe
-from jsparse.runs.weights import load_weights
+from jsparse.store.sources import describe
+from jsparse.store.weights import load_weights
 
 STORED = Path(__file__).parent / "stored"
 
@@ -56,7 +56,7 @@ def test_eval_of_a_text_is_the_mean_cross_entropy_of_its_tokens(start, finished,
 
 
 def test_eval_gives_a_huge_perplexity_as_a_power_of_ten(start, finished):
-    prelude = "import jsparse.runs.evaluation as evaluation; evaluation.mean_loss = lambda *_: 290.6"
+    prelude = "import jsparse.inference.evaluation as evaluation; evaluation.mean_loss = lambda *_: 290.6"
     assert start("eval", finished.path, prelude=prelude).ends_with(0).out == "loss 290.6000  perplexity 1.6e+126\n"
 
 

@@ -17,8 +17,8 @@ import pytest
 
 from jsparse import GPTConfig
 from jsparse.config.training import Execution, Optimizer, Sparsity
-from jsparse.runs.checkpoints import MANIFEST, Checkpoints
-from jsparse.runs.saver import Saver
+from jsparse.store.checkpoints import MANIFEST, Checkpoints
+from jsparse.store.saver import Saver
 from jsparse.tasks.language import LanguageTask
 from jsparse.training.trainer import Trainer
 
@@ -119,7 +119,7 @@ def test_saves_and_restores_work_in_threads_and_event_loops_and_change_no_global
 import asyncio, logging, pathlib, signal, sys, threading, warnings
 from concurrent.futures import ThreadPoolExecutor
 import jax, numpy as np
-from jsparse.runs.checkpoints import Checkpoints
+from jsparse.store.checkpoints import Checkpoints
 
 def settings():
     loggers = logging.root, logging.getLogger("absl"), logging.getLogger("jax")

@@ -16,9 +16,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from jsparse.atomic import atomic_write
-from jsparse.data.chat import ChatEncoder
-from jsparse.data.chat_template import PLAIN, ChatTemplate
-from jsparse.data.messages import clean_messages
+from jsparse.data.chat.encoding import ChatEncoder
+from jsparse.data.chat.template import PLAIN, ChatTemplate
+from jsparse.data.records.messages import clean_messages
 from jsparse.data.tokenizers import hub_tokenizer
 
 SAVED_FILE = "jsparse_tokenizer.json"

@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from jsparse.data.chat_template import MAX_TEMPLATE_CHARACTERS, with_tool_template
-from jsparse.data.decoding import read_whole
+from jsparse.data.chat.template import MAX_TEMPLATE_CHARACTERS, with_tool_template
+from jsparse.data.readers.decoding import read_whole
 
 TOKENIZER, CONFIG, TEMPLATE = "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"
 TOKEN_MAP, TOOL_TEMPLATE = "special_tokens_map.json", "additional_chat_templates/tool_use.jinja"

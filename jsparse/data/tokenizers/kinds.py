@@ -13,7 +13,7 @@ import tiktoken
 import tokenizers
 from numpy.typing import ArrayLike
 
-from jsparse.data.documents import END_OF_TEXT
+from jsparse.data.records.documents import END_OF_TEXT
 from jsparse.data.tokenizers import hub_tokenizer, tiktoken_sources
 from jsparse.data.tokenizers.base import Tokenizer
 

@@ -10,10 +10,10 @@ from typing import Any
 import tiktoken
 
 from jsparse.data import downloads, hub
+from jsparse.data.records.values import check_whole
 from jsparse.data.tokenizers import hub_tokenizer, tiktoken_sources
 from jsparse.data.tokenizers.base import SAVED_FILE, SAVED_VERSION, Tokenizer
 from jsparse.data.tokenizers.kinds import ByteTokenizer, HuggingFaceTokenizer, TiktokenTokenizer
-from jsparse.data.values import check_whole
 from jsparse.versions import UnknownVersion, check_version
 
 

@@ -10,10 +10,10 @@ import numpy as np
 from flax import nnx
 from jax import Array
 
-from jsparse.csr.layer import Connectivity
 from jsparse.models.sparse import SparseMatrix
 from jsparse.names import named_leaves
 from jsparse.optim.rules import Rule
+from jsparse.sparse.layer import Connectivity
 from jsparse.tasks.pruned import PrunedTask
 from jsparse.training.anatomy import Anatomy
 from jsparse.training.gradients import Bind, Loss, Objective

@@ -1,0 +1,1 @@
+"""Chats become token ids through a model's template."""

@@ -1,0 +1,94 @@
+"""The turns of a chat, from OpenAI's, ShareGPT's and other spellings to the one that templates expect."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from jsparse.data.records.tools import parse_calls
+from jsparse.data.records.values import as_text, check_nested, from_json, shown, truth, without_nulls
+
+Message = dict[str, Any]
+
+MAX_MESSAGES = 1000  # Finding the answers takes time that grows with the square of their number.
+ROLES = ("system", "developer", "user", "assistant", "tool", "function", "ipython")
+REASONING_KEYS = ("reasoning_content", "reasoning", "thinking", "thought")
+_TRAINING_MARKS = ("weight", "loss_weight", "train", "trainable", "training", "loss", "loss_mask")
+LOSS_MARKS = dict.fromkeys(_TRAINING_MARKS, True) | {"masked": False}
+"""Each with the value that lets a turn train."""
+
+_CALL_ROLES = ("function_call", "tool_call")
+_OTHER_SPELLINGS = (
+    {"human": "user"}
+    | dict.fromkeys(("gpt", "model", *_CALL_ROLES), "assistant")
+    | dict.fromkeys(("observation", "function_response", "tool_response"), "tool")
+)
+
+
+def clean_messages(messages: Any) -> list[Message]:
+    """Messages that have a known `role` and text as `content`. Their other fields are kept for the template."""
+    if not isinstance(messages, Sequence) or isinstance(messages, str):
+        raise ValueError(
+            f"the messages are {shown(messages)}; give a list of objects with 'role' and 'content', as JSON"
+        )
+    if len(messages) > MAX_MESSAGES:
+        raise ValueError(f"there are {len(messages):,} messages, and the limit is {MAX_MESSAGES:,}; split the chat")
+    cleaned, legacy = [], False
+    for number, given in enumerate(messages, 1):
+        parsed = from_json(given)
+        message = without_nulls(parsed) if isinstance(parsed, Mapping) else {}
+        legacy = legacy or bool(message.get("function_call"))
+        try:
+            message = _message(message, given)
+        except ValueError as error:
+            raise ValueError(f"message {number} {error}") from None
+        cleaned.append(message | {"role": "tool"} if legacy and message["role"] == "function" else message)
+    check_nested(cleaned)
+    return cleaned
+
+
+def reasoning_of(message: Message) -> str:
+    texts = (message.get(key) for key in REASONING_KEYS if message["role"] == "assistant")
+    return next((text for text in texts if isinstance(text, str) and text.strip()), "")
+
+
+def is_marked_off(message: Message) -> bool:
+    return any(truth(message[mark]) != trains for mark, trains in LOSS_MARKS.items() if mark in message)
+
+
+def is_answer(message: Message) -> bool:
+    """Whether the turn carries a loss."""
+    says = message["content"].strip() or "tool_calls" in message or reasoning_of(message)
+    return message["role"] == "assistant" and bool(says) and not is_marked_off(message)
+
+
+def _message(message: Message, given: Any) -> Message:
+    role, content = message.pop("from", None), message.pop("value", None)  # ShareGPT's names.
+    role, content = message.get("role", role), message.get("content", content)
+    calls = parse_calls(message.pop("tool_calls", None)) + parse_calls(message.pop("function_call", None), bare=True)
+    if not isinstance(role, str) or (content is None and not calls):
+        raise ValueError(f"is {shown(given)}; give an object with 'role' and 'content'")
+    role = role.strip().lower().replace("-", "_")
+    if role in _CALL_ROLES:
+        calls, content = calls + parse_calls(content, bare=True), None
+    if (role := _OTHER_SPELLINGS.get(role, role)) not in ROLES:
+        raise ValueError(f"has the role {shown(role)}; give system, user, assistant or tool")
+    for mark in LOSS_MARKS:
+        if role == "assistant" and mark in message and truth(message[mark]) is None:
+            raise ValueError(f"has the {mark!r} {shown(message[mark])}, and a turn trains fully or not; give 1 or 0")
+    return message | {"role": role} | _joined(content) | ({"tool_calls": calls} if calls else {})
+
+
+def _joined(content: Any) -> Message:
+    """The `content`, and the reasoning, of a text or a list of parts."""
+    joined = {"content": ""}
+    for part in [] if content is None else content if isinstance(content, list) else [content]:
+        fields = without_nulls(part) if isinstance(part, Mapping) else {"text": part}
+        key = fields["type"] if fields.get("type") in REASONING_KEYS else "content"
+        text = fields.get("text", fields.get(key))
+        if text is None and fields.get("type") in ("text", *REASONING_KEYS):
+            text = fields.get("value")
+        if not isinstance(text := as_text(text), str):
+            raise ValueError(f"holds {shown(part)}, which is not text; mend or remove it")
+        if is_marked_off(fields):
+            raise ValueError("has a loss mark on a part of its content; mark whole turns")
+        joined[key] = joined.get(key, "") + text
+    return joined

@@ -1,0 +1,1 @@
+"""Records become token files, which are cached."""

@@ -1,0 +1,204 @@
+"""From documents of each kind to the pieces of a token file."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from jsparse.config.data import SourceConfig
+from jsparse.data import copies
+from jsparse.data.chat.encoding import SPELLED, shared_length
+from jsparse.data.chat.template_limits import PastLimit
+from jsparse.data.readers.containers import READERS, suffix
+from jsparse.data.records.documents import Document, DocumentReader
+from jsparse.data.records.instructions import Completion, Conversation, Labelled
+from jsparse.data.tally import Ambiguous, Tally
+from jsparse.data.tokenizers.kinds import USUAL_END_TOKENS
+from jsparse.data.tokenizers.loading import Tokenizer
+from jsparse.data.tokens.pairs import with_pairs_as_chats
+from jsparse.data.tokens.streaming import encode_pieces
+from jsparse.data.tokens.token_files import Findings, Piece
+
+PLAIN_NOTE = (
+    "the tokenizer came without a chat template, so chats are written plainly, as 'User: ...' and 'Assistant: ...'; "
+    "`chat_template` names another"
+)
+_UNANSWERED = "records without an answer skipped"
+_UNENDED = "chats whose answers the template ends with no special token, so that the model cannot learn to stop"
+_ENDED = "chats that get the end-of-text token after their last answer, which the template ends with no special token"
+_LONGEST_SPELLING = 256
+_MOST_UNANSWERED = 0.1
+
+
+class DocumentEncoder:
+    """The pieces of all documents, which must be of one `kind`. `findings` is complete once they are used up."""
+
+    def __init__(self, files: Sequence[Path], config: SourceConfig, tokenizer: Tokenizer) -> None:
+        self._files, self._config, self.tokenizer, self._parses = files, config, tokenizer, config.parse_special_tokens
+        self._tally = Tally(skip_bad_records=config.skip_bad_records)
+        self._counts, self._reader = self._tally.counts, DocumentReader(files, config, self._tally)
+        self._documents = iter(self._reader)
+        if (first := next(self._documents, None)) is None:
+            mend = "records that are" if copies.is_copy(files[0]) else "`data` a file that is"
+            raise self._empty("there is no text in {}", f"give {mend} not empty")
+        self._first, self.kind, self.findings = first, first.kind, Findings()
+        self._first_unanswered = ""
+
+    def __iter__(self) -> Iterator[Piece]:
+        documents = self._of_one_kind()
+        if self.kind == "instructions":
+            documents = with_pairs_as_chats(documents, self._config, self.tokenizer)
+        records, tokens, path = 0, 0, None
+        for document in documents:
+            if document.path != path:
+                self.findings.file_starts.append(tokens)
+                path = document.path
+            for number, piece in enumerate(self._pieces(document)):
+                records, tokens = records + (number == 0), tokens + len(piece.ids)
+                yield piece if number == 0 else piece._replace(continues=True)
+        self._conclude(records)
+
+    def _of_one_kind(self) -> Iterator[Document]:
+        for document in itertools.chain([self._first], self._documents):
+            if document.kind != self.kind:
+                raise ValueError(
+                    f"{self._first.place} and {document.place} mix {self.kind} with {document.kind}; "
+                    "prepare each kind by itself with jsparse prepare, and give `data` both folders"
+                )
+            yield document
+
+    def _conclude(self, records: int) -> None:
+        """Judge the data as a whole, now that `records` of it have given tokens, and complete the findings."""
+        if not records:
+            raise self._empty("no record in {} has an answer", "give completions or assistant turns")
+        unanswered = self._counts[_UNANSWERED]
+        if unanswered > max(1, _MOST_UNANSWERED * (records + unanswered)) and not self._config.skip_bad_records:
+            raise ValueError(
+                f"{unanswered:,} of {records + unanswered:,} records have no answer to train on, the first at "
+                f"{self._first_unanswered}; mend them, or leave them out with `skip_bad_records`"
+            )
+        if any(suffix(path) in READERS for path in self._files):
+            columns = self._reader.columns
+            self.findings.absent_columns = [name for name in columns.unseen if name != columns.text_field]
+        notes = self.findings.notes
+        if self.findings.chat_template == self.tokenizer.plain_template:
+            notes.append(PLAIN_NOTE)
+        if self.tokenizer.end_of_text is None:
+            notes.append("the tokenizer has no end-of-text token, so nothing marks where a document ends")
+        notes += self._tally.notes()
+        named = "\n".join(notes)
+        self.findings.named_files = {str(i): str(path) for i, path in enumerate(self._files) if str(path) in named}
+
+    def _pieces(self, document: Document) -> Iterator[Piece]:
+        content = document.content
+        if isinstance(content, list):
+            yield Piece(np.array([token if 0 <= token < 2**31 else -1 for token in content], np.int32))
+        elif isinstance(content, Iterator):
+            yield from map(Piece, self._text(content, document))
+        elif not (content.completion.strip() if isinstance(content, Completion) else _has_answer(content)):
+            self._counts[_UNANSWERED] += 1
+            self._first_unanswered = self._first_unanswered or document.place
+        elif isinstance(content, Labelled):
+            yield Piece(np.array(content.ids, np.int32), np.array(content.answers))
+        else:
+            if isinstance(content, Completion):
+                self._check_spelled(content.prompt + content.completion, document)
+            try:
+                pieces = self._chat(content) if isinstance(content, Conversation) else [self._completion(content)]
+            except PastLimit as error:
+                raise PastLimit(f"{document.place}: {error}") from None
+            except ValueError as error:
+                self._tally.reject(document.place, error)
+            else:
+                yield from pieces
+
+    def _text(self, pieces: Iterator[str], document: Document) -> Iterator[np.ndarray]:
+        tokenizer, tail, spells = self.tokenizer, "", False
+
+        def watched() -> Iterator[str]:
+            nonlocal tail, spells
+            for piece in pieces:
+                tail = tail[-_LONGEST_SPELLING:] + piece
+                if tokenizer.spellings.search(tail):
+                    spells = True
+                    self._check_spelled(tail, document)
+                yield piece
+
+        arrays = encode_pieces(tokenizer, watched(), parse_special=self._parses)
+        first = next(arrays)
+        yield from (self._opening(first), first)
+        yield from arrays
+        yield self._ending(tail)
+        self._counts[SPELLED] += spells and not self._parses
+
+    def _check_spelled(self, text: str, document: Document) -> None:
+        """Refuse a text that may have been through a template, until the user says how to read it."""
+        if self._parses or self._config.special_tokens_as_text:
+            return
+        if marker := self.tokenizer.marker_in(text, anywhere=suffix(document.path) in READERS):
+            raise Ambiguous(
+                f"{document.place} spells the special token {marker}; if you have applied a template yourself, give "
+                "`parse_special_tokens`, and to train on its letters `special_tokens_as_text`"
+            )
+
+    def _opening(self, ids: np.ndarray) -> np.ndarray:
+        """The start token, unless the text has spelled it."""
+        opening = self.tokenizer.opening
+        return opening[:0] if self._parses and shared_length(ids, opening) else opening
+
+    def _ending(self, text: str) -> np.ndarray:
+        """The end token, unless `text` has spelled one."""
+        tokenizer = self.tokenizer
+        if self._parses:
+            ends = {*USUAL_END_TOKENS, *tokenizer.chat.endings, tokenizer.named_tokens.get("eos_token")}
+            if text.rstrip().endswith(tuple(tokenizer.special_tokens.keys() & ends)):
+                return tokenizer.separator[:0]
+        return tokenizer.separator
+
+    def _chat(self, conversation: Conversation) -> list[Piece]:
+        tokenizer, whole = self.tokenizer, self._config.whole_chats
+        records = tokenizer.chat.records(conversation, self._tally, parse_special=self._parses, whole=whole)
+        self.findings.chat_template = tokenizer.chat_template or tokenizer.plain_template
+        return [self._ended(*record) for record in records]
+
+    def _ended(self, ids: np.ndarray, answers: np.ndarray) -> Piece:
+        """A chat whose template ends no answer with a special token gets the end token, so the model learns to stop."""
+        tokenizer = self.tokenizer
+        if not set(ids[answers].tolist()).isdisjoint(tokenizer.special_tokens.values()):
+            return Piece(ids, answers)
+        if self._config.whole_chats or tokenizer.end_of_text is None or not answers.any():
+            self._counts[_UNENDED] += 1
+            return Piece(ids, answers)
+        self._counts[_ENDED] += 1
+        stop = np.flatnonzero(answers)[-1] + 1
+        return Piece(np.append(ids[:stop], tokenizer.separator), np.append(answers[:stop], True))
+
+    def _completion(self, record: Completion) -> Piece:
+        """The prompt keeps the ids that it has alone, as in sampling, unless that would change the text."""
+        tokenizer, text = self.tokenizer, record.prompt + record.completion
+        encode = tokenizer.encode_spelled if self._parses else tokenizer.encode
+        self._counts[SPELLED] += not self._parses and bool(tokenizer.spellings.search(text))
+        prompt, ids = encode(record.prompt), encode(text)
+        if shared_length(prompt, ids) < len(prompt):
+            apart = np.concatenate([prompt, encode(record.completion)])
+            ids = apart if tokenizer.decode(apart) == tokenizer.decode(ids) else ids
+        asked = shared_length(prompt, ids)
+        opening = self._opening(prompt)
+        opening = opening if asked or len(opening) else tokenizer.separator  # No first is a target.
+        ids = np.concatenate([opening, ids, self._ending(record.completion)])
+        return Piece(ids, np.arange(len(ids)) >= len(opening) + asked)
+
+    def _empty(self, lack: str, mend: str) -> ValueError:
+        """The error when nothing is left to train on. `lack` has a place for the files' name."""
+        files = self._files
+        name = f"{files[0]} and {len(files) - 1:,} more" if len(files) > 1 else copies.label(files[0])
+        if self._tally.bad:
+            return ValueError(
+                f"{lack.format(name)} once bad records are skipped, such as {self._tally.bad[0]}; mend them"
+            )
+        return ValueError(f"{lack.format(name)}; {mend}")
+
+
+def _has_answer(record: Conversation | Labelled) -> bool:
+    return any(record.answers) if isinstance(record, Labelled) else bool(record.answers)

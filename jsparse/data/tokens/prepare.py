@@ -1,0 +1,141 @@
+"""From files of text, token lists or instructions to a prepared folder, once."""
+
+import functools
+import hashlib
+import json
+import re
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import fields, replace
+from pathlib import Path
+
+import filelock
+
+from jsparse.config.data import SourceConfig
+from jsparse.data import copies
+from jsparse.data.readers.containers import READERS, suffix
+from jsparse.data.tokenizers.loading import Tokenizer
+from jsparse.data.tokens import token_cache, token_files
+from jsparse.data.tokens.encoder import DocumentEncoder
+from jsparse.data.tokens.token_files import LOCK, Piece, TokenFile
+
+Progress = Callable[[int], None]
+"""Called now and then with the number of tokens written so far."""
+
+READING = 3
+"""Raise this when records come to be read otherwise, so that their cached tokens are made anew."""
+
+
+def prepare(
+    files: Sequence[Path],
+    config: SourceConfig,
+    tokenizer: Tokenizer,
+    out: Path | None = None,
+    progress: Progress | None = None,
+) -> TokenFile:
+    """The tokens of `files`, written to `out` or the cache unless they are there. A second process waits."""
+    source = _source_hash(files, config, tokenizer)
+    encoder = functools.partial(DocumentEncoder, files, config, tokenizer)
+    if out is not None:
+        if not token_files.is_prepared(out):
+            _check_free(out)
+        prepared = _filled(out, source, encoder, progress, own=True)
+    elif copies.is_copy(files[0]):  # Tokens decode to their text, so these stay out of the cache.
+        prepared = _filled(copies.own_folder() / copies.tokens_name(files[0]), source, encoder, progress, own=False)
+    else:
+        folder = token_cache.entry(source)
+        prepared = token_cache.leased(folder, lambda: _filled(folder, source, encoder, progress, own=False))
+    return _with_names(prepared, files)
+
+
+def check_columns(absent: Sequence[str]) -> None:
+    """Refuse a name in `columns` that no record has, as the field that was meant would be lost."""
+    if absent:
+        raise ValueError(f"`columns` names {absent[0]!r}, which no record has; correct it, or leave it out")
+
+
+def _with_names(prepared: TokenFile, files: Sequence[Path]) -> TokenFile:
+    """The notes name `files`, though the tokens may have been made from the same bytes under other names."""
+    names = {prepared.named_files.get(str(place), ""): str(path) for place, path in enumerate(files)}
+    if not (earlier := sorted(filter(None, names), key=len, reverse=True)):
+        return prepared
+    named = re.compile(rf"(?<!\S)(?:{'|'.join(map(re.escape, earlier))})(?=[ ,:])")
+    return replace(prepared, notes=tuple(named.sub(lambda found: names[found[0]], note) for note in prepared.notes))
+
+
+def _filled(
+    folder: Path, source: str, encoder: Callable[[], DocumentEncoder], progress: Progress | None, *, own: bool
+) -> TokenFile:
+    """`folder`, written unless it holds `source` already. `own` is a folder of the user's, and not of the cache."""
+    if ready := _finished(folder, source, replace=not own):
+        return ready
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        mend = "choose another `out`" if own else "set JSPARSE_CACHE_DIR to a folder that you can write to"
+        raise ValueError(f"cannot make {folder} ({error.strerror}); {mend}") from None
+    with filelock.FileLock(folder / LOCK):
+        if ready := _finished(folder, source, replace=not own):
+            return ready
+        _clear(folder)
+        try:
+            _write(folder, documents := encoder(), source, progress)
+            if own:
+                check_columns(documents.findings.absent_columns)
+        except BaseException:
+            _clear(folder)
+            raise
+    return token_files.open_folder(folder)
+
+
+def _source_hash(files: Sequence[Path], config: SourceConfig, tokenizer: Tokenizer) -> str:
+    """A hash of all that decides the tokens. Names and times are not part of it, so moved files are not read anew."""
+    choices = {field.name: getattr(config, field.name) for field in fields(SourceConfig)}
+    choices |= {"data": list(map(suffix, files)), "tokenizer": [tokenizer.fingerprint, tokenizer.named_tokens]}
+    has_records = any(suffix(path) in READERS for path in files)
+    choices["chat_template"] = (tokenizer.chat_template or tokenizer.plain_template) if has_records else None
+    digest = hashlib.sha256(json.dumps([token_files.VERSION, READING, choices], sort_keys=True).encode())
+    for path in files:
+        with path.open("rb") as file:
+            digest.update(hashlib.file_digest(file, "sha256").digest())
+    return digest.hexdigest()
+
+
+def _check_free(out: Path) -> None:
+    """A folder with our lock in it is one that another process is filling, or was when it died."""
+    names = {path.name for path in out.iterdir()} if out.is_dir() else set()
+    if names and not names & {LOCK, token_files.MANIFEST}:
+        raise ValueError(f"`out` {out} holds other files; give a new or empty folder")
+
+
+def _finished(folder: Path, source: str, *, replace: bool) -> TokenFile | None:
+    """What `folder` holds, if that is sound and made from `source`. Anything else is an error unless `replace`."""
+    if not token_files.is_prepared(folder):
+        return None
+    with suppress(*[ValueError] if replace else []):
+        if (found := token_files.open_folder(folder)).source == source:
+            return found
+        raise ValueError(
+            f"`out` {folder} was prepared from other data or settings, or by an earlier jsparse; "
+            "delete it or give a new folder"
+        )
+    return None
+
+
+def _clear(folder: Path) -> None:
+    for path in [*(folder / name for name in token_files.FILES), *filter(Path.is_file, folder.glob(".*.partial"))]:
+        path.unlink(missing_ok=True)
+
+
+def _write(folder: Path, encoder: DocumentEncoder, source: str, progress: Progress | None) -> None:
+    def counted() -> Iterator[Piece]:
+        count = 0
+        for piece in encoder:
+            yield piece
+            before, count = count, count + len(piece.ids)
+            if progress and before >> 16 != count >> 16:
+                progress(count)
+
+    token_files.write_folder(
+        folder, counted(), encoder.tokenizer, kind=encoder.kind, source=source, findings=encoder.findings
+    )

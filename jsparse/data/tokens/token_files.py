@@ -1,0 +1,232 @@
+"""Token files on disk: our prepared folders, and nanoGPT's bare `.bin` files.
+
+A prepared folder holds `tokens.bin`, `offsets.bin` if its tokens are separate samples, `answers.bin` if only some of
+them carry a loss, `records.bin` with the bounds of the records that they came from, the tokenizer, and a manifest. The
+manifest is written last, so a folder that has one is complete.
+"""
+
+import hashlib
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jsparse.atomic import atomic_write
+from jsparse.data.readers.decoding import read_whole
+from jsparse.data.records.documents import Kind
+from jsparse.data.tokenizers.loading import SAVED_FILE, Tokenizer
+from jsparse.versions import UnknownVersion, check_version
+
+VERSION = 3
+MANIFEST, TOKENS, OFFSETS, ANSWERS = "jsparse_tokens.json", "tokens.bin", "offsets.bin", "answers.bin"
+RECORDS = "records.bin"
+FILES = (MANIFEST, TOKENS, OFFSETS, ANSWERS, RECORDS, SAVED_FILE)
+LOCK = ".jsparse.lock"
+MAX_MANIFEST_CHARACTERS = 1 << 24
+
+_BLOCK = 1 << 20
+_SAMPLE_TYPE, _OFFSET_TYPE = np.dtype("<i4"), np.dtype("<i8")
+_STREAM_TYPES = (np.dtype("<u2"), np.dtype("<u4"))
+
+
+@dataclass(frozen=True)
+class TokenFile:
+    """Memory-mapped tokens: one stream, or samples that `offsets` bounds."""
+
+    path: Path
+    tokens: np.ndarray  # [n]
+    offsets: np.ndarray | None  # [samples + 1]
+    answers: np.ndarray | None  # uint8 [n]: 1 where a token carries a loss
+    largest_id: int
+    checksum: str
+    tokenizer_fingerprint: str | None = None
+    source: str | None = None
+    notes: tuple[str, ...] = ()
+    chat_template: str | None = None
+    records: np.ndarray | None = None  # [records + 1]: where each document begins, or the samples of each chat
+    file_starts: tuple[int, ...] = (0,)  # Where the tokens of each of the user's files begin.
+    absent_columns: tuple[str, ...] = ()  # The names in `columns` that no record had.
+    named_files: Mapping[str, str] = field(
+        default_factory=dict
+    )  # The paths in `notes`, by their place among the files.
+
+    def mapped_anew(self) -> np.ndarray:
+        """The tokens in a map of their own. What is read through it counts as memory in use only while it lives."""
+        return np.asarray(_map(self.path / TOKENS if self.path.is_dir() else self.path, self.tokens.dtype))
+
+    def bounds(self, end_of_text: int | None) -> np.ndarray:
+        """Where each sample begins, or in a stream each document, and where the last ends: int64 [records + 1]."""
+        if (known := self.records if self.offsets is None else self.offsets) is not None:
+            return np.asarray(known)
+        blocks = range(0, len(self.tokens), _BLOCK)
+        ends = [np.flatnonzero(self.tokens[at : at + _BLOCK] == end_of_text) + at + 1 for at in blocks]
+        return np.unique(np.concatenate([[0], *ends, [len(self.tokens)]]))
+
+
+class Piece(NamedTuple):
+    """A part of a stream, or one sample. With `continues` it comes from the same record as the piece before."""
+
+    ids: np.ndarray  # [n]
+    answers: np.ndarray | None = None  # bool [n]
+    continues: bool = False
+
+
+@dataclass
+class Findings:
+    """What is known only once all pieces are made. `chat_template` is the one that wrote some of them."""
+
+    notes: list[str] = field(default_factory=list)
+    chat_template: str | None = None
+    file_starts: list[int] = field(default_factory=list)
+    absent_columns: list[str] = field(default_factory=list)
+    named_files: dict[str, str] = field(default_factory=dict)
+
+
+def is_prepared(path: Path) -> bool:
+    """Whether `path` is a folder that `write_folder` has completed."""
+    return (path / MANIFEST).is_file()
+
+
+def write_folder(
+    folder: Path, pieces: Iterable[Piece], tokenizer: Tokenizer, *, kind: Kind, source: str, findings: Findings
+) -> None:
+    """Store text as one stream, and otherwise each piece as a sample."""
+    dtype = _stream_type(tokenizer) if kind == "text" else _SAMPLE_TYPE
+    names = {"text": [TOKENS], "token lists": [TOKENS, OFFSETS], "instructions": [TOKENS, OFFSETS, ANSWERS]}[kind]
+    count = 0
+    with ExitStack() as stack:
+        files = {name: stack.enter_context(atomic_write(folder / name)) for name in (*names, RECORDS)}
+        if OFFSETS in files:
+            files[OFFSETS].write(bytes(_OFFSET_TYPE.itemsize))
+        for ids, answers, continues in pieces:
+            if not continues:
+                files[RECORDS].write(count.to_bytes(_OFFSET_TYPE.itemsize, "little"))
+            files[TOKENS].write(ids.astype(dtype).tobytes())
+            count += len(ids)
+            if OFFSETS in files:
+                files[OFFSETS].write(count.to_bytes(_OFFSET_TYPE.itemsize, "little"))
+            if answers is not None:
+                files[ANSWERS].write(answers.tobytes())
+        files[RECORDS].write(count.to_bytes(_OFFSET_TYPE.itemsize, "little"))
+    tokenizer.with_template(findings.chat_template or tokenizer.chat_template).save(folder)
+    manifest = {
+        "version": VERSION,
+        "dtype": dtype.str,
+        "tokens": count,
+        "answers": ANSWERS in names,
+        "sha256": _open(folder, dtype, ANSWERS in names).checksum,
+        "tokenizer": tokenizer.fingerprint,
+        "source": source,
+        "records_sha256": _scan(folder / RECORDS, _OFFSET_TYPE)[1],
+        **vars(findings),
+    }
+    with atomic_write(folder / MANIFEST) as file:
+        file.write(json.dumps(manifest, indent=2).encode() + b"\n")
+
+
+def open_folder(folder: Path) -> TokenFile:
+    """A prepared folder, after holding its content against its checksum."""
+    try:
+        manifest = json.loads(read_whole(folder / MANIFEST, MAX_MANIFEST_CHARACTERS))
+        if check_version(folder, manifest["version"], [1, 2, VERSION]) == 1:
+            manifest |= {"answers": False, "chat_template": None}
+        if manifest["version"] < 3:
+            manifest |= {"records_sha256": None, "file_starts": [0], "absent_columns": [], "named_files": {}}
+        return _open_described(folder, manifest)
+    except UnknownVersion:
+        raise
+    except (ValueError, KeyError, TypeError, OverflowError, RecursionError) as error:
+        cause = f"its manifest lacks {error}" if isinstance(error, KeyError) else error
+        raise ValueError(f"{folder} is damaged ({cause}); delete it and run jsparse prepare again") from None
+
+
+def open_bin(path: Path, tokenizer: Tokenizer) -> TokenFile:
+    """A file of bare ids, as nanoGPT writes it, of the type that fits the vocabulary."""
+    dtype = _stream_type(tokenizer)
+    tokens = _map(path, dtype)
+    if len(start := tokens[:4096]) >= 64 and start.any() and not start[1::2].any():
+        raise ValueError(f"every second id of {path} is 0, so it holds a wider type; write the ids as {dtype.name}")
+    return TokenFile(path, tokens, None, None, *_scan(path, dtype))
+
+
+def count_answers(folder: Path) -> int:
+    """The tokens of a prepared folder that are marked as answers."""
+    with (folder / ANSWERS).open("rb") as file:
+        return sum(block.count(1) for block in iter(lambda: file.read(_BLOCK), b""))
+
+
+def _stream_type(tokenizer: Tokenizer) -> np.dtype:
+    return _STREAM_TYPES[tokenizer.vocab_size > 2**16]
+
+
+def _open_described(folder: Path, manifest: dict[str, Any]) -> TokenFile:
+    types = {dtype.str: dtype for dtype in (*_STREAM_TYPES, _SAMPLE_TYPE)}
+    if manifest["dtype"] not in types:
+        raise ValueError(f"its type is none of {', '.join(types)}")
+    if not isinstance(manifest["chat_template"], str | None):
+        raise ValueError("its chat template is not text")
+    found = _open(
+        folder,
+        types[manifest["dtype"]],
+        bool(manifest["answers"]),
+        tokenizer_fingerprint=str(manifest["tokenizer"]),
+        source=str(manifest["source"]),
+        notes=tuple(str(note).encode().decode() for note in manifest["notes"]),
+        chat_template=manifest["chat_template"],
+        records=None if manifest["records_sha256"] is None else _map(folder / RECORDS, _OFFSET_TYPE),
+        file_starts=tuple(map(int, manifest["file_starts"])),
+        absent_columns=tuple(map(str, manifest["absent_columns"])),
+        named_files={str(place): str(path) for place, path in dict(manifest["named_files"]).items()},
+    )
+    if len(found.tokens) != manifest["tokens"]:
+        raise ValueError(f"{TOKENS} holds {len(found.tokens)} tokens, not {manifest['tokens']}")
+    if found.checksum != manifest["sha256"]:
+        raise ValueError("its checksum is wrong")
+    if found.records is not None and _scan(folder / RECORDS, _OFFSET_TYPE)[1] != manifest["records_sha256"]:
+        raise ValueError(f"the checksum of {RECORDS} is wrong")
+    for name, bounds in ((OFFSETS, found.offsets), (RECORDS, found.records)):
+        if bounds is not None and ([*bounds[:1], *bounds[-1:]] != [0, len(found.tokens)] or _falls(folder / name)):
+            raise ValueError(f"{name} does not rise from 0 to the number of tokens")
+    if found.answers is not None and (found.offsets is None or len(found.answers) != len(found.tokens)):
+        raise ValueError(f"{ANSWERS} does not hold one byte for each token of the samples")
+    return found
+
+
+def _falls(path: Path) -> bool:
+    """Whether any of the offsets in the file is less than the one before."""
+    rows = _BLOCK // _OFFSET_TYPE.itemsize
+    blocks = (np.fromfile(path, _OFFSET_TYPE, rows + 1, offset=at) for at in range(0, path.stat().st_size, _BLOCK))
+    return any((block[1:] < block[:-1]).any() for block in blocks)
+
+
+def _open(folder: Path, dtype: np.dtype, masked: bool, **described: Any) -> TokenFile:
+    tokens = _map(folder / TOKENS, dtype)
+    offsets = _map(folder / OFFSETS, _OFFSET_TYPE) if dtype == _SAMPLE_TYPE else None
+    answers = _map(folder / ANSWERS, np.dtype(np.uint8)) if masked else None
+    others = [folder / name for name, array in ((OFFSETS, offsets), (ANSWERS, answers)) if array is not None]
+    return TokenFile(folder, tokens, offsets, answers, *_scan(folder / TOKENS, dtype, others), **described)
+
+
+def _map(path: Path, dtype: np.dtype) -> np.ndarray:
+    if not path.is_file():
+        raise ValueError(f"{path} is missing or is not a file")
+    size = path.stat().st_size
+    if size % dtype.itemsize:
+        raise ValueError(f"{path} has {size} bytes, so it is cut off or does not hold {dtype.name} ids; copy it again")
+    return np.memmap(path, dtype, "r") if size else np.zeros(0, dtype)
+
+
+def _scan(path: Path, dtype: np.dtype, others: Sequence[Path] = ()) -> tuple[int, str]:
+    """The largest id, and the SHA-256 of all files in turn. Reading through the map would count as memory in use."""
+    largest, digest = 0, hashlib.sha256()
+    for source in (path, *others):
+        with source.open("rb") as file:
+            while block := file.read(_BLOCK):
+                digest.update(block)
+                if source == path:
+                    largest = max(largest, int(np.frombuffer(block, dtype).max()))
+    return largest, digest.hexdigest()

@@ -1,0 +1,1 @@
+"""Using a stored model: generation and evaluation."""

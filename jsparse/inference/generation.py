@@ -1,0 +1,144 @@
+"""From prompts and chats to ids, and from the ids that a model writes to text."""
+
+import dataclasses
+import numbers
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from jsparse.checks import check_range
+from jsparse.data.records.values import check_whole
+from jsparse.data.tokenizers.loading import Tokenizer
+
+if TYPE_CHECKING:
+    from jsparse.models.gpt import GPT
+
+_SEED_STRIDE = 0x9E3779B9  # Odd and large, so that the lists of neighbouring seeds share no draws.
+_OF_THE_MODEL = "temperature", "top_k", "top_p", "min_p", "repetition_penalty"
+
+
+@dataclasses.dataclass(frozen=True)
+class Generation:
+    """The settings of `LanguageModel.generate`, with the defaults for a model that brings none."""
+
+    max_new_tokens: int = 200
+    temperature: float = 0.8
+    top_k: int | None = None
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    seed: int = 0
+    batch_size: int = 32
+
+    def __post_init__(self) -> None:
+        for field in dataclasses.fields(self):
+            value, whole = getattr(self, field.name), field.type is not float
+            if value is None and field.default is None:
+                continue
+            kind: Any = numbers.Integral if whole else numbers.Real
+            if not isinstance(value, kind):
+                raise ValueError(f"`{field.name}` is {value!r}; give a {'whole ' * whole}number")
+            # Another type of number would be compiled for again.
+            object.__setattr__(self, field.name, int(value) if whole else float(value))
+        check_range(self, "max_new_tokens batch_size", 1, 2**31)
+        check_range(self, "top_k", 0, 2**31)
+        check_range(self, "temperature", 0)
+        check_range(self, "top_p", 0, 1, ends="(]")
+        check_range(self, "min_p", 0, 1, ends="[]")
+        check_range(self, "repetition_penalty", 0, ends="()")
+
+
+def generation_for(published: Mapping[str, Any], given: Mapping[str, Any]) -> Generation:
+    """The `given` settings, over those that are `published` in the model's `generation_config.json`."""
+    known = [field.name for field in dataclasses.fields(Generation)]
+    if unknown := [name for name in given if name not in known]:
+        raise ValueError(f"`{unknown[0]}` is not a setting of generation; use {', '.join(known)}")
+    own = {name: published[name] for name in _OF_THE_MODEL if published.get(name) is not None}
+    if own.get("top_k") == -1:  # So vLLM turns it off.
+        del own["top_k"]
+    if published.get("do_sample") is True:
+        own.setdefault("temperature", 1.0)
+    elif published.get("do_sample") is False and not given.keys() & {"top_k", "top_p", "min_p"}:
+        own["temperature"] = 0.0
+    try:
+        defaults = Generation(**{name: value for name, value in own.items() if name not in given})
+    except ValueError as error:
+        raise ValueError(f"in the model's generation_config.json, {error}; give that setting yourself") from None
+    return dataclasses.replace(defaults, **given)
+
+
+def prompt_ids(tokenizer: Tokenizer, text: str, *, parse: bool = False, as_text: bool = False) -> list[int]:
+    """The ids of a document that begins with `text`. If it spells a template's tokens, say how to read them."""
+    if not isinstance(text, str):
+        raise ValueError(f"it is of type {type(text).__name__}; give a text or a list of texts")
+    check_whole(text)
+    if not (parse or as_text) and (marker := tokenizer.marker_in(text)):
+        raise ValueError(
+            f"it spells the special token {marker}; if you have applied a template yourself, give "
+            "`parse_special_tokens`, and to have it read as letters `special_tokens_as_text`"
+        )
+    ids, opening = (tokenizer.encode_spelled if parse else tokenizer.encode)(text).tolist(), tokenizer.opening.tolist()
+    if not (parse and ids[:1] == opening):
+        ids = opening + ids
+    if ids := ids or tokenizer.separator.tolist():
+        return ids
+    raise ValueError("it is empty, and this tokenizer has no token that begins a document; give some text")
+
+
+def continuation(tokenizer: Tokenizer, text: str, written: Sequence[int]) -> str:
+    """What `written` adds to `text`. They are decoded together, since some tokenizers drop a leading blank."""
+    ids = tokenizer.encode(text).tolist()
+    head, whole = tokenizer.decode(ids), tokenizer.decode([*ids, *written])
+    # With byte fallback, a stray byte also garbles the bytes before it.
+    return whole[len(head) :] if whole.startswith(head) else tokenizer.decode(written)
+
+
+def answer(tokenizer: Tokenizer, written: Sequence[int]) -> str:
+    """Without the blank that parts it from the generation prompt."""
+    return tokenizer.decode(written).removeprefix(" ")
+
+
+class AnswerStream:
+    """Hands `stream` each piece of an answer once it is certain. A character can take several tokens."""
+
+    def __init__(self, tokenizer: Tokenizer, stream: Callable[[str], object]) -> None:
+        self._tokenizer, self._stream, self._shown = tokenizer, stream, ""
+
+    def __call__(self, written: list[list[int]]) -> None:
+        self.show(answer(self._tokenizer, written[0]).rstrip("\ufffd"))
+
+    def show(self, text: str) -> None:
+        if piece := text[len(self._shown) :]:
+            self._shown += piece
+            self._stream(piece)
+
+
+def write(
+    model: "GPT",
+    tokenizer: Tokenizer,
+    prompts: list[list[int]],
+    settings: Generation,
+    stop_ids: Collection[int],
+    on_token: Callable[[list[list[int]]], object] | None = None,
+) -> list[list[int]]:
+    """The ids that follow each prompt, all of which the tokenizer has. `on_token` hears a batch's ids so far.
+
+    Batches are padded to a few sizes, and each prompt has draws of its own.
+    """
+    import jax.numpy as jnp
+
+    from jsparse.models.sampling import Sampler, generate
+
+    known = np.isin(np.arange(model.config.vocab_size), tokenizer.ids)
+    allowed = None if known.all() else jnp.asarray(known)
+    sampler = Sampler(allowed=allowed, **{name: getattr(settings, name) for name in _OF_THE_MODEL})
+    written: list[list[int]] = []
+    rows = min(settings.batch_size, 1 << (len(prompts) - 1).bit_length())
+    for start in range(0, len(prompts), rows):
+        batch = [prompts[i] if i < len(prompts) else [] for i in range(start, start + rows)]
+        seeds = [settings.seed + i * _SEED_STRIDE for i in range(start, start + rows)]
+        written += generate(
+            model, batch, sampler, seeds, max_new_tokens=settings.max_new_tokens, stop_ids=stop_ids, on_token=on_token
+        )
+    return written[: len(prompts)]

@@ -1,0 +1,274 @@
+"""A trained model to use: generate, chat, evaluate and export. JAX is imported only when a weight is needed."""
+
+import dataclasses
+import functools
+import numbers
+import os
+import sys
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, overload
+
+import numpy as np
+
+from jsparse.config.data import SourceConfig
+from jsparse.config.training import Execution
+from jsparse.data.in_memory import Data, as_paths
+from jsparse.data.tokenizers.loading import Tokenizer
+from jsparse.inference.evaluation import Evaluation, evaluate
+from jsparse.inference.generation import AnswerStream, answer, continuation, generation_for, prompt_ids, write
+from jsparse.printable import printable
+from jsparse.store.export import Export, Format, export
+from jsparse.store.stored_model import Name, Step, StoredModel
+
+if TYPE_CHECKING:
+    from jax.typing import DTypeLike
+
+    from jsparse.models.gpt import GPT
+
+Messages = Sequence[Mapping[str, Any]]
+
+
+def load(
+    source: Name,
+    *,
+    step: Step = None,
+    base: Name | None = None,
+    dtype: "DTypeLike | None" = None,
+    tokenizer: Name | None = None,
+    device: str = "auto",
+    log: Callable[[str], None] | None = None,
+) -> "LanguageModel":
+    """The model in a run's folder, an export, a delta or a Hugging Face folder, or of that name on the hub.
+
+    `step` names a run's checkpoint: a number, "best" for the lowest validation loss, or "last". By default it is the
+    best of a run that has ended, and else the last. `base` is where a delta's base is now, if it has moved. `dtype` is
+    that of the activations: by default bfloat16 on an accelerator, and float32 on a CPU. `tokenizer` is for a model
+    that comes without one, or brings another chat template. `log` is called with each note; by default they go to
+    standard error.
+    """
+    loaded = LanguageModel(source, step=step, base=base, dtype=dtype, tokenizer=tokenizer, device=device, log=log)
+    loaded._stored.weights()
+    return loaded
+
+
+class LanguageModel:
+    """A model with its tokenizer, as `load` returns it.
+
+    The constructor takes `load`'s arguments, but finds and checks the weights only when they are first needed.
+    """
+
+    def __init__(
+        self,
+        source: Name,
+        *,
+        step: Step = None,
+        base: Name | None = None,
+        dtype: "DTypeLike | None" = None,
+        tokenizer: Name | None = None,
+        device: str = "auto",
+        log: Callable[[str], None] | None = None,
+    ) -> None:
+        chosen: dict[str, Any] = {"device": device, "dtype": _type_name(dtype)}
+        self._execution = Execution(**chosen)
+        self._stored = StoredModel(source, step, base, tokenizer, _note if log is None else log)
+
+    def __repr__(self) -> str:
+        return f"LanguageModel({self._stored.name!r}{f', step={self.step}' if self._stored.record else ''})"
+
+    @property
+    def step(self) -> int | None:
+        """The step of a run's checkpoint, and `None` for another source."""
+        return self._stored.step
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        """Its `encode` gives the ids of a text, and its `decode` the text of ids."""
+        return self._stored.tokenizer
+
+    @functools.cached_property
+    def model(self) -> "GPT":
+        """The `GPT`, with its whole context. Its weights go to the device when this is first used."""
+        from jsparse.io.parameters import build_model
+        from jsparse.store.weights import weights_to_run
+
+        stored, dtype = self._stored, self._execution.dtype
+        config = dataclasses.replace(stored.config, block_size=stored.config.positions)
+        with self._on_device():
+            weights = weights_to_run(stored.weights(), stored.name, config, self._execution)
+            return _out_of_cycles(build_model(config, weights, None if dtype == "auto" else dtype))
+
+    @overload
+    def generate(self, prompt: str = "", **settings: Any) -> str: ...  # type: ignore[overload-overlap]
+    @overload
+    def generate(self, prompt: Iterable[str], **settings: Any) -> list[str]: ...
+    def generate(
+        self,
+        prompt: str | Iterable[str] = "",
+        *,
+        parse_special_tokens: bool = False,
+        special_tokens_as_text: bool = False,
+        **settings: Any,
+    ) -> str | list[str]:
+        """The text that follows `prompt`, up to the end of the document. A list of prompts gives a list.
+
+        The settings are `max_new_tokens` (200), `seed` (0), `batch_size` (32), which is the most prompts that are
+        continued at once, and `temperature` (0 takes the likeliest token), `top_k`, `top_p`, `min_p` and
+        `repetition_penalty`. Those five follow the model's `generation_config.json`; where it is silent, the
+        temperature is 0.8 and the others are off.
+
+        A prompt that seems to have been through a template needs `parse_special_tokens` or `special_tokens_as_text`.
+        """
+        if parse_special_tokens and special_tokens_as_text:
+            raise ValueError("`parse_special_tokens` and `special_tokens_as_text` contradict each other; give one")
+        several = isinstance(prompt, Iterable) and not isinstance(prompt, str | bytes | Mapping)
+        texts: list[Any] = list(prompt) if several else [prompt]
+        tokenizer = self.tokenizer
+        encode = functools.partial(prompt_ids, tokenizer, parse=parse_special_tokens, as_text=special_tokens_as_text)
+        prompts = _encoded(encode, texts, "prompt")
+        written = self._write(prompts, settings, tokenizer.end_ids)
+        results = [continuation(tokenizer, text, ids) for text, ids in zip(texts, written, strict=True)]
+        return results if several else results[0]
+
+    @overload
+    def chat(self, messages: Messages, *, stream: Callable[[str], object] | None = None, **settings: Any) -> str: ...
+    @overload
+    def chat(self, messages: Sequence[Messages], **settings: Any) -> list[str]: ...
+    def chat(
+        self, messages: Messages | Sequence[Messages], *, stream: Callable[[str], object] | None = None, **settings: Any
+    ) -> str | list[str]:
+        """The assistant's answer to `messages`, which are dicts with `role` and `content`, under the chat template.
+
+        A list of conversations gives a list. The settings are those of `generate`. `stream` is called with each piece
+        of one conversation's answer as it is written.
+        """
+        tokenizer = self.tokenizer
+
+        def encode(conversation: Messages) -> list[int]:
+            if isinstance(conversation, list | tuple) and not conversation:
+                raise ValueError("the conversation is empty; give at least the user's turn")
+            return tokenizer.encode_chat(conversation).tolist()
+
+        several = isinstance(messages, list | tuple) and any(isinstance(first, list | tuple) for first in messages[:1])
+        prompts = _encoded(encode, messages if several else [messages], "messages")
+        if stream is not None and (several or not callable(stream)):
+            raise ValueError("`stream` must be a function, and goes with one conversation")
+        pieces = None if stream is None else AnswerStream(tokenizer, stream)
+        answers = [answer(tokenizer, ids) for ids in self._write(prompts, settings, tokenizer.stop_ids, pieces)]
+        if pieces is not None:
+            pieces.show(answers[0])
+        return answers if several else answers[0]
+
+    def evaluate(
+        self,
+        data: Data | None = None,
+        *,
+        batch_size: int | None = None,
+        block_size: int | None = None,
+        encoding: str | None = None,
+        text_field: str = SourceConfig.text_field,
+        chat_template: Name | None = None,
+        columns: Mapping[str, str] | Sequence[str] = (),
+        ignore_fields: Sequence[str] = (),
+        prompt_format: str = SourceConfig.prompt_format,
+        whole_chats: bool = False,
+        parse_special_tokens: bool = False,
+        special_tokens_as_text: bool = False,
+        skip_bad_records: bool = False,
+        pack: bool = False,
+        tensor_parallel: int = Execution.tensor_parallel,
+        data_parallel: int | None = None,
+    ) -> Evaluation:
+        """The `loss` and `perplexity` on `data`: paths, globs or records, and by default a run's validation data.
+
+        It scores the stored weights, not `model`, and they are on the devices only during the call.
+        """
+        for name, size in (("batch_size", batch_size), ("block_size", block_size)):
+            if size is not None and not (isinstance(size, numbers.Integral) and size >= 1):
+                raise ValueError(f"`{name}` must be a whole number of at least 1, not {size!r}")
+        execution = dataclasses.replace(self._execution, tensor_parallel=tensor_parallel, data_parallel=data_parallel)
+        template = None if chat_template is None else os.fspath(chat_template)
+        source = SourceConfig(
+            as_paths(data, "data"),
+            encoding=encoding,
+            text_field=text_field,
+            chat_template=template,
+            columns=columns,  # type: ignore[arg-type]
+            ignore_fields=ignore_fields,  # type: ignore[arg-type]
+            prompt_format=prompt_format,  # type: ignore[arg-type]
+            whole_chats=whole_chats,
+            parse_special_tokens=parse_special_tokens,
+            special_tokens_as_text=special_tokens_as_text,
+            skip_bad_records=skip_bad_records,
+        )
+        return evaluate(self._stored, source, execution, batch_size, block_size, pack=pack)
+
+    def export(
+        self, path: Name, format: Format | None = None, *, base: Name | None = None, dtype: "DTypeLike | None" = None
+    ) -> Export:
+        """Write the stored weights without using a device. Only an earlier export is replaced.
+
+        `format` is "safetensors", "hf" (a Hugging Face folder), "delta" (what changed since the base) or "nfv1"; by
+        default as `path` ends, and safetensors if it has no ending. A Hugging Face folder has the types of the base,
+        and the others lose no bit. `dtype` gives all tensors one type instead. `base` is where the base is now, if it
+        has moved. A run that has diverged or not finished is exported only if it was loaded with a `step`.
+        """
+        moved_to = None if base is None else os.fspath(base)
+        type_name = None if dtype is None else _type_name(dtype)
+        return export(self._stored, Path(path).expanduser(), format, moved_to, type_name)
+
+    def _write(
+        self,
+        prompts: list[list[int]],
+        settings: dict[str, Any],
+        stop_ids: Collection[int],
+        on_token: AnswerStream | None = None,
+    ) -> list[list[int]]:
+        generation, context = generation_for(self.tokenizer.generation, settings), self._stored.config.positions
+        if not prompts:
+            return []
+        self.tokenizer.check_rows(list(map(max, prompts)), self._stored.config.vocab_size, "the prompt")
+        if (longest := max(map(len, prompts))) > context:
+            which = "prompt" if len(prompts) == 1 else "longest prompt"
+            raise ValueError(f"the {which} has {longest:,} tokens, and the model's context is {context:,}; shorten it")
+        with self._on_device():
+            return write(self.model, self.tokenizer, prompts, generation, stop_ids, on_token)
+
+    def _on_device(self) -> AbstractContextManager[Any]:
+        import jax
+
+        from jsparse.parallel.mesh import find_devices
+
+        return jax.default_device(find_devices(self._execution.device)[0])
+
+
+def _encoded(encode: Callable[[Any], list[int]], items: Sequence[Any], argument: str) -> list[list[int]]:
+    encoded = []
+    for number, item in enumerate(items, 1):
+        try:
+            encoded.append(encode(item))
+        except ValueError as error:
+            raise ValueError(f"`{argument}`{f', item {number}' if len(items) > 1 else ''}: {error}") from None
+    return encoded
+
+
+def _out_of_cycles(merged: "GPT") -> "GPT":
+    """`nnx.merge` leaves its variables in a reference cycle, which would hold their arrays until a collection."""
+    import jax
+    from flax import nnx
+
+    model = jax.tree.map(lambda array: array, merged)
+    nnx.update(merged, jax.tree.map(lambda _: 0, nnx.state(merged)))
+    return model
+
+
+def _type_name(dtype: Any) -> str:
+    try:
+        return "auto" if dtype is None else dtype if isinstance(dtype, str) else np.dtype(dtype).name
+    except TypeError:  # Such as PyTorch's, which `Execution` then refuses.
+        return str(dtype)
+
+
+def _note(message: str) -> None:
+    print(f"note: {printable(message)}", file=sys.stderr)

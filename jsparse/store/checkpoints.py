@@ -1,0 +1,273 @@
+"""Checkpoints on disk: named arrays in Orbax's format, under a manifest that holds every file's checksum.
+
+A checkpoint is written as `step_N.partial` and renamed when all of it is on the disk. Older ones go only after that.
+"""
+
+import contextlib
+import ctypes
+import errno
+import hashlib
+import json
+import mmap
+import os
+import re
+import shutil
+import sys
+import tempfile
+import uuid
+from collections.abc import Callable, Collection, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from jsparse.atomic import atomic_write
+from jsparse.parallel import hosts
+from jsparse.store.folder import CHECKPOINTS, METRICS
+from jsparse.store.orbax_logging import logging_left_alone
+from jsparse.versions import UnknownVersion, check_version
+
+with logging_left_alone():
+    import orbax.checkpoint as ocp
+
+VERSION = 1
+MANIFEST, ARRAYS = "jsparse_checkpoint.json", "arrays"
+PIN = "jsparse_keep"
+
+_MIN_FILE_BYTES = 64 << 20
+_THREADS = min(8, max(1, (os.cpu_count() or 1) // 2))  # The training loop needs a core too.
+_READ_BYTES = 4 << 20  # Each read takes the GIL back from the training loop, so they are few.
+
+
+class Checkpoints:
+    """Those of one run folder. With several processes, all call `write` and `read`, on a shared file system.
+
+    `check_own` is called before anything is written or removed, and raises if the folder is no longer this run's.
+    """
+
+    def __init__(self, run: Path, check_own: Callable[[], None] = lambda: None) -> None:
+        self.run, self.folder, self._check_own = run, run.resolve() / CHECKPOINTS, check_own
+
+    def path(self, step: int) -> Path:
+        return self.folder / f"step_{step:08d}"
+
+    def steps(self) -> list[int]:
+        """Those that were completed, oldest first."""
+        names = (re.fullmatch(r"step_(\d{8,})", path.name) for path in self.folder.glob("step_*"))
+        return sorted(int(name[1]) for name in names if name)
+
+    def newest(self, log: Callable[[str], None]) -> int | None:
+        """The newest step whose files are sound, or `None` if none was ever completed."""
+        steps = self.steps()
+        for step in reversed(steps):
+            if not (fault := self.fault(step)):
+                return step
+            log(f"the checkpoint of step {step} is damaged ({fault}), and is passed over")
+        if steps:
+            raise ValueError(f"every checkpoint in {self.folder} is damaged; copy one again, or delete them all")
+        return None
+
+    def clear_after(self, step: int) -> None:
+        """Remove unfinished saves, and set aside the damaged checkpoints after `step`, which will be written anew."""
+        self._check_own()
+        for partial in self.folder.glob("step_*.partial"):
+            shutil.rmtree(partial)
+        for path in (self.path(later) for later in self.steps() if later > step):
+            path.rename(path.with_suffix(f".damaged-{uuid.uuid4().hex[:8]}"))
+
+    def write(self, step: int, arrays: Mapping[str, Any]) -> None:
+        """It runs no collective on a device, so a thread may call it while training goes on.
+
+        NumPy arrays are written from where they lie, and must not change meanwhile.
+        """
+        stored = {name: array for name, array in arrays.items() if array.size}  # Orbax refuses an empty one.
+        # Many files are written and hashed side by side. But Orbax cuts an array that is larger than a file by the
+        # divisors of its shape, which for a prime number of rows is into single rows.
+        file_bytes = max([_MIN_FILE_BYTES, *(array.nbytes for array in stored.values())])
+        request = ocp.args.PyTreeSave(stored, ocdbt_target_data_file_size=file_bytes)
+        self._check_own()
+        try:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            with _wherever_it_goes(self.folder) as held, _plainly_named(held) as folder:
+                self._write_into(folder, step, request)
+        except (OSError, ValueError) as error:  # TensorStore reports a full disk as a ValueError.
+            self._check_own()
+            intact = "earlier checkpoints are intact, so " if self.steps() else ""
+            raise OSError(
+                f"{_cause(error)}: could not write {self.path(step)}; {intact}make room on the disk and add `resume`"
+            ) from error
+        _trim_heap()
+
+    def _write_into(self, folder: Path, step: int, request: ocp.args.PyTreeSave) -> None:
+        partial = folder / f"{self.path(step).name}.partial"
+        try:
+            _with_orbax(lambda checkpointer: checkpointer.save(partial / ARRAYS, request))
+            if hosts.is_first():
+                self._complete(step, partial)
+        except (OSError, ValueError):
+            shutil.rmtree(partial, ignore_errors=True)
+            raise
+
+    def pin(self, step: int) -> None:
+        """Keep this checkpoint for good, as it is another run's base. A run that may only be read stays as it is."""
+        with contextlib.suppress(OSError):
+            (self.path(step) / PIN).touch()
+
+    def prune(self, kept: Callable[[list[int]], Collection[int]]) -> None:
+        """Remove all but `kept(steps)` and those that are pinned."""
+        steps = self.steps() if hosts.is_first() else []
+        for step in sorted(set(steps).difference(kept(steps))) if steps else []:
+            self._check_own()
+            if not (self.path(step) / PIN).exists():
+                shutil.rmtree(self.path(step).rename(self.path(step).with_suffix(".partial")))
+
+    def read(self, step: int, wanted: Mapping[str, Any], optional: Collection[str] = ()) -> dict[str, Any]:
+        """The arrays that `wanted` describes: on their sharding where they have one, else in NumPy.
+
+        Those that are `optional` and not stored are left out.
+        """
+
+        def how(like: Any) -> ocp.RestoreArgs:
+            if getattr(like, "sharding", None) is None:
+                return ocp.RestoreArgs(restore_type=np.ndarray)
+            return ocp.ArrayRestoreArgs(sharding=like.sharding, global_shape=like.shape)
+
+        with _plainly_named(self.path(step)) as folder:
+            found = _with_orbax(lambda checkpointer: checkpointer.metadata(folder / ARRAYS)).item_metadata.tree
+            wanted = {name: like for name, like in wanted.items() if name in found or name not in optional}
+            stored = {name: like for name, like in wanted.items() if like.size}
+            if odd := [name for name, like in stored.items() if name not in found or found[name].shape != like.shape]:
+                raise ValueError(
+                    f"{self.path(step)} does not fit the settings of {self.run}, as its {odd[0]} is missing or has "
+                    "another shape; restore the run's own files"
+                )
+            request = ocp.args.PyTreeRestore(stored, {n: how(like) for n, like in stored.items()}, partial_restore=True)
+            arrays = _with_orbax(lambda checkpointer: checkpointer.restore(folder / ARRAYS, request))
+        return {name: arrays[name] if like.size else np.zeros(like.shape, like.dtype) for name, like in wanted.items()}
+
+    def _complete(self, step: int, partial: Path) -> None:
+        """TensorStore flushes its own files, but Orbax flushes neither its metadata nor the folders."""
+        paths = sorted(partial.rglob("*"))
+        files = [path for path in paths if path.is_file()]
+        with ThreadPoolExecutor(_THREADS) as threads:
+            list(threads.map(_flush, paths))
+            names = (path.relative_to(partial).as_posix() for path in files)
+            sums = dict(zip(names, threads.map(_checksum, files), strict=True))
+        with atomic_write(partial / MANIFEST) as file:
+            file.write(json.dumps({"version": VERSION, "step": step, "sha256": sums}, indent=2).encode())
+        _flush(partial)
+        if (self.run / METRICS).exists():  # It says which checkpoint is the best.
+            _flush(self.run / METRICS)
+        partial.rename(partial.with_suffix(""))
+        _flush(partial.parent)
+        _flush(partial.parent / "..")
+
+    def fault(self, step: int) -> str | None:
+        """What is damaged, if anything. It reads every file."""
+        path = self.path(step)
+        try:
+            manifest = json.loads((path / MANIFEST).read_bytes())
+            check_version(path, manifest["version"], [VERSION])
+            sums = manifest["sha256"]
+            with ThreadPoolExecutor(_THREADS) as threads:
+                found = zip(sums.items(), threads.map(_checksum, map(path.joinpath, sums)), strict=True)
+                return next((f"{name} has changed" for (name, digest), now in found if now != digest), None)
+        except UnknownVersion:
+            raise
+        except FileNotFoundError as error:
+            return f"{Path(error.filename).name} is missing"
+        except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
+            return f"{MANIFEST} cannot be read"
+
+
+def _cause(error: Exception) -> str:
+    """The operating system's words, which TensorStore buries among paths of its own."""
+    if found := re.search(r"os_error_code='(\d+)'", str(error)):
+        return os.strerror(int(found[1]))
+    return getattr(error, "strerror", None) or re.sub(r" \[\w[\w ]*='.*", "", str(error), flags=re.DOTALL)
+
+
+def _with_orbax(action: Callable[[ocp.Checkpointer], Any]) -> Any:
+    """In a thread of its own, since Orbax unsets or patches the event loop of the thread that calls it."""
+
+    def act() -> Any:
+        with contextlib.closing(_checkpointer()) as checkpointer:
+            return action(checkpointer)
+
+    with logging_left_alone(), ThreadPoolExecutor(1, "jsparse-orbax") as thread:
+        return thread.submit(act).result()
+
+
+def _checkpointer() -> ocp.Checkpointer:
+    # Naming the processes makes Orbax wait for them through the coordinator, and not through the devices.
+    everyone = set(range(jax.process_count())) if hosts.is_distributed() else None
+    options = ocp.options.MultiprocessingOptions(active_processes=everyone)
+    handlers = ocp.type_handlers.create_type_handler_registry(
+        (np.ndarray, ocp.type_handlers.NumpyHandler(deepcopy_host_arrays=False)),
+        *((kind, ocp.type_handlers.get_type_handler(kind)) for kind in (np.number, jax.Array)),
+    )
+    # Trained float32 values hardly compress.
+    handler = ocp.PyTreeCheckpointHandler(
+        use_compression=False, multiprocessing_options=options, type_handler_registry=handlers
+    )
+    return ocp.Checkpointer(handler, multiprocessing_options=options)
+
+
+@contextlib.contextmanager
+def _wherever_it_goes(folder: Path) -> Iterator[Path]:
+    """A name that stays with `folder` if that is moved, so that a long save cannot land in another run of its name.
+
+    Only Linux has such names. Elsewhere it is `folder`.
+    """
+    if sys.platform != "linux":
+        yield folder
+        return
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        held = Path(f"/proc/self/fd/{descriptor}")
+        yield held if held.is_dir() else folder
+    finally:
+        os.close(descriptor)
+
+
+@contextlib.contextmanager
+def _plainly_named(folder: Path) -> Iterator[Path]:
+    """`folder`, or a link to it. Orbax takes a path for a glob: under `[a]` it saves, silently, what it cannot read."""
+    if re.fullmatch(r"[\w/. -]+", str(folder)):
+        yield folder
+        return
+    with tempfile.TemporaryDirectory() as temporary:
+        (link := Path(temporary, folder.name)).symlink_to(folder)
+        yield link
+
+
+def _checksum(path: Path) -> str:
+    digest = hashlib.sha256()
+    # From malloc, a freed buffer would stay at the top of its thread's arena, which not even `malloc_trim` gives back.
+    # The threads of each save are new and land in other arenas, of which glibc has eight for each core.
+    with path.open("rb", buffering=0) as file, mmap.mmap(-1, _READ_BYTES) as pages, memoryview(pages) as buffer:
+        while count := file.readinto(buffer):
+            digest.update(buffer[:count])
+    return digest.hexdigest()
+
+
+def _trim_heap() -> None:
+    """Give back the pages that TensorStore's many threads have freed. glibc would keep more of them with each save."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):  # musl has none.
+        trim(ctypes.c_size_t(0))
+
+
+def _flush(path: Path) -> None:
+    """Make a file, or the names in a folder, outlast a power cut."""
+    if os.name != "posix":  # Windows flushes only what is open for writing.
+        return
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # Some network file systems cannot flush a folder.
+            raise
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,61 @@
+"""How often a run saves, which checkpoints stay, and how much disk they take."""
+
+import math
+import shutil
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from jsparse.config.run import Reporting
+from jsparse.printable import spelt_size
+from jsparse.store.curve import LossCurve
+from jsparse.store.folder import CHECKPOINTS
+
+_LARGE_BYTES = 2**30
+# A step's time and a checkpoint's both grow with the model, so a number of tokens hides a write at any size.
+_TOKENS_TO_HIDE_A_WRITE = 2**20
+
+
+def tuning_interval(steps: int, steps_per_epoch: int, val_batches: int, step_tokens: int, state_bytes: int) -> int:
+    """Steps between evaluations and saves: a tenth of the run or an epoch, as far as training stays the main cost."""
+    hidden = _TOKENS_TO_HIDE_A_WRITE / step_tokens if state_bytes > _LARGE_BYTES else 0
+    affordable = max(min(steps / 10, steps_per_epoch), 4 * val_batches, hidden, 5)
+    return math.ceil(min(affordable, steps / 4, Reporting.eval_interval))
+
+
+def kept(saved: Sequence[int], curve: LossCurve, reporting: Reporting) -> set[int]:
+    """Which of the `saved` steps, in order, stay: the newest ones, the best, and one from before a divergence.
+
+    So do those whose rows of `metrics.jsonl` are lost, since any of them may be the best.
+    """
+    # One that was saved only for being the best takes no other's place, and goes when a better one has come.
+    lows, interval = set(curve.lows), reporting.save_interval
+    regular = [step for step in saved if step == saved[-1] or step not in lows or not interval or step % interval == 0]
+    count = reporting.keep_checkpoints + (not curve.finite)  # Nor do weights that give no finite loss.
+    best = curve.best_of(saved)
+    good = best if best and curve.last_good([best]) else curve.last_good(saved)
+    unknown = [step for step in saved if not curve.covers(step)]
+    return {*regular[-count:], *filter(None, (best, good)), *unknown}
+
+
+def disk_plan(run: Path, each: int, reporting: Reporting, steps: range, *, validates: bool) -> Iterator[str]:
+    """What checkpoints of `each` bytes take at the most while these `steps` are done. A disk too small is refused."""
+    intervals = {reporting.save_interval, reporting.eval_interval * validates} if reporting.save_interval else set()
+    # The last step is saved once, though an interval may end there too.
+    saves = 1 + sum((steps.stop - 2) // n - steps.start // n for n in intervals if n)
+    present = sum(1 for _ in (run / CHECKPOINTS).glob("step_*[0-9]"))
+    beside = validates + 1  # The best checkpoint, and the one that is being written.
+    count = min(present + saves, reporting.keep_checkpoints + beside)
+    free, needed = shutil.disk_usage(run).free, max(count - present, 1) * each
+    total = f"{count} x {spelt_size(each)} = {spelt_size(count * each)}"
+    if 0 < free < needed:  # A mounted bucket may report no size at all.
+        room = free // each
+        mend = "make room"
+        if room and (keep := present + room - beside) >= 1:
+            mend = f"give `keep_checkpoints` {keep}, make room"
+        elif room:
+            mend = "save only at the end with `save_interval` 0, make room"
+        raise ValueError(
+            f"the checkpoints take up to {total}, which is {spelt_size(needed - free)} more than the disk has "
+            f"free; {mend}, or give an `out` on another disk"
+        )
+    yield f"Disk for checkpoints: up to {total}, and {spelt_size(free)} is free"

@@ -1,0 +1,195 @@
+"""Moving the training state between the devices and a checkpoint, without holding up the loop."""
+
+import functools
+import re
+import time
+from collections.abc import Callable, Collection, Iterable, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jsparse.names import named_leaves, replace_leaves
+from jsparse.parallel import hosts
+from jsparse.store.checkpoints import Checkpoints
+from jsparse.training.originals import COPIES
+from jsparse.training.placement import has_room
+from jsparse.training.resting import ORIGINAL
+from jsparse.training.state import TrainState
+from jsparse.training.trainer import Trainer
+
+Kept = Callable[[list[int]], Collection[int]]
+
+
+class Saver:
+    """A save copies the state on the device; a thread then moves the copy to the host and writes it.
+
+    Where the devices have no room for a copy, the loop waits for the transfer instead, and frozen weights make it only
+    once. `extras` are NumPy arrays that are stored beside the state. One save runs at a time.
+
+    In place of a matrix that rests in 8 bits, its original is stored, straight from the host.
+    """
+
+    def __init__(self, trainer: Trainer, checkpoints: Checkpoints) -> None:
+        self.checkpoints, self._resting, placement = checkpoints, trainer.resting, trainer.placement
+        shapes, placed = map(self._resting.detached, (trainer.abstract_unsharded_state, trainer.placed_state))
+        self._device, self._shapes = (
+            trainer.mesh.local_devices[0],
+            placement.placed(shapes, placement.unsharded_specs(shapes)),
+        )
+        unsharded = _shardings(self._shapes)
+        copy = jax.jit(lambda state: jax.tree.map(jnp.copy, placement.to_unsharded(state)), out_shardings=unsharded)
+        self._copy = copy.lower(placed).compile()
+        self._to_unsharded = _in_place(placement.to_unsharded, placed, self._shapes)
+        self._to_sharded = _in_place(placement.to_sharded, self._shapes, placed)
+        self._thread = ThreadPoolExecutor(1, "jsparse-save")
+        self._copiers = ThreadPoolExecutor(COPIES, "jsparse-transfer")
+        self._pending: Future[None] | None = None
+        frozen = (trainer.method.storage.frozen - trainer.anatomy.variables) & shapes.params.keys()
+        self._frozen = {f"params.{name}" for name in frozen}
+        self._on_host: dict[str, Any] = {}
+        self.waited = 0.0
+        """Seconds for which `save` has held up its caller."""
+
+    def restore(self, step: int, extras: Mapping[str, np.ndarray]) -> tuple[TrainState, dict[str, np.ndarray]]:
+        """The state on this trainer's mesh, whichever saved it, and the arrays that are shaped like `extras`."""
+        resting, anatomy = self._resting, self._resting.anatomy
+        # A run that took two bytes a weight until now has stored no scales.
+        scales = {name: f"params.{scale}" for name, scale in anatomy.scales.items()}
+        shapes, where = anatomy.shapes, resting.rows.on_hosts
+        wide = {f"params.{name}": jax.ShapeDtypeStruct(shapes[name].shape, ORIGINAL, sharding=where) for name in scales}
+        arrays = self.checkpoints.read(step, _stored(self._shapes) | wide | dict(extras), scales.values())
+        originals = {name: resting.original(resting.rows.fetched(arrays.pop(f"params.{name}"))) for name in scales}
+        copies = {}
+        for name, original in originals.items():
+            made = resting.working_copy(name, original, arrays.get(scales[name]))
+            copies[name], arrays[scales[name]] = made[name], made[anatomy.scales[name]]
+        leaves = {name: _as_held(arrays[_stored_name(name)], like) for name, like in named_leaves(self._shapes).items()}
+        state = self._to_sharded(replace_leaves(self._shapes, leaves))
+        state = resting.attached(state._replace(params=state.params | copies), originals, first=False)
+        return state, {name: arrays[name] for name in extras}
+
+    def save(self, step: int, state: TrainState, extras: Mapping[str, np.ndarray], kept: Kept) -> TrainState:
+        """Start a save, after which the checkpoints `kept(steps)` stay. Go on with the state that is returned."""
+        began = time.perf_counter()
+        self.wait()
+        originals, copies = state.originals, {name: state.params[name] for name in self._resting.names}
+        write = functools.partial(self._write, step, kept, originals and originals.settled())
+        state = self._start(self._resting.detached(state), extras, write)
+        if originals is not None:
+            originals.reader = self._pending
+        self.waited += time.perf_counter() - began
+        return state._replace(params=state.params | copies, originals=originals)
+
+    def _start(self, state: TrainState, extras: Mapping[str, np.ndarray], write: Callable[[Any], None]) -> TrainState:
+        if self.copy_fits:
+            self._pending = self._thread.submit(write, _stored(self._copy(state)) | dict(extras))
+            return state
+        unsharded = self._to_unsharded(state)
+        arrays = _stored(unsharded) | dict(extras) | self._on_host
+        _move_to_host(arrays, self._copiers.map)
+        self._on_host = {name: arrays[name] for name in self._frozen if isinstance(arrays[name], np.ndarray)}
+        self._pending = self._thread.submit(write, arrays)
+        if any(isinstance(array, jax.Array) for array in arrays.values()):
+            self.wait()
+        return self._to_sharded(unsharded)
+
+    def wait(self) -> None:
+        """Until the last save is on disk. Its error is raised here."""
+        pending, self._pending = self._pending, None
+        if pending is not None:
+            pending.result()
+
+    def close(self) -> None:
+        """Let the thread end after the save that it is writing, without waiting for that."""
+        self._thread.shutdown(wait=False)
+        self._copiers.shutdown(wait=False)
+
+    def check(self) -> None:
+        """Raise the error of a save that has failed, without waiting for one that is still running."""
+        if self._pending is not None and self._pending.done():
+            self.wait()
+
+    @functools.cached_property
+    def copy_fits(self) -> bool:
+        """Whether every device has room for a copy."""
+        return all(hosts.gather(has_room(self._device, self._shapes)))
+
+    def _write(self, step: int, kept: Kept, originals: Callable[[Any], Any] | None, arrays: dict[str, Any]) -> None:
+        _move_to_host(arrays, map)  # One at a time, since the loop's metrics queue behind each transfer.
+        if originals is not None:
+            rows = self._resting.rows
+            masters = {name: rows.fetched(arrays[f"master.{name}"]) for name in self._resting.windows}
+            arrays |= {f"params.{name}": rows.to_store(matrix) for name, matrix in originals(masters).items()}
+        self.checkpoints.write(step, arrays)
+        self.checkpoints.prune(kept)
+
+
+def checkpoint_bytes(trainer: Trainer) -> int:
+    state, resting = trainer.abstract_unsharded_state, trainer.resting
+    originals = sum(state.params[name].size for name in resting.names) * ORIGINAL.itemsize
+    return originals + sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(resting.detached(state)))
+
+
+def _stored(state: TrainState) -> dict[str, Any]:
+    return {_stored_name(name): _as_stored(leaf) for name, leaf in named_leaves(state).items()}
+
+
+def _as_stored(leaf: Any) -> Any:
+    """A random key, which a rule's state may hold, is stored as its raw data."""
+    if not jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+        return leaf
+    if isinstance(leaf, jax.Array):
+        return jax.random.key_data(leaf)
+    return jax.eval_shape(jax.random.key_data, leaf).update(sharding=leaf.sharding)
+
+
+def _as_held(array: Any, like: Any) -> Any:
+    """Muon's momentum has the type of the products, which another device may choose otherwise."""
+    if jnp.issubdtype(like.dtype, jax.dtypes.prng_key):
+        return jax.random.wrap_key_data(array)
+    return array if array.dtype == like.dtype else array.astype(like.dtype)
+
+
+def _stored_name(name: str) -> str:
+    """Checkpoints call the state of every rule `adam`."""
+    return re.sub(r"^opt_state\.", "adam.", name)
+
+
+def _shardings(state: TrainState) -> TrainState:
+    return jax.tree.map(lambda leaf: leaf.sharding, state)
+
+
+def _in_place(
+    convert: Callable[[TrainState], TrainState], before: TrainState, after: TrainState
+) -> Callable[[TrainState], TrainState]:
+    """`convert` between states of these shapes, with its argument donated, so that it needs no room for a second one.
+
+    A few leaves have another shape in each form. JAX would warn that it cannot reuse them, so they are not donated.
+    """
+    old, new = named_leaves(before), named_leaves(after)
+    same = {name for name in old.keys() & new.keys() if old[name].shape == new[name].shape}
+    compiled = jax.jit(
+        lambda donated, kept: convert(replace_leaves(before, donated | kept)),
+        out_shardings=_shardings(after),
+        donate_argnums=0,
+    )
+
+    def call(state: TrainState) -> TrainState:
+        leaves = named_leaves(state)
+        return compiled({name: leaves.pop(name) for name in same}, leaves)
+
+    return call
+
+
+def _move_to_host(arrays: dict[str, Any], for_each: Callable[..., Iterable[None]]) -> None:
+    """In place, so that a device's copy is freed as it goes. Orbax fetches the arrays that span hosts."""
+
+    def move(name: str) -> None:
+        array = arrays[name]
+        if isinstance(array, jax.Array) and (array.is_fully_addressable or array.is_fully_replicated):
+            arrays[name] = np.asarray(array)
+
+    list(for_each(move, list(arrays)))
