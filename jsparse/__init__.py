@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from jsparse.chunks.gradient import chunk_layout, sparse_value_and_grad
     from jsparse.chunks.layer import ChunkLinear
     from jsparse.chunks.layout import ChunkLayout, Compact, Selection
-    from jsparse.chunks.products import chunk_linear
+    from jsparse.chunks.matmul import chunk_linear
     from jsparse.chunks.selection import Policy, Selector
     from jsparse.chunks.sparsify import sparsify
     from jsparse.config.model import GPTConfig
@@ -26,12 +26,12 @@ if TYPE_CHECKING:
     from jsparse.parallel.megatron import megatron_mlp
     from jsparse.runs.result import Plan, PrunedRun, Run
     from jsparse.sparse.block_layer import BlockSparseLinear
+    from jsparse.sparse.block_matmul import block_linear
     from jsparse.sparse.block_pattern import BlockPattern, blocks_from_scipy
-    from jsparse.sparse.block_products import block_linear
     from jsparse.sparse.files import load_csr, save_csr
     from jsparse.sparse.layer import CSRLinear
+    from jsparse.sparse.matmul import csr_linear, sddmm, spmm
     from jsparse.sparse.pattern import CSRPattern, csr_from_coordinates, csr_from_scipy
-    from jsparse.sparse.products import csr_linear, sddmm, spmm
     from jsparse.sparse.regrow import prune_and_regrow
 
 __version__ = "0.1.0"
@@ -46,7 +46,7 @@ _PUBLIC = {
     "chunks.gradient": ["chunk_layout", "sparse_value_and_grad"],
     "sparse.block_layer": ["BlockSparseLinear"],
     "sparse.block_pattern": ["BlockPattern", "blocks_from_scipy"],
-    "sparse.block_products": ["block_linear"],
+    "sparse.block_matmul": ["block_linear"],
     "sparse.layer": ["CSRLinear"],
     "chunks.layer": ["ChunkLinear"],
     "sparse.regrow": ["prune_and_regrow"],
@@ -55,8 +55,8 @@ _PUBLIC = {
     "config.model": ["GPTConfig"],
     "models.gpt": ["GPT"],
     "models.mlp": ["MLP"],
-    "chunks.products": ["chunk_linear"],
-    "sparse.products": ["csr_linear", "sddmm", "spmm"],
+    "chunks.matmul": ["chunk_linear"],
+    "sparse.matmul": ["csr_linear", "sddmm", "spmm"],
     "optim.adam": ["apply_sparse_updates", "chunked_adam"],
     "optim.chunked": ["chunked"],
     "chunks.selection": ["Policy", "Selector"],

@@ -22,7 +22,7 @@ from jsparse.bench.recipes import parse_recipe
 from jsparse.bench.shapes import LLAMAS
 from jsparse.bench.train import peak_bytes
 from jsparse.config.training import Execution
-from jsparse.kernels.varying import like_varying
+from jsparse.kernels.array_types import like_varying
 from jsparse.models import attention
 from jsparse.parallel.mesh import DATA, MODEL
 from jsparse.training.memory import GIB, plan_memory

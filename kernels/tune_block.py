@@ -23,11 +23,11 @@ from jsparse.bench.kernel_time import Job, kernel_microseconds, normal, time_job
 from jsparse.cli.flags import parse
 from jsparse.cli.main import one_line_errors
 from jsparse.kernels import dispatch
-from jsparse.kernels.block_choice import Kernel
+from jsparse.kernels.choice import BlockKernel
 from jsparse.sparse.block_pattern import BlockPattern, checked_grid
 
 Tiles = dict[str, Any]
-KERNELS: tuple[Kernel, ...] = get_args(Kernel)
+KERNELS: tuple[BlockKernel, ...] = get_args(BlockKernel)
 SEARCH_DENSITY, OTHER_DENSITIES = 0.25, (0.1, 0.5)
 TOLERANCE = {"forward": 1e-2, "dx": 1e-2, "dw": 1e-3}  # y and dX are rounded to bfloat16.
 # By back end and product: the names of the tiles, and their values for blocks of 128, of 64, and smaller ones.
@@ -77,7 +77,7 @@ class Options:
 
 
 class Trial(NamedTuple):
-    kernel: Kernel
+    kernel: BlockKernel
     density: float
     back_end: str
     tiles: Tiles
@@ -122,7 +122,7 @@ def _best(options: Options, size: int, back_ends: Sequence[str]) -> dict[str, An
     return dict(sorted(entries.items()))
 
 
-def candidates(back_end: str, kernel: Kernel, size: int) -> list[Tiles]:
+def candidates(back_end: str, kernel: BlockKernel, size: int) -> list[Tiles]:
     """`programs` is listed for each core. The lists suit the shared memory of an H100; others fail to compile."""
     if back_end == "xla":
         return [{"fill_in": True}]

@@ -26,8 +26,8 @@ from jsparse.chunks.layout import ChunkedLayer, ChunkLayout, Selection
 from jsparse.cli.flags import parse
 from jsparse.cli.main import one_line_errors
 from jsparse.kernels import dispatch
-from jsparse.kernels.active_chunks import ActiveChunks
-from jsparse.kernels.chunk_choice import Kernel, Problem
+from jsparse.kernels.choice import ChunkKernel, Problem
+from jsparse.kernels.chunk_operands import ActiveChunks
 from jsparse.kernels.mosaic import chunk_dw as mosaic_dw
 from jsparse.kernels.mosaic import chunk_dx as mosaic_dx
 
@@ -48,7 +48,7 @@ TRITON_DW = [
 ]
 TRITON_DX = [(64, 128, 128, 4, 2), (64, 128, 128, 4, 3), (64, 256, 128, 8, 3)]
 TRITON_NAMES = ("rows", "columns", "tokens", "warps", "stages")
-MOSAIC: dict[Kernel, list[dict[str, int]]] = {
+MOSAIC: dict[ChunkKernel, list[dict[str, int]]] = {
     "dw": [
         {"rows": 128, "columns": 256, "stages": 4},
         {"rows": 128, "columns": 128, "stages": 6},
@@ -102,7 +102,10 @@ def _best_triton_tiles(cores: int) -> dict[str, Any]:
 
     dw = [dict(zip(TRITON_NAMES, sizes, strict=True), programs=each * cores) for *sizes, each in TRITON_DW]
     dx = [dict(zip(TRITON_NAMES, sizes, strict=True)) for sizes in TRITON_DX]
-    searches: list[tuple[Kernel, Any, list[dict[str, int]]]] = [("dw", dw_with_tiles, dw), ("dx", dx_with_tiles, dx)]
+    searches: list[tuple[ChunkKernel, Any, list[dict[str, int]]]] = [
+        ("dw", dw_with_tiles, dw),
+        ("dx", dx_with_tiles, dx),
+    ]
     best: dict[str, Any] = {}
     print(f"Triton, microseconds at (tokens, out, in) = {LAYERS[0]}")
     for kernel, function, choices in searches:
@@ -114,7 +117,7 @@ def _best_triton_tiles(cores: int) -> dict[str, Any]:
     return best
 
 
-def _compare(kernel: Kernel, layers: Sequence[Layer], choices: list[dict[str, int]]) -> dict[str, Any]:
+def _compare(kernel: ChunkKernel, layers: Sequence[Layer], choices: list[dict[str, int]]) -> dict[str, Any]:
     """The table's entries for `layers`. Everything is compiled side by side, then checked and timed one at a time."""
     name = {"dw": "accumulate_dw", "dx": "sparse_dx"}[kernel]
     mosaic = mosaic_dw.dw_with_tiles if kernel == "dw" else mosaic_dx.dx_with_tiles
@@ -143,14 +146,14 @@ def _compare(kernel: Kernel, layers: Sequence[Layer], choices: list[dict[str, in
     return entries
 
 
-def _job(kernel: Kernel, function: Callable[..., Array], layer: Layer, tiles: dict[str, int]) -> Job:
+def _job(kernel: ChunkKernel, function: Callable[..., Array], layer: Layer, tiles: dict[str, int]) -> Job:
     g, x, weight, pool = _operands(*layer)
     if kernel == "dw":
         return Job(functools.partial(function, bias=True, **tiles), (pool, g, x, _chunks(layer)))
     return Job(functools.partial(function, chunk_size=CHUNK_SIZE, **tiles), (g, weight, _chunks(layer)))
 
 
-def _dense_job(kernel: Kernel, layer: Layer) -> Job:
+def _dense_job(kernel: ChunkKernel, layer: Layer) -> Job:
     g, x, weight, _ = _operands(*layer)
     return Job(lambda g, x: g.T @ x, (g, x)) if kernel == "dw" else Job(jnp.matmul, (g, weight))
 

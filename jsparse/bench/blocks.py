@@ -9,10 +9,10 @@ from jax.typing import DTypeLike
 
 from jsparse.bench.csr import Result, both_passes, dense_passes
 from jsparse.bench.kernel_time import Job, normal, time_jobs
-from jsparse.kernels.block_choice import Kernel, choose
+from jsparse.kernels.choice import BlockKernel, block_backend_name
 from jsparse.kernels.dispatch import kernel_back_ends
+from jsparse.sparse.block_matmul import block_linear
 from jsparse.sparse.block_pattern import BlockPattern
-from jsparse.sparse.block_products import block_linear
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,7 +41,7 @@ def measure(patterns: Sequence[BlockPattern], tokens: int, dtype: DTypeLike, *, 
             shape,
             pattern.nnz,
             pattern.density,
-            " ".join(choose(kernel, pattern, x, None) for kernel in get_args(Kernel)),
+            " ".join(block_backend_name(kernel, pattern, x, None) for kernel in get_args(BlockKernel)),
             {name: next(times) for name in contenders} | {"dense": dense},
             pattern.block_size,
             pattern.positions().tolist(),

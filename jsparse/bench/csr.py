@@ -12,11 +12,11 @@ from jax.experimental import sparse
 from jax.typing import DTypeLike
 
 from jsparse.bench.kernel_time import Job, normal, time_jobs
-from jsparse.kernels.csr_bitmap import can_densify
-from jsparse.kernels.csr_method import choose_method
+from jsparse.kernels.choice import choose_method
+from jsparse.kernels.csr_operands import can_densify
 from jsparse.kernels.dispatch import on_nvidia
+from jsparse.sparse.matmul import csr_linear
 from jsparse.sparse.pattern import CSRPattern
-from jsparse.sparse.products import csr_linear
 
 # `jax.experimental.sparse` can make float32 temporaries of non-zeros times tokens. Beyond this many it is left out.
 MAX_PEER_ELEMENTS = 2**28

@@ -10,11 +10,10 @@ from jax import Array
 
 from jsparse.chunks.layer import ChunkLinear
 from jsparse.chunks.layout import ChunkedLayer, ChunkLayout, Compact, Selection
-from jsparse.chunks.products import Backward
+from jsparse.chunks.matmul import Backward
 from jsparse.chunks.provenance import check_provenance, watched
 from jsparse.chunks.tap import Pool, PoolTap, Tap, expecting
-from jsparse.kernels.dtypes import sum_dtype
-from jsparse.kernels.varying import varying_axes, varying_over
+from jsparse.kernels.array_types import sum_dtype, varying_axes, varying_over
 from jsparse.names import named_leaves, replace_leaves
 
 Leaves = dict[str, Array]

@@ -16,8 +16,8 @@ from flax import nnx
 from jax import Array
 from jax.typing import ArrayLike
 
-from jsparse.kernels.active_chunks import ActiveChunks
-from jsparse.kernels.dtypes import sum_dtype
+from jsparse.kernels.array_types import sum_dtype
+from jsparse.kernels.chunk_operands import ActiveChunks
 
 
 class ChunkedLayer(NamedTuple):

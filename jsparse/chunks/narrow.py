@@ -6,8 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jsparse.kernels.dtypes import sum_dtype
-from jsparse.kernels.varying import like_varying
+from jsparse.kernels.array_types import like_varying, sum_dtype
 from jsparse.ops.fp8 import Rounded, unrounded
 
 

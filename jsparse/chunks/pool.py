@@ -7,13 +7,13 @@ from jax import Array
 
 from jsparse.chunks.layout import Selection
 from jsparse.kernels import dispatch
-from jsparse.kernels.row_rule import RowRule
+from jsparse.kernels.chunk_operands import RowUpdate
 
 _LAYERS_A_LAUNCH = 4  # One Transformer block: every block then shares one compiled kernel.
 
 
 def map_active(
-    rule: RowRule,
+    rule: RowUpdate,
     arrays: Sequence[Mapping[str, Array]],
     pool: Array,
     selection: Selection,
@@ -45,14 +45,14 @@ def add_pool(
     arrays: Sequence[Mapping[str, Array]], pool: Array, selection: Selection, implementation: str | None
 ) -> list[dict[str, Array]]:
     """Add `pool` to the active rows of `arrays[0]`. Further arrays are copies of it, and get the rounded sums."""
-    return map_active(RowRule(_add, len(arrays), writes_pool=False), arrays, pool, selection, implementation)[1]
+    return map_active(RowUpdate(_add, len(arrays), writes_pool=False), arrays, pool, selection, implementation)[1]
 
 
 def write_pool(
     leaves: Mapping[str, Array], pool: Array, selection: Selection, implementation: str | None
 ) -> dict[str, Array]:
     """The layout's leaves with `pool` in their active rows, rounded to their types."""
-    return map_active(RowRule(_write, 1, writes_pool=False), [leaves], pool, selection, implementation)[1][0]
+    return map_active(RowUpdate(_write, 1, writes_pool=False), [leaves], pool, selection, implementation)[1][0]
 
 
 def read_pool(
@@ -60,7 +60,7 @@ def read_pool(
 ) -> Array:
     """`pool` with the rows of the layout's leaves for the active chunks among `which`, bool `[chunks]`."""
     coefficients = jnp.broadcast_to(which.astype(pool.dtype), (1, 2, len(which)))
-    return map_active(RowRule(_read, 0, writes_pool=True), [leaves], pool, selection, implementation, coefficients)[0]
+    return map_active(RowUpdate(_read, 0, writes_pool=True), [leaves], pool, selection, implementation, coefficients)[0]
 
 
 def _write(pooled: Array, *_: Sequence[Array]) -> tuple[Array, list[Array]]:

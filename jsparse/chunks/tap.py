@@ -8,9 +8,9 @@ import flax.errors
 from flax import nnx
 from jax import Array
 
-from jsparse.chunks.products import Backward, pooled_linear
+from jsparse.chunks.matmul import Backward, pooled_linear
 from jsparse.chunks.provenance import changed, witnessed
-from jsparse.kernels.active_chunks import ActiveChunks
+from jsparse.kernels.chunk_operands import ActiveChunks
 
 # By the `id` of a tap's mark. A tap cannot hold these itself: NNX would pass them through every transformation.
 _EXPECTED: contextvars.ContextVar[Mapping[int, Sequence[Array]]] = contextvars.ContextVar("expected")

@@ -17,8 +17,7 @@ from jsparse.chunks.gradient import tapped_value_and_grad
 from jsparse.chunks.layout import ChunkedLayer
 from jsparse.chunks.narrow import with_narrow_gradient
 from jsparse.chunks.tap import Tap
-from jsparse.kernels.dtypes import sum_dtype
-from jsparse.kernels.varying import like_varying
+from jsparse.kernels.array_types import like_varying, sum_dtype
 from jsparse.names import named_leaves
 from jsparse.ops.fp8 import Rounded, rounded
 from jsparse.ops.input_squares import InputMeter, squares_sink

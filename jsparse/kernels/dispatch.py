@@ -58,7 +58,7 @@ def has_fp8() -> bool:
 def resolve(implementation: str | None, dtype: DTypeLike = "float32") -> str:
     """A back end that has every operation. A named one is never replaced.
 
-    `None` picks the best for `dtype`. So does `"mosaic"`, whose only two kernels `chunk_choice.py` picks.
+    `None` picks the best for `dtype`. So does `"mosaic"`, whose only two kernels `choice.py` picks.
     """
     if implementation not in (None, *get_args(Implementation)):
         raise ValueError(f"implementation must be None or one of {get_args(Implementation)}, not {implementation!r}")

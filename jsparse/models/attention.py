@@ -15,7 +15,7 @@ from jsparse.chunks.layer import ChunkLinear, Linear, takes_rounded
 from jsparse.config.model import GPTConfig
 from jsparse.config.rotary import Rotary
 from jsparse.kernels import dispatch, ragged_attention
-from jsparse.kernels.dtypes import sum_dtype
+from jsparse.kernels.array_types import sum_dtype
 from jsparse.models.dropout import dropout, fold_each
 from jsparse.models.norm import Norm, NormAcrossHeads
 from jsparse.models.segments import Segments

@@ -16,7 +16,7 @@ from jsparse.chunks.layer import ChunkLinear, Linear, takes_rounded
 from jsparse.chunks.window import WindowTap
 from jsparse.config.model import GPTConfig
 from jsparse.kernels import dispatch
-from jsparse.kernels.dtypes import sum_dtype
+from jsparse.kernels.array_types import sum_dtype
 from jsparse.models.attention import Attention, KeysValues
 from jsparse.models.dropout import dropout, fold_each
 from jsparse.models.norm import Norm

@@ -12,8 +12,7 @@ from jax import Array, lax
 
 from jsparse.chunks.gradient import chunk_layers
 from jsparse.chunks.layer import Linear
-from jsparse.kernels.dtypes import sum_dtype
-from jsparse.kernels.varying import like_varying
+from jsparse.kernels.array_types import like_varying, sum_dtype
 from jsparse.ops.fp8 import Quantized, Rounded, cotangent_of, on_array, unrounded
 from jsparse.ops.input_squares import InputMeter
 from jsparse.ops.linear import add_bias, cast_for, check_operands, linear, linear_dx

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array, lax
 
-from jsparse.kernels.dtypes import sum_dtype
+from jsparse.kernels.array_types import sum_dtype
 from jsparse.ops.norm import norm_and_bypass, rounded_norm_and_bypass
 from jsparse.parallel.axis import SINGLE, Axis
 from jsparse.parallel.split import Split

@@ -11,8 +11,7 @@ from flax import nnx
 from jax import Array, lax
 
 from jsparse.chunks.layer import Linear
-from jsparse.kernels.dtypes import sum_dtype
-from jsparse.kernels.varying import like_varying
+from jsparse.kernels.array_types import like_varying, sum_dtype
 
 
 class ConvolutionGate(nnx.Module):

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from jsparse.kernels import dispatch
-from jsparse.kernels.chunk_choice import BLOCK
-from jsparse.kernels.varying import like_varying
+from jsparse.kernels.array_types import like_varying
+from jsparse.kernels.choice import ATOM
 
 SIZES = 64, 128
 _LONGEST = 8192  # Over more keys than that, cuDNN's backward pass gains from having two products fewer.
@@ -30,7 +30,7 @@ def attend(q: Array, k: Array, v: Array, reach: Array, scale: float) -> Array:
     """
     tokens = q.shape[1]
     q, k, v, reach = (
-        jnp.pad(part, [(0, -tokens % BLOCK * (axis == 1)) for axis in range(part.ndim)]) for part in (q, k, v, reach)
+        jnp.pad(part, [(0, -tokens % ATOM * (axis == 1)) for axis in range(part.ndim)]) for part in (q, k, v, reach)
     )
     first = jnp.arange(q.shape[1], dtype=jnp.int32) - reach.astype(jnp.int32)
     return _attend(scale, *like_varying((q, k, v, first)))[:, :tokens]

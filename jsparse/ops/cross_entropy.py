@@ -9,8 +9,7 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from jsparse.kernels import dispatch
-from jsparse.kernels.dtypes import sum_dtype
-from jsparse.kernels.varying import like_varying, varying_axes, varying_over
+from jsparse.kernels.array_types import like_varying, sum_dtype, varying_axes, varying_over
 from jsparse.kernels.xla import softmax
 from jsparse.ops.activations import soft_cap
 from jsparse.ops.fp8 import (

@@ -17,7 +17,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
 from jsparse.kernels import dispatch
-from jsparse.kernels.varying import like_varying
+from jsparse.kernels.array_types import like_varying
 from jsparse.kernels.xla.rows import Rounding
 
 VALUES, GRADIENTS = jnp.float8_e4m3fn, jnp.float8_e5m2

@@ -11,8 +11,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jsparse.kernels import dispatch
-from jsparse.kernels.chunk_choice import BLOCK
-from jsparse.kernels.varying import like_varying
+from jsparse.kernels.array_types import like_varying
+from jsparse.kernels.choice import ATOM
 from jsparse.ops.activations import gelu
 from jsparse.ops.linear import linear
 
@@ -38,7 +38,7 @@ def fuses_gelu(x: Array, hidden: Array) -> bool:
     width = x.shape[-1]
     if x.dtype != jnp.bfloat16 or hidden.size < _LEAST_HIDDEN or width > dispatch.tiles("gelu")["widest"]:
         return False
-    whole_tiles = not (x.size // width % (2 * BLOCK) or width % BLOCK or hidden.shape[-1] % (2 * BLOCK))
+    whole_tiles = not (x.size // width % (2 * ATOM) or width % ATOM or hidden.shape[-1] % (2 * ATOM))
     return whole_tiles and _compiled_for_one_device(x)
 
 

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array, lax
 
-from jsparse.kernels.varying import like_varying
+from jsparse.kernels.array_types import like_varying
 
 GROUPS = 32
 """A layer sums its tokens in this many groups, which fills a GPU. The groups of all layers are then added at once."""

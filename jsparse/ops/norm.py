@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jsparse.kernels import dispatch
-from jsparse.kernels.varying import like_varying
+from jsparse.kernels.array_types import like_varying
 from jsparse.kernels.xla.norm import forward
 from jsparse.ops.fp8 import Rounded, rounded
 

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jsparse.kernels.dtypes import sum_dtype
+from jsparse.kernels.array_types import sum_dtype
 from jsparse.kernels.gelu_fit import inverse_tanh_of_erf
 from jsparse.ops.activations import gate_and_result, nonzero_gate, swiglu_gradients
 from jsparse.ops.fp8 import GRADIENTS, VALUES, Quantized, Rounded, by_token, rounding_kernels

@@ -14,8 +14,8 @@ from jax.typing import ArrayLike
 
 from jsparse.chunks.layout import Compact, Selection
 from jsparse.chunks.pool import add_pool, map_active
-from jsparse.kernels.dtypes import sum_dtype
-from jsparse.kernels.row_rule import RowRule
+from jsparse.kernels.array_types import sum_dtype
+from jsparse.kernels.chunk_operands import RowUpdate
 from jsparse.names import named_leaves, replace_leaves
 from jsparse.optim.active import active_chunks, check_chunk_size, count_slices, either_gradient
 
@@ -75,7 +75,7 @@ def chunked_adam(
     check_chunk_size(chunk_size)
     if not (0 <= b1 < 1 and 0 <= b2 < 1):
         raise ValueError(f"b1 and b2 must lie in [0, 1), not {b1} and {b2}")
-    rule = RowRule(functools.partial(_adam, b1=b1, b2=b2, eps=eps), written=2, writes_pool=True)
+    rule = RowUpdate(functools.partial(_adam, b1=b1, b2=b2, eps=eps), written=2, writes_pool=True)
     decays = not (isinstance(weight_decay, int | float) and weight_decay == 0)
 
     def init(params: Any) -> ChunkedAdamState:

@@ -11,7 +11,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jsparse.chunks.layout import Compact, Selection
-from jsparse.kernels.varying import varying_axes, varying_over
+from jsparse.kernels.array_types import varying_axes, varying_over
 from jsparse.names import named_leaves, replace_leaves
 from jsparse.optim.active import active_chunks, check_chunk_size, count_slices, either_gradient
 from jsparse.optim.subtrees import SubtreeRule

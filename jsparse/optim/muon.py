@@ -11,7 +11,7 @@ import optax
 from jax import Array
 from jax.typing import DTypeLike
 
-from jsparse.kernels.varying import varying_axes
+from jsparse.kernels.array_types import varying_axes
 from jsparse.ops.slices import split
 
 RMS = 0.3

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jsparse.kernels.varying import varying_over
+from jsparse.kernels.array_types import varying_over
 
 
 @dataclasses.dataclass(frozen=True)

@@ -12,7 +12,7 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from jsparse.chunks.layer import Linear
-from jsparse.kernels.varying import like_varying
+from jsparse.kernels.array_types import like_varying
 from jsparse.names import named_leaves, replace_leaves
 from jsparse.optim.muon import Matrix, strip_width
 from jsparse.parallel.axis import Axis

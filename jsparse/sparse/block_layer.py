@@ -8,8 +8,8 @@ from jax import Array
 from numpy.typing import ArrayLike
 
 from jsparse.kernels.dispatch import Implementation
+from jsparse.sparse.block_matmul import block_linear
 from jsparse.sparse.block_pattern import BlockPattern, check_block_pattern, checked_grid
-from jsparse.sparse.block_products import block_linear
 from jsparse.sparse.layer import SparseLinear, checked_weight, largest
 from jsparse.sparse.pattern import count_at
 

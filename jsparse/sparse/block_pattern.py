@@ -11,7 +11,7 @@ import scipy.sparse
 from jax import Array
 from numpy.typing import ArrayLike
 
-from jsparse.kernels.block_rows import BlockRows
+from jsparse.kernels.block_operands import BlockRows
 from jsparse.kernels.xla.block import densify, sample
 from jsparse.sparse.pattern import checked_indices, checked_mask, checked_size, count_at, csr_from_scipy
 

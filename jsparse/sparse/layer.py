@@ -10,10 +10,10 @@ from flax import nnx
 from jax import Array
 from numpy.typing import ArrayLike
 
-from jsparse.kernels.csr_method import Method
+from jsparse.kernels.choice import Method
 from jsparse.kernels.dispatch import Implementation
+from jsparse.sparse.matmul import csr_linear
 from jsparse.sparse.pattern import CSRPattern, check_pattern, count_at, csr_from_coordinates
-from jsparse.sparse.products import csr_linear
 
 Pattern = TypeVar("Pattern")
 

@@ -11,9 +11,7 @@ import scipy.sparse
 from jax import Array
 from numpy.typing import ArrayLike
 
-from jsparse.kernels.csr_bitmap import Bitmap
-from jsparse.kernels.csr_operand import MAX_SIDE
-from jsparse.kernels.csr_rows import Rows, narrowed
+from jsparse.kernels.csr_operands import MAX_SIDE, Bitmap, Rows, narrowed
 
 MAX_NNZ = 2**30
 

@@ -11,7 +11,7 @@ from flax import nnx
 from jsparse.chunks.gradient import chunk_layers
 from jsparse.chunks.layer import Linear
 from jsparse.chunks.layout import ChunkedLayer
-from jsparse.kernels.dtypes import sum_dtype
+from jsparse.kernels.array_types import sum_dtype
 from jsparse.names import named_leaves
 from jsparse.ops.fp8 import VALUES
 from jsparse.optim.muon import Matrix

@@ -10,8 +10,7 @@ from flax import nnx
 from jax import Array, lax
 
 from jsparse.config.training import Execution
-from jsparse.kernels.dtypes import sum_dtype
-from jsparse.kernels.varying import varying_axes, varying_over
+from jsparse.kernels.array_types import sum_dtype, varying_axes, varying_over
 from jsparse.models.dropout import fold_each
 from jsparse.names import named_leaves, replace_leaves
 from jsparse.parallel.axis import Axis

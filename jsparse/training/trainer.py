@@ -18,7 +18,7 @@ from jsparse.config.training import Execution, Optimizer, Sparsity
 from jsparse.kernels import dispatch
 from jsparse.models.lora import add_adapters
 from jsparse.ops.precision import in_full_precision
-from jsparse.optim.rules import CustomRule, Rule
+from jsparse.optim.factory import CustomOptimizer, OptimizerFactory
 from jsparse.optim.schedules import warmup_cosine
 from jsparse.parallel.axis import SINGLE, Axis
 from jsparse.parallel.mesh import DATA, MODEL, AnyMesh, find_devices, make_mesh, on_each_device
@@ -67,7 +67,7 @@ class Trainer:
         batch_size: int,
         steps: int,
         mesh: AnyMesh | None = None,
-        rule: CustomRule | None = None,
+        rule: CustomOptimizer | None = None,
         policy: Any = None,
         quick_start: bool = False,
     ) -> None:
@@ -116,7 +116,7 @@ class Trainer:
         """Whether `resting_precision` fp8 would save memory."""
         self.anatomy = anatomy = dataclasses.replace(anatomy)  # Without what it has cached.
         self.objective = Objective(task, anatomy, data, execution, fp8)
-        update_rule = Rule(optimizer, rule, anatomy.roles.compute_dtype, execution.backend)
+        update_rule = OptimizerFactory(optimizer, rule, anatomy.roles.compute_dtype, execution.backend)
         self.method = make_method(self.objective, update_rule, sparsity, policy)
         self.step, self.placement = Step(self.method, optimizer.grad_clip), Placement(self.method, self.mesh)
         work = 6 * sum(leaf.size for leaf in anatomy.shapes.values()) * batch_size * task.tokens_in_row

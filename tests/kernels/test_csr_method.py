@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from jsparse import CSRPattern, csr_linear
-from jsparse.kernels import csr_method, dispatch
-from jsparse.kernels.csr_method import choose_method, crossover
+from jsparse.kernels import choice, dispatch
+from jsparse.kernels.choice import choose_method, crossover
 
 TABLE = {"sides": [100, 10000], "tokens": [10, 1000], "float32": [[0.4, 0.1], [0.04, 0.01]]}
 
@@ -18,7 +18,7 @@ TABLE = {"sides": [100, 10000], "tokens": [10, 1000], "float32": [[0.4, 0.1], [0
     [((100, 100), 10, 0.4), ((10, 1000), 100, 0.2), ((1000, 1000), 1000, 0.001**0.5), ((10**5, 10**5), 1, 0.04)],
 )
 def test_the_crossover_is_interpolated_in_logarithms_and_held_at_the_edges(monkeypatch, shape, tokens, want):
-    monkeypatch.setattr(csr_method, "tiles", lambda _: {"xla_crossover": TABLE})
+    monkeypatch.setattr(dispatch, "tiles", lambda _: {"xla_crossover": TABLE})
     assert crossover(shape, tokens, "float32", "xla") == pytest.approx(want)
 
 
@@ -31,7 +31,7 @@ def test_density_picks_the_method_unless_one_is_named(dtype, density, faster):
 
 
 def test_a_matrix_too_large_is_never_densified(monkeypatch):
-    monkeypatch.setattr(csr_method, "crossover", lambda *_: 0.0)
+    monkeypatch.setattr(choice, "crossover", lambda *_: 0.0)
     pattern = CSRPattern.from_coordinates([5], [7], (2**15, 2**15))
     x = np.arange(2**15, dtype=np.float32)
     assert choose_method(pattern, 1, "float32") == "sparse"
@@ -49,5 +49,5 @@ def test_the_tuner_writes_a_table_that_the_dispatch_can_read(tmp_path, monkeypat
     with jax.default_device(jax.devices("cpu")[0]):
         tuner["run"](tuner["Options"](sides=(32,), tokens=(4,), table=path))
         table = json.loads(path.read_text())[dispatch.target()[1]]
-    monkeypatch.setattr(csr_method, "tiles", lambda _: table)
+    monkeypatch.setattr(dispatch, "tiles", lambda _: table)
     assert crossover((32, 32), 4, "bfloat16", "xla") == pytest.approx(table["xla_crossover"]["bfloat16"][0][0])

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from jsparse.kernels import dispatch
-from jsparse.kernels.chunk_choice import Problem, choose, mosaic_tiles
+from jsparse.kernels.choice import Problem, chunk_backend_name, mosaic_tiles
 from jsparse.kernels.xla import chunk as xla
 
 WIDE = Problem(8192, 8192, 2048, 64, np.dtype("bfloat16"))
@@ -39,12 +39,14 @@ def test_an_old_card_gets_xla_with_one_warning_and_a_named_back_end_is_refused(c
     card(kind, capability)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        assert {dispatch.resolve(None), choose("dw", WIDE, None), choose("dx", WIDE, None)} == {"xla"}
+        assert {dispatch.resolve(None), chunk_backend_name("dw", WIDE, None), chunk_backend_name("dx", WIDE, None)} == {
+            "xla"
+        }
         assert not dispatch.on_nvidia()
     assert [kind in str(warning.message) for warning in caught] == [True]
     for name in ("triton", "mosaic"):
         with pytest.raises(ValueError, match=f"'{name}' needs .* not {kind}; leave it out"):
-            choose("dw", WIDE, name)
+            chunk_backend_name("dw", WIDE, name)
 
 
 @pytest.mark.parametrize(
@@ -53,19 +55,23 @@ def test_an_old_card_gets_xla_with_one_warning_and_a_named_back_end_is_refused(c
 )
 def test_an_unknown_card_gets_default_tiles_and_never_mosaic(card, kind, capability, want):
     card(kind, capability)
-    assert (choose("dw", WIDE, None), choose("dx", WIDE, None)) == (want, want)
+    assert (chunk_backend_name("dw", WIDE, None), chunk_backend_name("dx", WIDE, None)) == (want, want)
     assert dispatch.tiles("chunk") == SHIPPED["default"]
 
 
 def test_mosaic_runs_only_near_a_shape_where_it_won(card):
     won, lost = {"winner": "mosaic", "mosaic": {"rows": 192}}, {"winner": "triton", "mosaic": {"rows": 64}}
     card("NVIDIA H100", "9.0", {"dw_by_shape": {"8192 8192 2048": won, "8192 4096 2048": lost}})
-    assert [choose("dw", WIDE._replace(n_out=n), None) for n in (16384, 6144, 5120)] == ["mosaic", "mosaic", "triton"]
+    assert [chunk_backend_name("dw", WIDE._replace(n_out=n), None) for n in (16384, 6144, 5120)] == [
+        "mosaic",
+        "mosaic",
+        "triton",
+    ]
     assert [mosaic_tiles("dw", WIDE._replace(n_out=n)) for n in (8192, 4096)] == [won["mosaic"], lost["mosaic"]]
-    assert choose("dx", WIDE, None) == choose("dw", WIDE, "triton") == "triton"
+    assert chunk_backend_name("dx", WIDE, None) == chunk_backend_name("dw", WIDE, "triton") == "triton"
     for change in [{"tokens": 1024}, {"tokens": 8200}, {"n_in": 2056}, {"chunk_size": 32}, {"dtype": np.dtype("f")}]:
-        assert choose("dw", WIDE._replace(**change), None) == "triton"
-        assert choose("dw", WIDE._replace(**change), "mosaic") == "mosaic"
+        assert chunk_backend_name("dw", WIDE._replace(**change), None) == "triton"
+        assert chunk_backend_name("dw", WIDE._replace(**change), "mosaic") == "mosaic"
         assert mosaic_tiles("dw", WIDE._replace(**change)) == SHIPPED["default"]["mosaic_dw"]
 
 
@@ -81,8 +87,8 @@ def test_without_triton_only_hopper_gets_mosaic_with_one_warning(card, monkeypat
     monkeypatch.setitem(sys.modules, "jax.experimental.pallas.triton", None)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        assert choose("dw", WIDE, None) == want
-        assert choose("dw", WIDE._replace(chunk_size=8), None) == dispatch.resolve(None) == "xla"
+        assert chunk_backend_name("dw", WIDE, None) == want
+        assert chunk_backend_name("dw", WIDE._replace(chunk_size=8), None) == dispatch.resolve(None) == "xla"
     assert ["no Pallas Triton" in str(warning.message) for warning in caught] == [True]
 
 

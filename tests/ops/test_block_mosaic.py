@@ -7,7 +7,7 @@ import pytest
 
 from jsparse import BlockPattern
 from jsparse.kernels.mosaic import block_dw
-from jsparse.kernels.mosaic.block_product import product_with_tiles
+from jsparse.kernels.mosaic.block_matmul import product_with_tiles
 from tests.ops.test_mosaic import integers, without_races  # noqa: F401
 
 pytestmark = [pytest.mark.usefixtures("quick_mosaic_interpreter"), pytest.mark.slow]

@@ -9,7 +9,7 @@ import scipy.sparse
 from flax import nnx
 
 from jsparse import CSRLinear, CSRPattern, csr_from_scipy
-from jsparse.kernels.csr_operand import MAX_SIDE
+from jsparse.kernels.csr_operands import MAX_SIDE
 from jsparse.sparse.pattern import csr_from_coordinates
 
 
@@ -114,7 +114,7 @@ def test_a_layer_that_was_stored_with_int32_indices_and_a_bitmap_is_restored():
 def test_restoring_narrows_places_beyond_sixteen_bits_as_building_does(tmp_path, monkeypatch):
     mask = np.random.default_rng(0).random((300, 256)) < 0.9
     narrow = CSRPattern.from_mask(mask)
-    monkeypatch.setattr("jsparse.kernels.csr_rows.NARROW", 0)
+    monkeypatch.setattr("jsparse.kernels.csr_operands.NARROW", 0)
     wide = CSRPattern.from_mask(mask)
     assert wide.by_column.permutation.max() > 2**16
     with ocp.StandardCheckpointer() as checkpointer:

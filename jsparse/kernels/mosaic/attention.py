@@ -19,7 +19,7 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jsparse.kernels.chunk_choice import BLOCK
+from jsparse.kernels.choice import ATOM
 from jsparse.kernels.dispatch import interpreted
 from jsparse.kernels.mosaic.launch import Ref, laid_out, launch, load, one_by_one, plain_refs_only, program
 from jsparse.kernels.mosaic.pipeline import blocks, swizzled
@@ -42,7 +42,7 @@ class _Settings(NamedTuple):
 
     @property
     def blocks(self) -> int:
-        return self.tokens // BLOCK
+        return self.tokens // ATOM
 
     def place(self, heads: int) -> tuple[Array, Array, Array]:
         """This program's rank among the blocks, its row of the batch and its head.
@@ -68,7 +68,7 @@ class _Settings(NamedTuple):
 def forward(q: Array, k: Array, v: Array, first: Array, scale: float) -> tuple[Array, Array]:
     """The result, and the base-2 logarithm of each query's normaliser.
 
-    `q`, `k` and `v` are `[batch, tokens, heads, size]`, with multiples of `BLOCK` as tokens and size. A query sees the
+    `q`, `k` and `v` are `[batch, tokens, heads, size]`, with multiples of `ATOM` as tokens and size. A query sees the
     keys from `first` `[batch, tokens]` up to itself, and `first` never falls along a row.
     """
     s = _settings(q, k, scale)
@@ -86,8 +86,8 @@ def forward(q: Array, k: Array, v: Array, first: Array, scale: float) -> tuple[A
 
         start = (
             _zeros(s),
-            laid_out(jnp.full(BLOCK, -jnp.inf, jnp.float32), _BY_ROW),
-            laid_out(jnp.zeros(BLOCK, jnp.float32), _BY_ROW),
+            laid_out(jnp.full(ATOM, -jnp.inf, jnp.float32), _BY_ROW),
+            laid_out(jnp.zeros(ATOM, jnp.float32), _BY_ROW),
         )
         total, peak, weight = at.over_keys(add_keys, start)
         s.numbers(normalisers, *at.place)[...] = peak + jnp.log2(weight)
@@ -137,7 +137,7 @@ def key_gradients(
         own_block, row, head = s.place(s.heads // s.group)
         _fetch_own(memory, [s.tile(ref, row, own_block, head) for ref in (k, v)])
         ends = last.at[blocks(row * s.blocks + own_block)]
-        end, nearest, farthest = load(ends, _BY_ROW), ends[0], _divide(ends[BLOCK - 1], BLOCK)[0]
+        end, nearest, farthest = load(ends, _BY_ROW), ends[0], _divide(ends[ATOM - 1], ATOM)[0]
 
         def place(step: Array) -> tuple[Array, Array, Array]:
             """From the row's end, so that programs which share queries read them at the same time."""
@@ -152,12 +152,12 @@ def key_gradients(
         own = _own(memory)
 
         def add_queries(step: Array, tiles: Sequence[Ref], totals: list[Array]) -> list[Array]:
-            start = place(step)[1] * BLOCK
-            partly = (start == own_block * BLOCK) | (start + BLOCK - 1 > nearest)
+            start = place(step)[1] * ATOM
+            partly = (start == own_block * ATOM) | (start + ATOM - 1 > nearest)
 
             def probabilities(scores: Array) -> Array:
                 scores = _masked(
-                    partly, scores, lambda: (_iota(0) + (own_block * BLOCK - start), _across(end - start, scores))
+                    partly, scores, lambda: (_iota(0) + (own_block * ATOM - start), _across(end - start, scores))
                 )
                 return jnp.exp2(scores * (s.scale * _LOG2_E) - _down(tiles[2]))
 
@@ -216,8 +216,8 @@ class _Queries:
         self.place = row, self.block, head
         _fetch_own(memory, [s.tile(ref, *self.place) for ref in own])
         starts, shared = first.at[blocks(row * s.blocks + self.block)], _divide(head, s.group)[0]
-        self.first, self.latest = load(starts, _BY_ROW), starts[BLOCK - 1]
-        steps = self.block + 1 - _divide(starts[0], BLOCK)[0]
+        self.first, self.latest = load(starts, _BY_ROW), starts[ATOM - 1]
+        steps = self.block + 1 - _divide(starts[0], ATOM)[0]
         self.stream = _Stream(memory, lambda i: [s.tile(ref, row, self.block - i, shared) for ref in (k, v)], steps)
         self.own = _own(memory)
 
@@ -225,10 +225,10 @@ class _Queries:
         return self.stream.run(lambda step, *rest: body(self.block - step, *rest), carry)
 
     def masked(self, scores: Array, block: Array) -> Array:
-        start = block * BLOCK
+        start = block * ATOM
         partly = (block == self.block) | (start < self.latest)
         return _masked(
-            partly, scores, lambda: (_across(self.first - start, scores), _iota(0) + (self.block * BLOCK - start))
+            partly, scores, lambda: (_across(self.first - start, scores), _iota(0) + (self.block * ATOM - start))
         )
 
 
@@ -251,9 +251,9 @@ def _launch(
         return (s.batch * s.tokens, shape[2] * s.size) if len(shape) == 4 else (math.prod(shape),)
 
     tiles = functools.partial(swizzled, dtype=inputs[0].dtype)
-    ring = [tiles((_STAGES, BLOCK, s.size))] * 2 + [plgpu.SMEM((_STAGES, BLOCK), jnp.float32)] * numbers
+    ring = [tiles((_STAGES, ATOM, s.size))] * 2 + [plgpu.SMEM((_STAGES, ATOM), jnp.float32)] * numbers
     full = plgpu.Barrier(num_arrivals=len(ring), num_barriers=_STAGES)
-    memory = _Memory(tiles((own, BLOCK, s.size)), plgpu.Barrier(num_arrivals=own), ring, full)
+    memory = _Memory(tiles((own, ATOM, s.size)), plgpu.Barrier(num_arrivals=own), ring, full)
     results = [jax.ShapeDtypeStruct(flat(out.shape), out.dtype) for out in outputs]
     options: dict[str, Any] = {"programs": s.batch * s.blocks * heads, "name": name, "approximate": True}
     run = one_by_one(lambda *arrays: launch(kernel, arrays, results, shared=[memory], **options))
@@ -295,7 +295,7 @@ def _products(lefts: Sequence[Ref], rights: Sequence[Ref], first: Callable[[Arra
         done = first(plgpu.wgmma_accumulator_load(sums[0], wait_n=len(sums) - 1))
         return [done, *(total[...] for total in sums[1:])]
 
-    return pl.run_scoped(multiply, *[plgpu.ACC((BLOCK, BLOCK), jnp.float32)] * len(pairs))
+    return pl.run_scoped(multiply, *[plgpu.ACC((ATOM, ATOM), jnp.float32)] * len(pairs))
 
 
 def _added(totals: Sequence[Array], lefts: Sequence[Array], rights: Sequence[Ref]) -> list[Array]:
@@ -324,12 +324,12 @@ def _masked(partly: Array, scores: Array, limits: Callable[[], tuple[Array, Arra
 
 def _iota(axis: int) -> Array:
     if plain_refs_only():
-        return lax.broadcasted_iota(jnp.int32, (BLOCK, BLOCK), axis)
-    return plgpu.broadcasted_iota(jnp.int32, (BLOCK, BLOCK), axis, layout=_TILE)
+        return lax.broadcasted_iota(jnp.int32, (ATOM, ATOM), axis)
+    return plgpu.broadcasted_iota(jnp.int32, (ATOM, ATOM), axis, layout=_TILE)
 
 
 def _zeros(s: _Settings) -> Array:
-    return laid_out(jnp.zeros((BLOCK, s.size), jnp.float32), _TILE)
+    return laid_out(jnp.zeros((ATOM, s.size), jnp.float32), _TILE)
 
 
 def _across(by_row: Array, like: Array) -> Array:
@@ -337,7 +337,7 @@ def _across(by_row: Array, like: Array) -> Array:
 
 
 def _down(by_column: Ref) -> Array:
-    return lax.broadcast_in_dim(load(by_column, _BY_COLUMN), (BLOCK, BLOCK), (1,))
+    return lax.broadcast_in_dim(load(by_column, _BY_COLUMN), (ATOM, ATOM), (1,))
 
 
 def _divide(number: Array, by: int) -> tuple[Array, Array]:

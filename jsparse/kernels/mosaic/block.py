@@ -1,6 +1,6 @@
 """Block-sparse products for Hopper cards; `kernels/xla/block.py` describes the arguments.
 
-TMA and wgmma take 16-bit operands, and tokens in multiples of `BLOCK`. Anything else is first copied into that form,
+TMA and wgmma take 16-bit operands, and tokens in multiples of `ATOM`. Anything else is first copied into that form,
 which is right but slow, so the dispatch comes here with it only when the caller named this back end.
 """
 
@@ -8,10 +8,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jsparse.kernels import dispatch
-from jsparse.kernels.block_choice import block_tiles
-from jsparse.kernels.block_rows import Blocks
+from jsparse.kernels.block_operands import Blocks
+from jsparse.kernels.choice import block_tiles
 from jsparse.kernels.mosaic.block_dw import sampled_with_tiles
-from jsparse.kernels.mosaic.block_product import product_with_tiles
+from jsparse.kernels.mosaic.block_matmul import product_with_tiles
 from jsparse.kernels.mosaic.launch import one_by_one
 from jsparse.kernels.mosaic.operands import LEFT_TERMS, RIGHT_TERMS, bfloat16_terms, pad_to_blocks
 

@@ -1,10 +1,10 @@
 """dW of a block-sparse matrix.
 
-A job is one block, with `BLOCK` of its rows in each warpgroup, and sums over the tokens. Jobs are equally long whatever
+A job is one block, with `ATOM` of its rows in each warpgroup, and sums over the tokens. Jobs are equally long whatever
 the pattern, and those that run together read the same tokens, from L2. The blocks that are left for the last round may
 be too few for the programs, so their tokens are split, and XLA adds the shares in a fixed order.
 
-A wgmma has no fewer than `BLOCK` rows. A smaller block is computed with its neighbours above and below, and cut out.
+A wgmma has no fewer than `ATOM` rows. A smaller block is computed with its neighbours above and below, and cut out.
 """
 
 import functools
@@ -17,9 +17,9 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jsparse.kernels.block_rows import Blocks
-from jsparse.kernels.chunk_choice import BLOCK
-from jsparse.kernels.mosaic.block_product import narrow_ring
+from jsparse.kernels.block_operands import Blocks
+from jsparse.kernels.choice import ATOM
+from jsparse.kernels.mosaic.block_matmul import narrow_ring
 from jsparse.kernels.mosaic.chunk_dw import best_splits
 from jsparse.kernels.mosaic.launch import Ref, launch, warpgroup
 from jsparse.kernels.mosaic.pipeline import Job, blocks, ring_memory, run_jobs
@@ -27,10 +27,10 @@ from jsparse.kernels.mosaic.pipeline import Job, blocks, ring_memory, run_jobs
 
 @functools.partial(jax.jit, static_argnames=["programs", "stages"])
 def sampled_with_tiles(pattern: Blocks, dy: Array, x: Array, *, programs: int, stages: int) -> Array:
-    """`dy` and `x` hold 16-bit numbers. The tokens and the width of `dy` are multiples of `BLOCK`."""
-    size, count, steps = pattern.block_size, pattern.n_blocks, len(x) // BLOCK
-    height = max(size, BLOCK)
-    multipliers, last_round = height // BLOCK, count % programs
+    """`dy` and `x` hold 16-bit numbers. The tokens and the width of `dy` are multiples of `ATOM`."""
+    size, count, steps = pattern.block_size, pattern.n_blocks, len(x) // ATOM
+    height = max(size, ATOM)
+    multipliers, last_round = height // ATOM, count % programs
     splits = int(best_splits(np.array([last_round]), height, size, steps, programs)[0])
     n_split = last_round if splits > 1 else 0
     n_whole, n_jobs = count - n_split, count + n_split * (splits - 1)
@@ -47,7 +47,7 @@ def sampled_with_tiles(pattern: Blocks, dy: Array, x: Array, *, programs: int, s
                 block = lax.select(whole, job, job - split * n_split)
                 first = lax.div(split * steps, jnp.int32(splits))
                 last = lax.select(whole, last, lax.div((split + 1) * steps, jnp.int32(splits)))
-            strip, column = lax.div(rows[block] * size, jnp.int32(BLOCK)), columns[block]
+            strip, column = lax.div(rows[block] * size, jnp.int32(ATOM)), columns[block]
 
             def copy_right(step: Array, *to: Ref) -> None:
                 plgpu.copy_gmem_to_smem(x.at[blocks(step), blocks(column, size)], *to)

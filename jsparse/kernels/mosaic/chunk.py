@@ -9,9 +9,9 @@ import functools
 import jax.numpy as jnp
 from jax import Array
 
-from jsparse.kernels.active_chunks import ActiveChunks
-from jsparse.kernels.chunk_choice import BLOCK, Problem, mosaic_tiles
-from jsparse.kernels.dtypes import sum_dtype
+from jsparse.kernels.array_types import sum_dtype
+from jsparse.kernels.choice import ATOM, Problem, mosaic_tiles
+from jsparse.kernels.chunk_operands import ActiveChunks
 from jsparse.kernels.mosaic.chunk_dw import dw_with_tiles
 from jsparse.kernels.mosaic.chunk_dx import dx_with_tiles
 from jsparse.kernels.mosaic.launch import one_by_one
@@ -22,7 +22,7 @@ def accumulate_dw(pool: Array, g: Array, x: Array, chunks: ActiveChunks, *, bias
     size = pool.shape[1]
     problem = _checked(Problem(len(g), g.shape[1], x.shape[1], size, x.dtype, pool.dtype))
     product = functools.partial(dw_with_tiles, **mosaic_tiles("dw", problem))
-    if problem._replace(tokens=BLOCK).suits_mosaic:
+    if problem._replace(tokens=ATOM).suits_mosaic:
         return one_by_one(product, bias=bias)(pool, pad_to_blocks(g, 0), pad_to_blocks(x, 0), chunks)
 
     x = jnp.pad(x, ((0, 0), (0, int(bias))), constant_values=1)

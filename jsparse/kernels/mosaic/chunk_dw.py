@@ -17,8 +17,8 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jsparse.kernels.active_chunks import ActiveChunks
-from jsparse.kernels.chunk_choice import BLOCK
+from jsparse.kernels.choice import ATOM
+from jsparse.kernels.chunk_operands import ActiveChunks
 from jsparse.kernels.mosaic.launch import Ref, launch, load, program, store_transposed, warpgroup
 from jsparse.kernels.mosaic.pipeline import Job, Strips, blocks, fit_columns, ring_memory, run_jobs
 
@@ -41,13 +41,13 @@ def dw_with_tiles(
     programs: int,
     stages: int,
 ) -> Array:
-    """`g` and `x` hold 16-bit numbers. Their sizes, and the chunk size, are multiples of `BLOCK`."""
+    """`g` and `x` hold 16-bit numbers. Their sizes, and the chunk size, are multiples of `ATOM`."""
     (n_tokens, width), size = x.shape, pool.shape[1]
-    multipliers, columns, lines = min(rows, g.shape[1]) // BLOCK, fit_columns(columns, width), width + bias
-    steps, x_tiles = n_tokens // BLOCK, width // columns
+    multipliers, columns, lines = min(rows, g.shape[1]) // ATOM, fit_columns(columns, width), width + bias
+    steps, x_tiles = n_tokens // ATOM, width // columns
     counts = np.arange(min(g.shape[1] // size, len(pool) // lines) + 1)
-    tiles = -(-counts * size // (multipliers * BLOCK)) * (x_tiles + bias)
-    plan = best_splits(tiles, multipliers * BLOCK, columns, steps, programs)
+    tiles = -(-counts * size // (multipliers * ATOM)) * (x_tiles + bias)
+    plan = best_splits(tiles, multipliers * ATOM, columns, steps, programs)
 
     def multiply(g: Ref, x: Ref, ones: Ref, ids: Ref, table: Ref, layers: Ref, _: Ref, *rest: Any) -> None:
         pool, scratch, ring = rest
@@ -74,9 +74,9 @@ def dw_with_tiles(
                 def store(target: Ref, line: Array, add: bool) -> None:
                     @pl.when(tile < x_tiles)
                     def _weights() -> None:
-                        for at in range(0, columns, BLOCK):
-                            piece = target.at[pl.ds(line + tile * columns + at, BLOCK), lanes]
-                            store_transposed(piece, total[:, at : at + BLOCK], add=add)
+                        for at in range(0, columns, ATOM):
+                            piece = target.at[pl.ds(line + tile * columns + at, ATOM), lanes]
+                            store_transposed(piece, total[:, at : at + ATOM], add=add)
 
                     if bias:
 
@@ -94,7 +94,7 @@ def dw_with_tiles(
         run_jobs(ring, describe, n_tiles * splits, programs, transpose_left=True)
 
     # Not all ones: XLA would fill such a constant anew, with one more launch, at every call.
-    ones = np.tile(np.arange(columns) < _ONES, (BLOCK, 1)).astype(x.dtype)
+    ones = np.tile(np.arange(columns) < _ONES, (ATOM, 1)).astype(x.dtype)
     most_chunks = (counts * plan)[plan > 1].max(initial=1)
     pool, scratch = launch(
         multiply,
@@ -116,7 +116,7 @@ def best_splits(tiles: np.ndarray, rows: int, columns: int, steps: int, programs
     about 3000 bytes through L2. A job takes 4000 more to start and store, and each round of the second kernel 1500.
     """
     splits, tiles = np.arange(1, min(_MAX_SPLITS, steps) + 1), tiles[:, None]
-    step = BLOCK * max(rows * columns / 2048, (rows + columns) * 2 / 64)
+    step = ATOM * max(rows * columns / 2048, (rows + columns) * 2 / 64)
     products = np.ceil(tiles * splits / programs) * (np.ceil(steps / splits) * step + 4000)
     sums = 2 * splits * tiles * rows * columns * 4 / 3000 + 1500 * (1 + np.ceil(splits / _SUM_LOADS))
     return splits[np.argmin(products + (splits > 1) * sums, axis=1)]
@@ -135,7 +135,7 @@ def _add_shares(
 ) -> Array:
     """A job is a run of one chunk's lines, which is contiguous in the pool and in each share, or its line of db."""
     size, lines = pool.shape[1], width + bias
-    height = np.gcd(BLOCK, pl.next_power_of_2(max(2, _SUM_NUMBERS // size))).item()
+    height = np.gcd(ATOM, pl.next_power_of_2(max(2, _SUM_NUMBERS // size))).item()
 
     def kernel(scratch: Ref, ids: Ref, table: Ref, layers: Ref, _: Ref, pool: Ref) -> None:
         strips = Strips(ActiveChunks(ids, table, layers), size)

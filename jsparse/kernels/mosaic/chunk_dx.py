@@ -13,8 +13,8 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
-from jsparse.kernels.active_chunks import ActiveChunks
-from jsparse.kernels.chunk_choice import BLOCK
+from jsparse.kernels.choice import ATOM
+from jsparse.kernels.chunk_operands import ActiveChunks
 from jsparse.kernels.mosaic.launch import Ref, launch, warpgroup
 from jsparse.kernels.mosaic.pipeline import Job, Ring, Strips, blocks, fit_columns, ring_memory, run_jobs, swizzled
 
@@ -32,10 +32,10 @@ def dx_with_tiles(
     stages: int,
     dtype: DTypeLike | None = None,
 ) -> Array:
-    """`g` and `weight` hold 16-bit numbers. Their sizes, and the chunk size, are multiples of `BLOCK`."""
+    """`g` and `weight` hold 16-bit numbers. Their sizes, and the chunk size, are multiples of `ATOM`."""
     dx = jax.ShapeDtypeStruct((len(g), weight.shape[1]), dtype or g.dtype)
-    multipliers, columns = min(tokens, len(g)) // BLOCK, fit_columns(columns, dx.shape[1])
-    token_blocks, column_tiles = len(g) // BLOCK, dx.shape[1] // columns
+    multipliers, columns = min(tokens, len(g)) // ATOM, fit_columns(columns, dx.shape[1])
+    token_blocks, column_tiles = len(g) // ATOM, dx.shape[1] // columns
     n_jobs = pl.cdiv(token_blocks, multipliers) * column_tiles
     programs = min(programs, n_jobs)
 
@@ -67,7 +67,7 @@ def dx_with_tiles(
         run_jobs(ring, describe, n_jobs, programs)
         plgpu.wait_smem_to_gmem(0)
 
-    shared = [ring_memory(multipliers, columns, stages, g.dtype), swizzled((multipliers, BLOCK, columns), dx.dtype)]
+    shared = [ring_memory(multipliers, columns, stages, g.dtype), swizzled((multipliers, ATOM, columns), dx.dtype)]
     inputs = [g, weight, *chunks]
     return launch(kernel, inputs, [dx], programs=programs, warpgroups=multipliers + 1, shared=shared, name="mosaic_dx")[
         0

@@ -15,7 +15,7 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jsparse.kernels.chunk_choice import BLOCK
+from jsparse.kernels.choice import ATOM
 from jsparse.kernels.gelu_fit import FIT, inverse_tanh_of_erf
 from jsparse.kernels.mosaic.launch import Ref, launch, load, one_by_one, plain_refs_only, warpgroup
 from jsparse.kernels.mosaic.pipeline import Job, blocks, fit_columns, ring_memory, run_jobs, swizzled
@@ -34,12 +34,12 @@ class _Tile(NamedTuple):
     first_column: Array
 
     def block(self, ref: Ref, i: int) -> Ref:
-        return ref.at[self.rows, pl.ds(self.first_column + i * BLOCK, BLOCK)]
+        return ref.at[self.rows, pl.ds(self.first_column + i * ATOM, ATOM)]
 
 
 @functools.partial(jax.jit, static_argnames=["columns", "programs", "stages"])
 def forward(x: Array, weight: Array, bias: Array, *, columns: int, programs: int, stages: int) -> list[Array]:
-    """`h = x @ weight.T + bias` and `gelu(h)`. The sizes are multiples of `BLOCK`, and the tokens of twice that."""
+    """`h = x @ weight.T + bias` and `gelu(h)`. The sizes are multiples of `ATOM`, and the tokens of twice that."""
     columns, hidden = fit_columns(columns, len(weight)), jax.ShapeDtypeStruct((len(x), len(weight)), x.dtype)
 
     def fetch(tile: _Tile, landed: Ref, bias: Ref, *refs: Ref) -> None:
@@ -51,7 +51,7 @@ def forward(x: Array, weight: Array, bias: Array, *, columns: int, programs: int
             plgpu.wait_smem_to_gmem(_SLOTS - 1, wait_read_only=True)
             _send(values, slots.at[warpgroup(), slot], tile.block(target, i))
 
-    shared = [swizzled((_MULTIPLIERS, _SLOTS, BLOCK, BLOCK), x.dtype), plgpu.SMEM((_MULTIPLIERS, columns), jnp.float32)]
+    shared = [swizzled((_MULTIPLIERS, _SLOTS, ATOM, ATOM), x.dtype), plgpu.SMEM((_MULTIPLIERS, columns), jnp.float32)]
     settings = _Settings("mosaic_gelu", columns, programs, stages, fetches=1, transposed=not plain_refs_only())
     product = one_by_one(functools.partial(_product, settings, fetch, finish, [hidden] * 2, shared))
     return product(x, weight if settings.transposed else weight.T, bias.astype(jnp.float32))
@@ -64,15 +64,15 @@ def backward(g: Array, weight: Array, hidden: Array, *, columns: int, programs: 
 
     def fetch(tile: _Tile, landed: Ref, hidden: Ref, _: Ref, slots: Ref) -> None:
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)
-        for i in range(columns // BLOCK):
+        for i in range(columns // ATOM):
             plgpu.copy_gmem_to_smem(tile.block(hidden, i), slots.at[warpgroup(), i], landed)
 
     def finish(tile: _Tile, i: int, sums: Array, _: Ref, result: Ref, slots: Ref) -> None:
         slot = slots.at[warpgroup(), i]
         _send(sums * _slope(slot[...].astype(jnp.float32)), slot, tile.block(result, i))
 
-    shared = [swizzled((_MULTIPLIERS, columns // BLOCK, BLOCK, BLOCK), g.dtype)]
-    settings = _Settings("mosaic_gelu_backward", columns, programs, stages, fetches=columns // BLOCK, transposed=False)
+    shared = [swizzled((_MULTIPLIERS, columns // ATOM, ATOM, ATOM), g.dtype)]
+    settings = _Settings("mosaic_gelu_backward", columns, programs, stages, fetches=columns // ATOM, transposed=False)
     result = jax.ShapeDtypeStruct(hidden.shape, hidden.dtype)
     return one_by_one(functools.partial(_product, settings, fetch, finish, [result], shared))(g, weight, hidden)[0]
 
@@ -98,9 +98,9 @@ def _product(
 ) -> list[Array]:
     """`fetch` and `finish` get the refs of the third of `inputs`, of `outputs` and of `shared`."""
     columns, (tokens, depth) = settings.columns, inputs[0].shape
-    row_tiles, column_tiles = tokens // (_MULTIPLIERS * BLOCK), outputs[0].shape[1] // columns
-    band = fit_columns(_BAND * BLOCK, column_tiles * BLOCK) // BLOCK
-    steps, programs = depth // BLOCK, min(settings.programs, row_tiles * column_tiles)
+    row_tiles, column_tiles = tokens // (_MULTIPLIERS * ATOM), outputs[0].shape[1] // columns
+    band = fit_columns(_BAND * ATOM, column_tiles * ATOM) // ATOM
+    steps, programs = depth // ATOM, min(settings.programs, row_tiles * column_tiles)
 
     def kernel(left: Ref, right: Ref, *refs: Ref) -> None:
         *own, ring, landed = refs
@@ -120,8 +120,8 @@ def _product(
 
             def finish_all(total: Array) -> None:
                 plgpu.barrier_wait(landed.at[warpgroup()])
-                for i in range(columns // BLOCK):
-                    finish(tile, i, total[:, i * BLOCK : (i + 1) * BLOCK], *own)
+                for i in range(columns // ATOM):
+                    finish(tile, i, total[:, i * ATOM : (i + 1) * ATOM], *own)
 
             def left_block(step: Array, i: int) -> Ref:
                 return left.at[blocks(first_block + i), blocks(step)]

@@ -9,9 +9,9 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from jsparse.kernels.array_types import varying_axes, varying_over
 from jsparse.kernels.dispatch import interpreted
 from jsparse.kernels.jax_private import InterpretGPUParams, check_vma, mpmd_map
-from jsparse.kernels.varying import varying_axes, varying_over
 
 Ref = Any
 INTERPRETER = InterpretGPUParams()

@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jsparse.kernels.chunk_choice import BLOCK
+from jsparse.kernels.choice import ATOM
 
 # A float32 number is the sum of three bfloat16 terms. Six of the nine products of two such sums matter.
 LEFT_TERMS, RIGHT_TERMS = (2, 1, 0, 1, 0, 0), (0, 1, 2, 0, 1, 0)
@@ -21,4 +21,4 @@ def bfloat16_terms(array: Array, order: tuple[int, ...], axis: int) -> Array:
 
 
 def pad_to_blocks(array: Array, *axes: int) -> Array:
-    return jnp.pad(array, [(0, -size % BLOCK * (axis in axes)) for axis, size in enumerate(array.shape)])
+    return jnp.pad(array, [(0, -size % ATOM * (axis in axes)) for axis, size in enumerate(array.shape)])

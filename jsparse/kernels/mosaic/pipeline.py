@@ -18,8 +18,8 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
-from jsparse.kernels.active_chunks import ActiveChunks
-from jsparse.kernels.chunk_choice import BLOCK
+from jsparse.kernels.choice import ATOM
+from jsparse.kernels.chunk_operands import ActiveChunks
 from jsparse.kernels.mosaic.launch import Ref, plain_refs_only, program, warpgroup
 
 
@@ -29,11 +29,11 @@ class Job(NamedTuple):
     first: Array
     last: Array
     left: Callable[[Array, int], Ref]
-    """The block `[BLOCK, BLOCK]` in global memory, for a step and a multiplier."""
+    """The block `[ATOM, ATOM]` in global memory, for a step and a multiplier."""
     copy_right: Callable[[Array, Ref, Ref], None]
-    """For a step, start exactly one copy to the given block `[BLOCK, columns]`, with the given barrier."""
+    """For a step, start exactly one copy to the given block `[ATOM, columns]`, with the given barrier."""
     finish: Callable[[Array], None]
-    """Runs in each multiplier, on its sum `[BLOCK, columns]`."""
+    """Runs in each multiplier, on its sum `[ATOM, columns]`."""
     meanwhile: Callable[[Array], None] = lambda step: None
     """Runs in each multiplier while a step's product is under way."""
 
@@ -46,12 +46,12 @@ class Ring(NamedTuple):
 
 
 class Strips:
-    """A layer's active rows, cut into strips of `BLOCK`, as a kernel reads them from the selection."""
+    """A layer's active rows, cut into strips of `ATOM`, as a kernel reads them from the selection."""
 
     def __init__(self, chunks: ActiveChunks, chunk_size: int) -> None:
         layer = chunks.layers[0]
         self.first, self.chunks, self.start, self.offset = (chunks.table[layer, field] for field in range(4))
-        self.ids, self.per_chunk = chunks.ids, jnp.int32(chunk_size // BLOCK)
+        self.ids, self.per_chunk = chunks.ids, jnp.int32(chunk_size // ATOM)
         self.count = self.chunks * self.per_chunk
 
     def slot(self, strip: Array) -> Array:
@@ -66,13 +66,13 @@ class Strips:
         return blocks(chunk * self.per_chunk + lax.rem(strip, self.per_chunk))
 
 
-def blocks(index: Array | int, length: int = BLOCK) -> Any:
+def blocks(index: Array | int, length: int = ATOM) -> Any:
     return pl.ds(index * length, length)
 
 
 def fit_columns(columns: int, width: int) -> int:
     """The widest tile, up to `columns`, that divides `width`."""
-    return max(n for n in range(BLOCK, columns + 1, BLOCK) if width % n == 0)
+    return max(n for n in range(ATOM, columns + 1, ATOM) if width % n == 0)
 
 
 def swizzled(shape: tuple[int, ...], dtype: DTypeLike) -> Any:
@@ -87,8 +87,8 @@ def ring_memory(
     if stages < 2:
         raise ValueError(f"stages must be at least 2, not {stages}: a stage is released only once the next is in use")
     return Ring(
-        swizzled((stages + plain_refs_only(), multipliers, BLOCK, BLOCK), dtype),
-        swizzled((stages, columns, BLOCK) if transpose_right else (stages, BLOCK, columns), dtype),
+        swizzled((stages + plain_refs_only(), multipliers, ATOM, ATOM), dtype),
+        swizzled((stages, columns, ATOM) if transpose_right else (stages, ATOM, columns), dtype),
         plgpu.Barrier(num_arrivals=multipliers + 1, num_barriers=stages),
         plgpu.Barrier(num_arrivals=multipliers, num_barriers=stages),
     )
@@ -158,7 +158,7 @@ def run_jobs(
 
             return total[...]
 
-        total = pl.run_scoped(sum_products, plgpu.ACC((BLOCK, columns), jnp.float32))
+        total = pl.run_scoped(sum_products, plgpu.ACC((ATOM, columns), jnp.float32))
         release_before(job.last)
         job.finish(total)
 

@@ -13,8 +13,8 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as plt
 
-from jsparse.kernels.block_choice import block_tiles
-from jsparse.kernels.block_rows import Blocks
+from jsparse.kernels.block_operands import Blocks
+from jsparse.kernels.choice import block_tiles
 from jsparse.kernels.triton.chunk_tiles import Ref, both, dot, fit, inside, load, span
 from jsparse.kernels.triton.launch import launch
 

@@ -8,8 +8,8 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as plt
 
-from jsparse.kernels.active_chunks import ActiveChunks
-from jsparse.kernels.dtypes import sum_dtype
+from jsparse.kernels.array_types import sum_dtype
+from jsparse.kernels.chunk_operands import ActiveChunks
 from jsparse.kernels.triton.chunk_tiles import (
     Layer,
     Ref,

@@ -8,9 +8,8 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as plt
 
-from jsparse.kernels.active_chunks import ActiveChunks
+from jsparse.kernels.chunk_operands import ActiveChunks, LayerArrays, RowUpdate
 from jsparse.kernels.dispatch import interpreted
-from jsparse.kernels.row_rule import LayerArrays, RowRule
 from jsparse.kernels.triton.chunk_tiles import (
     Layer,
     Ref,
@@ -25,7 +24,7 @@ from jsparse.kernels.triton.launch import launch
 
 @functools.partial(jax.jit, static_argnames="rule")
 def map_active(
-    rule: RowRule, pool: Array, chunks: ActiveChunks, layers: list[LayerArrays], coefficients: Array
+    rule: RowUpdate, pool: Array, chunks: ActiveChunks, layers: list[LayerArrays], coefficients: Array
 ) -> tuple[Array, list[LayerArrays]]:
     """One launch serves all of `layers`. A job reads a tile of each array, applies the rule and writes it back."""
     settings = settings_for("map", pool)

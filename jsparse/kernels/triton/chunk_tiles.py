@@ -14,8 +14,8 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as plt
 
 from jsparse.kernels import dispatch
-from jsparse.kernels.active_chunks import ActiveChunks
-from jsparse.kernels.dtypes import sum_dtype
+from jsparse.kernels.array_types import sum_dtype
+from jsparse.kernels.chunk_operands import ActiveChunks
 
 Ref = Any
 MIN_DOT = 16

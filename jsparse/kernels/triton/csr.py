@@ -16,8 +16,7 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as plt
 
-from jsparse.kernels.csr_operand import Pattern
-from jsparse.kernels.csr_rows import NARROW, Rows, whole_place
+from jsparse.kernels.csr_operands import NARROW, Pattern, Rows, whole_place
 from jsparse.kernels.dispatch import tiles
 from jsparse.kernels.triton.csr_dense import densify, sample
 from jsparse.kernels.triton.launch import launch

@@ -16,9 +16,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as plt
 from jax.typing import DTypeLike
 
-from jsparse.kernels.csr_bitmap import MIN_DENSITY, WORD
-from jsparse.kernels.csr_operand import Pattern
-from jsparse.kernels.csr_rows import NARROW
+from jsparse.kernels.csr_operands import MIN_DENSITY, NARROW, WORD, Pattern
 from jsparse.kernels.dispatch import interpreted
 from jsparse.kernels.triton.launch import launch
 from jsparse.kernels.xla import csr as xla

@@ -8,8 +8,8 @@ from jax import Array
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as plt
 
+from jsparse.kernels.array_types import varying_axes
 from jsparse.kernels.dispatch import interpreted
-from jsparse.kernels.varying import varying_axes
 
 
 def launch(

@@ -9,7 +9,7 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as plt
 
-from jsparse.kernels.dtypes import sum_dtype
+from jsparse.kernels.array_types import sum_dtype
 from jsparse.kernels.triton.chunk_tiles import Ref, span
 from jsparse.kernels.triton.launch import launch
 from jsparse.kernels.xla import norm as plain

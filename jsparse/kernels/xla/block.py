@@ -8,8 +8,8 @@ are token-major, and the values have their type. Sums are float32, and a result 
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jsparse.kernels.block_rows import Blocks
-from jsparse.kernels.csr_bitmap import can_densify
+from jsparse.kernels.block_operands import Blocks
+from jsparse.kernels.csr_operands import can_densify
 from jsparse.kernels.dispatch import tiles
 from jsparse.kernels.xla.csr import batches
 

@@ -7,9 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jsparse.kernels.active_chunks import ActiveChunks
-from jsparse.kernels.dtypes import sum_dtype
-from jsparse.kernels.row_rule import LayerArrays, RowRule
+from jsparse.kernels.array_types import sum_dtype
+from jsparse.kernels.chunk_operands import ActiveChunks, LayerArrays, RowUpdate
 
 _ROWS = 64  # Smaller chunks are gathered up to this many rows. On a CPU, taller products gain little more.
 
@@ -62,7 +61,7 @@ def _over_groups(work: Callable[..., Array], total: Array, chunks: ActiveChunks,
 
 
 def map_active(
-    rule: RowRule, pool: Array, chunks: ActiveChunks, layers: list[LayerArrays], coefficients: Array
+    rule: RowUpdate, pool: Array, chunks: ActiveChunks, layers: list[LayerArrays], coefficients: Array
 ) -> tuple[Array, list[LayerArrays]]:
     """Apply `rule` in place to the active rows of `layers`; gives the pool and the arrays that it wrote.
 
@@ -77,7 +76,7 @@ def map_active(
 
 @functools.partial(jax.jit, static_argnames="rule")
 def _map_layer(
-    rule: RowRule, pool: Array, ids: Array, entry: Array, arrays: LayerArrays, coefficients: Array
+    rule: RowUpdate, pool: Array, ids: Array, entry: Array, arrays: LayerArrays, coefficients: Array
 ) -> tuple[Array, LayerArrays]:
     first, count, start, offset = entry
     size, width = pool.shape[1], arrays[0][0].shape[1]

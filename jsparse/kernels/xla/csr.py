@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from jsparse.kernels.csr_operand import MAX_SIDE, Pattern
+from jsparse.kernels.csr_operands import MAX_SIDE, Pattern
 from jsparse.kernels.dispatch import tiles
 
 

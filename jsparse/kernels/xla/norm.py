@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jsparse.kernels.dtypes import sum_dtype
+from jsparse.kernels.array_types import sum_dtype
 
 
 def forward(x: Array, weight: Array, bias: Array | None, eps: float, *, staged: bool = False) -> Array:

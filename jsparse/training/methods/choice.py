@@ -5,7 +5,7 @@ from typing import Any
 from jsparse.chunks.gradient import chunk_layout
 from jsparse.chunks.selection import DENSE_FROM, as_policy
 from jsparse.config.training import Sparsity
-from jsparse.optim.rules import Rule
+from jsparse.optim.factory import OptimizerFactory
 from jsparse.tasks.pruned import PrunedTask
 from jsparse.training.gradients import Objective
 from jsparse.training.methods.chunk_plan import SparsePlan
@@ -31,7 +31,7 @@ def tuned_tokens(config: Sparsity) -> tuple[int, ...]:
     return tuple(sorted(set(config.train_tokens))) if freezes_embeddings(config) else ()
 
 
-def make_method(objective: Objective, rule: Rule, config: Sparsity, policy: Any = None) -> Method:
+def make_method(objective: Objective, rule: OptimizerFactory, config: Sparsity, policy: Any = None) -> Method:
     """`policy` takes the place of the one that `config` names."""
     anatomy, chosen = objective.anatomy, as_policy(config.policy if policy is None else policy)
     if rule.custom is not None and anatomy.axis.size > 1:

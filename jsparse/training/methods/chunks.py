@@ -13,8 +13,8 @@ from jsparse.chunks.layout import Selection
 from jsparse.chunks.pool import add_pool
 from jsparse.chunks.probe import project_gradients
 from jsparse.optim.adam import count_slices
+from jsparse.optim.factory import OptimizerFactory
 from jsparse.optim.muon import Matrix
-from jsparse.optim.rules import Rule
 from jsparse.parallel.chunks import Places
 from jsparse.training.gradients import Bind, Loss, Objective
 from jsparse.training.methods.chunk_plan import SparsePlan
@@ -38,7 +38,9 @@ class Chunks(Method):
     A step's variant is the size of its pool in lines, or `None` if every chunk is active.
     """
 
-    def __init__(self, objective: Objective, rule: Rule, plan: SparsePlan, storage: Storage | None = None) -> None:
+    def __init__(
+        self, objective: Objective, rule: OptimizerFactory, plan: SparsePlan, storage: Storage | None = None
+    ) -> None:
         super().__init__(objective, rule, storage or objective.anatomy.storage(frozen=()))
         self.plan, self.interval, self.steady_from = plan, plan.interval, plan.steady_from
         self.matrices = {layer.weight: Matrix() for layer in plan.layout.layers}

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jsparse.optim.rules import Rule
+from jsparse.optim.factory import OptimizerFactory
 from jsparse.training.gradients import Bind, Loss, Objective
 from jsparse.training.state import Storage, TrainState, Weights
 
@@ -53,7 +53,7 @@ class Method:
     smaller_state = "`optimizer_state` compact"
     """What to give if the state does not fit."""
 
-    def __init__(self, objective: Objective, rule: Rule, storage: Storage) -> None:
+    def __init__(self, objective: Objective, rule: OptimizerFactory, storage: Storage) -> None:
         self.objective, self.anatomy, self.rule, self.storage = objective, objective.anatomy, rule, storage
         self.matrices = self.anatomy.matrices(self.anatomy.splits)
 

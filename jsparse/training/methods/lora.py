@@ -10,7 +10,7 @@ from flax import nnx
 from jsparse.config.training import Sparsity
 from jsparse.models.lora import ADAPTERS, LoRALinear
 from jsparse.ops.input_squares import InputMeter, squares_sink
-from jsparse.optim.rules import Rule
+from jsparse.optim.factory import OptimizerFactory
 from jsparse.training.gradients import Bind, Loss, Objective
 from jsparse.training.input_scaling import InputScaling
 from jsparse.training.methods.dense import Gradient, Method
@@ -20,7 +20,7 @@ from jsparse.training.state import TrainState, Weights
 class Adapters(Method):
     smaller_state = "a lower `lora`"
 
-    def __init__(self, objective: Objective, rule: Rule, config: Sparsity) -> None:
+    def __init__(self, objective: Objective, rule: OptimizerFactory, config: Sparsity) -> None:
         shapes = objective.anatomy.shapes
         adapters = {name for name in shapes if name.endswith(ADAPTERS)}
         weights = {f"{name.rpartition('.')[0]}.weight" for name in adapters}

@@ -13,8 +13,8 @@ from jax import Array
 
 from jsparse.chunks.layout import ChunkLayout, Compact, Selection
 from jsparse.optim.adam import ChunkedAdamState
+from jsparse.optim.factory import OptimizerFactory
 from jsparse.optim.muon import Matrix
-from jsparse.optim.rules import Rule
 from jsparse.training.methods.dense import RAMP_STEPS
 from jsparse.training.state import Weights
 
@@ -25,7 +25,7 @@ POOL = "pool"
 class ByLine:
     """Adam is elementwise, so to it the pool is one more leaf, whose chunks are its lines. They keep their moments."""
 
-    def __init__(self, rule: Rule) -> None:
+    def __init__(self, rule: OptimizerFactory) -> None:
         self.rule = rule
 
     def init(self, dense: Weights, master: Array) -> ChunkedAdamState:
@@ -62,7 +62,7 @@ class ByChunk:
     Chunks of one width lie in the slots of one leaf, which has room for as many as the pool could hold.
     """
 
-    def __init__(self, rule: Rule, layout: ChunkLayout, capacity: int) -> None:
+    def __init__(self, rule: OptimizerFactory, layout: ChunkLayout, capacity: int) -> None:
         self.rule, self.layout = rule, layout
         widths = layout.per_chunk([layer.in_features for layer in layout.layers])
         self.kinds = {}

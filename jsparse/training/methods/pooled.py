@@ -10,8 +10,8 @@ from jax import Array
 
 from jsparse.chunks.layout import Compact, Selection
 from jsparse.chunks.pool import read_pool, write_pool
+from jsparse.optim.factory import OptimizerFactory
 from jsparse.optim.rounding import round_stochastically
-from jsparse.optim.rules import Rule
 from jsparse.parallel.chunks import Places
 from jsparse.training.gradients import Objective
 from jsparse.training.methods.chunk_plan import SparsePlan
@@ -25,7 +25,7 @@ class PooledChunks(Chunks):
 
     smaller_state = "a lower `active_fraction`"
 
-    def __init__(self, objective: Objective, rule: Rule, plan: SparsePlan) -> None:
+    def __init__(self, objective: Objective, rule: OptimizerFactory, plan: SparsePlan) -> None:
         anatomy = objective.anatomy
         frozen = () if plan.config.train_embeddings else anatomy.roles.embeddings
         super().__init__(objective, rule, plan, anatomy.storage(frozen=frozen, partial=plan.layout.names))

@@ -12,7 +12,7 @@ from jax import Array
 
 from jsparse.models.sparse import SparseMatrix
 from jsparse.names import named_leaves
-from jsparse.optim.rules import Rule
+from jsparse.optim.factory import OptimizerFactory
 from jsparse.sparse.layer import Connectivity
 from jsparse.tasks.pruned import PrunedTask
 from jsparse.training.anatomy import Anatomy
@@ -27,7 +27,7 @@ class _Scheduled(Method):
     smaller_state = "a lower `weight_density`"
     steady_from = 1
 
-    def __init__(self, objective: Objective, rule: Rule, task: PrunedTask) -> None:
+    def __init__(self, objective: Objective, rule: OptimizerFactory, task: PrunedTask) -> None:
         super().__init__(objective, rule, objective.anatomy.storage(frozen=()))
         self.task, self.pruning, self.sparse = task, task.pruning, task.matrices
         self.interval = 1 if self.pruning.weight_schedule == "fixed" else self.pruning.prune_interval

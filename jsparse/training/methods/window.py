@@ -11,11 +11,11 @@ from jax import Array
 
 from jsparse.chunks.window import Window, window_starts, window_value_and_grad
 from jsparse.config.training import HELD_STEPS, Sparsity
-from jsparse.kernels.dtypes import sum_dtype
+from jsparse.kernels.array_types import sum_dtype
 from jsparse.ops.fp8 import narrowed
 from jsparse.ops.slices import unstack
+from jsparse.optim.factory import OptimizerFactory
 from jsparse.optim.rounding import round_with
-from jsparse.optim.rules import Rule
 from jsparse.parallel.divided import by_strips
 from jsparse.parallel.layers import pieces
 from jsparse.parallel.split import Split
@@ -48,7 +48,7 @@ class ColumnWindow(Method):
     smaller_state = "a lower `active_fraction`"
     moves_reset_state = True
 
-    def __init__(self, objective: Objective, rule: Rule, config: Sparsity) -> None:
+    def __init__(self, objective: Objective, rule: OptimizerFactory, config: Sparsity) -> None:
         anatomy, self.config = objective.anatomy, config
         self.windows, self.splits = {}, dict(anatomy.splits)
         for name, _, _, in_features in anatomy.layers:

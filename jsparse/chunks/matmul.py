@@ -11,10 +11,9 @@ from jax.typing import ArrayLike
 from jsparse.chunks.layout import ChunkedLayer, ChunkLayout, Selection
 from jsparse.chunks.pool import add_pool
 from jsparse.kernels import dispatch
-from jsparse.kernels.active_chunks import ActiveChunks
-from jsparse.kernels.chunk_choice import Problem, chunk_backend
-from jsparse.kernels.dtypes import sum_dtype
-from jsparse.kernels.varying import like_varying
+from jsparse.kernels.array_types import like_varying, sum_dtype
+from jsparse.kernels.choice import Problem, chunk_backend
+from jsparse.kernels.chunk_operands import ActiveChunks
 from jsparse.ops.fp8 import Rounded, cotangent_of, input_gradient, unrounded
 from jsparse.ops.linear import cast_for, check_operands, linear
 

@@ -17,9 +17,9 @@ from jax import Array
 from jax.custom_derivatives import CustomVJPPrimal, custom_vjp_primal_tree_values
 from jax.typing import ArrayLike
 
-from jsparse.kernels.csr_method import Method, choose_method
+from jsparse.kernels.array_types import like_varying
+from jsparse.kernels.choice import Method, choose_method
 from jsparse.kernels.dispatch import Implementation, backend
-from jsparse.kernels.varying import like_varying
 from jsparse.sparse.pattern import CSRPattern, check_pattern
 
 

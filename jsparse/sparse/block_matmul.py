@@ -10,11 +10,11 @@ from jax import Array
 from jax.custom_derivatives import CustomVJPPrimal, custom_vjp_primal_tree_values
 from jax.typing import ArrayLike
 
-from jsparse.kernels.block_choice import block_backend
+from jsparse.kernels.array_types import like_varying
+from jsparse.kernels.choice import block_backend
 from jsparse.kernels.dispatch import Implementation, resolve
-from jsparse.kernels.varying import like_varying
 from jsparse.sparse.block_pattern import BlockPattern, check_block_pattern
-from jsparse.sparse.products import checked_operand
+from jsparse.sparse.matmul import checked_operand
 
 
 def block_linear(

@@ -13,16 +13,16 @@ from jsparse.optim.adam import chunked_adam
 from jsparse.optim.chunked import chunked as make_chunked
 from jsparse.optim.muon import Matrix, orthogonalize
 
-CustomRule: TypeAlias = optax.GradientTransformation | Callable[[Any], optax.GradientTransformation]
+CustomOptimizer: TypeAlias = optax.GradientTransformation | Callable[[Any], optax.GradientTransformation]
 """An optax rule with a learning rate of its own, or a function that makes one from the run's."""
 
 
 @dataclasses.dataclass(frozen=True)
-class Rule:
+class OptimizerFactory:
     """The rule that `config` names, or `custom`. `dtype` is the type of its products, if it has any."""
 
     config: Optimizer
-    custom: CustomRule | None
+    custom: CustomOptimizer | None
     dtype: DTypeLike
     implementation: str | None
 
@@ -67,7 +67,7 @@ def _adam(config: Optimizer, rate: Any, **chunks: Any) -> optax.GradientTransfor
     )
 
 
-def _muon(rule: Rule, rate: Any, matrices: Mapping[str, Matrix]) -> optax.GradientTransformation:
+def _muon(rule: OptimizerFactory, rate: Any, matrices: Mapping[str, Matrix]) -> optax.GradientTransformation:
     config = rule.config
     muon = optax.chain(
         optax.trace(config.adam_beta1, nesterov=True, accumulator_dtype=rule.dtype),
@@ -81,5 +81,7 @@ def _muon(rule: Rule, rate: Any, matrices: Mapping[str, Matrix]) -> optax.Gradie
     )
 
 
-RULES: dict[str, Callable[[Rule, Any, Mapping[str, Matrix]], optax.GradientTransformation]] = {"muon": _muon}
+RULES: dict[str, Callable[[OptimizerFactory, Any, Mapping[str, Matrix]], optax.GradientTransformation]] = {
+    "muon": _muon
+}
 """Beside Adam, by the name in `Optimizer.optimizer`. One that is not elementwise must use `Matrix.gather`."""

@@ -1,9 +1,11 @@
-"""Types under `shard_map`, where an array is either the same on all devices of a mesh axis or varies over it."""
+"""The types of arrays: in which dtype sums are taken, and over which mesh axes an array varies under `shard_map`."""
 
 from collections.abc import Iterable
 from typing import Any, TypeVar
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 Tree = TypeVar("Tree")
@@ -27,3 +29,8 @@ def varying_over(tree: Tree, axes: Iterable[str]) -> Tree:
 def like_varying(tree: Tree) -> Tree:
     """Make all arrays vary over the same axes, as the arguments of a `custom_vjp` must for their cotangents to fit."""
     return varying_over(tree, varying_axes(tree))
+
+
+def sum_dtype(*arrays: Array) -> np.dtype:
+    """The type in which sums over these arrays are taken: float32, unless one of them is wider."""
+    return jnp.result_type(jnp.float32, *(array.dtype for array in arrays if array.dtype.itemsize > 1))

@@ -4,7 +4,7 @@ A job is one row of blocks and one tile of tokens. It sums over the row's blocks
 result leaves through shared memory by TMA, while the next job runs. Neighbouring jobs take the same tokens, from L2,
 and the rows longest first. Every other round of jobs is dealt out backwards, which evens out the programs' work.
 
-Each warpgroup multiplies `BLOCK` tokens by the whole block. Or the product is `turned`: each multiplies `BLOCK` of the
+Each warpgroup multiplies `ATOM` tokens by the whole block. Or the product is `turned`: each multiplies `ATOM` of the
 block's rows by all the tokens. That is a wider wgmma, which reads less shared memory, and its result is transposed.
 """
 
@@ -18,8 +18,8 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
-from jsparse.kernels.block_rows import Blocks
-from jsparse.kernels.chunk_choice import BLOCK
+from jsparse.kernels.block_operands import Blocks
+from jsparse.kernels.choice import ATOM
 from jsparse.kernels.mosaic.launch import Ref, launch, plain_refs_only, store_transposed, warpgroup
 from jsparse.kernels.mosaic.pipeline import Job, Ring, blocks, fit_columns, ring_memory, run_jobs
 
@@ -37,11 +37,11 @@ def product_with_tiles(
     stages: int,
     dtype: DTypeLike | None = None,
 ) -> Array:
-    """`values` and `x` hold 16-bit numbers, and the tokens are a multiple of `BLOCK`. Small blocks are never turned."""
+    """`values` and `x` hold 16-bit numbers, and the tokens are a multiple of `ATOM`. Small blocks are never turned."""
     rows, size = pattern.by_column if transpose else pattern.by_row, pattern.block_size
     y = jax.ShapeDtypeStruct((len(x), rows.count * size), dtype or x.dtype)
-    tokens, depth, turned = fit_columns(tokens, len(x)), min(size, BLOCK), turned and size >= BLOCK
-    multipliers, steps = (size if turned else tokens) // BLOCK, size // depth
+    tokens, depth, turned = fit_columns(tokens, len(x)), min(size, ATOM), turned and size >= ATOM
+    multipliers, steps = (size if turned else tokens) // ATOM, size // depth
     n_jobs = rows.count * (len(x) // tokens)
     programs = min(programs, n_jobs)
     lefts, rights = (values.reshape(-1, size), x) if turned else (x, values.reshape(-1, size))
@@ -67,7 +67,7 @@ def product_with_tiles(
                 return pl.ds(entry * size + first_output, outputs), blocks(part, depth)
 
             def left(step: Array, i: int) -> Ref:
-                at = weights(step, i * BLOCK, BLOCK) if turned else inputs(step, blocks(tile * multipliers + i))
+                at = weights(step, i * ATOM, ATOM) if turned else inputs(step, blocks(tile * multipliers + i))
                 return lefts.at[at]
 
             def copy_right(step: Array, *to: Ref) -> None:
@@ -92,9 +92,9 @@ def product_with_tiles(
         plgpu.wait_smem_to_gmem(0)
 
     ring = ring_memory(multipliers, tokens if turned else size, stages, x.dtype, **transposed)
-    if size < BLOCK:
-        ring = narrow_ring(ring, (stages, multipliers, BLOCK, size), (stages, size, size))
-    results = swizzled_by((multipliers, *((tokens, BLOCK) if turned else (BLOCK, size))), y.dtype, size)
+    if size < ATOM:
+        ring = narrow_ring(ring, (stages, multipliers, ATOM, size), (stages, size, size))
+    results = swizzled_by((multipliers, *((tokens, ATOM) if turned else (ATOM, size))), y.dtype, size)
     return launch(
         kernel,
         [lefts, rights.T if flipped else rights, *jax.tree.leaves(rows)],
