@@ -8,17 +8,17 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from jsparse.api import plan, prune, train, tune
-    from jsparse.chunks.gradient import chunk_layout, sparse_value_and_grad
-    from jsparse.chunks.layer import ChunkLinear
     from jsparse.chunks.layout import ChunkLayout, Compact, Selection
     from jsparse.chunks.matmul import chunk_linear
     from jsparse.chunks.selection import Policy, Selector
-    from jsparse.chunks.sparsify import sparsify
     from jsparse.config.model import GPTConfig
     from jsparse.data.texts import read_documents
     from jsparse.inference.language_model import LanguageModel, load
     from jsparse.io.nfv1 import read_nfv1, write_nfv1
     from jsparse.io.pretrained import load_pretrained
+    from jsparse.layers.chunks import chunk_layout, sparse_value_and_grad
+    from jsparse.layers.linear import ChunkLinear
+    from jsparse.layers.sparsify import sparsify
     from jsparse.models.gpt import GPT
     from jsparse.models.mlp import MLP
     from jsparse.optim.adam import apply_sparse_updates, chunked_adam
@@ -43,12 +43,12 @@ _PUBLIC = {
     "sparse.files": ["load_csr", "save_csr"],
     "io.nfv1": ["read_nfv1", "write_nfv1"],
     "io.pretrained": ["load_pretrained"],
-    "chunks.gradient": ["chunk_layout", "sparse_value_and_grad"],
+    "layers.chunks": ["chunk_layout", "sparse_value_and_grad"],
     "sparse.block_layer": ["BlockSparseLinear"],
     "sparse.block_pattern": ["BlockPattern", "blocks_from_scipy"],
     "sparse.block_matmul": ["block_linear"],
     "sparse.layer": ["CSRLinear"],
-    "chunks.layer": ["ChunkLinear"],
+    "layers.linear": ["ChunkLinear"],
     "sparse.regrow": ["prune_and_regrow"],
     "chunks.layout": ["ChunkLayout", "Compact", "Selection"],
     "sparse.pattern": ["CSRPattern", "csr_from_coordinates", "csr_from_scipy"],
@@ -60,7 +60,7 @@ _PUBLIC = {
     "optim.adam": ["apply_sparse_updates", "chunked_adam"],
     "optim.chunked": ["chunked"],
     "chunks.selection": ["Policy", "Selector"],
-    "chunks.sparsify": ["sparsify"],
+    "layers.sparsify": ["sparsify"],
     "parallel.megatron": ["megatron_mlp"],
     "inference.language_model": ["LanguageModel", "load"],
 }

@@ -18,6 +18,6 @@ def printable(text: str) -> str:
     return text.encode(encoding, "backslashreplace").decode(encoding)
 
 
-def spelt_size(size: float) -> str:
+def format_size(size: float) -> str:
     """A number of bytes."""
     return f"{size / 2**30:.1f} GiB" if size >= 2**30 else f"{size / 2**20:.1f} MiB"

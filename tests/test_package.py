@@ -15,7 +15,7 @@ from jsparse.cli.main import VERBS
 
 PACKAGE = Path(jsparse.__file__).parent
 PROJECT = tomllib.loads((PACKAGE.parent / "pyproject.toml").read_text())["project"]
-LAYERS = """cli bench api runs inference store training tasks io data models parallel optim layers chunks sparse ops
+LAYERS = """cli bench api runs inference store training tasks io data models layers parallel optim chunks sparse ops
 kernels config""".split()  # noqa: SIM905
 
 

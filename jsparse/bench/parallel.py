@@ -10,12 +10,12 @@ from jsparse.bench.shapes import Shape
 from jsparse.bench.train import bench_trainer, peak_bytes
 from jsparse.config.training import Execution
 from jsparse.parallel.mesh import DATA, MODEL, AnyMesh, abstract_mesh, make_mesh
+from jsparse.training.communication import exchanges
 from jsparse.training.placement import device_bytes
-from jsparse.training.traffic import exchanges
 from jsparse.training.trainer import Trainer
 
 
-class Traffic(NamedTuple):
+class Communication(NamedTuple):
     """Bytes for one device and one step. Exchanged bytes are the sizes of the arrays that are reduced."""
 
     tensor_bytes: int
@@ -32,7 +32,7 @@ class Traffic(NamedTuple):
 
 def compare(
     shape: Shape, replicas: int, shards: int, fraction: float, devices: Sequence[Any] | None
-) -> dict[str, Traffic]:
+) -> dict[str, Communication]:
     """The dense step, that of chunks and that of a window, with `shape.batch_size` sequences a replica.
 
     They are compiled for `devices`. With `None` they are lowered for H100 cards that need not exist.
@@ -50,7 +50,7 @@ def compare(
     return {name: _measure(trainer) for name, trainer in trainers.items()}
 
 
-def _measure(trainer: Trainer) -> Traffic:
+def _measure(trainer: Trainer) -> Communication:
     peak = peak_bytes(trainer.compiled(0)) if isinstance(trainer.mesh, Mesh) else None
     exchanged = exchanges(trainer)
     tensor, data = (sum(exchange.bytes for exchange in exchanged if exchange.axis == axis) for axis in (MODEL, DATA))
@@ -60,4 +60,4 @@ def _measure(trainer: Trainer) -> Traffic:
     others = device_bytes(
         [leaf for name, leaf in state.params.items() if not (".attn.c_" in name or ".mlp.c_" in name)]
     )
-    return Traffic(tensor, data, max(data - others, 0), device_bytes(state), peak)
+    return Communication(tensor, data, max(data - others, 0), device_bytes(state), peak)

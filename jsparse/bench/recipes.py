@@ -6,7 +6,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from jsparse.bench.shapes import Shape, narrowed
+from jsparse.bench.shapes import Shape, encode_weight
 from jsparse.checks import check_range
 from jsparse.config.pruning import Pruning
 from jsparse.config.recipes import COMPACT_RECIPE, LORA, train_recipe, tune_recipe
@@ -44,7 +44,7 @@ class Recipe:
     ) -> Trainer:
         """That of a run of `steps`, until it is rescheduled."""
         sparsity = dataclasses.replace(self.sparsity, warmup_steps=dense_steps or self.sparsity.warmup_steps)
-        task = language_task(self.pruning, narrowed(shape.model, self.mlp_share), shape.length, shape.max_segments)
+        task = language_task(self.pruning, encode_weight(shape.model, self.mlp_share), shape.length, shape.max_segments)
         return Trainer(task, sparsity, self.optimizer, execution, batch_size=shape.batch_size, steps=steps, mesh=mesh)
 
     @property

@@ -42,7 +42,7 @@ def _published(model_type: str, layers: int, heads: int, kv_heads: int, width: i
     return _of_family(parse_config(sizes | keys)[1])
 
 
-def narrowed(model: GPTConfig, share: float) -> GPTConfig:
+def encode_weight(model: GPTConfig, share: float) -> GPTConfig:
     """`model` with that share of its MLPs' width, and so of their weights."""
     width: dict[str, Any] = {"swiglu_" * model.use_swiglu + "intermediate_size": max(round(share * model.mlp_width), 1)}
     return model if share == 1 else dataclasses.replace(model, **width)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jsparse.bench.shapes import Shape, narrowed
+from jsparse.bench.shapes import Shape, encode_weight
 from jsparse.config.pruning import Pruning
 from jsparse.config.training import MODES, PLAIN_ADAM, Execution, Sparsity
 from jsparse.data.batches import Batch, BatchSource
@@ -49,7 +49,7 @@ def bench_trainer(
 
 def pruned_trainers(shape: Shape, pruning: Pruning, execution: Execution) -> dict[str, Trainer]:
     """A run with sparse weights, and the dense one whose MLPs are narrower by their density. The moves never end."""
-    narrow = narrowed(shape.model, pruning.weight_density)
+    narrow = encode_weight(shape.model, pruning.weight_density)
     tasks = {"sparse_weights": language_task(pruning, shape.model), "dense_narrow_mlp": LanguageTask(narrow)}
     return {
         name: Trainer(task, Sparsity(1), _ADAM, execution, batch_size=shape.batch_size, steps=2**30)

@@ -14,7 +14,7 @@ from jsparse.kernels import dispatch
 from jsparse.kernels.array_types import like_varying, sum_dtype
 from jsparse.kernels.choice import Problem, chunk_backend
 from jsparse.kernels.chunk_operands import ActiveChunks
-from jsparse.ops.fp8 import Rounded, cotangent_of, input_gradient, unrounded
+from jsparse.ops.fp8 import FP8Activation, cotangent_of, input_gradient, unquantized
 from jsparse.ops.linear import cast_for, check_operands, linear
 
 
@@ -61,12 +61,12 @@ def chunk_linear(
 
 
 def pooled_linear(
-    x: Array | Rounded, weight: Array, bias: Array | None, chunks: ActiveChunks, pool: Array, backward: Backward
+    x: Array | FP8Activation, weight: Array, bias: Array | None, chunks: ActiveChunks, pool: Array, backward: Backward
 ) -> tuple[Any, Array]:
     """`linear`, and `pool` unchanged. The active chunks' dW and db are added to the cotangent of `pool`, in place."""
     check_operands(x, weight, bias)
     weight, bias = jax.lax.stop_gradient((weight, bias))
-    dispatch.resolve(backward.implementation, unrounded(x).dtype)
+    dispatch.resolve(backward.implementation, unquantized(x).dtype)
     return _pooled(backward, *like_varying((x, weight, bias, chunks, pool)))
 
 
@@ -76,7 +76,7 @@ def _pull_back(
     """dX, and `pool` plus the active chunks' dW and db."""
     if not x.size:
         return jnp.zeros_like(x), pool
-    g = unrounded(given).reshape(-1, len(weight))
+    g = unquantized(given).reshape(-1, len(weight))
     stored, weight = weight, cast_for(g, weight)
     problem = Problem(len(g), len(weight), x.shape[-1], backward.chunk_size, x.dtype, pool.dtype)
     kernels = functools.partial(chunk_backend, problem=problem, implementation=backward.implementation)
@@ -125,7 +125,7 @@ def _pooled_forward(
 
 def _pooled_backward(backward: Backward, saved: tuple, cotangents: tuple[Any, Array]) -> tuple:
     (x, weight, bias, chunks), (g, pool) = saved, cotangents
-    dx, pool = _pull_back(backward, unrounded(x), weight, bias, chunks, jax.tree.map(_unbatched, g), pool)
+    dx, pool = _pull_back(backward, unquantized(x), weight, bias, chunks, jax.tree.map(_unbatched, g), pool)
     return cotangent_of(x, dx), None, None, None, pool
 
 

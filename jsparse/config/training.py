@@ -7,7 +7,7 @@ from jsparse.checks import check_choices, check_range, check_size
 from jsparse.implementations import ImplementationOrAuto
 
 HELD_STEPS = 50
-SAVERS = "grad_accum", "remat"
+MEMORY_OPTIONS = "grad_accum", "remat"
 """The settings that save activations, and change a step's result by rounding only."""
 
 

@@ -16,7 +16,7 @@ from pathlib import Path
 from jsparse.atomic import workspace
 from jsparse.data.downloads import cache_folder, private_folder
 
-COPIES = "records"
+COPY_THREADS = "records"
 """The folder in the cache for records that were given in memory."""
 
 _COPY_NAME = re.compile(r"(?P<digest>[0-9a-f]{32})\.(?P<setting>\w*data)\.(jsonl|tokens)")
@@ -70,6 +70,6 @@ def identity(path: Path) -> str:
 @functools.cache
 def _own_folder(cache: Path) -> Path:
     stack = contextlib.ExitStack()
-    folder = stack.enter_context(workspace(private_folder(COPIES) / "copies"))
+    folder = stack.enter_context(workspace(private_folder(COPY_THREADS) / "copies"))
     atexit.register(stack.close)
     return folder

@@ -11,20 +11,20 @@ from flax import nnx
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jsparse.chunks.layer import ChunkLinear, Linear, takes_rounded
 from jsparse.config.model import GPTConfig
 from jsparse.config.rotary import Rotary
 from jsparse.kernels import dispatch, ragged_attention
 from jsparse.kernels.array_types import sum_dtype
+from jsparse.layers.linear import ChunkLinear, Linear, takes_fp8_input
+from jsparse.layers.parallel import column_parallel, pieces, row_parallel
 from jsparse.models.dropout import dropout, fold_each
 from jsparse.models.norm import Norm, NormAcrossHeads
 from jsparse.models.segments import Segments
 from jsparse.ops import attention
 from jsparse.ops.activations import soft_cap
-from jsparse.ops.fp8 import rounded_by_token
+from jsparse.ops.fp8 import quantize_by_token
 from jsparse.ops.fused import products_apart
 from jsparse.parallel.axis import Axis
-from jsparse.parallel.layers import column_parallel, pieces, row_parallel
 from jsparse.parallel.split import Split
 
 QUERY_BLOCK = 256
@@ -125,8 +125,8 @@ class Attention(nnx.Module):
         else:
             y = _attend(q, k, v, positions, self.scoring, segments and segments.mask)
         mixed: Any = y.reshape(*y.shape[:2], -1)
-        if takes_rounded(self.c_proj, mixed):
-            mixed = rounded_by_token(mixed, self.implementation)
+        if takes_fp8_input(self.c_proj, mixed):
+            mixed = quantize_by_token(mixed, self.implementation)
         return row_parallel(self.c_proj, mixed, self.axis), past
 
 

@@ -12,11 +12,12 @@ from flax import nnx
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from jsparse.chunks.layer import ChunkLinear, Linear, takes_rounded
-from jsparse.chunks.window import WindowTap
 from jsparse.config.model import GPTConfig
 from jsparse.kernels import dispatch
 from jsparse.kernels.array_types import sum_dtype
+from jsparse.layers.linear import ChunkLinear, Linear, takes_fp8_input
+from jsparse.layers.parallel import VocabularyTable, column_parallel, row_parallel
+from jsparse.layers.window import WindowTap
 from jsparse.models.attention import Attention, KeysValues
 from jsparse.models.dropout import dropout, fold_each
 from jsparse.models.norm import Norm
@@ -24,11 +25,10 @@ from jsparse.models.optional_blocks import ConvolutionGate, SlotMemory, SparseAu
 from jsparse.models.segments import Segments
 from jsparse.ops.activations import geglu, gelu, soft_cap, swiglu, tanh_gelu
 from jsparse.ops.cross_entropy import cross_entropy, head_logits, token_losses
-from jsparse.ops.fp8 import rounded
+from jsparse.ops.fp8 import quantize_activation
+from jsparse.ops.fp8_activations import Activation, fp8_activation
 from jsparse.ops.fused import fuses_gelu, hidden_and_gelu, through_gelu
-from jsparse.ops.rounded_activations import Activation, rounded_activation
 from jsparse.parallel.axis import SINGLE, Axis
-from jsparse.parallel.layers import VocabularyTable, column_parallel, row_parallel
 from jsparse.parallel.split import Split
 
 LinearFactory = Callable[..., Any]
@@ -65,12 +65,12 @@ class FeedForward(nnx.Module):
         return {"c_fc": Split(0, self.parts), "c_proj": Split(1, self.parts[:1])}
 
     def __call__(self, x: Any) -> Array:
-        if takes_rounded(self.c_fc, x) and takes_rounded(self.c_proj, x):
-            hidden = self.c_fc(dataclasses.replace(rounded(self.axis.enter(x)), both_ways=True))
+        if takes_fp8_input(self.c_fc, x) and takes_fp8_input(self.c_proj, x):
+            hidden = self.c_fc(dataclasses.replace(quantize_activation(self.axis.enter(x)), both_ways=True))
             keeps_result = not isinstance(getattr(self.c_proj, "tap", None), WindowTap)
             with jax.named_scope("activation"):
                 kind = Activation(self.curve, len(self.parts) == 2, keeps_result)
-                activated: Any = rounded_activation(hidden, kind, self.implementation)
+                activated: Any = fp8_activation(hidden, kind, self.implementation)
             return row_parallel(self.c_proj, activated, self.axis)
         hidden, down = column_parallel(self.c_fc, x, self.axis), functools.partial(row_parallel, self.c_proj)
         if not (self.may_fuse and self.c_fc.fusable and fuses_gelu(x, hidden)):
@@ -335,4 +335,4 @@ def _norm(config: GPTConfig, implementation: str | None) -> Norm:
 
 
 def _fork(norm: Norm | None, x: Array, reader: Any = None) -> tuple[Any, Array]:
-    return (x, x) if norm is None else norm.fork(x, rounded=takes_rounded(reader, x))
+    return (x, x) if norm is None else norm.fork(x, fp8=takes_fp8_input(reader, x))

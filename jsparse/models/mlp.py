@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from flax import nnx
 from jax import Array
 
-from jsparse.chunks.layer import ChunkLinear
+from jsparse.layers.linear import ChunkLinear
 from jsparse.ops.activations import gelu
 
 

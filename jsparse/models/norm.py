@@ -8,7 +8,7 @@ from flax import nnx
 from jax import Array, lax
 
 from jsparse.kernels.array_types import sum_dtype
-from jsparse.ops.norm import norm_and_bypass, rounded_norm_and_bypass
+from jsparse.ops.norm import fp8_norm_and_bypass, norm_and_bypass
 from jsparse.parallel.axis import SINGLE, Axis
 from jsparse.parallel.split import Split
 
@@ -37,10 +37,10 @@ class Norm(nnx.Module):
     def __call__(self, x: Array) -> Array:
         return self.fork(x)[0]
 
-    def fork(self, x: Array, *, rounded: bool = False) -> tuple[Any, Array]:
-        """The normalised `x`, which may be `Rounded` for an 8-bit product, and the `x` to add a residual branch to."""
+    def fork(self, x: Array, *, fp8: bool = False) -> tuple[Any, Array]:
+        """The normalised `x`, as an `FP8Activation` with `fp8`, and the `x` to add a residual branch to."""
         bias = None if self.bias is None else self.axis.enter(self.bias[...])
-        norm = rounded_norm_and_bypass if rounded else norm_and_bypass
+        norm = fp8_norm_and_bypass if fp8 else norm_and_bypass
         with jax.named_scope("norm"):
             return norm(x, self.axis.enter(self._scale), bias, eps=self.eps, implementation=self.implementation)
 

@@ -10,8 +10,8 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array, lax
 
-from jsparse.chunks.layer import Linear
 from jsparse.kernels.array_types import like_varying, sum_dtype
+from jsparse.layers.linear import Linear
 
 
 class ConvolutionGate(nnx.Module):

@@ -14,14 +14,14 @@ from jsparse.kernels.xla import softmax
 from jsparse.ops.activations import soft_cap
 from jsparse.ops.fp8 import (
     GRADIENTS,
+    FP8Activation,
     Quantized,
-    Rounded,
     on_array,
     product,
     quantize,
-    rounded,
+    quantize_activation,
     rounding_kernels,
-    unrounded,
+    unquantized,
 )
 from jsparse.ops.linear import add_bias, cast_for
 
@@ -129,16 +129,16 @@ def _capped(logits: Array, bias: Array, cap: float | None) -> Array:
 
 def _block(
     settings: _Settings, hidden: Array, weight: Array, bias: Array, patch: Patch | None, targets: Array
-) -> tuple[Array, Array | Rounded]:
+) -> tuple[Array, Array | FP8Activation]:
     """The summed loss of one block, and its gradient in the logits."""
     logits, cap = head_logits(hidden, weight, bias, patch, settings.logits_dtype), settings.softcap
     loss, grad = _loss_and_grad(settings, _capped(logits, bias, cap), targets)
     if cap is not None:
-        grad = unrounded(grad) * (1 - jnp.square(jnp.tanh(logits.astype(sum_dtype(logits)) / cap)))
+        grad = unquantized(grad) * (1 - jnp.square(jnp.tanh(logits.astype(sum_dtype(logits)) / cap)))
     return loss, on_array(lambda array: array.astype(hidden.dtype), grad)
 
 
-def _loss_and_grad(settings: _Settings, logits: Array, targets: Array) -> tuple[Array, Array | Rounded]:
+def _loss_and_grad(settings: _Settings, logits: Array, targets: Array) -> tuple[Array, Array | FP8Activation]:
     axis, kernels = settings.axis_name, dispatch.backend("softmax", settings.implementation)
     if axis is None or lax.axis_size(axis) == 1:
         if settings.fp8 and settings.softcap is None:
@@ -165,12 +165,12 @@ def _losses_over_shards(settings: _Settings, logits: Array, targets: Array) -> t
 
 def _losses_and_rounded_grad(
     logits: Array, targets: Array, implementation: str | None
-) -> tuple[Array, Array | Rounded]:
+) -> tuple[Array, Array | FP8Activation]:
     """XLA computes only as much of the unrounded gradient as is read, which is none of it for a frozen head."""
     kernels = rounding_kernels("softmax", implementation, logits)
     losses, values, normaliser = kernels.losses_and_rounded_grad(logits, targets, GRADIENTS, _GRAD_SCALE)
     grad = softmax.grad(logits, normaliser, targets, targets >= 0)
-    return losses, Rounded(grad, Quantized(values, jnp.float32(_GRAD_SCALE)))
+    return losses, FP8Activation(grad, Quantized(values, jnp.float32(_GRAD_SCALE)))
 
 
 def _in_blocks(settings: _Settings, hidden: Array, targets: Array) -> tuple[Array, Array]:
@@ -194,11 +194,15 @@ def _forward(
 
     def gradients(hidden: Array, targets: Array) -> tuple[Array, tuple[Array, Array, Array | None]]:
         loss, given = _block(settings, hidden, matrix, bias, patch, targets)
-        grad = unrounded(given)
+        grad = unquantized(given)
         # Columns of ones make db a part of dW, which saves a pass over the grad.
         extended = jnp.pad(hidden, ((0, 0), (0, _ONES)), constant_values=1)
         dw = jnp.matmul(grad.T, extended, preferred_element_type=weight.dtype if settings.blocks == 1 else dtype)
-        dh = grad @ matrix if transposed is None else product(rounded(given, GRADIENTS, 1), transposed, backward=True)
+        dh = (
+            grad @ matrix
+            if transposed is None
+            else product(quantize_activation(given, GRADIENTS, 1), transposed, backward=True)
+        )
         if patch is None:
             return dw, (loss, dh, None)
         patched = grad.at[:, patch.rows].get(mode="fill", fill_value=0)

@@ -38,12 +38,12 @@ class Quantized(NamedTuple):
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Rounded:
+class FP8Activation:
     """An operand of a layer's product, with the 8 bits that its producer has made of it while it held it.
 
     `quantized` is `[tokens, width]`, with one scale or with `[tokens, 1]`. Derivatives are those of `array`.
 
-    With `both_ways`, the layer's result is a `Rounded` too. Its `quantized` only holds a place: what reads the result
+    With `both_ways`, the result of the layer is one too. Its `quantized` only holds a place: what reads the result
     must give the rounded gradient as its cotangent.
     """
 
@@ -52,36 +52,38 @@ class Rounded:
     both_ways: bool = dataclasses.field(default=False, metadata={"static": True})
 
 
-def unrounded(x: Array | Rounded) -> Array:
-    return x.array if isinstance(x, Rounded) else x
+def unquantized(x: Array | FP8Activation) -> Array:
+    return x.array if isinstance(x, FP8Activation) else x
 
 
 def on_array(function: Callable[[Array], Array], x: Any) -> Any:
-    """`function(x)`, or the `Rounded` `x` with that of its array."""
-    return dataclasses.replace(x, array=function(x.array)) if isinstance(x, Rounded) else function(x)
+    """`function(x)`, or the `FP8Activation` `x` with that of its array."""
+    return dataclasses.replace(x, array=function(x.array)) if isinstance(x, FP8Activation) else function(x)
 
 
-def cotangent_of(x: Array | Rounded, dx: Array) -> Any:
+def cotangent_of(x: Array | FP8Activation, dx: Array) -> Any:
     """`dx` in the form that a `custom_vjp` must give it for `x`."""
     return on_array(lambda _: dx, jax.tree.map(jnp.zeros_like, x))
 
 
 @jax.named_scope("cast")
-def rounded(x: Array | Rounded, dtype: DTypeLike = VALUES, bound: ArrayLike | None = None) -> Rounded:
+def quantize_activation(
+    x: Array | FP8Activation, dtype: DTypeLike = VALUES, bound: ArrayLike | None = None
+) -> FP8Activation:
     """A known `bound` on `abs(x)` saves a pass over it."""
-    if isinstance(x, Rounded):
+    if isinstance(x, FP8Activation):
         return x
     rows = lax.stop_gradient(x).reshape(-1, x.shape[-1])
     scale = scale_for(rows if bound is None else lax.stop_gradient(jnp.float32(bound)), dtype)
-    return Rounded(x, quantize(rows, dtype, scale))
+    return FP8Activation(x, quantize(rows, dtype, scale))
 
 
 @jax.named_scope("cast")
-def rounded_by_token(x: Array, implementation: str | None = None) -> Rounded:
+def quantize_by_token(x: Array, implementation: str | None = None) -> FP8Activation:
     """In one pass. It pays where XLA can join the product's scaling with what reads the result."""
     rows, how = lax.stop_gradient(x).reshape(-1, x.shape[-1]), by_token(lambda row: [[row]], VALUES, "round_tokens")
     values, scale = rounding_kernels("rows", implementation, x).round_rows(how, [rows], x.shape[-1])
-    return Rounded(x, Quantized(lax.optimization_barrier(values), scale))
+    return FP8Activation(x, Quantized(lax.optimization_barrier(values), scale))
 
 
 def by_token(function: Callable, dtype: DTypeLike, name: str, *, keeps: bool = False) -> Rounding:
@@ -113,24 +115,24 @@ def quantize(x: Array, dtype: DTypeLike = VALUES, scale: Array | None = None) ->
     return Quantized(lax.optimization_barrier((x * (1 / scale)).astype(dtype).ravel()).reshape(x.shape), scale)
 
 
-def lasting_scale(weight: Array) -> Array:
+def weight_scale_for(weight: Array) -> Array:
     """A scale for all of a run. It leaves room for 14, and for seven times the largest of `weight`."""
     return _HEADROOM * jnp.maximum(scale_for(weight), scale_for(jnp.float32(1)))
 
 
-def narrowed(weight: Array, scale: Array) -> Array:
+def encode_weight(weight: Array, scale: Array) -> Array:
     """The 8-bit values of `weight`, as it is in bfloat16. What has outgrown the scale is cut off."""
     largest = float(jnp.finfo(VALUES).max)
     rounded = lax.reduce_precision(weight.astype(jnp.float32), 8, 7)  # XLA may skip a cast to bfloat16 and back.
     return jnp.clip(rounded * (1 / scale), -largest, largest).astype(VALUES)
 
 
-def product(x: Array | Rounded, weight: Quantized, *, backward: bool = False) -> Array:
+def product(x: Array | FP8Activation, weight: Quantized, *, backward: bool = False) -> Array:
     """`x @ weight.T` in the type of `x`: `[..., k]`, `[n, k]` -> `[..., n]`. That is the one layout that Hopper takes.
 
     A gradient gets the type with the wider range, and sums without the fast accumulation, which drops low bits.
     """
-    x = rounded(x, GRADIENTS if backward else VALUES)
+    x = quantize_activation(x, GRADIENTS if backward else VALUES)
     (values, scale), dtype = x.quantized, x.array.dtype
     # XLA gives cuBLASLt only scalars. Tokens' scales go to the result, where the kernel that reads it applies them.
     rows = values.astype(dtype) if scale.ndim else x.quantized.widened(dtype)
@@ -139,7 +141,7 @@ def product(x: Array | Rounded, weight: Quantized, *, backward: bool = False) ->
     return (y * scale.astype(dtype) if scale.ndim else y).reshape(*x.array.shape[:-1], len(weight.values))
 
 
-def input_gradient(g: Array | Rounded, weight: Array | Quantized) -> Array:
+def input_gradient(g: Array | FP8Activation, weight: Array | Quantized) -> Array:
     """`g @ weight`: `[..., out]`, `[out, in]` -> `[..., in]`."""
     values, scale = weight if isinstance(weight, Quantized) else (weight, scale_for(weight))  # XLA shares the scale.
     # Without the barrier the transposed copies of all layers could be made early, and held together.
@@ -148,29 +150,29 @@ def input_gradient(g: Array | Rounded, weight: Array | Quantized) -> Array:
     return product(g, transposed, backward=True)
 
 
-def matmul(x: Array | Rounded, weight: Array | Quantized) -> Any:
+def matmul(x: Array | FP8Activation, weight: Array | Quantized) -> Any:
     """`x @ weight.T`, and its dX, in fp8. dW is in the type of `x`, from `x` as it was before rounding."""
-    x = rounded(x)
+    x = quantize_activation(x)
     return _matmul(x.both_ways, *like_varying((x.array, lax.stop_gradient(x.quantized), weight)))
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _matmul(both_ways: bool, x: Array, rows: Quantized, weight: Array | Quantized) -> Any:
-    y = product(Rounded(x, rows), weight if isinstance(weight, Quantized) else quantize(weight))
+    y = product(FP8Activation(x, rows), weight if isinstance(weight, Quantized) else quantize(weight))
     if not both_ways:
         return y
     tokens = len(rows.values)
     place = jnp.zeros_like(y, GRADIENTS, (tokens, y.shape[-1])), jnp.zeros_like(y, jnp.float32, (tokens, 1))
-    return Rounded(y, Quantized(*place))
+    return FP8Activation(y, Quantized(*place))
 
 
 def _forward(both_ways: bool, x: Array, rows: Quantized, weight: Array | Quantized) -> tuple:
     return _matmul(both_ways, x, rows, weight), (None if isinstance(weight, Quantized) else x, weight)
 
 
-def _backward(both_ways: bool, saved: tuple, g: Array | Rounded) -> tuple:
+def _backward(both_ways: bool, saved: tuple, g: Array | FP8Activation) -> tuple:
     x, weight = saved
-    dw = None if x is None else jnp.einsum("...o,...i->oi", unrounded(g), x).astype(weight.dtype)
+    dw = None if x is None else jnp.einsum("...o,...i->oi", unquantized(g), x).astype(weight.dtype)
     return input_gradient(g, weight), None, dw
 
 

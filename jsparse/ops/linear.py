@@ -8,10 +8,10 @@ import jax.numpy as jnp
 from jax import Array
 
 from jsparse.kernels.array_types import like_varying, sum_dtype
-from jsparse.ops.fp8 import Quantized, Rounded, input_gradient, matmul, on_array, unrounded
+from jsparse.ops.fp8 import FP8Activation, Quantized, input_gradient, matmul, on_array, unquantized
 
 
-def linear(x: Array | Rounded, weight: Array | Quantized, bias: Array | None, *, fp8: bool = False) -> Any:
+def linear(x: Array | FP8Activation, weight: Array | Quantized, bias: Array | None, *, fp8: bool = False) -> Any:
     """`x @ weight.T + bias` in the type of `x`: `[..., in]`, `[out, in]`, `[out]` -> `[..., out]`.
 
     With `fp8`, the operands of this product and of dX are rounded to 8 bits. A `Quantized` weight gets no gradient.
@@ -19,23 +19,23 @@ def linear(x: Array | Rounded, weight: Array | Quantized, bias: Array | None, *,
     weight = jax.lax.stop_gradient(weight) if isinstance(weight, Quantized) else weight
     if fp8:
         return add_bias(matmul(x, weight), bias)
-    x = unrounded(x)
+    x = unquantized(x)
     if isinstance(weight, Quantized):
         return add_bias(_with_quantized(*like_varying((x, weight))), bias)
     return add_bias(jnp.einsum("...i,oi->...o", x, cast_for(x, weight)), bias)
 
 
-def linear_dx(g: Array | Rounded, weight: Array | Quantized, *, fp8: bool) -> Array:
+def linear_dx(g: Array | FP8Activation, weight: Array | Quantized, *, fp8: bool) -> Array:
     """`g @ weight`, as the backward pass of `linear` takes it."""
-    return input_gradient(g, weight) if fp8 else unrounded(g) @ cast_for(unrounded(g), weight)
+    return input_gradient(g, weight) if fp8 else unquantized(g) @ cast_for(unquantized(g), weight)
 
 
 def add_bias(y: Any, bias: Array | None) -> Any:
     return y if bias is None else on_array(lambda y: _add_bias(*like_varying((y, bias))), y)
 
 
-def check_operands(x: Array | Rounded, weight: Array | Quantized, bias: Array | None) -> None:
-    x = unrounded(x)
+def check_operands(x: Array | FP8Activation, weight: Array | Quantized, bias: Array | None) -> None:
+    x = unquantized(x)
     weight = weight.values if isinstance(weight, Quantized) else weight
     if weight.ndim != 2 or not weight.size or x.shape[-1:] != weight.shape[1:]:
         raise ValueError(f"x must be [..., in] and weight [out, in], not {list(x.shape)} and {list(weight.shape)}")

@@ -10,7 +10,7 @@ from jax import Array
 from jsparse.kernels import dispatch
 from jsparse.kernels.array_types import like_varying
 from jsparse.kernels.xla.norm import forward
-from jsparse.ops.fp8 import Rounded, rounded
+from jsparse.ops.fp8 import FP8Activation, quantize_activation
 
 
 def norm_and_bypass(
@@ -23,16 +23,16 @@ def norm_and_bypass(
     return _norm(eps, dispatch.resolve_dense(implementation, x), False, *like_varying((x, weight, bias)))
 
 
-def rounded_norm_and_bypass(
+def fp8_norm_and_bypass(
     x: Array, weight: Array, bias: Array | None, *, eps: float, implementation: str | None = None
-) -> tuple[Rounded, Array]:
+) -> tuple[FP8Activation, Array]:
     """The same for an 8-bit product. No entry of a row with an RMS of 1 exceeds `sqrt(width)`, which gives the scale.
 
     XLA takes the forward pass, and joins its first stage with the sum that made `x`, and its second with the cast.
     """
     y, x = _norm(eps, dispatch.resolve_dense(implementation, x), True, *like_varying((x, weight, bias)))
     bound = x.shape[-1] ** 0.5 * jnp.abs(weight) + (0 if bias is None else jnp.abs(bias))
-    return rounded(y, bound=bound.max()), x
+    return quantize_activation(y, bound=bound.max()), x
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))

@@ -12,11 +12,11 @@ from flax import nnx
 from jax import Array
 from jax.experimental import multihost_utils
 
-from jsparse.chunks.layer import Linear
 from jsparse.config.run import RunConfig
 from jsparse.data.batches import BatchSource
 from jsparse.io.parameters import build_model
 from jsparse.io.tensors import Tensors
+from jsparse.layers.linear import Linear
 from jsparse.models.gpt import GPT
 from jsparse.models.sparse import SparseMatrix
 from jsparse.names import named_leaves

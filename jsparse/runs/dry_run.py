@@ -10,7 +10,7 @@ from jsparse.config.run import RunConfig
 from jsparse.config.settings import updated
 from jsparse.data.tokenizers.loading import load_tokenizer
 from jsparse.parallel.mesh import abstract_mesh, count_replicas, find_devices
-from jsparse.printable import spelt_size
+from jsparse.printable import format_size
 from jsparse.runs.planning import fit_to_devices, make_trainer
 from jsparse.runs.result import Plan
 from jsparse.runs.settings import Request
@@ -19,9 +19,9 @@ from jsparse.store.saver import checkpoint_bytes
 from jsparse.store.sources import describe
 from jsparse.store.weights import Log, count_weights
 from jsparse.tasks.pruned import language_task
+from jsparse.training.communication import communication
 from jsparse.training.memory import GIB, capacity, plan_memory, why_too_large
 from jsparse.training.placement import device_bytes
-from jsparse.training.traffic import traffic
 from jsparse.training.trainer import Trainer
 
 _STEPS_PER_EPOCH = 1000
@@ -49,14 +49,16 @@ def dry_run(request: Request, processes: int, log: Log) -> Plan:
     build = functools.partial(make_trainer, task, _STEPS_PER_EPOCH, request, mesh)
     fractions = window_fractions(config.model.n_embd, config.length.count_steps(_STEPS_PER_EPOCH))
     config, trainer = fit_to_devices(config, build, request, fractions, log)
-    memory, sent, refusal = plan_memory(trainer), traffic(trainer), why_too_large(trainer)
+    memory, sent, refusal = plan_memory(trainer), communication(trainer), why_too_large(trainer)
     host, limit = _host_bytes(trainer, processes), (config.execution.device_memory or 0) * GIB
     fp8 = ", products in fp8" * trainer.objective.fp8
     log(f"A step takes {rows} x {task.tokens_in_row} tokens; {what_trains(config, trainer.method)}{fp8}")
-    log(f"Memory for each card: {spelt_size(memory.total)} of {spelt_size(limit)} ({memory})")
-    log(f"Memory for each process on its host: {', '.join(f'{name} {spelt_size(n)}' for name, n in host.items() if n)}")
-    log(f"Each card sends {spelt_size(sum(sent))} in a step" + f" ({sent})" * any(sent))
-    log(f"A checkpoint takes {spelt_size(stored := checkpoint_bytes(trainer))}")
+    log(f"Memory for each card: {format_size(memory.total)} of {format_size(limit)} ({memory})")
+    log(
+        f"Memory for each process on its host: {', '.join(f'{name} {format_size(n)}' for name, n in host.items() if n)}"
+    )
+    log(f"Each card sends {format_size(sum(sent))} in a step" + f" ({sent})" * any(sent))
+    log(f"A checkpoint takes {format_size(stored := checkpoint_bytes(trainer))}")
     log("It fits" if refusal is None else f"It does not fit: {refusal}")
     return Plan(refusal is None, memory.total, sum(host.values()), sum(sent), stored)
 
@@ -76,12 +78,12 @@ def _local_card(config: RunConfig) -> _Card:
 
 def _host_bytes(trainer: Trainer, processes: int) -> dict[str, int]:
     """A process fetches for a checkpoint what its cards hold, or all of the state if that is less."""
-    resting, state = trainer.resting, trainer.placed_state._replace(compute_params={})
-    parts = processes if trainer.anatomy.divided and trainer.anatomy.axis.size == 1 else 1
-    whole = resting.detached(trainer.abstract_unsharded_state)
+    quantized, state = trainer.quantized, trainer.placed_state._replace(compute_params={})
+    parts = processes if trainer.model_info.fsdp_weights and trainer.model_info.axis.size == 1 else 1
+    whole = quantized.detached(trainer.abstract_unsharded_state)
     saved = min(
-        device_bytes(resting.detached(state)) * trainer.mesh.size // processes,
+        device_bytes(quantized.detached(state)) * trainer.mesh.size // processes,
         sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(whole)),
     )
-    originals = resting.host_bytes(trainer.abstract_unsharded_state) // parts
-    return {"originals of the 8-bit weights": originals, "while it saves": saved}
+    host_copies = quantized.host_bytes(trainer.abstract_unsharded_state) // parts
+    return {"originals of the 8-bit weights": host_copies, "while it saves": saved}

@@ -25,9 +25,9 @@ from jsparse.data.dataset import Dataset
 from jsparse.data.packing import Packed, describe_packing, max_segments
 from jsparse.data.tokenizers.loading import Tokenizer
 from jsparse.io.tensors import Tensors
-from jsparse.models.lora import merged
+from jsparse.layers.lora import merged
+from jsparse.layers.parallel import row_parts
 from jsparse.names import named_leaves, replace_leaves
-from jsparse.parallel.layers import row_parts
 from jsparse.printable import Verbatim
 from jsparse.runs.calibration import calibrated
 from jsparse.runs.learning_rate import TRIAL_TOKENS, RateSearch

@@ -20,7 +20,7 @@ from jsparse.store.saver import checkpoint_bytes
 from jsparse.store.sources import kind_of
 from jsparse.store.weights import Log
 from jsparse.tasks.task import Task
-from jsparse.training.memory import activation_bytes, activation_savers, check_memory, fits_with_margin, spelt_savers
+from jsparse.training.memory import activation_bytes, check_memory, fits_with_margin, format_settings, memory_options
 from jsparse.training.rounding_error import RoundingError
 from jsparse.training.trainer import Trainer
 
@@ -74,22 +74,22 @@ def fit_to_devices(
 ) -> tuple[RunConfig, Trainer]:
     """Accumulation and rematerialisation come before a narrower window, as they do not change what is learnt."""
     for config, trainer in _candidates(given, build, request, fractions):
-        if not (request.choose_fraction or request.choose_savers or request.choose_sharding):
+        if not (request.choose_fraction or request.choose_memory_options or request.choose_sharding):
             return config, trainer
-        ways = [{}, *activation_savers(trainer, request.choose_savers)]
-        if (savers := next((w for w in ways if all(hosts.gather(fits_with_margin(trainer, w)))), None)) is not None:
+        ways = [{}, *memory_options(trainer, request.choose_memory_options)]
+        if (options := next((w for w in ways if all(hosts.gather(fits_with_margin(trainer, w)))), None)) is not None:
             reason = f"the largest up to {fractions[0]:g} that fits the devices"
             break
     else:
-        savers = min(ways, key=lambda way: activation_bytes(trainer, way))
+        options = min(ways, key=lambda way: activation_bytes(trainer, way))
         reason = "the smallest that is tried, as none leaves the devices room to spare"
     if request.choose_fraction:
         log(f"`active_fraction` is {config.sparsity.active_fraction:g}, {reason}")
     before, now = flatten(given.execution), flatten(config.execution)
-    if taken := {name: value for name, value in now.items() if value != before[name]} | savers:
-        log(f"The run takes {spelt_savers(taken)} to fit the devices")
-    if savers:
-        trainer = build(config := updated(config, savers))
+    if taken := {name: value for name, value in now.items() if value != before[name]} | options:
+        log(f"The run takes {format_settings(taken)} to fit the devices")
+    if options:
+        trainer = build(config := updated(config, options))
     return config, trainer
 
 
@@ -100,11 +100,11 @@ def _candidates(
     for fraction in fractions if request.choose_fraction else [config.sparsity.active_fraction]:
         config = updated(config, {"active_fraction": fraction})
         yield config, (trainer := build(config))
-        if request.choose_sharding and trainer.may_divide:
+        if request.choose_sharding and trainer.may_shard:
             config = updated(config, _DIVIDED)
             yield config, (trainer := build(config))
-        free = request.choose_fraction or request.choose_savers
-        if free and config.execution.resting_precision == "auto" and trainer.may_narrow:
+        free = request.choose_fraction or request.choose_memory_options
+        if free and config.execution.resting_precision == "auto" and trainer.may_quantize:
             config = updated(config, _ONE_BYTE)
             yield config, build(config)
 

@@ -9,7 +9,7 @@ from jsparse.config.run import RunConfig
 from jsparse.config.settings import Settings
 from jsparse.config.training import Execution
 from jsparse.data.batches import IGNORE, BatchSource
-from jsparse.training.memory import spelt_savers
+from jsparse.training.memory import format_settings
 from jsparse.training.rounding_error import EightBits, RoundingError, Tokens, rounding_error
 from jsparse.training.trainer import Trainer
 
@@ -27,7 +27,7 @@ FALLBACKS: dict[str, tuple[str, Settings]] = {
 
 def needs_check(trainer: Trainer, chosen: Execution) -> bool:
     """Whether the trainer rounds anything that the user did not ask for. `chosen` are the user's settings."""
-    in_bfloat16 = trainer.anatomy.roles.compute_dtype.itemsize == 2
+    in_bfloat16 = trainer.model_info.roles.compute_dtype.itemsize == 2
     if in_bfloat16 and (chosen.dtype == "auto" or not chosen.float32_logits):
         return True
     matmuls, weights = _eight_bits(trainer)
@@ -42,7 +42,7 @@ def measure(config: RunConfig, trainer: Trainer, weights: Mapping[str, Any], sou
     arrays = batch.inputs, getattr(batch, "segment_ids", np.zeros_like(batch.inputs)), real
     tokens = Tokens(*(array[: TOKENS // length, :length] for array in arrays))
     error = rounding_error(config.model, weights, tokens, _eight_bits(trainer), trainer.mesh.local_devices[0])
-    return error if trainer.anatomy.roles.compute_dtype.itemsize == 2 else error._replace(activations=0, logits=0)
+    return error if trainer.model_info.roles.compute_dtype.itemsize == 2 else error._replace(activations=0, logits=0)
 
 
 def safer_settings(error: RoundingError, chosen: Execution, log: Callable[[str], None]) -> Settings:
@@ -50,14 +50,14 @@ def safer_settings(error: RoundingError, chosen: Execution, log: Callable[[str],
     safer: Settings = {}
     for kind, size in error._asdict().items():
         if not size <= getattr(LIMITS, kind) and (changes := _unasked(chosen, kind)):
-            taken, cause = spelt_savers(changes), FALLBACKS[kind][0]
+            taken, cause = format_settings(changes), FALLBACKS[kind][0]
             log(f"The run takes {taken}, as {cause} move this model's predictions by {size:.2g} nats")
             safer |= changes
     return safer
 
 
 def _eight_bits(trainer: Trainer) -> EightBits:
-    return EightBits(trainer.objective.fp8, bool(trainer.anatomy.scales))
+    return EightBits(trainer.objective.fp8, bool(trainer.model_info.scales))
 
 
 def _unasked(chosen: Execution, kind: str) -> Settings:

@@ -12,10 +12,10 @@ from jsparse.inference.evaluation import mean_loss
 from jsparse.io.parameters import held_shapes
 from jsparse.names import named_leaves
 from jsparse.parallel.axis import SINGLE
-from jsparse.printable import spelt_size
+from jsparse.printable import format_size
 from jsparse.runs.result import PrunedRun, Run
 from jsparse.store.checkpoints import Checkpoints
-from jsparse.store.curve import LossCurve, spelt_loss
+from jsparse.store.curve import LossCurve, format_loss
 from jsparse.store.folder import RunRecord, read_record, run_dataset
 from jsparse.store.weights import Log, count_weights, load_weights
 from jsparse.tasks.pruned import PrunedTask
@@ -52,11 +52,11 @@ def _source_loss(run: Run, record: RunRecord, log: Log) -> float | None:
 
 def _lines(run: PrunedRun, config: RunConfig) -> Iterator[str]:
     losses = {"before pruning": run.loss_before, "after pruning": run.loss_pruned, "after recovery": run.loss_recovered}
-    if known := [f"{spelt_loss(loss)} {when}" for when, loss in losses.items() if loss is not None]:
+    if known := [f"{format_loss(loss)} {when}" for when, loss in losses.items() if loss is not None]:
         yield f"Validation loss: {', '.join(known)}"
     else:
         yield "note: the run has no validation data, so what pruning cost is not known"
     yield (
         f"Size: {count_weights(config.model, config.pruning):,} of {count_weights(config.model):,} parameters; "
-        f"{spelt_size(run.bytes_after)} in float32 with the patterns, from {spelt_size(run.bytes_before)}"
+        f"{format_size(run.bytes_after)} in float32 with the patterns, from {format_size(run.bytes_before)}"
     )

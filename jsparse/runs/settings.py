@@ -10,7 +10,7 @@ import numpy as np
 from jsparse.config.recipes import LEAST_RELATIVE_RATE, PRUNE, train_recipe, tune_recipe
 from jsparse.config.run import RunConfig, layered
 from jsparse.config.settings import Settings, flatten, kinds, typed, updated
-from jsparse.config.training import SAVERS
+from jsparse.config.training import MEMORY_OPTIONS
 from jsparse.data.in_memory import as_paths
 from jsparse.runs.settings_file import read_toml
 from jsparse.store.folder import is_run, read_record
@@ -56,8 +56,8 @@ class Request(NamedTuple):
     """Whether to show one as the model will see it."""
     choose_rate: bool = False
     """Whether `learning_rate` is found on the model at hand."""
-    choose_savers: tuple[str, ...] = ()
-    """Those of `SAVERS` that may be raised until the run fits."""
+    choose_memory_options: tuple[str, ...] = ()
+    """Those of `MEMORY_OPTIONS` that may be raised until the run fits."""
     choose_sharding: bool = False
     """Whether `shard_weights` may be turned on for that."""
     choose_length: bool = False
@@ -136,11 +136,11 @@ def resolve(
     chooses = tuning and config.sparsity.method == "window" and "active_fraction" not in settings
     intervals = tuple(name for name in ("eval_interval", "save_interval") if tuning and name not in settings)
     rate = tuning and config.sparsity.relative_rate and "learning_rate" not in settings
-    savers = tuple(name for name in SAVERS if tuning and name not in settings)
+    options = tuple(name for name in MEMORY_OPTIONS if tuning and name not in settings)
     divides = tuning and "shard_weights" not in settings and config.reporting.sample_prompt is None
     length = tuning and not pruning and config.length.steps is None and config.length.epochs is None
     grows = "block_size" not in settings
-    choices = chooses, intervals, tuning, rate, savers, divides, length, grows
+    choices = chooses, intervals, tuning, rate, options, divides, length, grows
     return Request(config, out, resume, objects, *choices, frozenset(settings))
 
 

@@ -3,12 +3,12 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from jsparse.chunks.window import count_turns
 from jsparse.config.run import RunConfig
-from jsparse.store.curve import LossCurve, spelt_loss
+from jsparse.layers.window import count_turns
+from jsparse.store.curve import LossCurve, format_loss
+from jsparse.training.methods.base import Method
 from jsparse.training.methods.choice import uses_chunks
 from jsparse.training.methods.chunk_plan import warm_up_note
-from jsparse.training.methods.dense import Method
 
 LOWER_RATE = "start a new run with a lower `learning_rate` or a higher `warmup_ratio`"
 LOSSES = {"val_loss": "validation loss", "other_loss": "loss on other text"}
@@ -59,12 +59,12 @@ def before_and_after(rows: Sequence[Mapping[str, Any]], step: int) -> Iterator[s
         before, after = (by_step.get(at, {}).get(name) for at in (0, step))
         if before is not None and after is not None:
             meaning = "; a rise is what the model forgot" if name == "other_loss" else ""
-            yield f"The {words} went from {spelt_loss(before)} to {spelt_loss(after)} at step {step:,}{meaning}"
+            yield f"The {words} went from {format_loss(before)} to {format_loss(after)} at step {step:,}{meaning}"
 
 
 def diverging(curve: LossCurve) -> str:
     best = "" if (step := curve.best_step) is None or curve.is_broken(step) else f"; the best step so far is {step}"
-    how = f"far above the {spelt_loss(curve.first)} that it began with" if curve.finite else "not finite"
+    how = f"far above the {format_loss(curve.first)} that it began with" if curve.finite else "not finite"
     return f"warning: the run is diverging: since step {curve.bad_from} its loss is {how}{best}; {LOWER_RATE}"
 
 
@@ -78,5 +78,5 @@ def ending(curve: LossCurve, step: int, steps: int, best: int) -> Iterator[str]:
     if curve.best_step and curve.untrained is not None and curve.val_losses[curve.best_step] > curve.untrained:
         yield f"warning: the validation loss was lower before the first step than ever after; {LOWER_RATE}"
     if best != step:
-        loss = spelt_loss(curve.val_losses[best])
+        loss = format_loss(curve.val_losses[best])
         yield f"The run stands for step {best:,}, with the lowest validation loss, {loss}; `step` last is the newest"

@@ -24,7 +24,7 @@ from jsparse.runs.wandb_log import check_wandb, wandb_callback
 from jsparse.store import folder as run_folder
 from jsparse.store.base import finding_base, write_base
 from jsparse.store.checkpoints import Checkpoints
-from jsparse.store.curve import LossCurve, spelt_loss
+from jsparse.store.curve import LossCurve, format_loss
 from jsparse.store.metrics_log import Row, check_tensorboard, metrics_log, read_rows
 from jsparse.store.ownership import own_folder_check
 from jsparse.store.retention import disk_plan, kept
@@ -173,7 +173,7 @@ class _Run:
             self.log(f"Resuming after step {start:,}; compiling" if start else "Compiling")
         else:
             self.log(f"{self.out} has finished{' all its steps' * (start == self.steps)}")
-        steps, total = range(0) if self.ended else trainer.first_steps(start), len(trainer.anatomy.shapes)
+        steps, total = range(0) if self.ended else trainer.first_steps(start), len(trainer.model_info.shapes)
         with waiting("Tracing", quiet=self.quiet) as show:
             trainer.begin_compiling(steps, evaluation=self.job.evaluates and not self.ended)
             show("Loading")
@@ -282,7 +282,7 @@ class _Run:
             more["pruning"] = 1
         if self._ends_epoch(record.step):
             more |= {"epoch": record.step // self.job.steps_per_epoch, "epoch_loss": self.history.epoch_loss}
-            self.progress.log(f"epoch {more['epoch']}  mean loss {spelt_loss(more['epoch_loss'])}")
+            self.progress.log(f"epoch {more['epoch']}  mean loss {format_loss(more['epoch_loss'])}")
         self._emit(metrics_row(record if self.has_rate else record._replace(lr=math.nan), **more, **losses))
 
     def _emit(self, row: Row) -> None:
@@ -307,14 +307,14 @@ class _Run:
         began, sets = time.perf_counter(), {"val_loss": self.job.validation, "other_loss": self.job.other}
         losses = {name: self.trainer.evaluate(state.weights, rows) for name, rows in sets.items() if rows is not None}
         self.evaluating += time.perf_counter() - began
-        self.progress.log("  ".join([f"step {step}", *(f"{LOSSES[n]} {spelt_loss(x)}" for n, x in losses.items())]))
+        self.progress.log("  ".join([f"step {step}", *(f"{LOSSES[n]} {format_loss(x)}" for n, x in losses.items())]))
         return losses
 
     def _sample(self, state: TrainState) -> None:
         if self.job.sample is not None and not self.quiet:
             began = time.perf_counter()
             self.progress.log(
-                f"step {int(state.step)}  sample: {self.job.sample(self.trainer.anatomy.model, state.weights)}"
+                f"step {int(state.step)}  sample: {self.job.sample(self.trainer.model_info.model, state.weights)}"
             )
             self.evaluating += time.perf_counter() - began
 

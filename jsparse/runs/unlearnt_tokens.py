@@ -8,7 +8,7 @@ from jsparse.config.run import RunConfig
 from jsparse.config.settings import updated
 from jsparse.data.dataset import Dataset
 from jsparse.io.tensors import Tensors
-from jsparse.parallel.layers import TUNED_ROWS
+from jsparse.layers.parallel import TUNED_ROWS
 from jsparse.store.weights import Log, own_weights
 from jsparse.training.methods.choice import freezes_embeddings
 

@@ -94,9 +94,9 @@ class LossCurve:
         if best is not None and latest is not None and best != step and not (good and self.is_broken(best)):
             lowest, loss = self.val_losses[best], self.val_losses[latest]
             if loss - lowest > _CLEARLY * abs(lowest) or self.is_broken(step):
-                beside = "" if latest == best else f" (at step {latest} it is {spelt_loss(loss)})"
+                beside = "" if latest == best else f" (at step {latest} it is {format_loss(loss)})"
                 return (
-                    f"step {best} is the best, with a validation loss of {spelt_loss(lowest)}{beside}; "
+                    f"step {best} is the best, with a validation loss of {format_loss(lowest)}{beside}; "
                     "load or export it with `step` best"
                 )
         if self.is_broken(step) and good is not None:
@@ -107,7 +107,7 @@ class LossCurve:
         return loss is not None and self.first > -math.inf and loss > self.first + max(abs(self.first), 2)
 
 
-def spelt_loss(loss: float) -> str:
+def format_loss(loss: float) -> str:
     return "not finite" if not math.isfinite(loss) else f"{loss:.4f}" if abs(loss) < 1e6 else f"{loss:.2e}"
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from jsparse.config.run import Reporting
-from jsparse.printable import spelt_size
+from jsparse.printable import format_size
 from jsparse.store.curve import LossCurve
 from jsparse.store.folder import CHECKPOINTS
 
@@ -46,7 +46,7 @@ def disk_plan(run: Path, each: int, reporting: Reporting, steps: range, *, valid
     beside = validates + 1  # The best checkpoint, and the one that is being written.
     count = min(present + saves, reporting.keep_checkpoints + beside)
     free, needed = shutil.disk_usage(run).free, max(count - present, 1) * each
-    total = f"{count} x {spelt_size(each)} = {spelt_size(count * each)}"
+    total = f"{count} x {format_size(each)} = {format_size(count * each)}"
     if 0 < free < needed:  # A mounted bucket may report no size at all.
         room = free // each
         mend = "make room"
@@ -55,7 +55,7 @@ def disk_plan(run: Path, each: int, reporting: Reporting, steps: range, *, valid
         elif room:
             mend = "save only at the end with `save_interval` 0, make room"
         raise ValueError(
-            f"the checkpoints take up to {total}, which is {spelt_size(needed - free)} more than the disk has "
+            f"the checkpoints take up to {total}, which is {format_size(needed - free)} more than the disk has "
             f"free; {mend}, or give an `out` on another disk"
         )
-    yield f"Disk for checkpoints: up to {total}, and {spelt_size(free)} is free"
+    yield f"Disk for checkpoints: up to {total}, and {format_size(free)} is free"

@@ -14,9 +14,9 @@ import numpy as np
 from jsparse.names import named_leaves, replace_leaves
 from jsparse.parallel import hosts
 from jsparse.store.checkpoints import Checkpoints
-from jsparse.training.originals import COPIES
+from jsparse.training.host_copies import COPY_THREADS
 from jsparse.training.placement import has_room
-from jsparse.training.resting import ORIGINAL
+from jsparse.training.quantized import HOST_DTYPE
 from jsparse.training.state import TrainState
 from jsparse.training.trainer import Trainer
 
@@ -33,8 +33,8 @@ class Saver:
     """
 
     def __init__(self, trainer: Trainer, checkpoints: Checkpoints) -> None:
-        self.checkpoints, self._resting, placement = checkpoints, trainer.resting, trainer.placement
-        shapes, placed = map(self._resting.detached, (trainer.abstract_unsharded_state, trainer.placed_state))
+        self.checkpoints, self._quantized, placement = checkpoints, trainer.quantized, trainer.placement
+        shapes, placed = map(self._quantized.detached, (trainer.abstract_unsharded_state, trainer.placed_state))
         self._device, self._shapes = (
             trainer.mesh.local_devices[0],
             placement.placed(shapes, placement.unsharded_specs(shapes)),
@@ -45,9 +45,9 @@ class Saver:
         self._to_unsharded = _in_place(placement.to_unsharded, placed, self._shapes)
         self._to_sharded = _in_place(placement.to_sharded, self._shapes, placed)
         self._thread = ThreadPoolExecutor(1, "jsparse-save")
-        self._copiers = ThreadPoolExecutor(COPIES, "jsparse-transfer")
+        self._copiers = ThreadPoolExecutor(COPY_THREADS, "jsparse-transfer")
         self._pending: Future[None] | None = None
-        frozen = (trainer.method.storage.frozen - trainer.anatomy.variables) & shapes.params.keys()
+        frozen = (trainer.method.storage.frozen - trainer.model_info.variables) & shapes.params.keys()
         self._frozen = {f"params.{name}" for name in frozen}
         self._on_host: dict[str, Any] = {}
         self.waited = 0.0
@@ -55,33 +55,37 @@ class Saver:
 
     def restore(self, step: int, extras: Mapping[str, np.ndarray]) -> tuple[TrainState, dict[str, np.ndarray]]:
         """The state on this trainer's mesh, whichever saved it, and the arrays that are shaped like `extras`."""
-        resting, anatomy = self._resting, self._resting.anatomy
+        quantized, model_info = self._quantized, self._quantized.model_info
         # A run that took two bytes a weight until now has stored no scales.
-        scales = {name: f"params.{scale}" for name, scale in anatomy.scales.items()}
-        shapes, where = anatomy.shapes, resting.rows.on_hosts
-        wide = {f"params.{name}": jax.ShapeDtypeStruct(shapes[name].shape, ORIGINAL, sharding=where) for name in scales}
+        scales = {name: f"params.{scale}" for name, scale in model_info.scales.items()}
+        shapes, where = model_info.shapes, quantized.rows.on_hosts
+        wide = {
+            f"params.{name}": jax.ShapeDtypeStruct(shapes[name].shape, HOST_DTYPE, sharding=where) for name in scales
+        }
         arrays = self.checkpoints.read(step, _stored(self._shapes) | wide | dict(extras), scales.values())
-        originals = {name: resting.original(resting.rows.fetched(arrays.pop(f"params.{name}"))) for name in scales}
+        host_copies = {
+            name: quantized.original(quantized.rows.fetched(arrays.pop(f"params.{name}"))) for name in scales
+        }
         copies = {}
-        for name, original in originals.items():
-            made = resting.working_copy(name, original, arrays.get(scales[name]))
-            copies[name], arrays[scales[name]] = made[name], made[anatomy.scales[name]]
+        for name, original in host_copies.items():
+            made = quantized.working_copy(name, original, arrays.get(scales[name]))
+            copies[name], arrays[scales[name]] = made[name], made[model_info.scales[name]]
         leaves = {name: _as_held(arrays[_stored_name(name)], like) for name, like in named_leaves(self._shapes).items()}
         state = self._to_sharded(replace_leaves(self._shapes, leaves))
-        state = resting.attached(state._replace(params=state.params | copies), originals, first=False)
+        state = quantized.attached(state._replace(params=state.params | copies), host_copies, first=False)
         return state, {name: arrays[name] for name in extras}
 
     def save(self, step: int, state: TrainState, extras: Mapping[str, np.ndarray], kept: Kept) -> TrainState:
         """Start a save, after which the checkpoints `kept(steps)` stay. Go on with the state that is returned."""
         began = time.perf_counter()
         self.wait()
-        originals, copies = state.originals, {name: state.params[name] for name in self._resting.names}
-        write = functools.partial(self._write, step, kept, originals and originals.settled())
-        state = self._start(self._resting.detached(state), extras, write)
-        if originals is not None:
-            originals.reader = self._pending
+        host_copies, copies = state.host_copies, {name: state.params[name] for name in self._quantized.names}
+        write = functools.partial(self._write, step, kept, host_copies and host_copies.settled())
+        state = self._start(self._quantized.detached(state), extras, write)
+        if host_copies is not None:
+            host_copies.reader = self._pending
         self.waited += time.perf_counter() - began
-        return state._replace(params=state.params | copies, originals=originals)
+        return state._replace(params=state.params | copies, host_copies=host_copies)
 
     def _start(self, state: TrainState, extras: Mapping[str, np.ndarray], write: Callable[[Any], None]) -> TrainState:
         if self.copy_fits:
@@ -117,20 +121,20 @@ class Saver:
         """Whether every device has room for a copy."""
         return all(hosts.gather(has_room(self._device, self._shapes)))
 
-    def _write(self, step: int, kept: Kept, originals: Callable[[Any], Any] | None, arrays: dict[str, Any]) -> None:
+    def _write(self, step: int, kept: Kept, host_copies: Callable[[Any], Any] | None, arrays: dict[str, Any]) -> None:
         _move_to_host(arrays, map)  # One at a time, since the loop's metrics queue behind each transfer.
-        if originals is not None:
-            rows = self._resting.rows
-            masters = {name: rows.fetched(arrays[f"master.{name}"]) for name in self._resting.windows}
-            arrays |= {f"params.{name}": rows.to_store(matrix) for name, matrix in originals(masters).items()}
+        if host_copies is not None:
+            rows = self._quantized.rows
+            masters = {name: rows.fetched(arrays[f"master.{name}"]) for name in self._quantized.windows}
+            arrays |= {f"params.{name}": rows.to_store(matrix) for name, matrix in host_copies(masters).items()}
         self.checkpoints.write(step, arrays)
         self.checkpoints.prune(kept)
 
 
 def checkpoint_bytes(trainer: Trainer) -> int:
-    state, resting = trainer.abstract_unsharded_state, trainer.resting
-    originals = sum(state.params[name].size for name in resting.names) * ORIGINAL.itemsize
-    return originals + sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(resting.detached(state)))
+    state, quantized = trainer.abstract_unsharded_state, trainer.quantized
+    host_copies = sum(state.params[name].size for name in quantized.names) * HOST_DTYPE.itemsize
+    return host_copies + sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(quantized.detached(state)))
 
 
 def _stored(state: TrainState) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 from jsparse.config.run import RunConfig
 from jsparse.optim.schedules import warmup_cosine
 from jsparse.store.checkpoints import Checkpoints
-from jsparse.store.curve import LossCurve, spelt_loss
+from jsparse.store.curve import LossCurve, format_loss
 from jsparse.store.folder import METRICS, read_record
 from jsparse.store.metrics_log import Row, read_rows
 
@@ -57,7 +57,7 @@ def _default(run: Path, rows: list[Row], saved: list[int], log: Log) -> Choice:
         return Choice(Checkpoints(run).newest(log) or 0, "has not finished")
     best = _sound(run, curve.best_of(saved) or newest, saved)
     if best != newest:
-        loss = spelt_loss(curve.val_losses[best])
+        loss = format_loss(curve.val_losses[best])
         log(f"step {best} of {newest} is taken, as its validation loss of {loss} is the lowest of the checkpoints")
     return Choice(best)
 

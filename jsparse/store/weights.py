@@ -15,9 +15,9 @@ from jsparse.io.hub_weights import HubModel
 from jsparse.io.parameters import abstract_model, grown, held_shapes, padded, stored_shapes
 from jsparse.io.tensors import Shapes, Tensors, resized, rounded_stochastically
 from jsparse.io.weights import read_header, read_weights
-from jsparse.models.lora import adapter_shapes, merged
+from jsparse.layers.lora import adapter_shapes, merged
+from jsparse.layers.parallel import TUNED_ROWS, row_parts
 from jsparse.models.sparse import sparse_matrices
-from jsparse.parallel.layers import TUNED_ROWS, row_parts
 from jsparse.parallel.mesh import find_devices
 from jsparse.store.checkpoints import Checkpoints
 from jsparse.store.folder import read_record

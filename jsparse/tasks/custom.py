@@ -15,7 +15,7 @@ from jsparse.config.training import Execution
 from jsparse.names import named_leaves
 from jsparse.parallel.axis import Axis
 from jsparse.tasks.custom_batches import CustomBatches
-from jsparse.tasks.task import Draw, Roles
+from jsparse.tasks.task import Initializer, Roles
 
 
 class CustomTask:
@@ -53,7 +53,7 @@ class CustomTask:
         embeddings = frozenset(".".join(map(str, (*path, "embedding"))) for path in tables)
         return Roles(embeddings, frozenset(), jnp.dtype(jnp.float32), None, 1)
 
-    def draws(self, model: nnx.Module) -> Iterable[Draw]:
+    def initializers(self, model: nnx.Module) -> Iterable[Initializer]:
         return ()
 
     def batch_shapes(self, rows: int) -> Any:

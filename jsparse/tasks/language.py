@@ -12,18 +12,18 @@ from flax import nnx
 from jax import Array
 
 from jsparse.checks import divisors
-from jsparse.chunks.layer import Linear
 from jsparse.config.model import GPTConfig
 from jsparse.config.training import Execution
 from jsparse.data.batches import Batch, Examples, in_order
 from jsparse.data.packing import PackedBatch
+from jsparse.layers.linear import Linear
+from jsparse.layers.parallel import TUNED_ROWS
 from jsparse.models.attention import held_scores
 from jsparse.models.gpt import GPT
 from jsparse.names import named_leaves
 from jsparse.ops.cross_entropy import count_blocks
 from jsparse.parallel.axis import Axis
-from jsparse.parallel.layers import TUNED_ROWS
-from jsparse.tasks.task import Draw, Roles
+from jsparse.tasks.task import Initializer, Roles
 
 
 class LanguageTask:
@@ -100,7 +100,7 @@ class LanguageTask:
             frozenset(name for name in names if name.endswith(TUNED_ROWS)),
         )
 
-    def draws(self, model: GPT) -> Iterator[Draw]:
+    def initializers(self, model: GPT) -> Iterator[Initializer]:
         """One program draws a block, and runs once for each. In one, they would compile for longer than the step."""
 
         def draw(key: Any) -> dict[str, Array]:
@@ -117,9 +117,9 @@ class LanguageTask:
         def draw_block(key: Array, index: Array) -> list[Array]:
             return list(map(draw(jax.random.fold_in(jax.random.split(key)[1], index)).__getitem__, inside))
 
-        yield Draw(outside, draw_outside, 0)
+        yield Initializer(outside, draw_outside, 0)
         for index in range(self.config.n_layer):
-            yield Draw([name.replace("blocks.0.", f"blocks.{index}.") for name in inside], draw_block, index)
+            yield Initializer([name.replace("blocks.0.", f"blocks.{index}.") for name in inside], draw_block, index)
 
     def batch_shapes(self, rows: int) -> Batch | PackedBatch:
         tokens: Any = jax.ShapeDtypeStruct((rows, self.tokens_in_row), jnp.int32)

@@ -20,7 +20,7 @@ from jsparse.names import named_leaves
 from jsparse.parallel.axis import Axis
 from jsparse.sparse.layer import Connectivity
 from jsparse.tasks.language import LanguageTask
-from jsparse.tasks.task import Draw
+from jsparse.tasks.task import Initializer
 
 
 class PrunedTask(LanguageTask):
@@ -42,20 +42,20 @@ class PrunedTask(LanguageTask):
         """The abstract model with ordinary matrices."""
         return nnx.eval_shape(lambda: LanguageTask(self.config).build(axis, execution))
 
-    def draws(self, model: GPT) -> Iterator[Draw]:
+    def initializers(self, model: GPT) -> Iterator[Initializer]:
         """The dense model's, thinned out."""
         if not self.pruning.stores_sparse:
-            yield from super().draws(model)
+            yield from super().initializers(model)
             return
         by_name = {matrix.weight: matrix for matrix in self.matrices}
         functions: dict[Any, Any] = {}
-        for draw in super().draws(model):
+        for draw in super().initializers(model):
             matrices = [by_name.get(name) for name in draw.names]
             names = [new for old in draw.names for new in (by_name[old].shapes if old in by_name else [old])]
             thinned = functions.setdefault(draw.function, functools.partial(_thinned, draw.function, matrices))
-            yield Draw(names, thinned, draw.index)
+            yield Initializer(names, thinned, draw.index)
         indices = named_leaves(nnx.state(model, Connectivity))
-        yield Draw(list(indices), lambda key, index: [jnp.zeros(a.shape, a.dtype) for a in indices.values()], 0)
+        yield Initializer(list(indices), lambda key, index: [jnp.zeros(a.shape, a.dtype) for a in indices.values()], 0)
 
 
 def language_task(pruning: Pruning, config: GPTConfig, *rows: Any) -> LanguageTask:

@@ -20,7 +20,7 @@ class Roles(NamedTuple):
     operands: frozenset[str]
     """Those that are only ever read in `compute_dtype`, so that a copy in that type may stand in for them."""
     compute_dtype: np.dtype
-    resting_dtype: np.dtype | None
+    frozen_dtype: np.dtype | None
     """Of a matrix that does not train, or has its master weights elsewhere. `None` keeps its own."""
     most_shards: int
     """Every number of tensor-parallel shards that the model allows divides this."""
@@ -28,7 +28,7 @@ class Roles(NamedTuple):
     """Those that must be learnt from nothing. No method freezes them."""
 
 
-class Draw(NamedTuple):
+class Initializer(NamedTuple):
     """`function(key, index)` gives the first values of `names`. Draws that share a function share one program."""
 
     names: Sequence[str]
@@ -50,7 +50,7 @@ class Task(Protocol):
 
     def roles(self, model: Any) -> Roles: ...
 
-    def draws(self, model: Any) -> Iterable[Draw]:
+    def initializers(self, model: Any) -> Iterable[Initializer]:
         """How to make the parameters that the trainer is not given."""
 
     def batch_shapes(self, rows: int) -> Any: ...

@@ -3,22 +3,22 @@
 import math
 
 from jsparse.checks import divisors
-from jsparse.chunks.layer import ChunkLinear
 from jsparse.config.training import Optimizer, Sparsity
-from jsparse.models.lora import LoRALinear
-from jsparse.parallel.divided import divide
-from jsparse.training.anatomy import Anatomy
+from jsparse.layers.fsdp import divide
+from jsparse.layers.linear import ChunkLinear
+from jsparse.layers.lora import LoRALinear
 from jsparse.training.methods.choice import uses_chunks
+from jsparse.training.model_info import ModelInfo
 
 
 def why_not_divided(
-    sparsity: Sparsity, optimizer: Optimizer, anatomy: Anatomy, replicas: int, *, own_rule: bool
+    sparsity: Sparsity, optimizer: Optimizer, model_info: ModelInfo, replicas: int, *, own_rule: bool
 ) -> str | None:
     """What keeps `shard_weights` from serving the run, if anything does."""
-    rows = [anatomy.shard_rows(name) for name in anatomy.weights_of(ChunkLinear | LoRALinear)]
-    if anatomy.roles.resting_dtype is None:
+    rows = [model_info.shard_rows(name) for name in model_info.weights_of(ChunkLinear | LoRALinear)]
+    if model_info.roles.frozen_dtype is None:
         return "cannot serve your own model, which may read its weights outside its layers"
-    if uses_chunks(sparsity) or anatomy.variables:
+    if uses_chunks(sparsity) or model_info.variables:
         return "serves a window, `lora` and dense training, and neither chunks nor sparse weights"
     if own_rule and not sparsity.lora:
         return "would show an optax rule as `optimizer` only a replica's rows"
@@ -29,6 +29,6 @@ def why_not_divided(
     return None
 
 
-def divide_layers(anatomy: Anatomy) -> None:
-    for layer in anatomy.weights_of(ChunkLinear | LoRALinear).values():
-        divide(layer, anatomy.replicas)
+def divide_layers(model_info: ModelInfo) -> None:
+    for layer in model_info.weights_of(ChunkLinear | LoRALinear).values():
+        divide(layer, model_info.replicas)

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import jax
 
 from jsparse.checks import list_divisors
-from jsparse.config.training import SAVERS
+from jsparse.config.training import MEMORY_OPTIONS
 from jsparse.parallel.mesh import DATA, MODEL
-from jsparse.printable import spelt_size
+from jsparse.printable import format_size
 from jsparse.training.placement import device_bytes
 from jsparse.training.trainer import Trainer
 
@@ -34,28 +34,28 @@ class MemoryPlan(NamedTuple):
         return sum(self)
 
     def __str__(self) -> str:
-        return ", ".join(f"{name} {spelt_size(size)}" for name, size in self._asdict().items())
+        return ", ".join(f"{name} {format_size(size)}" for name, size in self._asdict().items())
 
 
-def plan_memory(trainer: Trainer, savers: Mapping[str, Any] | None = None) -> MemoryPlan:
-    """`savers` are changes to the trainer's `SAVERS`."""
-    state = trainer.resting.moving(trainer.placed_state)
-    execution = dataclasses.replace(trainer.execution, **savers or {})
+def plan_memory(trainer: Trainer, options: Mapping[str, Any] | None = None) -> MemoryPlan:
+    """`options` are changes to the trainer's `MEMORY_OPTIONS`."""
+    state = trainer.quantized.moving(trainer.placed_state)
+    execution = dataclasses.replace(trainer.execution, **options or {})
     weights, gradients = device_bytes((state.params, state.compute_params)), device_bytes(state.master)
     if execution.grad_accum == 1 and (dtype := getattr(trainer.method, "gradient_dtype", None)) is not None:
         gradients = gradients * dtype.itemsize // 4
     # One micro-batch's dense gradient takes the room of the activations as they go. A sum over several cannot.
     if execution.grad_accum > 1 and trainer.method.variant(0) is None:
         gradients += device_bytes(trainer.method.trained(state.params))
-    return MemoryPlan(weights, device_bytes(state) - weights, gradients, activation_bytes(trainer, savers or {}))
+    return MemoryPlan(weights, device_bytes(state) - weights, gradients, activation_bytes(trainer, options or {}))
 
 
-def fits_with_margin(trainer: Trainer, savers: Mapping[str, Any]) -> bool:
-    plan, limit = plan_memory(trainer, savers), _limit(trainer)
+def fits_with_margin(trainer: Trainer, options: Mapping[str, Any]) -> bool:
+    plan, limit = plan_memory(trainer, options), _limit(trainer)
     return limit is None or plan.total + (MARGIN - 1) * plan.activations <= limit
 
 
-def activation_savers(trainer: Trainer, free: Collection[str] = SAVERS) -> Iterator[dict[str, Any]]:
+def memory_options(trainer: Trainer, free: Collection[str] = MEMORY_OPTIONS) -> Iterator[dict[str, Any]]:
     """Every change to the `free` settings that may save memory, from the cheapest in time to the dearest."""
     execution, rows = trainer.execution, trainer.batch_size // trainer.mesh.shape[DATA]
     cuts = [{"grad_accum": n} for n in list_divisors(rows) if "grad_accum" in free and n > execution.grad_accum]
@@ -64,8 +64,8 @@ def activation_savers(trainer: Trainer, free: Collection[str] = SAVERS) -> Itera
         yield from (cut | {"remat": True} for cut in [{}, *cuts])
 
 
-def spelt_savers(savers: Mapping[str, Any]) -> str:
-    return " ".join(f"`{name}`" if value is True else f"`{name}` {value}" for name, value in savers.items())
+def format_settings(options: Mapping[str, Any]) -> str:
+    return " ".join(f"`{name}`" if value is True else f"`{name}` {value}" for name, value in options.items())
 
 
 def check_memory(trainer: Trainer) -> str:
@@ -80,37 +80,37 @@ def why_too_large(trainer: Trainer) -> str | None:
     if limit is None or plan.total <= limit:
         return None
     return (
-        f"the run needs at least {spelt_size(plan.total)} on each device ({plan}), and one has {spelt_size(limit)}; "
+        f"the run needs at least {format_size(plan.total)} on each device ({plan}), and one has {format_size(limit)}; "
         + _advice(trainer, limit - plan.total + plan.activations)
     )
 
 
 def _on_the_host(trainer: Trainer) -> str:
-    if not (needed := trainer.resting.host_bytes(trainer.abstract_unsharded_state) // trainer.resting.rows.parts):
+    if not (needed := trainer.quantized.host_bytes(trainer.abstract_unsharded_state) // trainer.quantized.rows.parts):
         return ""
     if (limit := _host_capacity()) is not None and needed > limit:
         raise ValueError(
-            f"the originals of the 8-bit weights need {spelt_size(needed)} on the host, which has {spelt_size(limit)}; "
-            "give `resting_precision` bf16, or use a host with more memory"
+            f"the originals of the 8-bit weights need {format_size(needed)} on the host, which has "
+            f"{format_size(limit)}; give `resting_precision` bf16, or use a host with more memory"
         )
-    return f"; on the host: originals of the 8-bit weights {spelt_size(needed)}{_of(limit)}"
+    return f"; on the host: originals of the 8-bit weights {format_size(needed)}{_of(limit)}"
 
 
 def _of(limit: float | None) -> str:
-    return "" if limit is None else f", of {spelt_size(limit)}"
+    return "" if limit is None else f", of {format_size(limit)}"
 
 
 def _advice(trainer: Trainer, room: float) -> str:
     """`room` is what the state leaves for activations."""
-    for savers in activation_savers(trainer):
-        if MARGIN * activation_bytes(trainer, savers) <= room:
-            return f"give {spelt_savers(savers)}"
+    for options in memory_options(trainer):
+        if MARGIN * activation_bytes(trainer, options) <= room:
+            return f"give {format_settings(options)}"
     smaller, rows = trainer.method.smaller_state, trainer.batch_size // trainer.mesh.shape[DATA]
     if 0 < room < MARGIN * _batch_bytes(trainer, rows):
         return "give a lower `batch_size`"
-    if trainer.may_narrow:
+    if trainer.may_quantize:
         smaller = f"`resting_precision` fp8, {smaller}"
-    if trainer.may_divide:
+    if trainer.may_shard:
         smaller = f"`shard_weights`, {smaller}"
     if room > 0:
         smaller += f", a shorter `block_size` with `remat` `grad_accum` {rows}"
@@ -119,13 +119,13 @@ def _advice(trainer: Trainer, room: float) -> str:
     return f"give {smaller}, or use {more}{hint}"
 
 
-def activation_bytes(trainer: Trainer, savers: Mapping[str, Any]) -> int:
+def activation_bytes(trainer: Trainer, options: Mapping[str, Any]) -> int:
     """What the forward pass of one micro-batch keeps for the backward pass, with the weights that it gathers."""
-    execution = dataclasses.replace(trainer.execution, **savers)
+    execution = dataclasses.replace(trainer.execution, **options)
     rows, shards = trainer.batch_size // trainer.mesh.shape[DATA] // execution.grad_accum, trainer.mesh.shape[MODEL]
     with trainer.target():
         kept = trainer.task.activation_bytes(
-            trainer.anatomy.model, rows, shards, remat=execution.remat, inputs_kept=trainer.method.inputs_kept
+            trainer.model_info.model, rows, shards, remat=execution.remat, inputs_kept=trainer.method.inputs_kept
         )
     return kept + _gathered_bytes(trainer) + _batch_bytes(trainer, rows * (execution.grad_accum - 1))
 
@@ -137,10 +137,10 @@ def _batch_bytes(trainer: Trainer, rows: int) -> int:
 
 def _gathered_bytes(trainer: Trainer) -> int:
     """The tables, and the two largest layers: one in use, and one under way."""
-    anatomy, weights = trainer.anatomy, trainer.placed_state.weights
-    layers = sorted(device_bytes(weights[name]) for name in anatomy.divided_layers)[-2:]
-    tables = device_bytes([weights[name] for name in anatomy.divided_tables])
-    return (tables + sum(layers)) * anatomy.replicas.size if anatomy.replicas.size > 1 else 0
+    model_info, weights = trainer.model_info, trainer.placed_state.weights
+    layers = sorted(device_bytes(weights[name]) for name in model_info.fsdp_layers)[-2:]
+    tables = device_bytes([weights[name] for name in model_info.fsdp_tables])
+    return (tables + sum(layers)) * model_info.replicas.size if model_info.replicas.size > 1 else 0
 
 
 def _limit(trainer: Trainer) -> float | None:

@@ -12,7 +12,7 @@ from jax.sharding import PartitionSpec as P
 from jsparse.io.tensors import Tensors
 from jsparse.parallel.host_rows import HostRows
 from jsparse.parallel.mesh import AnyMesh, processes_of
-from jsparse.training.methods.dense import Method
+from jsparse.training.methods.base import Method
 from jsparse.training.state import TrainState, Weights
 
 _USABLE_MEMORY = 0.85  # Of a device; the rest is left for fragmentation.
@@ -34,9 +34,9 @@ class Placement:
     """Converts between the unsharded state, which has no copies in the compute type, and the one that steps run on."""
 
     def __init__(self, method: Method, mesh: AnyMesh) -> None:
-        self.method, self.mesh, self.anatomy, self.axis = method, mesh, method.anatomy, method.anatomy.axis
+        self.method, self.mesh, self.model_info, self.axis = method, mesh, method.model_info, method.model_info.axis
         # With tensor parallelism a process's rows of q, k and v would lie apart.
-        self.host_rows = HostRows(processes_of(mesh) if self.anatomy.divided and self.axis.size == 1 else ())
+        self.host_rows = HostRows(processes_of(mesh) if self.model_info.fsdp_weights and self.axis.size == 1 else ())
 
     def specs(self, state: TrainState) -> TrainState:
         """The `PartitionSpec` of every leaf."""
@@ -54,7 +54,7 @@ class Placement:
 
     @property
     def param_specs(self) -> dict[str, P]:
-        return {name: self._spec(self.anatomy.splits.get(name), name) for name in self.anatomy.shapes}
+        return {name: self._spec(self.model_info.splits.get(name), name) for name in self.model_info.shapes}
 
     def shardings(self, specs: Any) -> Any:
         return jax.tree.map(lambda spec: NamedSharding(self.mesh, spec), specs)
@@ -67,30 +67,30 @@ class Placement:
 
     def shard(self, name: str, unsharded: Any) -> Any:
         """A parameter in its sharded form. A NumPy array stays on the host."""
-        split = self.anatomy.splits.get(name)
+        split = self.model_info.splits.get(name)
         return unsharded if split is None else split.to_sharded(unsharded, self.axis.size)
 
     def unshard(self, name: str, sharded: Any) -> Any:
-        split = self.anatomy.splits.get(name)
+        split = self.model_info.splits.get(name)
         return sharded if split is None else split.to_unsharded(sharded, self.axis.size)
 
     def read(self, weights: Mapping[str, Any], name: str) -> Any:
         """What this process holds of an unsharded parameter. `Tensors` read no more than that where they can."""
-        if name not in self.anatomy.divided or self.host_rows.parts == 1:
+        if name not in self.model_info.fsdp_weights or self.host_rows.parts == 1:
             return weights[name]
-        rows = self.host_rows.own(self.anatomy.shapes[name].shape[0])
+        rows = self.host_rows.own(self.model_info.shapes[name].shape[0])
         return weights.rows(name, rows) if isinstance(weights, Tensors) else weights[name][rows]
 
     def send(self, name: str, held: Any, dtype: np.dtype | None = None) -> jax.Array:
         """Cut and cast on the host what `read` gave, and wait until it is on the devices."""
-        rows = self.host_rows if name in self.anatomy.divided else HostRows()
-        sharding = self.shardings(self._spec(self.anatomy.splits.get(name), name))
+        rows = self.host_rows if name in self.model_info.fsdp_weights else HostRows()
+        sharding = self.shardings(self._spec(self.model_info.splits.get(name), name))
         return jax.block_until_ready(rows.sent(self.shard(name, np.asarray(held, dtype)), sharding))
 
     def to_sharded(self, unsharded: TrainState, params: Weights | None = None) -> TrainState:
         """`params` are those of `unsharded`, if they are at hand in their sharded form."""
         state = self._map(lambda _, x, split: split.to_sharded(x, self.axis.size) if split else x, unsharded)
-        params, dtype = params or state.params, self.anatomy.roles.compute_dtype
+        params, dtype = params or state.params, self.model_info.roles.compute_dtype
         return state._replace(
             params=params, compute_params={n: params[n].astype(dtype) for n in self.method.storage.copied}
         )
@@ -102,8 +102,8 @@ class Placement:
     def _spec(self, split: Any, name: str | None, rows: int = 0) -> P:
         """The replicas divide each shard's rows. If the unsharded `rows` are given, they do so only where they can."""
         axes: list[tuple[Any, ...]] = [] if split is None else [*[()] * split.dim, (self.axis.name,)]
-        first, replicas = axes[0] if axes else (), self.anatomy.replicas
-        if name in self.anatomy.divided and rows % (replicas.size * (self.axis.size if first else 1)) == 0:
+        first, replicas = axes[0] if axes else (), self.model_info.replicas
+        if name in self.model_info.fsdp_weights and rows % (replicas.size * (self.axis.size if first else 1)) == 0:
             axes[:1] = [(*first, replicas.name)]
         return P(*(tuple(filter(None, names)) or None for names in axes))
 
@@ -116,7 +116,7 @@ class Placement:
 
         def mapped(path: Any, leaf: Any) -> Any:
             field, name = (jax.tree_util.keystr((key,), simple=True) for key in (path[0], path[-1]))
-            split = (self.anatomy.splits if field in ("params", "compute_params") else of_method).get(name)
+            split = (self.model_info.splits if field in ("params", "compute_params") else of_method).get(name)
             return function(name, leaf, split) if leaf.size and leaf.ndim else function(None, leaf, None)
 
         return jax.tree.map_with_path(mapped, state)

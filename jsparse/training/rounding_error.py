@@ -11,14 +11,14 @@ import numpy as np
 from flax import nnx
 from jax import Array, lax
 
-from jsparse.chunks.layer import ChunkLinear
 from jsparse.config.model import GPTConfig
 from jsparse.kernels import dispatch
+from jsparse.layers.linear import ChunkLinear
 from jsparse.models.attention import KeysValues
 from jsparse.models.gpt import GPT, Block
 from jsparse.models.segments import Segments
 from jsparse.names import named_leaves, replace_leaves
-from jsparse.ops.fp8 import lasting_scale, narrowed
+from jsparse.ops.fp8 import encode_weight, weight_scale_for
 from jsparse.parallel.axis import SINGLE
 
 _TOKENS_AT_ONCE = 128
@@ -146,9 +146,9 @@ def _round_to_eight_bits(block: Block, eight_bits: EightBits) -> None:
         if isinstance(layer, ChunkLinear):
             layer.fp8 = eight_bits.matmuls
             if eight_bits.weights:
-                scale = lasting_scale(layer.weight[...])
+                scale = weight_scale_for(layer.weight[...])
                 # Without the barrier XLA may drop a cast that is widened again.
-                layer.weight = nnx.Param(lax.optimization_barrier(narrowed(layer.weight[...], scale)))
+                layer.weight = nnx.Param(lax.optimization_barrier(encode_weight(layer.weight[...], scale)))
                 layer.weight_scale = nnx.data(nnx.Param(scale))
 
 

@@ -28,8 +28,8 @@ class TrainState(NamedTuple):
     """int32 `[chunks]`: selections since each chunk was active, so 0 for the active. Empty if every step selects."""
     master: Any
     """The float32 weights of the active chunks or of the windows, where `params` has none. Else empty."""
-    originals: Any = None
-    """Where `params` holds matrices in 8 bits: their `Originals`, on the host. A compiled step gets `None` here. A move
+    host_copies: Any = None
+    """Where `params` holds matrices in 8 bits: their `HostCopies`. A compiled step gets `None` here. A move
     gets the originals of the windows that enter, and leaves those of the windows that it has left."""
 
     @property

@@ -11,7 +11,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jsparse.optim.schedules import Schedule
-from jsparse.training.methods.dense import Method
+from jsparse.training.methods.base import Method
 from jsparse.training.state import TrainState
 
 FRESH_RATE = 4
@@ -66,7 +66,7 @@ class Step:
         rate = schedule(state.opt_state.count)
         metrics = Metrics(gradient.loss, targets, norm, rate, broken, gradient.active)
         before, state = state.params, self.method.step(state, gradient, rate, skip)
-        if fresh := sorted(self.method.anatomy.roles.always_trained):
+        if fresh := sorted(self.method.model_info.roles.always_trained):
             state = state.added({name: (FRESH_RATE - 1) * (state.params[name] - before[name]) for name in fresh})
         state = state.added({n: _like(state.params[n], jnp.where(skip, 0, d)) for n, d in gradient.changes.items()})
         return state._replace(step=state.step + jnp.logical_not(dropped)), metrics

@@ -16,22 +16,22 @@ from jax.sharding import PartitionSpec as P
 
 from jsparse.config.training import Execution, Optimizer, Sparsity
 from jsparse.kernels import dispatch
-from jsparse.models.lora import add_adapters
+from jsparse.layers.lora import add_adapters
 from jsparse.ops.precision import in_full_precision
 from jsparse.optim.factory import CustomOptimizer, OptimizerFactory
 from jsparse.optim.schedules import warmup_cosine
 from jsparse.parallel.axis import SINGLE, Axis
 from jsparse.parallel.mesh import DATA, MODEL, AnyMesh, find_devices, make_mesh, on_each_device
 from jsparse.tasks.task import Task
-from jsparse.training.anatomy import Anatomy
 from jsparse.training.division import divide_layers, why_not_divided
-from jsparse.training.gradients import Objective
 from jsparse.training.initial_state import InitialState
 from jsparse.training.methods.choice import make_method, uses_chunks
 from jsparse.training.methods.chunk_plan import SparsePlan
+from jsparse.training.model_info import ModelInfo
+from jsparse.training.objective import Objective
 from jsparse.training.placement import Placement
 from jsparse.training.precision import add_scales, rests_in_fp8, takes_fp8, why_not_narrow
-from jsparse.training.resting import Resting
+from jsparse.training.quantized import QuantizedWeights
 from jsparse.training.state import TrainState, Weights
 from jsparse.training.step import Metrics, Step
 
@@ -94,32 +94,32 @@ class Trainer:
         with self.target():
             model = nnx.eval_shape(build)
         roles = task.roles(model)
-        has_choice = roles.resting_dtype is not None and (sparsity.lora or sparsity.method == "window")
+        has_choice = roles.frozen_dtype is not None and (sparsity.lora or sparsity.method == "window")
         if has_choice and execution.rests_in_float32:
-            roles = roles._replace(resting_dtype=np.dtype(np.float32))
-        anatomy = Anatomy(model, roles, shards, data if execution.shard_weights else SINGLE)
-        obstacle = why_not_divided(sparsity, optimizer, anatomy, data.size, own_rule=rule is not None)
+            roles = roles._replace(frozen_dtype=np.dtype(np.float32))
+        model_info = ModelInfo(model, roles, shards, data if execution.shard_weights else SINGLE)
+        obstacle = why_not_divided(sparsity, optimizer, model_info, data.size, own_rule=rule is not None)
         if execution.shard_weights and obstacle:
             raise ValueError(f"`shard_weights` {obstacle}; leave it out")
         if execution.shard_weights:
-            divide_layers(anatomy)
+            divide_layers(model_info)
         if execution.resting_precision == "fp8":
-            obstacle = obstacle or why_not_narrow(sparsity, dataclasses.replace(anatomy, replicas=data), self.mesh)
-        self.may_divide = data.size > 1 and not (execution.shard_weights or obstacle)
+            obstacle = obstacle or why_not_narrow(sparsity, dataclasses.replace(model_info, replicas=data), self.mesh)
+        self.may_shard = data.size > 1 and not (execution.shard_weights or obstacle)
         """Whether `shard_weights` would save memory."""
         with self.target():
-            fp8 = takes_fp8(execution.precision, anatomy)
-        obstacle = why_not_narrow(sparsity, anatomy, self.mesh)
+            fp8 = takes_fp8(execution.precision, model_info)
+        obstacle = why_not_narrow(sparsity, model_info, self.mesh)
         if narrow := rests_in_fp8(execution.resting_precision, obstacle, fp8_products=fp8):
             add_scales(model)
-        self.may_narrow = not (narrow or obstacle)
+        self.may_quantize = not (narrow or obstacle)
         """Whether `resting_precision` fp8 would save memory."""
-        self.anatomy = anatomy = dataclasses.replace(anatomy)  # Without what it has cached.
-        self.objective = Objective(task, anatomy, data, execution, fp8)
-        update_rule = OptimizerFactory(optimizer, rule, anatomy.roles.compute_dtype, execution.backend)
+        self.model_info = model_info = dataclasses.replace(model_info)  # Without what it has cached.
+        self.objective = Objective(task, model_info, data, execution, fp8)
+        update_rule = OptimizerFactory(optimizer, rule, model_info.roles.compute_dtype, execution.backend)
         self.method = make_method(self.objective, update_rule, sparsity, policy)
         self.step, self.placement = Step(self.method, optimizer.grad_clip), Placement(self.method, self.mesh)
-        work = 6 * sum(leaf.size for leaf in anatomy.shapes.values()) * batch_size * task.tokens_in_row
+        work = 6 * sum(leaf.size for leaf in model_info.shapes.values()) * batch_size * task.tokens_in_row
         small = self.platform != "cpu" and work < _SMALL_STEP * self.mesh.size
         self.steps_per_call = execution.steps_per_call or (10 if small else 1)
         self.autotuned = not quick_start or steps * max(work / self.mesh.size, _SMALL_STEP) > _SHORT_RUN
@@ -130,8 +130,8 @@ class Trainer:
         self._loaded: set[Program] = set()
         self._for_long_rows: dict[tuple[Program, Any], Any] = {}
         self._counts: dict[int, jax.Array] = {}
-        self.resting = Resting(self.placement)
-        self._initial = InitialState(self.placement, self.resting)
+        self.quantized = QuantizedWeights(self.placement)
+        self._initial = InitialState(self.placement, self.quantized)
         self._losses = self.jit(self.objective.losses, (self.placement.param_specs, P(DATA)), P())
 
     @property
@@ -180,10 +180,10 @@ class Trainer:
         if not self._loaded.issuperset(self.programs(indices.start)):
             self.compile(indices[:1])
         if MOVE in self.programs(indices.start):
-            state = self.method.on_host(self.resting.move(state, lambda moving: self._run(MOVE, moving, batches)))
-        arguments = state._replace(originals=None), batches, self._count(len(indices)), self.schedule
+            state = self.method.on_host(self.quantized.move(state, lambda moving: self._run(MOVE, moving, batches)))
+        arguments = state._replace(host_copies=None), batches, self._count(len(indices)), self.schedule
         stepped, metrics = self._run(self.method.variant(indices.start), *arguments)
-        return stepped._replace(originals=state.originals), metrics
+        return stepped._replace(host_copies=state.host_copies), metrics
 
     def programs(self, index: int) -> list[Program]:
         """What step number `index` runs."""
@@ -223,7 +223,7 @@ class Trainer:
             return self.trace(program, batches).lower(lowering_platforms=self._lowering_platforms())
 
     def trace(self, program: Program, batches: Any = None) -> jax.stages.Traced:
-        state = self.resting.moving(self.abstract_state) if program == MOVE else self.abstract_state
+        state = self.quantized.moving(self.abstract_state) if program == MOVE else self.abstract_state
         specs = self.placement.specs(state)
         arguments: list[Any] = [state, self._usual_stack if batches is None else batches]
         if isinstance(program, str):
@@ -296,7 +296,7 @@ class Trainer:
             function = on_each_device(
                 function, mesh=self.mesh, in_specs=in_specs, out_specs=out_specs, check_vma=checked
             )
-        gathers = self.platform == "gpu" and self.anatomy.replicas.size > 1
+        gathers = self.platform == "gpu" and self.model_info.replicas.size > 1
         options = dispatch.compiler_options(self.platform, tuned=self.autotuned)
         return jax.jit(
             function,

@@ -7,8 +7,8 @@ import jax
 import numpy as np
 
 from jsparse.data.batches import IGNORE
-from jsparse.training.methods.dense import RAMP_STEPS
-from jsparse.training.originals import COPIES
+from jsparse.training.host_copies import COPY_THREADS
+from jsparse.training.methods.base import RAMP_STEPS
 from jsparse.training.state import TrainState
 from jsparse.training.trainer import Trainer
 
@@ -18,7 +18,7 @@ class TrialStep:
 
     def __init__(self, trainer: Trainer, state: TrainState) -> None:
         self.trainer = trainer
-        with ThreadPoolExecutor(COPIES) as threads:
+        with ThreadPoolExecutor(COPY_THREADS) as threads:
             self._shards = list(threads.map(_to_host, jax.tree.leaves(self._changing(state))))
 
     def losses_after(self, state: TrainState, rate: float, batch: Any) -> tuple[TrainState, np.ndarray]:
@@ -37,12 +37,12 @@ class TrialStep:
 
     def _changing(self, state: TrainState) -> TrainState:
         """All that a step may change, except for the matrices that the windows are written to."""
-        return state._replace(params=self.trainer.method.trained(state.params), originals=None)
+        return state._replace(params=self.trainer.method.trained(state.params), host_copies=None)
 
     def _restored(self, state: TrainState) -> TrainState:
         leaves, structure = jax.tree.flatten(self._changing(state))
         restored = jax.tree.unflatten(structure, list(map(_in_place_of, leaves, self._shards)))
-        return restored._replace(params=state.params | restored.params, originals=state.originals)
+        return restored._replace(params=state.params | restored.params, host_copies=state.host_copies)
 
 
 def _to_host(array: jax.Array) -> dict[Any, np.ndarray]:

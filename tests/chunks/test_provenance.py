@@ -6,7 +6,7 @@ import pytest
 from flax import nnx
 
 from jsparse import ChunkLinear, Selection, apply_sparse_updates, chunk_layout, sparse_value_and_grad
-from jsparse.chunks.window import Window, window_value_and_grad
+from jsparse.layers.window import Window, window_value_and_grad
 
 X = np.random.default_rng(0).standard_normal((5, 4)).astype("float32")
 

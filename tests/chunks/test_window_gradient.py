@@ -10,7 +10,7 @@ import pytest
 from flax import nnx
 from jax.extend.core import jaxprs_in_params
 
-from jsparse.chunks.window import Window, window_starts, window_value_and_grad
+from jsparse.layers.window import Window, window_starts, window_value_and_grad
 from jsparse.models.mlp import MLP
 from jsparse.names import named_leaves, replace_leaves
 

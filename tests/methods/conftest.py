@@ -125,7 +125,7 @@ class Trained:
         rows = max(4, execution.data_parallel)
         self.trainer = Trainer(LanguageTask(MODEL), sparsity, optimizer, execution, batch_size=rows, steps=steps)
         unsharded = jax.jit(self.trainer.placement.to_unsharded)
-        self.unsharded, self.fused = lambda state: unsharded(state._replace(originals=None)), set()
+        self.unsharded, self.fused = lambda state: unsharded(state._replace(host_copies=None)), set()
         with pytest.MonkeyPatch.context() as patch:
             if sharded:
                 patch.setattr(fused, "_gelu_kernel", self._in_place_of_mosaic)

@@ -6,9 +6,9 @@ import pytest
 from flax import nnx
 
 from jsparse import GPT
-from jsparse.chunks.layer import ChunkLinear
-from jsparse.chunks.window import window_starts
 from jsparse.config.training import Sparsity
+from jsparse.layers.linear import ChunkLinear
+from jsparse.layers.window import window_starts
 from jsparse.names import named_leaves, replace_leaves
 from jsparse.training.trial_step import TrialStep
 
@@ -82,10 +82,10 @@ def test_loras_first_matrices_are_scaled_by_all_inputs(trained, reference, shard
 def test_a_trial_step_lowers_its_batchs_loss_and_leaves_the_state_as_it_was(trained, reference, how):
     trainer = trained(WINDOW, "muon", 3, scaled=True, **how).trainer
     state, batch, schedule = trainer.init(1), reference.source(0), trainer.schedule
-    fresh = jax.tree.map(np.array, state._replace(originals=None))
+    fresh = jax.tree.map(np.array, state._replace(host_copies=None))
     before = trainer.losses(state.weights, batch)
     state, after = TrialStep(trainer, state).losses_after(state, 0.05, batch)
     trainer.schedule = schedule
     assert after.sum() < 0.99 * before.sum()
-    now, then = (named_leaves(s) for s in (state._replace(originals=None), fresh))
+    now, then = (named_leaves(s) for s in (state._replace(host_copies=None), fresh))
     assert [name for name in then if np.array(now[name]).tobytes() != then[name].tobytes()] == []

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from jsparse.config.training import Sparsity
-from jsparse.models.lora import merged
+from jsparse.layers.lora import merged
 
 RANK = 3
 RUNS = {

@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 from jsparse import GPTConfig
-from jsparse.chunks.window import window_starts
 from jsparse.config.training import Execution, Optimizer, Sparsity
+from jsparse.layers.window import window_starts
 from jsparse.names import named_leaves
 from jsparse.tasks.language import LanguageTask
 from jsparse.training.trainer import MOVE, Trainer
@@ -122,8 +122,8 @@ def test_nothing_outside_the_windows_changes_by_a_bit_under_weight_decay(frozen)
     for old, new in itertools.pairwise(frozen.states):
         before, after = columns(frozen, old), columns(frozen, new)
         for name, weight in old.params.items():
-            resting = ~(before[name] | after[name]) if name in before else slice(None)
-            assert new.params[name][..., resting].tobytes() == weight[..., resting].tobytes(), name
+            quantized = ~(before[name] | after[name]) if name in before else slice(None)
+            assert new.params[name][..., quantized].tobytes() == weight[..., quantized].tobytes(), name
 
 
 def test_every_column_has_changed_after_one_round(frozen, reference):

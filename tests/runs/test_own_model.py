@@ -110,8 +110,8 @@ def test_a_policy_picks_the_rows_that_a_rule_trains_at_the_scheduled_rate(tmp_pa
     assert rates[0] == pytest.approx(0.2) and rates[-1] < 0.05
     rule = optax.sgd(lambda count: rates[count], momentum=0.9)
     assert_follows(run, model, *by_hand(rule, 6, lambda step: masks))
-    resting = masks["up", "kernel"] == 0
-    np.testing.assert_array_equal(arrays(model)["up.kernel"][:, resting], arrays(Net())["up.kernel"][:, resting])
+    quantized = masks["up", "kernel"] == 0
+    np.testing.assert_array_equal(arrays(model)["up.kernel"][:, quantized], arrays(Net())["up.kernel"][:, quantized])
 
 
 def test_a_window_trains_a_quarter_of_the_inputs_and_then_the_next(tmp_path):

@@ -14,7 +14,7 @@ SETTINGS = "--block_size 16 --batch_size 4 --steps 12 --log_interval 1 --save_in
 TWO_DEVICES_AND_A_TALLY = """
 jax.config.update("jax_num_cpu_devices", 2)
 from jsparse.io.tensors import Safetensors
-from jsparse.training.originals import Originals
+from jsparse.training.host_copies import Originals
 
 def opened(self, read, original=Safetensors._opened):
     print("read", (tensor := original(self, read)).size, file=sys.stderr)

@@ -11,9 +11,9 @@ import safetensors.numpy
 import tokenizers
 
 import jsparse
-from jsparse.chunks.window import count_turns
 from jsparse.config.recipes import default_epochs, window_fractions
 from jsparse.config.settings import flatten
+from jsparse.layers.window import count_turns
 from jsparse.runs import precision_check
 from jsparse.runs.jobs import language_job
 from jsparse.runs.learning_rate import rate_for, trial_effect
@@ -190,7 +190,7 @@ def test_large_logits_are_kept_in_float32_in_training_and_evaluation(bases, tmp_
     model = changed_copy(bases / "gpt2", tmp_path / "model", shifted)
     _, config, trainer, lines = job_and_plan(model, tmp_path / "run", data=PAIRS, dtype="bfloat16", block_size=16)
     assert config.execution.float32_logits
-    assert trainer.anatomy.model.float32_logits
+    assert trainer.model_info.model.float32_logits
     assert any("bfloat16 logits move this model's predictions" in line for line in lines)
     assert jsparse.load(model, dtype="bfloat16").model(np.zeros((1, 2), np.int32)).dtype == np.float32
 
@@ -204,5 +204,5 @@ def test_auto_gives_up_eight_bits_that_move_the_predictions(bases, tmp_path, mon
     monkeypatch.setattr("jsparse.training.trainer.Trainer.begin_compiling", lambda *_, **__: ())
     monkeypatch.setattr(precision_check, "rounding_error", lambda *_: RoundingError(0, 0, gap))
     _, config, trainer, _ = job_and_plan(bases / "llama3", tmp_path, data=PAIRS, **given)
-    assert trainer.objective.fp8 == bool(trainer.anatomy.scales) == in_fp8
+    assert trainer.objective.fp8 == bool(trainer.model_info.scales) == in_fp8
     assert (config.execution.precision == "bf16") != in_fp8

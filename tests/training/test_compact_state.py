@@ -189,7 +189,7 @@ def test_neither_program_makes_a_gradient_of_a_whole_matrix():
         trainer = Trainer(LanguageTask(model), sparsity, ADAMW, Execution(), batch_size=4, steps=4, mesh=mesh)
         lines = trainer.lower(trainer.programs(0)[program]).as_text().splitlines()
         results = {line.rpartition("-> tensor<")[2].rpartition("x")[0] for line in lines if "dot_general" in line}
-        shapes = [leaf.shape for leaf in trainer.anatomy.shapes.values() if leaf.ndim == 2]
+        shapes = [leaf.shape for leaf in trainer.model_info.shapes.values() if leaf.ndim == 2]
         shapes.append((model.padded_vocab_size, model.n_embd + 8))  # The head's, with the columns for its bias.
         return results & {f"{a}x{b}" for shape in shapes for a, b in (shape, shape[::-1])}
 

@@ -2,19 +2,19 @@
 
 from typing import Any
 
-from jsparse.chunks.gradient import chunk_layout
 from jsparse.chunks.selection import DENSE_FROM, as_policy
 from jsparse.config.training import Sparsity
+from jsparse.layers.chunks import chunk_layout
 from jsparse.optim.factory import OptimizerFactory
 from jsparse.tasks.pruned import PrunedTask
-from jsparse.training.gradients import Objective
+from jsparse.training.methods.base import Method
 from jsparse.training.methods.chunk_plan import SparsePlan
-from jsparse.training.methods.chunks import Chunks
-from jsparse.training.methods.dense import Method
-from jsparse.training.methods.lora import Adapters
-from jsparse.training.methods.pooled import PooledChunks
+from jsparse.training.methods.chunks import ChunkMethod
+from jsparse.training.methods.compact import CompactChunkMethod
+from jsparse.training.methods.lora import LoRAMethod
 from jsparse.training.methods.pruned import GradualPruning, Regrowth
-from jsparse.training.methods.window import ColumnWindow
+from jsparse.training.methods.window import WindowMethod
+from jsparse.training.objective import Objective
 
 
 def uses_chunks(config: Sparsity) -> bool:
@@ -33,20 +33,24 @@ def tuned_tokens(config: Sparsity) -> tuple[int, ...]:
 
 def make_method(objective: Objective, rule: OptimizerFactory, config: Sparsity, policy: Any = None) -> Method:
     """`policy` takes the place of the one that `config` names."""
-    anatomy, chosen = objective.anatomy, as_policy(config.policy if policy is None else policy)
-    if rule.custom is not None and anatomy.axis.size > 1:
+    model_info, chosen = objective.model_info, as_policy(config.policy if policy is None else policy)
+    if rule.custom is not None and model_info.axis.size > 1:
         raise ValueError("an optax rule as `optimizer` would see only a shard's piece; leave out `tensor_parallel`")
     if policy is not None and not uses_chunks(config):
         raise ValueError("`policy` picks chunks, and this run has none; give `method` chunks and an `active_fraction`")
     if isinstance(task := objective.task, PrunedTask):
         return (Regrowth if task.pruning.stores_sparse else GradualPruning)(objective, rule, task)
-    if (config.lora or config.method == "window" or uses_chunks(config)) and not anatomy.row_parts:
-        raise ValueError(f"{type(anatomy.model).__name__} has no ChunkLinear layer; call jsparse.sparsify on it first")
+    if (config.lora or config.method == "window" or uses_chunks(config)) and not model_info.row_parts:
+        raise ValueError(
+            f"{type(model_info.model).__name__} has no ChunkLinear layer; call jsparse.sparsify on it first"
+        )
     if config.lora:
-        return Adapters(objective, rule, config)
+        return LoRAMethod(objective, rule, config)
     if config.method == "window":
-        return ColumnWindow(objective, rule, config)
+        return WindowMethod(objective, rule, config)
     if not uses_chunks(config):
-        return Method(objective, rule, anatomy.storage(frozen=()))
-    plan = SparsePlan(chunk_layout(anatomy.model, config.chunk_size), config, chosen, anatomy.splits, anatomy.axis)
-    return (PooledChunks if plan.compact else Chunks)(objective, rule, plan)
+        return Method(objective, rule, model_info.storage(frozen=()))
+    plan = SparsePlan(
+        chunk_layout(model_info.model, config.chunk_size), config, chosen, model_info.splits, model_info.axis
+    )
+    return (CompactChunkMethod if plan.compact else ChunkMethod)(objective, rule, plan)

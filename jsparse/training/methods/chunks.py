@@ -8,17 +8,17 @@ import numpy as np
 import optax
 from jax import Array
 
-from jsparse.chunks.gradient import sparse_value_and_grad
 from jsparse.chunks.layout import Selection
 from jsparse.chunks.pool import add_pool
-from jsparse.chunks.probe import project_gradients
+from jsparse.layers.chunks import sparse_value_and_grad
+from jsparse.layers.probe import project_gradients
 from jsparse.optim.adam import count_slices
 from jsparse.optim.factory import OptimizerFactory
 from jsparse.optim.muon import Matrix
 from jsparse.parallel.chunks import Places
-from jsparse.training.gradients import Bind, Loss, Objective
+from jsparse.training.methods.base import Gradient, Method
 from jsparse.training.methods.chunk_plan import SparsePlan
-from jsparse.training.methods.dense import Gradient, Method
+from jsparse.training.objective import Bind, Loss, Objective
 from jsparse.training.state import Storage, TrainState, Weights
 
 PROBE_RANK = 16
@@ -32,7 +32,7 @@ class Selected(NamedTuple):
     """`[chunks]`, of the gradient before clipping."""
 
 
-class Chunks(Method):
+class ChunkMethod(Method):
     """Every weight has a float32 master and optimizer state, which an inactive chunk keeps.
 
     A step's variant is the size of its pool in lines, or `None` if every chunk is active.
@@ -41,10 +41,10 @@ class Chunks(Method):
     def __init__(
         self, objective: Objective, rule: OptimizerFactory, plan: SparsePlan, storage: Storage | None = None
     ) -> None:
-        super().__init__(objective, rule, storage or objective.anatomy.storage(frozen=()))
+        super().__init__(objective, rule, storage or objective.model_info.storage(frozen=()))
         self.plan, self.interval, self.steady_from = plan, plan.interval, plan.steady_from
         self.matrices = {layer.weight: Matrix() for layer in plan.layout.layers}
-        if not rule.is_adam and self.anatomy.axis.size > 1:
+        if not rule.is_adam and self.model_info.axis.size > 1:
             raise ValueError(
                 "with `tensor_parallel`, chunks train with Adam only; give `optimizer` adam, or `method` window"
             )
@@ -112,7 +112,7 @@ class Chunks(Method):
         return float(np.average(active, weights=self.plan.selector.costs))
 
     def state_splits(self, state: TrainState) -> Mapping[str, Any]:
-        return {**self.anatomy.splits, "chunk_counts": Places(self._places_of_counts)}
+        return {**self.model_info.splits, "chunk_counts": Places(self._places_of_counts)}
 
     def scores(self, state: TrainState, batch: Any) -> Array:
         """`[chunks]`: the gradient norms that the policy goes by."""
@@ -148,7 +148,7 @@ class Chunks(Method):
         layout, shard = self.plan.layout, self.plan.shard
         layer_of = {name: i for i, layer in enumerate(layout.layers) for name in layer.names}
         places = []
-        for name, where in count_slices(self.anatomy.shapes, layout.chunk_size, layout.names).items():
+        for name, where in count_slices(self.model_info.shapes, layout.chunk_size, layout.names).items():
             i = layer_of[name]
             places.append(where.start + shard.ids[:, slice(*shard.local.offsets[i : i + 2])] - layout.offsets[i])
         return np.hstack(places).ravel(), where.stop

@@ -15,7 +15,7 @@ from jsparse.chunks.layout import ChunkLayout, Compact, Selection
 from jsparse.optim.adam import ChunkedAdamState
 from jsparse.optim.factory import OptimizerFactory
 from jsparse.optim.muon import Matrix
-from jsparse.training.methods.dense import RAMP_STEPS
+from jsparse.training.methods.base import RAMP_STEPS
 from jsparse.training.state import Weights
 
 POOL = "pool"

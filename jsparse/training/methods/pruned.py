@@ -15,9 +15,9 @@ from jsparse.names import named_leaves
 from jsparse.optim.factory import OptimizerFactory
 from jsparse.sparse.layer import Connectivity
 from jsparse.tasks.pruned import PrunedTask
-from jsparse.training.anatomy import Anatomy
-from jsparse.training.gradients import Bind, Loss, Objective
-from jsparse.training.methods.dense import Gradient, Method
+from jsparse.training.methods.base import Gradient, Method
+from jsparse.training.model_info import ModelInfo
+from jsparse.training.objective import Bind, Loss, Objective
 from jsparse.training.state import TrainState, Weights
 
 
@@ -28,7 +28,7 @@ class _Scheduled(Method):
     steady_from = 1
 
     def __init__(self, objective: Objective, rule: OptimizerFactory, task: PrunedTask) -> None:
-        super().__init__(objective, rule, objective.anatomy.storage(frozen=()))
+        super().__init__(objective, rule, objective.model_info.storage(frozen=()))
         self.task, self.pruning, self.sparse = task, task.pruning, task.matrices
         self.interval = 1 if self.pruning.weight_schedule == "fixed" else self.pruning.prune_interval
         self.end = -1
@@ -102,13 +102,15 @@ class Regrowth(_Scheduled):
     @functools.cached_property
     def _dense_objective(self) -> Objective:
         """The same loss, of the model with its zeros filled in, which have gradients too."""
-        model = self.task.dense_model(self.anatomy.axis, self.objective.execution)
-        return dataclasses.replace(self.objective, anatomy=Anatomy(model, self.task.roles(model), self.anatomy.axis))
+        model = self.task.dense_model(self.model_info.axis, self.objective.execution)
+        return dataclasses.replace(
+            self.objective, model_info=ModelInfo(model, self.task.roles(model), self.model_info.axis)
+        )
 
     @functools.cached_property
     def _index_names(self) -> dict[str, list[str]]:
         """For each sparse layer, the names of its pattern's leaves, in their order."""
-        names = named_leaves(nnx.state(self.anatomy.model, Connectivity))
+        names = named_leaves(nnx.state(self.model_info.model, Connectivity))
         return {m.layer: [name for name in names if name.startswith(f"{m.layer}.")] for m in self.sparse}
 
 

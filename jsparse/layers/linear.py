@@ -9,8 +9,8 @@ from jax import Array
 from jax.nn.initializers import Initializer
 from jax.typing import DTypeLike
 
-from jsparse.chunks.tap import Tap
-from jsparse.ops.fp8 import Quantized, unrounded
+from jsparse.layers.taps import Tap
+from jsparse.ops.fp8 import Quantized, unquantized
 from jsparse.ops.linear import check_operands, linear
 
 
@@ -114,10 +114,10 @@ class ChunkLinear(Linear):
         return self.tap is None or self.tap.exact_dx
 
 
-def takes_rounded(layer: Any, x: Any) -> bool:
-    """Whether `layer` may be given `x` as a `Rounded`. In float16, its product would overflow before it is scaled."""
+def takes_fp8_input(layer: Any, x: Any) -> bool:
+    """Whether `layer` may be given `x` as an `FP8Activation`. A float16 matmul would overflow before its scaling."""
     plain = isinstance(layer, Linear) and layer.fp8 and layer.dtype is None and not layer.promotes
-    return plain and unrounded(x).dtype != jnp.float16
+    return plain and unquantized(x).dtype != jnp.float16
 
 
 def transposed(kernel: nnx.Variable) -> Any:

@@ -7,7 +7,7 @@ from jax.extend import core
 
 from jsparse.kernels.jax_private import dce_jaxpr
 from jsparse.parallel.mesh import DATA, MODEL
-from jsparse.printable import spelt_size
+from jsparse.printable import format_size
 from jsparse.training.trainer import Trainer
 
 _SUMS = "psum", "psum_invariant", "pmax", "pmin"
@@ -21,7 +21,7 @@ class Exchange(NamedTuple):
     """Of the array where it is largest: after a gather, and before a scatter."""
 
 
-class Traffic(NamedTuple):
+class Communication(NamedTuple):
     """Bytes that each device sends in a step, if collectives take the shortest way round a ring."""
 
     weights: int
@@ -35,7 +35,7 @@ class Traffic(NamedTuple):
 
     def __str__(self) -> str:
         names = "gathered weights", "gradients", "Muon's updates", "among tensor-parallel shards"
-        return ", ".join(f"{name} {spelt_size(size)}" for name, size in zip(names, self, strict=True) if size)
+        return ", ".join(f"{name} {format_size(size)}" for name, size in zip(names, self, strict=True) if size)
 
 
 def exchanges(trainer: Trainer) -> list[Exchange]:
@@ -45,13 +45,13 @@ def exchanges(trainer: Trainer) -> list[Exchange]:
     return [exchange for exchange in _walk(live, 1) if trainer.mesh.shape[exchange.axis] > 1]
 
 
-def traffic(trainer: Trainer) -> Traffic:
-    sent = dict.fromkeys(Traffic._fields, 0)
+def communication(trainer: Trainer) -> Communication:
+    sent = dict.fromkeys(Communication._fields, 0)
     for primitive, axis, size in exchanges(trainer):
         among_replicas = "weights" if "gather" in primitive else "muon" if primitive == "all_to_all" else "gradients"
         devices, rounds = trainer.mesh.shape[axis], 2 if primitive in _SUMS else 1
         sent["shards" if axis == MODEL else among_replicas] += rounds * size * (devices - 1) // devices
-    return Traffic(*(size // trainer.steps_per_call for size in sent.values()))
+    return Communication(*(size // trainer.steps_per_call for size in sent.values()))
 
 
 def _walk(jaxpr: Any, turns: int) -> Iterator[Exchange]:

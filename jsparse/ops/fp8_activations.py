@@ -11,7 +11,7 @@ from jax import Array
 from jsparse.kernels.array_types import sum_dtype
 from jsparse.kernels.gelu_fit import inverse_tanh_of_erf
 from jsparse.ops.activations import gate_and_result, nonzero_gate, swiglu_gradients
-from jsparse.ops.fp8 import GRADIENTS, VALUES, Quantized, Rounded, by_token, rounding_kernels
+from jsparse.ops.fp8 import GRADIENTS, VALUES, FP8Activation, Quantized, by_token, rounding_kernels
 
 _LOGITS: dict[str, Callable[[Array], Array]] = {
     "silu": lambda x: x,
@@ -46,17 +46,17 @@ class Activation(NamedTuple):
         return [part.astype(g.dtype) for part in (dx, curve * wide)[: len(parts)]]
 
 
-def rounded_activation(x: Rounded, kind: Activation, implementation: str | None = None) -> Rounded:
+def fp8_activation(x: FP8Activation, kind: Activation, implementation: str | None = None) -> FP8Activation:
     """Of the result of a layer that was asked to round `both_ways`. Each token is rounded by its own scale."""
     return _activated(kind, rounding_kernels("rows", implementation, x.array).round_rows, x)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _activated(kind: Activation, round_rows: Callable, x: Rounded) -> Rounded:
+def _activated(kind: Activation, round_rows: Callable, x: FP8Activation) -> FP8Activation:
     return _forward(kind, round_rows, x)[0]
 
 
-def _forward(kind: Activation, round_rows: Callable, x: Rounded) -> tuple[Rounded, list[Array]]:
+def _forward(kind: Activation, round_rows: Callable, x: FP8Activation) -> tuple[FP8Activation, list[Array]]:
     def forward(*parts: Array) -> list[list[Array]]:
         results = gate_and_result(*parts) if kind.keeps_gate else [kind.of(*parts).astype(parts[0].dtype)]
         return [[result] for result in results]
@@ -65,14 +65,14 @@ def _forward(kind: Activation, round_rows: Callable, x: Rounded) -> tuple[Rounde
     values, scale, *kept = round_rows(by_token(forward, VALUES, "activation", keeps=kind.keeps_result), [rows], width)
     y = kept[-1] if kept else forward(*jnp.split(rows, 1 + kind.gated, axis=-1))[0][0]  # XLA computes what is read.
     quantized, kept = jax.lax.optimization_barrier((Quantized(values, scale), kept))
-    return Rounded(y.reshape(*x.array.shape[:-1], width), quantized), kept if kind.keeps_gate else [rows]
+    return FP8Activation(y.reshape(*x.array.shape[:-1], width), quantized), kept if kind.keeps_gate else [rows]
 
 
-def _backward(kind: Activation, round_rows: Callable, saved: list[Array], cotangent: Rounded) -> tuple:
+def _backward(kind: Activation, round_rows: Callable, saved: list[Array], cotangent: FP8Activation) -> tuple:
     how = by_token(lambda *parts: [kind.gradients(parts[:-1], parts[-1])], GRADIENTS, "activation_gradient", keeps=True)
     *leading, width = cotangent.array.shape
     *quantized, dx = round_rows(how, [*saved, cotangent.array.reshape(-1, width)], width)
-    return (Rounded(dx.reshape(*leading, -1), Quantized(*quantized)),)
+    return (FP8Activation(dx.reshape(*leading, -1), Quantized(*quantized)),)
 
 
 _activated.defvjp(_forward, _backward)

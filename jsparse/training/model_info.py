@@ -8,23 +8,23 @@ from typing import Any
 import jax.numpy as jnp
 from flax import nnx
 
-from jsparse.chunks.gradient import chunk_layers
-from jsparse.chunks.layer import Linear
 from jsparse.chunks.layout import ChunkedLayer
 from jsparse.kernels.array_types import sum_dtype
+from jsparse.layers.chunks import chunk_layers
+from jsparse.layers.fsdp import FSDPLinear
+from jsparse.layers.linear import Linear
+from jsparse.layers.parallel import VocabularyTable, model_splits, row_parts
 from jsparse.names import named_leaves
 from jsparse.ops.fp8 import VALUES
 from jsparse.optim.muon import Matrix
 from jsparse.parallel.axis import SINGLE, Axis
-from jsparse.parallel.divided import Divided
-from jsparse.parallel.layers import VocabularyTable, model_splits, row_parts
 from jsparse.parallel.split import Split
 from jsparse.tasks.task import Roles
 from jsparse.training.state import Storage
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Anatomy:
+class ModelInfo:
     """`model` is abstract, and `axis` is the tensor-parallel one. Weights are divided among `replicas`."""
 
     model: nnx.Module
@@ -54,19 +54,19 @@ class Anatomy:
         }
 
     @functools.cached_property
-    def divided_layers(self) -> frozenset[str]:
+    def fsdp_layers(self) -> frozenset[str]:
         """The weights whose rows the replicas divide, and which their layers gather."""
-        return frozenset(self.weights_of(Divided))
+        return frozenset(self.weights_of(FSDPLinear))
 
     @functools.cached_property
-    def divided_tables(self) -> frozenset[str]:
+    def fsdp_tables(self) -> frozenset[str]:
         """Those that are gathered before the model runs. A table that the replicas do not divide stays whole."""
         tables = self.weights_of(VocabularyTable) if self.replicas.size > 1 else {}
         return frozenset(name for name in tables if self.shard_rows(name) % self.replicas.size == 0)
 
     @functools.cached_property
-    def divided(self) -> frozenset[str]:
-        return self.divided_layers | self.divided_tables
+    def fsdp_weights(self) -> frozenset[str]:
+        return self.fsdp_layers | self.fsdp_tables
 
     def weights_of(self, kind: Any) -> dict[str, Any]:
         """The modules of that kind, by the name of their weight."""
@@ -106,16 +106,16 @@ class Anatomy:
             frozenset(frozen) - self.roles.always_trained | self.variables | {*self.scales.values()},
             self.roles,
         )
-        resting = frozen | frozenset(partial)
+        quantized = frozen | frozenset(partial)
 
         def dtype(name: str, leaf: Any) -> Any:
-            if name not in resting:
+            if name not in quantized:
                 return sum_dtype(leaf)
             if name in self.scales:
                 return jnp.dtype(VALUES)
             matrix = leaf.ndim == 2 and name not in self.variables
-            return roles.resting_dtype if matrix and roles.resting_dtype is not None else leaf.dtype
+            return roles.frozen_dtype if matrix and roles.frozen_dtype is not None else leaf.dtype
 
-        trained = tuple(name for name in self.shapes if name not in resting)
+        trained = tuple(name for name in self.shapes if name not in quantized)
         copied = tuple(name for name in trained if name in roles.operands and roles.compute_dtype != jnp.float32)
         return Storage({name: dtype(name, leaf) for name, leaf in self.shapes.items()}, frozen, trained, copied)

@@ -6,18 +6,18 @@ from typing import Any
 
 import numpy as np
 
-from jsparse.chunks.window import Window, window_starts
+from jsparse.layers.window import Window, window_starts
 
 Arrays = dict[str, np.ndarray]
 
-COPIES = 8
+COPY_THREADS = 8
 """Large copies on the host at a time. One alone is bound by the page faults of its new array.
 
 Their threads last as long as the run: new ones would land in other arenas of malloc, each of which keeps what it frees.
 """
 
 
-class Originals:
+class HostCopies:
     """Unsharded matrices, of which `windows` train, at the places `turns`. They are changed where they lie.
 
     After a move, a thread stores the windows that have left and cuts out those of the next move. While a checkpoint is
@@ -28,7 +28,7 @@ class Originals:
         self._matrices, self._windows, self._turns = matrices, windows, turns
         self._waiting: list[tuple[np.ndarray, Arrays]] = []
         self._thread = ThreadPoolExecutor(1, "jsparse-originals")
-        self._copiers = ThreadPoolExecutor(COPIES, "jsparse-copy")
+        self._copiers = ThreadPoolExecutor(COPY_THREADS, "jsparse-copy")
         self._next = self._thread.submit(self._cut, turns + 1)
         self.reader: Future[None] | None = None
         """The job that reads what `settled` gave. No window is stored until it is done."""

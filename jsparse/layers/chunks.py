@@ -8,12 +8,12 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-from jsparse.chunks.layer import ChunkLinear
 from jsparse.chunks.layout import ChunkedLayer, ChunkLayout, Compact, Selection
 from jsparse.chunks.matmul import Backward
-from jsparse.chunks.provenance import check_provenance, watched
-from jsparse.chunks.tap import Pool, PoolTap, Tap, expecting
 from jsparse.kernels.array_types import sum_dtype, varying_axes, varying_over
+from jsparse.layers.linear import ChunkLinear
+from jsparse.layers.provenance import check_provenance, watched
+from jsparse.layers.taps import Pool, PoolTap, Tap, expecting
 from jsparse.names import named_leaves, replace_leaves
 
 Leaves = dict[str, Array]

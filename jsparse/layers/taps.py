@@ -9,8 +9,8 @@ from flax import nnx
 from jax import Array
 
 from jsparse.chunks.matmul import Backward, pooled_linear
-from jsparse.chunks.provenance import changed, witnessed
 from jsparse.kernels.chunk_operands import ActiveChunks
+from jsparse.layers.provenance import changed, witnessed
 
 # By the `id` of a tap's mark. A tap cannot hold these itself: NNX would pass them through every transformation.
 _EXPECTED: contextvars.ContextVar[Mapping[int, Sequence[Array]]] = contextvars.ContextVar("expected")

@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 
 from jsparse.optim.factory import OptimizerFactory
-from jsparse.training.gradients import Bind, Loss, Objective
+from jsparse.training.objective import Bind, Loss, Objective
 from jsparse.training.state import Storage, TrainState, Weights
 
 RAMP_STEPS = 5
@@ -54,8 +54,8 @@ class Method:
     """What to give if the state does not fit."""
 
     def __init__(self, objective: Objective, rule: OptimizerFactory, storage: Storage) -> None:
-        self.objective, self.anatomy, self.rule, self.storage = objective, objective.anatomy, rule, storage
-        self.matrices = self.anatomy.matrices(self.anatomy.splits)
+        self.objective, self.model_info, self.rule, self.storage = objective, objective.model_info, rule, storage
+        self.matrices = self.model_info.matrices(self.model_info.splits)
 
     def will_shrink(self, step: int) -> bool:
         """Whether the model loses weights after this many steps."""
@@ -103,7 +103,7 @@ class Method:
 
     def state_splits(self, state: TrainState) -> Mapping[str, Any]:
         """How the leaves of `opt_state` and `master` are cut, by the last key of their path."""
-        return self.anatomy.splits
+        return self.model_info.splits
 
     def trained(self, leaves: Weights) -> Weights:
         return {name: leaves[name] for name in self.storage.trained}
@@ -120,15 +120,15 @@ class Method:
 
     def squared_norms(self, dense: Weights, chunks: Array | None = None) -> tuple[Array, Array]:
         """This shard's sums of squares by chunk, summed over the shards; and their total with that of `dense`."""
-        splits, chunks = self.anatomy.splits, jnp.zeros(0, jnp.float32) if chunks is None else chunks
-        divided, replicas = self.anatomy.divided, self.anatomy.replicas
+        splits, chunks = self.model_info.splits, jnp.zeros(0, jnp.float32) if chunks is None else chunks
+        fsdp_weights, replicas = self.model_info.fsdp_weights, self.model_info.replicas
 
         def squares(names: list[str]) -> Array:
-            total = _sum_of_squares([dense[name] for name in names if name not in divided])
-            rows = [dense[name] for name in names if name in divided]
+            total = _sum_of_squares([dense[name] for name in names if name not in fsdp_weights])
+            rows = [dense[name] for name in names if name in fsdp_weights]
             return total + replicas.sum(_sum_of_squares(rows)) if rows else total
 
-        sums = self.anatomy.axis.sum(jnp.append(chunks, squares([name for name in dense if name in splits])))
+        sums = self.model_info.axis.sum(jnp.append(chunks, squares([name for name in dense if name in splits])))
         return sums[:-1], sums[:-1].sum() + sums[-1] + squares([name for name in dense if name not in splits])
 
 

@@ -13,22 +13,22 @@ from jsparse.chunks.pool import read_pool, write_pool
 from jsparse.optim.factory import OptimizerFactory
 from jsparse.optim.rounding import round_stochastically
 from jsparse.parallel.chunks import Places
-from jsparse.training.gradients import Objective
 from jsparse.training.methods.chunk_plan import SparsePlan
-from jsparse.training.methods.chunks import Chunks
+from jsparse.training.methods.chunks import ChunkMethod
 from jsparse.training.methods.pool_rules import POOL, ByChunk, ByLine
+from jsparse.training.objective import Objective
 from jsparse.training.state import TrainState
 
 
-class PooledChunks(Chunks):
+class CompactChunkMethod(ChunkMethod):
     """The masters lie in a pool like the gradient's. Every step writes them to the weights that the model reads."""
 
     smaller_state = "a lower `active_fraction`"
 
     def __init__(self, objective: Objective, rule: OptimizerFactory, plan: SparsePlan) -> None:
-        anatomy = objective.anatomy
-        frozen = () if plan.config.train_embeddings else anatomy.roles.embeddings
-        super().__init__(objective, rule, plan, anatomy.storage(frozen=frozen, partial=plan.layout.names))
+        model_info = objective.model_info
+        frozen = () if plan.config.train_embeddings else model_info.roles.embeddings
+        super().__init__(objective, rule, plan, model_info.storage(frozen=frozen, partial=plan.layout.names))
         self.pool_rule = ByLine(rule) if rule.is_adam else ByChunk(rule, plan.layout, plan.unsharded_capacity)
 
     def init(self, state: TrainState) -> TrainState:
@@ -76,7 +76,7 @@ class PooledChunks(Chunks):
         """Unsharded, the pools hold the active chunks in the order of their ids."""
         by_line = Places(lambda: self._places_of_lines(state.rested == 0))
         pools = ("master", POOL, "chunk_counts") if self.rule.is_adam else ("master",)
-        return self.anatomy.splits | dict.fromkeys(pools, by_line)
+        return self.model_info.splits | dict.fromkeys(pools, by_line)
 
     def _places_of_lines(self, active: Array) -> tuple[Any, int]:
         plan = self.plan
@@ -87,4 +87,4 @@ class PooledChunks(Chunks):
             lines = plan.shard.unsharded(plan.shard.selection(active, capacity, index).lines(), index)
             return jnp.where(lines.owned, unsharded.starts[lines.chunk] + lines.column, unsharded.capacity)
 
-        return jax.vmap(of_shard)(jnp.arange(self.anatomy.axis.size)).ravel(), unsharded.capacity
+        return jax.vmap(of_shard)(jnp.arange(self.model_info.axis.size)).ravel(), unsharded.capacity

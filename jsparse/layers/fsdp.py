@@ -11,8 +11,8 @@ from flax import nnx
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from jsparse.chunks.layer import Linear
 from jsparse.kernels.array_types import like_varying
+from jsparse.layers.linear import Linear
 from jsparse.names import named_leaves, replace_leaves
 from jsparse.optim.muon import Matrix, strip_width
 from jsparse.parallel.axis import Axis
@@ -20,7 +20,7 @@ from jsparse.parallel.axis import Axis
 _BY_ROW = "weight", "tap.sink"
 
 
-class Divided(Linear):
+class FSDPLinear(Linear):
     """Takes the product of the layer's own class with the whole weight, and gathers that again for dX.
 
     dW is reduce-scattered. No gather waits for an activation, so XLA can start it during the layer before.
@@ -80,7 +80,7 @@ def by_strips(matrix: Matrix, columns: int, replicas: Axis, dtype: DTypeLike, *,
 
 @functools.cache
 def _divided(kind: type[Linear]) -> type[Linear]:
-    return type(f"Divided{kind.__name__}", (Divided, kind), {"undivided": kind})
+    return type(f"Divided{kind.__name__}", (FSDPLinear, kind), {"undivided": kind})
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))

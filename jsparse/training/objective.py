@@ -15,7 +15,7 @@ from jsparse.models.dropout import fold_each
 from jsparse.names import named_leaves, replace_leaves
 from jsparse.parallel.axis import Axis
 from jsparse.tasks.task import Task
-from jsparse.training.anatomy import Anatomy
+from jsparse.training.model_info import ModelInfo
 from jsparse.training.precision import set_fp8
 from jsparse.training.state import Weights
 
@@ -30,7 +30,7 @@ class Objective:
     """A task's mean loss as a function of named weights."""
 
     task: Task
-    anatomy: Anatomy
+    model_info: ModelInfo
     data: Axis
     execution: Execution
     fp8: bool
@@ -38,7 +38,7 @@ class Objective:
 
     def bind(self, weights: Weights, key: Array | None = None) -> Any:
         """The model with these weights. Its own random streams, if it has any, begin anew from `key`."""
-        graph, streams, *rest = nnx.split(self.anatomy.model, nnx.RngState, ...)
+        graph, streams, *rest = nnx.split(self.model_info.model, nnx.RngState, ...)
 
         def restarted(index: int, leaf: Any) -> Array:
             if not jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
@@ -89,26 +89,28 @@ class Objective:
         return self.data.sum(self.task.count(batch))
 
     def _local(self, weights: Weights) -> Weights:
-        return self.data.vary(weights) | {name: self.data.gather(weights[name]) for name in self.anatomy.divided_tables}
+        return self.data.vary(weights) | {name: self.data.gather(weights[name]) for name in self.model_info.fsdp_tables}
 
     def _over_replicas(self, result: Any) -> Any:
         """The gradient of a divided weight, which is known by its name, stays divided."""
         leaves, structure = jax.tree.flatten_with_path(result)
         names = [jax.tree_util.keystr(path[-1:], simple=True) for path, _ in leaves]
         whole = iter(
-            self.data.sum([x for name, (_, x) in zip(names, leaves, strict=True) if name not in self.anatomy.divided])
+            self.data.sum(
+                [x for name, (_, x) in zip(names, leaves, strict=True) if name not in self.model_info.fsdp_weights]
+            )
         )
 
         def total(name: str, x: Array) -> Array:
-            if name in self.anatomy.divided_tables:
+            if name in self.model_info.fsdp_tables:
                 return self.data.scatter(x)
-            return x if name in self.anatomy.divided_layers else next(whole)
+            return x if name in self.model_info.fsdp_layers else next(whole)
 
         return jax.tree.unflatten(structure, [total(name, x) for name, (_, x) in zip(names, leaves, strict=True)])
 
     def _variables(self, model: Any) -> Weights:
-        leaves = named_leaves(nnx.state(model)) if self.anatomy.variables else {}
-        return {n: leaves[n] for n in self.anatomy.variables if jnp.issubdtype(leaves[n].dtype, jnp.number)}
+        leaves = named_leaves(nnx.state(model)) if self.model_info.variables else {}
+        return {n: leaves[n] for n in self.model_info.variables if jnp.issubdtype(leaves[n].dtype, jnp.number)}
 
     def _parts(self, tree: Any) -> Any:
         return jax.tree.map(lambda x: x.reshape(self.execution.grad_accum, -1, *x.shape[1:]), tree)

@@ -10,14 +10,14 @@ import numpy as np
 from flax import nnx
 from jax import Array, lax
 
-from jsparse.chunks.gradient import chunk_layers
-from jsparse.chunks.layer import Linear
 from jsparse.kernels.array_types import like_varying, sum_dtype
-from jsparse.ops.fp8 import Quantized, Rounded, cotangent_of, on_array, unrounded
+from jsparse.layers.chunks import chunk_layers
+from jsparse.layers.linear import Linear
+from jsparse.layers.parallel import model_splits, pieces
+from jsparse.ops.fp8 import FP8Activation, Quantized, cotangent_of, on_array, unquantized
 from jsparse.ops.input_squares import InputMeter
 from jsparse.ops.linear import add_bias, cast_for, check_operands, linear, linear_dx
 from jsparse.parallel.axis import SINGLE, Axis
-from jsparse.parallel.layers import model_splits, pieces
 from jsparse.parallel.split import Split
 
 ADAPTERS = "lora_a", "lora_b"
@@ -51,7 +51,7 @@ class LoRALinear(Linear):
         check_operands(x := self._cast(x, bias), self.weight[...], bias)
         operands = like_varying((x, lax.stop_gradient(self.operand), *self._pair()))
         y = add_bias(_adapted(self.fp8, *operands), bias)
-        return y if self.tap is None else self.tap(y, unrounded(x))
+        return y if self.tap is None else self.tap(y, unquantized(x))
 
     def _pair(self) -> tuple[Array, Array]:
         """`A`, and `B` with each part's columns apart. The shards' gradients of the one that they share are summed."""
@@ -104,28 +104,28 @@ def _names(weight: str) -> list[str]:
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _adapted(fp8: bool, x: Array | Rounded, weight: Array | Quantized, a: Array, b: Array) -> Any:
-    full = unrounded(x)
+def _adapted(fp8: bool, x: Array | FP8Activation, weight: Array | Quantized, a: Array, b: Array) -> Any:
+    full = unquantized(x)
     if fp8 or isinstance(weight, Quantized):  # The adapters stay apart, or rounding would drown them.
         change = full @ a.T.astype(full.dtype) @ b.T.astype(full.dtype)
         return on_array(lambda y: y + change, linear(x, weight, None, fp8=fp8))
     return _product(full, weight.T, a.T, b.T)
 
 
-def _forward(fp8: bool, x: Array | Rounded, weight: Array, a: Array, b: Array) -> tuple[Any, tuple[Any, ...]]:
-    full = unrounded(x)
+def _forward(fp8: bool, x: Array | FP8Activation, weight: Array, a: Array, b: Array) -> tuple[Any, tuple[Any, ...]]:
+    full = unquantized(x)
     return _adapted(fp8, x, weight, a, b), (x, full @ a.T.astype(full.dtype), weight, a, b)
 
 
-def _backward(fp8: bool, saved: tuple[Any, ...], cotangent: Array | Rounded) -> tuple[Any, ...]:
-    (x, narrow, weight, a, b), g = saved, unrounded(cotangent)
+def _backward(fp8: bool, saved: tuple[Any, ...], cotangent: Array | FP8Activation) -> tuple[Any, ...]:
+    (x, narrow, weight, a, b), g = saved, unquantized(cotangent)
     if fp8 or isinstance(weight, Quantized):
         dx = linear_dx(cotangent, weight, fp8=fp8) + g @ b.astype(g.dtype) @ a.astype(g.dtype)
     else:  # Without the barrier XLA would keep the forward pass's merged matrix until now.
         g, weight, a, b = lax.optimization_barrier((g, weight, a, b))
         dx = _product(g, weight, b, a)
     outer = functools.partial(jnp.einsum, "...o,...i->oi", preferred_element_type=sum_dtype(g))
-    da, db = outer(g @ b.astype(g.dtype), unrounded(x)), outer(g, narrow)
+    da, db = outer(g @ b.astype(g.dtype), unquantized(x)), outer(g, narrow)
     # Nor may it put these off, and keep every layer's `g`.
     dx, da, db = lax.optimization_barrier((dx, da.astype(a.dtype), db.astype(b.dtype)))
     return cotangent_of(x, dx), None, da, db

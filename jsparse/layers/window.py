@@ -13,13 +13,13 @@ from flax import nnx
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from jsparse.chunks.gradient import tapped_value_and_grad
 from jsparse.chunks.layout import ChunkedLayer
-from jsparse.chunks.narrow import with_narrow_gradient
-from jsparse.chunks.tap import Tap
 from jsparse.kernels.array_types import like_varying, sum_dtype
+from jsparse.layers.chunks import tapped_value_and_grad
+from jsparse.layers.narrow import with_narrow_gradient
+from jsparse.layers.taps import Tap
 from jsparse.names import named_leaves
-from jsparse.ops.fp8 import Rounded, rounded
+from jsparse.ops.fp8 import FP8Activation, quantize_activation
 from jsparse.ops.input_squares import InputMeter, squares_sink
 from jsparse.ops.linear import check_operands, linear
 from jsparse.ops.slices import unstack
@@ -136,11 +136,11 @@ class WindowTap(Tap):
         self.window, self.start, self.sink = nnx.static(window), nnx.Variable(start), nnx.Variable(sink)
         self.meter = meter
 
-    def __call__(self, x: Array | Rounded, weight: Array, bias: Array | None, *, fp8: bool) -> Array:
+    def __call__(self, x: Array | FP8Activation, weight: Array, bias: Array | None, *, fp8: bool) -> Array:
         check_operands(x, weight, bias)
-        x, start = like_varying((rounded(x) if fp8 else x, self.start[...]))
+        x, start = like_varying((quantize_activation(x) if fp8 else x, self.start[...]))
         # Without the barrier XLA would cut the window out in the backward pass, and keep all of `x`.
-        if isinstance(x, Rounded):  # Then `x` itself need never be written.
+        if isinstance(x, FP8Activation):  # Then `x` itself need never be written.
             quantized, kept = lax.optimization_barrier(
                 lax.stop_gradient((x.quantized, self.window.take(x.array, start)))
             )

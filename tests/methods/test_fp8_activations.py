@@ -9,12 +9,12 @@ import pytest
 from scipy.special import expit, ndtr
 
 from jsparse import GPTConfig
-from jsparse.chunks.layer import takes_rounded
 from jsparse.config.training import Execution, Optimizer, Sparsity
+from jsparse.layers.linear import takes_fp8_input
 from jsparse.names import named_leaves
-from jsparse.ops.fp8 import Quantized, Rounded, rounded_by_token
-from jsparse.ops.norm import rounded_norm_and_bypass
-from jsparse.ops.rounded_activations import Activation, rounded_activation
+from jsparse.ops.fp8 import FP8Activation, Quantized, quantize_by_token
+from jsparse.ops.fp8_activations import Activation, fp8_activation
+from jsparse.ops.norm import fp8_norm_and_bypass
 from jsparse.tasks.language import LanguageTask
 from jsparse.training.loop import advance
 from jsparse.training.trainer import Trainer
@@ -44,7 +44,7 @@ def assert_rounds(quantized, exact, dtype, top):
 @pytest.mark.parametrize("width", WIDTHS)
 def test_each_token_is_rounded_by_its_own_scale(implementation, width):
     x = tokens_of_all_sizes(0, width)
-    assert_rounds(jax.jit(lambda x: rounded_by_token(x, implementation))(x).quantized, np.float64(x), E4M3, 256)
+    assert_rounds(jax.jit(lambda x: quantize_by_token(x, implementation))(x).quantized, np.float64(x), E4M3, 256)
 
 
 CURVES = {
@@ -63,7 +63,7 @@ def test_an_activation_rounds_its_result_and_its_gradient(implementation, kind, 
     @jax.jit
     def both_ways(x, g):
         place = Quantized(np.zeros((6, x.shape[-1]), E5M2), np.zeros((6, 1), "float32"))
-        y, pull_back = jax.vjp(lambda x: rounded_activation(x, kind, implementation), Rounded(x, place))
+        y, pull_back = jax.vjp(lambda x: fp8_activation(x, kind, implementation), FP8Activation(x, place))
         return y, *pull_back(dataclasses.replace(y, array=g))
 
     y, dx = both_ways(x, g)
@@ -83,7 +83,7 @@ def test_an_activation_rounds_its_result_and_its_gradient(implementation, kind, 
 @pytest.mark.parametrize("centred", [False, True])
 def test_a_norms_scale_holds_a_token_that_is_all_in_one_feature(centred):
     weight, bias = np.random.default_rng(0).normal(0, 3, (2, 64)).astype("float32")
-    y, _ = rounded_norm_and_bypass(1e4 * np.eye(64, dtype="float32"), weight, bias if centred else None, eps=1e-6)
+    y, _ = fp8_norm_and_bypass(1e4 * np.eye(64, dtype="float32"), weight, bias if centred else None, eps=1e-6)
     np.testing.assert_allclose(y.quantized.widened(np.float32), y.array, rtol=2**-4, atol=1e-3)
 
 
@@ -92,7 +92,7 @@ def first_gradient(model, sparsity, source, **execution):
     execution = Execution(**{"device": "cpu", "data_parallel": 1, **execution})
     trainer = Trainer(LanguageTask(model), sparsity, Optimizer(grad_clip=0), execution, batch_size=4, steps=1)
     state = advance(trainer, trainer.init(0), source, 1, lambda record: None)
-    moments = named_leaves(jax.jit(trainer.placement.to_unsharded)(state._replace(originals=None)).opt_state)
+    moments = named_leaves(jax.jit(trainer.placement.to_unsharded)(state._replace(host_copies=None)).opt_state)
     return {name: np.float64(leaf) for name, leaf in moments.items() if "mu." in name and leaf.any()}
 
 
@@ -121,7 +121,7 @@ def test_a_models_gradient_is_that_of_layers_that_round_their_own_operands(
     model, answers = dataclasses.replace(LLAMA, **changes), []
     folded = first_gradient(model, sparsity, reference.source, precision="fp8", **execution)
     for module in ("gpt", "attention"):
-        monkeypatch.setattr(f"jsparse.models.{module}.takes_rounded", lambda *x: answers.append(takes_rounded(*x)))
+        monkeypatch.setattr(f"jsparse.models.{module}.takes_rounded", lambda *x: answers.append(takes_fp8_input(*x)))
     apart = first_gradient(model, sparsity, reference.source, precision="fp8", **execution)
     assert any(answers)
     assert folded.keys() == apart.keys() != set()

@@ -9,8 +9,8 @@ from jsparse.bench.recipes import parse_recipe
 from jsparse.bench.shapes import LLAMAS
 from jsparse.config.training import Execution, Sparsity
 from jsparse.parallel.mesh import abstract_mesh
+from jsparse.training.communication import communication
 from jsparse.training.methods import window
-from jsparse.training.traffic import traffic
 
 WINDOW = Sparsity(0.3, method="window", reselect_interval=2, relative_rate=True, train_embeddings=True)
 METHODS = {"window": (WINDOW, "muon", 8), "dense": (Sparsity(1), "adam", 2), "lora": (Sparsity(1, lora=2), "muon", 3)}
@@ -31,16 +31,16 @@ MESH = {"data_parallel": 2, "tensor_parallel": 2}
 def test_gradients_losses_and_weights_are_those_of_one_device(trained, reference, method, mesh, monkeypatch):
     if method == "strips":  # The MLP's window is then several of Muon's strips, and the last is not full.
         monkeypatch.setattr(window, "STRIP", 8)
-    divided, single = trained(*METHODS[method], shard_weights=True, **mesh), trained(*METHODS[method])
-    held = divided.trainer.placed_state.params["blocks.0.mlp.c_fc.weight"]
-    assert np.prod(held.sharding.shard_shape(held.shape)) * divided.trainer.mesh.size == 64 * 16
+    fsdp, single = trained(*METHODS[method], shard_weights=True, **mesh), trained(*METHODS[method])
+    held = fsdp.trainer.placed_state.params["blocks.0.mlp.c_fc.weight"]
+    assert np.prod(held.sharding.shard_shape(held.shape)) * fsdp.trainer.mesh.size == 64 * 16
     for name in reference.parts if method != "lora" else ():
-        reference.assert_close(divided.first_gradient(name), single.first_gradient(name), 1e-4, name)
-    losses, norms = ([[getattr(r, f) for r in run.records] for run in (divided, single)] for f in ("loss", "grad_norm"))
+        reference.assert_close(fsdp.first_gradient(name), single.first_gradient(name), 1e-4, name)
+    losses, norms = ([[getattr(r, f) for r in run.records] for run in (fsdp, single)] for f in ("loss", "grad_norm"))
     np.testing.assert_allclose(*losses, rtol=2e-4)
     np.testing.assert_allclose(*norms, rtol=2e-3)
     for name, weight in single.states[-1].params.items():
-        reference.assert_close(divided.states[-1].params[name], np.float64(weight), 1e-3, name)
+        reference.assert_close(fsdp.states[-1].params[name], np.float64(weight), 1e-3, name)
 
 
 @pytest.mark.parametrize("shards", [pytest.param(n, marks=pytest.mark.slow) for n in (1, 2, 4)] + [8])
@@ -48,6 +48,6 @@ def test_a_window_of_a_tenth_sends_a_ninth_of_the_dense_gradients_however_many_s
     shape = LLAMAS["llama-8b"]
     shape = shape._replace(model=dataclasses.replace(shape.model, n_layer=1))
     recipe = parse_recipe("window,active_fraction=0.1", tuning=True)
-    sent = traffic(recipe.trainer(shape, Execution(), mesh=abstract_mesh(2, shards))).gradients
+    sent = communication(recipe.trainer(shape, Execution(), mesh=abstract_mesh(2, shards))).gradients
     dense = 4 * 4096 * (2 * 4096 + 2 * 1024 + 3 * 14336) / shards
     assert 9 < dense / sent < 11

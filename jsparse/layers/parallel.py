@@ -12,8 +12,8 @@ from flax import nnx
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from jsparse.chunks.gradient import chunk_layers
-from jsparse.chunks.layer import Linear
+from jsparse.layers.chunks import chunk_layers
+from jsparse.layers.linear import Linear
 from jsparse.ops.cross_entropy import MASKED, Patch
 from jsparse.parallel.axis import Axis
 from jsparse.parallel.split import Split

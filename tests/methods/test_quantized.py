@@ -11,18 +11,18 @@ import optax
 import pytest
 
 from jsparse import GPTConfig
-from jsparse.chunks.window import Window
 from jsparse.config.training import Execution, Optimizer, Sparsity
 from jsparse.data.batches import Batch
-from jsparse.models.lora import merged
-from jsparse.ops.fp8 import Quantized, lasting_scale, narrowed
+from jsparse.layers.lora import merged
+from jsparse.layers.window import Window
+from jsparse.ops.fp8 import Quantized, encode_weight, weight_scale_for
 from jsparse.ops.linear import linear
 from jsparse.store.checkpoints import Checkpoints
 from jsparse.store.saver import Saver, checkpoint_bytes
 from jsparse.tasks.language import LanguageTask
 from jsparse.training import memory
+from jsparse.training.host_copies import COPY_THREADS, HostCopies
 from jsparse.training.loop import advance
-from jsparse.training.originals import COPIES, Originals
 from jsparse.training.placement import device_bytes
 from jsparse.training.trainer import Trainer
 
@@ -33,8 +33,8 @@ BLIND = optax.stateless_with_tree_map(lambda grad, weight: jnp.round(weight * 64
 """A rule that takes the same steps whatever the forward pass rounds."""
 
 
-def trainer_for(resting, sparsity=WINDOW, rule=BLIND, **execution):
-    execution = Execution(**{"device": "cpu", "data_parallel": 1, "resting_precision": resting, **execution})
+def trainer_for(quantized, sparsity=WINDOW, rule=BLIND, **execution):
+    execution = Execution(**{"device": "cpu", "data_parallel": 1, "resting_precision": quantized, **execution})
     return Trainer(LanguageTask(MODEL), sparsity, Optimizer(), execution, batch_size=4, steps=20, rule=rule)
 
 
@@ -52,7 +52,7 @@ class Saved:
 
     def matrices(self, step):
         wanted = {
-            f"params.{n}": s for n, s in self.trainer.anatomy.shapes.items() if ".c_" in n and n.endswith("weight")
+            f"params.{n}": s for n, s in self.trainer.model_info.shapes.items() if ".c_" in n and n.endswith("weight")
         }
         return {n.removeprefix("params."): a for n, a in self.saver.checkpoints.read(step, wanted).items()}
 
@@ -81,7 +81,7 @@ def test_checkpoints_hold_the_bits_of_a_run_in_two_bytes_and_the_device_their_ro
     )
     trainer.method.rule = narrow.method.rule  # It is elementwise, so a shard's piece will do.
     run = Saved(trainer, tmp_path, wide.source)
-    run.saver.copy_fits = trainer.resting.overlaps = way != "without"
+    run.saver.copy_fits = trainer.quantized.overlaps = way != "without"
     state = run.train(trainer.init(0), 1, 5, 13)  # The windows go round more than once, and their last places overlap.
     for step in (1, 5, 13):
         assert as_bytes(run.matrices(step)) == as_bytes(wide.matrices(step))
@@ -89,30 +89,30 @@ def test_checkpoints_hold_the_bits_of_a_run_in_two_bytes_and_the_device_their_ro
         assert 0.5 < np.mean(run.matrices(1)[name] == wide.first[name]) < 0.8
         held, scale = trainer.placement.unshard(name, np.asarray(state.params[name])), state.params[f"{name}_scale"]
         assert as_bytes(held) == as_bytes((np.float64(matrix) / float(scale)).astype(E4M3))
-    assert checkpoint_bytes(trainer) == checkpoint_bytes(wide.trainer) + 4 * len(trainer.anatomy.layers)
+    assert checkpoint_bytes(trainer) == checkpoint_bytes(wide.trainer) + 4 * len(trainer.model_info.layers)
 
 
 def test_without_room_a_move_has_its_windows_off_the_device_before_the_next_step(narrow, monkeypatch):
     left = []
 
     def program(state):
-        left.append(dict(state.originals))
-        return state._replace(originals=left[0])
+        left.append(dict(state.host_copies))
+        return state._replace(host_copies=left[0])
 
-    monkeypatch.setattr("jsparse.training.resting.has_room", lambda *_: False)
-    monkeypatch.setattr(narrow.resting, "overlaps", None)
-    monkeypatch.setattr(Originals, "move", lambda *_: None)
-    narrow.resting.move(narrow.init(0), program)
+    monkeypatch.setattr("jsparse.training.quantized.has_room", lambda *_: False)
+    monkeypatch.setattr(narrow.quantized, "overlaps", None)
+    monkeypatch.setattr(HostCopies, "move", lambda *_: None)
+    narrow.quantized.move(narrow.init(0), program)
     assert left == [{}]
 
 
 def test_with_room_a_move_queues_no_copies_before_the_next_steps_metrics(narrow, monkeypatch):
     queued, fetches = [], []
     monkeypatch.setattr(jax, "copy_to_host_async", queued.append)
-    monkeypatch.setattr(narrow.resting, "overlaps", True)
-    monkeypatch.setattr(Originals, "move", lambda _, fetch: fetches.append(fetch))
-    narrow.resting.move(narrow.init(0), lambda state: state)
-    assert fetches[0]().keys() == narrow.resting.windows.keys()
+    monkeypatch.setattr(narrow.quantized, "overlaps", True)
+    monkeypatch.setattr(HostCopies, "move", lambda _, fetch: fetches.append(fetch))
+    narrow.quantized.move(narrow.init(0), lambda state: state)
+    assert fetches[0]().keys() == narrow.quantized.windows.keys()
     assert not queued
 
 
@@ -141,7 +141,7 @@ def test_the_gradient_is_that_of_the_rounded_weights_and_resuming_is_exact(
     weights = held | {name: held[name] * held[f"{name}_scale"] for name in names}
     weights |= {name: merged(name, weights, reference.parts[name]) for name in names if sparsity.lora}
     loss, grads = reference.loss_and_gradient(weights, 3)
-    found = jax.jit(trainer.method.gradient, static_argnums=2)(state._replace(originals=None), run.source(3), None)
+    found = jax.jit(trainer.method.gradient, static_argnums=2)(state._replace(host_copies=None), run.source(3), None)
     assert found.loss == pytest.approx(loss, rel=tolerance / 10)
     name = "blocks.0.mlp.c_fc.weight"
     if sparsity.lora:
@@ -150,9 +150,9 @@ def test_the_gradient_is_that_of_the_rounded_weights_and_resuming_is_exact(
         want = grads[name][:, int(found.extra[name]) :][:, :5]
     reference.assert_close(found.grads[name], want, tolerance)
 
-    unbroken = run.train(state, 12)._replace(originals=None)
+    unbroken = run.train(state, 12)._replace(host_copies=None)
     again = Saved(trainer, tmp_path / "again", run.source)
-    resumed = again.train(run.saver.restore(3, {})[0], 12)._replace(originals=None)
+    resumed = again.train(run.saver.restore(3, {})[0], 12)._replace(host_copies=None)
     assert as_bytes((resumed, again.matrices(12))) == as_bytes((unbroken, run.matrices(12)))
 
 
@@ -162,7 +162,7 @@ def test_originals_follow_a_plain_matrix_and_stand_still_while_a_checkpoint_read
     span, groups, turn = rng.integers(1, 12), rng.integers(1, 3), rng.integers(100)
     window = Window(span, rng.integers(1, span + 1))
     truth = rng.normal(size=(3, groups * span)).astype(BF16)
-    originals, lent = Originals({"w": truth.copy()}, {"w": window}, np.array([turn])), None
+    host_copies, lent = HostCopies({"w": truth.copy()}, {"w": window}, np.array([turn])), None
 
     def columns(turn):
         start = min(turn % window.turns * window.width, span - window.width)
@@ -172,22 +172,22 @@ def test_originals_follow_a_plain_matrix_and_stand_still_while_a_checkpoint_read
         before, here = truth.copy(), columns(turn)
         truth[:, here] = learnt = rng.normal(size=(3, here.sum())).astype(BF16)
         fresh = ~here[columns(turn + 1)]
-        assert (originals.entering()["w"][:, fresh] == before[:, columns(turn + 1)][:, fresh]).all()
+        assert (host_copies.entering()["w"][:, fresh] == before[:, columns(turn + 1)][:, fresh]).all()
         if lent is not None and rng.random() < 0.25:
             assert (lent[0] == lent[1]).all()
-            lent = originals.reader.set_result(None)
+            lent = host_copies.reader.set_result(None)
         if lent is None and rng.random() < 0.3:
-            lent, originals.reader = (originals.settled()({"w": np.float32(learnt)})["w"], truth.copy()), Future()
-        originals.move(lambda learnt=learnt: {"w": learnt})
+            lent, host_copies.reader = (host_copies.settled()({"w": np.float32(learnt)})["w"], truth.copy()), Future()
+        host_copies.move(lambda learnt=learnt: {"w": learnt})
 
 
 @pytest.mark.parametrize("size", [0, 1e-2, 1, 300])
 def test_a_scale_leaves_room_to_grow_and_what_outgrows_it_stays_finite(size):
     weight = (size * np.random.default_rng(0).normal(size=(32, 48))).astype(BF16)
-    scale = lasting_scale(weight)
+    scale = weight_scale_for(weight)
 
     def through(values):
-        return np.float64(narrowed(values, scale)) * float(scale)
+        return np.float64(encode_weight(values, scale)) * float(scale)
 
     for values in (weight, 7 * weight, np.float32([-14, 14])):
         assert np.linalg.norm(through(values) - values) <= 0.035 * np.linalg.norm(np.float64(values))
@@ -210,7 +210,7 @@ def test_a_card_holds_one_widened_weight_at_a_time(fp8):
 
 
 def test_the_plan_counts_one_byte_on_the_device_and_two_on_the_host(wide, narrow, monkeypatch):
-    matrices = sum(layer[2] * layer[3] for layer in narrow.anatomy.layers)
+    matrices = sum(layer[2] * layer[3] for layer in narrow.model_info.layers)
     windows = sum(master.size for master in narrow.abstract_state.master.values())
     ours, theirs = memory.plan_memory(narrow), memory.plan_memory(wide.trainer)
     assert (theirs.weights - ours.weights, ours.optimizer - theirs.optimizer) == (matrices - 4 * 4, 2 * windows)
@@ -222,18 +222,18 @@ def test_the_plan_counts_one_byte_on_the_device_and_two_on_the_host(wide, narrow
 
 
 def test_auto_follows_the_products_where_it_can_and_fp8_is_refused_where_it_cannot():
-    assert trainer_for("auto", precision="fp8").resting.names
-    assert not trainer_for("auto").resting.names
-    assert not trainer_for("auto", Sparsity(1), precision="fp8").resting.names
+    assert trainer_for("auto", precision="fp8").quantized.names
+    assert not trainer_for("auto").quantized.names
+    assert not trainer_for("auto", Sparsity(1), precision="fp8").quantized.names
     with pytest.raises(ValueError, match="`resting_precision` fp8 needs `method` window or `lora`"):
         trainer_for("fp8", Sparsity(1))
 
 
-@pytest.mark.parametrize("resting", ["bf16", "fp8"])
-def test_a_move_takes_over_the_memory_of_the_momentum_that_it_resets(resting):
-    trainer = trainer_for(resting, rule=None)
+@pytest.mark.parametrize("quantized", ["bf16", "fp8"])
+def test_a_move_takes_over_the_memory_of_the_momentum_that_it_resets(quantized):
+    trainer = trainer_for(quantized, rule=None)
     sizes = trainer.compile([2])["move"].memory_analysis()
-    moving = trainer.resting.moving(trainer.placed_state)
+    moving = trainer.quantized.moving(trainer.placed_state)
     assert sizes.alias_size_in_bytes >= device_bytes(moving)
 
 
@@ -264,4 +264,4 @@ def test_moves_and_saves_copy_in_the_same_threads_whose_arenas_would_else_each_k
     run.saver.copy_fits = copy_fits
     run.train(trainer.init(0), *range(2, 21, 2))
     counts = [sum(name.startswith(f"jsparse-{job}") for name in started) for job in ("copy", "transfer")]
-    assert 0 < max(counts) <= COPIES
+    assert 0 < max(counts) <= COPY_THREADS

@@ -7,12 +7,12 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-from jsparse.chunks.gradient import chunk_layers
 from jsparse.chunks.layout import ChunkLayout
-from jsparse.chunks.narrow import with_narrow_gradient
-from jsparse.chunks.tap import Tap
+from jsparse.layers.chunks import chunk_layers
+from jsparse.layers.narrow import with_narrow_gradient
+from jsparse.layers.taps import Tap
 from jsparse.names import named_leaves
-from jsparse.ops.fp8 import unrounded
+from jsparse.ops.fp8 import unquantized
 from jsparse.ops.linear import linear
 
 
@@ -41,5 +41,5 @@ class _Probe(Tap):
         self.directions, self.projection = nnx.Variable(directions), nnx.Variable(projection)
 
     def __call__(self, x: Array, weight: Array, bias: Array | None, *, fp8: bool) -> Array:
-        narrow = linear(jax.lax.stop_gradient(unrounded(x)), self.directions[...], None)
+        narrow = linear(jax.lax.stop_gradient(unquantized(x)), self.directions[...], None)
         return with_narrow_gradient(linear(x, weight, bias, fp8=fp8), narrow, self.projection[...])

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import jax.numpy as jnp
 from flax import nnx
 
-from jsparse.chunks.layer import ChunkLinear, transposed
+from jsparse.layers.linear import ChunkLinear, transposed
 
 Model = TypeVar("Model")
 Path = tuple[Any, ...]
