@@ -1,6 +1,9 @@
-"""Devices, fixtures and the `gpu` marker for all tests."""
+"""Devices, the cache of compiled programs, fixtures and the `gpu` marker for all tests."""
 
+import hashlib
 import os
+import platform
+import re
 import shutil
 from pathlib import Path
 
@@ -8,12 +11,48 @@ import jax
 import numpy as np
 import pytest
 
+
+def _main_checkout() -> Path:
+    """Return the repository's first working tree, which a linked one names in its `.git` file."""
+    root = Path(__file__).parents[1]
+    if (root / ".git").is_file():
+        git_folder = (root / (root / ".git").read_text().removeprefix("gitdir:").strip()).resolve()
+        if git_folder.match(".git/worktrees/*"):
+            return git_folder.parents[2]
+    return root
+
+
+def _processor() -> str:
+    """Return a name for this processor's instruction set."""
+    details = Path("/proc/cpuinfo").read_text() if Path("/proc/cpuinfo").exists() else platform.processor()
+    features = sorted(set(re.findall(r"^(?:model name|flags|Features)\s*:.*", details, re.MULTILINE))) or details
+    return f"{platform.machine()}-{hashlib.sha256(str(features).encode()).hexdigest()[:12]}"
+
+
+def _share_compiled_programs() -> None:
+    """Give all tests and their child processes one cache, which lasts from run to run.
+
+    JAX keys an entry by the program, the flags and its own version, and the folder's name adds the processor. An entry
+    that another worker is still writing fails its checksum, and is compiled again with a warning that can be ignored.
+    """
+    root = Path(os.environ.get("JSPARSE_TEST_CACHE") or _main_checkout() / ".test_cache").absolute()
+    settings = {
+        "jax_compilation_cache_dir": str(root / f"{jax.__version__}-{_processor()}"),
+        "jax_persistent_cache_min_compile_time_secs": 0,
+    }
+    for name, value in settings.items():
+        jax.config.update(name, value)
+        os.environ[name.upper()] = str(value)
+    os.environ.setdefault("PYTHONWARNINGS", "ignore:Error reading persistent compilation cache entry")
+
+
 # The tests' programs are tiny, so nearly all their time would go to LLVM's optimiser. Subprocesses inherit this.
 if not shutil.which("nvidia-smi"):
     flags = "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"
     if jax.__version_info__ < (0, 11):  # The older emitters compile sooner, and XLA aborts on a flag that it lacks.
         flags += " --xla_cpu_use_fusion_emitters=false"
     os.environ.setdefault("XLA_FLAGS", flags)
+    _share_compiled_programs()
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 jax.config.update("jax_num_cpu_devices", 8)
 jax.config.update("jax_default_matmul_precision", "highest")

@@ -1,6 +1,6 @@
 """Whole runs of the command line, each in a real process of its own on one CPU device.
 
-The processes are forked from one that has only imported the trainer, and share a cache of compiled programs.
+The processes are forked from one that has only imported the trainer.
 """
 
 import json
@@ -34,8 +34,6 @@ os.environ.clear()
 os.environ.update(environment)
 os.chdir(folder)
 jax.config.update("jax_platforms", "cpu")
-jax.config.update("jax_compilation_cache_dir", compiled)
-jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 from jsparse.cli.main import main
 from jsparse.training.trainer import Trainer
 
@@ -95,7 +93,7 @@ def start(tmp_path_factory):
         environment = {name: value for name, value in os.environ.items() if not name.startswith(("SLURM", "OMPI"))}
         environment |= {"JSPARSE_CACHE_DIR": str(shared / "cache"), "JSPARSE_OFFLINE": "1"}
         logs = [shared / f"{len(commands)}.{stream}" for stream in ("out", "err")]
-        settings = {"environment": environment, "compiled": str(shared / "compiled"), "folder": folder}
+        settings = {"environment": environment, "folder": folder}
         commands.append(Command(context, logs, words=list(map(str, words)), prelude=prelude, **settings))
         return commands[-1]
 

@@ -33,10 +33,8 @@ TUNE = """--dtype bfloat16 --steps 48 --batch_size 4 --learning_rate 0.5 --resel
 MOMENTS = ("anywhere", "in a move", "in a save", "while the best is replaced")
 
 
-def child(words, compiled, moment, seed):
+def child(words, moment, seed):
     jax.config.update("jax_platforms", "cpu")
-    jax.config.update("jax_compilation_cache_dir", compiled)
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     rng = random.Random(seed)
 
     def kill_in(owner, name, seconds, counts=lambda *_: True, most=3):
@@ -99,7 +97,7 @@ def trial(folder, kills, seed=0, flags=()):
     context.set_forkserver_preload(["jsparse.runs.training", "jsparse.cli.tune"])
 
     def run(*words, moment=None):
-        arguments = list(map(str, words)), str(folder / "compiled"), moment, rng.random()
+        arguments = list(map(str, words)), moment, rng.random()
         (process := context.Process(target=child, args=arguments)).start()
         process.join()
         assert process.exitcode in ((0, -signal.SIGKILL) if moment else (0,))
@@ -139,4 +137,6 @@ if __name__ == "__main__":
     options, more = parser.parse_known_args()
     with tempfile.TemporaryDirectory() as scratch:
         os.environ["JSPARSE_CACHE_DIR"] = scratch
+        os.environ["JAX_COMPILATION_CACHE_DIR"] = str(Path(scratch, "compiled"))
+        os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
         trial(Path(scratch), options.kills, options.seed, more)
