@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from jsparse.chunks.matmul import chunk_linear
     from jsparse.chunks.selection import Policy, Selector
     from jsparse.config.model import GPTConfig
-    from jsparse.data.texts import read_documents
+    from jsparse.data.dataset import read_documents
     from jsparse.inference.language_model import LanguageModel, load
     from jsparse.io.nfv1 import read_nfv1, write_nfv1
     from jsparse.io.pretrained import load_pretrained
@@ -39,7 +39,7 @@ __version__ = "0.1.0"
 _PUBLIC = {
     "api": ["plan", "prune", "train", "tune"],
     "runs.result": ["Plan", "PrunedRun", "Run"],
-    "data.texts": ["read_documents"],
+    "data.dataset": ["read_documents"],
     "sparse.files": ["load_csr", "save_csr"],
     "io.nfv1": ["read_nfv1", "write_nfv1"],
     "io.pretrained": ["load_pretrained"],

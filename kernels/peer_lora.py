@@ -24,7 +24,7 @@ from jsparse.config.data import DataConfig
 from jsparse.config.run import Initialisation, RunLength
 from jsparse.config.settings import flatten, updated
 from jsparse.config.training import Optimizer
-from jsparse.data.batches import IGNORE, Batch, Examples, in_order, shuffled_epochs
+from jsparse.data.batches import IGNORE, Batch, Examples, ShuffledEpochs, in_order
 from jsparse.data.dataset import load_dataset
 from jsparse.store.sources import PRETRAINED_BLOCK_SIZE, describe, tokenizer_name
 
@@ -120,7 +120,7 @@ def fine_tune(options: Options) -> dict[str, Any]:
     data, length = load_dataset(options.dataset, options.block_size), options.length
     if data.validation is None:
         raise ValueError("there is no held-out data to score; give --val_data or --val_fraction")
-    source = shuffled_epochs(data.train, length.batch_size, options.seed)
+    source = ShuffledEpochs(data.train, length.batch_size, options.seed)
     steps, tuner = length.count_steps(source.steps_per_epoch), Tuner(options)
     before, losses, seconds = tuner.evaluate(data.validation, length.batch_size), [], []
     for step in range(steps):

@@ -16,7 +16,7 @@ from jsparse.bench.recipes import Recipe
 from jsparse.bench.shapes import Shape
 from jsparse.bench.train import compile_steady, time_step
 from jsparse.config.training import Execution, Sparsity
-from jsparse.data.batches import Examples, shuffled_epochs
+from jsparse.data.batches import Examples, ShuffledEpochs
 from jsparse.data.dataset import Dataset
 from jsparse.training.loop import advance
 from jsparse.training.state import TrainState
@@ -159,7 +159,7 @@ class Comparison:
     def _trial(self, name: str, trainer: Trainer, steps: int, rate: float, seed: int) -> tuple[Trial, TrainState]:
         assert self.data.validation is not None
         trainer.reschedule(rate, steps, warmup_ratio=self.warmup_ratio)
-        source, state = shuffled_epochs(self.data.train, trainer.batch_size, seed), trainer.init(seed, self.base)
+        source, state = ShuffledEpochs(self.data.train, trainer.batch_size, seed), trainer.init(seed, self.base)
         source(0)  # Shuffles, outside the clock.
         trial, spent = Trial(rate, seed, [], [], []), 0.0
         for stop in sorted({math.ceil(steps * point / POINTS) for point in range(POINTS + 1)}):

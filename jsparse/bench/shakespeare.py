@@ -3,7 +3,7 @@
 import time
 from typing import Any, NamedTuple
 
-from jsparse.data.batches import Windows, random_windows
+from jsparse.data.batches import TextRows, random_rows
 from jsparse.data.shakespeare import Corpus
 from jsparse.runs.history import Activity, metrics_row
 from jsparse.runs.progress import Progress
@@ -26,7 +26,7 @@ class Outcome(NamedTuple):
 def run_mode(name: str, trainer: Trainer, corpus: Corpus, *, seed: int, timed_from: int) -> Outcome:
     """Train from scratch with a compiled `trainer`, timing from step `timed_from`, and score the validation split."""
     steps, block_size = trainer.steps, trainer.task.tokens_in_row
-    source = random_windows(corpus.train, block_size, trainer.batch_size, seed)
+    source = random_rows(corpus.train, block_size, trainer.batch_size, seed)
     state = trainer.init(seed)
     rows: list[dict[str, Any]] = []
     activity = Activity(steps, len(state.scores))
@@ -44,5 +44,5 @@ def run_mode(name: str, trainer: Trainer, corpus: Corpus, *, seed: int, timed_fr
         start = time.perf_counter()
         state = advance(trainer, state, source, steps, on_step)
         seconds = time.perf_counter() - start
-    rows[-1]["val_loss"] = val_loss = trainer.evaluate(state.weights, Windows(corpus.validation, block_size))
+    rows[-1]["val_loss"] = val_loss = trainer.evaluate(state.weights, TextRows(corpus.validation, block_size))
     return Outcome(seconds, steps - timed_from, val_loss, rows, activity)

@@ -12,7 +12,7 @@ from jsparse.bench.shapes import LLAMAS
 from jsparse.checks import check_range
 from jsparse.cli.flags import fields_for
 from jsparse.config.training import Execution
-from jsparse.data.batches import shuffled_epochs
+from jsparse.data.batches import ShuffledEpochs
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,7 +50,7 @@ def run(options: Options) -> None:
     trainers = {
         name: recipe.trainer(shape._replace(max_segments=most[name]), execution) for name in ("plain", *options.runs)
     }
-    timings = measure_times(trainers, dict.fromkeys(options.runs, shuffled_epochs(packed, shape.batch_size, 0)))
+    timings = measure_times(trainers, dict.fromkeys(options.runs, ShuffledEpochs(packed, shape.batch_size, 0)))
     device, plain = trainers["plain"].device_kind, timings["plain"].step_ms
     if options.json:
         results = {

@@ -19,7 +19,7 @@ from jsparse.cli.flags import fields_for
 from jsparse.cli.spelling import note
 from jsparse.config.data import DataConfig, SourceConfig
 from jsparse.config.training import Execution, Optimizer
-from jsparse.data.batches import Records, Windows
+from jsparse.data.batches import Records, TextRows
 from jsparse.data.dataset import Dataset, load_dataset, load_examples
 from jsparse.implementations import ImplementationOrAuto
 
@@ -163,7 +163,7 @@ def _dataset(options: Options, paths: tuple[str, ...], language: str, tokenizer:
             paths = (str(file),)
         config = DataConfig(paths, tokenizer, val_fraction=0)
         whole = load_dataset(config, length).train
-        if not isinstance(whole, Windows | Records) or len(whole) < 10:
+        if not isinstance(whole, TextRows | Records) or len(whole) < 10:
             raise ValueError(
                 f"{paths[0]} must be plain text of at least {10 * length:,} tokens, or ten records; "
                 "give more, or other data"

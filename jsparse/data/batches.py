@@ -67,7 +67,7 @@ class Spliced:
         return self._tokens[self._starts[span] + within]
 
 
-class Windows:
+class TextRows:
     """Consecutive windows over `tokens` [n]. Every token but the first is a target once; the last window is padded."""
 
     def __init__(self, tokens: np.ndarray | Spliced, block_size: int) -> None:
@@ -228,7 +228,7 @@ def count_batches(examples: Examples, batch_size: int) -> int:
 
 
 class ShuffledEpochs:
-    """The `BatchSource` that `shuffled_epochs` returns."""
+    """Every example once an epoch, each epoch in a new order. Its last batch is filled with rows that carry no loss."""
 
     def __init__(self, examples: Examples, batch_size: int, seed: int) -> None:
         if not len(examples):
@@ -254,18 +254,13 @@ class ShuffledEpochs:
         return of_examples, np.argsort(np.concatenate(times), kind="stable")
 
 
-def shuffled_epochs(examples: Examples, batch_size: int, seed: int) -> ShuffledEpochs:
-    """Every example once an epoch, each epoch in a new order. Its last batch is filled with rows that carry no loss."""
-    return ShuffledEpochs(examples, batch_size, seed)
-
-
 def mean_targets(examples: Examples) -> float:
     """The tokens that carry a loss in a row, judged by up to 256 rows from all over `examples`."""
     indices = np.unique(np.linspace(0, len(examples) - 1, 256).astype(np.int64))
     return np.count_nonzero(examples.take(indices).targets != IGNORE) / len(indices)
 
 
-def random_windows(tokens: np.ndarray, block_size: int, batch_size: int, seed: int) -> BatchSource:
+def random_rows(tokens: np.ndarray, block_size: int, batch_size: int, seed: int) -> BatchSource:
     """Full windows of `tokens` [n] at uniformly random offsets."""
     if len(tokens) <= block_size:
         raise ValueError(f"{len(tokens)} tokens do not fill a context of {block_size}; lower `block_size`")

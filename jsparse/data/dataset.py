@@ -2,22 +2,25 @@
 
 import hashlib
 import json
-from collections.abc import Collection, Sequence
+import os
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
 from jsparse.config.data import DataConfig, SourceConfig
-from jsparse.data import copies, held_out
+from jsparse.data import held_out, in_memory
 from jsparse.data.batches import Examples, length_groups
 from jsparse.data.held_out import Part
+from jsparse.data.loader import Loader, with_chosen_template
 from jsparse.data.packing import pack_rows, packed_length
+from jsparse.data.readers.documents import DocumentReader
+from jsparse.data.report import Report
 from jsparse.data.rows import Rows
 from jsparse.data.sources.files import Sources, find_sources
 from jsparse.data.tokenizers.loading import Tokenizer, load_tokenizer
 from jsparse.data.tokens import token_files
-from jsparse.data.tokens.loader import Loader, with_chosen_template
 from jsparse.data.tokens.prepare import Progress, prepare
 from jsparse.data.tokens.token_files import TokenFile
 
@@ -87,7 +90,7 @@ def load_dataset(
     rows = Rows(files, loader.block_size, short_block_size, loader.vocab_size)
     training, checking = rows.of(train), rows.of(validation)
     if not len(training):
-        raise ValueError(f"{copies.label(config.data[0], '`data` ')} leaves {_lack(files, loader.block_size)}")
+        raise ValueError(f"{in_memory.label(config.data[0], '`data` ')} leaves {_lack(files, loader.block_size)}")
     if not len(checking) and config.val_fraction != 0:
         loader.notes.append("too little data for validation, so there is none; raise `val_fraction` or give `val_data`")
     identity = _identity(train, validation, with_spans=by_content)
@@ -130,7 +133,7 @@ def load_examples(
         loader.notes.append("train.bin is read, and val.bin is left out; name val.bin alone for the held-out loss")
     examples = Rows(files, loader.block_size, block_size, loader.vocab_size).of(list(map(Part.whole, files)))
     if not len(examples):
-        raise ValueError(f"{copies.label(config.data[0], '`data` ')} holds {_lack(files, loader.block_size)}")
+        raise ValueError(f"{in_memory.label(config.data[0], '`data` ')} holds {_lack(files, loader.block_size)}")
     if pack and loader.can_pack(files):
         examples = pack_rows(examples, packed_length(examples, block_size))
     return examples, loader.notes
@@ -224,3 +227,21 @@ def _lack(files: Sequence[TokenFile], block_size: int) -> str:
     if any(file.answers is not None for file in files):
         return f"no answer within `block_size` {block_size}; raise that, or shorten the prompts"
     return "no two tokens in a row; give more data"
+
+
+def read_documents(
+    path: str | os.PathLike[str], *, encoding: str | None = None, text_field: str = "text"
+) -> Iterator[str]:
+    """The documents of a file, folder or glob, one at a time.
+
+    A plain text is one document, and so is a record of JSON or a table. A literal `<|endoftext|>` parts documents,
+    and blank ones are left out. `encoding` is that of files that are not UTF-8 and have no byte-order mark.
+    """
+    sources = find_sources([path], "read", "path")
+    if sources.tokens:
+        raise ValueError(f"{sources.tokens[0]} holds token ids, not text; give a file of text")
+    for document in DocumentReader(sources.texts, SourceConfig(encoding=encoding, text_field=text_field), Report()):
+        if not isinstance(document.content, Iterator):
+            what = "token ids" if isinstance(document.content, list) else "an instruction"
+            raise ValueError(f"{document.place} holds {what}, not text; give a file of text")
+        yield "".join(document.content)

@@ -1,13 +1,16 @@
 """Data as a Python program gives it. Records are copied to a file for a while, for the readers of files."""
 
+import atexit
 import contextlib
 import datetime
+import functools
 import hashlib
 import itertools
 import json
 import math
 import os
 import re
+import shutil
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping, Set
 from pathlib import Path
@@ -15,8 +18,67 @@ from typing import Any
 
 import numpy as np
 
-from jsparse.data import copies
-from jsparse.data.downloads import cache_folder
+from jsparse.atomic import workspace
+from jsparse.data.downloads import cache_folder, private_folder
+
+COPIES = "records"
+"""The folder in the cache for records that were given in memory."""
+
+_COPY_NAME = re.compile(r"(?P<digest>[0-9a-f]{32})\.(?P<setting>\w*data)\.(jsonl|tokens)")
+
+
+def copy_name(digest: str, setting: str) -> str:
+    """The name of the file for the records of the argument `setting`, whose hash is `digest`."""
+    return f"{digest[:32]}.{setting}.jsonl"
+
+
+def tokens_name(copy: str | Path) -> str:
+    """The name of the folder for the tokens of a copy."""
+    return Path(copy).with_suffix(".tokens").name
+
+
+def own_folder() -> Path:
+    """The folder for this process's copies."""
+    folder = _own_folder(cache_folder().absolute())
+    if not folder.is_dir():  # The cache may be deleted at any time.
+        _own_folder.cache_clear()
+    return _own_folder(cache_folder().absolute())
+
+
+@contextlib.contextmanager
+def removed_afterwards(paths: Iterable[str]) -> Iterator[None]:
+    """When the block ends, remove this process's copies among `paths` with their tokens, which stay mapped."""
+    try:
+        yield
+    finally:
+        for copy in filter(is_copy, map(Path, paths)):
+            with contextlib.suppress(OSError):
+                (own_folder() / copy.name).unlink(missing_ok=True)
+                shutil.rmtree(own_folder() / tokens_name(copy))
+
+
+def is_copy(path: Path) -> bool:
+    """Whether `path` holds records that were given in memory, or their tokens."""
+    return _COPY_NAME.fullmatch(path.name) is not None
+
+
+def label(path: str | os.PathLike[str], prefix: str = "") -> str:
+    """What a message calls `path`: itself after `prefix`, or the argument whose records it holds."""
+    return f"`{copy['setting']}`" if (copy := _COPY_NAME.fullmatch(Path(path).name)) else f"{prefix}{path}"
+
+
+def identity(path: Path) -> str:
+    """Equal for two names of one file, and for the same records under two arguments."""
+    return copy["digest"] if (copy := _COPY_NAME.fullmatch(path.name)) else os.path.realpath(path)
+
+
+@functools.cache
+def _own_folder(cache: Path) -> Path:
+    stack = contextlib.ExitStack()
+    folder = stack.enter_context(workspace(private_folder(COPIES) / "copies"))
+    atexit.register(stack.close)
+    return folder
+
 
 Data = str | os.PathLike[str] | Iterable[str | os.PathLike[str]] | Iterable[Mapping[str, Any]]
 """A path, a glob, several of them, or records."""
@@ -98,7 +160,7 @@ def _plain(value: Any) -> Any:
 
 def _copy(lines: Iterable[bytes], setting: str) -> Path:
     with _cache_errors(setting):
-        folder, digest = copies.own_folder(), hashlib.sha256()
+        folder, digest = own_folder(), hashlib.sha256()
         descriptor, partial = tempfile.mkstemp(dir=folder)
     try:
         with os.fdopen(descriptor, "wb", buffering=0) as file:
@@ -107,7 +169,7 @@ def _copy(lines: Iterable[bytes], setting: str) -> Path:
                 with _cache_errors(setting):
                     while line:
                         line = line[file.write(line) :]
-        return Path(partial).replace(folder / copies.copy_name(digest.hexdigest(), setting))
+        return Path(partial).replace(folder / copy_name(digest.hexdigest(), setting))
     finally:
         Path(partial).unlink(missing_ok=True)
 
@@ -118,6 +180,6 @@ def _cache_errors(setting: str) -> Iterator[None]:
         yield
     except OSError as error:
         raise ValueError(
-            f"cannot copy `{setting}` to {cache_folder() / copies.COPIES} ({error.strerror}); "
+            f"cannot copy `{setting}` to {cache_folder() / COPIES} ({error.strerror}); "
             "make room there, or set JSPARSE_CACHE_DIR to a folder that you can write to"
         ) from None

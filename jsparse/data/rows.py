@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from jsparse.data.batches import Examples, Joined, LengthGroups, Records, Samples, Spliced, Windows, row_length
+from jsparse.data.batches import Examples, Joined, LengthGroups, Records, Samples, Spliced, TextRows, row_length
 from jsparse.data.held_out import Part
 from jsparse.data.tokens.token_files import TokenFile
 
@@ -57,7 +57,7 @@ class Rows:
         file = part.file
         if file.offsets is None:
             is_one_span = len(part.spans) == 1
-            return Windows(
+            return TextRows(
                 file.tokens[slice(*part.spans[0])] if is_one_span else Spliced(file.tokens, part.spans), length
             )
         chosen = part.holds(file.offsets[:-1])

@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 
 from jsparse.data import downloads
+from jsparse.data.dataset import read_documents
 from jsparse.data.sources import paths
-from jsparse.data.texts import read_documents
 from jsparse.data.tokenizers.loading import ByteTokenizer, Tokenizer, load_tokenizer
 
 FILE = "tinyshakespeare.txt"

@@ -8,8 +8,8 @@ from typing import NamedTuple
 from jsparse.config.data import SourceConfig
 from jsparse.config.model import GPTConfig
 from jsparse.config.training import Execution, Optimizer, Sparsity
-from jsparse.data import copies
-from jsparse.data.batches import Examples, Windows, length_groups, long_batches
+from jsparse.data import in_memory
+from jsparse.data.batches import Examples, TextRows, length_groups, long_batches
 from jsparse.data.dataset import load_examples
 from jsparse.data.packing import Packed, max_segments, pack_rows, packed_length
 from jsparse.io.tensors import Tensors
@@ -43,14 +43,14 @@ def evaluate(
             source = dataclasses.replace(source, prompt_format=run.dataset.prompt_format)
         context = None if block_size else config.positions
         usual = block_size or (run and run.dataset.short_block_size) or config.block_size
-        with copies.removed_afterwards(source.data):
+        with in_memory.removed_afterwards(source.data):
             examples, notes = load_examples(
                 source, usual, stored.tokenizer, vocab_size=config.vocab_size, pack=pack, context=context
             )
         config = dataclasses.replace(config, block_size=max(config.block_size, length_groups(examples)[-1].length))
     else:
         examples, notes = _validation(stored, changed=bool(block_size or source.chat_template))
-        if pack and not isinstance(examples, Packed | Windows):
+        if pack and not isinstance(examples, Packed | TextRows):
             usual = (run and run.dataset.short_block_size) or config.block_size
             examples = pack_rows(examples, packed_length(examples, usual))
     for note in notes:

@@ -12,7 +12,7 @@ import numpy as np
 
 from jsparse.config.run import RunConfig
 from jsparse.data.batches import ALL_ROWS, Batch, Examples, Joined, LengthGroups, ShuffledEpochs, length_groups
-from jsparse.data.chat.reasoning import knows_reasoning
+from jsparse.data.chat.fitting import knows_reasoning
 from jsparse.data.chat.template import ChatTemplate
 from jsparse.data.dataset import Dataset
 from jsparse.runs.extra_rows import Selected, chat_records, packaged, shaped_like

@@ -3,7 +3,7 @@
 from jsparse.config.recipes import SMALL_SET, default_epochs
 from jsparse.config.run import RunConfig
 from jsparse.config.settings import updated
-from jsparse.data.batches import Examples, ShuffledEpochs, Windows, shuffled_epochs
+from jsparse.data.batches import Examples, ShuffledEpochs, TextRows
 from jsparse.data.dataset import Dataset
 from jsparse.data.packing import Packed
 from jsparse.runs.progress import waiting
@@ -38,7 +38,7 @@ def epochs_of(
     """The batches of the run, with the `rehearsed` chats among them."""
     batch_size, init = config.length.batch_size, config.init
     if rehearsed is None:
-        return shuffled_epochs(data.train, batch_size, init.seed)
+        return ShuffledEpochs(data.train, batch_size, init.seed)
     source = RehearsedEpochs(data.train, rehearsed, init.rehearsal, batch_size, init.seed)
     log(
         f"An epoch adds {source.added:,} rows of ordinary chats to the data's {len(data.train):,}, so that the model "
@@ -56,7 +56,7 @@ def with_default_length(config: RunConfig, steps_per_epoch: int, log: Log) -> Ru
 
 def _is_small_set(config: RunConfig, data: Dataset) -> bool:
     """Whether the default split would take some of a few records. Plain text has no records, and keeps its split."""
-    if config.dataset.val_fraction is not None or isinstance(data.train, Windows):
+    if config.dataset.val_fraction is not None or isinstance(data.train, TextRows):
         return False
     if data.validation is not None and not data.held_out:  # The validation data is the user's own.
         return False

@@ -8,8 +8,8 @@ from typing import Any
 
 from jsparse.config.run import RunConfig
 from jsparse.config.settings import updated
-from jsparse.data.copies import is_copy
 from jsparse.data.hub import is_hub_name
+from jsparse.data.in_memory import is_copy
 from jsparse.data.sources.hub_datasets import is_address
 
 

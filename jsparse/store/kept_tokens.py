@@ -12,7 +12,7 @@ import filelock
 from jsparse.atomic import atomic_folder
 from jsparse.config.data import DataConfig
 from jsparse.config.settings import updated
-from jsparse.data import copies
+from jsparse.data import in_memory
 from jsparse.data.dataset import Dataset
 from jsparse.data.sources import paths
 from jsparse.data.sources.files import token_sources
@@ -39,12 +39,12 @@ def reading(names: Sequence[str], out: Path, *, writes: bool = True, replace: bo
 
     When the block ends, the copies that it has read are removed, and with `writes` the run keeps their tokens.
     """
-    in_memory = {name: copies.tokens_name(name) for name in names if copies.is_copy(Path(name))}
-    kept = {name: out / paths.RUN_TOKENS / tokens for name, tokens in in_memory.items() if not os.path.lexists(name)}
-    with copies.removed_afterwards(names):
+    copied = {name: in_memory.tokens_name(name) for name in names if in_memory.is_copy(Path(name))}
+    kept = {name: out / paths.RUN_TOKENS / tokens for name, tokens in copied.items() if not os.path.lexists(name)}
+    with in_memory.removed_afterwards(names):
         yield tuple(str(kept[name]) if name in kept and kept[name].is_dir() else name for name in names)
-        for tokens in in_memory.values() if writes else ():
-            if token_files.is_prepared(made := copies.own_folder() / tokens):
+        for tokens in copied.values() if writes else ():
+            if token_files.is_prepared(made := in_memory.own_folder() / tokens):
                 keep(made, out, tokens, replace=replace)
 
 
@@ -91,6 +91,6 @@ def _with_texts_from(source: DataConfig, prepared: dict[str, Path]) -> DataConfi
     """`source` with a prepared folder in the place of all that is not tokens already, for each of `SIDES` given."""
     changes = {}
     for side, folder in prepared.items():
-        named = [path for path in paths.expand(getattr(source, side)) if not copies.is_copy(path)]
+        named = [path for path in paths.expand(getattr(source, side)) if not in_memory.is_copy(path)]
         changes[side] = (*(str(found) for path in named for found in token_sources(path)), str(folder))
     return updated(source, changes)

@@ -16,19 +16,19 @@ from pathlib import Path, PurePath, PurePosixPath
 from typing import Any
 
 from jsparse.config.data import CHAT_FIELDS, DataConfig
-from jsparse.data import copies
-from jsparse.data.readers.containers import READERS, suffix
+from jsparse.data import in_memory
+from jsparse.data.loader import with_chosen_template
 from jsparse.data.readers.decoding import read_text
+from jsparse.data.readers.documents import DocumentReader
+from jsparse.data.readers.formats import READERS, suffix
 from jsparse.data.records.columns import Columns
-from jsparse.data.records.documents import DocumentReader
 from jsparse.data.records.values import from_json
+from jsparse.data.report import Report
 from jsparse.data.sources import hub_datasets, paths
 from jsparse.data.sources.files import token_sources
-from jsparse.data.tally import Tally
 from jsparse.data.tokenizers.loading import Tokenizer, load_tokenizer
-from jsparse.data.tokens import token_cache, token_files
-from jsparse.data.tokens.loader import with_chosen_template
-from jsparse.data.tokens.prepare import prepare
+from jsparse.data.tokens import token_files
+from jsparse.data.tokens.prepare import cache_entry, prepare
 
 _RULES_OF_VERSION_2 = {"val_split": "position", "prompt_format": "plain", "whole_chats": True}
 
@@ -67,15 +67,15 @@ def earlier_tokens(run: Path, source: DataConfig) -> Generator[dict[str, Path], 
     releases = (2, 1) if "columns" in content["settings"] else (1,)
     for find in (_cached, _prepared_anew):
         for release in releases:
-            with suppress(ValueError, OSError), tempfile.TemporaryDirectory(dir=copies.own_folder()) as scratch:
+            with suppress(ValueError, OSError), tempfile.TemporaryDirectory(dir=in_memory.own_folder()) as scratch:
                 sides = _files_of_sides(source, release)
                 yield {side: find(sides[side], source, tokenizer, release, Path(scratch, side)) for side in sides}
 
 
 def _files_of_sides(source: DataConfig, release: int) -> dict[str, list[Path]]:
     train, validation = (_files(patterns, release) for patterns in (source.data, source.val_data))
-    held_out = set(map(copies.identity, validation))
-    train = [file for file in train if copies.identity(file) not in held_out] or train
+    held_out = set(map(in_memory.identity, validation))
+    train = [file for file in train if in_memory.identity(file) not in held_out] or train
     return {side: files for side, files in (("data", train), ("val_data", validation)) if files}
 
 
@@ -124,7 +124,7 @@ def _cached(files: Sequence[Path], source: DataConfig, tokenizer: Tokenizer, rel
     if release == 2 and (any(readers) or source.parse_special_tokens or source.encoding):
         choices = [source.renamed, source.parse_special_tokens, source.skip_bad_records]
         digest.update(json.dumps([2, readers, template, choices], sort_keys=True).encode())
-    if not token_files.is_prepared(entry := token_cache.entry(digest.hexdigest())):
+    if not token_files.is_prepared(entry := cache_entry(digest.hexdigest())):
         raise FileNotFoundError(entry)
     return entry
 
@@ -149,7 +149,7 @@ def _prepared_anew(
 
 def _reads_as_text(path: Path, source: DataConfig) -> bool:
     with suppress(ValueError):
-        next(iter(DocumentReader([path], source, Tally())), None)
+        next(iter(DocumentReader([path], source, Report())), None)
         return True
     return False
 
@@ -160,7 +160,7 @@ def _records(path: Path, source: DataConfig, release: int) -> Iterator[Any]:
     trim: Callable[[dict[str, Any]], dict[str, Any]] = _first_fields if release == 1 else _second_fields
     if suffix(path) in (_JSON if release == 1 else READERS):
         with suppress(ValueError):
-            for _, record in READERS[suffix(path)](path, source.encoding, columns, Tally()):
+            for _, record in READERS[suffix(path)](path, source.encoding, columns, Report()):
                 found = True
                 if isinstance(record, dict):
                     yield trim({name: value for name, value in columns.split(record)[0].items() if value is not None})

@@ -114,7 +114,7 @@ def server(monkeypatch):
         monkeypatch.delenv("JSPARSE_OFFLINE")
         monkeypatch.setenv("no_proxy", "127.0.0.1")
         monkeypatch.setenv("HF_ENDPOINT", url)
-        monkeypatch.setattr("jsparse.data.tokenizers.tiktoken_sources.GPT2_URL", f"{url}/encoder.json")
+        monkeypatch.setattr("jsparse.data.tokenizers.loading.GPT2_URL", f"{url}/encoder.json")
         monkeypatch.setattr("jsparse.data.shakespeare.URL", f"{url}/input.txt")
         threading.Thread(target=listener.serve_forever, args=(0.01,), daemon=True).start()
         yield SimpleNamespace(url=url, files=files, asked=asked)

@@ -4,7 +4,7 @@ import threading
 import numpy as np
 import pytest
 
-from jsparse.data.batches import IGNORE, Joined, Samples, Windows, in_order, prefetch, random_windows, shuffled_epochs
+from jsparse.data.batches import IGNORE, Joined, Samples, ShuffledEpochs, TextRows, in_order, prefetch, random_rows
 
 
 def pairs(batches):
@@ -17,7 +17,7 @@ def test_windows_hold_every_target_once_in_batches_of_one_shape(seed):
     rng = np.random.default_rng(seed)
     block, rows = rng.integers(1, 7, 2)
     tokens = rng.integers(60000, size=seed * 2).astype(np.uint16)
-    batches = list(in_order(Windows(tokens, block), rows))
+    batches = list(in_order(TextRows(tokens, block), rows))
     assert pairs(batches) == list(itertools.pairwise(tokens))
     assert all(array.shape == (rows, block) and array.dtype == np.int32 for batch in batches for array in batch)
     assert all(batch.inputs.min() >= 0 and pairs([batch]) for batch in batches)
@@ -39,13 +39,13 @@ def test_a_row_never_holds_two_samples():
 
 
 def test_joined_examples_come_in_the_order_asked_for():
-    joined = Joined([Windows(np.arange(3), 1), Windows(np.arange(0), 1), Windows(np.arange(10, 14), 1)])
+    joined = Joined([TextRows(np.arange(3), 1), TextRows(np.arange(0), 1), TextRows(np.arange(10, 14), 1)])
     assert len(joined) == 5
     assert joined.take([4, 0, 2, 1, 3]).targets.ravel().tolist() == [13, 1, 11, 2, 12]
 
 
 def test_each_epoch_visits_every_example_once_in_a_new_order():
-    source = shuffled_epochs(Windows(np.arange(46), 2), batch_size=5, seed=3)
+    source = ShuffledEpochs(TextRows(np.arange(46), 2), batch_size=5, seed=3)
     assert source.steps_per_epoch == 5
     epochs = [pairs(source(step) for step in range(start, start + 5)) for start in (0, 5)]
     assert epochs[0] != epochs[1]
@@ -54,8 +54,8 @@ def test_each_epoch_visits_every_example_once_in_a_new_order():
 
 
 SOURCES = {
-    "epochs": lambda tokens, seed: shuffled_epochs(Windows(tokens, 4), 6, seed),
-    "random": lambda tokens, seed: random_windows(tokens, 4, 6, seed),
+    "epochs": lambda tokens, seed: ShuffledEpochs(TextRows(tokens, 4), 6, seed),
+    "random": lambda tokens, seed: random_rows(tokens, 4, 6, seed),
 }
 
 
@@ -83,16 +83,16 @@ def test_a_host_reads_only_its_own_rows(make):
 
 
 def test_random_windows_are_full_and_start_everywhere_alike():
-    batch = random_windows(np.arange(9), block_size=4, batch_size=5000, seed=0)(0)
+    batch = random_rows(np.arange(9), block_size=4, batch_size=5000, seed=0)(0)
     np.testing.assert_array_equal(batch.targets, batch.inputs[:, :1] + np.arange(1, 5))
     np.testing.assert_allclose(np.bincount(batch.inputs[:, 0]), [1000] * 5, rtol=0.1)
 
 
 def test_sources_refuse_data_that_fills_no_row():
     with pytest.raises(ValueError, match="`block_size`"):
-        random_windows(np.arange(4), 4, 1, 0)
+        random_rows(np.arange(4), 4, 1, 0)
     with pytest.raises(ValueError, match="`data`"):
-        shuffled_epochs(Windows(np.arange(1), 4), 1, 0)
+        ShuffledEpochs(TextRows(np.arange(1), 4), 1, 0)
 
 
 def test_prefetch_keeps_the_order_and_passes_an_error_on():

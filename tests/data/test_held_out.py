@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from jsparse.config.data import DataConfig
-from jsparse.data.batches import IGNORE, in_order, long_batches, shuffled_epochs
+from jsparse.data.batches import IGNORE, ShuffledEpochs, in_order, long_batches
 from jsparse.data.dataset import load_dataset, prepare_folder
 
 FORMS = {
@@ -110,7 +110,7 @@ def test_a_few_long_records_train_whole_and_leave_the_other_steps_as_they_are(wr
     short, long = [f"{number}" for number in range(400)], ["x" * 100, "y" * 150, "z" * 900]
     alone = load(write(short), val_fraction=0.0, pack=pack, context=1000)
     data = load(write(short + long), val_fraction=0.0, pack=pack, context=1000)
-    source, usual = shuffled_epochs(data.train, 8, 0), shuffled_epochs(alone.train, 8, 0).steps_per_epoch
+    source, usual = ShuffledEpochs(data.train, 8, 0), ShuffledEpochs(alone.train, 8, 0).steps_per_epoch
     for epoch in range(2):
         batches = [source(epoch * source.steps_per_epoch + step) for step in range(source.steps_per_epoch)]
         assert texts_in(batches) == sorted(short + long)

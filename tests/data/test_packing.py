@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from jsparse.config.data import DataConfig
-from jsparse.data.batches import IGNORE, Joined, Records, Samples, Windows, in_order, shuffled_epochs
+from jsparse.data.batches import IGNORE, Joined, Records, Samples, ShuffledEpochs, TextRows, in_order
 from jsparse.data.dataset import load_dataset
 from jsparse.data.packing import Packed, assign_rows, describe_packing
 
@@ -30,9 +30,13 @@ def test_an_epoch_holds_every_example_once_and_whole_in_a_segment_of_its_own(see
     rng = np.random.default_rng(seed)
     offsets, inner = np.append(0, np.cumsum(rng.integers(0, 20, 40))), int(rng.integers(1, 17))
     tokens, answers = rng.integers(60, size=offsets[-1]), (rng.random(offsets[-1]) < 0.3).astype(np.uint8)
-    parts = [Samples(tokens, offsets, inner, 50), Records(tokens, offsets, answers, inner), Windows(tokens[:37], inner)]
+    parts = [
+        Samples(tokens, offsets, inner, 50),
+        Records(tokens, offsets, answers, inner),
+        TextRows(tokens[:37], inner),
+    ]
     packed = Packed(apart := Joined(parts), inner + int(rng.integers(20)))
-    source = shuffled_epochs(packed, 3, seed)
+    source = ShuffledEpochs(packed, 3, seed)
     batches = [source(step) for step in range(source.steps_per_epoch, 2 * source.steps_per_epoch)]
     assert sequences(batches) == sequences(in_order(packed, 4)) == sequences(in_order(apart, 5))
     assert max(batch.segment_ids.max() for batch in batches) + 1 == packed.max_segments
@@ -77,6 +81,6 @@ def test_rows_have_the_block_size_unless_too_few_would_be_left(tmp_path):
 
 def test_text_is_left_as_it_is_and_a_note_says_so_if_its_documents_are_short(tmp_path):
     short, plain = (dataset(tmp_path, ["abc"] * 30, 16, pack=pack) for pack in (True, False))
-    assert (short.fingerprint, type(short.train)) == (plain.fingerprint, Windows)
+    assert (short.fingerprint, type(short.train)) == (plain.fingerprint, TextRows)
     assert ["leaves plain text" in note for note in short.notes] == [True]
     assert dataset(tmp_path, ["abc" * 30], 16, pack=True).notes == plain.notes == []

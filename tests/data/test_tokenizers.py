@@ -11,10 +11,10 @@ import tiktoken
 from tiktoken_ext import openai_public
 
 from jsparse.data import downloads
-from jsparse.data.tokenizers import hub_tokenizer, tiktoken_sources
+from jsparse.data.tokenizers import hub_tokenizer, loading
 from jsparse.data.tokenizers.loading import SAVED_FILE, TiktokenTokenizer, load_tokenizer
-from jsparse.data.tokens import streaming
-from jsparse.data.tokens.streaming import encode_pieces
+from jsparse.data.tokens import encoder
+from jsparse.data.tokens.encoder import encode_pieces
 
 STORED = Path(__file__).parent / "stored"
 HUB_FILE = "/openai-community/gpt2/resolve/main/vocab.json"
@@ -158,7 +158,7 @@ def test_gpt2_comes_from_the_data_folder_the_cache_openai_and_the_hub_in_turn(se
     content, wanted = local.read_bytes(), load_tokenizer("gpt2").fingerprint
     assert server.asked == []
     local.unlink()
-    monkeypatch.setattr(tiktoken_sources, "GPT2_SHA256", hashlib.sha256(content).hexdigest())
+    monkeypatch.setattr(loading, "GPT2_SHA256", hashlib.sha256(content).hexdigest())
 
     def asked_by_loading():
         server.asked.clear()
@@ -197,7 +197,7 @@ def test_any_tiktoken_encoding_is_downloaded_once(server, bpe, monkeypatch):
 def test_a_source_that_never_answers_is_given_up_for_the_next(server, monkeypatch):
     monkeypatch.setattr(downloads, "TIMEOUT_SECONDS", 0.2)
     with socket.create_server(("127.0.0.1", 0)) as silent:
-        monkeypatch.setattr(tiktoken_sources, "GPT2_URL", f"http://127.0.0.1:{silent.getsockname()[1]}/encoder.json")
+        monkeypatch.setattr(loading, "GPT2_URL", f"http://127.0.0.1:{silent.getsockname()[1]}/encoder.json")
         with pytest.raises(downloads.Unavailable, match=f"encoder.json: timed out; .*{HUB_FILE}"):
             load_tokenizer("gpt2")
 
@@ -242,7 +242,7 @@ def test_a_megabyte_of_blanks_is_kept(data_folder):
 
 
 def test_an_endless_word_is_cut_so_that_memory_stays_bounded(data_folder, monkeypatch):
-    monkeypatch.setattr(streaming, "MAX_UNCUT", 1000)
+    monkeypatch.setattr(encoder, "MAX_UNCUT", 1000)
     tokenizer = load_tokenizer("gpt2")
     texts = [tokenizer.decode(ids) for ids in encode_pieces(tokenizer, ["thing" * 100] * 20)]
     assert "".join(texts) == "thing" * 2000

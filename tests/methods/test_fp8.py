@@ -11,7 +11,7 @@ from jax.sharding import AbstractDevice, AbstractMesh, AxisType
 from jsparse import GPTConfig
 from jsparse.config.recipes import COMPACT_RECIPE
 from jsparse.config.training import Execution, Optimizer, Sparsity
-from jsparse.data.batches import Windows
+from jsparse.data.batches import TextRows
 from jsparse.kernels import dispatch
 from jsparse.ops.linear import linear
 from jsparse.tasks.language import LanguageTask
@@ -81,7 +81,7 @@ def test_a_step_is_the_exact_one_but_for_rounding_and_the_held_out_loss_is_exact
     for name in reference.parts:
         assert 0.02 < np.linalg.norm(run.first_gradient(name) - grads[name]) / np.linalg.norm(grads[name]) < 0.3
 
-    text, plain = Windows(np.arange(25) % 23, 6), trained(Sparsity(1), "adam", 0).trainer
+    text, plain = TextRows(np.arange(25) % 23, 6), trained(Sparsity(1), "adam", 0).trainer
     held_out = [trainer.evaluate(trainer.place(first), text) for trainer in (run.trainer, plain)]
     assert held_out[0] == pytest.approx(held_out[1], rel=1e-6)
 

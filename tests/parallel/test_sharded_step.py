@@ -13,7 +13,7 @@ from jax.sharding import Mesh
 from jsparse import GPTConfig
 from jsparse.cli.main import main
 from jsparse.config.training import Execution, Optimizer, Sparsity
-from jsparse.data.batches import Batch, Windows
+from jsparse.data.batches import Batch, TextRows
 from jsparse.tasks.language import LanguageTask
 from jsparse.training.loop import advance
 from jsparse.training.trainer import Trainer
@@ -27,7 +27,7 @@ EVERYTHING = GPTConfig(
 )
 DENSE, SPARSE = Sparsity(1), Sparsity(0.3, 8, warmup_steps=1, anneal_steps=0)
 ADAMW = Optimizer(learning_rate=0.003, adam_eps=1e-4, grad_clip=0.5, warmup_ratio=0)
-HELD_OUT = Windows(np.random.default_rng(0).integers(131, size=77), 6)
+HELD_OUT = TextRows(np.random.default_rng(0).integers(131, size=77), 6)
 
 
 def source(step, rows=slice(None)):

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 
-from jsparse.data.batches import Windows, shuffled_epochs
+from jsparse.data.batches import ShuffledEpochs, TextRows
 
 
 def test_a_run_learns_and_logs_every_step_with_the_schedule_of_its_true_length(finished):
@@ -26,7 +26,7 @@ def test_a_run_learns_and_logs_every_step_with_the_schedule_of_its_true_length(f
 
 
 def test_an_epochs_loss_is_the_mean_over_its_tokens(finished):
-    source = shuffled_epochs(Windows(np.zeros(774 - 77, int), 16), 4, seed=42)
+    source = ShuffledEpochs(TextRows(np.zeros(774 - 77, int), 16), 4, seed=42)
     targets = np.array([(source(step).targets >= 0).sum() for step in range(22)]).reshape(2, 11)
     losses = np.array([row["loss"] for row in finished.rows[:22]]).reshape(2, 11)
     ends = [row for row in finished.rows if "epoch" in row]

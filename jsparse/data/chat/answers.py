@@ -12,8 +12,7 @@ from dataclasses import replace
 from jsparse.data.chat.template import PROBE, ChatTemplate, Span
 from jsparse.data.chat.template_limits import refusals_ignored
 from jsparse.data.records.instructions import Conversation
-from jsparse.data.records.messages import Message, reasoning_of
-from jsparse.data.records.tools import function_of, with_arguments
+from jsparse.data.records.messages import Message, function_of, reasoning_of, with_arguments
 
 _CHECKED_ANSWERS = 8
 

@@ -13,13 +13,12 @@ from typing import Any
 import numpy as np
 
 from jsparse.data.chat.answers import AnswerFinder
-from jsparse.data.chat.fitting import find_lost, fitted
-from jsparse.data.chat.reasoning import joined, knows_reasoning, with_reasoning
+from jsparse.data.chat.fitting import find_lost, fitted, joined, knows_reasoning, with_reasoning
 from jsparse.data.chat.template import PROBE, ChatTemplate, Span
 from jsparse.data.chat.template_limits import refusals_ignored
 from jsparse.data.records.instructions import Conversation
 from jsparse.data.records.messages import Message
-from jsparse.data.tally import Tally
+from jsparse.data.report import Report
 
 SPELLED = "records that spell special tokens, which stay text unless `parse_special_tokens` is given"
 _UNPROMPTED = "answers that do not follow the template's generation prompt, which sampling gives"
@@ -56,34 +55,34 @@ class ChatEncoder:
 
     def prompt(self, messages: list[Message]) -> np.ndarray:
         """The ids up to where the next answer begins."""
-        return self._encode(self._prompt(self._given(Conversation(messages, []), Tally())))
+        return self._encode(self._prompt(self._given(Conversation(messages, []), Report())))
 
     def encode(self, conversation: Conversation, *, parse_special: bool = False) -> Marked:
         """The whole chat as the template writes it."""
-        return self.records(conversation, Tally(), parse_special=parse_special, whole=True)[0]
+        return self.records(conversation, Report(), parse_special=parse_special, whole=True)[0]
 
     def records(
-        self, conversation: Conversation, tally: Tally, *, parse_special: bool = False, whole: bool = False
+        self, conversation: Conversation, report: Report, *, parse_special: bool = False, whole: bool = False
     ) -> list[Marked]:
         """The records in which each answer follows the prompt that sampling would give, and has its reasoning.
 
         Under most templates that is one record, the whole chat. An answer that the whole chat does not hold in that
         way gets a record of its own, unless `whole` is given.
         """
-        chat = self._given(conversation, tally, parse_special=parse_special)
+        chat = self._given(conversation, report, parse_special=parse_special)
         text, blocks = self._template.render(chat)
         lost, finder = find_lost(chat, self._template), AnswerFinder(self._template, chat, text)
         restored = lost.reasoning if knows_reasoning(self._template) and not whole else set()
         apart = [] if whole else [t for t in chat.answers if t and (t in restored or not finder.follows_prompt(t))]
-        records = [self._turn_alone(chat, turn, tally) for turn in apart]
+        records = [self._turn_alone(chat, turn, report) for turn in apart]
         together = [turn for turn in chat.answers if turn not in apart]
         if together or not apart:
             lost.refuse_parts()
-            records.append(self._marked(text, self._spans(chat, together, finder, blocks, tally)))
-        tally.counts[_APART] += len(records) > 1
-        tally.counts[_NO_REASONING] += not (lost.reasoning - restored).isdisjoint(chat.answers)
-        tally.counts[_BESIDE_CALL] += bool(lost.text_beside_calls)
-        tally.counts[SPELLED] += _QUOTE in text
+            records.append(self._marked(text, self._spans(chat, together, finder, blocks, report)))
+        report.counts[_APART] += len(records) > 1
+        report.counts[_NO_REASONING] += not (lost.reasoning - restored).isdisjoint(chat.answers)
+        report.counts[_BESIDE_CALL] += bool(lost.text_beside_calls)
+        report.counts[SPELLED] += _QUOTE in text
         return records
 
     @functools.cached_property
@@ -103,9 +102,9 @@ class ChatEncoder:
             return {match[1] for rest in rests if (match := self._ending.match(rest))}
         return set()
 
-    def _given(self, conversation: Conversation, tally: Tally, *, parse_special: bool = False) -> Conversation:
+    def _given(self, conversation: Conversation, report: Report, *, parse_special: bool = False) -> Conversation:
         """The conversation as the template gets it."""
-        plain = fitted(conversation, self._template, tally)
+        plain = fitted(conversation, self._template, report)
         quoted = plain if parse_special else Conversation(**{k: self._quote(v) for k, v in vars(plain).items()})
         if quoted != plain and self._template.render(quoted)[0].replace(_QUOTE, "") != self._template.render(plain)[0]:
             raise ValueError(
@@ -119,19 +118,19 @@ class ChatEncoder:
         return self._template.render(chat, ask=True)[0]
 
     def _spans(
-        self, chat: Conversation, turns: Sequence[int], finder: AnswerFinder, blocks: list[Span], tally: Tally
+        self, chat: Conversation, turns: Sequence[int], finder: AnswerFinder, blocks: list[Span], report: Report
     ) -> list[Span]:
         """Where the answers of `turns` lie in the chat's text. The template's generation blocks win, if it has any."""
         spans = []
         for turn in turns:
             start, prompted = finder.start(turn)
             spans.append((start, finder.end(turn, start, self._special, self.endings)))
-            tally.counts[_UNPROMPTED] += not prompted
+            report.counts[_UNPROMPTED] += not prompted
         if len(spans) < sum(message["role"] == "assistant" for message in chat.messages):
             blocks = [block for block in blocks if any(block[0] < end and start < block[1] for start, end in spans)]
         return blocks or spans
 
-    def _turn_alone(self, chat: Conversation, turn: int, tally: Tally) -> Marked:
+    def _turn_alone(self, chat: Conversation, turn: int, report: Report) -> Marked:
         """The record of one answer: the prompt of sampling, and then the answer as a chat's last."""
         prompt = self._prompt(replace(chat, messages=chat.messages[:turn]))
         chat = replace(chat, messages=chat.messages[: turn + 1])
@@ -145,7 +144,7 @@ class ChatEncoder:
         if turn in lost.reasoning and knows_reasoning(self._template):
             answer = with_reasoning(answer, chat.messages[turn], self._template)
         if text[:end] != prompt + answer:
-            tally.counts[_REPROMPTED] += 1
+            report.counts[_REPROMPTED] += 1
             prompt, answer = joined(prompt, answer)
         return self._marked(prompt + answer + text[end:], [(len(prompt), len(prompt) + len(answer))])
 

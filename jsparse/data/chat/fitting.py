@@ -9,10 +9,19 @@ from typing import Any, NamedTuple
 from jsparse.data.chat.template import PROBE, ChatTemplate
 from jsparse.data.chat.template_limits import refusals_ignored
 from jsparse.data.records.instructions import Conversation
-from jsparse.data.records.messages import LOSS_MARKS, REASONING_KEYS, Message, is_marked_off, reasoning_of
-from jsparse.data.records.tools import Call, function_of, with_arguments, with_function
+from jsparse.data.records.messages import (
+    LOSS_MARKS,
+    REASONING_KEYS,
+    Call,
+    Message,
+    function_of,
+    is_marked_off,
+    reasoning_of,
+    with_arguments,
+    with_function,
+)
 from jsparse.data.records.values import check_nested, from_json, shown
-from jsparse.data.tally import Tally
+from jsparse.data.report import Ambiguous, Report
 
 _REASONING, _BESIDE_CALL = "reasoning", "text beside a call"
 _NULLS = "chats that train null arguments, as they have no 'tools' to tell whether a table added them"
@@ -21,13 +30,13 @@ _INLINE_REASONING = re.compile(r"(?<!<think)\S(?=\s*</think>)")
 _PROBES = re.compile(rf"{PROBE}(\d+)x")
 
 
-def fitted(conversation: Conversation, template: ChatTemplate, tally: Tally) -> Conversation:
+def fitted(conversation: Conversation, template: ChatTemplate, report: Report) -> Conversation:
     """With reasoning under the keys that `template` reads, and the arguments of calls in the form that it writes."""
-    tally.unused([name for name in conversation.variables if name not in template.words], " in chat_template_kwargs")
+    report.unused([name for name in conversation.variables if name not in template.words], " in chat_template_kwargs")
     messages, nulls = [], False
     for message in conversation.messages:
         reasoning = reasoning_of(message)
-        tally.unused([key for key in message if _is_unused(message, key, reasoning, template)], " in a turn")
+        report.unused([key for key in message if _is_unused(message, key, reasoning, template)], " in a turn")
         if reasoning:
             message = message | {key: reasoning for key in template.words & {*REASONING_KEYS} if not message.get(key)}
         if calls := message.get("tool_calls"):
@@ -35,7 +44,7 @@ def fitted(conversation: Conversation, template: ChatTemplate, tally: Tally) -> 
             nulls = nulls or any(isinstance(arguments, dict) and None in arguments.values() for arguments in given)
             message = message if _takes_text(template) else message | {"tool_calls": list(map(_parsed, calls))}
         messages.append(message)
-    tally.counts[_NULLS] += nulls and not conversation.tools
+    report.counts[_NULLS] += nulls and not conversation.tools
     return replace(conversation, messages=messages)
 
 
@@ -120,3 +129,46 @@ def _takes_text(template: ChatTemplate) -> bool:
     sample = {"key": PROBE}
     as_text, as_object = written(json.dumps(sample)), written(sample)
     return json.dumps(sample) in as_text and (as_object in ("", as_text) or repr(sample) in as_object)
+
+
+_OPEN, _CLOSE = "<think>", "</think>"
+_OPENER = re.compile(rf"\s*{_OPEN}\s*")
+
+
+def knows_reasoning(template: ChatTemplate) -> bool:
+    """Whether the template is that of a model which reasons."""
+    return bool(template.words & {"think", "reasoning_content", "reasoning", "thinking", "thought"})
+
+
+def with_reasoning(answer: str, message: Message, template: ChatTemplate) -> str:
+    """`answer`, from which the template has dropped the reasoning of `message`, with that before it again."""
+    if "think" not in template.words:
+        raise _lost("the chat template leaves out the reasoning even of a last answer")
+    rest = answer.rpartition(_CLOSE)[2].lstrip()
+    if reasoning := reasoning_of(message):
+        return f"{_OPEN}\n{reasoning.strip()}\n{_CLOSE}\n\n{rest}"
+    thought, _, said = message["content"].rpartition(_CLOSE)
+    opener = "" if _OPENER.match(thought) else f"{_OPEN}\n"
+    return f"{opener}{thought}{_CLOSE}{said.removesuffix(said.lstrip())}{rest}"
+
+
+def joined(prompt: str, answer: str) -> tuple[str, str]:
+    """The prompt and the answer, such that reasoning is opened once and closed once.
+
+    An answer without reasoning follows an empty block that carries no loss, so the model is not taught to skip it.
+    """
+    thought, closed, said = answer.partition(_CLOSE)
+    thought = thought[opener.end() :] if (opener := _OPENER.match(thought)) else thought
+    if prompt.rstrip().endswith(_OPEN):
+        return (prompt, thought + closed + said) if closed else (f"{prompt}\n{_CLOSE}\n\n", answer.lstrip())
+    if closed and prompt.rstrip().endswith(_CLOSE):
+        if thought.strip():
+            raise _lost("the template's generation prompt turns reasoning off, and the answer has some")
+        return prompt, said.lstrip()
+    return prompt, answer
+
+
+def _lost(cause: str) -> Ambiguous:
+    return Ambiguous(
+        f"{cause}; give a `chat_template` that writes it, or train on the chat as it is with `whole_chats`"
+    )

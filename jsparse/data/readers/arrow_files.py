@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from jsparse.data.records.columns import Columns, folded
-from jsparse.data.records.unused_fields import WATCHED
+from jsparse.data.records.parsing import WATCHED
 from jsparse.data.records.values import SpeltFloat
 
 BATCH_ROWS = 256

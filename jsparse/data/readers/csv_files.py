@@ -8,7 +8,7 @@ from typing import Any
 
 from jsparse.data.readers import decoding
 from jsparse.data.records.columns import Columns
-from jsparse.data.tally import Tally
+from jsparse.data.report import Report
 
 HEADER_LINES = 20
 """How far down the header may stand, under titles and empty rows."""
@@ -17,12 +17,12 @@ _DELIMITERS = ",;\t|"
 _NO_DELIMITER = "\x1f"  # With one column, a spreadsheet leaves the other delimiters unquoted.
 
 
-def read(path: Path, encoding: str | None, columns: Columns, tally: Tally) -> Iterator[tuple[str, Any]]:
+def read(path: Path, encoding: str | None, columns: Columns, report: Report) -> Iterator[tuple[str, Any]]:
     lines = (f"{line}\n" for line in decoding.read_lines(decoding.read_text(path, encoding), f"{path}, line"))
     head = list(itertools.islice(lines, HEADER_LINES))
     above, delimiter = _find_header(path, head, columns)
     if titles := [line for line in head[:above] if line.strip(f'{_DELIMITERS}" \n') and not line.startswith("sep=")]:
-        tally.remark(f"lines above the header of {path} skipped: {len(titles)}, such as {titles[0].strip()[:40]!r}")
+        report.remark(f"lines above the header of {path} skipped: {len(titles)}, such as {titles[0].strip()[:40]!r}")
     csv.field_size_limit(max(csv.field_size_limit(), decoding.MAX_RECORD_CHARACTERS))
     spaced = f"{delimiter} " in head[above]  # As in a file that was typed.
     header: list[str] = []

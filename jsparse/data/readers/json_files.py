@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from jsparse.data.copies import is_copy, label
+from jsparse.data.in_memory import is_copy, label
 from jsparse.data.readers.decoding import check_length, read_lines, read_text
 from jsparse.data.records.values import SpeltFloat
 

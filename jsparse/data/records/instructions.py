@@ -7,8 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from jsparse.config.data import CHAT_FIELDS, SYSTEM_FIELDS
-from jsparse.data.records.messages import Message, clean_messages, is_answer
-from jsparse.data.records.tools import parse_tools, without_undeclared_nulls
+from jsparse.data.records.messages import Message, clean_messages, is_answer, parse_tools, without_undeclared_nulls
 from jsparse.data.records.values import as_text, check_nested, check_whole, from_json, shown, without_nulls
 
 

@@ -5,8 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path, PurePath
 from typing import Any, NamedTuple
 
-from jsparse.data.sources.dataset_layout import find_layout, is_description
-from jsparse.data.sources.split_names import Layout, split_named, words
+from jsparse.data.sources.layout import Layout, find_layout, is_description, split_named, words
 
 CARD = "README.md"
 

@@ -6,13 +6,12 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePath
 from typing import Literal
 
-from jsparse.data import copies
+from jsparse.data import in_memory
 from jsparse.data.readers import json_files
-from jsparse.data.readers.containers import READERS, suffix
+from jsparse.data.readers.formats import READERS, suffix
 from jsparse.data.sources import hub_datasets, paths
 from jsparse.data.sources.dataset_card import CARD, card_layout, read_subsets
-from jsparse.data.sources.dataset_layout import TEXT_SUFFIXES, check_shards, find_layout, is_description
-from jsparse.data.sources.split_names import Layout, of_glob
+from jsparse.data.sources.layout import TEXT_SUFFIXES, Layout, check_shards, find_layout, is_description, of_glob
 from jsparse.data.tokens import token_files
 
 Purpose = Literal["train", "train and validate", "validate", "read"]
@@ -36,9 +35,9 @@ class Sources:
 
     def without(self, validation: "Sources") -> "Sources":
         """Leave out what `validation` holds, unless that is all."""
-        held_out = {copies.identity(path) for path in (*validation.tokens, *validation.texts)}
+        held_out = {in_memory.identity(path) for path in (*validation.tokens, *validation.texts)}
         files = [*self.tokens, *self.texts]
-        shared = [path for path in files if copies.identity(path) in held_out]
+        shared = [path for path in files if in_memory.identity(path) in held_out]
         if not shared or shared == files:
             return self
         note = f"files of `val_data` left out of training: {len(shared):,}, such as {shared[0]}"
@@ -53,8 +52,8 @@ def find_sources(patterns: Sequence[str | os.PathLike[str]], purpose: Purpose, f
     finder = _Finder(purpose)
     for pattern in patterns:
         matches = paths.expand([pattern], flag)
-        if not matches and copies.is_copy(Path(pattern)):
-            raise ValueError(f"{copies.label(pattern)} was given in memory, and its tokens are gone; give it again")
+        if not matches and in_memory.is_copy(Path(pattern)):
+            raise ValueError(f"{in_memory.label(pattern)} was given in memory, and its tokens are gone; give it again")
         try:
             finder.add(pattern, matches)
         except ValueError as error:
@@ -82,7 +81,7 @@ class _Finder:
         self.passed: list[Path] = []
 
     def add(self, pattern: str | os.PathLike[str], matches: list[Path]) -> None:
-        name = copies.label(pattern)
+        name = in_memory.label(pattern)
         if hub_datasets.is_address(pattern):
             dataset = hub_datasets.HubDataset(str(pattern))
             self._add_layout(name, dataset.layout(), dataset.fetch, always_tell=True)

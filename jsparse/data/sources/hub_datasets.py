@@ -15,8 +15,7 @@ from jsparse.atomic import atomic_write
 from jsparse.data import hub
 from jsparse.data.downloads import cache_folder
 from jsparse.data.sources.dataset_card import CARD, card_layout, read_subsets
-from jsparse.data.sources.dataset_layout import check_shards, find_layout, is_description
-from jsparse.data.sources.split_names import Layout, of_glob, split_named, words
+from jsparse.data.sources.layout import Layout, check_shards, find_layout, is_description, of_glob, split_named, words
 
 _REVISION = r"refs/(?:convert|pr)/[^/]+|[^/]+"
 _ADDRESS = re.compile(rf"hf://(?:datasets/)?(?P<name>[^/@]+/[^/@]+)(?:@(?P<revision>{_REVISION}))?/?(?P<path>.*)")

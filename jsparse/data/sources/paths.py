@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
-from jsparse.data.copies import identity, is_copy
+from jsparse.data.in_memory import identity, is_copy
 from jsparse.data.sources import hub_datasets
 
 RUN_RECORD, RUN_METRICS, RUN_CHECKPOINTS, RUN_TOKENS = "jsparse_run.json", "metrics.jsonl", "checkpoints", "data_tokens"

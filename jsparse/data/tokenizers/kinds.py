@@ -12,9 +12,10 @@ import numpy as np
 import tiktoken
 import tokenizers
 from numpy.typing import ArrayLike
+from tiktoken_ext.openai_public import r50k_pat_str
 
-from jsparse.data.records.documents import END_OF_TEXT
-from jsparse.data.tokenizers import hub_tokenizer, tiktoken_sources
+from jsparse.data.readers.documents import END_OF_TEXT
+from jsparse.data.tokenizers import hub_tokenizer
 from jsparse.data.tokenizers.base import Tokenizer
 
 MAX_VOCABULARY = 1 << 24
@@ -86,7 +87,7 @@ class TiktokenTokenizer(Tokenizer):
         return {"kind": "tiktoken", "pattern": self._pattern, "special_tokens": self.special_tokens, "ranks": ranks}
 
     def _hub_content(self) -> dict[str, Any]:
-        if self._pattern != tiktoken_sources.GPT2_PATTERN:
+        if self._pattern != r50k_pat_str:
             raise ValueError("it does not cut words as GPT-2 does")
         return hub_tokenizer.byte_level(self._ranks, self.special_tokens)
 

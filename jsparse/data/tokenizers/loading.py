@@ -1,6 +1,7 @@
 """Finding and loading a tokenizer of any kind."""
 
 import base64
+import json
 import os
 import re
 from contextlib import suppress
@@ -8,13 +9,49 @@ from pathlib import Path
 from typing import Any
 
 import tiktoken
+import tiktoken.registry
+from tiktoken_ext.openai_public import ENDOFTEXT, r50k_pat_str
 
 from jsparse.data import downloads, hub
 from jsparse.data.records.values import check_whole
-from jsparse.data.tokenizers import hub_tokenizer, tiktoken_sources
+from jsparse.data.tokenizers import hub_tokenizer
 from jsparse.data.tokenizers.base import SAVED_FILE, SAVED_VERSION, Tokenizer
+from jsparse.data.tokenizers.hub_tokenizer import ranks_of
 from jsparse.data.tokenizers.kinds import ByteTokenizer, HuggingFaceTokenizer, TiktokenTokenizer
 from jsparse.versions import UnknownVersion, check_version
+
+GPT2_FILE = "gpt2/vocab.json"
+GPT2_SHA256 = "196139668be63f3b5d6574427317ae82f612a97c5d1cdaf36ed2256dbf636783"
+GPT2_URL = "https://openaipublic.blob.core.windows.net/gpt-2/encodings/main/encoder.json"
+GPT2_PATTERN = r50k_pat_str
+HUB_URL = "https://huggingface.co"
+
+
+def gpt2_definition() -> dict[str, Any]:
+    """Arguments of `tiktoken.Encoding`: from `$JSPARSE_DATA_DIR`, the cache, OpenAI, or the model hub."""
+    hub = (os.environ.get("HF_ENDPOINT") or HUB_URL).rstrip("/")
+    urls = GPT2_URL, f"{hub}/openai-community/gpt2/resolve/main/vocab.json"
+    local = downloads.local_copy(GPT2_FILE)
+    content = local.read_bytes() if local else downloads.fetch(GPT2_FILE, GPT2_SHA256, urls)
+    try:
+        ids = json.loads(content)
+        special = {ENDOFTEXT: ids.pop(ENDOFTEXT)}
+        # GPT-2 numbers its tokens in the order of their merges, so the list of merges adds nothing.
+        ranks = ranks_of(ids)
+    except (ValueError, KeyError, TypeError, AttributeError):
+        raise ValueError(f"{local} is not GPT-2's vocabulary; copy it again from openai-community/gpt2") from None
+    return {"pat_str": GPT2_PATTERN, "mergeable_ranks": ranks, "special_tokens": special}
+
+
+def definition(name: str) -> dict[str, Any]:
+    """Arguments of `tiktoken.Encoding` for one of `tiktoken.list_encoding_names()`."""
+    downloads.check_online()  # tiktoken's loader cannot be held to its cache.
+    tiktoken.list_encoding_names()  # Fills the table of constructors.
+    try:
+        arguments = (tiktoken.registry.ENCODING_CONSTRUCTORS or {})[name]()
+    except (ValueError, OSError) as error:
+        raise downloads.Unavailable(str(error)) from error
+    return {key: arguments[key] for key in ("pat_str", "mergeable_ranks", "special_tokens")}
 
 
 def load_tokenizer(name_or_path: str | os.PathLike[str]) -> Tokenizer:
@@ -63,10 +100,10 @@ def _load_encoding(name: str) -> Tokenizer:
     cached = downloads.cache_folder() / "tokenizers" / name
     try:
         if name == "gpt2":
-            return TiktokenTokenizer(name, **tiktoken_sources.gpt2_definition())
+            return TiktokenTokenizer(name, **gpt2_definition())
         with suppress(ValueError, OSError):
             return _load_file(cached / SAVED_FILE)
-        tokenizer = TiktokenTokenizer(name, **tiktoken_sources.definition(name))
+        tokenizer = TiktokenTokenizer(name, **definition(name))
     except downloads.Unavailable as error:
         raise downloads.Unavailable(
             f"`tokenizer` {name} is not in the cache and could not be downloaded ({error}); "
@@ -108,7 +145,7 @@ def _from_hub(name: str, content: dict[str, Any], settings: hub_tokenizer.Settin
         with suppress(ValueError):
             special = {token["content"]: token["id"] for token in content["added_tokens"]}
             ranks = hub_tokenizer.ranks_of({t: i for t, i in content["model"]["vocab"].items() if t not in special})
-            definition = {"pat_str": tiktoken_sources.GPT2_PATTERN, "mergeable_ranks": ranks, "special_tokens": special}
+            definition = {"pat_str": GPT2_PATTERN, "mergeable_ranks": ranks, "special_tokens": special}
             origin = ByteTokenizer() if settings.origin == "bytes" else TiktokenTokenizer(settings.origin, **definition)
             if (origin._hub_content(), origin.named_tokens) == (content, settings.named_tokens):
                 return origin

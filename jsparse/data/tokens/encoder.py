@@ -1,23 +1,23 @@
 """From documents of each kind to the pieces of a token file."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
 
 from jsparse.config.data import SourceConfig
-from jsparse.data import copies
+from jsparse.data import in_memory
 from jsparse.data.chat.encoding import SPELLED, shared_length
 from jsparse.data.chat.template_limits import PastLimit
-from jsparse.data.readers.containers import READERS, suffix
-from jsparse.data.records.documents import Document, DocumentReader
+from jsparse.data.readers.documents import Document, DocumentReader
+from jsparse.data.readers.formats import READERS, suffix
 from jsparse.data.records.instructions import Completion, Conversation, Labelled
-from jsparse.data.tally import Ambiguous, Tally
+from jsparse.data.report import Ambiguous, Report
 from jsparse.data.tokenizers.kinds import USUAL_END_TOKENS
 from jsparse.data.tokenizers.loading import Tokenizer
 from jsparse.data.tokens.pairs import with_pairs_as_chats
-from jsparse.data.tokens.streaming import encode_pieces
 from jsparse.data.tokens.token_files import Findings, Piece
 
 PLAIN_NOTE = (
@@ -36,11 +36,11 @@ class DocumentEncoder:
 
     def __init__(self, files: Sequence[Path], config: SourceConfig, tokenizer: Tokenizer) -> None:
         self._files, self._config, self.tokenizer, self._parses = files, config, tokenizer, config.parse_special_tokens
-        self._tally = Tally(skip_bad_records=config.skip_bad_records)
-        self._counts, self._reader = self._tally.counts, DocumentReader(files, config, self._tally)
+        self._report = Report(skip_bad_records=config.skip_bad_records)
+        self._counts, self._reader = self._report.counts, DocumentReader(files, config, self._report)
         self._documents = iter(self._reader)
         if (first := next(self._documents, None)) is None:
-            mend = "records that are" if copies.is_copy(files[0]) else "`data` a file that is"
+            mend = "records that are" if in_memory.is_copy(files[0]) else "`data` a file that is"
             raise self._empty("there is no text in {}", f"give {mend} not empty")
         self._first, self.kind, self.findings = first, first.kind, Findings()
         self._first_unanswered = ""
@@ -86,7 +86,7 @@ class DocumentEncoder:
             notes.append(PLAIN_NOTE)
         if self.tokenizer.end_of_text is None:
             notes.append("the tokenizer has no end-of-text token, so nothing marks where a document ends")
-        notes += self._tally.notes()
+        notes += self._report.notes()
         named = "\n".join(notes)
         self.findings.named_files = {str(i): str(path) for i, path in enumerate(self._files) if str(path) in named}
 
@@ -109,7 +109,7 @@ class DocumentEncoder:
             except PastLimit as error:
                 raise PastLimit(f"{document.place}: {error}") from None
             except ValueError as error:
-                self._tally.reject(document.place, error)
+                self._report.reject(document.place, error)
             else:
                 yield from pieces
 
@@ -158,7 +158,7 @@ class DocumentEncoder:
 
     def _chat(self, conversation: Conversation) -> list[Piece]:
         tokenizer, whole = self.tokenizer, self._config.whole_chats
-        records = tokenizer.chat.records(conversation, self._tally, parse_special=self._parses, whole=whole)
+        records = tokenizer.chat.records(conversation, self._report, parse_special=self._parses, whole=whole)
         self.findings.chat_template = tokenizer.chat_template or tokenizer.plain_template
         return [self._ended(*record) for record in records]
 
@@ -192,13 +192,48 @@ class DocumentEncoder:
     def _empty(self, lack: str, mend: str) -> ValueError:
         """The error when nothing is left to train on. `lack` has a place for the files' name."""
         files = self._files
-        name = f"{files[0]} and {len(files) - 1:,} more" if len(files) > 1 else copies.label(files[0])
-        if self._tally.bad:
+        name = f"{files[0]} and {len(files) - 1:,} more" if len(files) > 1 else in_memory.label(files[0])
+        if self._report.bad:
             return ValueError(
-                f"{lack.format(name)} once bad records are skipped, such as {self._tally.bad[0]}; mend them"
+                f"{lack.format(name)} once bad records are skipped, such as {self._report.bad[0]}; mend them"
             )
         return ValueError(f"{lack.format(name)}; {mend}")
 
 
 def _has_answer(record: Conversation | Labelled) -> bool:
     return any(record.answers) if isinstance(record, Labelled) else bool(record.answers)
+
+
+CONTEXT = 256
+MAX_UNCUT = 1_500_000  # Characters. The memory that a tokenizer takes grows with its longest word.
+
+# Before a space if there is one. Else before a line end or punctuation, but not inside "it's".
+_WORD_ENDS = (re.compile(r"\S(?= )"), re.compile(r"[^\W_](?=[^\w'])"))
+_TRIES = 8
+
+
+def encode_pieces(tokenizer: Tokenizer, pieces: Iterable[str], *, parse_special: bool = False) -> Iterator[np.ndarray]:
+    """Arrays that join to `tokenizer.encode("".join(pieces))`, unless `MAX_UNCUT` characters pass with no word end."""
+    encode = tokenizer.encode_spelled if parse_special else tokenizer.encode
+    held, done = "", 0  # The first `done` tokens of `held` have been given already.
+    for piece in pieces:
+        start, held = len(held), held + piece
+        if start >= CONTEXT and (found := _find_cut(encode, held, start)):
+            cut, context_tokens = found
+            yield encode(held[:cut])[done:]
+            held, done = held[cut - CONTEXT :], context_tokens
+        elif start > MAX_UNCUT:
+            yield encode(held[:start])[done:]
+            held, done = piece, 0
+    yield encode(held)[done:]
+
+
+def _find_cut(encode: Callable[[str], np.ndarray], text: str, start: int) -> tuple[int, int] | None:
+    """A safe place to cut after `start`, and the number of tokens in the context before it."""
+    for word_end in _WORD_ENDS:
+        for match in itertools.islice(word_end.finditer(text, start, len(text) - CONTEXT), _TRIES):
+            cut = match.end()
+            before = encode(text[cut - CONTEXT : cut])
+            if np.array_equal(before, encode(text[cut - CONTEXT : cut + CONTEXT])[: len(before)]):
+                return cut, len(before)
+    return None

@@ -6,10 +6,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from jsparse.config.data import SourceConfig
-from jsparse.data import copies
-from jsparse.data.records.documents import Document
+from jsparse.data import in_memory
+from jsparse.data.readers.documents import Document
 from jsparse.data.records.instructions import Completion, question_and_answer
-from jsparse.data.tally import Ambiguous
+from jsparse.data.report import Ambiguous
 from jsparse.data.tokenizers.loading import Tokenizer
 
 SAMPLE = 200
@@ -52,7 +52,7 @@ def _are_questions(head: Sequence[Document], config: SourceConfig, tokenizer: To
     joined = sum(pair.chat is None and _is_continued(pair) for pair in pairs)
     if len(pairs) / 4 < joined < len(pairs) * 3 / 4:
         raise Ambiguous(
-            f"{copies.label(head[0].path)} has prompts that their completions continue ({joined} of the first "
+            f"{in_memory.label(head[0].path)} has prompts that their completions continue ({joined} of the first "
             f"{len(pairs)}) and others that read as questions; give `prompt_format` chat to write all with the "
             "model's chat template, or `prompt_format` plain to join them as they are"
         )

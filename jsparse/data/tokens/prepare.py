@@ -3,7 +3,11 @@
 import functools
 import hashlib
 import json
+import os
 import re
+import shutil
+import uuid
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import fields, replace
@@ -12,10 +16,11 @@ from pathlib import Path
 import filelock
 
 from jsparse.config.data import SourceConfig
-from jsparse.data import copies
-from jsparse.data.readers.containers import READERS, suffix
+from jsparse.data import in_memory
+from jsparse.data.downloads import cache_folder, private_folder
+from jsparse.data.readers.formats import READERS, suffix
 from jsparse.data.tokenizers.loading import Tokenizer
-from jsparse.data.tokens import token_cache, token_files
+from jsparse.data.tokens import token_files
 from jsparse.data.tokens.encoder import DocumentEncoder
 from jsparse.data.tokens.token_files import LOCK, Piece, TokenFile
 
@@ -40,11 +45,13 @@ def prepare(
         if not token_files.is_prepared(out):
             _check_free(out)
         prepared = _filled(out, source, encoder, progress, own=True)
-    elif copies.is_copy(files[0]):  # Tokens decode to their text, so these stay out of the cache.
-        prepared = _filled(copies.own_folder() / copies.tokens_name(files[0]), source, encoder, progress, own=False)
+    elif in_memory.is_copy(files[0]):  # Tokens decode to their text, so these stay out of the cache.
+        prepared = _filled(
+            in_memory.own_folder() / in_memory.tokens_name(files[0]), source, encoder, progress, own=False
+        )
     else:
-        folder = token_cache.entry(source)
-        prepared = token_cache.leased(folder, lambda: _filled(folder, source, encoder, progress, own=False))
+        folder = cache_entry(source)
+        prepared = leased(folder, lambda: _filled(folder, source, encoder, progress, own=False))
     return _with_names(prepared, files)
 
 
@@ -139,3 +146,67 @@ def _write(folder: Path, encoder: DocumentEncoder, source: str, progress: Progre
     token_files.write_folder(
         folder, counted(), encoder.tokenizer, kind=encoder.kind, source=source, findings=encoder.findings
     )
+
+
+DEFAULT_GIB = 50
+
+_LEASES, _LOCK = "token_leases", "tokens.lock"
+
+
+def cache_entry(source: str) -> Path:
+    """The folder for the tokens with this hash."""
+    return cache_folder() / "tokens" / source[:32]
+
+
+def leased(folder: Path, fill: Callable[[], TokenFile]) -> TokenFile:
+    """`fill()`, whose `folder` is not evicted while any view of its tokens lives. Others go if the cache is too large.
+
+    A lease is a lock of the operating system's, so it ends with its process.
+    """
+    limit, root = _limit(), cache_folder()
+    with suppress(OSError):
+        private_folder("tokens")
+    lease = filelock.FileLock(root / _LEASES / f"{folder.name}.{uuid.uuid4().hex}", thread_local=False)
+    with suppress(OSError), filelock.FileLock(root / _LOCK):  # A cache that may only be read still serves.
+        lease.acquire()
+    try:
+        file = fill()
+    except BaseException:
+        _end(lease)
+        raise
+    weakref.finalize(file.tokens, _end, lease)
+    with suppress(OSError), filelock.FileLock(root / _LOCK):
+        os.utime(folder)
+        _evict(root, limit)
+    return file
+
+
+def _limit() -> float:
+    given = os.environ.get("JSPARSE_TOKEN_CACHE_GIB") or DEFAULT_GIB
+    with suppress(ValueError):
+        if float(given) >= 0:
+            return float(given) * 2**30
+    raise ValueError(f"JSPARSE_TOKEN_CACHE_GIB is {given!r}; set it to a number of GiB, or to inf")
+
+
+def _end(lease: filelock.BaseFileLock) -> None:
+    lease.release()
+    with suppress(OSError):
+        Path(lease.lock_file).unlink()
+
+
+def _evict(root: Path, limit: float) -> None:
+    """Remove the entries that were used longest ago."""
+    used = set()
+    for path in list((root / _LEASES).iterdir()):
+        try:
+            _end(filelock.FileLock(path, blocking=False).acquire().lock)
+        except OSError:  # Also its time-out.
+            used.add(path.stem)
+    entries = sorted((root / "tokens").glob("[0-9a-f]" * 32), key=lambda folder: folder.stat().st_mtime_ns)
+    sizes = {folder: sum(file.stat().st_size for file in folder.rglob("*")) for folder in entries}
+    excess = sum(sizes.values()) - limit
+    for folder in entries:
+        if excess > 0 and folder.name not in used:
+            shutil.rmtree(folder, ignore_errors=True)
+            excess -= sizes[folder]

@@ -17,7 +17,7 @@ import numpy as np
 
 from jsparse.atomic import atomic_write
 from jsparse.data.readers.decoding import read_whole
-from jsparse.data.records.documents import Kind
+from jsparse.data.readers.documents import Kind
 from jsparse.data.tokenizers.loading import SAVED_FILE, Tokenizer
 from jsparse.versions import UnknownVersion, check_version
 

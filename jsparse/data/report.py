@@ -14,7 +14,7 @@ class Ambiguous(ValueError):
     """Data that has two readings. Only the user can choose, so `skip_bad_records` does not pass over it."""
 
 
-class Tally:
+class Report:
     """Its size does not grow with the data. `counts` are by the words of their note."""
 
     def __init__(self, *, skip_bad_records: bool | None = None) -> None:

@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Literal
 
 from jsparse.config.data import SourceConfig
-from jsparse.data.readers.containers import READERS, suffix
 from jsparse.data.readers.decoding import read_text
+from jsparse.data.readers.formats import READERS, suffix
 from jsparse.data.records.columns import Columns
 from jsparse.data.records.instructions import Instruction
-from jsparse.data.records.meaning import parse_record
-from jsparse.data.tally import Tally
+from jsparse.data.records.parsing import parse_record
+from jsparse.data.report import Report
 
 END_OF_TEXT = "<|endoftext|>"
 
@@ -44,8 +44,8 @@ class Document:
 class DocumentReader:
     """The documents of `files`. No plain text is ever whole in memory."""
 
-    def __init__(self, files: Sequence[Path], config: SourceConfig, tally: Tally) -> None:
-        self.files, self.tally, self._encoding, self.columns = files, tally, config.encoding, Columns(config)
+    def __init__(self, files: Sequence[Path], config: SourceConfig, report: Report) -> None:
+        self.files, self.report, self._encoding, self.columns = files, report, config.encoding, Columns(config)
 
     def __iter__(self) -> Iterator[Document]:
         for path in self.files:
@@ -61,13 +61,13 @@ class DocumentReader:
         return self._texts(str(path), itertools.chain([head], pieces), path)
 
     def _records(self, path: Path) -> Iterator[Document]:
-        for place, record in READERS[suffix(path)](path, self._encoding, self.columns, self.tally):
+        for place, record in READERS[suffix(path)](path, self._encoding, self.columns, self.report):
             try:
                 if isinstance(record, ValueError):
                     raise record
-                contents = parse_record(record, self.columns, self.tally)
+                contents = parse_record(record, self.columns, self.report)
             except ValueError as error:
-                self.tally.reject(place, error)
+                self.report.reject(place, error)
                 continue
             for content in contents:
                 if isinstance(content, str):
@@ -85,7 +85,7 @@ class DocumentReader:
                     found = True
                     yield Document(place, itertools.chain(head, rest), path)
                     break
-        self.tally.counts["empty files and records skipped"] += not found
+        self.report.counts["empty files and records skipped"] += not found
 
 
 def _not_plain(path: Path, what: str, ending: str) -> ValueError:

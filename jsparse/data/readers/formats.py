@@ -6,9 +6,9 @@ from typing import Any
 
 from jsparse.data.readers import arrow_files, csv_files, json_files
 from jsparse.data.records.columns import Columns
-from jsparse.data.tally import Tally
+from jsparse.data.report import Report
 
-Reader = Callable[[Path, str | None, Columns, Tally], Iterator[tuple[str, Any]]]
+Reader = Callable[[Path, str | None, Columns, Report], Iterator[tuple[str, Any]]]
 """Streams a file's records, given the user's `encoding`: each one's place for messages, and its JSON value.
 
 In the place of a record that is malformed, while those after it may be sound, stands a `ValueError`.

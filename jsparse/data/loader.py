@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from jsparse.config.data import SourceConfig
-from jsparse.data import copies
+from jsparse.data import in_memory
 from jsparse.data.batches import last_answers, row_length
 from jsparse.data.chat.template import read_template, writes_alike
 from jsparse.data.sources.files import Sources
@@ -69,7 +69,7 @@ class Loader:
 
     def _open_tokens(self, path: Path) -> TokenFile:
         if path.is_dir():
-            return self._checked(token_files.open_folder(path), copies.label(path))
+            return self._checked(token_files.open_folder(path), in_memory.label(path))
         file, meta = self._checked(token_files.open_bin(path, self.tokenizer), str(path)), path.with_name("meta.pkl")
         is_narrow = path.name != "val.bin" and 10 * file.largest_id < self.tokenizer.vocab_size
         if meta.exists() and is_narrow and self._judges_ids:
