@@ -13,9 +13,8 @@ if TYPE_CHECKING:
     from jsparse.chunks.selection import Policy, Selector
     from jsparse.config.model import GPTConfig
     from jsparse.data.dataset import read_documents
-    from jsparse.inference.language_model import LanguageModel, load
+    from jsparse.inference.language_model import LanguageModel, load, load_pretrained
     from jsparse.io.nfv1 import read_nfv1, write_nfv1
-    from jsparse.io.pretrained import load_pretrained
     from jsparse.layers.chunks import chunk_layout, sparse_value_and_grad
     from jsparse.layers.linear import ChunkLinear
     from jsparse.layers.sparsify import sparsify
@@ -42,7 +41,6 @@ _PUBLIC = {
     "data.dataset": ["read_documents"],
     "sparse.files": ["load_csr", "save_csr"],
     "io.nfv1": ["read_nfv1", "write_nfv1"],
-    "io.pretrained": ["load_pretrained"],
     "layers.chunks": ["chunk_layout", "sparse_value_and_grad"],
     "sparse.block_layer": ["BlockSparseLinear"],
     "sparse.block_pattern": ["BlockPattern", "blocks_from_scipy"],
@@ -62,7 +60,7 @@ _PUBLIC = {
     "chunks.selection": ["Policy", "Selector"],
     "layers.sparsify": ["sparsify"],
     "parallel.megatron": ["megatron_mlp"],
-    "inference.language_model": ["LanguageModel", "load"],
+    "inference.language_model": ["LanguageModel", "load", "load_pretrained"],
 }
 _HOME = {name: module for module, names in _PUBLIC.items() for name in names}
 __all__ = sorted(_HOME)

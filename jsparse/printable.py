@@ -2,6 +2,10 @@
 
 import re
 import sys
+from collections.abc import Callable
+
+Log = Callable[[str], None]
+"""A function that shows the user one message."""
 
 
 class Verbatim(str):

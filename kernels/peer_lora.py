@@ -26,7 +26,7 @@ from jsparse.config.settings import flatten, updated
 from jsparse.config.training import Optimizer
 from jsparse.data.batches import IGNORE, Batch, Examples, ShuffledEpochs, in_order
 from jsparse.data.dataset import load_dataset
-from jsparse.store.sources import PRETRAINED_BLOCK_SIZE, describe, tokenizer_name
+from jsparse.store.sources import PRETRAINED_BLOCK_SIZE, open_source
 
 
 @dataclasses.dataclass(frozen=True)
@@ -152,10 +152,11 @@ def main(words: list[str]) -> None:
         Options(), words, prog="peer_lora.py", hidden=["init_from", "base", "bias_correction", "optimizer"]
     )
     name = given.get("model", Options.model)
-    if (description := describe(name)) is None or not description.pretrained:
+    source = open_source(name)
+    if source.kind not in ("hub", "delta"):
         raise ValueError(f"--model {name} is not a Hugging Face model; give a name on the hub, or a folder")
-    given["tokenizer"] = tokenizer_name(name, description, given.get("tokenizer"))
-    given.setdefault("block_size", description.model.block_size)
+    given["tokenizer"] = source.tokenizer_name(given.get("tokenizer"))
+    given.setdefault("block_size", source.described_model().block_size)
     result = fine_tune(options := updated(Options(), given))
     if options.json:
         print(json.dumps({"settings": flatten(options)} | result))

@@ -31,11 +31,9 @@ from jsparse.data.in_memory import as_paths
 from jsparse.data.records.instructions import Conversation
 from jsparse.data.tokenizers.loading import load_tokenizer
 from jsparse.io.hub_config import hub_settings, parse_config
-from jsparse.store.curve import LossCurve
 from jsparse.store.folder import read_record
-from jsparse.store.metrics_log import read_rows
-from jsparse.store.sources import describe
-from jsparse.store.weights import stored_weights
+from jsparse.store.metrics import LossCurve, read_rows
+from jsparse.store.sources import open_source
 
 TESTS, SECONDS, BYTES = Path(__file__).parent, 10, 4 * 2**30
 CHATS, STORED = TESTS / "data" / "chats", TESTS / "runs" / "stored"
@@ -220,8 +218,10 @@ def export(rng, folder):
     entries = mutated(entries if rng.random() < 0.5 else {"jsparse": entries["jsparse"]}, rng)
     tensors, path = safetensors.numpy.load_file(STORED / "checksums_v1.safetensors"), folder / "m.safetensors"
     safetensors.numpy.save_file(tensors, path, {name: json.dumps(entry) for name, entry in entries.items()})
-    if description := describe(path):
-        dict(stored_weights(path, description.model, print))
+    source = open_source(path)
+    if source.model is not None:
+        print(source.own_tokenizer)
+        dict(source.weights())
 
 
 def run_record(rng, folder):

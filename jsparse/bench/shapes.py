@@ -6,8 +6,7 @@ from typing import Any, NamedTuple
 
 from jsparse.config.model import GPTConfig
 from jsparse.io.hub_config import parse_config
-from jsparse.io.hub_files import read_json
-from jsparse.io.hub_weights import HubModel
+from jsparse.io.hub_model import HubModel, read_json
 
 
 class Shape(NamedTuple):

@@ -129,8 +129,7 @@ def run(options: Options) -> None:
 def _comparison(options: Options) -> "Comparison":
     from jsparse.bench.quality import Comparison
     from jsparse.runs.settings import resolve
-    from jsparse.store.sources import fitted
-    from jsparse.store.weights import load_weights
+    from jsparse.store.sources import open_source
 
     shape, execution = SHAPES[options.shape], fields_for(Execution, options, data_parallel=1)
     length, base = options.block_size or shape.model.block_size, None
@@ -140,10 +139,11 @@ def _comparison(options: Options) -> "Comparison":
     else:
         config = resolve({"init_from": options.model, "out": "."}, tuning=True).config
         data = _dataset(options, options.tune_data, "c++", config.dataset.tokenizer, length)
-        model = fitted(config.model, options.model, data.tokenizer)
+        source = open_source(options.model)
+        model = source.fitted(config.model, data.tokenizer)
         if length > model.block_size:
             raise ValueError(f"--block_size {length} is more than the {model.block_size} of {options.model}; lower it")
-        base = dict(load_weights(options.model, model, note))
+        base = dict(source.weights(model, note))
     other = load_examples(SourceConfig(options.other_data), length, data.tokenizer)[0] if options.other_data else None
     shape = Shape(model, options.batch_size or shape.batch_size, length)
     comparison = Comparison(

@@ -9,10 +9,9 @@ import tyro
 
 from jsparse.cli.flags import Step
 from jsparse.cli.spelling import note
-from jsparse.inference.language_model import LanguageModel
 from jsparse.printable import printable
-from jsparse.store.export import ExportType, Format
-from jsparse.store.sources import kind_of
+from jsparse.store.export import ExportType, Format, export
+from jsparse.store.sources import open_source
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,10 +24,10 @@ class Options:
     run: tyro.conf.Positional[Path]
     """The run's folder, or a delta or another export to convert."""
     out: Path
-    """The file to write, or for hf the folder. An earlier export of that name is replaced."""
+    """The Hugging Face folder to write, or a .safetensors or .delta file. An earlier export is replaced."""
     format: Format | None = None
     """safetensors also holds the settings and the tokenizer, hf is a Hugging Face folder, and delta holds only what
-    changed since --init_from. Default: as --out ends, and safetensors if it has no ending."""
+    changed since --init_from. Default: as --out ends, and hf if it has no ending."""
     step: Step = None
     dtype: ExportType | None = None
     """The type of all tensors. Default: for hf that of the base, and else whatever keeps every bit."""
@@ -40,11 +39,10 @@ def run(options: Options) -> None:
     source = options.run.expanduser()
     if not source.exists():  # A misspelt folder is not looked for on the hub.
         raise ValueError(f"{source} is not a run or an export, as it does not exist; give the `out` of jsparse tune")
-    base = options.base if kind_of(source) == "delta" else None
-    model = LanguageModel(source, step=options.step, base=base, log=note)
+    model = open_source(source, step=options.step)
     before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # Removes the partial file.
     try:
-        done = model.export(options.out, options.format, base=options.base, dtype=options.dtype)
+        done = export(model, options.out.expanduser(), options.format, note, base=options.base, dtype=options.dtype)
     except ValueError as error:
         raise ValueError(str(error).replace("`path`", "`out`")) from None
     finally:

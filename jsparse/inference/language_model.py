@@ -18,9 +18,9 @@ from jsparse.data.in_memory import Data, as_paths
 from jsparse.data.tokenizers.loading import Tokenizer
 from jsparse.inference.evaluation import Evaluation, evaluate
 from jsparse.inference.generation import AnswerStream, answer, continuation, generation_for, prompt_ids, write
-from jsparse.printable import printable
+from jsparse.printable import Log, printable
 from jsparse.store.export import Export, Format, export
-from jsparse.store.stored_model import Name, Step, StoredModel
+from jsparse.store.sources import Name, Step, open_source
 
 if TYPE_CHECKING:
     from jax.typing import DTypeLike
@@ -38,7 +38,7 @@ def load(
     dtype: "DTypeLike | None" = None,
     tokenizer: Name | None = None,
     device: str = "auto",
-    log: Callable[[str], None] | None = None,
+    log: Log | None = None,
 ) -> "LanguageModel":
     """The model in a run's folder, an export, a delta or a Hugging Face folder, or of that name on the hub.
 
@@ -49,14 +49,23 @@ def load(
     standard error.
     """
     loaded = LanguageModel(source, step=step, base=base, dtype=dtype, tokenizer=tokenizer, device=device, log=log)
-    loaded._stored.weights()
+    loaded._find_and_check()
     return loaded
+
+
+def load_pretrained(name_or_folder: Name, *, dtype: "DTypeLike | None" = None) -> "GPT":
+    """Return the `GPT` of `load(name_or_folder)` in a form to train, on the default device.
+
+    By default the parameters are float32, so that small updates are not lost, and the activations are bfloat16 on an
+    accelerator. `dtype` is the type of both the activations and the matrices. The host holds one tensor at a time.
+    """
+    return LanguageModel(name_or_folder)._build(dtype, matrix_dtype="float32" if dtype is None else dtype)
 
 
 class LanguageModel:
     """A model with its tokenizer, as `load` returns it.
 
-    The constructor takes `load`'s arguments, but finds and checks the weights only when they are first needed.
+    The constructor takes `load`'s arguments, but reads the tokenizer and the weights only when they are first needed.
     """
 
     def __init__(
@@ -68,36 +77,35 @@ class LanguageModel:
         dtype: "DTypeLike | None" = None,
         tokenizer: Name | None = None,
         device: str = "auto",
-        log: Callable[[str], None] | None = None,
+        log: Log | None = None,
     ) -> None:
         chosen: dict[str, Any] = {"device": device, "dtype": _type_name(dtype)}
         self._execution = Execution(**chosen)
-        self._stored = StoredModel(source, step, base, tokenizer, _note if log is None else log)
+        self._source = open_source(source, base, step=step)
+        self._config = self._source.described_model()
+        self._given_tokenizer = os.fspath(tokenizer) if tokenizer else None
+        self._log = _note if log is None else log
 
     def __repr__(self) -> str:
-        return f"LanguageModel({self._stored.name!r}{f', step={self.step}' if self._stored.record else ''})"
+        step = "" if self.step is None else f", step={self.step}"
+        return f"LanguageModel({self._source.name!r}{step})"
 
     @property
     def step(self) -> int | None:
         """The step of a run's checkpoint, and `None` for another source."""
-        return self._stored.step
+        return self._source.step
 
-    @property
+    @functools.cached_property
     def tokenizer(self) -> Tokenizer:
         """Its `encode` gives the ids of a text, and its `decode` the text of ids."""
-        return self._stored.tokenizer
+        return self._source.load_tokenizer(self._given_tokenizer)
 
     @functools.cached_property
     def model(self) -> "GPT":
         """The `GPT`, with its whole context. Its weights go to the device when this is first used."""
-        from jsparse.io.parameters import build_model
-        from jsparse.store.weights import weights_to_run
-
-        stored, dtype = self._stored, self._execution.dtype
-        config = dataclasses.replace(stored.config, block_size=stored.config.positions)
+        dtype = self._execution.dtype
         with self._on_device():
-            weights = weights_to_run(stored.weights(), stored.name, config, self._execution)
-            return _out_of_cycles(build_model(config, weights, None if dtype == "auto" else dtype))
+            return self._build(None if dtype == "auto" else dtype)
 
     @overload
     def generate(self, prompt: str = "", **settings: Any) -> str: ...  # type: ignore[overload-overlap]
@@ -202,7 +210,11 @@ class LanguageModel:
             special_tokens_as_text=special_tokens_as_text,
             skip_bad_records=skip_bad_records,
         )
-        return evaluate(self._stored, source, execution, batch_size, block_size, pack=pack)
+        if not source.data and self._source.record and (block_size or template or self._given_tokenizer):
+            raise ValueError(
+                "a run's validation data has its own context, tokenizer and template; give `data` to change them"
+            )
+        return evaluate(self._source, self.tokenizer, source, execution, batch_size, block_size, self._log, pack=pack)
 
     def export(
         self, path: Name, format: Format | None = None, *, base: Name | None = None, dtype: "DTypeLike | None" = None
@@ -210,13 +222,37 @@ class LanguageModel:
         """Write the stored weights without using a device. Only an earlier export is replaced.
 
         `format` is "safetensors", "hf" (a Hugging Face folder), "delta" (what changed since the base) or "nfv1"; by
-        default as `path` ends, and safetensors if it has no ending. A Hugging Face folder has the types of the base,
+        default as `path` ends, and "hf" if it has no ending. A Hugging Face folder has the types of the base,
         and the others lose no bit. `dtype` gives all tensors one type instead. `base` is where the base is now, if it
         has moved. A run that has diverged or not finished is exported only if it was loaded with a `step`.
         """
-        moved_to = None if base is None else os.fspath(base)
-        type_name = None if dtype is None else _type_name(dtype)
-        return export(self._stored, Path(path).expanduser(), format, moved_to, type_name)
+        return export(
+            self._source,
+            Path(path).expanduser(),
+            format,
+            self._log,
+            tokenizer=self.tokenizer if self._has_tokenizer else None,
+            base=None if base is None else os.fspath(base),
+            dtype=None if dtype is None else _type_name(dtype),
+        )
+
+    @property
+    def _has_tokenizer(self) -> bool:
+        """A model that has none is refused only by what needs one."""
+        return bool(self._given_tokenizer or self._source.own_tokenizer)
+
+    def _find_and_check(self) -> None:
+        if self._has_tokenizer:
+            _ = self.tokenizer
+        self._source.weights(log=self._log)
+
+    def _build(self, dtype: "DTypeLike | None", matrix_dtype: "DTypeLike | None" = None) -> "GPT":
+        from jsparse.io.parameters import build_model, default_dtype
+
+        config = dataclasses.replace(self._config, block_size=self._config.positions)
+        matrix_dtype = matrix_dtype or dtype or default_dtype()
+        weights = self._source.weights(config, self._log, bfloat16=_type_name(matrix_dtype) == "bfloat16")
+        return _out_of_cycles(build_model(config, weights, dtype, matrix_dtype=matrix_dtype))
 
     def _write(
         self,
@@ -225,10 +261,10 @@ class LanguageModel:
         stop_ids: Collection[int],
         on_token: AnswerStream | None = None,
     ) -> list[list[int]]:
-        generation, context = generation_for(self.tokenizer.generation, settings), self._stored.config.positions
+        generation, context = generation_for(self.tokenizer.generation, settings), self._config.positions
         if not prompts:
             return []
-        self.tokenizer.check_rows(list(map(max, prompts)), self._stored.config.vocab_size, "the prompt")
+        self.tokenizer.check_rows(list(map(max, prompts)), self._config.vocab_size, "the prompt")
         if (longest := max(map(len, prompts))) > context:
             which = "prompt" if len(prompts) == 1 else "longest prompt"
             raise ValueError(f"the {which} has {longest:,} tokens, and the model's context is {context:,}; shorten it")

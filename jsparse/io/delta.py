@@ -14,11 +14,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jsparse.io.spool import spooled
-from jsparse.io.tensors import Safetensors, Tensors, float_type, write_safetensors
+from jsparse import migrations
+from jsparse.io.tensors import Safetensors, Tensors, float_type, spooled, write_safetensors
 from jsparse.io.weights import Header, open_export
-
-VERSION = 3
 
 _KEY = "jsparse_delta"
 _ROUNDINGS = (["float32"], ["bfloat16"], ["bfloat16", "float32"])
@@ -80,7 +78,7 @@ def write_delta(
 
     stored = spooled((change for name in sorted(tensors) for change in changes(name)), path)
     named = {"name": base.name, "fingerprint": base.fingerprint, "step": base.step}
-    values = {"version": VERSION, "base": named, "chunk_size": chunk_size, "types": types}
+    values = {"version": migrations.DELTA.version, "base": named, "chunk_size": chunk_size, "types": types}
     values |= {"checksum": fingerprint(stored), "header": header.as_json()}
     write_safetensors(path, stored, {_KEY: json.dumps(values)})
     return sum(tensor.size for name, tensor in stored.items() if name.startswith("rows/"))
@@ -97,33 +95,36 @@ class Delta(NamedTuple):
     def applied(self, before: Tensors) -> Tensors:
         """The model. The caller has checked that `before` has the fingerprint of `base`."""
         if fingerprint(self.file) != self.checksum or self.types.keys() != before.keys():
-            raise self.file.damaged("its tensors are not those that were written")
+            raise self._damaged("its tensors are not those that were written")
 
         def read(name: str) -> np.ndarray:
             tensor = _rounded(before[name], self.types[name])
             if f"rows/{name}" in self.file:
                 changed = np.isin(_chunk_of_row(tensor.shape, self.chunk_size), self.file[f"chunks/{name}"])
                 if (rows := self.file[f"rows/{name}"]).shape != (changed.sum(), *tensor.shape[1:]):
-                    raise self.file.damaged(f"the rows of {name} are not those of its chunks")
+                    raise self._damaged(f"the rows of {name} are not those of its chunks")
                 tensor[changed] = rows
             return tensor
 
         return Tensors(before.shapes, read)
 
+    def _damaged(self, cause: str) -> ValueError:
+        return ValueError(f"{self.file.path} is damaged ({cause}); copy or export it again")
+
 
 def read_delta(path: Path) -> Delta | None:
     """`None` for another kind of export."""
-    if (file := open_export(path)) is None or (values := file.header(_KEY, VERSION)) is None:
+    file = open_export(path)
+    values = None if file is None else file.header(_KEY, migrations.DELTA)
+    if file is None or values is None:
         return None
-    try:
+    with file.reporting_damage():
         base = Base(**values.pop("base"), types={}).checked()
         delta = Delta(file, Header.from_json(values.pop("header")), base, **values)
         if delta.chunk_size < 1:
             raise ValueError("its chunk size is misspelt")
         if odd := [types for types in delta.types.values() if types not in _ROUNDINGS]:
             raise ValueError(f"unknown types {odd[0]}")
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
-        raise file.damaged(error) from None
     return delta
 
 

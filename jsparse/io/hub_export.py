@@ -7,15 +7,14 @@ from typing import Any
 
 import numpy as np
 
+from jsparse import migrations
 from jsparse.atomic import atomic_folder, atomic_write
 from jsparse.config.model import GPTConfig
 from jsparse.io.hub_config import hub_settings
-from jsparse.io.hub_files import CONFIG, GENERATION, INDEX, TOKEN_IDS, WEIGHTS
+from jsparse.io.hub_model import CONFIG, GENERATION, INDEX, TOKEN_IDS, WEIGHTS
 from jsparse.io.hub_names import source_of, with_prefix
-from jsparse.io.spool import HELD_BYTES
-from jsparse.io.tensors import write_safetensors
+from jsparse.io.tensors import HELD_BYTES, write_safetensors
 
-VERSION = 1
 MARKER = "jsparse_export.json"
 SHARD_BYTES = HELD_BYTES
 
@@ -73,7 +72,8 @@ def write_hub_folder(
         # Transformers 4 has the longer name.
         _write_json(partial / CONFIG, settings | ids | _VERSION_KEY | {"dtype": dtype, "torch_dtype": dtype})
         _write_json(partial / GENERATION, generation)
-        _write_json(partial / MARKER, {"version": VERSION, "files": sorted(path.name for path in partial.iterdir())})
+        files = sorted(path.name for path in partial.iterdir())
+        _write_json(partial / MARKER, {"version": migrations.HUB_EXPORT.version, "files": files})
         check_replaceable(folder)
 
 

@@ -1,6 +1,7 @@
 """The parameters that a `GPTConfig` implies, and a `GPT` made of given ones."""
 
 import functools
+import math
 from collections.abc import Mapping
 
 import jax
@@ -10,8 +11,10 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 from jsparse.config.model import GPTConfig
+from jsparse.config.pruning import Pruning
 from jsparse.io.tensors import Shapes, Tensors, resized
 from jsparse.models.gpt import GPT, default_dtype
+from jsparse.models.sparse import sparse_matrices
 from jsparse.names import named_leaves, replace_leaves
 
 
@@ -23,6 +26,31 @@ def stored_shapes(config: GPTConfig) -> Shapes:
 
 def held_shapes(config: GPTConfig) -> Shapes:
     return {name: leaf.shape for name, leaf in named_leaves(nnx.state(abstract_model(config, "float32"))).items()}
+
+
+def count_weights(config: GPTConfig, pruning: Pruning | None = None) -> int:
+    """Count the weights, without the rows that pad the vocabulary and the zeros that `pruning` leaves in the end."""
+    shapes = stored_shapes(config)
+    sparse = sparse_matrices(shapes, pruning or Pruning())
+    zeros = sum((matrix.cells - matrix.count) * matrix.block**2 for matrix in sparse)
+    return sum(map(math.prod, shapes.values())) - zeros
+
+
+def check_fit(tensors: Tensors, config: GPTConfig, source: str) -> None:
+    """Refuse the stored `tensors` of `source` unless they have just the names and shapes of `config`."""
+    wanted = stored_shapes(config)
+    faults = [f"{name} is missing" for name in wanted if name not in tensors]
+    for name, shape in tensors.shapes.items():
+        if name not in wanted:
+            faults.append(f"{name} is not in the model")
+        elif shape != wanted[name]:
+            faults.append(f"{name} is {list(shape)} and not {list(wanted[name])}")
+    if faults:
+        more = f", and {len(faults) - 3} more" if len(faults) > 3 else ""
+        raise ValueError(
+            f"{source} does not fit the model: {', '.join(faults[:3])}{more}; "
+            "give the settings and the `tokenizer` that it was trained with, or export it again if it is cut off"
+        )
 
 
 def padded(tensors: Tensors, config: GPTConfig) -> Tensors:

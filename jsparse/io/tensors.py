@@ -1,12 +1,14 @@
 """Named tensors that are read one at a time, and safetensors files of them."""
 
+import contextlib
 import functools
 import hashlib
 import json
 import os
 import re
+import tempfile
 import zlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,12 +16,14 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
+from jsparse import migrations
 from jsparse.atomic import atomic_path
-from jsparse.versions import UnknownVersion, check_version
 
 Shapes = Mapping[str, tuple[int, ...]]
 
 FLOAT_TYPES = ("float64", "float32", "float16", "bfloat16")
+HELD_BYTES = 5 * 10**9
+"""The most that an export holds in memory."""
 
 _FLOATS = ("F64", "F32", "F16", "BF16")
 _CHECKSUMS = "checksums.jsparse"
@@ -47,6 +51,10 @@ class Tensors(Mapping[str, np.ndarray]):
             lambda name: (others if name in others else self)[name],
             lambda name, rows: (others if name in others else self).rows(name, rows),
         )
+
+    def mapped(self, change: Callable[[str, np.ndarray], np.ndarray]) -> "Tensors":
+        """Return the tensors as `change(name, tensor)` gives them when they are read."""
+        return Tensors(self.shapes, lambda name: change(name, self[name]))
 
     def __getitem__(self, name: str) -> np.ndarray:
         if name not in self.shapes:
@@ -79,21 +87,15 @@ class Safetensors(Tensors):
         if self._types[name] not in _FLOATS:
             raise ValueError(f"{self.path}: {name} has type {self._types[name]}; use the model before it was quantised")
 
-    def header(self, key: str, version: int) -> dict[str, Any] | None:
-        """The JSON object that `write_safetensors` stored under `key`, of any version up to `version`."""
+    def header(self, key: str, format: migrations.Format) -> dict[str, Any] | None:
+        """Return the JSON object that `write_safetensors` stored under `key`, in the present version of `format`."""
         if key not in self.metadata:
             return None
-        try:
-            header = json.loads(self.metadata[key])
-            check_version(self.path, header.pop("version"), list(range(1, version + 1)))
-            return header
-        except UnknownVersion:
-            raise
-        except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
-            raise self.damaged(error) from None
+        with self.reporting_damage():
+            return format.upgraded(json.loads(self.metadata[key]), self.path)
 
-    def damaged(self, cause: object) -> ValueError:
-        return ValueError(f"{self.path} is damaged or from a newer jsparse ({cause}); {self._mend}")
+    def reporting_damage(self) -> contextlib.AbstractContextManager[None]:
+        return migrations.reporting_damage(self.path, self._mend, "is damaged or from a newer jsparse")
 
     def _tensor(self, name: str) -> np.ndarray:
         tensor = self._opened(lambda file: file.get_tensor(name))
@@ -115,7 +117,7 @@ class Safetensors(Tensors):
     @functools.cached_property
     def _checksums(self) -> dict[str, str]:
         """Empty for a file of another program, or of a release that wrote none."""
-        if (header := self.header(_CHECKSUMS, 1)) is None:
+        if (header := self.header(_CHECKSUMS, migrations.CHECKSUMS)) is None:
             return {}
         if header.get("metadata") != _metadata_checksum(self.metadata) or not isinstance(header.get("tensors"), dict):
             raise ValueError(f"{self.path} is damaged, as its header is not what was written; {self._mend}")
@@ -133,17 +135,37 @@ def write_safetensors(path: Path, tensors: Mapping[str, np.ndarray], metadata: d
     """Atomically, and with one copy of `tensors` on the host."""
     contiguous = {name: np.ascontiguousarray(tensor) for name, tensor in tensors.items()}
     sums = {name: _checksum(tensor) for name, tensor in contiguous.items()}
-    checksums = json.dumps({"version": 1, "metadata": _metadata_checksum(metadata), "tensors": sums})
+    checksums = {"version": migrations.CHECKSUMS.version, "metadata": _metadata_checksum(metadata), "tensors": sums}
     with atomic_path(path) as partial:
         mode = partial.stat().st_mode
         try:
-            safetensors.numpy.save_file(contiguous, partial, metadata | {_CHECKSUMS: checksums})
+            safetensors.numpy.save_file(contiguous, partial, metadata | {_CHECKSUMS: json.dumps(checksums)})
         except safetensors.SafetensorError as error:  # Also that of a full disk.
             if code := re.search(r"os error (\d+)", str(error)):
                 raise OSError(int(code[1]), os.strerror(int(code[1]))) from None
             raise OSError(f"could not write {path} ({error})") from None
         partial.chmod(mode)  # safetensors leaves a file that only its owner can read.
         _sort_metadata(partial)
+
+
+def spooled(tensors: Iterable[tuple[str, np.ndarray]], beside: Path) -> dict[str, np.ndarray]:
+    """Gather tensors that must be at hand together, though they need not fit in memory.
+
+    Those past `HELD_BYTES` are mapped from a nameless file on the disk of `beside`, which goes when they do.
+    """
+    held, places, total = {}, {}, 0
+    folder = next(parent for parent in beside.absolute().parents if parent.is_dir())
+    with contextlib.ExitStack() as stack:
+        file = functools.cache(lambda: stack.enter_context(tempfile.TemporaryFile(dir=folder)))
+        for name, tensor in tensors:
+            total += tensor.nbytes
+            if total <= HELD_BYTES:
+                held[name] = tensor
+            else:
+                places[name] = tensor.shape, tensor.dtype, file().tell()
+                file().write(np.ascontiguousarray(tensor).reshape(-1).view(np.uint8).data)
+        pages = np.memmap(file(), mode="r") if places else None
+    return held | {name: np.ndarray(shape, dtype, pages, offset) for name, (shape, dtype, offset) in places.items()}
 
 
 def _sort_metadata(path: Path) -> None:

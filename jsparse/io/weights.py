@@ -8,13 +8,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jsparse import migrations
 from jsparse.config.model import GPTConfig
 from jsparse.config.settings import kinds, typed
 from jsparse.io.nfv1 import MAGICS, open_nfv1
-from jsparse.io.spool import spooled
-from jsparse.io.tensors import Safetensors, Tensors, write_safetensors
-
-VERSION = 3
+from jsparse.io.tensors import Safetensors, Tensors, spooled, write_safetensors
 
 _KEY = "jsparse"
 
@@ -41,7 +39,7 @@ class Header(NamedTuple):
 
 
 def write_weights(path: Path, tensors: Mapping[str, np.ndarray], header: Header) -> None:
-    metadata = {_KEY: json.dumps({"version": VERSION, **header.as_json()})}
+    metadata = {_KEY: json.dumps({"version": migrations.WEIGHTS.version, **header.as_json()})}
     write_safetensors(path, spooled(tensors.items(), path), metadata)
 
 
@@ -56,12 +54,12 @@ def read_weights(path: Path) -> Tensors:
 
 def read_header(path: Path) -> Header | None:
     """`None` for a file that has no room for one, or that another program wrote."""
-    if (file := open_export(path)) is None or (values := file.header(_KEY, VERSION)) is None:
+    file = open_export(path)
+    values = None if file is None else file.header(_KEY, migrations.WEIGHTS)
+    if file is None or values is None:
         return None
-    try:
+    with file.reporting_damage():
         return Header.from_json(values)
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
-        raise file.damaged(error) from None
 
 
 def is_export(path: Path) -> bool:
@@ -82,6 +80,9 @@ def open_export(path: Path) -> Safetensors | None:
             "openai-community/gpt2"
         )
     with path.open("rb") as file:
-        if file.read(4) in MAGICS:
-            return None
-    return Safetensors(path, "give a file from jsparse export")
+        magic = file.read(4)
+    if magic == b"GGUF":
+        raise ValueError(
+            f"{path} is a GGUF file, which jsparse cannot read; give the Hugging Face model that it was made from"
+        )
+    return None if magic in MAGICS else Safetensors(path, "give a file from jsparse export")

@@ -22,8 +22,8 @@ from jsparse.models.sparse import SparseMatrix
 from jsparse.names import named_leaves
 from jsparse.parallel import hosts
 from jsparse.parallel.mesh import find_devices
+from jsparse.printable import Log
 from jsparse.sparse.layer import largest
-from jsparse.store.weights import Log
 from jsparse.tasks.pruned import PrunedTask
 
 

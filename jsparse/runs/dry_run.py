@@ -9,15 +9,14 @@ from jsparse.config.recipes import window_fractions
 from jsparse.config.run import RunConfig
 from jsparse.config.settings import updated
 from jsparse.data.tokenizers.loading import load_tokenizer
+from jsparse.io.parameters import count_weights
 from jsparse.parallel.mesh import abstract_mesh, count_replicas, find_devices
-from jsparse.printable import format_size
+from jsparse.printable import Log, format_size
 from jsparse.runs.planning import fit_to_devices, make_trainer
 from jsparse.runs.result import Plan
 from jsparse.runs.settings import Request
 from jsparse.runs.summary import what_trains
 from jsparse.store.saver import checkpoint_bytes
-from jsparse.store.sources import describe
-from jsparse.store.weights import Log, count_weights
 from jsparse.tasks.pruned import language_task
 from jsparse.training.communication import communication
 from jsparse.training.memory import GIB, capacity, plan_memory, why_too_large
@@ -36,7 +35,7 @@ class _Card(NamedTuple):
 
 def dry_run(request: Request, processes: int, log: Log) -> Plan:
     """It makes the run's own choices. The cards are of this machine's kind, or else H100s."""
-    config, card = _with_vocabulary(request.config), _local_card(request.config)
+    config, card = _with_vocabulary(request), _local_card(request.config)
     execution, rows = config.execution, config.length.batch_size
     shards = execution.tensor_parallel
     cards = execution.data_parallel * shards if execution.data_parallel else max(card.present * processes, shards)
@@ -63,9 +62,9 @@ def dry_run(request: Request, processes: int, log: Log) -> Plan:
     return Plan(refusal is None, memory.total, sum(host.values()), sum(sent), stored)
 
 
-def _with_vocabulary(config: RunConfig) -> RunConfig:
-    source = config.init.init_from and describe(config.init.init_from, config.init.base)
-    size = source.model.vocab_size if source else load_tokenizer(config.dataset.tokenizer).vocab_size
+def _with_vocabulary(request: Request) -> RunConfig:
+    config, model = request.config, request.source and request.source.model
+    size = model.vocab_size if model else load_tokenizer(config.dataset.tokenizer).vocab_size
     return updated(config, {"vocab_size": size})
 
 

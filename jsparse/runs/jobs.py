@@ -24,11 +24,12 @@ from jsparse.data.batches import (
 from jsparse.data.dataset import Dataset
 from jsparse.data.packing import Packed, describe_packing, max_segments
 from jsparse.data.tokenizers.loading import Tokenizer
+from jsparse.io.parameters import count_weights
 from jsparse.io.tensors import Tensors
 from jsparse.layers.lora import merged
 from jsparse.layers.parallel import row_parts
 from jsparse.names import named_leaves, replace_leaves
-from jsparse.printable import Verbatim
+from jsparse.printable import Log, Verbatim
 from jsparse.runs.calibration import calibrated
 from jsparse.runs.learning_rate import TRIAL_TOKENS, RateSearch
 from jsparse.runs.other_text import other_text, trial_rows
@@ -39,9 +40,7 @@ from jsparse.runs.run_data import epochs_of, read_data, with_default_length
 from jsparse.runs.settings import Request
 from jsparse.runs.unlearnt_tokens import with_tuned_rows, with_tuned_tokens
 from jsparse.store.folder import RunRecord, check_data
-from jsparse.store.metrics_log import read_rows
-from jsparse.store.sources import fitted, generation_of
-from jsparse.store.weights import Log, count_weights, for_bfloat16, load_weights
+from jsparse.store.metrics import read_rows
 from jsparse.tasks.custom import CustomTask
 from jsparse.tasks.custom_batches import CustomBatches
 from jsparse.tasks.pruned import PrunedTask, language_task
@@ -89,19 +88,17 @@ class OwnModel(NamedTuple):
 
 
 def language_job(request: Request, saved: RunRecord | None, log: Log, *, quiet: bool) -> Job:
-    out, init = request.out, request.config.init
+    out, init, origin = request.out, request.config.init, request.source
     config, data = read_data(request, saved, log, quiet=quiet)
     config = updated(config, {"vocab_size": data.vocab_size if saved is None else saved.config.model.vocab_size})
-    if saved is None and init.init_from is not None:
-        model = fitted(config.model, init.init_from, data.tokenizer, init.base, grow=init.grow_embeddings)
+    if saved is None and origin is not None:
+        model = origin.fitted(config.model, data.tokenizer, grow=init.grow_embeddings)
         config = dataclasses.replace(config, model=model)
-        check_zeros_stay(config, request.given)
-        data = dataclasses.replace(
-            data, tokenizer=data.tokenizer.with_generation(generation_of(init.init_from, init.base))
-        )
+        check_zeros_stay(config, origin, request.given)
+        data = dataclasses.replace(data, tokenizer=data.tokenizer.with_generation(origin.generation))
     spare = [id_ for id_ in data.tokenizer.added_ids if id_ >= config.model.vocab_size]
     data.tokenizer.check_rows(data.holds(spare), config.model.vocab_size, "the `data`")
-    config = with_tuned_tokens(config, data, log) if saved is None else config
+    config = with_tuned_tokens(config, origin, data, log) if saved is None else config
     tuned = tuned_tokens(config.sparsity)
     rehearsed = rehearsal_rows(config, data)
     source = epochs_of(config, data, rehearsed, log)
@@ -125,10 +122,9 @@ def language_job(request: Request, saved: RunRecord | None, log: Log, *, quiet: 
 
     @functools.cache
     def source_weights() -> Tensors:
-        name = init.init_from or ""
-        weights = load_weights(name, config.model, log, init.base)
+        assert origin is not None
         rounded = (config.sparsity.lora or config.sparsity.method == "window") and config.execution.dtype != "float32"
-        return for_bfloat16(weights, name) if rounded else weights
+        return origin.weights(config.model, log, bfloat16=bool(rounded))
 
     def first_weights() -> Mapping[str, Any]:
         if init.init_from is None:

@@ -11,14 +11,13 @@ from jsparse.config.run import RunConfig
 from jsparse.config.settings import flatten, updated
 from jsparse.parallel import hosts
 from jsparse.parallel.mesh import AnyMesh
+from jsparse.printable import Log
 from jsparse.runs.jobs import Job
 from jsparse.runs.precision_check import measure, needs_check, safer_settings
 from jsparse.runs.progress import waiting
 from jsparse.runs.settings import Request
 from jsparse.store.retention import tuning_interval
 from jsparse.store.saver import checkpoint_bytes
-from jsparse.store.sources import kind_of
-from jsparse.store.weights import Log
 from jsparse.tasks.task import Task
 from jsparse.training.memory import activation_bytes, check_memory, fits_with_margin, format_settings, memory_options
 from jsparse.training.rounding_error import RoundingError
@@ -40,7 +39,7 @@ def planned(job: Job, request: Request, log: Log, *, quiet: bool = True) -> tupl
     config, trainer = fit_to_devices(given, build, request, fractions, log)
     if job.source_weights is not None and needs_check(trainer, given.execution):
         with waiting("Tracing, and checking the precision", quiet=quiet):
-            error = _error_while_tracing(job, config, trainer)
+            error = _error_while_tracing(job, request, config, trainer)
         if safer := safer_settings(error, given.execution, log):
             config, trainer = fit_to_devices(updated(given, safer), build, request, fractions, log)
     if config.execution.precision == "auto" and not trainer.objective.fp8:
@@ -54,14 +53,13 @@ def planned(job: Job, request: Request, log: Log, *, quiet: bool = True) -> tupl
     return config, trainer
 
 
-def _error_while_tracing(job: Job, config: RunConfig, trainer: Trainer) -> RoundingError:
+def _error_while_tracing(job: Job, request: Request, config: RunConfig, trainer: Trainer) -> RoundingError:
     """The check rarely fails, so the step is compiled meanwhile. All processes get the first one's result."""
-    assert job.source_weights is not None
+    assert job.source_weights is not None and request.source is not None
     check_memory(trainer)
     weights = job.source_weights()
     with ThreadPoolExecutor(1, "jsparse-check") as thread:
-        # Processes read a run's checkpoint together, and a delta's base may be one.
-        takes_part = hosts.is_first() or kind_of(config.init.init_from or "") in ("run", "delta")
+        takes_part = hosts.is_first() or request.source.may_read_a_checkpoint
         check = thread.submit(measure, config, trainer, weights, job.source) if takes_part else None
         trainer.begin_compiling(trainer.first_steps(0), evaluation=job.evaluates)
     sizes = np.array(RoundingError(0, 0, 0) if check is None else check.result(), np.float32)

@@ -2,16 +2,13 @@
 
 import statistics
 from collections.abc import Collection
-from pathlib import Path
 
 import numpy as np
 
 from jsparse.config.pruning import WEIGHT_BLOCKS, Pruning
 from jsparse.config.run import RunConfig
 from jsparse.parallel import hosts
-from jsparse.store.folder import read_record
-from jsparse.store.sources import kind_of
-from jsparse.store.weights import stored_weights
+from jsparse.store.sources import ModelSource
 
 _DENSE = 0.91
 """A matrix with more of its weights than this counts as dense, since rounding and dead neurons leave some zeros."""
@@ -20,11 +17,11 @@ _GLANCE, _FULL = 512, 0.99
 _LAYERS = {"mlp": ("mlp.c_fc", "mlp.c_proj"), "attention": ("attn.c_attn", "attn.c_proj")}
 
 
-def check_zeros_stay(config: RunConfig, given: Collection[str]) -> None:
+def check_zeros_stay(config: RunConfig, source: ModelSource, given: Collection[str]) -> None:
     """Refuse a run that would train the zeros of its source, unless the `given` settings ask for that."""
-    source, pruning = config.init.init_from, config.pruning
+    pruning = config.pruning
     deciding = "sparse_layers" if pruning.prunes else "weight_density"
-    if source is None or deciding in given or pruning.sparse_layers == "all":
+    if deciding in given or pruning.sparse_layers == "all":
         return
     found = _pruning_of(source, config)
     if pruning.prunes and found.sparse_layers == "all":
@@ -44,20 +41,20 @@ def check_zeros_stay(config: RunConfig, given: Collection[str]) -> None:
         )
 
 
-def _pruning_of(source: str, config: RunConfig) -> Pruning:
+def _pruning_of(source: ModelSource, config: RunConfig) -> Pruning:
     """The other processes read weights only to refuse them too, or where a delta's base may be read together."""
-    if kind_of(source) == "run":
-        return read_record(Path(source).expanduser()).config.pruning
-    reads = hosts.is_first() or kind_of(source) == "delta"
+    if source.record is not None:
+        return source.record.config.pruning
+    reads = hosts.is_first() or source.may_read_a_checkpoint
     found = _measured(source, config) if reads else Pruning()
     if any(hosts.gather(found.prunes)) and not reads:
         return _measured(source, config)
     return found
 
 
-def _measured(source: str, config: RunConfig) -> Pruning:
+def _measured(source: ModelSource, config: RunConfig) -> Pruning:
     """The settings that keep the zeros of `source`, going by its first, middle and last block."""
-    weights, n_layer = stored_weights(source, config.model, lambda _: None, config.init.base), config.model.n_layer
+    weights, n_layer = source.weights(config.model), config.model.n_layer
     pruned: dict[str, list[tuple[float, int]]] = {}
     for group, layers in _LAYERS.items():
         names = [f"blocks.{index}.{layer}.weight" for index in {0, n_layer // 2, n_layer - 1} for layer in layers]

@@ -9,15 +9,16 @@ from flax import nnx
 
 from jsparse.config.run import RunConfig
 from jsparse.inference.evaluation import mean_loss
-from jsparse.io.parameters import held_shapes
+from jsparse.io.parameters import count_weights, held_shapes
 from jsparse.names import named_leaves
 from jsparse.parallel.axis import SINGLE
-from jsparse.printable import format_size
+from jsparse.printable import Log, format_size
 from jsparse.runs.result import PrunedRun, Run
 from jsparse.store.checkpoints import Checkpoints
-from jsparse.store.curve import LossCurve, format_loss
-from jsparse.store.folder import RunRecord, read_record, run_dataset
-from jsparse.store.weights import Log, count_weights, load_weights
+from jsparse.store.folder import RunRecord, read_record
+from jsparse.store.kept_tokens import run_dataset
+from jsparse.store.metrics import LossCurve, format_loss
+from jsparse.store.sources import open_source
 from jsparse.tasks.pruned import PrunedTask
 
 
@@ -42,7 +43,7 @@ def assessed(run: Run, log: Log) -> PrunedRun:
 def _source_loss(run: Run, record: RunRecord, log: Log) -> float | None:
     config = record.config
     try:
-        source = load_weights(config.init.init_from or "", config.model, log, config.init.base)
+        source = open_source(config.init.init_from or "", config.init.base).weights(config.model, log)
         examples: Any = run_dataset(config, run.path, record).validation
         return mean_loss(source, config.model, examples, config.execution, config.length.batch_size)
     except ValueError as error:  # A run that was resumed may have outlived its source.

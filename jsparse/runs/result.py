@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from jsparse.store.curve import LossCurve
+from jsparse.store.metrics import LossCurve
 
 
 @dataclasses.dataclass(frozen=True)

@@ -6,11 +6,12 @@ from jsparse.config.settings import updated
 from jsparse.data.batches import Examples, ShuffledEpochs, TextRows
 from jsparse.data.dataset import Dataset
 from jsparse.data.packing import Packed
+from jsparse.printable import Log
 from jsparse.runs.progress import waiting
 from jsparse.runs.rehearsal import RehearsedEpochs
 from jsparse.runs.settings import Request
-from jsparse.store.folder import RunRecord, run_dataset
-from jsparse.store.weights import Log
+from jsparse.store.folder import RunRecord
+from jsparse.store.kept_tokens import run_dataset
 
 
 def read_data(request: Request, saved: RunRecord | None, log: Log, *, quiet: bool) -> tuple[RunConfig, Dataset]:

@@ -13,8 +13,8 @@ from jsparse.config.settings import Settings, flatten, kinds, typed, updated
 from jsparse.config.training import MEMORY_OPTIONS
 from jsparse.data.in_memory import as_paths
 from jsparse.runs.settings_file import read_toml
-from jsparse.store.folder import is_run, read_record
-from jsparse.store.sources import Description, describe, kind_of, tokenizer_name
+from jsparse.store.folder import is_run, read_record, saved_steps
+from jsparse.store.sources import ModelSource, open_source
 
 KNOWN = {name: kind for name, kind in kinds(RunConfig).items() if name != "vocab_size"} | {"out": str, "resume": bool}
 """What `train` takes, and its type."""
@@ -66,6 +66,8 @@ class Request(NamedTuple):
     """Whether `block_size` grows to hold the longest record."""
     given: frozenset[str] = frozenset()
     """The names of the settings that the caller gave for a new run."""
+    source: ModelSource | None = None
+    """The model of `init_from`. A run that resumes from a checkpoint does not open it, as it may be gone."""
 
 
 def with_file(given: Mapping[str, Any], known: Mapping[str, Any] = KNOWN) -> Settings:
@@ -104,16 +106,18 @@ def resolve(
     out, resume = Path(settings.get("out", "")).expanduser(), settings.get("resume", False)
     if resume and is_run(out):
         before = flatten(read_record(out).config) | {"allow_changed_data": False}  # It was given for one change.
-        return Request(updated(RunConfig(), layered(before, settings)), out, resume, objects, False)
+        config = updated(RunConfig(), layered(before, settings))
+        begins_anew = config.init.init_from is not None and not saved_steps(out)
+        source = open_source(config.init.init_from or "", config.init.base) if begins_anew else None
+        return Request(config, out, resume, objects, False, source=source)
     if pruning and settings.get("weight_density", 1) == 1:
         raise ValueError("`density` is missing; give the share of the weights that stays, such as 0.5")
     if tuning and not pruning and settings.get("weight_density", 1) < 1:
         raise ValueError("tune keeps a model's matrices dense; leave out `weight_density`, or use prune")
-    source = settings.get("init_from")
-    description = None if source is None else describe(source, settings.get("base"))
-    if not tuning and _is_pretrained(source, description) and settings.get("weight_density", 1) == 1:
+    source = None if settings.get("init_from") is None else open_source(settings["init_from"], settings.get("base"))
+    if not tuning and source is not None and source.is_pretrained and settings.get("weight_density", 1) == 1:
         tuning, settings = True, _method_of_train(settings, objects) | settings
-    defaults = dict(_defaults(settings, description, tuning=tuning, pruning=pruning, dry=dry))  # Recipes are shared.
+    defaults = dict(_defaults(settings, source, tuning=tuning, pruning=pruning, dry=dry))  # Recipes are shared.
     if "block_size" in settings:  # Then that is the length of a packed row.
         defaults.pop("pack_min_rows", None)
     if own_model:
@@ -141,14 +145,7 @@ def resolve(
     length = tuning and not pruning and config.length.steps is None and config.length.epochs is None
     grows = "block_size" not in settings
     choices = chooses, intervals, tuning, rate, options, divides, length, grows
-    return Request(config, out, resume, objects, *choices, frozenset(settings))
-
-
-def _is_pretrained(source: str | None, description: Description | None) -> bool:
-    """A Hugging Face model, or a delta or an export of one. A run passes on its own settings instead."""
-    if source is None or description is None:
-        return False
-    return description.pretrained or (kind_of(source) == "export" and description.model.model_type is not None)
+    return Request(config, out, resume, objects, *choices, frozenset(settings), source)
 
 
 def _method_of_train(given: Settings, objects: Collection[str]) -> Settings:
@@ -167,16 +164,15 @@ def _check_rate(config: RunConfig, given: Settings) -> None:
         )
 
 
-def _defaults(given: Settings, description: Description | None, *, tuning: bool, pruning: bool, dry: bool) -> Settings:
-    source = given.get("init_from")
-    pretrained = _is_pretrained(source, description)
-    if tuning and not pruning and (rank := _lora_to_go_on(given)):
-        return _defaults(given | {"lora": rank}, description, tuning=True, pruning=False, dry=dry) | {"lora": rank}
+def _defaults(given: Settings, source: ModelSource | None, *, tuning: bool, pruning: bool, dry: bool) -> Settings:
+    pretrained = source is not None and source.is_pretrained
+    if tuning and not pruning and (rank := _lora_to_go_on(given, source)):
+        return _defaults(given | {"lora": rank}, source, tuning=True, pruning=False, dry=dry) | {"lora": rank}
     recipe = PRUNE if pruning else tune_recipe(given) if tuning else train_recipe(given, pretrained=pretrained)
-    if source is None or description is None:
+    if source is None or source.model is None:
         return recipe
-    if kind_of(source) == "run":
-        before = read_record(Path(source).expanduser()).config
+    if source.record is not None:
+        before = source.record.config
         inherited = flatten(before.sparsity) | flatten(before.optimizer)
         if not tuning and given.get("weight_density", 1) < 1:
             # The rates of a window or of adapters would not suit whole matrices.
@@ -189,22 +185,21 @@ def _defaults(given: Settings, description: Description | None, *, tuning: bool,
             recipe = recipe | ({} if "weight_density" in given else _pattern_of(before, given))
         # With the same seed it would take the same batches and the same chunks again.
         recipe = {"eval_at_start": before.reporting.eval_at_start} | recipe | {"seed": before.init.seed + 1}
-    tokenizer = {} if dry else {"tokenizer": tokenizer_name(source, description, given.get("tokenizer"))}
-    return recipe | flatten(description.model) | _usual_rows(source, description) | tokenizer
+    tokenizer = {} if dry else {"tokenizer": source.tokenizer_name(given.get("tokenizer"))}
+    return recipe | flatten(source.model) | _usual_rows(source) | tokenizer
 
 
-def _usual_rows(source: str, description: Description) -> Settings:
+def _usual_rows(source: ModelSource) -> Settings:
     """The rows of a run that grew them for a few long records are no default for the next run."""
-    usual = kind_of(source) == "run" and read_record(Path(source).expanduser()).config.dataset.short_block_size
-    return {"block_size": usual, "max_positions": description.model.positions} if usual else {}
+    usual = source.record and source.record.config.dataset.short_block_size
+    return {"block_size": usual, "max_positions": source.described_model().positions} if usual else {}
 
 
-def _lora_to_go_on(given: Settings) -> int | None:
+def _lora_to_go_on(given: Settings, source: ModelSource | None) -> int | None:
     """The rank of the LoRA run that is tuned further, unless the `given` settings say what trains."""
-    source = given.get("init_from")
-    if source is None or kind_of(source) != "run" or given.keys() & {"lora", "method", "active_fraction"}:
+    if source is None or source.record is None or given.keys() & {"lora", "method", "active_fraction"}:
         return None
-    return read_record(Path(source).expanduser()).config.sparsity.lora
+    return source.record.config.sparsity.lora
 
 
 def _pattern_of(before: RunConfig, given: Settings) -> Settings:

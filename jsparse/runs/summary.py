@@ -5,7 +5,7 @@ from typing import Any
 
 from jsparse.config.run import RunConfig
 from jsparse.layers.window import count_turns
-from jsparse.store.curve import LossCurve, format_loss
+from jsparse.store.metrics import LossCurve, format_loss
 from jsparse.training.methods.base import Method
 from jsparse.training.methods.choice import uses_chunks
 from jsparse.training.methods.chunk_plan import warm_up_note

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from jsparse.config.settings import updated
 from jsparse.parallel import hosts
+from jsparse.printable import Log
 from jsparse.runs.history import History, Speed, first_row, metrics_row
 from jsparse.runs.jobs import Job, OwnModel, custom_job, language_job
 from jsparse.runs.learning_rate import find_rate
@@ -22,14 +23,13 @@ from jsparse.runs.settings import Request
 from jsparse.runs.summary import LOSSES, LOWER_RATE, before_and_after, diverging, ending, notes, what_trains
 from jsparse.runs.wandb_log import check_wandb, wandb_callback
 from jsparse.store import folder as run_folder
-from jsparse.store.base import finding_base, write_base
+from jsparse.store.bases import write_base
 from jsparse.store.checkpoints import Checkpoints
-from jsparse.store.curve import LossCurve, format_loss
-from jsparse.store.metrics_log import Row, check_tensorboard, metrics_log, read_rows
-from jsparse.store.ownership import own_folder_check
+from jsparse.store.folder import own_folder_check
+from jsparse.store.metrics import LossCurve, Row, check_tensorboard, format_loss, metrics_log, read_rows
 from jsparse.store.retention import disk_plan, kept
 from jsparse.store.saver import Kept, Saver, checkpoint_bytes
-from jsparse.store.weights import Log
+from jsparse.store.sources import finding_base
 from jsparse.training.loop import StepRecord, advance
 from jsparse.training.memory import check_memory
 from jsparse.training.state import TrainState
@@ -84,6 +84,7 @@ class _Run:
         quiet: bool,
     ) -> None:
         self.job, self.trainer, self.out, self.log, self.quiet = job, trainer, request.out, log, quiet
+        self.source = request.source
         self.callbacks = [] if callback is None else [callback]
         self.config, self.reporting, self.steps = job.record.config, job.record.config.reporting, trainer.steps
         # A finished optax rule has a rate of its own.
@@ -114,7 +115,7 @@ class _Run:
             each, validates = checkpoint_bytes(self.trainer), self.job.validation is not None
             for line in disk_plan(self.out, each, self.reporting, range(start, self.steps + 1), validates=validates):
                 self.log(line)
-        with finding_base(None if start else self.config) as base:
+        with finding_base(None if start else self.source) as base:
             state = self._first_state(start)
         with contextlib.ExitStack() as stack:
             stack.enter_context(contextlib.closing(self.saver))

@@ -9,7 +9,8 @@ from jsparse.config.settings import updated
 from jsparse.data.dataset import Dataset
 from jsparse.io.tensors import Tensors
 from jsparse.layers.parallel import TUNED_ROWS
-from jsparse.store.weights import Log, own_weights
+from jsparse.printable import Log
+from jsparse.store.sources import ModelSource
 from jsparse.training.methods.choice import freezes_embeddings
 
 TWIN_COSINE, TWINS = 0.98, 2
@@ -18,18 +19,18 @@ NEGLIGIBLE = 0.05
 _ROWS_AT_ONCE, _NAMED = 4096, 5
 
 
-def with_tuned_tokens(config: RunConfig, data: Dataset, log: Log) -> RunConfig:
+def with_tuned_tokens(config: RunConfig, source: ModelSource | None, data: Dataset, log: Log) -> RunConfig:
     """`config` with the `train_tokens` of a run that begins. Every process must call this."""
-    sparsity, init, model = config.sparsity, config.init, config.model
+    sparsity, model = config.sparsity, config.model
     if outside := [id_ for id_ in sparsity.train_tokens if id_ not in range(model.vocab_size)]:
         raise ValueError(f"`train_tokens` holds {outside[0]}, and the model's ids are 0 to {model.vocab_size - 1}")
-    if sparsity.train_tokens and init.init_from is None:
+    if sparsity.train_tokens and source is None:
         raise ValueError("`train_tokens` has no effect without `init_from`; add that, or drop it")
-    if sparsity.train_tokens or init.init_from is None or not freezes_embeddings(sparsity):
+    if sparsity.train_tokens or source is None or not freezes_embeddings(sparsity):
         return config
     if not (used := data.holds(data.tokenizer.added_ids)):
         return config
-    weights = own_weights(init.init_from, lambda _: None, init.base)
+    weights = source.own_weights()
     tables = [f"{table}.weight" for table in model.tables if f"{table}.weight" in weights]
     rows = min([model.vocab_size, *(weights.shapes[name][0] for name in tables)])
     old, new = [id_ for id_ in used if id_ < rows], [id_ for id_ in used if id_ >= rows]

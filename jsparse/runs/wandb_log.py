@@ -12,7 +12,7 @@ from jsparse.config.run import RunConfig
 from jsparse.config.settings import Settings, flatten
 from jsparse.data.hub import is_hub_name
 from jsparse.store.folder import WANDB
-from jsparse.store.metrics_log import Row
+from jsparse.store.metrics import Row
 
 # Left to itself, wandb also sends the console, whose samples can repeat the data, and all about the machine.
 _SEND_NOTHING_ELSE: dict[str, Any] = {

@@ -32,8 +32,10 @@ def is_partial(header: Header) -> bool:
 
 
 def unpack(export: Path, header: Header, base_tokenizer: str | None) -> str:
-    """A folder in the cache that `load_tokenizer` takes."""
-    saved = dict(header.saved_tokenizer or {})
+    """Return what `load_tokenizer` takes for the export's tokenizer: a folder in the cache, or just its name."""
+    if header.saved_tokenizer is None:
+        return header.tokenizer
+    saved = dict(header.saved_tokenizer)
     theirs = {} if base_tokenizer is None else _saved(load_tokenizer(base_tokenizer))
     shared = saved.pop(_FROM_BASE, [])
     wrong = ValueError(f"the base of {export} lacks the tokenizer that it was trained with; give the right `base`")

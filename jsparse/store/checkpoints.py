@@ -8,6 +8,7 @@ import ctypes
 import errno
 import hashlib
 import json
+import logging
 import mmap
 import os
 import re
@@ -23,16 +24,32 @@ from typing import Any
 import jax
 import numpy as np
 
+from jsparse import migrations
 from jsparse.atomic import atomic_write
 from jsparse.parallel import hosts
-from jsparse.store.folder import CHECKPOINTS, METRICS
-from jsparse.store.orbax_logging import logging_left_alone
-from jsparse.versions import UnknownVersion, check_version
+from jsparse.store.folder import CHECKPOINTS, METRICS, saved_steps
 
-with logging_left_alone():
+
+@contextlib.contextmanager
+def _logging_left_alone() -> Iterator[None]:
+    """Orbax logs through absl, even on import, and absl gives the root logger a handler for good if it finds none.
+
+    So one stands in meanwhile. Unless the program has its own, it prints warnings as Python does without any, but not
+    Orbax's, which repeat the errors that it raises.
+    """
+    stand_in = logging.StreamHandler()
+    stand_in.setLevel(logging.WARNING)
+    stand_in.addFilter(lambda record: record.name != "absl" and logging.root.handlers[:1] == [stand_in])
+    logging.root.addHandler(stand_in)
+    try:
+        yield
+    finally:
+        logging.root.removeHandler(stand_in)
+
+
+with _logging_left_alone():
     import orbax.checkpoint as ocp
 
-VERSION = 1
 MANIFEST, ARRAYS = "jsparse_checkpoint.json", "arrays"
 PIN = "jsparse_keep"
 
@@ -54,9 +71,7 @@ class Checkpoints:
         return self.folder / f"step_{step:08d}"
 
     def steps(self) -> list[int]:
-        """Those that were completed, oldest first."""
-        names = (re.fullmatch(r"step_(\d{8,})", path.name) for path in self.folder.glob("step_*"))
-        return sorted(int(name[1]) for name in names if name)
+        return saved_steps(self.folder.parent)
 
     def newest(self, log: Callable[[str], None]) -> int | None:
         """The newest step whose files are sound, or `None` if none was ever completed."""
@@ -156,7 +171,8 @@ class Checkpoints:
             names = (path.relative_to(partial).as_posix() for path in files)
             sums = dict(zip(names, threads.map(_checksum, files), strict=True))
         with atomic_write(partial / MANIFEST) as file:
-            file.write(json.dumps({"version": VERSION, "step": step, "sha256": sums}, indent=2).encode())
+            manifest = {"version": migrations.CHECKPOINT.version, "step": step, "sha256": sums}
+            file.write(json.dumps(manifest, indent=2).encode())
         _flush(partial)
         if (self.run / METRICS).exists():  # It says which checkpoint is the best.
             _flush(self.run / METRICS)
@@ -168,13 +184,11 @@ class Checkpoints:
         """What is damaged, if anything. It reads every file."""
         path = self.path(step)
         try:
-            manifest = json.loads((path / MANIFEST).read_bytes())
-            check_version(path, manifest["version"], [VERSION])
-            sums = manifest["sha256"]
+            sums = migrations.CHECKPOINT.upgraded(json.loads((path / MANIFEST).read_bytes()), path)["sha256"]
             with ThreadPoolExecutor(_THREADS) as threads:
                 found = zip(sums.items(), threads.map(_checksum, map(path.joinpath, sums)), strict=True)
                 return next((f"{name} has changed" for (name, digest), now in found if now != digest), None)
-        except UnknownVersion:
+        except migrations.UnknownVersion:
             raise
         except FileNotFoundError as error:
             return f"{Path(error.filename).name} is missing"
@@ -196,7 +210,7 @@ def _with_orbax(action: Callable[[ocp.Checkpointer], Any]) -> Any:
         with contextlib.closing(_checkpointer()) as checkpointer:
             return action(checkpointer)
 
-    with logging_left_alone(), ThreadPoolExecutor(1, "jsparse-orbax") as thread:
+    with _logging_left_alone(), ThreadPoolExecutor(1, "jsparse-orbax") as thread:
         return thread.submit(act).result()
 
 

@@ -1,31 +1,34 @@
-"""A stored model in another format. What can be refused is, before a weight is read."""
+"""Writing a stored model in another format. Whatever can be refused is refused before a weight is read."""
 
 import contextlib
 import functools
 import math
-from collections.abc import Mapping
+import re
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Literal, NamedTuple, get_args
 
 import numpy as np
 
+from jsparse.config.model import GPTConfig
 from jsparse.data.tokenizers.base import eos_ids
-from jsparse.io.delta import Base, read_delta, write_delta
+from jsparse.data.tokenizers.loading import Tokenizer
+from jsparse.io.delta import Base, fingerprint, write_delta
 from jsparse.io.hub_config import hub_settings
 from jsparse.io.hub_export import check_replaceable, write_hub_folder
-from jsparse.io.hub_files import with_commit
+from jsparse.io.hub_model import with_commit
 from jsparse.io.nfv1 import write_nfv1
-from jsparse.io.tensors import FLOAT_TYPES, Tensors
+from jsparse.io.tensors import FLOAT_TYPES, Tensors, bfloat16, float_type, rounded_stochastically
 from jsparse.io.weights import Header, is_export, write_weights
-from jsparse.store import base_places, carried_tokenizer
-from jsparse.store.absolute_paths import anchored_source
-from jsparse.store.sources import base_of, describe, generation_of
-from jsparse.store.stored_model import StoredModel
+from jsparse.printable import Log
+from jsparse.store import bases, carried_tokenizer
+from jsparse.store.folder import absolute_source
+from jsparse.store.sources import DeltaSource, ModelSource, base_weights, open_base, open_source
 
 ExportType = Literal["bfloat16", "float16", "float32"]
 Format = Literal["safetensors", "hf", "delta", "nfv1"]
 
-_BY_ENDING: dict[str, Format] = {"": "safetensors", ".safetensors": "safetensors", ".nfv1": "nfv1", ".delta": "delta"}
+_FORMAT_BY_ENDING: dict[str, Format] = {".safetensors": "safetensors", ".nfv1": "nfv1", ".delta": "delta"}
 _FORMATS = "safetensors, hf, delta or nfv1"
 
 
@@ -39,32 +42,61 @@ class Export(NamedTuple):
 
 
 def export(
-    stored: StoredModel, path: Path, format: Format | None, moved_to: str | None, dtype: str | None = None
+    source: ModelSource,
+    path: Path,
+    format: Format | None,
+    log: Log,
+    *,
+    tokenizer: Tokenizer | None = None,
+    base: str | None = None,
+    dtype: str | None = None,
 ) -> Export:
-    """`moved_to` is where the model's base is now, if it has moved. `dtype` is the type of all tensors."""
-    if (format := format or _BY_ENDING.get(path.suffix.lower())) is None:
-        raise ValueError(f"`path` {path}: no format ends in {path.suffix}; give `format` {_FORMATS}")
+    """Write `source` to `path`, by default with its own tokenizer.
+
+    `base` is where the model's base is now, if it has moved. `dtype` is the type of all tensors.
+    """
+    format = format or _format_of(path)
     _check_arguments(format, dtype)
+    if source.kind == "delta" and base is not None:
+        source = open_source(source.name, base)
+    config, origin = source.described_model(), _base_of(source, base, format, log)
+    _check_path(source, path, format, origin)
+    # A Hugging Face folder and bare weights can do without a tokenizer.
+    if tokenizer is None and (source.own_tokenizer or format in ("safetensors", "delta")):
+        tokenizer = source.load_tokenizer()
 
-    from jsparse.store.export_guard import check_not_needed
-
-    base = _base(stored, moved_to) if format == "delta" else _base_if_known(stored, moved_to)
-    _check_path(stored, path, format, base)
-    tensors = stored.weights(final=True)
-    if format != "delta":
-        tensors = _typed(stored, tensors, base, format, dtype)
+    tensors = source.weights_to_export(log)
+    if origin is not None and format != "delta":
+        # A Hugging Face folder is for serving, and has the base's types. jsparse's own files lose no bit unasked.
+        rounds_to = FLOAT_TYPES if format == "hf" else ()
+        tensors = as_in_base(tensors, origin, config, log, rounds_to=(dtype,) if dtype else rounds_to)
+    if dtype is not None:
+        tensors = tensors.mapped(functools.partial(_converted, dtype=dtype))
     if path.exists():
-        check_not_needed(path, base, tensors)
+        _check_no_delta_needs(path, origin, tensors)
+
     written = weights = sum(map(math.prod, tensors.shapes.values()))
     if format == "nfv1":
         write_nfv1(path, tensors)
-    elif format == "safetensors":
-        write_weights(path, tensors, _header(stored))
     elif format == "hf":
-        _write_folder(stored, path, tensors, base)
+        _write_folder(source, path, tensors, tokenizer, origin)
+    elif format == "safetensors":
+        assert tokenizer is not None
+        write_weights(path, tensors, _header(config, tokenizer, None))
     else:
-        written = _write_delta(stored, path, tensors, _base(stored, moved_to))
+        assert tokenizer is not None and origin is not None
+        written = _write_delta(source, path, tensors, tokenizer, origin)
     return Export(path, format, weights, written)
+
+
+def _format_of(path: Path) -> Format:
+    """A name without a file's ending, such as `my_model` or `Qwen2.5-0.5B`, means a Hugging Face folder."""
+    ending = path.suffix.lower()
+    if ending in _FORMAT_BY_ENDING:
+        return _FORMAT_BY_ENDING[ending]
+    if re.fullmatch(r"\.[a-z][a-z0-9]*", ending) and not path.is_dir():
+        raise ValueError(f"`path` {path}: no format ends in {path.suffix}; give `format` {_FORMATS}")
+    return "hf"
 
 
 def _check_arguments(format: Format, dtype: str | None) -> None:
@@ -76,90 +108,157 @@ def _check_arguments(format: Format, dtype: str | None) -> None:
         raise ValueError(f"`format` {format} fixes the type of its tensors; drop `dtype`, or give hf or safetensors")
 
 
-def _check_path(stored: StoredModel, path: Path, format: Format, base: Base | None) -> None:
+def _base_of(source: ModelSource, moved_to: str | None, format: Format, log: Log) -> Base | None:
+    """Return the weights that the model began from, under the name that they have now."""
+    try:
+        base = source.tuned_from()
+    except ValueError as error:
+        if format == "delta" or source.kind == "delta":
+            raise
+        # A run holds all its weights, so a damaged record of its base stops only a delta.
+        log(f"the weights are exported in the types that the run held them in, since {error}")
+        return None
+    if base is not None:
+        return base._replace(name=absolute_source(moved_to or base.name))
+    if format == "delta":
+        raise ValueError(f"{source} is not a tuned run or a delta, so its base is not known; give another `format`")
+    if moved_to is not None:
+        raise ValueError(f"`base` has no effect, as {source} has none; drop it")
+    return None
+
+
+def _check_path(source: ModelSource, path: Path, format: Format, base: Base | None) -> None:
     if base is not None and str(path.resolve()) == base.name and path.exists():  # Other refusals advise deleting it.
-        raise ValueError(f"`path` {path} is the {stored.kind}'s own base, which its deltas need; give another name")
-    if stored.record is None and str(path.resolve()) == stored.name:
+        raise ValueError(f"`path` {path} is the {source.kind}'s own base, which its deltas need; give another name")
+    if source.kind != "run" and path.resolve() == source.path:
         raise ValueError(f"`path` {path} is where this model's weights are read from; give another name")
     if format == "hf":
-        hub_settings(stored.config)
+        hub_settings(source.described_model())
         check_replaceable(path)
     elif path.is_dir():
-        raise ValueError(f"`path` {path} is a folder; give a file's name, or add `format` hf")
+        raise ValueError(f"`path` {path} is a folder; give a file's name, or `format` hf")
     elif path.is_file() and path.stat().st_size and not is_export(path):
         raise ValueError(f"`path` {path} exists and is not an export; give another name")
 
 
-def _base(stored: StoredModel, moved_to: str | None) -> Base:
-    """The weights that the model began from, under the name that they have now."""
-    from jsparse.store.base import read_base
+def _check_no_delta_needs(path: Path, base: Base | None, tensors: Tensors) -> None:
+    """Refuse to replace the export at `path` with other `tensors`, if it is the only known copy of a base.
 
-    if stored.record:
-        base = read_base(Path(stored.name))
-        return base._replace(name=anchored_source(moved_to or base.name))
-    if stored.kind == "delta" and (delta := read_delta(Path(stored.name))):
-        return delta.base._replace(name=anchored_source(base_of(delta, moved_to or stored.base)))
-    raise ValueError(f"{stored.name} is not a run or a delta, so its base is not known; give another `format`")
-
-
-def _base_if_known(stored: StoredModel, moved_to: str | None) -> Base | None:
-    """A run holds all its weights, so a damaged record of its base stops only a delta."""
-    from jsparse.store.base import has_base
-
-    if stored.kind == "delta":
-        return _base(stored, moved_to)
-    if stored.record is None or not has_base(Path(stored.name)):
-        if moved_to is not None:
-            raise ValueError(f"`base` has no effect, as {stored.name} has none; drop it")
-        return None
+    The known bases are `base`, those that it descends from, and those of the deltas written on this machine. Each is
+    recognised by its content, so it may have moved.
+    """
+    known = [*_lineage(base), *bases.remembered()]
+    if not known:
+        return
     try:
-        return _base(stored, moved_to)
-    except ValueError as error:
-        stored.log(f"the weights are exported in the types that the run held them in, since {error}")
-        return None
+        present = fingerprint(open_source(path.absolute()).own_weights())
+    except ValueError:  # What cannot be read serves no delta.
+        return
+    needed = [candidate for candidate in known if candidate.fingerprint == present]
+    if needed and not any(_lies_elsewhere(one, path) for one in needed) and fingerprint(tensors) != present:
+        raise ValueError(f"`path` {path} holds a base that deltas need, as a run was tuned from it; give another name")
 
 
-def _typed(stored: StoredModel, tensors: Tensors, base: Base | None, format: Format, dtype: str | None) -> Tensors:
-    """A Hugging Face folder is for serving, and has the base's types. jsparse's own files lose no bit unasked."""
-    from jsparse.store.export_types import as_in_base, in_type
-
-    if base is not None:
-        rounds_to = (dtype,) if dtype else FLOAT_TYPES if format == "hf" else ()
-        tensors = as_in_base(tensors, base, stored.config, stored.log, rounds_to=rounds_to)
-    return tensors if dtype is None else in_type(tensors, dtype)
-
-
-def _header(stored: StoredModel, base_tokenizer: str | None = None) -> Header:
-    tokenizer = stored.tokenizer
-    saved = carried_tokenizer.pack(tokenizer, base_tokenizer)
-    return Header(stored.config, tokenizer.name, tokenizer.fingerprint, saved)
+def _lineage(base: Base | None) -> Iterator[Base]:
+    """Yield `base`, and while that is a tuned run, its base in turn."""
+    seen = set()
+    with contextlib.suppress(ValueError, OSError):
+        while base is not None and base.name not in seen:
+            yield base
+            seen.add(base.name)
+            base = bases.read_base(Path(base.name))
 
 
-def _write_folder(stored: StoredModel, path: Path, tensors: Mapping[str, np.ndarray], base: Base | None) -> None:
-    write = functools.partial(write_hub_folder, path, tensors, stored.config)
-    if not stored.has_tokenizer:
-        generation = generation_of(stored.name)
-        return write({}, begin_id=None, stop_ids=eos_ids(generation), generation=generation)
-    tokenizer = stored.tokenizer
+def _lies_elsewhere(base: Base, path: Path) -> bool:
+    place = Path(base.name)
+    if not place.is_absolute():  # The hub has it.
+        return True
+    try:
+        return place.resolve() != path.resolve() and bool(open_base(base))
+    except (ValueError, OSError):
+        return False
+
+
+def as_in_base(tensors: Tensors, base: Base, config: GPTConfig, log: Log, *, rounds_to: Collection[str]) -> Tensors:
+    """Return `tensors` in the types of their base, and with the base's own bits wherever a weight never trained.
+
+    A run holds frozen weights in bfloat16 and trained ones in float32, whatever types its base had. A tensor that would
+    lose bits in the base's type keeps its own, unless that type is among `rounds_to`. The base is read only if it had
+    bits that bfloat16 lacks, or if its types are not on record.
+    """
+
+    @functools.cache
+    def originals() -> Tensors | None:
+        try:
+            source = open_base(base, config)
+            before, earlier = base_weights(source, config), source.tuned_from()
+            return before if earlier is None else as_in_base(before, earlier, config, log, rounds_to=FLOAT_TYPES)
+        except (ValueError, OSError) as error:
+            log(f"the weights that never trained are exported as the run held them, since {error}")
+            return None
+
+    def restored(name: str, tensor: np.ndarray) -> np.ndarray:
+        wanted = base.types.get(name)
+        was_rounded = tensor.dtype == bfloat16() and wanted != "bfloat16"
+        before = originals() if wanted is None or was_rounded else None
+        if before is not None:
+            original = before[name]
+            wanted = original.dtype.name
+            if was_rounded and wanted != "bfloat16":
+                wide = np.promote_types(original.dtype, np.float32)
+                tensor = np.where(original.astype(tensor.dtype) == tensor, original.astype(wide), tensor.astype(wide))
+        if wanted is None:
+            return tensor
+        if wanted in rounds_to:
+            is_update = tensor.dtype == np.float32 and wanted == "bfloat16"
+            return rounded_stochastically(name, tensor) if is_update else _converted(name, tensor, wanted)
+        with np.errstate(over="ignore"):
+            narrow = tensor.astype(float_type(wanted), copy=False)
+        return narrow if np.array_equal(narrow.astype(tensor.dtype, copy=False), tensor) else tensor
+
+    return tensors.mapped(restored)
+
+
+def _converted(name: str, tensor: np.ndarray, dtype: str) -> np.ndarray:
+    with np.errstate(over="ignore"):
+        converted = tensor.astype(float_type(dtype), copy=False)
+    if dtype == "float16" and (np.isinf(converted) & np.isfinite(tensor)).any():
+        raise ValueError(f"{name} holds values that are too large for float16; give `dtype` float32 or bfloat16")
+    return converted
+
+
+def _header(config: GPTConfig, tokenizer: Tokenizer, base_tokenizer: str | None) -> Header:
+    return Header(config, tokenizer.name, tokenizer.fingerprint, carried_tokenizer.pack(tokenizer, base_tokenizer))
+
+
+def _write_folder(
+    source: ModelSource, path: Path, tensors: Tensors, tokenizer: Tokenizer | None, base: Base | None
+) -> None:
+    config = source.described_model()
+    if tokenizer is None:
+        generation = source.generation
+        write_hub_folder(path, tensors, config, {}, begin_id=None, stop_ids=eos_ids(generation), generation=generation)
+        return
     if tokenizer.sentencepiece is None and base is not None:
         with contextlib.suppress(ValueError, OSError):  # Most models have none, and the base may be gone.
-            if (described := describe(base.name)) and described.tokenizer:
-                tokenizer = carried_tokenizer.with_sentencepiece(tokenizer, described.tokenizer)
-    files = tokenizer.hub_files(hub_settings(stored.config)["model_type"])
-    begin = tokenizer.special_tokens.get(tokenizer.named_tokens.get("bos_token", ""), tokenizer.end_of_text)
-    write(files, begin_id=begin, stop_ids=tokenizer.stop_ids, generation=tokenizer.generation)
+            tokenizer = carried_tokenizer.with_sentencepiece(tokenizer, open_source(base.name).tokenizer_name())
+    files = tokenizer.hub_files(hub_settings(config)["model_type"])
+    begin_id = tokenizer.special_tokens.get(tokenizer.named_tokens.get("bos_token", ""), tokenizer.end_of_text)
+    write_hub_folder(
+        path, tensors, config, files, begin_id=begin_id, stop_ids=tokenizer.stop_ids, generation=tokenizer.generation
+    )
 
 
-def _write_delta(stored: StoredModel, path: Path, tensors: Mapping[str, np.ndarray], base: Base) -> int:
-    from jsparse.store.weights import base_weights
-
-    if stored.record:
-        chunk_size = stored.record.config.sparsity.chunk_size
-    elif delta := read_delta(Path(stored.name)):
-        chunk_size = delta.chunk_size
-    before, described = base_weights(base, stored.config), describe(base.name)
-    header = _header(stored, None if described is None else described.tokenizer)
+def _write_delta(source: ModelSource, path: Path, tensors: Tensors, tokenizer: Tokenizer, base: Base) -> int:
+    if isinstance(source, DeltaSource):
+        chunk_size = source.delta.chunk_size
+    else:
+        assert source.record is not None
+        chunk_size = source.record.config.sparsity.chunk_size
+    config = source.described_model()
+    origin = open_base(base, config)
+    header = _header(config, tokenizer, origin.own_tokenizer)
     base = base._replace(name=with_commit(base.name))
-    written = write_delta(path, tensors, before, base_places.shareable(base), header, chunk_size)
-    base_places.remember(base)
+    written = write_delta(path, tensors, base_weights(origin, config), bases.shareable(base), header, chunk_size)
+    bases.remember(base)
     return written

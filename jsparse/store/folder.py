@@ -1,35 +1,33 @@
 """A run's folder: what is in it, who may write to it, and the record of its settings."""
 
 import contextlib
-import dataclasses
-import functools
+import glob
 import json
-from collections.abc import Collection, Iterator
+import os
+import re
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import filelock
 
 import jsparse
+from jsparse import migrations
 from jsparse.atomic import atomic_write
 from jsparse.config.run import RunConfig
 from jsparse.config.settings import flatten, kinds, typed, updated
-from jsparse.data.dataset import Dataset, load_dataset
+from jsparse.data.hub import is_hub_name
+from jsparse.data.in_memory import is_copy
 from jsparse.data.sources import paths
+from jsparse.data.sources.hub_datasets import is_address
 from jsparse.data.tokenizers.loading import SAVED_FILE, Tokenizer, load_tokenizer
-from jsparse.data.tokens.prepare import Progress
-from jsparse.io.hub_files import CONFIG
-from jsparse.store import kept_tokens, migrations
-from jsparse.store.absolute_paths import anchored, differences
-from jsparse.versions import UnknownVersion, check_version
+from jsparse.io.hub_model import CONFIG
 
-VERSION = 3
 RECORD, METRICS, CHECKPOINTS = paths.RUN_RECORD, paths.RUN_METRICS, paths.RUN_CHECKPOINTS
 TENSORBOARD, WANDB, LOSS_PLOT, CHUNK_PLOT = "tensorboard", "wandb", "loss.png", "chunks.png"
-
-_LONGEST_CONTEXT = 2**31 - 1
 LOCK = ".jsparse_run.lock"
-_OURS = (METRICS, CHECKPOINTS, TENSORBOARD, LOSS_PLOT, CHUNK_PLOT, SAVED_FILE)
+
+_WRITTEN_BY_A_RUN = (METRICS, CHECKPOINTS, TENSORBOARD, LOSS_PLOT, CHUNK_PLOT, SAVED_FILE)
 
 
 class RunRecord(NamedTuple):
@@ -39,35 +37,42 @@ class RunRecord(NamedTuple):
     objects: tuple[str, ...] = ()
     """The arguments that were Python objects, which no record can hold: `model`, `optimizer` or `policy`."""
     model_fingerprint: str = ""
-    """Of the names and shapes in a `model` that was an object."""
+    """A hash of the names and shapes in a `model` that was an object."""
+    earlier_readings: tuple[migrations.Reading, ...] = ()
+    """The ways other than today's in which the run may have read its data. Only a migration gives any."""
 
 
 def is_run(folder: Path) -> bool:
     return (folder / RECORD).is_file()
 
 
+def saved_steps(folder: Path) -> list[int]:
+    """Return the steps whose checkpoints were completed, oldest first."""
+    names = (re.fullmatch(r"step_(\d{8,})", path.name) for path in (folder / CHECKPOINTS).glob("step_*"))
+    return sorted(int(name[1]) for name in names if name)
+
+
 def read_record(folder: Path) -> RunRecord:
     path = folder / RECORD
     if not is_run(folder):
         raise ValueError(f"{folder} is not a run, as it has no {RECORD}; give the `out` of jsparse train")
-    try:
-        content = json.loads(path.read_bytes())
-        version = check_version(path, content["version"], [1, 2, VERSION])
-        settings = migrations.migrated_settings(content["settings"], version)
-        config = updated(RunConfig(), typed(settings, kinds(RunConfig), path))
-        own = tuple(map(str, content.get("objects", ()))), content.get("model_fingerprint", "")
-        return RunRecord(config, content["data_fingerprint"], content["tokenizer_fingerprint"], *own)
-    except UnknownVersion:
-        raise
-    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
-        raise ValueError(f"{path} is damaged or from a newer jsparse ({error}); copy it again, or upgrade") from None
+    with migrations.reporting_damage(path, "copy it again, or upgrade", "is damaged or from a newer jsparse"):
+        content = migrations.RUN_RECORD.upgraded(json.loads(path.read_bytes()), path)
+        return RunRecord(
+            updated(RunConfig(), typed(content["settings"], kinds(RunConfig), path)),
+            content["data_fingerprint"],
+            content["tokenizer_fingerprint"],
+            tuple(map(str, content.get("objects", ()))),
+            content.get("model_fingerprint", ""),
+            content.get("earlier_readings", ()),
+        )
 
 
 def write_record(folder: Path, record: RunRecord, tokenizer: Tokenizer | None) -> None:
     content = {
-        "version": VERSION,
+        "version": migrations.RUN_RECORD.version,
         "jsparse": jsparse.__version__,
-        "settings": flatten(anchored(record.config)),
+        "settings": flatten(with_absolute_paths(record.config)),
         "data_fingerprint": record.data_fingerprint,
         "tokenizer_fingerprint": record.tokenizer_fingerprint,
         "objects": record.objects,
@@ -85,44 +90,37 @@ def read_tokenizer(folder: Path) -> Tokenizer:
     return load_tokenizer(folder)
 
 
-def run_dataset(
-    config: RunConfig,
-    out: Path,
-    saved: RunRecord | None,
-    progress: Progress | None = None,
-    *,
-    grow: bool = False,
-    writes: bool = True,
-) -> Dataset:
-    """The data of a run. One that has begun uses its own tokenizer and template, unless others are named.
-
-    With `grow`, rows grow to hold the longest record. With `writes`, `out` keeps tokens that could not be made again.
-    """
-    source, model = config.dataset, config.model
-    if saved is not None and source.tokenizer == saved.config.dataset.tokenizer and (out / SAVED_FILE).is_file():
-        same_template = anchored(config).dataset.chat_template == saved.config.dataset.chat_template
-        template = None if same_template else source.chat_template
-        source = dataclasses.replace(source, tokenizer=str(out.resolve()), chat_template=template)
-    context = model.positions if config.init.init_from else model.max_positions or _LONGEST_CONTEXT
-    is_free = saved is None or (writes and source.allow_changed_data)  # Else the tokens must be those of the run.
-    load = functools.partial(
-        load_dataset,
-        block_size=model.block_size,
-        progress=progress,
-        context=context if grow else None,
-        judges_ids=is_free,
-    )
-    reading = functools.partial(kept_tokens.reading, out=out, writes=writes, replace=is_free)
-    with reading(source.data) as data, reading(source.val_data) as val_data:
-        source = dataclasses.replace(source, data=data, val_data=val_data)
-        if saved is None or is_free:
-            return load(source)
-        unchanged = _names_of_data(config) == _names_of_data(saved.config)
-        return kept_tokens.own_data(load, source, out, saved.data_fingerprint, names_unchanged=unchanged, writes=writes)
+def with_absolute_paths(config: RunConfig) -> RunConfig:
+    """Return `config` as it is stored, so that the run resumes from any working folder."""
+    dataset, init = config.dataset, config.init
+    changes = {
+        "data": _absolute_data(dataset.data),
+        "val_data": _absolute_data(dataset.val_data),
+        "other_data": _absolute_data(config.reporting.other_data),
+        "chat_template": dataset.chat_template and str(Path(dataset.chat_template).expanduser().absolute()),
+        "init_from": init.init_from and absolute_source(init.init_from),
+        "base": init.base and absolute_source(init.base),
+    }
+    return updated(config, changes)
 
 
-def _names_of_data(config: RunConfig) -> list[tuple[str, ...]]:
-    return [getattr(anchored(config).dataset, side) for side in kept_tokens.SIDES]
+def absolute_source(source: str | os.PathLike[str]) -> str:
+    """Return a model's path as an absolute one. A name on the hub stays as it is."""
+    name = os.fspath(source)
+    return name if is_hub_name(name) else str(Path(name).expanduser().resolve())
+
+
+def _absolute_data(patterns: Iterable[str]) -> tuple[str, ...]:
+    here, absolute = str(Path.cwd()), []
+    for pattern in patterns:
+        name = pattern if os.path.lexists(pattern) else os.path.expanduser(pattern)  # noqa: PTH111
+        if is_copy(Path(name)):  # Records that were given in memory have no lasting place, only a name.
+            absolute.append(Path(name).name)
+        elif is_address(name):
+            absolute.append(name)
+        else:
+            absolute.append(str(Path(here if os.path.lexists(name) else glob.escape(here), name)))
+    return tuple(absolute)
 
 
 @contextlib.contextmanager
@@ -138,7 +136,7 @@ def claimed(folder: Path, *, resume: bool) -> Iterator[None]:
         raise ValueError(f"`out` {folder}: {error.strerror}; give a folder that can be written") from None
     try:
         if not is_run(folder):
-            if taken := [name for name in _OURS if (folder / name).exists()]:
+            if taken := [name for name in _WRITTEN_BY_A_RUN if (folder / name).exists()]:
                 raise ValueError(f"`out` {folder} is not a run, and its {taken[0]} would be lost; give another folder")
             if (folder / CONFIG).exists() and any(folder.glob("*.safetensors")):
                 raise ValueError(f"`out` {folder} holds a model, which the run would hide; give another folder")
@@ -149,17 +147,40 @@ def claimed(folder: Path, *, resume: bool) -> Iterator[None]:
         lock.release()
 
 
+def own_folder_check(out: Path) -> Callable[[], None]:
+    """Return a check that `out` is still the folder just claimed, since a lock cannot keep it from being moved.
+
+    The check knows the folder by its lock file. That is open while the run lives, so no other file can get its inode.
+    """
+    lock = out.absolute() / LOCK
+    original = lock.stat()
+
+    def check() -> None:
+        try:
+            is_own = os.path.samestat(lock.stat(), original)
+        except (FileNotFoundError, NotADirectoryError):
+            is_own = False
+        if not is_own:
+            raise ValueError(
+                f"`out` {out} was moved, removed or replaced while the run was training, so the run has stopped; "
+                "if it was moved, give its new place as `out`, with `resume`"
+            )
+
+    return check
+
+
 def check_settings(folder: Path, config: RunConfig, objects: Collection[str], saved: RunRecord) -> None:
+    """Refuse to resume a run with settings that would change what it learns."""
     for name in sorted(set(objects) ^ set(saved.objects)):
-        was, mend = ("was", "give it again, from Python") if name in saved.objects else ("was not", "leave it out")
-        raise ValueError(f"cannot resume {folder}, as its `{name}` {was} an object of your own; {mend}")
-    if changed := differences(anchored(config).fixed, saved.config.fixed):
+        was, advice = ("was", "give it again, from Python") if name in saved.objects else ("was not", "leave it out")
+        raise ValueError(f"cannot resume {folder}, as its `{name}` {was} an object of your own; {advice}")
+    if changed := differences(with_absolute_paths(config).fixed, saved.config.fixed):
         raise ValueError(f"cannot resume {folder} with {changed}; leave that out, or {_new_run(folder)}")
 
 
 def check_data(folder: Path, record: RunRecord, saved: RunRecord) -> list[str]:
-    """Refuse other data than the run's, or if that is allowed give a note."""
-    now, before = (flatten(anchored(r.config).dataset) for r in (record, saved))
+    """Refuse to resume a run on other data, or return a note if that is allowed."""
+    now, before = (flatten(with_absolute_paths(one.config).dataset) for one in (record, saved))
     if record.tokenizer_fingerprint != saved.tokenizer_fingerprint:
         raise ValueError(
             f"cannot resume {folder} with `tokenizer` {now['tokenizer']}, as it was trained with another; leave it out"
@@ -175,15 +196,27 @@ def check_data(folder: Path, record: RunRecord, saved: RunRecord) -> list[str]:
     )
 
 
+def differences(now: Mapping[str, Any], before: Mapping[str, Any]) -> str:
+    """Describe the settings of `now` that had other values `before`. The text is empty if there are none."""
+
+    def shown(value: Any) -> str:
+        if value in (None, ()):
+            return "unset"
+        return " ".join(map(str, value)) if isinstance(value, tuple) else str(value)
+
+    def meaning(name: str, value: Any) -> Any:
+        # Once the folder `models/base` is deleted, its spelling passes for a hub name.
+        return Path(value).resolve() if name == "init_from" and value else value
+
+    changed = [name for name in now if meaning(name, now[name]) != meaning(name, before[name])]
+    return ", ".join(f"`{name}` {shown(now[name])} (it was {shown(before[name])})" for name in changed)
+
+
 def _new_run(folder: Path) -> str:
-    return "start a new run " + (f"with `init_from` {folder}" if _has_checkpoint(folder) else "in another folder")
-
-
-def _has_checkpoint(folder: Path) -> bool:
-    return any((folder / CHECKPOINTS).glob("*"))
+    return f"start a new run with `init_from` {folder}" if saved_steps(folder) else "start a new run in another folder"
 
 
 def _has_results(folder: Path) -> bool:
     """A run that failed before its first logged step has nothing to lose."""
     metrics = folder / METRICS
-    return (metrics.exists() and metrics.stat().st_size > 0) or _has_checkpoint(folder)
+    return (metrics.exists() and metrics.stat().st_size > 0) or any((folder / CHECKPOINTS).glob("*"))

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from jsparse.config.run import Reporting
 from jsparse.printable import format_size
-from jsparse.store.curve import LossCurve
 from jsparse.store.folder import CHECKPOINTS
+from jsparse.store.metrics import LossCurve
 
 _LARGE_BYTES = 2**30
 # A step's time and a checkpoint's both grow with the model, so a number of tokens hides a write at any size.

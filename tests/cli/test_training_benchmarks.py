@@ -13,7 +13,7 @@ from jsparse.bench.shapes import LLAMAS, SHAPES, Shape
 from jsparse.bench.train import Timing, time_step
 from jsparse.cli.main import main
 from jsparse.config.training import Execution
-from jsparse.store.weights import count_weights
+from jsparse.io.parameters import count_weights
 from jsparse.training.loop import advance
 from jsparse.training.trainer import MOVE
 

@@ -14,7 +14,8 @@ from jsparse.config.settings import updated
 from jsparse.data.dataset import load_dataset
 from jsparse.data.downloads import cache_folder
 from jsparse.data.in_memory import as_paths
-from jsparse.store.folder import RunRecord, read_record, run_dataset, write_record
+from jsparse.store.folder import RunRecord, read_record, write_record
+from jsparse.store.kept_tokens import run_dataset
 
 TEXTS = [{"text": f"Größe {i}\u2028羅生門\r\n"} for i in range(9)]
 

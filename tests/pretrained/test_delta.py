@@ -15,8 +15,7 @@ from jsparse.io.hub_export import write_hub_folder
 from jsparse.io.parameters import stored_shapes
 from jsparse.io.tensors import Tensors, bfloat16
 from jsparse.io.weights import Header
-from jsparse.store.sources import describe
-from jsparse.store.weights import load_weights, stored_weights
+from jsparse.store.sources import open_source
 
 HERE = Path(__file__).parent
 SAMPLE = HERE / "gpt2_v1.delta"
@@ -29,7 +28,7 @@ def bits(tensors):
 
 
 def applied(delta, base):
-    return stored_weights(delta, describe(delta, str(base)).model, print, str(base))
+    return open_source(delta, base).own_weights()
 
 
 @pytest.mark.parametrize("base_type", ["float16", "float32", bfloat16()])
@@ -54,23 +53,23 @@ def test_a_delta_holds_just_the_changed_chunks_and_gives_every_bit_back(base_typ
 
 
 def test_the_stored_delta_of_version_1_applies_to_its_base_wherever_that_is():
-    assert describe(SAMPLE).pretrained
-    base = stored_weights(HERE / "gpt2", describe(SAMPLE).model, print)
+    assert open_source(SAMPLE).is_pretrained
+    base = open_source(HERE / "gpt2").own_weights()
     expected = {name: tensor.astype(bfloat16() if tensor.ndim == 2 else "float32") for name, tensor in base.items()}
     for name, index in CHANGES.items():
         expected[name][index] = 7
     assert bits(applied(SAMPLE, HERE / "gpt2")) == bits(expected)
     with pytest.raises(ValueError, match=r"needs its base, which `base` can point to .*tiny-gpt2"):
-        load_weights(SAMPLE, describe(SAMPLE).model, print)
+        open_source(SAMPLE).weights()
 
 
 def test_the_stored_files_of_version_2_keep_the_settings_of_their_family():
     """The delta is of `families/gemma2` with the final norm set to 7, and the export holds what it gives."""
     base = HERE / "families" / "gemma2"
-    config, delta, export = describe(base).model, HERE / "gemma2_v2.delta", HERE / "gemma2_v2.safetensors"
-    assert describe(delta).model == describe(export).model == config
-    expected = dict(stored_weights(base, config, print)) | {"ln_f.weight": np.full(16, 7, bfloat16())}
-    assert bits(applied(delta, base)) == bits(stored_weights(export, config, print)) == bits(expected)
+    config, delta, export = open_source(base).model, HERE / "gemma2_v2.delta", HERE / "gemma2_v2.safetensors"
+    assert open_source(delta).model == open_source(export).model == config
+    expected = dict(open_source(base).own_weights()) | {"ln_f.weight": np.full(16, 7, bfloat16())}
+    assert bits(applied(delta, base)) == bits(open_source(export).own_weights()) == bits(expected)
 
 
 def test_a_wrong_base_is_refused_though_it_differs_in_one_bit(copy_of):
@@ -111,7 +110,7 @@ def test_weights_come_one_at_a_time_padded_and_in_their_stored_type(tmp_path):
     base = Base(str(tmp_path / "base"), fingerprint(tensors))
     write_delta(tmp_path / "d", tensors, tensors, base, Header(config, "bytes", ""), 8)
     for origin in (tmp_path / "base", tmp_path / "d"):
-        weights = load_weights(origin, config, print)
+        weights = open_source(origin).weights(config)
         tracemalloc.start()
         types = {weights[name].dtype for name in weights}
         peak = tracemalloc.get_traced_memory()[1]
@@ -126,7 +125,7 @@ def test_weights_that_are_not_finite_or_change_while_they_are_read_are_refused(c
     tensors = load_file(path)
     tensors["transformer.ln_f.bias"][3] = np.inf
     save_file(tensors, path)
-    weights = load_weights(path.parent, describe(path.parent).model, print)
+    weights = open_source(path.parent).weights()
     with pytest.raises(ValueError, match=r"ln_f\.bias of .* is not finite"):
         weights["ln_f.bias"]
     shutil.copy(HERE / "gpt2" / path.name, path)

@@ -23,7 +23,7 @@ from jsparse import GPT, GPTConfig, load_pretrained
 from jsparse.config.training import Execution, Optimizer, Sparsity
 from jsparse.data.batches import Batch
 from jsparse.io.hub_config import hub_settings, parse_config
-from jsparse.io.hub_weights import HubModel
+from jsparse.io.hub_model import HubModel
 from jsparse.io.parameters import padded, stored_shapes
 from jsparse.kernels import dispatch
 from jsparse.models import attention

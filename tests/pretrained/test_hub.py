@@ -10,10 +10,9 @@ import pytest
 
 from jsparse.config.run import Initialisation, RunConfig
 from jsparse.data.tokenizers.loading import ByteTokenizer, load_tokenizer
-from jsparse.io import hub_files
-from jsparse.store.absolute_paths import anchored
-from jsparse.store.sources import describe
-from jsparse.store.weights import load_weights
+from jsparse.io import hub_model
+from jsparse.store.folder import with_absolute_paths
+from jsparse.store.sources import open_source
 
 NAME, FIRST, SECOND = "someone/tiny", "1" * 40, "2" * 40
 FILES = {path.name: path.read_bytes() for path in (Path(__file__).parent / "llama3").iterdir()}
@@ -63,17 +62,18 @@ def hub(monkeypatch, tmp_path):
         yield server
         server.shutdown()
     huggingface_hub.close_session()
-    hub_files._snapshot.cache_clear()
+    hub_model._snapshot.cache_clear()
 
 
 def count_tensors(name):
-    return len(load_weights(name, describe(name).model, print))
+    return len(open_source(name).weights())
 
 
 @pytest.mark.parametrize("missing", ["EntryNotFound", ""], ids=["hub", "mirror"])
 def test_describing_fetches_the_tokenizer_and_its_template_and_no_weights(hub, missing):
     hub.missing = missing
-    model, tokenizer, _, pretrained = describe(NAME)
+    source = open_source(NAME)
+    model, tokenizer, pretrained = source.model, source.own_tokenizer, source.is_pretrained
     assert (model.block_size, model.max_positions, pretrained) == (1024, 2048, True)
     assert load_tokenizer(tokenizer).chat_template == TEMPLATE
     assert not any("safetensors" in file for file in hub.asked)
@@ -81,7 +81,7 @@ def test_describing_fetches_the_tokenizer_and_its_template_and_no_weights(hub, m
 
 
 def test_all_files_come_from_one_commit_though_the_branch_moves(hub):
-    describe(NAME)
+    open_source(NAME)
     hub.main = SECOND
     assert count_tensors(NAME) == count_tensors(f"{NAME}@{FIRST}") == 15
 
@@ -89,16 +89,16 @@ def test_all_files_come_from_one_commit_though_the_branch_moves(hub):
 @pytest.mark.parametrize("switch", ["JSPARSE_OFFLINE", "HF_HUB_OFFLINE"])
 def test_offline_only_the_cache_is_read_and_what_it_lacks_is_named(hub, monkeypatch, switch):
     count_tensors(NAME)
-    config = describe("someone/described").model
-    hub_files._snapshot.cache_clear()
+    config = open_source("someone/described").model
+    hub_model._snapshot.cache_clear()
     hub.asked.clear()
     monkeypatch.setenv(switch, "1")
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", switch == "HF_HUB_OFFLINE")
     assert count_tensors(NAME) == 15
     with pytest.raises(ValueError, match=f"described: its weights are not all in .* {switch} is set"):
-        load_weights("someone/described", config, print)
+        open_source("someone/described").weights(config)
     with pytest.raises(ValueError, match=f"other: .* not in the Hugging Face cache, and {switch} is set"):
-        describe("someone/other")
+        open_source("someone/other")
     assert hub.asked == []
 
 
@@ -114,26 +114,26 @@ def test_offline_only_the_cache_is_read_and_what_it_lacks_is_named(hub, monkeypa
 def test_a_refusal_of_the_hub_is_one_line_with_its_cause(hub, answer, message):
     hub.answers = [answer]
     with pytest.raises(ValueError, match=f"^{NAME}: .*could not be downloaded: .*{message}.*$"):
-        describe(NAME)
+        open_source(NAME)
 
 
 def test_a_passing_failure_is_tried_again_and_a_lasting_one_is_not_taken_for_a_missing_file(hub):
     hub.answers = [(503, "")]
-    config = describe(NAME).model
+    config = open_source(NAME).model
     hub.answers = [(403, "")]
     with pytest.raises(ValueError, match=r"model\.safetensors could not be downloaded"):
-        load_weights(NAME, config, print)
+        open_source(NAME).weights(config)
 
 
 def test_a_base_is_named_with_its_commit_and_its_sentencepiece_model_is_fetched(hub):
     hub.commits[FIRST]["tokenizer.model"] = b"pieces"
-    assert hub_files.with_commit(NAME) == hub_files.with_commit(f"{NAME}@main") == f"{NAME}@{FIRST}"
-    assert load_tokenizer(describe(NAME).tokenizer).hub_files()["tokenizer.model"] == b"pieces"
+    assert hub_model.with_commit(NAME) == hub_model.with_commit(f"{NAME}@main") == f"{NAME}@{FIRST}"
+    assert load_tokenizer(open_source(NAME).own_tokenizer).hub_files()["tokenizer.model"] == b"pieces"
 
 
 def test_a_name_stays_a_name_and_a_folder_of_that_name_wins(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     config = RunConfig(init=Initialisation(init_from=NAME))
-    assert anchored(config).init.init_from == NAME
+    assert with_absolute_paths(config).init.init_from == NAME
     (tmp_path / NAME).mkdir(parents=True)
-    assert anchored(config).init.init_from == str(tmp_path / NAME)
+    assert with_absolute_paths(config).init.init_from == str(tmp_path / NAME)

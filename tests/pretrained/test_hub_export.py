@@ -13,8 +13,7 @@ from jsparse import GPTConfig
 from jsparse.io import hub_export
 from jsparse.io.hub_config import hub_settings, parse_config
 from jsparse.io.tensors import Tensors
-from jsparse.store.sources import describe
-from jsparse.store.weights import stored_weights
+from jsparse.store.sources import open_source
 
 HERE = Path(__file__).parent
 GPT2 = GPTConfig(use_head_bias=False)
@@ -22,8 +21,8 @@ LLAMA = GPTConfig(use_head_bias=False, use_rope=True, use_swiglu=True, norm="rms
 
 
 def export(name, folder, change=lambda tensors: tensors):
-    config = describe(HERE / name).model
-    tensors = change(stored_weights(HERE / name, config, print))
+    config = open_source(HERE / name).model
+    tensors = change(open_source(HERE / name).own_weights())
     hub_export.write_hub_folder(folder, tensors, config, {"tokenizer.json": b"{}"}, begin_id=1, stop_ids=[2])
     return folder
 

@@ -7,12 +7,10 @@ import numpy as np
 import pytest
 
 from jsparse import GPTConfig
-from jsparse.io import spool
 from jsparse.io.delta import Base, write_delta
 from jsparse.io.tensors import Tensors, bfloat16
 from jsparse.io.weights import Header, write_weights
-from jsparse.store.sources import describe
-from jsparse.store.weights import load_weights
+from jsparse.store.sources import open_source
 
 HERE = Path(__file__).parent
 SOURCES = ["gpt2", "llama3", "families/gpt_neox", "families/phi3", "gemma2_v2.safetensors"]
@@ -20,7 +18,7 @@ SOURCES = ["gpt2", "llama3", "families/gpt_neox", "families/phi3", "gemma2_v2.sa
 
 @pytest.mark.parametrize("source", SOURCES)
 def test_any_rows_are_those_of_the_whole_tensor(source):
-    weights, rng = load_weights(HERE / source, describe(HERE / source).model, print), np.random.default_rng(0)
+    weights, rng = open_source(HERE / source).weights(), np.random.default_rng(0)
     for name, whole in weights.items():
         for _ in range(3):
             rows = slice(*sorted(rng.choice(len(whole) + 1, 2, replace=False).tolist()))
@@ -44,7 +42,7 @@ def test_an_export_holds_only_a_part_in_memory_and_is_the_same_file(kind, tmp_pa
         return path.read_bytes(), peak
 
     whole, all_held = written(tmp_path / "whole")
-    monkeypatch.setattr(spool, "HELD_BYTES", 2**19)
+    monkeypatch.setattr("jsparse.io.tensors.HELD_BYTES", 2**19)
     in_parts, some_held = written(tmp_path / "in_parts")
     assert in_parts == whole
     assert 4 * some_held < len(whole) < all_held

@@ -9,7 +9,7 @@ import pytest
 import jsparse
 from jsparse.data.tokenizers.loading import load_tokenizer
 from jsparse.io.hub_config import hub_settings, parse_config
-from jsparse.store.sources import describe
+from jsparse.store.sources import open_source
 
 HERE = Path(__file__).parent
 FULL, SLIDING = "full_attention", "sliding_attention"
@@ -83,6 +83,6 @@ def test_a_key_of_yarn_that_transformers_ignores_changes_nothing_and_is_handed_o
 
 
 def test_the_stored_export_of_version_3_keeps_its_key_of_yarn_and_its_tokenizer_of_version_4():
-    description = describe(HERE / "yarn_v3.safetensors")
-    assert description.model.yarn_unused_values == {"attn_factor": 0.878}
-    assert load_tokenizer(description.tokenizer).sentencepiece == PIECES
+    source = open_source(HERE / "yarn_v3.safetensors")
+    assert source.model.yarn_unused_values == {"attn_factor": 0.878}
+    assert load_tokenizer(source.own_tokenizer).sentencepiece == PIECES

@@ -14,7 +14,7 @@ from jsparse import GPTConfig
 from jsparse.config.training import Execution, Optimizer, Sparsity
 from jsparse.data.batches import Batch
 from jsparse.io.hub_export import write_hub_folder
-from jsparse.io.hub_weights import HubModel
+from jsparse.io.hub_model import HubModel
 from jsparse.io.parameters import build_model, padded, stored_shapes
 from jsparse.io.tensors import bfloat16
 from jsparse.names import named_leaves

@@ -22,11 +22,11 @@ from jsparse.io.tensors import Tensors, bfloat16
 from jsparse.runs.jobs import language_job
 from jsparse.runs.pruned_source import check_zeros_stay
 from jsparse.runs.settings import resolve
-from jsparse.store.base import read_base
+from jsparse.store.bases import read_base
 from jsparse.store.checkpoints import Checkpoints
-from jsparse.store.export_types import as_in_base
+from jsparse.store.export import as_in_base
 from jsparse.store.folder import read_record
-from jsparse.store.weights import own_weights
+from jsparse.store.sources import open_source
 from jsparse.tasks.language import LanguageTask
 from jsparse.training.trainer import Trainer
 
@@ -82,7 +82,7 @@ def test_what_never_trained_leaves_a_float32_base_bit_for_bit(tuned, run, form, 
 
 
 def test_what_never_trained_leaves_a_float16_base_as_it_came(tmp_path):
-    before = own_weights(base := write_base(tmp_path / "base", "float16"), print)
+    before = open_source(base := write_base(tmp_path / "base", "float16")).own_weights()
     held = {name: tensor.astype(bfloat16()) for name, tensor in before.items()}
     held["tok_emb.weight"][3], held["lm_head.weight"][0] = 7, 1e6
     held = Tensors(before.shapes, held.get)
@@ -121,8 +121,8 @@ def test_a_lora_export_has_its_bases_type_even_without_the_base_and_float32_on_r
 
 def test_a_lora_run_has_its_exports_matrices_when_it_is_sampled_or_tuned_further_in_bfloat16(tuned, text, tmp_path):
     name, folder = "blocks.0.mlp.c_proj.weight", export(tuned.lora, "--format", "hf", "--out", tmp_path / "hf")
-    exported = own_weights(folder, print)[name]
-    assert (exported != own_weights(tuned.lora, print)[name].astype(bfloat16())).any()  # Not those of the nearest.
+    exported = open_source(folder).own_weights()[name]
+    assert (exported != open_source(tuned.lora).own_weights()[name].astype(bfloat16())).any()
     sampled = jsparse.load(tuned.lora, dtype="bfloat16").model.blocks[0].mlp.c_proj.weight[...]
     request = resolve({"init_from": tuned.lora, "data": text, "out": tmp_path / "run"}, tuning=True)
     for matrix in (sampled, language_job(request, None, print, quiet=True).first_weights()[name]):
@@ -132,13 +132,13 @@ def test_a_lora_run_has_its_exports_matrices_when_it_is_sampled_or_tuned_further
 def test_a_delta_holds_no_local_path_and_finds_its_base_here_or_beside_it(tuned, tmp_path, monkeypatch):
     delta = export(tuned.lora, "--out", tmp_path / "shared" / "my.delta")
     assert b"private-project" not in delta.read_bytes()
-    wanted = fingerprint(own_weights(tuned.lora, print))
-    assert fingerprint(own_weights(delta, print)) == wanted
+    wanted = fingerprint(open_source(tuned.lora).own_weights())
+    assert fingerprint(open_source(delta).own_weights()) == wanted
     monkeypatch.setenv("JSPARSE_CACHE_DIR", str(tmp_path / "another machine"))
     with pytest.raises(ValueError, match=r"needs its base, which `base` can point to .*narrow does not exist"):
-        own_weights(delta, print)
+        open_source(delta).own_weights()
     shutil.copytree(tuned.narrow, delta.with_name("narrow"))
-    assert fingerprint(own_weights(delta, print)) == wanted
+    assert fingerprint(open_source(delta).own_weights()) == wanted
 
 
 def test_the_checkpoint_that_is_a_base_stays_and_serves_when_another_becomes_the_best(tuned, tmp_path, run_at):
@@ -151,17 +151,17 @@ def test_the_checkpoint_that_is_a_base_stays_and_serves_when_another_becomes_the
         file.write('{"step": 3, "loss": 1.0, "val_loss": 1.0}\n')
     Checkpoints(base.path).prune(lambda steps: [3])
     assert (base.checkpoints, jsparse.load(base.path).step) == ([str(step), "3"], 3)
-    assert fingerprint(own_weights(delta, print)) == fingerprint(own_weights(tuned.second, print))
+    assert fingerprint(open_source(delta).own_weights()) == fingerprint(open_source(tuned.second).own_weights())
 
 
 def test_a_base_whose_step_is_not_on_record_is_found_among_the_checkpoints(tuned, tmp_path):
     run = shutil.copytree(tuned.second, tmp_path / "run")
     for step in (1, 2):
-        weights = jsparse.load(tuned.first, step=step)._stored.weights()
+        weights = open_source(tuned.first, step=step).own_weights()
         record = {"version": 1, "name": str(tuned.first), "fingerprint": fingerprint(weights)}
         (run / "jsparse_base.json").write_text(json.dumps(record))
         delta = export(run, "--out", tmp_path / f"{step}.delta")
-        assert fingerprint(own_weights(delta, print)) == fingerprint(own_weights(run, print))
+        assert fingerprint(open_source(delta).own_weights()) == fingerprint(open_source(run).own_weights())
 
 
 def test_no_export_replaces_the_last_copy_of_a_base_that_deltas_need(tuned, tmp_path, refusal):
@@ -239,7 +239,7 @@ def test_a_sparse_run_is_refused_too_and_a_layer_that_begins_at_zero_is_not(text
     for source, given in ((fresh, {}), (run, {"weight_density": 1})):
         request = resolve({"init_from": source, "out": "new", **given}, tuning=False)
         assert not request.config.pruning.prunes
-        check_zeros_stay(request.config, request.given)
+        check_zeros_stay(request.config, request.source, request.given)
 
 
 @pytest.mark.slow
@@ -254,8 +254,8 @@ def test_the_command_that_is_advised_keeps_every_zero(start, text, tmp_path):
 
 def test_the_stored_delta_of_version_3_and_the_base_record_of_version_2_name_a_runs_step(tmp_path):
     """The delta lies beside the run `run_v1`, and sets its final norm to 7."""
-    wanted = dict(own_weights(STORED / "run_v1", print)) | {"ln_f.weight": np.full(4, 7, "float32")}
-    assert fingerprint(own_weights(STORED / "of_a_run_v3.delta", print)) == fingerprint(wanted)
+    wanted = dict(open_source(STORED / "run_v1").own_weights()) | {"ln_f.weight": np.full(4, 7, "float32")}
+    assert fingerprint(open_source(STORED / "of_a_run_v3.delta").own_weights()) == fingerprint(wanted)
     base = read_base(STORED / "base_v2")
     assert (base.step, base.fingerprint) == (2, read_delta(STORED / "of_a_run_v3.delta").base.fingerprint)
     assert base.types == dict.fromkeys(wanted, "float32")

@@ -10,7 +10,7 @@ import pytest
 
 import jsparse
 from jsparse.cli.main import main
-from jsparse.store.weights import own_weights
+from jsparse.store.sources import open_source
 
 EXPLODING = "--steps 60 --learning_rate 30 --warmup_ratio 1 --save_interval 10 --eval_interval 4 --keep_checkpoints 2"
 MOVE_IN_A_SAVE = """
@@ -143,7 +143,7 @@ def test_a_run_stands_for_its_best_step_once_it_has_ended(unfinished, tmp_path, 
     step, name, out = 24 if ended else 28, "ln_f.weight", tmp_path / "m.nfv1"
     assert (jsparse.load(unfinished.path).step, jsparse.load(unfinished.path, step="last").step) == (step, 28)
     wanted = unfinished.arrays(step)[f"params.{name}"]
-    np.testing.assert_array_equal(own_weights(unfinished.path, print)[name], wanted)  # What init_from takes.
+    np.testing.assert_array_equal(open_source(unfinished.path).own_weights()[name], wanted)  # What init_from takes.
     if ended:
         np.testing.assert_array_equal(jsparse.read_nfv1(jsparse.load(unfinished.path).export(out).path)[name], wanted)
     else:

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from jsparse.config.run import Reporting
-from jsparse.store.curve import LossCurve
+from jsparse.store.metrics import LossCurve
 from jsparse.store.retention import disk_plan, kept, tuning_interval
 
 

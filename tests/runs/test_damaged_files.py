@@ -13,9 +13,8 @@ import safetensors
 import safetensors.numpy
 
 import jsparse
-from jsparse.store.metrics_log import read_rows
-from jsparse.store.sources import describe
-from jsparse.store.weights import stored_weights
+from jsparse.store.metrics import read_rows
+from jsparse.store.sources import open_source
 
 STORED = Path(__file__).parent / "stored"
 LIMIT_FILES = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (4000, 4000))"
@@ -30,8 +29,9 @@ def gpt2_run(start, tiny, tmp_path_factory):
 
 
 def content(source):
-    description = describe(source)
-    return description.model, {n: t.tobytes() for n, t in stored_weights(source, description.model, print).items()}
+    source = open_source(source)
+    assert source.kind == "hub" or source.own_tokenizer
+    return source.model, {name: tensor.tobytes() for name, tensor in source.weights().items()}
 
 
 @pytest.mark.parametrize("form", ["safetensors", "hf"])
@@ -141,7 +141,7 @@ def test_a_value_of_the_wrong_type_in_an_exports_header_is_damage(tmp_path, part
     header[part][name] = value
     safetensors.numpy.save_file(safetensors.numpy.load_file(source), tmp_path / "m", {"jsparse": json.dumps(header)})
     with pytest.raises(ValueError, match="damaged"):
-        describe(tmp_path / "m")
+        open_source(tmp_path / "m")
 
 
 def test_a_row_of_metrics_that_could_not_be_written_again_is_passed_over(tmp_path):

@@ -14,7 +14,8 @@ import jsparse
 from jsparse.data.downloads import cache_folder
 from jsparse.data.tokenizers.loading import load_tokenizer
 from jsparse.data.tokens import token_files
-from jsparse.store.folder import RECORD, read_record, run_dataset, write_record
+from jsparse.store.folder import RECORD, read_record, write_record
+from jsparse.store.kept_tokens import run_dataset
 
 STORED = Path(__file__).parent / "stored"
 CASES = json.loads((STORED / "earlier_data.json").read_text())
@@ -80,7 +81,7 @@ def test_changed_files_are_not_taken_for_those_of_the_run(begun):
 def test_the_tokens_that_a_release_left_in_the_cache_serve_its_run(begun, monkeypatch):
     run = begun("masks", "1")
     shutil.copytree(UNMASKED, cache_folder() / "tokens" / token_files.open_folder(UNMASKED).source[:32])
-    monkeypatch.setattr("jsparse.store.migrations._prepared_anew", None)
+    monkeypatch.setattr("jsparse.store.earlier_tokens._prepared_anew", None)
     load_tokenizer("bytes").save(run)
     assert goes_on(run)
 

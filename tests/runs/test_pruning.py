@@ -19,7 +19,7 @@ from jsparse.io.weights import Header, write_weights
 from jsparse.models.sparse import SparseMatrix
 from jsparse.runs.calibration import input_norms, kept_cells
 from jsparse.runs.settings import resolve
-from jsparse.store.weights import load_weights, own_weights
+from jsparse.store.sources import open_source
 from jsparse.tasks.pruned import PrunedTask
 
 FAMILY = {"norm": "rms", "use_rope": True, "use_bias": False, "use_swiglu": True, "weight_tying": True, "dropout": 0}
@@ -85,7 +85,7 @@ def test_activations_are_measured_as_numpy_does_with_prompts_and_without_padding
     places = np.arange(16)
     targets = np.where((places > 2) & (places < np.array(lengths)[..., None]), tokens, -1)
     task = PrunedTask(Pruning(0.5, sparse_layers="all"), LLAMA)
-    found = input_norms(load_weights(base[0], LLAMA, print), task, map(Batch, tokens, targets), "float32")
+    found = input_norms(open_source(base[0]).weights(LLAMA), task, map(Batch, tokens, targets), "float32")
     wanted = llama_norms(base[1], LLAMA, [tokens[0, 0], tokens[0, 1, :9], tokens[1, 0, :5]])
     assert found.keys() == wanted.keys()
     for layer, norms in wanted.items():
@@ -114,7 +114,7 @@ def test_prune_keeps_numpys_choice_and_reports_the_losses_of_the_stored_models(b
     words = ["--data", text, "--val_data", tmp_path / "held.txt", "--out", out := tmp_path / "run", "--steps", 6]
     words += ["--density", 0.25, "--learning_rate", 0.01, "--data_parallel", 1, "--device", "cpu"]
     main(list(map(str, ["prune", base[0], *words])))
-    printed, weights = capsys.readouterr().out, own_weights(out, print)
+    printed, weights = capsys.readouterr().out, open_source(out).own_weights()
 
     tokens = np.frombuffer(text.read_bytes(), np.uint8)  # Its 49 rows are fewer than those that are measured.
     norms = llama_norms(base[1], LLAMA, np.split(tokens, range(16, len(tokens), 16)))

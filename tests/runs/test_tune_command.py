@@ -13,8 +13,7 @@ from jsparse.runs.planning import planned
 from jsparse.runs.settings import resolve
 from jsparse.runs.summary import notes
 from jsparse.store.folder import read_record
-from jsparse.store.sources import describe
-from jsparse.store.weights import stored_weights
+from jsparse.store.sources import open_source
 from jsparse.tasks.language import LanguageTask
 from jsparse.training.memory import MARGIN, plan_memory
 from jsparse.training.trainer import Trainer
@@ -28,7 +27,7 @@ def flags(settings):
 
 
 def weights(source):
-    return dict(stored_weights(source, describe(source).model, print))
+    return dict(open_source(source).own_weights())
 
 
 def bits(tensors):

@@ -20,8 +20,7 @@ from jsparse.runs.learning_rate import rate_for, trial_effect
 from jsparse.runs.planning import planned
 from jsparse.runs.settings import resolve
 from jsparse.store.folder import read_record
-from jsparse.store.sources import describe
-from jsparse.store.weights import load_weights
+from jsparse.store.sources import open_source
 from jsparse.training.rounding_error import EightBits, RoundingError, Tokens, rounding_error
 
 PAIRS = [{"prompt": f"{a}{b}{c}", "completion": f" {c}{a}"} for a in "abcdef" for b in "ghijk" for c in "lmnop"]
@@ -173,8 +172,8 @@ def test_every_column_trains_however_short_the_run(bases, tmp_path, steps):
 
 def test_the_streamed_check_gives_the_divergence_of_the_whole_models(bases):
     ids = np.random.default_rng(0).integers(30, size=(2, 16), dtype=np.int32)
-    config, real = describe(bases / "llama3").model, np.arange(16) < [[16], [9]]
-    weights, tokens = load_weights(bases / "llama3", config, print), Tokens(ids, np.zeros_like(ids), real)
+    config, real = open_source(bases / "llama3").model, np.arange(16) < [[16], [9]]
+    weights, tokens = open_source(bases / "llama3").weights(config), Tokens(ids, np.zeros_like(ids), real)
     error = rounding_error(config, weights, tokens, EightBits(True, True), jax.devices("cpu")[0])
     models = (jsparse.load(bases / "llama3", dtype=dtype, device="cpu").model for dtype in ("float32", "bfloat16"))
     exact, narrow = (np.float64(jax.nn.log_softmax(jax.jit(model)(ids))) for model in models)

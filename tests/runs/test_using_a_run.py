@@ -20,8 +20,7 @@ from jsparse.data.tokenizers.loading import ByteTokenizer, TiktokenTokenizer, lo
 from jsparse.io.hub_export import write_hub_folder
 from jsparse.io.parameters import build_model, stored_shapes
 from jsparse.io.tensors import bfloat16
-from jsparse.store.sources import describe
-from jsparse.store.weights import load_weights
+from jsparse.store.sources import open_source
 
 STORED = Path(__file__).parent / "stored"
 
@@ -35,8 +34,8 @@ def exports(finished, tmp_path_factory):
 
 
 def logits_of(run, ids):
-    config = describe(run).model
-    model = build_model(config, load_weights(run, config, print), "float32")
+    config = open_source(run).model
+    model = build_model(config, open_source(run).weights(config), "float32")
     return np.asarray(nnx.jit(lambda model: model(np.array([ids])))(model)[0], np.float64)
 
 
@@ -120,8 +119,8 @@ def test_commands_say_what_is_wrong_with_a_run_and_replace_no_other_file(refusal
     shutil.rmtree(unfinished.path / "checkpoints")
     assert "in another folder" in refusal("train", "--out", unfinished.path, "--resume", "--learning_rate", 1e-5)
     assert "no checkpoint yet" in refusal("sample", unfinished.path)
-    (unfinished.path / "jsparse_run.json").write_text('{"version": 4}')
-    assert "version 4" in refusal("export", unfinished.path, "--out", tmp_path / "model")
+    (unfinished.path / "jsparse_run.json").write_text('{"version": 99}')
+    assert "version 99" in refusal("export", unfinished.path, "--out", tmp_path / "model")
     (unfinished.path / "jsparse_run.json").write_text('{"vers')
     assert "jsparse_run.json is damaged" in refusal("train", "--out", unfinished.path, "--resume")
 
@@ -155,9 +154,9 @@ def test_stored_compact_state_resumes_on_two_shards_through_its_next_selection(s
 
 @pytest.mark.parametrize("name", ["weights_v1.safetensors", "weights_v1.nfv1"])
 def test_stored_exports_of_version_1_hold_the_stored_runs_weights(run_at, name):
-    config, arrays = describe(STORED / "weights_v1.safetensors").model, run_at(STORED / "run_v1").arrays(2)
+    config, arrays = open_source(STORED / "weights_v1.safetensors").model, run_at(STORED / "run_v1").arrays(2)
     assert (config.n_embd, config.weight_tying) == (4, True)
-    for tensor, weight in load_weights(STORED / name, config, print).items():
+    for tensor, weight in open_source(STORED / name).weights(config).items():
         np.testing.assert_array_equal(weight, arrays[f"params.{tensor}"])
 
 
@@ -216,13 +215,14 @@ def tuned(start, tmp_path_factory):
 @pytest.mark.parametrize("kind", ["run", "hf", "delta", "safetensors"])
 def test_every_export_of_a_tuned_run_gives_its_weights_bit_for_bit_and_its_tokenizer(tuned, run_at, kind):
     origin, base = tuned.folder / kind, tuned.base if kind == "delta" else None
-    model, name, _, pretrained = describe(origin, base)
-    weights, tokenizer = dict(load_weights(origin, model, print, base)), load_tokenizer(name)
+    source = open_source(origin, base)
+    model, name, pretrained = source.model, source.own_tokenizer, source.is_pretrained
+    weights, tokenizer = dict(source.weights()), load_tokenizer(name)
     if kind in ("hf", "safetensors"):  # They have the bits of the float32 base that the run rounded away.
         assert {tensor.dtype.name for tensor in weights.values()} == {"float32"}
         weights |= {name: tensor.astype(bfloat16()) for name, tensor in weights.items() if tensor.ndim == 2}
     assert bits(weights) == checkpoint_bits(run_at(tuned.folder / "run"), 2)
-    assert (model.vocab_size, model.positions, pretrained) == (260, 4096, kind in ("hf", "delta"))
+    assert (model.vocab_size, model.positions, pretrained) == (260, 4096, kind != "run")
     assert (tokenizer.chat_template, tokenizer.begin_of_text, tokenizer.stop_ids) == (TEMPLATE, BEGIN, (256, END))
 
 
@@ -253,7 +253,7 @@ def test_a_run_from_a_delta_begins_at_its_weights_and_shares_its_base(start, tun
     start("train", *origin, *TUNING.split(), *still.split(), "--out", tmp_path / "run").ends_with(0)
     first = {n: a.astype("float32") for n, a in run_at(tuned.folder / "run").arrays(2).items() if "params." in n}
     main(["export", str(tmp_path / "run"), "--out", str(delta := tmp_path / "second.delta")])
-    weights = load_weights(delta, describe(delta).model, print)
+    weights = open_source(delta).weights()
     assert bits(weights) == checkpoint_bits(run_at(tmp_path / "run"), 1)
     assert bits({f"params.{name}": tensor for name, tensor in weights.items()}) == bits(first)
     assert safetensors.numpy.load_file(delta).keys() == safetensors.numpy.load_file(tuned.folder / "delta").keys()
@@ -269,7 +269,7 @@ def test_a_base_that_has_moved_or_changed_is_refused_until_it_is_pointed_to(refu
     assert "base is not known" in refusal("export", finished.path, *export[2:])
     assert not (tmp_path / "new.delta").exists()
     main([*export, "--base", tuned.base])
-    assert describe(tmp_path / "new.delta").pretrained
+    assert open_source(tmp_path / "new.delta").is_pretrained
 
 
 def test_a_model_that_lacks_something_says_what_to_give(refusal, tuned, finished, exports, text, tmp_path):
@@ -344,6 +344,6 @@ def test_a_loaded_delta_exports_as_its_run_does_and_keeps_its_base(tuned, tmp_pa
         folders = delta.export(tmp_path / kind, kind).path, tuned.folder / kind
         ours, theirs = (bits(safetensors.numpy.load_file(folder / file)) for folder in folders)
         assert ours == theirs
-    assert describe(tmp_path / "delta").pretrained
+    assert open_source(tmp_path / "delta").is_pretrained
     with pytest.raises(ValueError, match="the delta's own base"):
         delta.export(tuned.base, "hf")

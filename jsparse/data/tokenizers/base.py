@@ -15,6 +15,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
+from jsparse import migrations
 from jsparse.atomic import atomic_write
 from jsparse.data.chat.encoding import ChatEncoder
 from jsparse.data.chat.template import PLAIN, ChatTemplate
@@ -22,7 +23,6 @@ from jsparse.data.records.messages import clean_messages
 from jsparse.data.tokenizers import hub_tokenizer
 
 SAVED_FILE = "jsparse_tokenizer.json"
-SAVED_VERSION = 4
 
 
 class Tokenizer(abc.ABC):
@@ -170,7 +170,7 @@ class Tokenizer(abc.ABC):
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write one file into `folder`, from which `load_tokenizer(folder)` gives this tokenizer without a network."""
-        head = {"version": SAVED_VERSION, "name": self.name}
+        head = {"version": migrations.TOKENIZER.version, "name": self.name}
         settings: dict[str, Any] = {"named_tokens": self.named_tokens, "chat_template": self.chat_template}
         settings |= {"options": self.options, "generation": self.generation}
         if self.sentencepiece is not None:

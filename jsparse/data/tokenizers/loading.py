@@ -12,13 +12,13 @@ import tiktoken
 import tiktoken.registry
 from tiktoken_ext.openai_public import ENDOFTEXT, r50k_pat_str
 
+from jsparse import migrations
 from jsparse.data import downloads, hub
 from jsparse.data.records.values import check_whole
 from jsparse.data.tokenizers import hub_tokenizer
-from jsparse.data.tokenizers.base import SAVED_FILE, SAVED_VERSION, Tokenizer
+from jsparse.data.tokenizers.base import SAVED_FILE, Tokenizer
 from jsparse.data.tokenizers.hub_tokenizer import ranks_of
 from jsparse.data.tokenizers.kinds import ByteTokenizer, HuggingFaceTokenizer, TiktokenTokenizer
-from jsparse.versions import UnknownVersion, check_version
 
 GPT2_FILE = "gpt2/vocab.json"
 GPT2_SHA256 = "196139668be63f3b5d6574427317ae82f612a97c5d1cdaf36ed2256dbf636783"
@@ -117,14 +117,14 @@ def _load_encoding(name: str) -> Tokenizer:
 def _load_file(path: Path) -> Tokenizer:
     content = hub_tokenizer.read_json(path)
     settings = None if "kind" in content else hub_tokenizer.read_settings(path.parent)
-    try:
+    with migrations.reporting_damage(path, "copy it again", "is damaged or is not a tokenizer"):
         if settings:
             tokenizer, template = _from_hub(_name_of(path), content, settings), settings.chat_template
             tokenizer.options = settings.options
             if path.name == hub_tokenizer.TOKENIZER:
                 tokenizer.sentencepiece = hub_tokenizer.read_sentencepiece(path.parent)
         else:
-            check_version(path, content["version"], range(1, SAVED_VERSION + 1))
+            content = migrations.TOKENIZER.upgraded(content, path)
             tokenizer, template = _restore(content), content.get("chat_template")
             tokenizer.options = dict(content.get("options", {}))
             if "sentencepiece" in content:
@@ -132,11 +132,6 @@ def _load_file(path: Path) -> Tokenizer:
             tokenizer = tokenizer.with_generation(content.get("generation", {}))
         check_whole(tokenizer.name + ("" if template is None else template))
         return tokenizer.with_template(template)
-    except UnknownVersion:
-        raise
-    except (ValueError, KeyError, TypeError, AttributeError, OverflowError, RecursionError) as error:
-        cause = f"it lacks {error}" if isinstance(error, KeyError) else error
-        raise ValueError(f"{path} is damaged or is not a tokenizer ({cause}); copy it again") from None
 
 
 def _from_hub(name: str, content: dict[str, Any], settings: hub_tokenizer.Settings) -> Tokenizer:

@@ -15,6 +15,7 @@ from pathlib import Path
 
 import filelock
 
+from jsparse import migrations
 from jsparse.config.data import SourceConfig
 from jsparse.data import in_memory
 from jsparse.data.downloads import cache_folder, private_folder
@@ -101,7 +102,7 @@ def _source_hash(files: Sequence[Path], config: SourceConfig, tokenizer: Tokeniz
     choices |= {"data": list(map(suffix, files)), "tokenizer": [tokenizer.fingerprint, tokenizer.named_tokens]}
     has_records = any(suffix(path) in READERS for path in files)
     choices["chat_template"] = (tokenizer.chat_template or tokenizer.plain_template) if has_records else None
-    digest = hashlib.sha256(json.dumps([token_files.VERSION, READING, choices], sort_keys=True).encode())
+    digest = hashlib.sha256(json.dumps([migrations.TOKEN_FILES.version, READING, choices], sort_keys=True).encode())
     for path in files:
         with path.open("rb") as file:
             digest.update(hashlib.file_digest(file, "sha256").digest())

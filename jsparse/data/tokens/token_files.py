@@ -15,13 +15,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jsparse import migrations
 from jsparse.atomic import atomic_write
 from jsparse.data.readers.decoding import read_whole
 from jsparse.data.readers.documents import Kind
 from jsparse.data.tokenizers.loading import SAVED_FILE, Tokenizer
-from jsparse.versions import UnknownVersion, check_version
 
-VERSION = 3
 MANIFEST, TOKENS, OFFSETS, ANSWERS = "jsparse_tokens.json", "tokens.bin", "offsets.bin", "answers.bin"
 RECORDS = "records.bin"
 FILES = (MANIFEST, TOKENS, OFFSETS, ANSWERS, RECORDS, SAVED_FILE)
@@ -114,7 +113,7 @@ def write_folder(
         files[RECORDS].write(count.to_bytes(_OFFSET_TYPE.itemsize, "little"))
     tokenizer.with_template(findings.chat_template or tokenizer.chat_template).save(folder)
     manifest = {
-        "version": VERSION,
+        "version": migrations.TOKEN_FILES.version,
         "dtype": dtype.str,
         "tokens": count,
         "answers": ANSWERS in names,
@@ -130,18 +129,9 @@ def write_folder(
 
 def open_folder(folder: Path) -> TokenFile:
     """A prepared folder, after holding its content against its checksum."""
-    try:
+    with migrations.reporting_damage(folder, "delete it and run jsparse prepare again"):
         manifest = json.loads(read_whole(folder / MANIFEST, MAX_MANIFEST_CHARACTERS))
-        if check_version(folder, manifest["version"], [1, 2, VERSION]) == 1:
-            manifest |= {"answers": False, "chat_template": None}
-        if manifest["version"] < 3:
-            manifest |= {"records_sha256": None, "file_starts": [0], "absent_columns": [], "named_files": {}}
-        return _open_described(folder, manifest)
-    except UnknownVersion:
-        raise
-    except (ValueError, KeyError, TypeError, OverflowError, RecursionError) as error:
-        cause = f"its manifest lacks {error}" if isinstance(error, KeyError) else error
-        raise ValueError(f"{folder} is damaged ({cause}); delete it and run jsparse prepare again") from None
+        return _open_described(folder, migrations.TOKEN_FILES.upgraded(manifest, folder))
 
 
 def open_bin(path: Path, tokenizer: Tokenizer) -> TokenFile:

@@ -1,7 +1,7 @@
-"""Runs that earlier releases stored. Nothing outside this file knows how those read their data.
+"""The tokens of a stored run whose data files a new run would read otherwise.
 
-An old rule that has a use of its own is written down as a setting. Where the files themselves now read otherwise, the
-run's tokens are found or made again here, and the run keeps them in its folder from then on.
+A migration says by which rules the run may have read them. Its tokens are found in the cache or made again under those
+rules, and the run keeps them in its folder from then on.
 """
 
 import dataclasses
@@ -10,7 +10,7 @@ import hashlib
 import json
 import re
 import tempfile
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path, PurePath, PurePosixPath
 from typing import Any
@@ -29,8 +29,7 @@ from jsparse.data.sources.files import token_sources
 from jsparse.data.tokenizers.loading import Tokenizer, load_tokenizer
 from jsparse.data.tokens import token_files
 from jsparse.data.tokens.prepare import cache_entry, prepare
-
-_RULES_OF_VERSION_2 = {"val_split": "position", "prompt_format": "plain", "whole_chats": True}
+from jsparse.migrations import Reading
 
 _JSON = (".jsonl", ".ndjson", ".json")
 _TEXTS = (".txt", ".text", ".md", ".rst", ".jsonl", ".ndjson")
@@ -39,48 +38,29 @@ _DESCRIPTION = re.compile(r"readme\..*|(dataset_infos?|dataset_dict|state)\.json
 _TRAIN = re.compile(r"(?<![a-z])train(ing)?(?![a-z])", re.IGNORECASE)
 
 _NEW_FIELDS = ("context", "response", "system_prompt", "system_message", "kto_tag")
-_FIRST_FIELDS = {"text", "tokens", "input_ids", "labels", "attention_mask", "prompt", "completion", "system", "tools"}
-_FIRST_FIELDS |= {*CHAT_FIELDS}
-_SECOND_MARKS = ("train", "trainable", "training", "loss", "loss_mask", "masked")
 
 
-def migrated_settings(settings: Mapping[str, Any], version: int) -> dict[str, Any]:
-    """The `settings` of a run record of `version`, as the present version would store them."""
-    if version >= 3:
-        return dict(settings)
-    if settings.get("dtype") == "float32" and settings.get("precision") != "fp8":
-        # Frozen matrices were held in bfloat16 whatever the type of the activations.
-        settings = {**settings, "resting_precision": "fp8" if settings.get("resting_precision") == "fp8" else "bf16"}
-    return {**_RULES_OF_VERSION_2, "special_tokens_as_text": not settings.get("parse_special_tokens"), **settings}
-
-
-def earlier_tokens(run: Path, source: DataConfig) -> Generator[dict[str, Path], None, None]:
-    """Prepared folders for `data` and `val_data`, in each way in which the release of `run` may have read them.
-
-    A run of the present version has none. The folders last until the next ones are taken.
-    """
-    content = json.loads((run / paths.RUN_RECORD).read_bytes())
-    if content["version"] >= 3:
+def earlier_tokens(source: DataConfig, readings: Sequence[Reading]) -> Generator[dict[str, Path], None, None]:
+    """Yield prepared folders for `data` and `val_data` under each of the `readings`. They last until the next yield."""
+    if not readings:
         return
     tokenizer = with_chosen_template(load_tokenizer(source.tokenizer), source)
-    # The second release also resumed the runs of the first, and then stored them as its own.
-    releases = (2, 1) if "columns" in content["settings"] else (1,)
     for find in (_cached, _prepared_anew):
-        for release in releases:
+        for reading in readings:
             with suppress(ValueError, OSError), tempfile.TemporaryDirectory(dir=in_memory.own_folder()) as scratch:
-                sides = _files_of_sides(source, release)
-                yield {side: find(sides[side], source, tokenizer, release, Path(scratch, side)) for side in sides}
+                sides = _files_of_sides(source, reading)
+                yield {side: find(sides[side], source, tokenizer, reading, Path(scratch, side)) for side in sides}
 
 
-def _files_of_sides(source: DataConfig, release: int) -> dict[str, list[Path]]:
-    train, validation = (_files(patterns, release) for patterns in (source.data, source.val_data))
+def _files_of_sides(source: DataConfig, reading: Reading) -> dict[str, list[Path]]:
+    train, validation = (_files(patterns, reading) for patterns in (source.data, source.val_data))
     held_out = set(map(in_memory.identity, validation))
     train = [file for file in train if in_memory.identity(file) not in held_out] or train
     return {side: files for side, files in (("data", train), ("val_data", validation)) if files}
 
 
-def _files(patterns: Sequence[str], release: int) -> list[Path]:
-    """A folder gave all its texts and JSON Lines. The second release took tables from one that had neither."""
+def _files(patterns: Sequence[str], reading: Reading) -> list[Path]:
+    """A folder gave all its texts and JSON Lines, and its tables only if it had neither."""
     files: list[Path] = []
     for pattern in patterns:
         files += _files_on_hub(pattern) if hub_datasets.is_address(pattern) else []
@@ -89,7 +69,7 @@ def _files(patterns: Sequence[str], release: int) -> list[Path]:
                 continue
             found = paths.files_below(path) if path.is_dir() else []
             texts = [file for file in found if suffix(file) in _TEXTS] if path.is_dir() else [path]
-            if release == 2 and all(_DESCRIPTION.fullmatch(file.name) for file in texts):
+            if reading.reads_tables and all(_DESCRIPTION.fullmatch(file.name) for file in texts):
                 texts = [path / table for table in _tables([file.relative_to(path) for file in found])] or texts
             files += texts
     return paths.distinct(files)
@@ -111,7 +91,7 @@ def _tables(files: Sequence[PurePath]) -> list[PurePath]:
     return []
 
 
-def _cached(files: Sequence[Path], source: DataConfig, tokenizer: Tokenizer, release: int, _: Path) -> Path:
+def _cached(files: Sequence[Path], source: DataConfig, tokenizer: Tokenizer, reading: Reading, _: Path) -> Path:
     """The entry of the cache in which the release put the tokens of `files`."""
     are_json = [suffix(path) in _JSON for path in files]
     template = [tokenizer.chat_template or tokenizer.plain_template, tokenizer.named_tokens]
@@ -121,7 +101,7 @@ def _cached(files: Sequence[Path], source: DataConfig, tokenizer: Tokenizer, rel
         with path.open("rb") as file:
             digest.update(hashlib.file_digest(file, "sha256").digest() + bytes([is_json]))
     readers = [suffix(path) if suffix(path) in READERS else None for path in files]
-    if release == 2 and (any(readers) or source.parse_special_tokens or source.encoding):
+    if reading.reads_tables and (any(readers) or source.parse_special_tokens or source.encoding):
         choices = [source.renamed, source.parse_special_tokens, source.skip_bad_records]
         digest.update(json.dumps([2, readers, template, choices], sort_keys=True).encode())
     if not token_files.is_prepared(entry := cache_entry(digest.hexdigest())):
@@ -130,7 +110,7 @@ def _cached(files: Sequence[Path], source: DataConfig, tokenizer: Tokenizer, rel
 
 
 def _prepared_anew(
-    files: Sequence[Path], source: DataConfig, tokenizer: Tokenizer, release: int, scratch: Path
+    files: Sequence[Path], source: DataConfig, tokenizer: Tokenizer, reading: Reading, scratch: Path
 ) -> Path:
     """The tokens of copies of `files` that hold only what the release read in them."""
     scratch.mkdir()
@@ -141,7 +121,7 @@ def _prepared_anew(
             continue
         rewritten.append(scratch / f"{number}.jsonl")
         with rewritten[-1].open("w") as file:
-            for record in _records(path, source, release):
+            for record in _records(path, source, reading):
                 print(json.dumps(record, default=str), file=file)
     config = dataclasses.replace(source, columns=(), text_field="text", skip_bad_records=True)
     return prepare(rewritten, config, tokenizer, scratch / "tokens").path
@@ -154,32 +134,27 @@ def _reads_as_text(path: Path, source: DataConfig) -> bool:
     return False
 
 
-def _records(path: Path, source: DataConfig, release: int) -> Iterator[Any]:
+def _records(path: Path, source: DataConfig, reading: Reading) -> Iterator[Any]:
     """The records of a file. One that the release did not know as records, such as a table, is one text."""
     columns, found = Columns(dataclasses.replace(source, ignore_fields=_NEW_FIELDS)), False
-    trim: Callable[[dict[str, Any]], dict[str, Any]] = _first_fields if release == 1 else _second_fields
-    if suffix(path) in (_JSON if release == 1 else READERS):
+    if suffix(path) in (READERS if reading.reads_tables else _JSON):
         with suppress(ValueError):
             for _, record in READERS[suffix(path)](path, source.encoding, columns, Report()):
                 found = True
                 if isinstance(record, dict):
-                    yield trim({name: value for name, value in columns.split(record)[0].items() if value is not None})
+                    fields = {name: value for name, value in columns.split(record)[0].items() if value is not None}
+                    yield _fields_read(fields, reading)
                 elif not isinstance(record, ValueError):
                     yield record
     if not found and suffix(path) not in _JSON:
         yield {"text": "".join(read_text(path, source.encoding))}
 
 
-def _first_fields(fields: dict[str, Any]) -> dict[str, Any]:
-    """The first release knew no masks, no Alpaca, and no loss mark but `weight`. Text won over ids."""
-    known = {name: value for name, value in fields.items() if name in _FIRST_FIELDS}
-    if "text" in known:
-        known = {name: value for name, value in known.items() if name not in ("tokens", "input_ids")}
-    return _second_fields(known, _SECOND_MARKS)
-
-
-def _second_fields(fields: dict[str, Any], unread_marks: Sequence[str] = ()) -> dict[str, Any]:
-    """In the second release text won over Alpaca's fields, and what a form had no place for was passed over."""
+def _fields_read(fields: dict[str, Any], reading: Reading) -> dict[str, Any]:
+    """A text won over Alpaca's fields, and whatever a record's form had no place for was passed over."""
+    if reading.known_fields is not None:
+        known = {*reading.known_fields, *CHAT_FIELDS} - ({"tokens", "input_ids"} if "text" in fields else set())
+        fields = {name: value for name, value in fields.items() if name in known}
     chat = next((name for name in CHAT_FIELDS if fields.get(name, "") != ""), None)
     is_chat = chat is not None and (isinstance(fields[chat], list) or "text" not in fields)
     is_pair = not is_chat and "prompt" in fields and "completion" in fields
@@ -192,7 +167,7 @@ def _second_fields(fields: dict[str, Any], unread_marks: Sequence[str] = ()) -> 
     fields = {name: value for name, value in fields.items() if name not in unread}
     for name in ("completion", "prompt") if is_pair else (str(chat),) if is_chat else ():
         if isinstance(turns := fields[name] if is_pair else from_json(fields[name]), list):
-            fields[name] = [_without(from_json(turn), ("loss_weight", *unread_marks)) for turn in turns]
+            fields[name] = [_without(from_json(turn), reading.unread_marks) for turn in turns]
             first = fields[name][0] if turns and isinstance(fields[name][0], dict) else {}
             if str(first.get("role", first.get("from"))).strip().lower() == "system":
                 fields.pop("system", None)

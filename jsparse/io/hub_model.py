@@ -1,8 +1,9 @@
-"""A Hugging Face checkpoint's settings, and its tensors under our names. This needs no JAX."""
+"""A Hugging Face model in a folder or on the hub: its files, its settings, and its tensors under our names."""
 
 import contextlib
 import dataclasses
 import functools
+import json
 import os
 from collections.abc import Collection, Iterator
 from pathlib import Path
@@ -10,12 +11,19 @@ from typing import Any
 
 import numpy as np
 
+from jsparse.data.hub import download, is_hub_name, offline_switch
 from jsparse.data.tokenizers.base import eos_ids
+from jsparse.data.tokenizers.hub_tokenizer import SENTENCEPIECE, SETTINGS_FILES
 from jsparse.io.hub_config import parse_config
-from jsparse.io.hub_files import CONFIG, GENERATION, INDEX, TOKEN_IDS, WEIGHTS, HubFiles, read_json
 from jsparse.io.hub_names import source_of, without_prefix
 from jsparse.io.tensors import Safetensors, Shapes, Tensors
 from jsparse.models.families import FAMILIES
+
+CONFIG, GENERATION, ADAPTER_CONFIG = "config.json", "generation_config.json", "adapter_config.json"
+WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
+TOKENIZER = "tokenizer.json"
+TOKEN_IDS = "bos_token_id", "eos_token_id", "pad_token_id"
+"""The keys that both configs have."""
 
 _PROVENANCE = "_from_model_config", "transformers_version"
 _TABLES = "lm_head", "tok_emb"
@@ -32,10 +40,14 @@ class HubModel:
 
     def __init__(self, source: str | os.PathLike[str]) -> None:
         self.source = str(source)
+        self._hub_name: str | None = None
         with self._named():
-            self._files = HubFiles(self.source)
-            path = self._files.need(CONFIG, f"it has no {CONFIG}; give a folder that Transformers saved")
-            self.family, self.config = parse_config(settings := read_json(path))
+            if is_hub_name(self.source):
+                self._hub_name, self._folder = self.source.partition("@")[0], _snapshot(self.source)
+            else:
+                self._folder = _local_folder(self.source)
+            settings = read_json(self._need(CONFIG, f"it has no {CONFIG}; give a folder that Transformers saved"))
+            self.family, self.config = parse_config(settings)
         if self.config.weight_tying:
             with contextlib.suppress(ValueError, OSError):  # Faulty weights are named when they are read.
                 if self._has_own_head(self._stored(download=False)):
@@ -49,16 +61,23 @@ class HubModel:
     def generation(self) -> dict[str, Any]:
         """Its settings for generation, with the ids that those lack from `config.json`."""
         with self._named():
-            settings = {} if (path := self._files.find(GENERATION)) is None else read_json(path)
+            settings = {} if (path := self._find(GENERATION)) is None else read_json(path)
             if not isinstance(settings, dict):
                 raise ValueError(f"{GENERATION} holds no JSON object; fetch it again")
             own = {key: value for key, value in settings.items() if value is not None and key not in _PROVENANCE}
             eos_ids(self._ids | own)
         return self._ids | own
 
-    def tokenizer_folder(self) -> Path | None:
+    def tokenizer_folder(self) -> str | None:
+        """Return the local folder with the tokenizer's files, or `None` if the model has no tokenizer."""
         with self._named():
-            return self._files.tokenizer_folder()
+            if self._find(TOKENIZER) is None:
+                return None
+            for file in SETTINGS_FILES:
+                self._find(file)
+        with contextlib.suppress(ValueError):  # Only an export needs it, and that looks again.
+            self._find(SENTENCEPIECE)
+        return str(self._folder.resolve())
 
     def tensors(self, shapes: Shapes) -> Tensors:
         """In their stored types. `shapes` are those of `config`, without padding, and are checked at once."""
@@ -117,14 +136,14 @@ class HubModel:
 
     def _present_files(self) -> list[Path]:
         """Those that are on this machine. Describing a model downloads no weights."""
-        whole = self._files.folder / WEIGHTS
-        return [whole] if whole.is_file() else sorted(self._files.folder.glob("model-*-of-*.safetensors"))
+        whole = self._folder / WEIGHTS
+        return [whole] if whole.is_file() else sorted(self._folder.glob("model-*-of-*.safetensors"))
 
     def _weight_files(self) -> list[Path]:
-        if whole := self._files.find(WEIGHTS):
+        if whole := self._find(WEIGHTS):
             return [whole]
         pickled = f"it has no {WEIGHTS}, and pickled weights (.bin) are never loaded; convert them to safetensors"
-        index = read_json(self._files.need(INDEX, pickled))
+        index = read_json(self._need(INDEX, pickled))
         if not isinstance(index, dict) or not isinstance(index.get("weight_map"), dict):
             raise ValueError(f"{INDEX} has no weight_map; fetch it again")
         paths = []
@@ -132,8 +151,22 @@ class HubModel:
             absent = f"{INDEX} names {name}, which is not beside it; fetch all of the model's files"
             if Path(name).name != name:
                 raise ValueError(absent)
-            paths.append(self._files.need(name, absent))
+            paths.append(self._need(name, absent))
         return paths
+
+    def _find(self, file: str) -> Path | None:
+        """Return the local path of `file`, which is downloaded if need be, or `None` if the model has none."""
+        if (self._folder / file).is_file():
+            return self._folder / file
+        return None if self._hub_name is None else download(self._hub_name, file, self._folder.name)
+
+    def _need(self, file: str, complaint: str) -> Path:
+        if path := self._find(file):
+            return path
+        switch = self._hub_name and offline_switch()
+        if switch:
+            raise ValueError(f"its weights are not all in the Hugging Face cache, and {switch} is set; go online once")
+        raise ValueError(complaint)
 
     @contextlib.contextmanager
     def _named(self) -> Iterator[None]:
@@ -141,6 +174,38 @@ class HubModel:
             yield
         except ValueError as error:
             raise ValueError(f"{self.source}: {error}") from None
+
+
+def with_commit(source: str) -> str:
+    """Return a hub name as `NAME@COMMIT`, which means the same files for good. A path stays as it is."""
+    return f"{source.partition('@')[0]}@{_snapshot(source).name}" if is_hub_name(source) else source
+
+
+def read_json(path: Path) -> Any:
+    try:
+        return json.loads(path.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{path.name} is not JSON ({error}); fetch it again") from None
+
+
+@functools.cache
+def _snapshot(source: str) -> Path:
+    """Return the cache's folder for the commit that a hub name means, whose hash is its name. A process asks once."""
+    name, _, revision = source.partition("@")
+    if config := download(name, CONFIG, revision or None, pinned=False):
+        return config.parent
+    if switch := offline_switch():
+        raise ValueError(f"it is no folder or file, and is not in the Hugging Face cache, and {switch} is set")
+    raise ValueError(f"it is no folder or file, and its {CONFIG} could not be downloaded, as the hub has none")
+
+
+def _local_folder(source: str) -> Path:
+    folder = Path(source).expanduser()
+    if not folder.is_dir():
+        raise ValueError("it is neither a folder nor a model's name, such as openai-community/gpt2")
+    if (folder / ADAPTER_CONFIG).exists():
+        raise ValueError(f"it has {ADAPTER_CONFIG}, so it is a PEFT adapter; merge that into its model first")
+    return folder
 
 
 @functools.cache

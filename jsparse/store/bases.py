@@ -1,0 +1,74 @@
+"""Where the base of a tuned model is: the weights that it began from, against which its deltas are written.
+
+A run names its base in a file of its own. A delta is made to be shared, so it names a local base only by its
+fingerprint and the last part of its path. The whole path stays in this machine's cache, under the fingerprint.
+"""
+
+import contextlib
+import json
+import os
+from pathlib import Path
+
+from jsparse import migrations
+from jsparse.atomic import atomic_write
+from jsparse.data.downloads import cache_folder
+from jsparse.io.delta import Base, Delta
+from jsparse.io.tensors import FLOAT_TYPES
+
+BASE_FILE = "jsparse_base.json"
+
+_LOCAL = "./"  # No name on the hub begins so.
+
+
+def write_base(run: Path, base: Base | None) -> None:
+    if base is None:  # An earlier start in this folder may have failed, and left its base.
+        (run / BASE_FILE).unlink(missing_ok=True)
+        return
+    content = {"version": migrations.BASE_RECORD.version, **base._asdict()}
+    with atomic_write(run / BASE_FILE) as file:
+        file.write(json.dumps(content, indent=2).encode() + b"\n")
+
+
+def read_base(run: Path) -> Base | None:
+    """Return the base of a run, or `None` if it has none on record."""
+    path = run / BASE_FILE
+    if not path.is_file():
+        return None
+    with migrations.reporting_damage(path, "copy it again"):
+        content = migrations.BASE_RECORD.upgraded(json.loads(path.read_bytes()), path)
+        base = Base(str(content["name"]), content["fingerprint"], content["step"], dict(content["types"]))
+        if not set(base.types.values()) <= set(FLOAT_TYPES):
+            raise ValueError("its types are misspelt")
+        return base.checked()
+
+
+def shareable(base: Base) -> Base:
+    """Return `base`, whose name is an absolute path or a name on the hub, as a delta may name it."""
+    path = Path(base.name)
+    return base._replace(name=_LOCAL + path.name) if path.is_absolute() else base
+
+
+def remember(base: Base) -> None:
+    """Note where a local base lies. If the cache cannot be written, users of its deltas must give `base`."""
+    if Path(base.name).is_absolute():
+        with contextlib.suppress(OSError), atomic_write(cache_folder() / "bases" / base.fingerprint) as file:
+            file.write(os.fsencode(base.name))
+
+
+def remembered() -> list[Base]:
+    """Return the local bases for which deltas were written on this machine."""
+    bases = []
+    for path in (cache_folder() / "bases").glob("[0-9a-f]*"):
+        with contextlib.suppress(OSError):
+            bases.append(Base(os.fsdecode(path.read_bytes()), path.name))
+    return bases
+
+
+def locate(delta: Delta) -> str:
+    """Look for a delta's base where it was at the export, then beside the delta, then in the working folder."""
+    name = delta.base.name
+    if not name.startswith(_LOCAL):
+        return name
+    places = [base.name for base in remembered() if base.fingerprint == delta.base.fingerprint]
+    places.append(str(delta.file.path.absolute().parent / name))
+    return next((place for place in places if Path(place).exists()), name)
