@@ -18,9 +18,10 @@ import numpy as np
 import tyro
 from jax.experimental import topologies
 
-from jsparse.bench.recipes import parse_recipe
+from jsparse.bench.quality import parse_recipe
 from jsparse.bench.shapes import LLAMAS
-from jsparse.bench.train import peak_bytes
+from jsparse.bench.train import peak_bytes, tuning_trainer
+from jsparse.config.settings import flatten
 from jsparse.config.training import Execution
 from jsparse.kernels.array_types import like_varying
 from jsparse.models import attention
@@ -51,7 +52,12 @@ def in_place_of_cudnn(q: jax.Array, k: jax.Array, v: jax.Array, scoring: Any, se
         return like_varying((jax.ffi.ffi_call("cu_threefry2x32_ffi", shapes)(*operands), like))[0]
 
     attend = jax.custom_vjp(lambda *qkv: call(qkv[0], *qkv))
-    attend.defvjp(lambda *qkv: (y := attend(*qkv), (*qkv, y)), lambda saved, g: tuple(call(saved[:3], *saved, g)))
+
+    def forward(*qkv: jax.Array) -> tuple[jax.Array, tuple[jax.Array, ...]]:
+        y = attend(*qkv)
+        return y, (*qkv, y)
+
+    attend.defvjp(forward, lambda saved, g: tuple(call(saved[:3], *saved, g)))
     return attend(q, k, v)
 
 
@@ -68,7 +74,7 @@ def main(
 
     Args:
         shape: A model of jsparse bench finetune.
-        recipe: As in jsparse bench quality.
+        recipe: Settings of jsparse tune, written as in jsparse bench quality.
         rows: Sequences for each replica. Default: the shape's.
         layers: In place of the shape's.
         dump: A folder for the compiled programs, as text.
@@ -82,7 +88,7 @@ def main(
     # Such cards can hold no array, and cannot be JAX's default device.
     jax.device_put = lambda arrays, *_: arrays
     Trainer.target = lambda _: jax.sharding.use_abstract_mesh(mesh.abstract_mesh)  # type: ignore
-    trainer = parse_recipe(recipe, tuning=True).trainer(size, execution, mesh=mesh)
+    trainer = tuning_trainer(size, flatten(execution) | parse_recipe(recipe), mesh)
     found = {"plan": plan_memory(trainer).total}
     for program in trainer.programs(trainer.method.interval):
         compiled, name = trainer.lower(program).compile(), MOVE if program == MOVE else "step"

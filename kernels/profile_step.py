@@ -13,13 +13,12 @@ from typing import Literal
 import jax
 
 from jsparse.bench.kernel_time import operation_microseconds
-from jsparse.bench.recipes import parse_recipe
+from jsparse.bench.quality import parse_recipe
 from jsparse.bench.shapes import LLAMAS, SHAPES, shape_of
-from jsparse.bench.train import random_batches
+from jsparse.bench.train import random_batches, tuning_trainer
 from jsparse.checks import check_range
-from jsparse.cli.flags import fields_for, parse
+from jsparse.cli.flags import parse
 from jsparse.cli.main import one_line_errors
-from jsparse.config.training import Execution
 from jsparse.implementations import ImplementationOrAuto
 from jsparse.training.trainer import Trainer
 
@@ -28,7 +27,7 @@ PARTS = {
     "Head and loss": r'op_name="[^"]*[/(]head[/)]',
     "Attention, with rotary positions": r'op_name="[^"]*[/(]attention[/)]',
     "Muon or Adam, and the update": r'\A(?!.*op_name="[^"]*jvp\().*op_name="jit',
-    "Products": r'__cublas|mosaic_gpu| dot\(|op_name="[^"]*chunk_d[wx]',
+    "Matmuls": r'__cublas|mosaic_gpu| dot\(|op_name="[^"]*chunk_d[wx]',
     "Norms and activations": r'op_name="[^"]*[/(](norm|activation)[/)]',
     "Casts and scales": r'op_name="[^"]*[/(]cast[/)]',
     "Rest": "",
@@ -43,9 +42,9 @@ class Options:
     model: str = "llama-1b"
     """A shape of jsparse bench, or any family's config.json."""
     recipe: str = "window,active_fraction=0.1"
-    """As in jsparse bench quality, such as lora=16 or dense."""
+    """Settings of jsparse tune, written as in jsparse bench quality, such as lora=16."""
     precision: Literal["auto", "bf16", "fp8"] = "fp8"
-    """Of the forward and dX products."""
+    """Of the forward and dX matmuls."""
     implementation: ImplementationOrAuto = "auto"
     """Back end of the kernels; xla uses none of jsparse's own."""
     steps: int = 10
@@ -59,7 +58,7 @@ class Options:
 
 
 def operations(program: str) -> dict[str, str]:
-    """The text of each operation of a compiled program, followed by that of those which are fused in it."""
+    """Return the text of each operation of a compiled program, followed by that of those which are fused in it."""
     bodies = dict(re.findall(r"^%(\S+) [^\n]*\{\n(.*?)^\}", program, re.MULTILINE | re.DOTALL))
     lines = re.findall(r"^ +(?:ROOT )?%(\S+) = (.*)", program, re.MULTILINE)
     return {
@@ -72,7 +71,7 @@ def part_of(operation: str) -> str:
 
 
 def profile(trainer: Trainer, steps: int) -> collections.Counter[tuple[str, str]]:
-    """Milliseconds a step, by part and kind of kernel. Step 0 is repeated, so that no move comes between."""
+    """Measure the milliseconds a step, by part and kind of kernel. Step 0 is repeated, so that no move comes."""
     state, batches = trainer.init(0), random_batches(trainer)
 
     def step() -> None:
@@ -94,8 +93,8 @@ def profile(trainer: Trainer, steps: int) -> collections.Counter[tuple[str, str]
 
 def main(options: Options) -> None:
     shape = (SHAPES | LLAMAS).get(options.model) or shape_of(options.model)
-    execution = fields_for(Execution, options, data_parallel=1, steps_per_call=1)
-    trainer = parse_recipe(options.recipe, tuning=True).trainer(shape, execution)
+    settings = {"precision": options.precision, "implementation": options.implementation}
+    trainer = tuning_trainer(shape, settings | {"data_parallel": 1, "steps_per_call": 1} | parse_recipe(options.recipe))
     times = profile(trainer, options.steps)
     parts = {part: sum(ms for (its, _), ms in times.items() if its == part) for part in PARTS} | {"All": times.total()}
     print(f"{trainer.device_kind}, JAX {jax.__version__}\n")

@@ -1,63 +1,71 @@
-"""Held-out loss at equal wall time, which shows what a faster step is worth, or at equal steps."""
+"""Held-out loss of real runs at equal wall time, which shows what a faster step is worth, or at equal steps."""
 
 import dataclasses
-import functools
+import itertools
+import json
 import math
 import statistics
+import tempfile
 import time
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 
-from jsparse.bench.recipes import Recipe
-from jsparse.bench.shapes import Shape
-from jsparse.bench.train import compile_steady, time_step
-from jsparse.config.training import Execution, Sparsity
-from jsparse.data.batches import Examples, ShuffledEpochs
-from jsparse.data.dataset import Dataset
-from jsparse.training.loop import advance
-from jsparse.training.state import TrainState
-from jsparse.training.trainer import Trainer
+from jsparse.config.run import RunConfig
+from jsparse.config.settings import Settings, kinds, typed
 
-POINTS = 5
-"""Measurements of the held-out loss in a run."""
-
+EVALUATIONS = 5
+"""How often a run measures its held-out loss after the first step."""
 MORE_RATES = 4
-"""The most rates that a search adds to those it is given."""
+"""The most learning rates that a search adds to those that it begins with."""
+PILOT_STEPS = 100
 
-HostWeights = dict[str, np.ndarray]
+
+def parse_recipe(text: str) -> Settings:
+    """Read settings that are written as `lora=16,optimizer=muon`. A word without a value names the `method`."""
+    values: dict[str, Any] = {}
+    for item in text.split(","):
+        name, value = item.split("=", 1) if "=" in item else ("method", item)
+        try:
+            values[name] = json.loads(value)
+        except ValueError:
+            values[name] = value
+    return typed(values, kinds(RunConfig), Path(f"`recipes` {text}"))
 
 
 class Trial(NamedTuple):
-    rate: float
+    """One run. The lists have an entry for each evaluation, and a loss that was not finite is `None`."""
+
+    learning_rate: float
     seed: int
     seconds: list[float]
-    """Time in the loop at each measurement. Compilation and evaluation are left out."""
-    losses: list[float]
-    other_losses: list[float]
-    """On the other text, before and after. The rise is what the model forgot."""
+    """The time spent on steps so far. Compilation, the first step, evaluations and the save are left out."""
+    losses: list[float | None]
+    other_losses: list[float | None]
+    """The losses on other text. Their rise is what a pretrained model forgot."""
 
     @property
     def loss(self) -> float:
-        return self.losses[-1] if math.isfinite(self.losses[-1]) else math.inf
+        return math.inf if self.losses[-1] is None else self.losses[-1]
 
 
 class Outcome(NamedTuple):
+    """All runs of one recipe."""
+
     steps: int
-    epochs: float
     sweep: list[Trial]
-    """The first seed at every rate."""
+    """The first seed at every learning rate."""
     repeats: list[Trial]
     """The further seeds."""
 
     @property
     def best(self) -> list[Trial]:
-        """Every seed at the rate with the lowest mean loss. Once a rate has been repeated, only such rates count."""
-        rates = sorted({trial.rate for trial in self.repeats or self.sweep})
-        return min(([t for t in self.sweep + self.repeats if t.rate == rate] for rate in rates), key=_mean_loss)
+        """Every seed at the learning rate with the lowest mean loss. If any were repeated, only those count."""
+        rates = sorted({trial.learning_rate for trial in self.repeats or self.sweep})
+        by_rate = [[trial for trial in self.sweep + self.repeats if trial.learning_rate == rate] for rate in rates]
+        return min(by_rate, key=_mean_loss)
 
     @property
     def loss(self) -> float:
@@ -69,134 +77,130 @@ class Outcome(NamedTuple):
 
     @property
     def bracketed(self) -> bool:
-        """Whether both a lower and a higher rate were tried and did worse."""
-        return min(t.rate for t in self.sweep) < self.best[0].rate < max(t.rate for t in self.sweep)
+        """Whether both a lower and a higher learning rate were tried and did worse."""
+        return self.sweep[0].learning_rate < self.best[0].learning_rate < self.sweep[-1].learning_rate
 
 
 @dataclasses.dataclass(frozen=True)
 class Comparison:
-    """Every recipe gets `seconds` or `steps` on the same batches, from the same weights: random ones, or `base`."""
+    """Gives every recipe the same `seconds`, or the same `steps` if those are given."""
 
-    shape: Shape
-    execution: Execution
-    data: Dataset
+    train: Callable[..., object]
+    """`jsparse.train` or `jsparse.tune`, with the settings that all recipes share."""
     seconds: float
+    steps: int | None
     log: Callable[[str], None]
-    base: HostWeights | None = None
-    warmup_ratio: float | None = None
-    steps: int | None = None
-    other: Examples | None = None
 
-    def run(
-        self, recipes: Mapping[str, Recipe], rates: Sequence[float], seeds: int, finalists: int | None = None
-    ) -> dict[str, Outcome]:
-        """Each recipe's schedule is fitted to the steps that it can take, and its rate is searched from `rates`.
+    def run(self, name: str, settings: Settings, rates: Sequence[float], seeds: int) -> Outcome:
+        """Search for the recipe's best learning rate from `rates`, or else from its own, and run that with `seeds`."""
+        steps = self.count_steps(settings)
 
-        The baselines and the `finalists` best sparse recipes (`None`: all) are then run with more seeds.
-        """
-        with ThreadPoolExecutor() as threads:  # Nothing is timed until all have compiled.
-            steady = list(threads.map(self._steady, recipes.values()))
-        trials, outcomes = {}, {}
-        for (name, recipe), trainer in zip(recipes.items(), steady, strict=True):
-            trainer, steps = self._fitted(recipe, trainer)
-            trials[name] = functools.partial(self._trial, name, trainer, steps)
-            sweep = _search(trials[name], rates if (own := recipe.own_rate) is None else (own, 2 * own))
-            outcomes[name] = Outcome(steps, steps * self.shape.batch_size / len(self.data.train), sweep, [])
-        sparse = [
-            name for name, recipe in recipes.items() if recipe.sparsity.active_fraction < 1 or recipe.pruning.prunes
-        ]
-        beaten = set(sparse) - set(sorted(sparse, key=lambda name: outcomes[name].loss)[:finalists])
-        for name, outcome in outcomes.items():
-            if name not in beaten:
-                _repeat(trials[name], outcome, seeds)
-        return outcomes
+        def run_at(rate: float | None, seed: int) -> Trial:
+            trial = self.trial(settings | ({} if rate is None else {"learning_rate": rate}), steps, seed)
+            self.log(
+                f"{name}, learning rate {trial.learning_rate:g}, seed {seed}: "
+                f"loss {trial.loss:.4f} after {steps:,} steps in {trial.seconds[-1]:.1f} s"
+            )
+            return trial
 
-    def pretrain(self, rate: float) -> HostWeights:
-        """The weights after dense training."""
-        dense = Recipe(Sparsity(1))
-        trial, state = self._trial("pretraining", *self._fitted(dense, self._steady(dense)), rate, 0)
-        if not math.isfinite(trial.loss):
-            raise ValueError("pretraining diverged; give a lower `pretrain_rate`")
-        return jax.tree.map(np.array, state.params)
+        outcome = Outcome(steps, _search(run_at, () if "learning_rate" in settings else rates), [])
+        # A learning rate at the edge of stability can win with one seed and break with another. So the next best
+        # gets the further seeds too, as long as its first seed beats the best mean.
+        for first in sorted(outcome.sweep, key=lambda trial: trial.loss):
+            if outcome.repeats and first.loss >= outcome.loss:
+                break
+            outcome.repeats.extend([run_at(first.learning_rate, seed) for seed in range(1, seeds)])
+        return outcome
 
-    def _steady(self, recipe: Recipe) -> Trainer:
-        """The compiled trainer of the recipe without its warm-up and anneal."""
-        sparsity = dataclasses.replace(recipe.sparsity, warmup_steps=0, anneal_steps=0)
-        trainer = dataclasses.replace(recipe, sparsity=sparsity).trainer(self.shape, self.execution)
-        compile_steady(trainer, evaluation=True)
-        return trainer
-
-    def _fitted(self, recipe: Recipe, steady: Trainer) -> tuple[Trainer, int]:
-        """The recipe's trainer, and the steps that fill the time."""
-        sparsity = recipe.sparsity
-        if recipe.pruning.prunes:  # Its schedule is compiled for one length.
-            steps = self.steps or max(1, round(self.seconds / (time_step(steady).step_ms / 1e3)))
-            trainer = recipe.trainer(self.shape, self.execution, steps=steps)
-            trainer.compile(range(steps), evaluation=True)
-            return trainer, steps
-        warms = steady.plan is not None and (recipe.dense_share or sparsity.warmup_steps or sparsity.anneal_steps)
+    def count_steps(self, settings: Settings) -> int:
+        """Find the steps that fill the time. A second pilot run allows for steps whose cost changes during a run."""
         if self.steps is not None:
-            dense_steps = round(recipe.dense_share * self.steps)
-            trainer = recipe.trainer(self.shape, self.execution, dense_steps) if warms else steady
-            trainer.compile(range(self.steps))
-            return trainer, self.steps
-        sparse_seconds = time_step(steady).step_ms / 1e3
-        if not warms:
-            return steady, max(1, round(self.seconds / sparse_seconds))
-        dense_seconds = time_step(recipe.trainer(self.shape, self.execution, 2**30)).step_ms / 1e3
-        dense_steps = round(recipe.dense_share * self.seconds / dense_seconds) or sparsity.warmup_steps
-        # A step of the anneal is taken to cost the mean of the two.
-        left = self.seconds - dense_steps * dense_seconds - sparsity.anneal_steps * (dense_seconds - sparse_seconds) / 2
-        if left <= 0:
-            raise ValueError(f"a recipe's warm-up takes all of `seconds` {self.seconds}; give more, or shorten it")
-        steps, trainer = (
-            dense_steps + round(left / sparse_seconds),
-            recipe.trainer(self.shape, self.execution, dense_steps),
+            return self.steps
+        steps = PILOT_STEPS
+        for _ in range(2):
+            pilot = self.trial(settings, steps, seed=0)
+            if pilot.losses[-1] is None:
+                raise ValueError("a run that was to time a recipe has diverged; give it a lower `learning_rate`")
+            steps = max(round(steps * self.seconds / pilot.seconds[-1]), 2 * EVALUATIONS)
+        return steps
+
+    def trial(self, settings: Settings, steps: int, seed: int, out: Path | None = None) -> Trial:
+        """Train once, into `out` or a temporary folder."""
+        heard: list[tuple[float, dict[str, Any]]] = []
+        reporting = {"log_interval": 1, "eval_interval": math.ceil(steps / EVALUATIONS), "save_interval": 0}
+        with tempfile.TemporaryDirectory() as folder:
+            try:
+                self.train(
+                    **settings | reporting | {"steps": steps, "seed": seed, "eval_at_start": True},
+                    out=out or Path(folder, "run"),
+                    callback=lambda row: heard.append((time.perf_counter(), row)),
+                    log=None,
+                )
+            except ValueError as error:
+                if "diverged" not in str(error):
+                    raise
+                heard.append((time.perf_counter(), {"step": steps, "lr": None, "val_loss": None}))
+        rows = [row for _, row in heard]
+        evaluated = [row for row in rows if "val_loss" in row]
+        if not evaluated:
+            raise ValueError("the runs have no validation data to be compared on; give more data")
+        peak = max(row["lr"] or 0 for row in rows)
+        return Trial(
+            settings.get("learning_rate", float(f"{peak:.3g}")),
+            seed,
+            _seconds_at_evaluations(heard),
+            [row["val_loss"] for row in evaluated],
+            [row["other_loss"] for row in evaluated if "other_loss" in row],
         )
-        trainer.compile(range(steps))
-        return trainer, steps
-
-    def _trial(self, name: str, trainer: Trainer, steps: int, rate: float, seed: int) -> tuple[Trial, TrainState]:
-        assert self.data.validation is not None
-        trainer.reschedule(rate, steps, warmup_ratio=self.warmup_ratio)
-        source, state = ShuffledEpochs(self.data.train, trainer.batch_size, seed), trainer.init(seed, self.base)
-        source(0)  # Shuffles, outside the clock.
-        trial, spent = Trial(rate, seed, [], [], []), 0.0
-        for stop in sorted({math.ceil(steps * point / POINTS) for point in range(POINTS + 1)}):
-            start = time.perf_counter()
-            state = advance(trainer, jax.block_until_ready(state), source, stop, lambda record: None) if stop else state
-            spent += time.perf_counter() - start
-            trial.seconds.append(spent)
-            trial.losses.append(trainer.evaluate(state.weights, self.data.validation))
-            if self.other is not None and stop in (0, steps):
-                trial.other_losses.append(trainer.evaluate(state.weights, self.other))
-        self.log(f"{name}, rate {rate:g}, seed {seed}: loss {trial.loss:.4f} after {steps:,} steps in {spent:.1f} s")
-        return trial, state
 
 
-def _search(run: Callable[[float, int], tuple[Trial, Any]], rates: Sequence[float]) -> list[Trial]:
-    """Try `rates`. While the best of several is the lowest or the highest so far, go on by halving or doubling it."""
-    sweep = [run(rate, 0)[0] for rate in sorted(set(rates))]
+def plot_quality(outcomes: Mapping[str, Outcome], path: Path, title: str) -> None:
+    """Draw each recipe at its best learning rate: the mean over the seeds, in a band from the worst to the best."""
+    from matplotlib.figure import Figure
+
+    from jsparse.runs.plots import save_figure
+
+    figure = Figure(figsize=(7, 4.2), layout="constrained")
+    axes = figure.subplots()
+    for name, outcome in outcomes.items():
+        if math.isfinite(outcome.loss):
+            # The loss before the first step is the same for all, and would flatten the rest.
+            seconds = np.mean([trial.seconds[1:] for trial in outcome.best], axis=0)
+            losses = np.array([trial.losses[1:] for trial in outcome.best], float)
+            (line,) = axes.plot(seconds, losses.mean(axis=0), "o-", markersize=4, label=name)
+            axes.fill_between(seconds, losses.min(axis=0), losses.max(axis=0), color=line.get_color(), alpha=0.2)
+    axes.set(xlabel="seconds of training", ylabel="held-out loss", title=title)
+    axes.grid(alpha=0.3)
+    axes.legend(fontsize=8)
+    save_figure(figure, path)
+
+
+def _seconds_at_evaluations(heard: Sequence[tuple[float, Mapping[str, Any]]]) -> list[float]:
+    """Sum the time between the rows. That before step 1 is compilation, and that before a loss is its evaluation."""
+    spent, seconds = 0.0, [0.0]
+    for (before, _), (now, row) in itertools.pairwise(heard):
+        if "val_loss" in row:
+            seconds.append(spent)
+        elif row["step"] > 1:
+            spent += now - before
+    return seconds
+
+
+def _search(run_at: Callable[[float | None, int], Trial], rates: Sequence[float]) -> list[Trial]:
+    """Try `rates`, or the recipe's own and its double. While the best of several is at an end, halve or double it."""
+    sweep = [run_at(rate, 0) for rate in sorted(set(rates))]
+    if not sweep:
+        own = run_at(None, 0)
+        sweep = [own, run_at(2 * own.learning_rate, 0)]
     for _ in range(MORE_RATES if len(sweep) > 1 else 0):
         best = min(sweep, key=lambda trial: trial.loss)
         if best is sweep[0]:
-            sweep.insert(0, run(best.rate / 2, 0)[0])
+            sweep.insert(0, run_at(best.learning_rate / 2, 0))
         elif best is sweep[-1]:
-            sweep.append(run(best.rate * 2, 0)[0])
+            sweep.append(run_at(best.learning_rate * 2, 0))
         else:
             break
     return sweep
-
-
-def _repeat(run: Callable[[float, int], tuple[Trial, Any]], outcome: Outcome, seeds: int) -> None:
-    """Give the further seeds to the best rate, and to the next while its first seed beats the best mean.
-
-    A rate at the edge of stability can win with one seed and break with another.
-    """
-    for first in sorted(outcome.sweep, key=lambda trial: trial.loss):
-        if outcome.repeats and first.loss >= outcome.loss:
-            break
-        outcome.repeats.extend([run(first.rate, seed)[0] for seed in range(1, seeds)])
 
 
 def _mean_loss(trials: Sequence[Trial]) -> float:

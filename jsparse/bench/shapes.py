@@ -12,10 +12,6 @@ from jsparse.io.hub_model import HubModel, read_json
 class Shape(NamedTuple):
     model: GPTConfig
     batch_size: int
-    length: int | None = None
-    """The tokens in a row, if fewer than the model's context."""
-    max_segments: int | None = None
-    """In a row, if rows are packed."""
 
 
 def _shape(layers: int, heads: int, width: int, batch: int, sequence: int, vocab_size: int = 50257) -> Shape:
@@ -31,7 +27,7 @@ def _llama(
 
 
 def _of_family(config: GPTConfig) -> Shape:
-    """Rows are no longer than the model's context."""
+    """Return a shape of 8 rows of 1024 tokens, or of the model's context if that is shorter."""
     return Shape(dataclasses.replace(config, block_size=min(config.positions, 1024), max_positions=config.positions), 8)
 
 
@@ -41,15 +37,10 @@ def _published(model_type: str, layers: int, heads: int, kv_heads: int, width: i
     return _of_family(parse_config(sizes | keys)[1])
 
 
-def encode_weight(model: GPTConfig, share: float) -> GPTConfig:
-    """`model` with that share of its MLPs' width, and so of their weights."""
-    width: dict[str, Any] = {"swiglu_" * model.use_swiglu + "intermediate_size": max(round(share * model.mlp_width), 1)}
-    return model if share == 1 else dataclasses.replace(model, **width)
-
-
 def shape_of(config: str) -> Shape:
-    """That of a `config.json`, a folder with one, or a name on the hub. No weight is read."""
-    if not (path := Path(config).expanduser()).is_file():
+    """Return the shape of a `config.json`, a folder with one, or a name on the hub. No weight is read."""
+    path = Path(config).expanduser()
+    if not path.is_file():
         return _of_family(HubModel(config).config)
     try:
         return _of_family(parse_config(read_json(path))[1])
@@ -64,7 +55,6 @@ SHAPES = {
     "medium": _shape(12, 16, 1024, 16, 512),
     "gpt2": _shape(12, 12, 768, 16, 1024),
     "wide": _shape(12, 16, 2048, 8, 1024),
-    "7b": _shape(32, 32, 4096, 4, 2048),
 }
 
 _UNTIED = {"weight_tying": False, "use_head_bias": False}

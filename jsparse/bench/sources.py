@@ -13,8 +13,8 @@ MAX_BYTES = 200_000_000
 VARIED_FILES, VARIED_BYTES = 40, 40_000_000
 
 
-def gather_sources(language: str, out: Path, *, varied: bool = False) -> None:
-    """Write each distinct file once as JSON Lines, in an order that has nothing to do with its package.
+def gather_sources(language: str, out: Path, *, varied: bool = False) -> Path:
+    """Write each distinct file once to `out` as JSON Lines, in an order that has nothing to do with its package.
 
     `varied` takes only a few files of each folder, as generators fill some with near copies, and less in all.
     """
@@ -33,3 +33,4 @@ def gather_sources(language: str, out: Path, *, varied: bool = False) -> None:
                 file.write(json.dumps({"text": path.read_text("utf-8")}) + "\n")
             if file.tell() > (VARIED_BYTES if varied else MAX_BYTES):
                 break
+    return out

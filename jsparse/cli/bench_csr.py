@@ -57,7 +57,9 @@ class Options:
 
     @property
     def densities(self) -> tuple[float, ...]:
-        return self.density or (() if self.matrix else BLOCK_DENSITIES if self.block_size else DENSITIES)
+        if self.density or self.matrix:
+            return self.density
+        return BLOCK_DENSITIES if self.block_size else DENSITIES
 
 
 def run(options: Options) -> None:
@@ -74,7 +76,7 @@ def run(options: Options) -> None:
         print(f"{title}. Forward plus backward, in microseconds.")
         Console(width=160).print(_table(results))
     if options.plot:
-        from jsparse.bench.csr_plot import plot
+        from jsparse.bench.csr import plot
 
         plot(results[: len(options.densities)], title, options.plot)
 
@@ -82,7 +84,7 @@ def run(options: Options) -> None:
 def _measure(options: Options) -> list["Result"]:
     import jax
 
-    from jsparse.bench import blocks, csr
+    from jsparse.bench import csr
     from jsparse.sparse.block_pattern import BlockPattern
     from jsparse.sparse.files import load_csr
     from jsparse.sparse.pattern import CSRPattern
@@ -90,10 +92,10 @@ def _measure(options: Options) -> list["Result"]:
     key, shape = jax.random.key(0), (options.out_features, options.in_features)
     if options.block_size:
         patterns = [BlockPattern.random(key, shape, size, d) for size in options.block_size for d in options.densities]
-        return blocks.measure(patterns, options.tokens, options.dtype, detail=options.detail)
+        return csr.measure_blocks(patterns, options.tokens, options.dtype, detail=options.detail)
     matrices = [("random", CSRPattern.random(key, shape, density)) for density in options.densities]
     matrices += [(path.name, load_csr(path)[0]) for path in options.matrix]
-    return csr.measure(matrices, options.tokens, options.dtype, detail=options.detail)
+    return csr.measure_csr(matrices, options.tokens, options.dtype, detail=options.detail)
 
 
 def _table(results: Sequence["Result"]) -> Table:

@@ -6,14 +6,13 @@ from typing import Literal
 from jsparse.bench.shapes import LLAMAS, shape_of
 from jsparse.checks import check_range
 from jsparse.cli.bench_train import report_times
-from jsparse.cli.flags import fields_for
-from jsparse.config.training import Execution
+from jsparse.config.settings import Settings
 from jsparse.implementations import ImplementationOrAuto
 
 
 @dataclasses.dataclass(frozen=True)
 class Options:
-    """Time the real fine-tuning step on one device, its moves and selections included, beside LoRA."""
+    """Time the step of jsparse tune on one device, its moves and selections included, beside LoRA."""
 
     model: Literal[
         "llama-tiny", "llama-1b", "llama-8b", "llama-8b-untied", "llama-32b", "llama-70b", "qwen3-1.7b", "gemma3-1b"
@@ -34,9 +33,9 @@ class Options:
     json: bool = False
     """Print one JSON object instead of the table."""
     optimizer: Literal["adam", "muon"] | None = None
-    """The rule of every method. Default: muon for the window, and adam for the others."""
+    """The optimizer of every method. Default: muon for the window, and adam for the others."""
     precision: Literal["auto", "bf16", "fp8"] = "bf16"
-    """Of the forward and dX products, in every run that is compared."""
+    """Of the forward and dX matmuls, in every run that is compared."""
     config: str | None = None
     """In place of --model: any family's config.json, its folder or its hub name, on 8 x 1024 tokens."""
     batch_size: int | None = None
@@ -47,17 +46,21 @@ class Options:
 
 
 def run(options: Options) -> None:
-    from jsparse.bench.recipes import parse_recipe
+    from jsparse.bench.train import tuning_trainer
 
     if not options.methods:
         raise ValueError("--methods is empty; name at least one")
-    share, rule = f"active_fraction={options.active_fraction}", f",optimizer={options.optimizer}"
-    words = {"window": f"window,{share}", "sparse": share, "lora": f"lora={options.rank}", "dense": "dense"}
+    methods: dict[str, Settings] = {
+        "window": {"method": "window", "active_fraction": options.active_fraction},
+        "sparse": {"method": "chunks", "active_fraction": options.active_fraction},
+        "lora": {"lora": options.rank},
+        "dense": {"method": "chunks", "active_fraction": 1.0},
+    }
+    shared = {name: getattr(options, name) for name in ("remat", "device", "implementation", "precision")}
+    shared["data_parallel"] = 1
+    if options.optimizer is not None:
+        shared["optimizer"] = options.optimizer
     shape = LLAMAS[options.model] if options.config is None else shape_of(options.config)
     shape = shape._replace(batch_size=options.batch_size or shape.batch_size)
-    execution = fields_for(Execution, options, data_parallel=1)
-    recipes = {
-        name: parse_recipe(words[name] + rule * bool(options.optimizer), tuning=True) for name in options.methods
-    }
-    trainers = {name: recipe.trainer(shape, execution) for name, recipe in recipes.items()}
+    trainers = {str(name): tuning_trainer(shape, methods[name] | shared) for name in options.methods}
     report_times(trainers, "model", options.config or options.model, as_json=options.json)

@@ -3,16 +3,22 @@
 import dataclasses
 import json
 from collections.abc import Mapping
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Literal
 
 from rich.console import Console
 from rich.table import Table
 
 from jsparse.bench.shapes import SHAPES
-from jsparse.cli.flags import fields_for
-from jsparse.config.pruning import Pruning
-from jsparse.config.training import Execution, Mode
+from jsparse.config.settings import flatten
+from jsparse.config.training import MODES, PLAIN_ADAM, Mode
 from jsparse.implementations import ImplementationOrAuto
+
+if TYPE_CHECKING:
+    from jsparse.training.trainer import Trainer
+
+# Every step is at the active fraction. Random ranks spread the chunks over all layers, which is the slow case, and the
+# scores are still computed and sorted.
+_STEADY = {"warmup_steps": 0, "anneal_steps": 0, "policy": "random", "budget": "weights", "train_embeddings": True}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,7 +42,7 @@ class Options:
     json: bool = False
     """Print one JSON object instead of the table."""
     precision: Literal["auto", "bf16", "fp8"] = "bf16"
-    """Of the forward and dX products, in every run that is compared."""
+    """Of the forward and dX matmuls, in every run that is compared."""
     weight_density: float = 1.0
     """Under 1, also time the model with sparse MLPs, and the dense one with narrower MLPs of as many weights."""
     weight_block: int = 1
@@ -46,19 +52,26 @@ class Options:
 
 
 def run(options: Options) -> None:
-    from jsparse.bench.train import bench_trainer, pruned_trainers
+    from jsparse.bench.train import bench_trainer
 
     if not options.modes:
         raise ValueError("--modes is empty; name at least one")
-    execution, shape = fields_for(Execution, options, data_parallel=1), SHAPES[options.shape]
-    pruning = fields_for(Pruning, options)
-    state: dict[str, Any] = {"optimizer_state": options.optimizer_state, "train_embeddings": True}
-    trainers = {str(m): bench_trainer(shape, m, options.active_fraction, execution, **state) for m in options.modes}
-    trainers |= pruned_trainers(shape, pruning, execution) if pruning.prunes else {}
+    shape, given = SHAPES[options.shape], flatten(options)
+    dense = flatten(PLAIN_ADAM) | {"bias_correction": True, "data_parallel": 1}
+    dense |= {name: given[name] for name in ("device", "implementation", "steps_per_call", "precision")}
+    chunks = _STEADY | {name: given[name] for name in ("active_fraction", "optimizer_state")}
+    runs = {str(mode): dense | chunks | MODES[mode] for mode in options.modes}
+    pruning = {name: given[name] for name in ("weight_density", "weight_block", "weight_schedule")}
+    if any(value != getattr(Options, name) for name, value in pruning.items()):
+        runs["sparse_weights"] = dense | pruning
+        width = max(round(options.weight_density * shape.model.mlp_width), 1)
+        runs["dense_narrow_mlp"] = dense | {"intermediate_size": width}
+    trainers = {name: bench_trainer(shape, settings) for name, settings in runs.items()}
     report_times(trainers, "shape", options.shape, as_json=options.json)
 
 
-def measure_times(trainers: Mapping[Any, Any], sources: Mapping[Any, Any] | None = None) -> dict[str, Any]:
+def report_times(trainers: Mapping[str, "Trainer"], kind: str, name: str, *, as_json: bool) -> None:
+    """Time each trainer's step, and print the table of the `kind` of workload that is called `name`."""
     from jsparse.bench.train import time_steps
     from jsparse.cli.compile_cache import keep_compiled_steps
     from jsparse.training.memory import check_memory
@@ -67,12 +80,7 @@ def measure_times(trainers: Mapping[Any, Any], sources: Mapping[Any, Any] | None
         check_memory(trainer)
     keep_compiled_steps()
     with Console(stderr=True).status("Compiling and measuring"):
-        return time_steps(trainers, sources)
-
-
-def report_times(trainers: Mapping[Any, Any], kind: str, name: str, *, as_json: bool) -> None:
-    """Time each trainer's step, and print the table of the `kind` of workload that is called `name`."""
-    timings = measure_times(trainers)
+        timings = time_steps(trainers)
     device = next(iter(trainers.values())).device_kind
     if as_json:
         print(json.dumps({kind: name, "device": device, "results": {row: t._asdict() for row, t in timings.items()}}))

@@ -29,11 +29,8 @@ VERBS = {
     "export": ("export", "Write a run's weights to a file or a Hugging Face folder."),
     "bench train": ("bench_train", "Time the train step, dense and chunk-sparse."),
     "bench finetune": ("bench_finetune", "Time the fine-tuning step beside LoRA."),
-    "bench pack": ("bench_pack", "Time the fine-tuning step on packed records and on plain text."),
     "bench quality": ("bench_quality", "Compare recipes by their loss at equal time."),
     "bench csr": ("bench_csr", "Time the CSR layer beside a dense one."),
-    "bench parallel": ("bench_parallel", "Count the bytes that a sharded step exchanges and holds."),
-    "bench prepare": ("bench_prepare", "Time the preparation of a large text."),
     "info": ("info", "Show versions, devices and back ends."),
 }
 
@@ -47,11 +44,8 @@ LESS_MEMORY = {
     "jsparse chat": "lower --max_new_tokens, or add --dtype bfloat16 or --device cpu",
     "jsparse bench train": "give a smaller --shape, or fewer --modes",
     "jsparse bench finetune": "add --remat, or give a smaller --model, a lower --active_fraction or fewer --methods",
-    "jsparse bench pack": "give a smaller --model or a lower --active_fraction",
     "jsparse bench quality": "give a smaller --shape",
     "jsparse bench csr": "lower --tokens, --in_features, --out_features or --density",
-    "jsparse bench parallel": "give a smaller --shape",
-    "jsparse bench prepare": "lower --megabytes",
     "train_shakespeare.py": "lower --batch_size, --block_size, --n_layer or --n_embd",
 }
 # XLA's errors begin with a status, and are ValueErrors on some paths. A full disk can be RESOURCE_EXHAUSTED too.

@@ -71,12 +71,12 @@ class Rows:
         cut = np.flatnonzero(pieces > 1)
         cuts = np.zeros((3, max(nnz // limit, 1)), np.int32)  # Orbax cannot save an empty array.
         cuts[:, : len(cut)] = cut, slot[first_segment[cut]], pieces[cut]
-        places = None if permutation is None else encode_weight(permutation, len(lengths))
-        arrays: Any = offsets.astype(np.int32), encode_weight(columns, width), places, segments, cuts
+        places = None if permutation is None else smallest_indices(permutation, len(lengths))
+        arrays: Any = offsets.astype(np.int32), smallest_indices(columns, width), places, segments, cuts
         return cls(*arrays)
 
 
-def encode_weight(indices: np.ndarray, side: int) -> Any:
+def smallest_indices(indices: np.ndarray, side: int) -> Any:
     """`indices` in the type that can count along a side of this length."""
     return indices.astype(np.uint16 if side <= NARROW else np.int32)
 

@@ -11,7 +11,7 @@ import scipy.sparse
 from jax import Array
 from numpy.typing import ArrayLike
 
-from jsparse.kernels.csr_operands import MAX_SIDE, Bitmap, Rows, encode_weight
+from jsparse.kernels.csr_operands import MAX_SIDE, Bitmap, Rows, smallest_indices
 
 MAX_NNZ = 2**30
 
@@ -229,7 +229,7 @@ def _build(matrix: scipy.sparse.csr_array) -> CSRPattern:
         Rows.build(offsets, columns, width),
         Rows.build(numbered.indptr, numbered.indices, height, numbered.data),
     )
-    return CSRPattern(encode_weight(rows, height), by_row, by_column, Bitmap.build(rows, columns, matrix.shape))
+    return CSRPattern(smallest_indices(rows, height), by_row, by_column, Bitmap.build(rows, columns, matrix.shape))
 
 
 def check_pattern(pattern: object) -> None:

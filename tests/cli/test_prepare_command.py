@@ -6,9 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from jsparse.bench import prepare as benchmark
 from jsparse.cli.main import main
-from jsparse.data.tokenizers.loading import ByteTokenizer
 
 
 @pytest.fixture
@@ -58,26 +56,17 @@ def test_a_refusal_is_one_line_and_overwrites_nothing(prepare, capsys, flags, ca
     assert files() == before
 
 
-@pytest.mark.parametrize("agrees", [True, False])
-def test_the_benchmark_tells_whether_the_tokens_are_those_of_the_whole(tmp_path, capsys, monkeypatch, agrees):
-    class Reversed(ByteTokenizer):
-        def encode(self, text):
-            return super().encode(text[::-1])
-
-    if not agrees:
-        monkeypatch.setattr(benchmark, "load_tokenizer", lambda _: Reversed())
-    monkeypatch.chdir(Path(__file__).parents[2])
-    (tmp_path / "a.txt").write_text("some words\n")
-    flags = ["--data", str(tmp_path / "a.txt"), "--tokenizer", "bytes", "--megabytes", "0.6", "--json"]
-    main(["bench", "prepare", *flags])
-    (row,) = json.loads(capsys.readouterr().out)["results"]
-    assert (row["megabytes"], row["tokens"], row["same_tokens"]) == (0.6, 600_001, agrees)
-
-
 @pytest.mark.slow
 def test_ten_times_the_chats_are_prepared_in_the_same_memory(tmp_path):
-    (tmp_path / "a.txt").write_text("some words " * 40)
-    flags = ["--data", tmp_path / "a.txt", "--tokenizer", "bytes", "--chats", "500", "5000", "--json"]
-    command = [sys.executable, "-m", "jsparse", "bench", "prepare", *flags]  # A child's peak starts from its parent's.
-    few, many = json.loads(subprocess.check_output(command, cwd=Path(__file__).parents[2]))["results"]
-    assert many["peak_megabytes"] < few["peak_megabytes"] + 10  # Their tokens alone take 22 MB.
+    def peak_bytes(count):
+        turns = [{"role": role, "content": "some words " * 40} for role in ("user", "assistant")]
+        data = tmp_path / f"{count}.jsonl"
+        data.write_text(f"{json.dumps({'messages': turns})}\n" * count)
+        command = [sys.executable, "-m", "jsparse", "prepare", "--data", data, "--tokenizer", "bytes"]
+        # A child's peak starts from its parent's, so a small process stands between.
+        launch = "import os, sys; print(os.wait4(os.spawnv(os.P_NOWAIT, sys.argv[1], sys.argv[1:]), 0)[2].ru_maxrss)"
+        printed = subprocess.check_output([sys.executable, "-c", launch, *command, "--out", tmp_path / str(count)])
+        assert b" tokens (bytes" in printed
+        return int(printed.split()[-1]) * (1 if sys.platform == "darwin" else 1024)
+
+    assert peak_bytes(5000) < peak_bytes(500) + 10e6  # Their tokens alone take 22 MB.

@@ -1,4 +1,4 @@
-"""The benchmark and the tuner of block-sparse products."""
+"""The benchmark and the tuner of block-sparse matmuls."""
 
 import json
 import runpy
@@ -18,7 +18,7 @@ SMALL = ["bench", "csr", "--in_features", "64", "--out_features", "32", "--token
 
 def test_each_time_is_that_of_both_passes_over_the_reported_blocks(monkeypatch, capsys):
     jobs = []
-    monkeypatch.setattr("jsparse.bench.blocks.time_jobs", lambda given: jobs.extend(given) or range(1, len(jobs) + 1))
+    monkeypatch.setattr("jsparse.bench.csr.time_jobs", lambda given: jobs.extend(given) or range(1, len(jobs) + 1))
     main([*SMALL, "32", "16", "--dtype", "float32", "--json"])
     results = json.loads(capsys.readouterr().out)["results"]
     assert [(r["block_size"], len(r["positions"])) for r in results] == [(32, 1)] * 3 + [(16, 1), (16, 2), (16, 4)]

@@ -5,9 +5,9 @@ import dataclasses
 import numpy as np
 import pytest
 
-from jsparse.bench.recipes import parse_recipe
 from jsparse.bench.shapes import LLAMAS
-from jsparse.config.training import Execution, Sparsity
+from jsparse.bench.train import tuning_trainer
+from jsparse.config.training import Sparsity
 from jsparse.parallel.mesh import abstract_mesh
 from jsparse.training.communication import communication
 from jsparse.training.methods import window
@@ -47,7 +47,7 @@ def test_gradients_losses_and_weights_are_those_of_one_device(trained, reference
 def test_a_window_of_a_tenth_sends_a_ninth_of_the_dense_gradients_however_many_shards_there_are(shards):
     shape = LLAMAS["llama-8b"]
     shape = shape._replace(model=dataclasses.replace(shape.model, n_layer=1))
-    recipe = parse_recipe("window,active_fraction=0.1", tuning=True)
-    sent = communication(recipe.trainer(shape, Execution(), mesh=abstract_mesh(2, shards))).gradients
+    settings = {"method": "window", "active_fraction": 0.1, "precision": "bf16"}
+    sent = communication(tuning_trainer(shape, settings, abstract_mesh(2, shards))).gradients
     dense = 4 * 4096 * (2 * 4096 + 2 * 1024 + 3 * 14336) / shards
     assert 9 < dense / sent < 11

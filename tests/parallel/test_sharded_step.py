@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import json
 
 import chex
 import jax
@@ -11,10 +10,13 @@ import pytest
 from jax.sharding import Mesh
 
 from jsparse import GPTConfig
-from jsparse.cli.main import main
+from jsparse.bench.shapes import SHAPES
+from jsparse.bench.train import bench_trainer
 from jsparse.config.training import Execution, Optimizer, Sparsity
 from jsparse.data.batches import Batch, TextRows
+from jsparse.parallel.mesh import abstract_mesh
 from jsparse.tasks.language import LanguageTask
+from jsparse.training.communication import exchanges
 from jsparse.training.loop import advance
 from jsparse.training.trainer import Trainer
 from tests.parallel.collectives import collectives
@@ -141,27 +143,16 @@ def test_by_default_as_many_replicas_are_used_as_the_batch_allows():
     }
 
 
-@pytest.mark.slow
-def test_the_benchmark_reads_the_same_bytes_from_the_program_as_arithmetic_gives(capsys):
-    main(
-        [
-            "bench",
-            "parallel",
-            "--shape=tiny",
-            "--meshes",
-            "2x1",
-            "--large_shape=tiny",
-            "--large_meshes",
-            "32x2",
-            "--json",
-        ]
-    )
-    compiled, lowered = json.loads(capsys.readouterr().out)["results"]
-    block_parameters = 12 * 128 * 128 + 9 * 128
-    assert compiled["dense"]["block_bytes"] == pytest.approx(4 * block_parameters, abs=64)
-    assert compiled["sparse"]["block_bytes"] == pytest.approx(4 * 64 * 513, abs=64)  # The widest chunk is over 10%.
-    assert compiled["dense"]["tensor_bytes"] == 0
-    assert lowered["dense"]["tensor_bytes"] == pytest.approx(6 * 2 * 32 * 128 * 2, rel=0.01)
+def test_the_bytes_that_are_read_from_the_program_are_those_that_arithmetic_gives():
+    def exchanged(replicas, shards, axis):
+        shape = SHAPES["tiny"]._replace(batch_size=2 * replicas)
+        trainer = bench_trainer(shape, {"steps_per_call": 1}, abstract_mesh(replicas, shards))
+        weights = sum(leaf.size for leaf in trainer.abstract_state.params.values())
+        return sum(size for _, over, size in exchanges(trainer) if over == axis), weights
+
+    gradients, weights = exchanged(2, 1, "data")
+    assert gradients == pytest.approx(4 * weights, abs=64)
+    assert exchanged(32, 2, "model")[0] == pytest.approx(6 * 2 * 32 * 128 * 2, rel=0.01)
 
 
 @pytest.mark.gpu

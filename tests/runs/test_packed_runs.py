@@ -69,12 +69,3 @@ def test_only_tune_packs_unasked_and_it_keeps_enough_rows_unless_their_length_is
 
     assert [packing(False), packing(True), packing(True, lora=4)] == [(False, 1), (True, 512), (True, 512)]
     assert packing(True, block_size=256) == (True, 1)
-
-
-@pytest.mark.slow
-def test_bench_pack_times_packed_rows_beside_plain_text(capsys):
-    main(["bench", "pack", "--model", "llama-tiny", "--shortest", "5", "--longest", "5", "--device", "cpu", "--json"])
-    result = json.loads(capsys.readouterr().out)
-    plain, packed = result["results"]["plain"], result["results"]["packed"]
-    assert result["fill"] == pytest.approx(1, abs=0.021)
-    assert packed["ratio"] == packed["step_ms"] / plain["step_ms"]

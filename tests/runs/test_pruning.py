@@ -1,7 +1,6 @@
 """Runs with sparse weights, from their settings to their exports, and `prune`."""
 
 import contextlib
-import json
 import shutil
 from pathlib import Path
 
@@ -209,25 +208,6 @@ def test_what_cannot_go_with_sparse_weights_is_refused(words, message, tiny, ref
 def test_prune_says_what_it_lacks(words, message, base, text, refusal, tmp_path):
     words = [base[0] if word == "MODEL" else word for word in words.split()]
     assert message in refusal("prune", *words, "--data", text, "--out", tmp_path / "run")
-
-
-@pytest.mark.slow
-def test_bench_quality_compares_sparse_mlps_with_narrow_ones_of_as_many_weights(text, monkeypatch, capsys):
-    from jsparse.bench import quality
-
-    def watched(trainer, state, source, stop, report):
-        sizes.add(sum(p.size for n, p in state.params.items() if ".mlp." in n and n.endswith(("weight", "values"))))
-        ends.add(getattr(trainer.method, "end", None))
-        return advance(trainer, state, source, stop, report)
-
-    sizes, ends, advance = set(), set(), quality.advance
-    monkeypatch.setattr(quality, "advance", watched)
-    recipes = ["mlp_share=0.25", "weight_density=0.25,weight_block=32,prune_interval=2"]
-    words = ["--shape", "tiny", "--steps", "8", "--rates", "0.01", "--tokenizer", "bytes", "--device", "cpu", "--json"]
-    main(["bench", "quality", *words, "--data", str(text), "--recipes", *recipes])
-    assert (sizes, ends) == ({2 * 128 * 128}, {None, 6})
-    for result in json.loads(capsys.readouterr().out)["results"].values():
-        assert result["loss"] < result["trials"][0]["losses"][0]
 
 
 def test_patience_lets_gradual_pruning_reach_its_density_and_no_denser_step_is_best(text, tmp_path):
