@@ -25,10 +25,9 @@ import safetensors
 import safetensors.numpy
 
 from jsparse.config.data import DataConfig
-from jsparse.data.chat.template import ChatTemplate
+from jsparse.data.chat.worker import CappedWriter
 from jsparse.data.dataset import load_dataset
 from jsparse.data.in_memory import as_paths
-from jsparse.data.records.instructions import Conversation
 from jsparse.data.tokenizers.loading import load_tokenizer
 from jsparse.io.hub_config import hub_settings, parse_config
 from jsparse.store.folder import read_record
@@ -209,7 +208,7 @@ def tokenizer(rng, folder):
 
 def template(rng, folder):
     source = damaged(rng.choice(sorted(CHATS.glob("*.jinja"))).read_bytes(), rng).decode(errors="replace")
-    ChatTemplate(source, {"eos_token": "."}).render(Conversation([ASK, {"role": "assistant", "content": "So."}], []))
+    CappedWriter(source, {"eos_token": "."}, "(<s>)").prompt([ASK, {"role": "assistant", "content": "So."}, ASK])
 
 
 def export(rng, folder):

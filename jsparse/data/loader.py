@@ -8,7 +8,8 @@ import numpy as np
 from jsparse.config.data import SourceConfig
 from jsparse.data import in_memory
 from jsparse.data.batches import last_answers, row_length
-from jsparse.data.chat.template import read_template, writes_alike
+from jsparse.data.chat.encoding import read_template
+from jsparse.data.chat.template import writes_alike
 from jsparse.data.sources.files import Sources
 from jsparse.data.tokenizers.loading import Tokenizer
 from jsparse.data.tokens import token_files

@@ -12,8 +12,7 @@ import numpy as np
 
 from jsparse.config.run import RunConfig
 from jsparse.data.batches import ALL_ROWS, Batch, Examples, Joined, LengthGroups, ShuffledEpochs, length_groups
-from jsparse.data.chat.fitting import knows_reasoning
-from jsparse.data.chat.template import ChatTemplate
+from jsparse.data.chat.template import knows_reasoning, words_of
 from jsparse.data.dataset import Dataset
 from jsparse.runs.extra_rows import Selected, chat_records, packaged, shaped_like
 
@@ -25,8 +24,8 @@ def rehearsal_rows(config: RunConfig, data: Dataset) -> Examples | None:
     tokenizer, rows = data.tokenizer, length_groups(data.train)[0]
     if not (config.init.rehearsal and any(file.chat_template for file in data.files)):
         return None
-    template = ChatTemplate(tokenizer.chat_template or tokenizer.plain_template, tokenizer.named_tokens)
-    if knows_reasoning(template):  # These chats would teach the model to skip its reasoning.
+    words = words_of(tokenizer.chat_template or tokenizer.plain_template)
+    if knows_reasoning(words):  # These chats would teach the model to skip its reasoning.
         return None
     chats = packaged("rehearsal.json")
     text = " ".join(chat["answer"] for chat in chats)

@@ -4,6 +4,7 @@ import re
 import shutil
 from datetime import datetime
 from pathlib import Path
+from unittest import mock
 
 import huggingface_hub
 import numpy as np
@@ -11,6 +12,7 @@ import pytest
 import tokenizers
 
 from jsparse.data.chat.template import ChatTemplate
+from jsparse.data.chat.writing import ChatWriter
 from jsparse.data.records.instructions import Conversation, parse_instruction
 from jsparse.data.tokenizers.loading import TiktokenTokenizer, load_tokenizer
 
@@ -217,14 +219,13 @@ def test_an_encoding_with_no_exact_hub_form_is_refused_by_name(bpe):
 
 @pytest.mark.parametrize("name", ["brackets", "headers", "tagged", "thinking"])
 def test_a_long_chat_is_rendered_a_few_times_and_masked_as_a_short_one_would_be(name, monkeypatch):
-    tokenizer = load_tokenizer(CHATS / "metaspace").with_template((CHATS / f"{name}.jinja").read_text())
-    contents = [f"word {number}" + " " * (number == 31) for number in range(120)]
-    messages = [
-        {"role": role, "content": text} for role, text in zip(["user", "assistant"] * 60, contents, strict=True)
-    ]
-    chat, renderings, render = Conversation(messages, list(range(1, 120, 2))), [], ChatTemplate.render
-    monkeypatch.setattr(ChatTemplate, "render", lambda *a, **k: renderings.append(1) or render(*a, **k))
-    surveyed = tokenizer.chat.encode(chat)
-    assert len(renderings) < 40
+    tokenizer = tiny("metaspace", name)
+    template = ChatTemplate(tokenizer.chat_template, tokenizer.named_tokens, name, datetime.now())
+    writer = ChatWriter(template, tokenizer.spellings.pattern)
+    messages = turns(*(f"word {number}" + " " * (number == 31) for number in range(120)))
+    chat = Conversation(messages, list(range(1, 120, 2)))
+    with mock.patch.object(template, "render_with_blocks", wraps=template.render_with_blocks) as render:
+        surveyed = writer.write(chat, parse_special=False, whole=True)
+    assert 0 < render.call_count < 40
     monkeypatch.setattr("jsparse.data.chat.answers._CHECKED_ANSWERS", 1000)
-    np.testing.assert_array_equal(surveyed, tokenizer.chat.encode(chat))
+    assert surveyed == writer.write(chat, parse_special=False, whole=True)

@@ -205,7 +205,7 @@ def test_a_malformed_file_is_refused_with_its_place(read_as, name, content, mess
 @pytest.mark.parametrize("name", ["a.txt", "a.csv", "a"])
 def test_a_binary_file_is_never_read_as_text(read_as, name, encoding):
     noise = random.Random(0).randbytes(3000)
-    for content in (as_parquet(PAIRS), as_arrow(PAIRS), b"%PDF-1.7 ", noise, noise.replace(b"\0", b"")):
+    for content in (as_parquet(PAIRS), as_arrow(PAIRS), b"%PDF-1.7 " + noise, noise, noise.replace(b"\0", b"")):
         with pytest.raises(ValueError, match=rf"/{name}\b"):
             read_as(content, name, encoding=encoding)
 

@@ -24,7 +24,7 @@ def read(request, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be"])
 def test_marks_line_ends_and_gzip_change_nothing(read, encoding, line_end):
     def saved(text):
         return ("\ufeff" + text.replace("\n", line_end)).encode(encoding)
@@ -41,7 +41,6 @@ def test_marks_line_ends_and_gzip_change_nothing(read, encoding, line_end):
         (b"123456\xe4 x", 6),
         (b"\xef\xbb\xbfabc\x93", 6),
         ("cut 門".encode()[:-1], 4),
-        ("no mark".encode("utf-16-le"), 1),
     ],
 )
 def test_another_encoding_is_named_by_file_offset_and_flag(read, content, offset):
@@ -53,9 +52,16 @@ def test_another_encoding_is_named_by_file_offset_and_flag(read, content, offset
     ("text", "encoding"),
     [("“Größe” \u2013 x", "cp1252"), ("羅生門", "shift_jis"), ("羅生門", "iso-2022-jp"), ("plain", "utf-16-le")],
 )
-def test_a_named_encoding_is_used_but_never_garbles_a_unicode_file(read, text, encoding):
-    for saved in (encoding, "utf-8", "utf-16")[:: 2 if text.isascii() else 1]:
+def test_a_named_encoding_is_used_unless_the_file_has_a_mark(read, text, encoding):
+    for saved in (encoding, "utf-8-sig", "utf-16"):
         assert read(text.encode(saved), encoding=encoding) == [text]
+
+
+@pytest.mark.parametrize("saved", ["utf-16-le", "utf-16-be", "utf-32"])
+def test_wide_text_without_the_mark_of_utf_16_is_refused_and_not_misread(tmp_path, saved):
+    (tmp_path / "a.txt").write_text("ab", saved)
+    with pytest.raises(ValueError, match=r"a\.txt is full of control characters.*`encoding`"):
+        list(read_documents(tmp_path / "a.txt"))
 
 
 @pytest.mark.parametrize("encoding", ["klingon", "hex", "ascii"])
@@ -113,7 +119,7 @@ def test_documents_come_before_the_rest_of_the_file_is_read(tmp_path):
 def test_cut_off_gzip_and_other_archives_are_refused_by_name(read):
     with pytest.raises(ValueError, match=r"a\.gz is a damaged or cut-off gzip"):
         read(gzip.compress(TEXT.encode())[:-6], "a.gz")
-    with pytest.raises(ValueError, match=r"a\.zip is a zip file; unpack"):
+    with pytest.raises(ValueError, match=r"a\.zip is an archive; unpack"):
         read(b"PK\x03\x04\0\0", "a.zip", encoding="latin-1")
 
 

@@ -59,6 +59,11 @@ def test_each_answer_follows_its_own_prompt_where_earlier_turns_are_rewritten(re
     assert read_as([chat(DONE, USER, DONE)], template=source, whole_chats=True) == (["4" + turn * 2], [])
 
 
+def test_a_long_chat_whose_turns_are_rewritten_gives_a_record_for_each_answer(read_as):
+    texts, _ = read_as([{"messages": [USER, DONE] * 20}], template=template(head="{{ messages | length }}"))
+    assert texts == [f"{2 * earlier + 1}{'u>q¶a>ok¶' * earlier}u>q¶a>«ok¶»" for earlier in range(20)]
+
+
 def test_reasoning_that_only_a_last_turn_keeps_trains_in_a_record_for_each_turn(read_as):
     source = template(THINKS.replace("WHEN", "loop.last and m.thinking"))
     first, last = DONE | {"thinking": "one"}, DONE | {"thinking": "two"}

@@ -103,7 +103,7 @@ def test_settings_and_models_among_the_data_are_no_tables(folder):
 def test_a_packed_file_that_cannot_be_read_is_refused_and_not_passed_over(folder):
     path = folder("requirements.txt train/a.jsonl.zst")
     (path / "train" / "a.jsonl.zst").write_bytes(b"\x28\xb5\x2f\xfd")
-    with pytest.raises(ValueError, match="is a zstd file; unpack it"):
+    with pytest.raises(ValueError, match="is an archive; unpack it"):
         split(path)
 
 

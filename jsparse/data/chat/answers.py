@@ -7,10 +7,10 @@ import itertools
 import os
 import re
 from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import replace
 
 from jsparse.data.chat.template import PROBE, ChatTemplate, Span
-from jsparse.data.chat.template_limits import refusals_ignored
 from jsparse.data.records.instructions import Conversation
 from jsparse.data.records.messages import Message, function_of, reasoning_of, with_arguments
 
@@ -18,7 +18,7 @@ _CHECKED_ANSWERS = 8
 
 
 class AnswerFinder:
-    """For one `conversation`, which `template` has written as `text`. Places are counted in characters."""
+    """Finds the answers of a `conversation` that `template` has written as `text`. Positions count characters."""
 
     def __init__(self, template: ChatTemplate, conversation: Conversation, text: str) -> None:
         self._template, self._conversation, self._text = template, conversation, text
@@ -26,22 +26,23 @@ class AnswerFinder:
         self._prompt_ends: dict[int, int | None] = {}
         self._known: dict[int, Span] = {}
         if len(conversation.answers) > 2 * _CHECKED_ANSWERS:
-            with refusals_ignored():
+            with suppress(ValueError):
                 self._known = self._survey()
 
     def follows_prompt(self, turn: int) -> bool:
-        """Whether the text before an answer is the prompt that sampling would give, if the template writes one."""
+        """Tell whether the text before an answer is the prompt that sampling would give, if the template writes one."""
         if turn in self._known:
             return True
         self._prompt_ends[turn] = None
-        with refusals_ignored():
-            if not self._text.startswith(prompt := self._render(self._messages[:turn], ask=True)):
+        with suppress(ValueError):
+            prompt = self._render(self._messages[:turn], as_prompt=True)
+            if not self._text.startswith(prompt):
                 return False
             self._prompt_ends[turn] = len(prompt)
         return True
 
     def start(self, turn: int) -> tuple[int, bool]:
-        """Where the answer begins, and whether that is as in sampling: at the end of the generation prompt."""
+        """Return where the answer begins, and whether that is as in sampling: at the end of the generation prompt."""
         if turn in self._known:
             return self._known[turn][0], True
         end, has_prompt = self._prompt_end(turn), "add_generation_prompt" in self._template.words
@@ -51,27 +52,28 @@ class AnswerFinder:
         while later and later[0]["role"] == "tool":  # Some templates refuse a result that follows no call.
             later = later[1:]
         before = self._render([*self._messages[:turn], {"role": "assistant", "content": PROBE}, *later])
-        start = _shared(self._text, before.partition(PROBE)[0])
-        # Blanks between the prompt and the answer are the model's to write.
-        return end if end is not None and not self._text[end:start].strip() else start, not (has_prompt and turn)
+        start = _shared_length(self._text, before.partition(PROBE)[0])
+        if end is not None and not self._text[end:start].strip():
+            start = end  # Blanks between the prompt and the answer are the model's to write.
+        return start, not (has_prompt and turn)
 
     def end(self, turn: int, start: int, special: re.Pattern[str], endings: Collection[str]) -> int:
-        """Where the answer's own text ends, or with calls the token that closes them."""
+        """Return where the answer's own text ends, or if it has calls, the token that closes them."""
         if turn in self._known:
             return self._known[turn][1]
         probed = self._probed(turn)
         after = _after_probe(self._render(probed))
-        end = len(self._text) - _shared(self._text[start:][::-1], after[::-1])
+        end = len(self._text) - _shared_length(self._text[start:][::-1], after[::-1])
         if "tool_calls" not in self._messages[turn]:
             return end
         # What closes the calls is what follows their arguments whether or not the chat goes on.
-        closing = after[: _shared(after, _after_probe(self._render(probed[: turn + 1])))].rstrip()
+        closing = after[: _shared_length(after, _after_probe(self._render(probed[: turn + 1])))].rstrip()
         tokens = list(special.finditer(closing))
         last = next((token for token in tokens if token[0] in endings), tokens[-1] if tokens else None)
         return max(end, len(self._text) - len(after) + (last.end() if last else len(closing)))
 
     def _survey(self) -> dict[int, Span]:
-        """The places of a long chat's plain answers from one rendering, where finding each by itself would take two.
+        """Find a long chat's plain answers in one rendering, where finding each by itself would take two.
 
         It holds only if answers from all over the chat follow their prompts, each with the same text between the two.
         """
@@ -93,7 +95,7 @@ class AnswerFinder:
         return found if agrees and all(self._text.startswith(lead, start) for start, _ in found.values()) else {}
 
     def _is_plain(self, turn: int) -> bool:
-        """Whether the turn answers the user with text alone, which no template has a reason to trim or to cut."""
+        """Tell whether the turn answers the user with text alone, which no template has a reason to trim or to cut."""
         message, content = self._messages[turn], self._messages[turn]["content"]
         has_more = "tool_calls" in message or reasoning_of(message) or "</think>" in content
         return self._messages[turn - 1]["role"] == "user" and content == content.strip() and not has_more
@@ -103,16 +105,17 @@ class AnswerFinder:
             self.follows_prompt(turn)
         if self._prompt_ends[turn] is not None:
             return self._prompt_ends[turn]
-        with refusals_ignored():
+        with suppress(ValueError):
             if turn:  # Earlier turns may be written otherwise once more follow, so only what follows them is compared.
                 probed = self._probed(turn - 1)
-                prompt, rest = _after_probe(self._render(probed[:turn], ask=True)), _after_probe(self._render(probed))
+                prompt = _after_probe(self._render(probed[:turn], as_prompt=True))
+                rest = _after_probe(self._render(probed))
                 if rest.startswith(prompt) and self._text.endswith(rest[len(prompt) :]):
                     return len(self._text) - len(rest) + len(prompt)
         return None
 
     def _probed(self, turn: int) -> list[Message]:
-        """The messages, with a probe at the end of all that one turn says."""
+        """Return the messages with a probe at the end of all that one turn says."""
         message = dict(self._messages[turn])
         if calls := message.get("tool_calls"):
             as_text = isinstance(function_of(calls[-1]).get("arguments"), str)
@@ -122,15 +125,15 @@ class AnswerFinder:
         return [*self._messages[:turn], message, *self._messages[turn + 1 :]]
 
     def _speaks_after_results(self, turn: int) -> bool:
-        """Whether the template puts a tool's result between a turn's calls and its text. A result must not train."""
+        """Tell whether the template puts a tool's result, which must not train, between a turn's calls and its text."""
         messages = list(self._messages)
         if [message["role"] for message in messages[turn + 1 : turn + 2]] != ["tool"]:
             return False
         messages[turn : turn + 2] = [messages[turn + i] | {"content": f"{PROBE}{i}"} for i in range(2)]
         return f"{PROBE}0" in self._render(messages).partition(f"{PROBE}1")[2]
 
-    def _render(self, messages: list[Message], *, ask: bool = False) -> str:
-        return self._template.render(replace(self._conversation, messages=messages), ask=ask)[0]
+    def _render(self, messages: list[Message], *, as_prompt: bool = False) -> str:
+        return self._template.render(replace(self._conversation, messages=messages), as_prompt=as_prompt)
 
 
 def _after_probe(text: str) -> str:
@@ -140,6 +143,6 @@ def _after_probe(text: str) -> str:
     return after
 
 
-def _shared(text: str, start: str) -> int:
-    """The number of characters with which both begin."""
+def _shared_length(text: str, start: str) -> int:
+    """Count the characters with which both begin."""
     return len(start if text.startswith(start) else os.path.commonprefix([text, start]))  # noqa: RUF071

@@ -1,13 +1,13 @@
-"""Giving a chat to a template in the form that it reads, and finding out what it leaves out all the same."""
+"""Giving a chat to a template in the form that it reads, finding what it leaves out, and putting reasoning back."""
 
 import functools
 import json
 import re
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 from jsparse.data.chat.template import PROBE, ChatTemplate
-from jsparse.data.chat.template_limits import refusals_ignored
 from jsparse.data.records.instructions import Conversation
 from jsparse.data.records.messages import (
     LOSS_MARKS,
@@ -26,75 +26,122 @@ from jsparse.data.report import Ambiguous, Report
 _REASONING, _BESIDE_CALL = "reasoning", "text beside a call"
 _NULLS = "chats that train null arguments, as they have no 'tools' to tell whether a table added them"
 
-_INLINE_REASONING = re.compile(r"(?<!<think)\S(?=\s*</think>)")
-_PROBES = re.compile(rf"{PROBE}(\d+)x")
+_THINK, _END_THINK = "<think>", "</think>"
+_OPENER = re.compile(rf"\s*{_THINK}\s*")
+_END_OF_INLINE_REASONING = re.compile(r"(?<!<think)\S(?=\s*</think>)")
+_NUMBERED_PROBE = re.compile(rf"{PROBE}(\d+)x")
 
 
-def fitted(conversation: Conversation, template: ChatTemplate, report: Report) -> Conversation:
-    """With reasoning under the keys that `template` reads, and the arguments of calls in the form that it writes."""
-    report.unused([name for name in conversation.variables if name not in template.words], " in chat_template_kwargs")
-    messages, nulls = [], False
+def fit_to_template(conversation: Conversation, template: ChatTemplate, report: Report) -> Conversation:
+    """Put reasoning under the keys that `template` reads, and the arguments of calls in the form that it writes."""
+    unread = [name for name in conversation.variables if name not in template.words]
+    report.note_unused(unread, " in chat_template_kwargs")
+    messages, has_nulls = [], False
     for message in conversation.messages:
         reasoning = reasoning_of(message)
-        report.unused([key for key in message if _is_unused(message, key, reasoning, template)], " in a turn")
+        report.note_unused([key for key in message if _is_unused(message, key, reasoning, template)], " in a turn")
         if reasoning:
-            message = message | {key: reasoning for key in template.words & {*REASONING_KEYS} if not message.get(key)}
+            keys = [key for key in REASONING_KEYS if key in template.words and not message.get(key)]
+            message = message | dict.fromkeys(keys, reasoning)
         if calls := message.get("tool_calls"):
             given = (function_of(call).get("arguments") for call in calls)
-            nulls = nulls or any(isinstance(arguments, dict) and None in arguments.values() for arguments in given)
-            message = message if _takes_text(template) else message | {"tool_calls": list(map(_parsed, calls))}
+            has_nulls |= any(isinstance(arguments, dict) and None in arguments.values() for arguments in given)
+            if not _takes_arguments_as_text(template):
+                message = message | {"tool_calls": list(map(_with_parsed_arguments, calls))}
         messages.append(message)
-    report.counts[_NULLS] += nulls and not conversation.tools
+    report.counts[_NULLS] += has_nulls and not conversation.tools
     return replace(conversation, messages=messages)
 
 
 class Lost(NamedTuple):
-    """What a template leaves out of a chat. Turns are places in its messages."""
+    """What a template leaves out of a chat. A turn is an index into its messages."""
 
-    parts: list[str]
-    """Turns, calls and tools, in words."""
-    reasoning: set[int]
-    text_beside_calls: set[int]
+    parts: list[tuple[str, int | None]]
+    """Each message, call or list of tools in words, with its turn."""
+    reasoning: set[int | None]
+    text_beside_calls: set[int | None]
 
-    def refuse_parts(self) -> None:
-        if self.parts:
-            raise ValueError(
-                f"the chat template leaves out {self.parts[0]}; remove that, or give a `chat_template` that writes it"
-            )
+    def refuse_parts(self, of_turn: int | None = None) -> None:
+        for part, turn in self.parts:
+            if of_turn in (None, turn):
+                raise ValueError(
+                    f"the chat template leaves out {part}; remove that, or give a `chat_template` that writes it"
+                )
 
 
-def find_lost(conversation: Conversation, template: ChatTemplate, *, ask: bool = False) -> Lost:
-    """Each part of the chat gets a probe, which is then looked for in the text."""
-    parts: list[tuple[str, int]] = []
+def find_lost(conversation: Conversation, template: ChatTemplate, *, as_prompt: bool = False) -> Lost:
+    """Put a numbered probe into each part of the chat, and look for the probes in the text."""
+    parts: list[tuple[str, int | None]] = []
 
-    def probe(part: str, turn: int = 0) -> str:
+    def probe(part: str, turn: int | None) -> str:
         parts.append((part, turn))
         return f"{PROBE}{len(parts) - 1}x"
 
-    def renamed(item: Any, part: str) -> Any:
-        if not isinstance(function := function_of(item), dict):
+    def with_probed_name(item: Any, part: str, turn: int | None) -> Any:
+        function = function_of(item)
+        if not isinstance(function, dict):
             return item
-        return with_function(item, function | {"name": f"{function.get('name', '')}{probe(part)}"})
+        return with_function(item, function | {"name": f"{function.get('name', '')}{probe(part, turn)}"})
 
-    tools = conversation.tools and [renamed(tool, "'tools'") for tool in conversation.tools]
+    tools = conversation.tools and [with_probed_name(tool, "'tools'", None) for tool in conversation.tools]
     messages = []
     for turn, message in enumerate(conversation.messages):
-        changes, content = dict[str, Any](), message["content"]
-        if calls := message.get("tool_calls"):
-            changes["tool_calls"] = [renamed(call, f"'tool_calls' in message {turn + 1}") for call in calls]
+        probed, content, calls = dict(message), message["content"], message.get("tool_calls")
+        if calls:
+            part = f"'tool_calls' in message {turn + 1}"
+            probed["tool_calls"] = [with_probed_name(call, part, turn) for call in calls]
         if reasoning := reasoning_of(message):
-            changes |= dict.fromkeys([k for k in message if k in REASONING_KEYS], reasoning + probe(_REASONING, turn))
-        if message["role"] == "assistant" and "</think>" in content and (end := _INLINE_REASONING.search(content)):
-            content = content[: end.end()] + probe(_REASONING, turn) + content[end.end() :]
+            probed |= dict.fromkeys(message.keys() & REASONING_KEYS, reasoning + probe(_REASONING, turn))
+        is_inline = message["role"] == "assistant" and _END_THINK in content
+        if last := is_inline and _END_OF_INLINE_REASONING.search(content):
+            content = content[: last.end()] + probe(_REASONING, turn) + content[last.end() :]
         if content.strip():
             content += probe(_BESIDE_CALL if calls else f"message {turn + 1} ({message['role']})", turn)
-        messages.append(message | changes | {"content": content})
-    written = set(_PROBES.findall(template.render(replace(conversation, messages=messages, tools=tools), ask=ask)[0]))
+        messages.append(probed | {"content": content})
+    text = template.render(replace(conversation, messages=messages, tools=tools), as_prompt=as_prompt)
+    written = set(_NUMBERED_PROBE.findall(text))
     lost = [part for number, part in enumerate(parts) if str(number) not in written]
     return Lost(
-        [part for part, _ in lost if part not in (_REASONING, _BESIDE_CALL)],
+        [(part, turn) for part, turn in lost if part not in (_REASONING, _BESIDE_CALL)],
         {turn for part, turn in lost if part == _REASONING},
         {turn for part, turn in lost if part == _BESIDE_CALL},
+    )
+
+
+def restore_reasoning(answer: str, message: Message, template: ChatTemplate) -> str:
+    """Put the reasoning of `message` before `answer`, from which the template has dropped it."""
+    if "think" not in template.words:
+        raise _no_place_for_reasoning("the chat template leaves out the reasoning even of a last answer")
+    rest = answer.rpartition(_END_THINK)[2].lstrip()
+    if reasoning := reasoning_of(message):
+        return f"{_THINK}\n{reasoning.strip()}\n{_END_THINK}\n\n{rest}"
+    thought, _, said = message["content"].rpartition(_END_THINK)
+    opener = "" if _OPENER.match(thought) else f"{_THINK}\n"
+    blanks = said.removesuffix(said.lstrip())
+    return f"{opener}{thought}{_END_THINK}{blanks}{rest}"
+
+
+def join_to_prompt(prompt: str, answer: str) -> tuple[str, str]:
+    """Return the prompt and the answer such that reasoning is opened once and closed once.
+
+    An answer without reasoning follows an empty block that carries no loss, so the model is not taught to skip it.
+    """
+    thought, closed, said = answer.partition(_END_THINK)
+    if opener := _OPENER.match(thought):
+        thought = thought[opener.end() :]
+    if prompt.rstrip().endswith(_THINK):
+        return (prompt, thought + closed + said) if closed else (f"{prompt}\n{_END_THINK}\n\n", answer.lstrip())
+    if closed and prompt.rstrip().endswith(_END_THINK):
+        if thought.strip():
+            cause = "the template's generation prompt turns reasoning off, and the answer has some"
+            raise _no_place_for_reasoning(cause)
+        return prompt, said.lstrip()
+    return prompt, answer
+
+
+def _no_place_for_reasoning(cause: str) -> Ambiguous:
+    return Ambiguous(
+        f"{cause}; give a `chat_template` that writes it, or train on the chat as it is with `whole_chats`"
     )
 
 
@@ -106,69 +153,28 @@ def _is_unused(message: Message, key: str, reasoning: str, template: ChatTemplat
     return (key, message["role"]) != ("name", "tool")  # The call before it has the name too.
 
 
-def _parsed(call: Call) -> Call:
-    if not isinstance(text := function_of(call).get("arguments"), str):
+def _with_parsed_arguments(call: Call) -> Call:
+    text = function_of(call).get("arguments")
+    if not isinstance(text, str):
         return call
-    if not isinstance(arguments := from_json(text) if text.strip() else {}, dict):
+    arguments = from_json(text) if text.strip() else {}
+    if not isinstance(arguments, dict):
         raise ValueError(f"a call has the arguments {shown(text)}; give a JSON object")
     check_nested([arguments])
     return with_arguments(call, arguments)
 
 
 @functools.lru_cache(4)
-def _takes_text(template: ChatTemplate) -> bool:
-    """Whether arguments that come as JSON text can stay so. Most templates would write them as a quoted string."""
+def _takes_arguments_as_text(template: ChatTemplate) -> bool:
+    """Tell whether arguments that come as JSON text can stay so. Most templates would write them as a quoted string."""
 
-    def written(arguments: Any) -> str:
+    def written(arguments: object) -> str:
         call = {"id": "012345678", "type": "function", "function": {"name": "f", "arguments": arguments}}
-        turns = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "", "tool_calls": [call]}]
-        with refusals_ignored():
-            return template.render(Conversation(turns, []))[0]  # type: ignore[arg-type]
+        answer: Message = {"role": "assistant", "content": "", "tool_calls": [call]}
+        with suppress(ValueError):
+            return template.render(Conversation([{"role": "user", "content": "Hello"}, answer], []))
         return ""
 
     sample = {"key": PROBE}
     as_text, as_object = written(json.dumps(sample)), written(sample)
     return json.dumps(sample) in as_text and (as_object in ("", as_text) or repr(sample) in as_object)
-
-
-_OPEN, _CLOSE = "<think>", "</think>"
-_OPENER = re.compile(rf"\s*{_OPEN}\s*")
-
-
-def knows_reasoning(template: ChatTemplate) -> bool:
-    """Whether the template is that of a model which reasons."""
-    return bool(template.words & {"think", "reasoning_content", "reasoning", "thinking", "thought"})
-
-
-def with_reasoning(answer: str, message: Message, template: ChatTemplate) -> str:
-    """`answer`, from which the template has dropped the reasoning of `message`, with that before it again."""
-    if "think" not in template.words:
-        raise _lost("the chat template leaves out the reasoning even of a last answer")
-    rest = answer.rpartition(_CLOSE)[2].lstrip()
-    if reasoning := reasoning_of(message):
-        return f"{_OPEN}\n{reasoning.strip()}\n{_CLOSE}\n\n{rest}"
-    thought, _, said = message["content"].rpartition(_CLOSE)
-    opener = "" if _OPENER.match(thought) else f"{_OPEN}\n"
-    return f"{opener}{thought}{_CLOSE}{said.removesuffix(said.lstrip())}{rest}"
-
-
-def joined(prompt: str, answer: str) -> tuple[str, str]:
-    """The prompt and the answer, such that reasoning is opened once and closed once.
-
-    An answer without reasoning follows an empty block that carries no loss, so the model is not taught to skip it.
-    """
-    thought, closed, said = answer.partition(_CLOSE)
-    thought = thought[opener.end() :] if (opener := _OPENER.match(thought)) else thought
-    if prompt.rstrip().endswith(_OPEN):
-        return (prompt, thought + closed + said) if closed else (f"{prompt}\n{_CLOSE}\n\n", answer.lstrip())
-    if closed and prompt.rstrip().endswith(_CLOSE):
-        if thought.strip():
-            raise _lost("the template's generation prompt turns reasoning off, and the answer has some")
-        return prompt, said.lstrip()
-    return prompt, answer
-
-
-def _lost(cause: str) -> Ambiguous:
-    return Ambiguous(
-        f"{cause}; give a `chat_template` that writes it, or train on the chat as it is with `whole_chats`"
-    )

@@ -9,7 +9,7 @@ from typing import Literal
 
 from jsparse.config.data import SourceConfig
 from jsparse.data.readers.decoding import read_text
-from jsparse.data.readers.formats import READERS, suffix
+from jsparse.data.readers.formats import ARCHIVES, READERS, suffix
 from jsparse.data.records.columns import Columns
 from jsparse.data.records.instructions import Instruction
 from jsparse.data.records.parsing import parse_record
@@ -23,12 +23,18 @@ _RECORD_KEY = re.compile(r'"(messages|conversations?|role|prompt|instruction|tex
 _COLUMN = '"?(id|prompt|completion|instruction|input|context|output|response|question|answer|text|label|messages)"?'
 _HEADER = re.compile(rf'("?\w+"?[,;\t])*?{_COLUMN}[,;\t] ?("?\w+"?[,;\t])*?{_COLUMN}([,;\t]"?\w+"?)*\n', re.IGNORECASE)
 
+_NOT_TEXT = {
+    **dict.fromkeys(ARCHIVES, "is an archive; unpack it first, as only .gz is read directly"),
+    **dict.fromkeys((".xlsx", ".xls", ".ods", ".numbers"), "is a spreadsheet; save it as CSV"),
+    **dict.fromkeys((".pdf", ".docx", ".doc", ".odt", ".epub"), "is a document; save its text as .txt"),
+}
+
 Kind = Literal["text", "token lists", "instructions"]
 
 
 @dataclass(frozen=True)
 class Document:
-    """A text in pieces, to be used up before the next document is taken, a list of token ids, or an instruction."""
+    """`content` is token ids, an instruction, or a text in pieces that must be used up before the next document."""
 
     place: str
     content: Iterator[str] | list[int] | Instruction
@@ -42,16 +48,19 @@ class Document:
 
 
 class DocumentReader:
-    """The documents of `files`. No plain text is ever whole in memory."""
+    """Yields the documents of `files`. No plain text is ever whole in memory."""
 
     def __init__(self, files: Sequence[Path], config: SourceConfig, report: Report) -> None:
-        self.files, self.report, self._encoding, self.columns = files, report, config.encoding, Columns(config)
+        self.files, self.report = files, report
+        self._encoding, self.columns = config.encoding, Columns(config)
 
     def __iter__(self) -> Iterator[Document]:
         for path in self.files:
             yield from self._records(path) if suffix(path) in READERS else self._plain(path)
 
     def _plain(self, path: Path) -> Iterator[Document]:
+        if suffix(path) in _NOT_TEXT:
+            raise ValueError(f"{path} {_NOT_TEXT[suffix(path)]}")
         pieces = read_text(path, self._encoding)
         head = next(pieces, "")
         if _JSON_OBJECT.match(head) and (suffix(path) in _PROSE_SUFFIXES or _RECORD_KEY.search(head, 0, 200)):
@@ -76,6 +85,7 @@ class DocumentReader:
                     yield Document(place, content, path)
 
     def _texts(self, place: str, pieces: Iterable[str], path: Path) -> Iterator[Document]:
+        """Yield the documents between the end-of-text markers, without those that are blank."""
         found = False
         for _, group in itertools.groupby(_number_pieces(pieces), key=lambda pair: pair[0]):
             rest, head = (piece for _, piece in group), []
@@ -96,7 +106,7 @@ def _not_plain(path: Path, what: str, ending: str) -> ValueError:
 
 
 def _number_pieces(pieces: Iterable[str]) -> Iterator[tuple[int, str]]:
-    """The text between the markers in non-empty pieces, each with the count of markers before it."""
+    """Yield the text between the markers in non-empty pieces, each with the count of markers before it."""
     number, held = 0, ""
     for piece in pieces:
         *ended, last = (held + piece).split(END_OF_TEXT)

@@ -1,4 +1,4 @@
-"""The kinds of file that hold records: their endings, and the reader of each."""
+"""The formats of files that hold records. A new format takes a reader and a line in `READERS`."""
 
 from collections.abc import Callable, Iterator
 from pathlib import Path, PurePath
@@ -9,26 +9,32 @@ from jsparse.data.records.columns import Columns
 from jsparse.data.report import Report
 
 Reader = Callable[[Path, str | None, Columns, Report], Iterator[tuple[str, Any]]]
-"""Streams a file's records, given the user's `encoding`: each one's place for messages, and its JSON value.
+"""A reader takes a path and the user's `encoding`, and yields each record's place for messages and its JSON value.
 
-In the place of a record that is malformed, while those after it may be sound, stands a `ValueError`.
+In the place of a record that is malformed, while those after it may be sound, it yields a `ValueError`.
 """
 
 READERS: dict[str, Reader] = {
-    **dict.fromkeys((".jsonl", ".ndjson", ".json"), json_files.read),
-    **dict.fromkeys((".csv", ".tsv"), csv_files.read),
     ".parquet": arrow_files.read_parquet,
-    **dict.fromkeys((".arrow", ".feather"), arrow_files.read_arrow),
+    ".arrow": arrow_files.read_arrow,
+    ".feather": arrow_files.read_arrow,
+    ".jsonl": json_files.read,
+    ".ndjson": json_files.read,
+    ".csv": csv_files.read,
+    ".tsv": csv_files.read,
+    ".json": json_files.read,
 }
-"""By `suffix`. Any other file is plain text."""
+"""Any other file is plain text. Where a folder has one file in several formats, the first of these is read."""
+
+ARCHIVES = (".zst", ".zstd", ".xz", ".bz2", ".zip", ".lz4", ".7z", ".tar", ".tgz")
+"""These cannot be read. Records in such a file are refused, and not passed over."""
 
 
 def suffix(path: PurePath) -> str:
-    """The ending that tells a file's kind: in lower case, and without `.gz`."""
+    """Return the ending that tells a file's format, in lower case and without .gz."""
     return PurePath(path.name.lower().removesuffix(".gz")).suffix
 
 
 def inner_suffix(path: PurePath) -> str:
-    """`suffix`, also behind a compression that cannot be read. Such a file is refused, and not passed over."""
-    packed = path.suffix.lower() in (".zst", ".zstd", ".xz", ".bz2", ".zip", ".lz4")
-    return suffix(path.with_suffix("") if packed else path)
+    """Return `suffix`, also where it stands before one of `ARCHIVES`."""
+    return suffix(path.with_suffix("") if path.suffix.lower() in ARCHIVES else path)

@@ -41,7 +41,7 @@ def parse_record(record: Any, columns: Columns, report: Report) -> list[Content]
     if unused and not isinstance(contents[0], list | Labelled):
         read = {name: given[name] for name in given if name not in fields}
         check_unused(contents[0], unused, read, form_chosen=columns.decides_form)
-    report.unused(unused)
+    report.note_unused(unused)
     return contents
 
 

@@ -146,9 +146,7 @@ def _check_one_version(train: Sequence[PurePath]) -> None:
 TEXT_SUFFIXES = (".txt", ".text", ".md", ".rst")
 
 _LINES = (".jsonl", ".ndjson")
-# Of one file in several formats, the first is taken.
-_FORMATS = (".parquet", ".arrow", ".feather", *_LINES, ".csv", ".tsv", ".json")
-_FOLDER_OF_A_FORMAT = re.compile(rf"(?i)data|default|raw|original|train|.*({'|'.join(end[1:] for end in _FORMATS)}).*")
+_FOLDER_OF_A_FORMAT = re.compile(rf"(?i)data|default|raw|original|train|.*({'|'.join(end[1:] for end in READERS)}).*")
 _OF_DATASETS = re.compile(r"(dataset_infos?|dataset_dict|state)\.json|cache-.*\.arrow|\..*", re.IGNORECASE)
 _ABOUT_NAMES = "readme|licen[cs]e|copying|notice|citation|changelog|requirements|authors"
 _ABOUT = re.compile(rf"({_ABOUT_NAMES})\b.*", re.IGNORECASE)
@@ -194,7 +192,7 @@ def _one_format(files: Sequence[PurePath], size: Callable[[PurePath], int] | Non
     """`files` without those that repeat another in a second format, or that only list the texts beside them."""
 
     def rank(file: PurePath) -> tuple[bool, int]:
-        return suffix(file) != inner_suffix(file), _FORMATS.index(inner_suffix(file))
+        return suffix(file) != inner_suffix(file), list(READERS).index(inner_suffix(file))
 
     def content(file: PurePath) -> tuple[str, ...]:
         folders = [name for name in file.parent.parts if not _FOLDER_OF_A_FORMAT.fullmatch(name)]

@@ -18,7 +18,7 @@ from numpy.typing import ArrayLike
 from jsparse import migrations
 from jsparse.atomic import atomic_write
 from jsparse.data.chat.encoding import ChatEncoder
-from jsparse.data.chat.template import PLAIN, ChatTemplate
+from jsparse.data.chat.template import PLAIN
 from jsparse.data.records.messages import clean_messages
 from jsparse.data.tokenizers import hub_tokenizer
 
@@ -127,10 +127,8 @@ class Tokenizer(abc.ABC):
 
     @functools.cached_property
     def chat(self) -> ChatEncoder:
-        template = ChatTemplate(self.chat_template or self.plain_template, self.named_tokens)
-        return ChatEncoder(
-            template, self.spellings, list(self.special_tokens.values()), self._encode_parts, self.decode
-        )
+        template, special_ids = self.chat_template or self.plain_template, self.special_tokens.values()
+        return ChatEncoder(template, self.named_tokens, self.spellings, special_ids, self._encode_parts, self.decode)
 
     @property
     def end_ids(self) -> tuple[int, ...]:

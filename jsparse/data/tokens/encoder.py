@@ -9,8 +9,9 @@ import numpy as np
 
 from jsparse.config.data import SourceConfig
 from jsparse.data import in_memory
-from jsparse.data.chat.encoding import SPELLED, shared_length
-from jsparse.data.chat.template_limits import PastLimit
+from jsparse.data.chat.encoding import shared_length
+from jsparse.data.chat.worker import PastLimit
+from jsparse.data.chat.writing import SPELLED
 from jsparse.data.readers.documents import Document, DocumentReader
 from jsparse.data.readers.formats import READERS, suffix
 from jsparse.data.records.instructions import Completion, Conversation, Labelled
