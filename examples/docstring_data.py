@@ -18,9 +18,13 @@ MAX_CHARACTERS = 190
 
 def records(source: bytes) -> Iterator[dict[str, str]]:
     for node in ast.walk(ast.parse(source)):
-        if isinstance(node, ast.FunctionDef) and (docstring := ast.get_docstring(node)) and len(node.body) > 1:
-            summary, node.body = " ".join(docstring.split("\n\n")[0].split()), node.body[1:]
-            if len(code := ast.unparse(node)) + len(summary) <= MAX_CHARACTERS:
+        if not isinstance(node, ast.FunctionDef) or len(node.body) == 1:
+            continue
+        summary = " ".join((ast.get_docstring(node) or "").split("\n\n")[0].split())
+        if summary:
+            node.body = node.body[1:]
+            code = ast.unparse(node)
+            if len(code) + len(summary) <= MAX_CHARACTERS:
                 yield {"prompt": f"{code}\n\nWhat does it do?\n", "completion": summary}
 
 

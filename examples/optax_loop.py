@@ -18,7 +18,7 @@ optimizer = optax.chain(optax.clip_by_global_norm(1.0), chunked_adam(0.02, chunk
 
 
 def loss(params: Params, active: Array, x: Array) -> Array:
-    """The mean squared error in fitting `sin(x0) x1`, for `x` `[batch, 2]`."""
+    """Return the mean squared error in fitting `sin(x0) x1`, for `x` `[batch, 2]`."""
     hidden = chunk_linear(x, params["weight"], params["bias"], active, chunk_size=CHUNK_SIZE)
     return jnp.square(jax.nn.relu(hidden) @ params["readout"] - jnp.sin(x[:, 0]) * x[:, 1]).mean()
 

@@ -33,7 +33,7 @@ class Classifier(nnx.Module):
         self.head = nnx.Linear(WIDTH, ARMS, rngs=rngs)
 
     def __call__(self, points: Array) -> Array:
-        """`[rows, 2]` -> logits `[rows, ARMS]`."""
+        """Map points `[rows, 2]` to logits `[rows, ARMS]`."""
         x = self.hidden(jax.nn.relu(self.first(points)))
         return self.head(self.dropout(jax.nn.relu(self.norm(x))))
 
@@ -48,7 +48,7 @@ def loss(model: Classifier, batch: dict[str, Array]) -> Array:
 
 
 def spirals(step: int, twist: float) -> dict[str, np.ndarray]:
-    """A batch that depends on its step alone, so a resumed run gets the same ones."""
+    """Return a batch that depends on its step alone, so a resumed run gets the same ones."""
     rng = np.random.default_rng(step)
     arms, radius = rng.integers(ARMS, size=ROWS), rng.uniform(0.3, 3, ROWS)
     angle = 2 * np.pi * arms / ARMS + twist * radius + rng.normal(0, 0.1, ROWS)

@@ -27,7 +27,7 @@ class Model(nnx.Module):
         self.head = nnx.Linear(WIDTH, 256, rngs=rngs)
 
     def __call__(self, context: Array) -> Array:
-        """Bytes `[batch, CONTEXT]` -> logits `[batch, 256]`."""
+        """Map bytes `[batch, CONTEXT]` to logits `[batch, 256]`."""
         x = self.embed(context).reshape(len(context), WIDTH)
         return self.head(self.norm(x + self.down(jax.nn.gelu(self.up(x)))))
 

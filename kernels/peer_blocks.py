@@ -1,9 +1,9 @@
-"""Time PyTorch's own block-sparse products on the patterns that `jsparse bench csr` has timed, on the same card.
+"""Time PyTorch's own block-sparse matmuls on the patterns that `jsparse bench csr` has timed, on the same card.
 
 jsparse bench csr --block_size 128 64 32 --in_features 4096 --out_features 4096 --tokens 8192 --json > blocks.json
 python kernels/peer_blocks.py blocks.json
 
-It needs torch with Triton. PyTorch gets the best of several tiles and of both layouts for each product, indices and
+It needs torch with Triton. PyTorch gets the best of several tiles and of both layouts for each matmul, indices and
 outputs that are made beforehand, and values and a dW that stay in the activations' type.
 """
 
@@ -66,7 +66,7 @@ class Matrix:
 
 
 def checked_time(call: Callable[[], Tensor], want: Tensor) -> float:
-    """Microseconds, or infinity for tiles that do not fit the card."""
+    """Measure microseconds, or give infinity for tiles that do not fit the card."""
     from triton.runtime.errors import OutOfResources
 
     try:
@@ -77,8 +77,8 @@ def checked_time(call: Callable[[], Tensor], want: Tensor) -> float:
     return microseconds(call)
 
 
-def time_product(matrix: Callable[[], Tensor], x: Tensor, want: Tensor) -> float:
-    """The best `matrix() @ x.T`, which is `want.T`. Changing to the feature-major layout costs nothing."""
+def time_matmul(matrix: Callable[[], Tensor], x: Tensor, want: Tensor) -> float:
+    """Time the best `matrix() @ x.T`, which is `want.T`. Changing to the feature-major layout costs nothing."""
 
     def time(tiles: tuple[int, ...], x: Tensor, out: Tensor) -> float:
         tokens, *rest = tiles
@@ -91,7 +91,7 @@ def time_product(matrix: Callable[[], Tensor], x: Tensor, want: Tensor) -> float
 
 
 def time_sampled(matrix: Matrix, dy: Tensor, x: Tensor, want: Tensor) -> float:
-    """The best dW. The kernel has only one program for a row of blocks, so it gets the tokens as a batch of shares."""
+    """Time the best dW. The kernel has one program for a row of blocks, so it gets the tokens as a batch of shares."""
 
     def time(shares: int) -> float:
         left, right = dy.view(shares, -1, dy.shape[1]).mT, x.view(shares, -1, x.shape[1])
@@ -113,8 +113,8 @@ def time_blocks(result: dict[str, Any], x: Tensor, dy: Tensor) -> dict[str, floa
     matrix = Matrix(result["positions"], result["block_size"], x, dy)
     weight, dw = matrix.bsr().to_dense(), matrix.blocks_of(dy.T @ x)
     return {
-        "y": time_product(matrix.bsr, x, x @ weight.T),
-        "dX": time_product(matrix.transposed, dy, dy @ weight),
+        "y": time_matmul(matrix.bsr, x, x @ weight.T),
+        "dX": time_matmul(matrix.transposed, dy, dy @ weight),
         "sparse dW": time_sampled(matrix, dy, x, dw),
         "dense dW": microseconds(lambda: matrix.blocks_of(dy.T @ x)),
     }

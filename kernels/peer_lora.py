@@ -42,7 +42,7 @@ class Options:
     block_size: int = PRETRAINED_BLOCK_SIZE
     """Context, in tokens; at most the model's own."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
-    """auto takes a GPU if there is one. Products are bfloat16 there, and float32 on a CPU."""
+    """auto takes a GPU if there is one. Matmuls are bfloat16 there, and float32 on a CPU."""
     compile: bool = False
     """Pass the loss through torch.compile."""
     json: bool = False
@@ -57,7 +57,7 @@ class Options:
 
 
 def learning_rate(step: int, steps: int, config: Optimizer) -> float:
-    """`jsparse.optim.schedules.warmup_cosine`, without JAX."""
+    """Compute `jsparse.optim.schedules.warmup_cosine`, without JAX."""
     warmup = max(1, math.floor(round(steps * config.warmup_ratio, 6)))
     if step < warmup:
         return config.learning_rate * (step + 1) / warmup
@@ -91,9 +91,9 @@ class Tuner:
         self.adam = torch.optim.AdamW(groups, betas=betas, eps=config.adam_eps, fused=True)
         self._summed = torch.compile(self._summed_loss, dynamic=False, disable=not options.compile)
 
-    def step(self, batch: Batch, rate: float) -> float:
+    def step(self, batch: Batch, lr: float) -> float:
         for group in self.adam.param_groups:
-            group["lr"] = rate
+            group["lr"] = lr
         self.adam.zero_grad()
         loss = self._summed(*self._placed(batch)) / max(_targets(batch), 1)
         loss.backward()
@@ -157,7 +157,8 @@ def main(words: list[str]) -> None:
         raise ValueError(f"--model {name} is not a Hugging Face model; give a name on the hub, or a folder")
     given["tokenizer"] = source.tokenizer_name(given.get("tokenizer"))
     given.setdefault("block_size", source.described_model().block_size)
-    result = fine_tune(options := updated(Options(), given))
+    options = updated(Options(), given)
+    result = fine_tune(options)
     if options.json:
         print(json.dumps({"settings": flatten(options)} | result))
     else:

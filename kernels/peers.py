@@ -51,7 +51,7 @@ class Options:
     liger: tuple[Literal["blocks", "loss"], ...] = ()
     """llama: Liger's kernels for the blocks' norms, rotary positions and gates, or for the head with its loss."""
     float8: bool = False
-    """llama: torchao's 8-bit products in the blocks, with one scale a tensor. The adapters and the head keep theirs."""
+    """llama: torchao's 8-bit matmuls in the blocks, with one scale a tensor. The adapters and the head keep theirs."""
     unsloth: bool = False
     """llama: Unsloth's model and adapters, in bfloat16 and without its recomputation, which would be slower."""
     density: tuple[float, ...] = (0.005,)
@@ -84,7 +84,7 @@ def on_gpu() -> bool:
 
 
 def clock_seconds(call: Callable[[], object]) -> float:
-    """Of one call: the median over bursts, as in `jsparse bench train`."""
+    """Time one call by the median over bursts, as `jsparse bench train` does."""
     bursts = []
     for calls in [WARM_UP] + [CALLS] * REPEATS:
         start = time.perf_counter()
@@ -97,7 +97,7 @@ def clock_seconds(call: Callable[[], object]) -> float:
 
 
 def microseconds(call: Callable[[], object]) -> float:
-    """On a GPU the time of the kernels alone, as in `jsparse bench csr`."""
+    """Time one call, on a GPU by its kernels alone, as `jsparse bench csr` does."""
     seconds = clock_seconds(call)
     if not on_gpu():
         return 1e6 * seconds
@@ -241,7 +241,8 @@ def time_llama(shape: Shape, options: Options) -> Row:
 def use_liger(model: Any) -> None:
     from liger_kernel.transformers.monkey_patch import MODEL_TYPE_TO_APPLY_LIGER_FN
 
-    if (family := model.config.model_type) not in MODEL_TYPE_TO_APPLY_LIGER_FN:
+    family = model.config.model_type
+    if family not in MODEL_TYPE_TO_APPLY_LIGER_FN:
         raise ValueError(f"Liger has no kernels for the blocks of {family}; leave out --liger blocks")
     MODEL_TYPE_TO_APPLY_LIGER_FN[family](model=model)
 
@@ -268,7 +269,7 @@ def time_csr(options: Options) -> Iterator[Row]:
 
 
 def time_sparse(kept: Tensor, x: Tensor, dy: Tensor) -> Row:
-    """float32 values at `kept` [out, in], with `x` [tokens, in] and `dy` [tokens, out]. The indices are made once."""
+    """Time float32 values at `kept` [out, in], with `x` [tokens, in] and `dy` [tokens, out]. Indices are made once."""
     pattern = kept.float().to_sparse_csr()
     values = torch.randn_like(pattern.values())
     numbers = kept.flatten().cumsum(0).view(kept.shape) * kept  # From 1, as zeros would be left out.
@@ -299,7 +300,7 @@ def measure(options: Options) -> Iterable[Row]:
         return time_csr(options)
     if options.peer == "gpt":
         return ({"name": name} | time_gpt(SHAPES[name], options) for name in options.shape or ["shakespeare"])
-    extras = ["float8"] * options.float8 + ["unsloth"] * options.unsloth
+    extras = [name for name in ("float8", "unsloth") if getattr(options, name)]
     method = "+".join([options.method, *extras, *(f"liger-{part}" for part in options.liger)])
     return (
         {"name": name, "method": method} | time_llama(LLAMAS.get(name) or shape_of(name), options)

@@ -75,7 +75,7 @@ class Scorer:
         return [self.tokenizer.decode(written[index]) for index in range(len(prompts))]
 
     def _greedy(self, prompts: list[list[int]], new_tokens: int) -> list[list[int]]:
-        """Unlike `generate`, it drops a row that has ended, which more than halves the time."""
+        """Decode greedily. Unlike `generate`, this drops a row that has ended, which more than halves the time."""
         longest = max(map(len, prompts))
         ids = self._tensor([[0] * (longest - len(prompt)) + prompt for prompt in prompts])
         mask = self._tensor([[0] * (longest - len(prompt)) + [1] * len(prompt) for prompt in prompts])
@@ -87,7 +87,8 @@ class Scorer:
                 ids, attention_mask=mask, position_ids=positions, past_key_values=cache, logits_to_keep=1
             )
             tokens = result.logits[:, -1].argmax(-1).tolist()
-            if not (rows := [row for row, token in enumerate(tokens) if token != self.tokenizer.eos_token_id]):
+            rows = [row for row, token in enumerate(tokens) if token != self.tokenizer.eos_token_id]
+            if not rows:
                 break
             if len(rows) < len(live):
                 cache.batch_select_indices(self._tensor(rows))

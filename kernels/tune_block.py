@@ -5,7 +5,6 @@ python kernels/tune_block.py --card H100
 
 import dataclasses
 import functools
-import importlib
 import math
 import os
 import sys
@@ -30,9 +29,9 @@ Tiles = dict[str, Any]
 KERNELS: tuple[BlockKernel, ...] = get_args(BlockKernel)
 SEARCH_DENSITY, OTHER_DENSITIES = 0.25, (0.1, 0.5)
 TOLERANCE = {"forward": 1e-2, "dx": 1e-2, "dw": 1e-3}  # y and dX are rounded to bfloat16.
-# By back end and product: the names of the tiles, and their values for blocks of 128, of 64, and smaller ones.
+# By back end and matmul: the names of the tiles, and their values for blocks of 128, of 64, and smaller ones.
 CANDIDATES: dict[tuple[str, str], tuple[str, list[list[tuple[Any, ...]]]]] = {
-    ("triton", "product"): (
+    ("triton", "matmul"): (
         "tokens depth warps stages",
         [[(128, 64, 4, 5), (256, 64, 8, 7)], [(128, 64, 4, 5), (256, 64, 4, 3)], [(128, 64, 4, 5), (256, 64, 4, 7)]],
     ),
@@ -40,7 +39,7 @@ CANDIDATES: dict[tuple[str, str], tuple[str, list[list[tuple[Any, ...]]]]] = {
         "tokens programs warps stages",
         [[(64, 1, 8, 6), (64, 2, 4, 3)], [(64, 4, 4, 4), (128, 2, 4, 3)], [(64, 8, 2, 4), (128, 4, 4, 3)]],
     ),
-    ("mosaic", "product"): (
+    ("mosaic", "matmul"): (
         "tokens turned programs stages",
         [
             [(256, True, 1, 3), (256, False, 1, 3), (128, True, 1, 6), (128, False, 1, 6)],
@@ -54,7 +53,7 @@ CANDIDATES: dict[tuple[str, str], tuple[str, list[list[tuple[Any, ...]]]]] = {
 
 @dataclasses.dataclass(frozen=True)
 class Options:
-    """Tune the block-sparse products for this device. Without an NVIDIA card, only XLA's crossover is measured."""
+    """Tune the block-sparse matmuls for this device. Without an NVIDIA card, only XLA's crossover is measured."""
 
     card: str | None = None
     """The table's name for the device: any part of its kind, such as H100. If None: the whole kind."""
@@ -79,7 +78,7 @@ class Options:
 class Trial(NamedTuple):
     kernel: BlockKernel
     density: float
-    back_end: str
+    backend: str
     tiles: Tiles
 
 
@@ -92,8 +91,9 @@ def run(options: Options) -> None:
             continue
         crossovers[str(size)] = _crossover(options, size, crossovers[str(size)])
         dispatch.save_tiles(options.table, card, {"xla_crossover": crossovers})
-        if back_ends := dispatch.kernel_back_ends():
-            dispatch.save_tiles(options.table, card, _best(options, size, back_ends))
+        backends = dispatch.kernel_backends()
+        if backends:
+            dispatch.save_tiles(options.table, card, _best(options, size, backends))
 
 
 def _crossover(options: Options, size: int, density: float) -> float:
@@ -105,60 +105,61 @@ def _crossover(options: Options, size: int, density: float) -> float:
     return min(float(f"{density * filled / gathered:.2g}"), 1.0)
 
 
-def _best(options: Options, size: int, back_ends: Sequence[str]) -> dict[str, Any]:
-    """The table's entries: each back end's best tiles at one density, and which back end wins with them at each."""
+def _best(options: Options, size: int, backends: Sequence[str]) -> dict[str, Any]:
+    """Return the table's entries: each back end's best tiles at one density, and the winner at every density."""
     trials = [
-        Trial(kernel, SEARCH_DENSITY, back_end, tiles)
-        for back_end in ("xla", *back_ends)
+        Trial(kernel, SEARCH_DENSITY, backend, tiles)
+        for backend in ("xla", *backends)
         for kernel in KERNELS
-        for tiles in candidates(back_end, kernel, size)
+        for tiles in candidates(backend, kernel, size)
     ]
     ranked = _ranked(options, size, trials)
-    best = {(trial.kernel, trial.back_end): trial for trial in reversed(ranked)}.values()
+    best = {(trial.kernel, trial.backend): trial for trial in reversed(ranked)}.values()
     ranked += _ranked(options, size, [trial._replace(density=d) for d in OTHER_DENSITIES for trial in best])
-    entries = {f"{t.back_end}_{t.kernel}_{size}": t.tiles for t in best if t.back_end != "xla"}
+    entries = {f"{t.backend}_{t.kernel}_{size}": t.tiles for t in best if t.backend != "xla"}
     for trial in ranked:
-        entries.setdefault(f"winner_{trial.kernel}_{size}", {}).setdefault(str(trial.density), trial.back_end)
+        entries.setdefault(f"winner_{trial.kernel}_{size}", {}).setdefault(str(trial.density), trial.backend)
     return dict(sorted(entries.items()))
 
 
-def candidates(back_end: str, kernel: BlockKernel, size: int) -> list[Tiles]:
-    """`programs` is listed for each core. The lists suit the shared memory of an H100; others fail to compile."""
-    if back_end == "xla":
+def candidates(backend: str, kernel: BlockKernel, size: int) -> list[Tiles]:
+    """List the tiles to try. They suit the shared memory of an H100, and `CANDIDATES` has `programs` for each core."""
+    if backend == "xla":
         return [{"fill_in": True}]
-    names, by_size = CANDIDATES[back_end, "sampled" if kernel == "dw" else "product"]
-    choices = [dict(zip(names.split(), values, strict=True)) for values in by_size[(size < 128) + (size < 64)]]
+    names, by_size = CANDIDATES[backend, "sampled" if kernel == "dw" else "matmul"]
+    choices = [dict(zip(names.split(), values, strict=True)) for values in by_size[{128: 0, 64: 1}.get(size, 2)]]
     cores = getattr(jax.devices()[0], "core_count", 1)
     return [tiles | {"programs": tiles["programs"] * cores} if "programs" in tiles else tiles for tiles in choices]
 
 
 def _ranked(options: Options, size: int, trials: list[Trial]) -> list[Trial]:
-    """Those that agree with XLA's trial of the same product, the fastest first."""
+    """Return the trials that agree with XLA's trial of the same matmul, the fastest first."""
     jobs = [_job(options, size, trial) for trial in trials]
     with ThreadPoolExecutor(os.cpu_count()) as threads:
         programs = [start_compiling(threads, job) for job in jobs]
-    references = {t[:2]: program.result() for t, program in zip(trials, programs, strict=True) if t.back_end == "xla"}
+    references = {t[:2]: program.result() for t, program in zip(trials, programs, strict=True) if t.backend == "xla"}
     timed = []
     for trial, job, program in zip(trials, jobs, programs, strict=True):
-        print(f"  {trial.kernel} {size} at {trial.density}, {trial.back_end} {trial.tiles}: ", end="", flush=True)
+        print(f"  {trial.kernel} {size} at {trial.density}, {trial.backend} {trial.tiles}: ", end="", flush=True)
         pattern, *arrays = job.args
         # Two patterns in turn, so that memory that a kernel leaves unwritten does not hold the right numbers.
         cases = {"full and empty rows": (pattern.with_positions(np.arange(pattern.n_blocks)), *arrays)}
         fault = fault_of(program, references[trial[:2]], cases | {"random rows": job.args}, TOLERANCE[trial.kernel])
         us = math.inf if fault else kernel_microseconds(program.result(), *job.args)
         print(fault or f"{us:.1f} us, {2e-6 * pattern.nnz * options.tokens / us:.0f} TFLOP/s", flush=True)
-        timed += [] if fault else [(us, trial)]
+        if not fault:
+            timed.append((us, trial))
     return [trial for _, trial in sorted(timed, key=lambda pair: pair[0])]
 
 
 def _job(options: Options, size: int, trial: Trial) -> Job:
-    kernels = importlib.import_module(f"jsparse.kernels.{trial.back_end}.block")
+    kernels = dispatch.kernel_module(trial.backend, "block")
     pattern = _pattern(options.features, size, trial.density)
     x, dy = (_normal((options.tokens, options.features), seed) for seed in (1, 2))
     if trial.kernel == "dw":
         return Job(functools.partial(kernels.sampled_with_tiles, **trial.tiles), (pattern, dy, x))
-    product = functools.partial(kernels.product_with_tiles, transpose=trial.kernel == "dx", **trial.tiles)
-    return Job(product, (pattern, _normal((pattern.n_blocks, size, size), 0), x))
+    matmul = functools.partial(kernels.matmul_with_tiles, transpose=trial.kernel == "dx", **trial.tiles)
+    return Job(matmul, (pattern, _normal((pattern.n_blocks, size, size), 0), x))
 
 
 @functools.cache

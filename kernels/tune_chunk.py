@@ -28,8 +28,7 @@ from jsparse.cli.main import one_line_errors
 from jsparse.kernels import dispatch
 from jsparse.kernels.choice import ChunkKernel, Problem
 from jsparse.kernels.chunk_operands import ActiveChunks
-from jsparse.kernels.mosaic import chunk_dw as mosaic_dw
-from jsparse.kernels.mosaic import chunk_dx as mosaic_dx
+from jsparse.kernels.mosaic import chunk as mosaic_chunk
 
 Layer = tuple[int, int, int]
 CHUNK_SIZE, FRACTION = 64, 0.1
@@ -97,8 +96,7 @@ def _cores() -> int:
 
 
 def _best_triton_tiles(cores: int) -> dict[str, Any]:
-    from jsparse.kernels.triton.chunk_dw import dw_with_tiles
-    from jsparse.kernels.triton.chunk_dx import dx_with_tiles
+    from jsparse.kernels.triton.chunk import dw_with_tiles, dx_with_tiles
 
     dw = [dict(zip(TRITON_NAMES, sizes, strict=True), programs=each * cores) for *sizes, each in TRITON_DW]
     dx = [dict(zip(TRITON_NAMES, sizes, strict=True)) for sizes in TRITON_DX]
@@ -118,9 +116,12 @@ def _best_triton_tiles(cores: int) -> dict[str, Any]:
 
 
 def _compare(kernel: ChunkKernel, layers: Sequence[Layer], choices: list[dict[str, int]]) -> dict[str, Any]:
-    """The table's entries for `layers`. Everything is compiled side by side, then checked and timed one at a time."""
+    """Return the table's entries for `layers`.
+
+    Everything is compiled side by side, then checked and timed one at a time.
+    """
     name = {"dw": "accumulate_dw", "dx": "sparse_dx"}[kernel]
-    mosaic = mosaic_dw.dw_with_tiles if kernel == "dw" else mosaic_dx.dx_with_tiles
+    mosaic = mosaic_chunk.dw_with_tiles if kernel == "dw" else mosaic_chunk.dx_with_tiles
     rival = dispatch.resolve(None, "bfloat16")
     with ThreadPoolExecutor(os.cpu_count()) as threads:
         programs = {}
@@ -137,7 +138,8 @@ def _compare(kernel: ChunkKernel, layers: Sequence[Layer], choices: list[dict[st
         for tiles, (program, _) in zip(choices, candidates, strict=True):
             print(f"  mosaic {tiles}: ", end="", flush=True)
             fault = fault_of(program, xla.result(), cases, TOLERANCE[kernel])
-            times.append(us := math.inf if fault else kernel_microseconds(program.result(), *args))
+            us = math.inf if fault else kernel_microseconds(program.result(), *args)
+            times.append(us)
             print(fault or f"{us:.1f} us, {dense_us / us:.2f}x dense, {rival_us / us:.2f}x {rival}", flush=True)
         entry: dict[str, Any] = {"winner": "mosaic" if min(times) < rival_us else rival}
         if min(times) < math.inf:
@@ -168,9 +170,8 @@ def _operands(tokens: int, n_out: int, n_in: int) -> tuple[Array, ...]:
 @functools.cache
 def _chunks(layer: Layer, count: int | None = None) -> ActiveChunks:
     layout = ChunkLayout((ChunkedLayer("weight", "bias", *layer[1:]),), CHUNK_SIZE)
-    active = np.random.default_rng(0).permutation(layout.n_chunks) < (
-        _usual_count(layer[1]) if count is None else count
-    )
+    count = _usual_count(layer[1]) if count is None else count
+    active = np.random.default_rng(0).permutation(layout.n_chunks) < count
     return jax.jit(Selection.from_mask, static_argnums=0)(layout, active).of_layers(0)
 
 

@@ -47,7 +47,7 @@ def run(options: Options) -> None:
 
 
 def _best_tiles() -> dict[str, Any]:
-    """The tiles that are fastest over densities at which the sparse method is used."""
+    """Return the tiles that are fastest over densities at which the sparse method is used."""
     from jsparse.kernels.triton.csr import Tile, walk
 
     side, tokens = 3072, 1024
@@ -86,7 +86,7 @@ def _crossovers(options: Options) -> dict[str, Any]:
 
 
 def meeting_point(densities: tuple[float, float], sparse: np.ndarray, dense: np.ndarray) -> float:
-    """Where the straight lines through both methods' times [2] meet, within a factor of 5 of the measured range."""
+    """Find where the lines through both methods' times [2] meet, within a factor of 5 of the measured range."""
     low, high = densities
     at_low, at_high = sparse - dense
     slope = max((at_high - at_low) / (high - low), 1e-9)  # Noise can hide that the sparse time rises faster.

@@ -24,7 +24,7 @@ from jsparse.ops.linear import linear
 
 TOKENS, WIDTHS = 8192, (768, 1024, 2048, 4096)
 CANDIDATES = {"forward": [(256, 4), (128, 6)], "backward": [(256, 3), (128, 5)]}  # Columns and stages.
-MARGIN = 0.95  # In a long run the card lowers its clock, and the slower products then cost more.
+MARGIN = 0.95  # In a long run the card lowers its clock, and the slower matmuls then cost more.
 
 
 @dataclasses.dataclass(frozen=True)

@@ -28,7 +28,7 @@ def start_compiling(threads: ThreadPoolExecutor, job: Job) -> Future:
 
 
 def fault_of(program: Future, reference: Any, cases: Mapping[str, Sequence[Any]], tolerance: float) -> str | None:
-    """What is wrong with a candidate on the named arguments. `tolerance` is a share of the largest element."""
+    """Say what is wrong with a candidate on the named arguments. `tolerance` is a share of the largest element."""
     if program.exception():
         return f"FAILED to compile: {str(program.exception())[:500]}"
     for name, args in cases.items():

@@ -17,7 +17,7 @@ from matplotlib.ticker import LogLocator, NullFormatter
 from jsparse.bench.kernel_time import Job, normal, time_jobs
 from jsparse.kernels.choice import BlockKernel, block_backend_name, choose_method
 from jsparse.kernels.csr_operands import can_densify
-from jsparse.kernels.dispatch import kernel_back_ends, on_nvidia
+from jsparse.kernels.dispatch import kernel_backends, on_nvidia
 from jsparse.sparse.block_matmul import block_linear
 from jsparse.sparse.block_pattern import BlockPattern
 from jsparse.sparse.matmul import csr_linear
@@ -81,7 +81,7 @@ def measure_blocks(
     dy, x = (normal((tokens, features), dtype, seed) for seed, features in enumerate(shape, 1))
     contenders: dict[str, str | None] = {"block_linear": None}
     if detail:
-        contenders |= {name: name for name in ("xla", *kernel_back_ends())}
+        contenders |= {name: name for name in ("xla", *kernel_backends())}
     jobs = [Job(_dense_passes, (dy, x, normal(shape, dtype)))]
     for pattern in patterns:
         args = dy, x, normal((pattern.n_blocks, pattern.block_size, pattern.block_size), "float32"), pattern

@@ -27,7 +27,7 @@ class Job(NamedTuple):
 
 
 def time_jobs(jobs: Sequence[Job]) -> list[float]:
-    """Microseconds for each job. All are compiled side by side first, and then timed one at a time."""
+    """Measure each job in microseconds. All are compiled side by side first, and then timed one at a time."""
     options = dispatch.compiler_options(dispatch.target()[0])
     lowered = (jax.jit(job.function).lower(*job.args) for job in jobs)
     with ThreadPoolExecutor(os.cpu_count()) as threads:
@@ -40,7 +40,7 @@ def time_jobs(jobs: Sequence[Job]) -> list[float]:
 
 
 def normal(shape: tuple[int, ...], dtype: DTypeLike, seed: int = 0) -> Array:
-    """Random operands, since a GPU multiplies zeros faster. They are drawn on the host, which compiles nothing."""
+    """Draw a random operand, since a GPU multiplies zeros faster. The host draws it, which compiles nothing."""
     return jax.device_put(np.resize(_pool_of_normals(np.dtype(dtype), seed), shape))
 
 
@@ -50,7 +50,7 @@ def _pool_of_normals(dtype: np.dtype, seed: int) -> np.ndarray:
 
 
 def kernel_microseconds(function: Callable[..., Any], *args: Any, repeats: int = 9) -> float:
-    """The median time of `function(*args)` after a warm-up. The function is jitted, unless it already is.
+    """Return the median time of `function(*args)` after a warm-up. The function is jitted, unless it already is.
 
     On a GPU this is the sum of the call's kernels as CUPTI reports them, without the gaps between launches. On other
     devices it is wall time. Arguments are used again in every repeat, so they must not be donated.
@@ -73,7 +73,9 @@ def kernel_microseconds(function: Callable[..., Any], *args: Any, repeats: int =
 
 
 def operation_microseconds(call: Callable[[], object], repeats: int) -> dict[str, float]:
-    """The mean time in a `call`, which must wait for its results, of each operation by its name in the program.
+    """Measure the mean time of each operation in a `call`, by its name in the program.
+
+    `call` must wait for its results.
 
     On a GPU it is that of the operation's kernels and copies. What belongs to no operation goes by its own name.
     """
@@ -85,7 +87,8 @@ def operation_microseconds(call: Callable[[], object], repeats: int) -> dict[str
     gpu, times = jax.default_backend() == "gpu", collections.defaultdict[str, float](float)
     lines = (line for plane in trace.planes for line in plane.lines if not gpu or line.name.startswith("Stream"))
     for event in (event for line in lines for event in line.events):
-        if name := dict(event.stats).get("hlo_op", gpu and event.name):
+        name = dict(event.stats).get("hlo_op", event.name if gpu else None)
+        if name:
             times[name] += event.duration_ns / 1e3 / repeats
     if not times:
         raise RuntimeError("the profiler saw no operation; on a GPU it needs CUPTI")

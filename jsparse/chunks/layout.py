@@ -73,11 +73,11 @@ class ChunkLayout:
         return tuple(name for layer in self.layers for name in layer.names)
 
     def per_chunk(self, per_layer: Sequence[int]) -> np.ndarray:
-        """`[layers]` -> `[chunks]`."""
+        """Repeat each layer's number for its chunks: `[layers]` -> `[chunks]`."""
         return np.repeat(np.asarray(per_layer, np.int64), np.diff(self.offsets))
 
     def squared_norms(self, leaves: Mapping[str, Array]) -> Array:
-        """`[chunks]`: the sum of squares of each chunk's weights and biases, from full-size arrays."""
+        """Sum the squares of each chunk's weights and biases in full-size arrays, into `[chunks]`."""
 
         def squares(name: str) -> Array:
             leaf = leaves[name].astype(sum_dtype(leaves[name]))
@@ -128,7 +128,8 @@ class Selection:
                 f"capacity counts the pool's lines, and one chunk takes up to {layout.lines.max()}, over {capacity}; "
                 "for n chunks, give n * layout.lines.max()"
             )
-        if not traced and (needed := layout.lines[np.asarray(active)].sum()) > capacity:
+        needed = 0 if traced else layout.lines[np.asarray(active)].sum()
+        if needed > capacity:
             raise ValueError(f"active needs a pool of {needed} lines, but capacity is {capacity}; raise capacity")
 
         lines = layout.lines.astype(np.int32)
@@ -155,13 +156,13 @@ class Selection:
         return Lines(chunk, line - self.starts[chunk], line < self.starts[-1])
 
     def bias_lines(self) -> Array:
-        """bool `[capacity]`: the lines that hold a bias."""
+        """Mark the lines that hold a bias, as bool `[capacity]`."""
         biased = self.layout.per_chunk([layer.bias is not None for layer in self.layout.layers]) > 0
         last = jnp.where(self.active & biased, self.starts[1:] - 1, self.capacity)
         return jnp.zeros_like(last, bool, self.capacity).at[last].set(True, mode="drop")
 
     def squared_norms(self, pool: Array, *, lines: ArrayLike | None = None) -> Array:
-        """`[chunks]`: the sum of squares of each chunk's part of `pool`, or of its first `lines`; 0 if inactive."""
+        """Sum the squares of each chunk's part of `pool`, or of its first `lines`, into `[chunks]`; 0 if inactive."""
         lines = self.layout.lines if lines is None else lines
         line = jnp.arange(self.layout.lines.max())
         squares = jnp.take(jnp.square(pool).sum(axis=1), self.starts[:-1, None] + line, mode="clip")

@@ -25,7 +25,7 @@ class Backward(NamedTuple):
     sparse_dx: bool
     implementation: str | None
     fp8: bool = False
-    """For the forward product and an exact dX."""
+    """Whether the forward matmul and an exact dX run in 8 bits."""
 
 
 def chunk_linear(
@@ -38,10 +38,10 @@ def chunk_linear(
     sparse_dx: bool = False,
     implementation: str | None = None,
 ) -> Array:
-    """`x @ weight.T + bias`, with gradients for the active chunks of `weight` and `bias` only.
+    """Compute `x @ weight.T + bias`, with gradients for the active chunks of `weight` and `bias` only.
 
     The other rows of dW and db are zero, and are never computed. They are still stored: `sparse_value_and_grad` avoids
-    that too. The product runs in the type of `x`, and all sums in float32 or wider.
+    that too. The matmul runs in the type of `x`, and all sums in float32 or wider.
 
     Args:
         x: `[..., in]`.
@@ -63,7 +63,7 @@ def chunk_linear(
 def pooled_linear(
     x: Array | FP8Activation, weight: Array, bias: Array | None, chunks: ActiveChunks, pool: Array, backward: Backward
 ) -> tuple[Any, Array]:
-    """`linear`, and `pool` unchanged. The active chunks' dW and db are added to the cotangent of `pool`, in place."""
+    """Return `linear` and the unchanged `pool`. The active chunks' dW and db are added to its cotangent, in place."""
     check_operands(x, weight, bias)
     weight, bias = jax.lax.stop_gradient((weight, bias))
     dispatch.resolve(backward.implementation, unquantized(x).dtype)
@@ -73,7 +73,7 @@ def pooled_linear(
 def _pull_back(
     backward: Backward, x: Array, weight: Array, bias: Array | None, chunks: ActiveChunks, given: Any, pool: Array
 ) -> tuple[Array, Array]:
-    """dX, and `pool` plus the active chunks' dW and db."""
+    """Return dX, and `pool` plus the active chunks' dW and db."""
     if not x.size:
         return jnp.zeros_like(x), pool
     g = unquantized(given).reshape(-1, len(weight))

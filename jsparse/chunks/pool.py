@@ -13,27 +13,27 @@ _LAYERS_A_LAUNCH = 4  # One Transformer block: every block then shares one compi
 
 
 def map_active(
-    rule: RowUpdate,
+    update: RowUpdate,
     arrays: Sequence[Mapping[str, Array]],
     pool: Array,
     selection: Selection,
     implementation: str | None,
     coefficients: Array | None = None,
 ) -> tuple[Array, list[dict[str, Array]]]:
-    """Apply `rule` to `pool` and the active rows of `arrays`, each of which holds the layout's leaves by name.
+    """Apply `update` to `pool` and the active rows of `arrays`, each of which holds the layout's leaves by name.
 
-    `coefficients` is `[n, 2, chunks]`, for weights and biases. Gives the pool and the leaves that the rule wrote.
+    `coefficients` is `[n, 2, chunks]`, for weights and biases. Gives the pool and the leaves that the update wrote.
     """
     kernels = dispatch.backend("chunk", dispatch.resolve(implementation, pool.dtype))
     layers = selection.layout.layers
     if coefficients is None:
         coefficients = jnp.zeros((1, 2, selection.layout.n_chunks), pool.dtype)
-    results: list[dict[str, Array]] = [{} for _ in range(rule.written)]
+    results: list[dict[str, Array]] = [{} for _ in range(update.written)]
     for first in range(0, len(layers), _LAYERS_A_LAUNCH):
         group = layers[first : first + _LAYERS_A_LAUNCH]
         operands = [[[leaves[name] for leaves in arrays] for name in layer.names] for layer in group]
         chunks = selection.of_layers(*range(first, first + len(group)))
-        pool, written = kernels.map_active(rule, pool, chunks, operands, coefficients)
+        pool, written = kernels.map_active(update, pool, chunks, operands, coefficients)
         for layer, parts in zip(group, written, strict=True):
             for name, part in zip(layer.names, parts, strict=True):
                 for result, array in zip(results, part, strict=True):
@@ -51,14 +51,14 @@ def add_pool(
 def write_pool(
     leaves: Mapping[str, Array], pool: Array, selection: Selection, implementation: str | None
 ) -> dict[str, Array]:
-    """The layout's leaves with `pool` in their active rows, rounded to their types."""
+    """Return the layout's leaves with `pool` in their active rows, rounded to their types."""
     return map_active(RowUpdate(_write, 1, writes_pool=False), [leaves], pool, selection, implementation)[1][0]
 
 
 def read_pool(
     leaves: Mapping[str, Array], pool: Array, selection: Selection, which: Array, implementation: str | None
 ) -> Array:
-    """`pool` with the rows of the layout's leaves for the active chunks among `which`, bool `[chunks]`."""
+    """Copy the active chunks among `which`, bool `[chunks]`, from the layout's leaves into `pool`."""
     coefficients = jnp.broadcast_to(which.astype(pool.dtype), (1, 2, len(which)))
     return map_active(RowUpdate(_read, 0, writes_pool=True), [leaves], pool, selection, implementation, coefficients)[0]
 

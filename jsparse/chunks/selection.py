@@ -1,4 +1,4 @@
-"""Which chunks train: rules that rank all chunks of a model, and one budget that they share."""
+"""Which chunks train: policies that rank all chunks of a model, and one budget that they share."""
 
 import dataclasses
 import math
@@ -28,7 +28,7 @@ class Evidence(NamedTuple):
 
 
 class Policy(NamedTuple):
-    """A rule that ranks all chunks."""
+    """A way to rank all chunks."""
 
     priority: Callable[[Evidence], Array]
     """`[chunks]`. The highest win, and ties are broken at random."""
@@ -37,7 +37,7 @@ class Policy(NamedTuple):
 
 
 def _importance(evidence: Evidence) -> Array:
-    """Sampling without replacement, by the squared gradient over its mean.
+    """Sample without replacement, by the squared gradient over its mean.
 
     No chunk starves: a zero gradient still weighs a hundredth of the mean, and a weight doubles with each turn missed.
     """
@@ -55,7 +55,7 @@ POLICIES = {
 
 
 def as_policy(policy: str | Policy | Callable[[Evidence], Array]) -> Policy:
-    """A policy from its name, or from its `priority` alone."""
+    """Make a policy from its name, or from its `priority` alone."""
     if isinstance(policy, Policy):
         return policy
     if callable(policy):
@@ -88,11 +88,11 @@ class Selector:
         return (self.layout.lines if self.budget == "weights" else np.ones(self.layout.n_chunks)).astype(np.int32)
 
     def init(self) -> Array:
-        """`[chunks]`: the scores before the first step."""
+        """Return the scores `[chunks]` before the first step."""
         return jnp.zeros(self.layout.n_chunks, jnp.float32)
 
     def select(self, scores: Array, key: Array, fraction: float, *, rested: ArrayLike = 0) -> Selection:
-        """The best `fraction` of the model, in a pool that holds any choice at that fraction. See `choose`."""
+        """Select the best `fraction` of the model, in a pool that holds any choice at that fraction. See `choose`."""
         if isinstance(fraction, jax.core.Tracer):
             raise ValueError("fraction sets the size of the pool, so it must be static; name it in static_argnames")
         if not 0 < fraction <= 1:
@@ -106,12 +106,12 @@ class Selector:
         return jnp.where(active & jnp.isfinite(norms), SCORE_DECAY * scores + (1 - SCORE_DECAY) * norms, scores)
 
     def allowance(self, fraction: np.typing.ArrayLike) -> np.ndarray:
-        """The budget at `fraction`, in the unit of `costs`."""
+        """Return the budget at `fraction`, in the unit of `costs`."""
         share, total = np.asarray(fraction), self.costs.sum()
         return np.where(share >= DENSE_FROM, total, np.maximum(1, share * total)).astype(np.int32)
 
     def capacity(self, allowance: int, lines: np.ndarray | None = None) -> int:
-        """Lines of the pool that the largest legal selection takes, or a little more.
+        """Count the lines of the pool that the largest legal selection takes, or a little more.
 
         `lines` `[chunks]` is what each chunk takes in the pool, if that is a shard's and holds only part of the model.
         """
@@ -122,7 +122,7 @@ class Selector:
         return int(max(lines.max(), np.ceil((spent * lines[order] / costs[order]).sum())))
 
     def choose(self, scores: Array, key: Array, allowance: ArrayLike, rested: ArrayLike = 0) -> Array:
-        """bool `[chunks]`: the best chunks within `allowance`, and never none.
+        """Choose the best chunks within `allowance`, and never none, as bool `[chunks]`.
 
         `rested` `[chunks]` counts the choices that have passed each chunk over since it was last active.
         """

@@ -99,9 +99,8 @@ def main(argv: Sequence[str] | None = None) -> None:
 
         if find_devices(fields_for(Execution, options).device)[0].platform == "cpu":
             small = parse(Options, words, prog=PROG, default=Options(**SMALL))  # type: ignore[arg-type]
-            if changed := [
-                f"--{name} {SMALL[name]}" for name in SMALL if getattr(small, name) != getattr(options, name)
-            ]:
+            changed = [f"--{name} {SMALL[name]}" for name in SMALL if getattr(small, name) != getattr(options, name)]
+            if changed:
                 print(f"No accelerator, so a small preset is used: {' '.join(changed)}")
             options = small
         run(options)

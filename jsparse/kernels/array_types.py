@@ -12,7 +12,7 @@ Tree = TypeVar("Tree")
 
 
 def varying_axes(tree: Any) -> frozenset[str]:
-    """The mesh axes over which any array in `tree` varies."""
+    """Return the mesh axes over which any array in `tree` varies."""
     return frozenset().union(*(jax.typeof(array).manual_axis_type.varying for array in jax.tree.leaves(tree)))
 
 
@@ -32,5 +32,5 @@ def like_varying(tree: Tree) -> Tree:
 
 
 def sum_dtype(*arrays: Array) -> np.dtype:
-    """The type in which sums over these arrays are taken: float32, unless one of them is wider."""
+    """Return the type in which sums over these arrays are taken: float32, unless one of them is wider."""
     return jnp.result_type(jnp.float32, *(array.dtype for array in arrays if array.dtype.itemsize > 1))

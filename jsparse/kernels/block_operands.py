@@ -25,7 +25,7 @@ class BlockRows:
 
     @classmethod
     def build(cls, rows: Any, columns: Any, count: int, permutation: Any = None) -> Self:
-        """For blocks at ascending `rows` [blocks], of which there are `count`. NumPy arrays stay on the host."""
+        """Group blocks that lie at ascending `rows` [blocks] into `count` rows. NumPy arrays stay on the host."""
         xp = rows.__array_namespace__()
         offsets = xp.searchsorted(rows, xp.arange(count + 1))
         lengths = xp.diff(offsets)

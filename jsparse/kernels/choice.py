@@ -1,6 +1,5 @@
 """Which kernel runs a sparse matmul, and with which tiles, by the measurements in `tiles/`."""
 
-import importlib
 import math
 from collections.abc import Sequence
 from types import ModuleType
@@ -15,6 +14,9 @@ from jsparse.kernels.block_operands import Blocks
 from jsparse.kernels.csr_operands import MAX_DENSE_ELEMENTS, Pattern, can_densify
 
 ChunkKernel = Literal["dw", "dx"]
+BlockKernel = Literal["forward", "dx", "dw"]
+Method = Literal["sparse", "dense"]
+
 ATOM = 64
 """The rows of one wgmma, and the 16-bit numbers in one 128-byte swizzle."""
 _REACH = 4  # A measurement speaks for shapes within this factor of its own, in every size.
@@ -43,7 +45,10 @@ class Problem(NamedTuple):
 
 
 def chunk_backend_name(kernel: ChunkKernel, problem: Problem, implementation: str | None) -> str:
-    """The back end. Unless named, it is Mosaic only where that was measured to be faster, or Triton is missing."""
+    """Choose a back end.
+
+    Unless one is named, Mosaic runs only where it was measured to be faster, or Triton is missing.
+    """
     general = dispatch.resolve(implementation, problem.dtype)
     if implementation is None and problem.suits_mosaic and dispatch.on_hopper():
         return "mosaic" if _measured(kernel, problem).get("winner") == "mosaic" or general == "xla" else general
@@ -51,7 +56,7 @@ def chunk_backend_name(kernel: ChunkKernel, problem: Problem, implementation: st
 
 
 def chunk_backend(kernel: ChunkKernel, problem: Problem, implementation: str | None) -> ModuleType:
-    return importlib.import_module(f"jsparse.kernels.{chunk_backend_name(kernel, problem, implementation)}.chunk")
+    return dispatch.kernel_module(chunk_backend_name(kernel, problem, implementation), "chunk")
 
 
 def mosaic_tiles(kernel: ChunkKernel, problem: Problem) -> dict[str, Any]:
@@ -59,18 +64,15 @@ def mosaic_tiles(kernel: ChunkKernel, problem: Problem) -> dict[str, Any]:
 
 
 def _measured(kernel: ChunkKernel, problem: Problem) -> dict[str, Any]:
-    """The card's entry for the nearest shape in reach, or an empty one."""
+    """Return the card's entry for the nearest shape in reach, or an empty one."""
     entries = dispatch.tiles("chunk").get(f"{kernel}_by_shape", {}) if problem.suits_mosaic else {}
     gaps = {name: np.abs(np.log2(np.array(name.split(), float) / problem[:3])) for name in entries}
     near = [name for name in entries if gaps[name].max() <= np.log2(_REACH)]
     return entries[min(near, key=lambda name: gaps[name].sum())] if near else {}
 
 
-BlockKernel = Literal["forward", "dx", "dw"]
-
-
 def block_backend_name(kernel: BlockKernel, pattern: Blocks, x: Array, implementation: str | None) -> str:
-    """The back end for activations like `x`. Unless named, it is the card's winner at the nearest measured density.
+    """Choose a back end for activations like `x`: by default the card's winner at the nearest measured density.
 
     Without a measurement it is the table's `unmeasured`. What `x` or the card rules out falls to XLA.
     """
@@ -90,24 +92,21 @@ def block_backend_name(kernel: BlockKernel, pattern: Blocks, x: Array, implement
 
 
 def block_backend(kernel: BlockKernel, pattern: Blocks, x: Array, implementation: str | None) -> ModuleType:
-    return importlib.import_module(f"jsparse.kernels.{block_backend_name(kernel, pattern, x, implementation)}.block")
+    return dispatch.kernel_module(block_backend_name(kernel, pattern, x, implementation), "block")
 
 
-def block_tiles(back_end: str, kernel: BlockKernel, block_size: int, dtype: np.dtype) -> dict[str, Any]:
-    """Those that were tuned for the card and the block size, or else ones that fit every size."""
-    table, name = dispatch.tiles("block"), f"{back_end}_{kernel}"
-    if dtype.itemsize != 2:  # This takes more shared memory, and is not tuned.
-        return table.get(f"{name}_float32", table[name])
-    return table.get(f"{name}_{block_size}", table[name])
-
-
-Method = Literal["sparse", "dense"]
+def block_tiles(backend: str, kernel: BlockKernel, block_size: int, dtype: np.dtype) -> dict[str, Any]:
+    """Return the tiles that were tuned for the card and the block size, or else ones that fit every size."""
+    table, name = dispatch.tiles("block"), f"{backend}_{kernel}"
+    variant = block_size if dtype.itemsize == 2 else "float32"  # That takes more shared memory, and is not tuned.
+    tiles = table.get(f"{name}_{variant}", table[name])
+    return dispatch.one_a_core(tiles) if backend == "mosaic" else tiles
 
 
 def choose_method(
     pattern: Pattern, tokens: int, dtype: DTypeLike, *, implementation: str | None = None, method: str | None = None
 ) -> str:
-    """`method` if it is given, else the one that was measured to be faster, forward plus backward."""
+    """Return `method` if it is given, else the CSR method that was measured to be faster, forward plus backward."""
     if method not in (None, *get_args(Method)):
         raise ValueError(f"method must be None or one of {get_args(Method)}, not {method!r}")
     if can_densify(pattern.shape):
@@ -122,7 +121,7 @@ def choose_method(
 
 
 def crossover(shape: Sequence[int], tokens: int, dtype: DTypeLike, implementation: str | None = None) -> float:
-    """The density above which the dense method is faster on the target device.
+    """Return the density above which the dense method is faster on the target device.
 
     The table holds it for a grid of square matrices and token counts. Between them it is interpolated in
     logarithms, and beyond them it is that of the nearest edge. A back end that was never measured takes XLA's.

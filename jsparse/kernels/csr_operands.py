@@ -9,7 +9,14 @@ import jax
 import numpy as np
 from jax import Array
 
+MAX_SIDE = 2**24
 NARROW = 2**16
+"""The longest side whose indices fit uint16."""
+WORD = 32
+# The dense method holds the matrix and its float32 gradient: at this size, up to 2 GiB.
+MAX_DENSE_ELEMENTS = 2**28
+# Below this density a bitmap would take over 1.7 bytes an entry, and a gather by index beats a pass over the matrix.
+MIN_DENSITY = 0.15
 
 
 @jax.tree_util.register_dataclass
@@ -77,25 +84,18 @@ class Rows:
 
 
 def smallest_indices(indices: np.ndarray, side: int) -> Any:
-    """`indices` in the type that can count along a side of this length."""
+    """Cast `indices` to the smallest type that can count along a side of this length."""
     return indices.astype(np.uint16 if side <= NARROW else np.int32)
 
 
 def whole_place(low_bits: Array, row_start: Array) -> Array:
-    """A place in `values`, from its low 16 bits and the place where its row starts. They count a whole row."""
+    """Recover a place in `values` from its low 16 bits and the start of its row, which is at most 2^16 long."""
     return row_start + ((low_bits - row_start) & (NARROW - 1))
 
 
 def segment_limit(rows: int, nnz: int) -> int:
-    """The longest segment: twice the mean row, so that even rows stay whole, but shorter if the rows are few."""
+    """Return the longest segment: twice the mean row, so that even rows stay whole, but shorter if the rows are few."""
     return max(64, 2 * -(-nnz // max(rows, 1024)))
-
-
-# The dense method holds the matrix and its float32 gradient: at this size, up to 2 GiB.
-MAX_DENSE_ELEMENTS = 2**28
-WORD = 32
-# Below this density a bitmap would take over 1.7 bytes an entry, and a gather by index beats a pass over the matrix.
-MIN_DENSITY = 0.15
 
 
 def can_densify(shape: Sequence[int]) -> bool:
@@ -114,7 +114,7 @@ class Bitmap:
 
     @classmethod
     def build(cls, rows: np.ndarray, columns: np.ndarray, shape: Sequence[int]) -> Self | None:
-        """The bitmap of distinct entries at `rows` [nnz] and `columns` [nnz], on the host.
+        """Build the bitmap of distinct entries at `rows` [nnz] and `columns` [nnz], on the host.
 
         Below `MIN_DENSITY` there is none. Where stored patterns may have one, it is a bitmap without arrays in place
         of `None`, since Orbax restores only into the structure that it saved.
@@ -129,9 +129,6 @@ class Bitmap:
         counts = np.bitwise_count(words).astype(np.int32)
         starts: Any = np.cumsum(counts, dtype=np.int32) - counts
         return cls(words.view(np.int32), starts)
-
-
-MAX_SIDE = 2**24
 
 
 class Pattern(Protocol):

@@ -20,7 +20,7 @@ TABLES = Path(__file__).parent / "tiles"
 
 
 def target() -> tuple[str, str]:
-    """Platform (`cpu`, `gpu`, `tpu`) and kind of the device that the code being traced will run on."""
+    """Return the platform (`cpu`, `gpu`, `tpu`) and the kind of the device that the code being traced will run on."""
     device: Any = jax.sharding.get_abstract_mesh().abstract_device or jax.default_device.value
     if device is None or isinstance(device, str):
         device = jax.local_devices(backend=device)[0]
@@ -28,12 +28,12 @@ def target() -> tuple[str, str]:
 
 
 def interpreted() -> bool:
-    """Off a GPU, kernels run in Pallas's interpreter, one program after another."""
+    """Tell whether kernels run in Pallas's interpreter, one program after another, as they do off a GPU."""
     return target()[0] != "gpu"
 
 
 def on_nvidia() -> bool:
-    """Whether the target runs Triton kernels and cuDNN, which need the Ampere generation or a later one."""
+    """Tell whether the target runs Triton kernels and cuDNN, which need the Ampere generation or a later one."""
     capability = _capability()
     if 0 < capability < 8:
         _warn_once(f"The {target()[1]} is too old for Triton and cuDNN attention, so jsparse uses slower XLA kernels.")
@@ -41,24 +41,25 @@ def on_nvidia() -> bool:
 
 
 def on_hopper() -> bool:
-    """Whether the target runs the Mosaic kernels. Neither earlier nor later generations have wgmma."""
+    """Tell whether the target runs the Mosaic kernels. Neither earlier nor later generations have wgmma."""
     return int(_capability()) == 9
 
 
-def kernel_back_ends() -> list[str]:
-    """Those beside XLA that the target runs without an interpreter."""
-    return ["triton"] * (on_nvidia() and has_triton()) + ["mosaic"] * on_hopper()
+def kernel_backends() -> list[str]:
+    """List the back ends beside XLA that the target runs without an interpreter."""
+    runs = {"triton": on_nvidia() and has_triton(), "mosaic": on_hopper()}
+    return [name for name in runs if runs[name]]
 
 
 def has_fp8() -> bool:
-    """Whether the target multiplies 8-bit floats itself, as cards do from the Ada generation on."""
+    """Tell whether the target multiplies 8-bit floats itself, as cards do from the Ada generation on."""
     return _capability() >= 8.9
 
 
 def resolve(implementation: str | None, dtype: DTypeLike = "float32") -> str:
-    """A back end that has every operation. A named one is never replaced.
+    """Choose a back end that has every operation. A named one is never replaced.
 
-    `None` picks the best for `dtype`. So does `"mosaic"`, whose only two kernels `choice.py` picks.
+    `None` picks the best for `dtype`. So does `"mosaic"`, which has only some operations; `choice.py` picks those.
     """
     if implementation not in (None, *get_args(Implementation)):
         raise ValueError(f"implementation must be None or one of {get_args(Implementation)}, not {implementation!r}")
@@ -72,18 +73,21 @@ def resolve(implementation: str | None, dtype: DTypeLike = "float32") -> str:
 
 
 def resolve_dense(implementation: str | None, x: Array) -> str:
-    """`resolve` for a dense operation on `x`. XLA cannot cut a kernel among devices, and would gather its operands."""
+    """Choose a back end for a dense operation on `x`.
+
+    XLA cannot cut a kernel among devices, and would gather its operands.
+    """
     return "xla" if implementation is None and partitioned(x) else resolve(implementation, x.dtype)
 
 
 def partitioned(x: Array) -> bool:
-    """Whether `x` may lie on several devices, outside `shard_map`."""
+    """Tell whether `x` may lie on several devices, outside `shard_map`."""
     meshes = jax.typeof(x).sharding.mesh, jax.sharding.get_abstract_mesh()
     return any(size > 1 and axis not in mesh.manual_axes for mesh in meshes for axis, size in mesh.shape.items())
 
 
 def one_a_core(tiles: dict[str, Any]) -> dict[str, Any]:
-    """Mosaic's `tiles` with no more programs than the target has cores, which differ among the cards of one name."""
+    """Limit Mosaic's `tiles` to as many programs as the target has cores, which differ among the cards of one name."""
     cores = getattr(_local_target(), "core_count", None)
     return tiles | {"programs": min(tiles["programs"], cores)} if cores else tiles
 
@@ -99,18 +103,23 @@ def has_triton() -> bool:
 
 
 def backend(operation: str, implementation: str | None) -> ModuleType:
-    """The module `kernels/BACK_END/operation.py`. Each back end gives its functions the same signatures."""
-    return importlib.import_module(f"jsparse.kernels.{resolve(implementation)}.{operation}")
+    """Return the kernels of `operation` in the back end that `resolve` picks."""
+    return kernel_module(resolve(implementation), operation)
+
+
+def kernel_module(name: str, operation: str) -> ModuleType:
+    """Import `kernels/NAME/OPERATION.py`. Each back end gives its functions the same signatures."""
+    return importlib.import_module(f"jsparse.kernels.{name}.{operation}")
 
 
 def tiles(operation: str) -> dict[str, Any]:
-    """Settings for the target from `tiles/operation.json`: its defaults, overlaid by each card named in the kind."""
+    """Read the target's settings from `tiles/OPERATION.json`: the defaults, overlaid by each card named in its kind."""
     table, kind = _table(operation), target()[1]
     return table["default"] | {key: value for card in table if card in kind for key, value in table[card].items()}
 
 
 def card_name(card: str | None) -> str:
-    """The name under which a tuner files the target's settings: `card`, or by default its whole kind."""
+    """Return the name under which a tuner files the target's settings: `card`, or by default its whole kind."""
     kind = target()[1]
     if card and card not in kind:
         raise ValueError(f"`card` {card} is no part of this device's kind, {kind!r}, so it would never be read")
@@ -127,13 +136,16 @@ def save_tiles(path: Path, card: str, settings: dict[str, Any]) -> None:
 
 
 def compiler_options(platform: str, *, tuned: bool = True) -> dict[str, Any]:
-    """For `jax.jit`. Unless `tuned`, XLA times no kernels, which takes longer than it saves in a short run."""
+    """Return options for `jax.jit`.
+
+    Unless `tuned`, XLA times no kernels, which in a short run costs more than it saves.
+    """
     if platform == "cpu":  # These save memory: XLA would start work early, and copy Adam's moments.
         return {
             "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
             "xla_cpu_copy_insertion_use_region_analysis": True,
         }
-    # cuBLAS is faster than XLA's own products, and takes less time to compile.
+    # cuBLAS is faster than XLA's own matmuls, and takes less time to compile.
     options = {"xla_gpu_enable_triton_gemm": False} | ({} if tuned else {"xla_gpu_autotune_level": 0})
     return options if platform == "gpu" else {}
 
@@ -144,18 +156,21 @@ def _table(operation: str) -> dict[str, dict[str, Any]]:
 
 
 def _local_target() -> Any:
-    """A device of the target's kind, or `None` if that is only lowered for."""
+    """Return a device of the target's kind, or `None` if that is only lowered for."""
     return next((device for device in jax.local_devices() if device.device_kind == target()[1]), None)
 
 
 def _capability() -> float:
-    """The target's CUDA compute capability, or 0. A card that is only lowered for is judged by its name."""
+    """Return the target's CUDA compute capability, or 0. A card that is only lowered for is judged by its name."""
     platform, kind = target()
     if platform != "gpu":
         return 0
-    if (device := _local_target()) is not None:
+    device = _local_target()
+    if device is not None:
         return float(device.compute_capability) if device.compute_capability[0].isdigit() else 0
-    return 0 if not kind.startswith("NVIDIA") else 9 if re.search(r"\bG?H\d", kind) else 8
+    if not kind.startswith("NVIDIA"):
+        return 0
+    return 9 if re.search(r"\bG?H\d", kind) else 8
 
 
 @functools.cache

@@ -7,6 +7,6 @@ FIT, _FLAT_FROM = (0.797422, 0.0370056, -0.000348563), 50.0
 
 
 def inverse_tanh_of_erf(x: Array) -> tuple[Array, Array]:
-    """`atanh(erf(x / sqrt 2))` as `x` times a polynomial in its square, and the square that the polynomial took."""
+    """Compute `atanh(erf(x / sqrt 2))` as `x` times a polynomial in its clipped square, and return that square too."""
     square = jnp.minimum(x * x, _FLAT_FROM)
     return x * (FIT[0] + square * (FIT[1] + square * FIT[2])), square

@@ -11,14 +11,14 @@ MIN_MEAN_LENGTH = 128
 
 
 def suits(q: Array, offsets: Array) -> bool:
-    """The layout needs Hopper and room for two sequences, and counts elements in int32."""
+    """Tell whether the layout serves `q`. It needs Hopper and room for two sequences, and counts elements in int32."""
     return dispatch.on_hopper() and 2 <= offsets.shape[1] - 1 <= q.shape[1] // MIN_MEAN_LENGTH and q.size < 2**31
 
 
 def attend(
     q: Array, k: Array, v: Array, offsets: Array, scale: float | None = None, window: int | None = None
 ) -> Array:
-    """`q`, `k` and `v` are `[batch, tokens, heads, size]`, and `offsets` those of `Segments`.
+    """Attend with `q`, `k` and `v` `[batch, tokens, heads, size]`, within the `offsets` of `Segments`.
 
     The sequences must cover their row, as cuDNN leaves other tokens unwritten. `window` counts the token itself.
     """

@@ -14,20 +14,20 @@ _LEAST_GATE = 1e-18
 
 @jax.checkpoint
 def gelu(x: Array) -> Array:
-    """The exact GELU. `jax.nn.gelu` takes the slower `erfc`, and stores a second array for the backward pass."""
+    """Return the exact GELU. `jax.nn.gelu` takes the slower `erfc`, and stores a second array for the backward pass."""
     wide = x.astype(sum_dtype(x))
     return (0.5 * wide * (1 + jax.lax.erf(wide * 0.5**0.5))).astype(x.dtype)
 
 
 @jax.checkpoint
 def tanh_gelu(x: Array) -> Array:
-    """The approximation that GPT-2 was trained with."""
+    """Return the approximation that GPT-2 was trained with."""
     return jax.nn.gelu(x.astype(sum_dtype(x)), approximate=True).astype(x.dtype)
 
 
 @functools.partial(jax.checkpoint, static_argnums=0)
 def geglu(activation: Callable[[Array], Array], x: Array) -> Array:
-    """As `swiglu`, with one of the GELUs on the gate."""
+    """Gate as `swiglu` does, with one of the GELUs on the gate."""
     gate, values = jnp.split(x, 2, axis=-1)
     return (activation(gate.astype(sum_dtype(x))) * values).astype(x.dtype)
 
@@ -37,7 +37,7 @@ def soft_cap(x: Array, cap: float | None) -> Array:
 
 
 def swiglu(x: Array) -> Array:
-    """`[..., 2 n]` -> `[..., n]`: the first half is the gate, and the second the values."""
+    """Map `[..., 2 n]` to `[..., n]`. The first half is the gate, and the second the values."""
     # In float16 the result behind a small gate underflows.
     return _swiglu.fun(x) if x.dtype == jnp.float16 else _swiglu(x)
 
@@ -65,7 +65,7 @@ def _swiglu_forward(x: Array) -> tuple[Array, tuple[Array, Array]]:
 
 
 def swiglu_gradients(saved: tuple[Array, Array], g: Array) -> list[Array]:
-    """Of the gate and of the values."""
+    """Return the gradients of the gate and of the values."""
     gate, y = (array.astype(sum_dtype(g)) for array in saved)
     sigmoid = jax.nn.sigmoid(gate)
     halves = y * (1 / gate + 1 - sigmoid) * g, gate * sigmoid * g  # The bracket is silu' / silu.

@@ -1,7 +1,6 @@
 """Causal attention by jsparse's own Hopper kernels, which skip what lies outside a query's window or record."""
 
 import functools
-import importlib
 from types import ModuleType
 
 import jax
@@ -13,25 +12,24 @@ from jsparse.kernels.array_types import like_varying
 from jsparse.kernels.choice import ATOM
 
 SIZES = 64, 128
-_LONGEST = 8192  # Over more keys than that, cuDNN's backward pass gains from having two products fewer.
+_LONGEST = 8192  # Over more keys than that, cuDNN's backward pass gains from having two matmuls fewer.
 
 
 def suits(q: Array, keys: int, implementation: str | None) -> bool:
-    """Whether the kernels take these queries, which see up to so many `keys` each."""
+    """Tell whether the kernels take these queries, which see up to so many `keys` each."""
     wanted = implementation == "mosaic" or (implementation is None and dispatch.on_hopper() and keys <= _LONGEST)
     fits = q.dtype == jnp.bfloat16 and q.shape[3] in SIZES and 0 < q.size < 2**31
     return wanted and fits and not dispatch.partitioned(q)
 
 
 def attend(q: Array, k: Array, v: Array, reach: Array, scale: float) -> Array:
-    """`q`, `k` and `v` are `[batch, tokens, heads, size]`. A query sees its own key and the `reach` before it.
+    """Attend with `q`, `k` and `v` `[batch, tokens, heads, size]`. A query sees its own key and the `reach` before it.
 
     `reach` is `[batch, tokens]`, and rises by at most one from token to token.
     """
     tokens = q.shape[1]
-    q, k, v, reach = (
-        jnp.pad(part, [(0, -tokens % ATOM * (axis == 1)) for axis in range(part.ndim)]) for part in (q, k, v, reach)
-    )
+    padding = [(0, 0), (0, -tokens % ATOM), (0, 0), (0, 0)]
+    q, k, v, reach = (jnp.pad(part, padding[: part.ndim]) for part in (q, k, v, reach))
     first = jnp.arange(q.shape[1], dtype=jnp.int32) - reach.astype(jnp.int32)
     return _attend(scale, *like_varying((q, k, v, first)))[:, :tokens]
 
@@ -58,4 +56,4 @@ _attend.defvjp(_forward, _backward)
 
 
 def _kernels() -> ModuleType:
-    return importlib.import_module("jsparse.kernels.mosaic.attention")
+    return dispatch.kernel_module("mosaic", "attention")

@@ -8,7 +8,7 @@ import jax
 
 
 def in_full_precision(function: Callable[..., Any]) -> Callable[..., Any]:
-    """`function` with full precision in every matmul. JAX's own setting would hold for just one thread."""
+    """Wrap `function` so that every matmul has full precision. JAX's own setting would hold for just one thread."""
 
     @functools.wraps(function)
     def wrapped(*arguments: Any, **options: Any) -> Any:

@@ -14,12 +14,12 @@ from jax import Array, lax
 
 
 def split(array: Array, sizes: Sequence[int]) -> list[Array]:
-    """Along the first axis, with the offsets hidden from the compiler."""
+    """Split `array` along the first axis, with the offsets hidden from the compiler."""
     return list(_split(array, tuple(sizes)))
 
 
 def unstack(array: Any) -> list[Any]:
-    """The same into single rows. A NumPy array stays on the host."""
+    """Split `array` into single rows, as `split` does. A NumPy array stays on the host."""
     return list(array if isinstance(array, np.ndarray) else _unstack(array))
 
 

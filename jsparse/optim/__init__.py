@@ -1,1 +1,1 @@
-"""Update rules and schedules."""
+"""Optimizers and schedules."""

@@ -25,21 +25,25 @@ def check_chunk_size(chunk_size: int) -> None:
 
 
 def count_slices(leaves: Mapping[str, Any], chunk_size: int, chunked: Collection[str] | None) -> dict[str, slice]:
-    """Where the chunks of each cut leaf lie in one flat array, which takes one kernel a step, not one a leaf."""
+    """Place the chunks of each cut leaf in one flat array, which takes one kernel a step and not one a leaf."""
     slices, end = {}, 0
     for name, leaf in leaves.items():
         if (chunked is None or name in chunked) and leaf.ndim and leaf.size and leaf.shape[0] % chunk_size == 0:
-            slices[name] = slice(end, end := end + leaf.shape[0] // chunk_size)
+            start, end = end, end + leaf.shape[0] // chunk_size
+            slices[name] = slice(start, end)
     return slices
 
 
 def active_chunks(active: Any, slices: Mapping[str, slice], leaves: Mapping[str, Array], chunk_size: int) -> Array:
-    """bool `[chunks]`, ordered as `slices`, from a selection or a tree of masks. Leaves that it omits are active."""
+    """Turn a selection or a tree of masks into bool `[chunks]`, ordered as `slices`.
+
+    Leaves that it omits are active.
+    """
     return _selected(active, slices) if isinstance(active, Selection) else _masked(active, slices, leaves, chunk_size)
 
 
 def either_gradient(update: Update, implementation: str | None) -> Update:
-    """`update`, checking that `active` suits the gradient, and serving `nnx.Optimizer`.
+    """Wrap `update` so that it checks that `active` suits the gradient, and serves `nnx.Optimizer`.
 
     That hands over a `Compact` as a state of its two fields, and can only add full-size updates.
     """
@@ -56,8 +60,8 @@ def either_gradient(update: Update, implementation: str | None) -> Update:
         compact = Compact(named_leaves(grads["dense"]), grads["pool"])
         (dense, pool), state = update(compact, state, params, active=active, **extras)
         leaves = named_leaves(params)
-        resting = {name: jnp.full_like(leaves[name], -0.0, pool.dtype) for name in active.layout.names}
-        return replace_leaves(params, dense | write_pool(resting, pool, active, implementation)), state
+        zeros = {name: jnp.full_like(leaves[name], -0.0, pool.dtype) for name in active.layout.names}
+        return replace_leaves(params, dense | write_pool(zeros, pool, active, implementation)), state
 
     return checked
 

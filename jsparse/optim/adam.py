@@ -44,7 +44,7 @@ def chunked_adam(
     chunked: Collection[str] | None = None,
     implementation: str | None = None,
 ) -> optax.GradientTransformationExtraArgs:
-    """AdamW in which an inactive chunk keeps its weights, its moments and its step count, bit for bit.
+    """Build an AdamW in which an inactive chunk keeps its weights, its moments and its step count, bit for bit.
 
     In an active chunk that has now had `t` updates:
 
@@ -75,11 +75,12 @@ def chunked_adam(
     check_chunk_size(chunk_size)
     if not (0 <= b1 < 1 and 0 <= b2 < 1):
         raise ValueError(f"b1 and b2 must lie in [0, 1), not {b1} and {b2}")
-    rule = RowUpdate(functools.partial(_adam, b1=b1, b2=b2, eps=eps), written=2, writes_pool=True)
+    step = RowUpdate(functools.partial(_adam, b1=b1, b2=b2, eps=eps), written=2, writes_pool=True)
     decays = not (isinstance(weight_decay, int | float) and weight_decay == 0)
 
     def init(params: Any) -> ChunkedAdamState:
-        for name, leaf in (leaves := named_leaves(params)).items():
+        leaves = named_leaves(params)
+        for name, leaf in leaves.items():
             if jnp.iscomplexobj(leaf) or jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
                 raise ValueError(
                     f"chunked_adam trains real numbers, and {name!r} holds {leaf.dtype}; leave it out, as "
@@ -105,15 +106,15 @@ def chunked_adam(
         mu, nu = named_leaves(state.mu), named_leaves(state.nu)
         arrays = [mu, nu, named_leaves(params)] if decays else [mu, nu]
         slices = count_slices(mu, chunk_size, chunked)
-        rate, strength = (value(state.count) if callable(value) else value for value in (learning_rate, weight_decay))
+        lr, strength = (value(state.count) if callable(value) else value for value in (learning_rate, weight_decay))
         decaying = named_leaves(decay_mask(state.mu) if callable(decay_mask) else decay_mask)
         decay: dict[str, Any] = {name: strength * (decay_mask is None or _decays(name, decaying)) for name in mu}
         dtype = sum_dtype(*mu.values())
 
         def coefficients(live: Array, count: Array) -> Array:
-            """`[4, ...]`: the numbers that `_adam` reads, but for the decay."""
+            """Stack the numbers that `_adam` reads, but for the decay, into `[4, ...]`."""
             corrections = [_correction(b, count.astype(dtype)) if bias_correction else 1 for b in (b1, b2)]
-            return jnp.stack([jnp.broadcast_to(c, live.shape).astype(dtype) for c in (live, rate, *corrections)])
+            return jnp.stack([jnp.broadcast_to(c, live.shape).astype(dtype) for c in (live, lr, *corrections)])
 
         live = jnp.logical_not(skip)
         chunk_live = live & active_chunks(active, slices, mu, chunk_size)
@@ -125,11 +126,11 @@ def chunked_adam(
             numbers = whole
             if name in slices:
                 numbers = jnp.repeat(by_chunk[:, slices[name]], chunk_size, axis=1).reshape(4, -1, *[1] * (g.ndim - 1))
-            updates[name], moments = rule.apply(g, [a[name] for a in arrays], [*numbers, decay[name]])
+            updates[name], moments = step.apply(g, [a[name] for a in arrays], [*numbers, decay[name]])
             new_mu[name], new_nu[name] = (moment.astype(mu[name].dtype) for moment in moments)
         if compact:
             table = _by_selection(by_chunk, decay, active, slices)
-            pool, (chunk_mu, chunk_nu) = map_active(rule, arrays, grads.pool, active, implementation, table)
+            pool, (chunk_mu, chunk_nu) = map_active(step, arrays, grads.pool, active, implementation, table)
             new_mu, new_nu = new_mu | chunk_mu, new_nu | chunk_nu
         state = ChunkedAdamState(
             count, chunk_counts, replace_leaves(state.mu, new_mu), replace_leaves(state.nu, new_nu)
@@ -142,17 +143,21 @@ def chunked_adam(
 def apply_sparse_updates(
     params: Params, updates: Compact, selection: Selection, *, implementation: str | None = None
 ) -> Params:
-    """`optax.apply_updates` for compact updates. Under `jit` with `params` donated, inactive rows are not touched."""
+    """Apply compact updates, as `optax.apply_updates` does full ones.
+
+    Under `jit`, donate `params` to spare inactive rows.
+    """
     leaves = named_leaves(params)
     dense = optax.apply_updates({name: leaves[name] for name in updates.dense}, updates.dense)
     return replace_leaves(params, dense | add_pool([leaves], updates.pool, selection, implementation)[0])
 
 
 def _decays(name: str, mask: Mapping[str, Any]) -> Any:
-    """The entry of `mask` for the leaf `name`, or for a subtree that holds it."""
+    """Return the entry of `mask` for the leaf `name`, or for a subtree that holds it."""
     parts = name.split(".")
     for length in range(len(parts), -1, -1):
-        if (prefix := ".".join(parts[:length])) in mask:
+        prefix = ".".join(parts[:length])
+        if prefix in mask:
             return mask[prefix]
     raise ValueError(f"decay_mask says nothing of {name!r}; it must mirror params")
 
@@ -160,27 +165,27 @@ def _decays(name: str, mask: Mapping[str, Any]) -> Any:
 def _adam(
     g: Array, rows: Sequence[Array], coefficients: Sequence[Array], *, b1: float, b2: float, eps: float
 ) -> tuple[Array, list[Array]]:
-    """The rule for dense leaves, masked leaves and the pool. `rows` ends with the weights only if they decay."""
+    """Step a dense leaf, a masked leaf or the pool. `rows` ends with the weights only if they decay."""
     m, v, *weights = rows
-    live, rate, m_correction, v_correction, decay = coefficients
+    live, lr, m_correction, v_correction, decay = coefficients
     g = g.astype(m.dtype)
     new_m, new_v = b1 * m + (1 - b1) * g, b2 * v + (1 - b2) * g * g
     direction = new_m * m_correction / (jnp.sqrt(new_v * v_correction) + eps)
     if weights:
         direction += decay * weights[0]
     # Adding -0.0 changes no number, whereas adding 0.0 changes -0.0.
-    return jnp.where(live > 0, -rate * direction, -0.0), [jnp.where(live > 0, new_m, m), jnp.where(live > 0, new_v, v)]
+    return jnp.where(live > 0, -lr * direction, -0.0), [jnp.where(live > 0, new_m, m), jnp.where(live > 0, new_v, v)]
 
 
 def _correction(beta: float, count: Array) -> Array:
-    """`1 / (1 - beta^count)`, without the cancellation that float32 suffers for `beta` near 1."""
+    """Compute `1 / (1 - beta^count)`, without the cancellation that float32 suffers for `beta` near 1."""
     return -1 / jnp.expm1(jnp.maximum(count, 1) * (math.log(beta) if beta else -math.inf))
 
 
 def _by_selection(
     by_chunk: Array, decay: Mapping[str, Any], selection: Selection, slices: Mapping[str, slice]
 ) -> Array:
-    """`[5, 2, chunks]`: the coefficients of each chunk's weights and biases, in the selection's numbering."""
+    """Return the coefficients `[5, 2, chunks]` of each chunk's weights and biases, in the selection's numbering."""
     layout = selection.layout
     parts = [[layer.names[part] for layer in layout.layers] for part in (0, -1)]
     chunks = np.arange(by_chunk.shape[1])

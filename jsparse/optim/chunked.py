@@ -1,11 +1,14 @@
-"""Any optax rule, made to move only the active chunks."""
+"""Any optax optimizer, made to move only the active chunks."""
 
+import dataclasses
 import functools
+import math
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax import Array, lax
 from jax.typing import ArrayLike
@@ -14,7 +17,6 @@ from jsparse.chunks.layout import Compact, Selection
 from jsparse.kernels.array_types import varying_axes, varying_over
 from jsparse.names import named_leaves, replace_leaves
 from jsparse.optim.active import active_chunks, check_chunk_size, count_slices, either_gradient
-from jsparse.optim.subtrees import SubtreeRule
 
 Leaves = dict[str, Array]
 
@@ -26,9 +28,73 @@ class ChunkedState(NamedTuple):
     count: Array  # type: ignore[assignment]  # optax's name for it, although it hides `tuple.count`.
     """int32 `[]`: updates that were not skipped."""
     dense: Any
-    """The rule's own state for the leaves that are not cut, or `None` if all are."""
+    """The optimizer's own state for the leaves that are not cut, or `None` if all are."""
     chunks: dict[str, Leaves]
-    """For each leaf that is cut, the arrays of the rule's state by name. Each is `[chunks, ...]`: one state a chunk."""
+    """For each leaf that is cut, the arrays of the optimizer's state by name, each `[chunks, ...]`."""
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class _Absent:
+    """Stands for a leaf that is left out. `jax.tree.map` skips it, like `None`, but a mask may still ask its shape."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+
+class _Subtrees:
+    """Runs `optimizer` on some leaves of `tree`, by name, in a tree that its masks and labels still recognise."""
+
+    def __init__(self, optimizer: optax.GradientTransformation, tree: Any) -> None:
+        self.optimizer, self.structure = optax.with_extra_args_support(optimizer), jax.tree.structure(tree)
+        self.absent = {name: _Absent(jnp.shape(leaf), leaf.dtype) for name, leaf in named_leaves(tree).items()}
+
+    def init(self, params: Mapping[str, Array]) -> Any:
+        """Return the optimizer's own state, with `None` for the other leaves."""
+        state = self.optimizer.init(self._tree(params))
+        return jax.tree.map(
+            lambda x: None if isinstance(x, _Absent) else jnp.asarray(x),
+            state,
+            is_leaf=lambda x: isinstance(x, _Absent),
+        )
+
+    def update(
+        self, grads: Mapping[str, Array], state: Any, params: Mapping[str, Array] | None, **extras: Any
+    ) -> tuple[dict[str, Array], Any]:
+        """Take one step. `state` is that of `init` or its `named_leaves`, and keeps its form and its types."""
+        tree, old = self._tree(grads), named_leaves(state)
+        inner = replace_leaves(jax.eval_shape(self.optimizer.init, tree), old)
+        updates, inner = self.optimizer.update(tree, inner, None if params is None else self._tree(params), **extras)
+        new = {name: jnp.asarray(leaf, old[name].dtype) for name, leaf in named_leaves(inner).items()}
+        return named_leaves(updates), replace_leaves(state, new)
+
+    def mixes(self, leaves: Mapping[str, Any], sources: Collection[str]) -> bool:
+        """Tell whether, within two steps, the gradients of `sources` reach the update of any other of `leaves`."""
+
+        def other_updates(leaves: dict[str, Array], source_grads: dict[str, Array]) -> list[Array]:
+            state = self.init(leaves)
+            for _ in range(2):
+                updates, state = self.update(leaves | source_grads, state, leaves)
+            return [update for name, update in updates.items() if name not in sources]
+
+        # `vmap` follows which values depend on a batched argument, and refuses `out_axes=None` for one that does.
+        batch = {name: jax.ShapeDtypeStruct((2, *leaves[name].shape), leaves[name].dtype) for name in sources}
+        try:
+            jax.eval_shape(jax.vmap(other_updates, in_axes=(None, 0), out_axes=None), dict(leaves), batch)
+        except ValueError:
+            return True
+        return False
+
+    def _tree(self, leaves: Mapping[str, Array]) -> Any:
+        return jax.tree.unflatten(self.structure, [leaves.get(name, absent) for name, absent in self.absent.items()])
 
 
 def chunked(
@@ -38,16 +104,16 @@ def chunked(
     chunked: Collection[str] | None = None,
     implementation: str | None = None,
 ) -> optax.GradientTransformationExtraArgs:
-    """`rule` for each chunk apart, as if it had seen only that chunk's active steps.
+    """Run an optax optimizer on each chunk apart, as if it had seen only that chunk's active steps.
 
-    An inactive chunk keeps its weights and its state, bit for bit. The rule takes a chunk for a whole leaf: Muon
-    orthogonalises it alone, and a schedule reads its own count of steps. The leaves that are not cut go to the rule
-    together. `init` refuses a rule that needs the loss, or that mixes the gradients of several leaves.
+    An inactive chunk keeps its weights and its state, bit for bit. The optimizer takes a chunk for a whole leaf: Muon
+    orthogonalises it alone, and a schedule reads its own count of steps. The leaves that are not cut are stepped
+    together. `init` refuses an optimizer that needs the loss, or that mixes the gradients of several leaves.
 
     `update(grads, state, params, active=..., skip=False)` is as that of `chunked_adam`.
 
     Args:
-        rule: an optax transformation, such as `optax.lion(1e-4)`.
+        rule: the optimizer, such as `optax.lion(1e-4)`.
         chunk_size: rows (along the first axis) in a chunk.
         chunked: dotted names of the leaves to cut. Default: all whose rows `chunk_size` divides.
         implementation: the back end that widens compact updates for `nnx.Optimizer`.
@@ -60,7 +126,7 @@ def chunked(
         return leaf.reshape(-1, chunk_size, *leaf.shape[1:])
 
     def init(params: Any) -> ChunkedState:
-        subtrees, leaves = SubtreeRule(rule, params), named_leaves(params)
+        subtrees, leaves = _Subtrees(rule, params), named_leaves(params)
         names = list(count_slices(leaves, chunk_size, chunked))
         dense = {name: leaf for name, leaf in leaves.items() if name not in names}
         if names:
@@ -74,7 +140,7 @@ def chunked(
         compact = isinstance(grads, Compact)
         if compact and params is None:
             raise ValueError("chunked needs params with a compact gradient: call update(grads, state, params, ...)")
-        subtrees = SubtreeRule(rule, params if compact else grads)
+        subtrees = _Subtrees(rule, params if compact else grads)
         step = functools.partial(subtrees.update, **extras)
         full = grads.dense if compact else named_leaves(grads)
         weights = None if params is None else named_leaves(params)
@@ -85,7 +151,8 @@ def chunked(
 
         updates: Leaves = {}
         dense, chunks = state.dense, dict(state.chunks)
-        if uncut := {name: g for name, g in full.items() if name not in slices}:
+        uncut = {name: g for name, g in full.items() if name not in slices}
+        if uncut:
             updates, dense = _step_if(step, live, uncut, dense, _pick(weights, uncut))
         for name in (name for name in full if name in slices):
             g, w = jax.tree.map(cut, (_pick(full, [name]), _pick(weights, [name])))
@@ -134,7 +201,10 @@ def _step_layer(
     batch = min(max(-(-n_chunks // _MAX_BATCHES), _MIN_BATCH), n_chunks, selection.capacity // lines)
 
     def places(turn: ArrayLike) -> tuple[Array, Array]:
-        """The batch's chunks within the layer, and their first lines. Filler lies past the end, and is not written."""
+        """Return the batch's chunks within the layer, and their first lines.
+
+        Filler lies past the end, and is not written.
+        """
         slots = turn * batch + jnp.arange(batch, dtype=jnp.int32)
         ids = jnp.take(selection.ids, first + slots, mode="clip") - offset
         return jnp.where(slots < count, ids, n_chunks), jnp.where(slots < count, start + slots * lines, len(grad_pool))
@@ -163,8 +233,8 @@ def _step_layer(
     return lax.fori_loop(0, turns, step_batch, varying_over((update_pool, states, read(0, states)), axes))[:2]
 
 
-def _check_separable(subtrees: SubtreeRule, leaves: Leaves, names: list[str], dense: Leaves) -> None:
-    """Refuse a rule that cannot step the leaves `names` apart. The first and last few stand for all, to save time."""
+def _check_separable(subtrees: _Subtrees, leaves: Leaves, names: list[str], dense: Leaves) -> None:
+    """Refuse an optimizer that cannot step the leaves `names` apart. The first and last few stand for all."""
     sample = list(dict.fromkeys(names[:4] + names[-3:]))
     try:
         for name in sample:
@@ -174,13 +244,13 @@ def _check_separable(subtrees: SubtreeRule, leaves: Leaves, names: list[str], de
     except (TypeError, ValueError, AttributeError, KeyError) as error:
         cause = str(error).partition("\n")[0][:160]
         raise ValueError(
-            "`rule` cannot step one chunk from its gradient and weights alone, as a rule that needs the loss (lbfgs, "
-            f"polyak_sgd) cannot; choose one such as adamw, lion, sgd or muon, or train densely (it said: {cause})"
+            "the optimizer cannot step one chunk from its gradient and weights alone, as one that needs the loss "
+            f"(lbfgs, polyak_sgd) cannot; choose adamw, lion, sgd or the like, or train densely (it said: {cause})"
         ) from error
     # Numbered from 1, with 0 for the dense leaves, any two differ in some bit.
     for bit in range(len(sample).bit_length()):
         if subtrees.mixes(tried, [name for number, name in enumerate(sample, 1) if number >> bit & 1]):
             raise ValueError(
-                "`rule` mixes the gradients of several parameters, so its chunks cannot step apart; put that part "
-                "first, as in optax.chain(optax.clip_by_global_norm(1.0), chunked(rule, ...)), or train densely"
+                "the optimizer mixes the gradients of several parameters, so its chunks cannot step apart; put that "
+                "part first, as in optax.chain(optax.clip_by_global_norm(1.0), chunked(...)), or train densely"
             )

@@ -1,4 +1,4 @@
-"""The trainer's update rules, over parameters by name."""
+"""The optimizer that a run's settings ask for, over parameters by name."""
 
 import dataclasses
 from collections.abc import Callable, Collection, Mapping
@@ -14,12 +14,12 @@ from jsparse.optim.chunked import chunked as make_chunked
 from jsparse.optim.muon import Matrix, orthogonalize
 
 CustomOptimizer: TypeAlias = optax.GradientTransformation | Callable[[Any], optax.GradientTransformation]
-"""An optax rule with a learning rate of its own, or a function that makes one from the run's."""
+"""An optax optimizer with a learning rate of its own, or a function that makes one from the run's learning rate."""
 
 
 @dataclasses.dataclass(frozen=True)
 class OptimizerFactory:
-    """The rule that `config` names, or `custom`. `dtype` is the type of its products, if it has any."""
+    """Builds the optimizer that `config` names, or else `custom`. Muon's matmuls run in `dtype`."""
 
     config: Optimizer
     custom: CustomOptimizer | None
@@ -35,28 +35,33 @@ class OptimizerFactory:
         return self.custom is None and self.config.optimizer == "muon" and self.config.input_scaling
 
     def at(
-        self, rate: ArrayLike, matrices: Mapping[str, Matrix], *, chunk_size: int = 1, chunked: Collection[str] = ()
+        self,
+        learning_rate: ArrayLike,
+        matrices: Mapping[str, Matrix],
+        *,
+        chunk_size: int = 1,
+        chunked: Collection[str] = (),
     ) -> optax.GradientTransformationExtraArgs:
-        """The transformation of one step. Its `update` takes `active` and `skip`, and its state has a `count`.
+        """Build the transformation of one step. Its `update` takes `active` and `skip`, and its state has a `count`.
 
         `matrices` are the leaves that are weights of linear layers, and `chunked` those that are cut into chunks.
         """
         chunks: dict[str, Any] = {"chunk_size": chunk_size, "chunked": chunked, "implementation": self.implementation}
         if self.is_adam:
-            return _adam(self.config, rate, **chunks)
+            return _adam(self.config, learning_rate, **chunks)
         if self.custom is None:
-            return make_chunked(RULES[self.config.optimizer](self, rate, matrices), **chunks)
-        rule = self.custom(rate) if callable(self.custom) else self.custom
-        if not isinstance(rule, optax.GradientTransformation):
+            return make_chunked(OPTIMIZERS[self.config.optimizer](self, learning_rate, matrices), **chunks)
+        optimizer = self.custom(learning_rate) if callable(self.custom) else self.custom
+        if not isinstance(optimizer, optax.GradientTransformation):
             raise ValueError(
-                f"`optimizer` must be or give an optax rule, such as optax.lion, not {type(rule).__name__}"
+                f"`optimizer` must be or give an optax optimizer, such as optax.lion, not {type(optimizer).__name__}"
             )
-        return make_chunked(rule, **chunks)
+        return make_chunked(optimizer, **chunks)
 
 
-def _adam(config: Optimizer, rate: Any, **chunks: Any) -> optax.GradientTransformationExtraArgs:
+def _adam(config: Optimizer, learning_rate: Any, **chunks: Any) -> optax.GradientTransformationExtraArgs:
     return chunked_adam(
-        rate,
+        learning_rate,
         weight_decay=config.weight_decay,
         bias_correction=config.bias_correction,
         b1=config.adam_beta1,
@@ -67,21 +72,24 @@ def _adam(config: Optimizer, rate: Any, **chunks: Any) -> optax.GradientTransfor
     )
 
 
-def _muon(rule: OptimizerFactory, rate: Any, matrices: Mapping[str, Matrix]) -> optax.GradientTransformation:
-    config = rule.config
+def _muon(
+    factory: OptimizerFactory, learning_rate: Any, matrices: Mapping[str, Matrix]
+) -> optax.GradientTransformation:
+    """Build Muon for `matrices`, with Adam for the other parameters."""
+    config = factory.config
     muon = optax.chain(
-        optax.trace(config.adam_beta1, nesterov=True, accumulator_dtype=rule.dtype),
-        orthogonalize(matrices, rule.dtype),
+        optax.trace(config.adam_beta1, nesterov=True, accumulator_dtype=factory.dtype),
+        orthogonalize(matrices, factory.dtype),
         optax.add_decayed_weights(config.weight_decay) if config.weight_decay else optax.identity(),
-        optax.scale(-rate),
-    )
-    return optax.partition(
-        {"muon": muon, "adam": _adam(config, rate, chunk_size=1, chunked=())},
-        lambda params: {n: None if p is None else "muon" if n in matrices else "adam" for n, p in params.items()},
+        optax.scale(-learning_rate),
     )
 
+    def labels(params: Mapping[str, Any]) -> dict[str, str | None]:
+        names = {name: "muon" if name in matrices else "adam" for name in params}
+        return {name: None if params[name] is None else label for name, label in names.items()}
 
-RULES: dict[str, Callable[[OptimizerFactory, Any, Mapping[str, Matrix]], optax.GradientTransformation]] = {
-    "muon": _muon
-}
-"""Beside Adam, by the name in `Optimizer.optimizer`. One that is not elementwise must use `Matrix.gather`."""
+    return optax.partition({"muon": muon, "adam": _adam(config, learning_rate, chunk_size=1, chunked=())}, labels)
+
+
+OPTIMIZERS: dict[str, Callable[..., optax.GradientTransformation]] = {"muon": _muon}
+"""The optimizers beside Adam, by their name in the settings. One that is not elementwise must use `Matrix.gather`."""

@@ -15,15 +15,15 @@ from jsparse.kernels.array_types import varying_axes
 from jsparse.ops.slices import split
 
 RMS = 0.3
-"""Of an update at a rate of 1. It is about that of Adam's, so the two can share a rate."""
+"""The size of an update at a learning rate of 1. It is about that of Adam's, so the two can share a learning rate."""
 
 SQUARES_DECAY = 0.9
-"""Of the running sum of each input column's squares."""
+"""The decay of the running sum of each input column's squares."""
 DAMPING = 0.1
 """Added to a column's squares, relative to the mean of its strip. It bounds the step of a column with tiny inputs."""
 
 _A, _B, _C = 3.4445, -4.775, 2.0315
-_STAGES = 2, 3
+_STAGES = 2, 3  # The Newton-Schulz steps on each Gram matrix.
 _TINY = 1e-30
 
 
@@ -39,12 +39,13 @@ class Matrix(NamedTuple):
     strip: int | None = None
     """The most columns that are orthogonalised together. The cost of a weight grows with it."""
     gather: Callable[[Array], Array] = _unchanged
-    """From a shard's piece to the whole leaf, so that every mesh takes the same step."""
+    """Turns a shard's piece into the whole leaf, so that every mesh takes the same step."""
     piece: Callable[[Array], Array] = _unchanged
+    """Undoes `gather`."""
     inputs: range | None = None
     """Where the squares of its input columns lie in the vector of all, if it is scaled by them."""
     gathered_columns: Callable[[Array], Array] = _unchanged
-    """From a number for each column of the whole leaf to those of the columns that `gather` gives."""
+    """Picks, from a number for each column of the whole leaf, those of the columns that `gather` gives."""
 
 
 class MuonState(NamedTuple):
@@ -59,7 +60,7 @@ def orthogonalize(matrices: Mapping[str, Matrix], dtype: DTypeLike) -> optax.Gra
     -0.5` for the columns of a strip, its update `U` becomes `NS(U * s) * s`. So the weights move least where their
     inputs are largest, and a step disturbs the model less.
 
-    The products run in `dtype`. Matrices of one shape go in one batch, since a GPU is idle during a small product.
+    The matmuls run in `dtype`. Matrices of one shape go in one batch, since a GPU is idle during a small matmul.
     """
 
     def init(params: Mapping[str, Any]) -> MuonState:
@@ -84,7 +85,7 @@ def orthogonalize(matrices: Mapping[str, Matrix], dtype: DTypeLike) -> optax.Gra
 
 
 def newton_schulz(x: Array, columns: Array | None = None) -> Array:
-    """Five steps of `X <- a X + b X (X'X) + c X (X'X)^2` from `X / |X|`, on `[batch, rows, columns]`; RMS 1.
+    """Take five steps of `X <- a X + b X (X'X) + c X (X'X)^2` from `X / |X|`, on `[batch, rows, columns]`, to RMS 1.
 
     The factors `columns` `[batch, 1, columns]` multiply `X` before those steps and again after them.
 
@@ -97,7 +98,8 @@ def newton_schulz(x: Array, columns: Array | None = None) -> Array:
     if x.shape[1] < x.shape[2] and columns is not None:
         wide = newton_schulz((x * columns).astype(x.dtype)) * columns
         return (wide * jax.lax.rsqrt(jnp.square(wide).mean(axis=(1, 2), keepdims=True) + _TINY)).astype(x.dtype)
-    small, eye = jnp.float16 if x.dtype == jnp.bfloat16 else x.dtype, jnp.eye(x.shape[2], dtype=jnp.float32)
+    small = jnp.float16 if x.dtype == jnp.bfloat16 else x.dtype
+    eye = jnp.eye(x.shape[2], dtype=jnp.float32)
     for stage, steps in enumerate(_STAGES):
         gram = jnp.einsum("bri,brj->bij", x, x, preferred_element_type=jnp.promote_types(x.dtype, jnp.float32))
         if columns is not None and not stage:  # The factors act on the small matrices, and cost no pass over `X`.
@@ -106,9 +108,10 @@ def newton_schulz(x: Array, columns: Array | None = None) -> Array:
         gram, product = (gram * scale * scale).astype(small), None
         for _ in range(steps):
             factor = (_B * gram + _C * (gram @ gram) + (_A * eye).astype(small)).astype(small)
-            half, product = gram @ factor, factor if product is None else product @ factor
+            half = gram @ factor
+            product = factor if product is None else product @ factor
             gram = factor @ half
-        if stage:  # The trace of the last Gram matrix, without its product.
+        if stage:  # The trace of the last Gram matrix, without its matmul.
             terms = factor.astype(jnp.float32) * half
             squares = jnp.sum(terms if columns is None else terms * jnp.square(columns), axis=(1, 2), keepdims=True)
             scale = jnp.where(squares > 0, jax.lax.rsqrt(squares / x[0].size), 0)
@@ -128,7 +131,7 @@ def _parts(matrix: Matrix, update: Array) -> list[Array]:
 
 
 def _strips(part: Array, most: int | None) -> Array:
-    """`[rows, columns]` -> `[strips, rows, width]`. Columns of zeros fill the last strip, and stay zero."""
+    """Cut `[rows, columns]` into `[strips, rows, width]`. Columns of zeros fill the last strip, and stay zero."""
     rows, columns = part.shape
     width = strip_width(columns, most)
     count = -(-columns // width)
@@ -136,7 +139,7 @@ def _strips(part: Array, most: int | None) -> Array:
 
 
 def _squares_by_strip(matrix: Matrix, state: MuonState) -> Array | None:
-    """`[strips, 1, width]`, or `None` for a matrix that is not scaled."""
+    """Return the inputs' squares as `[strips, 1, width]`, or `None` for a matrix that is not scaled."""
     if matrix.inputs is None or state.input_squares is None:
         return None
     squares = matrix.gathered_columns(state.input_squares[matrix.inputs.start : matrix.inputs.stop])
@@ -144,13 +147,13 @@ def _squares_by_strip(matrix: Matrix, state: MuonState) -> Array | None:
 
 
 def _column_factors(squares: Array) -> Array:
-    """The zeros that fill a strip do not count in its mean."""
+    """Return each column's factor `s`. The zeros that fill a strip do not count in its mean."""
     mean = squares.sum(axis=2, keepdims=True) / jnp.maximum((squares > 0).sum(axis=2, keepdims=True), 1)
     return jax.lax.rsqrt(squares / (mean + _TINY) + DAMPING)
 
 
 def _joined(strips: Array, shape: tuple[int, ...]) -> Array:
-    """The inverse of `_strips`, with an RMS of `RMS` over the real columns of each strip."""
+    """Undo `_strips`, and bring the real columns of each strip to `RMS`."""
     (rows, columns), width = shape, strips.shape[2]
     real = np.minimum(columns - np.arange(columns) // width * width, width)
     scale = RMS * np.sqrt(real / width, dtype=np.float32)
@@ -158,7 +161,7 @@ def _joined(strips: Array, shape: tuple[int, ...]) -> Array:
 
 
 def _in_batches(strips: Sequence[tuple[Array, Array | None]]) -> list[Array]:
-    """`newton_schulz` of each part's strips, scaled by their squares if they have any. It runs once for each shape."""
+    """Run `newton_schulz` on each part's strips, scaled by their squares if they have any, once for each shape."""
     alike = collections.defaultdict(list)
     results: dict[int, Array] = {}
     for index, (array, squares) in enumerate(strips):

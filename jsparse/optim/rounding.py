@@ -6,7 +6,7 @@ from jax import Array, lax
 
 
 def round_stochastically(x: Array, key: Array) -> Array:
-    """float32 `x` as one of its two neighbours in bfloat16, each with the chance that makes the mean `x`.
+    """Round float32 `x` to one of its two neighbours in bfloat16, each with the chance that makes the mean `x`.
 
     The result is float32, so that a later cast to bfloat16 is exact.
     """
@@ -14,7 +14,7 @@ def round_stochastically(x: Array, key: Array) -> Array:
 
 
 def round_with(x: Array, noise: Array) -> Array:
-    """`round_stochastically`, given its uniform uint16 `noise`."""
+    """Round as `round_stochastically` does, given its uniform uint16 `noise`."""
     noisy = lax.bitcast_convert_type(x, jnp.uint32) + noise
     rounded = lax.bitcast_convert_type(noisy & jnp.uint32(0xFFFF0000), jnp.float32)
     return jnp.where(jnp.isfinite(x), rounded, x)

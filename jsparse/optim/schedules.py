@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 
 
 def active_fraction(step: np.typing.ArrayLike, *, target: float, warmup: int, anneal: int) -> np.ndarray:
-    """Share of chunks to train: all of them during warm-up, then a half cosine down to `target`.
+    """Return the share of chunks to train: all of them during warm-up, then a half cosine down to `target`.
 
     It runs on the host in float64: the host picks the compiled step by it, and must never disagree with the device.
     """
@@ -22,7 +22,7 @@ def active_fraction(step: np.typing.ArrayLike, *, target: float, warmup: int, an
 class Schedule(NamedTuple):
     """A linear rise to `peak` in `warmup` steps, then a half cosine to `min_ratio * peak` at `steps`.
 
-    It is data, so another rate or length compiles nothing.
+    It is data, so another learning rate or length compiles nothing.
     """
 
     peak: ArrayLike
@@ -38,6 +38,6 @@ class Schedule(NamedTuple):
 
 
 def warmup_cosine(*, peak: float, steps: int, warmup_ratio: float, min_ratio: float) -> Schedule:
-    """The schedule that rises for `warmup_ratio` of the run."""
+    """Return the schedule that rises for `warmup_ratio` of the run."""
     warmup = max(1, math.floor(round(steps * warmup_ratio, 6)))  # Rounded first: 100 * 0.29 is 28.999...
     return Schedule(*(np.float32(number) for number in (peak, warmup, steps, min_ratio)))

@@ -1,1 +1,1 @@
-"""Sparse weights: patterns, products, the layer, regrowth and matrix files."""
+"""Sparse weights: patterns, matmuls, layers, regrowth and matrix files."""

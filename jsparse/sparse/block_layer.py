@@ -32,19 +32,19 @@ class BlockSparseLinear(SparseLinear[BlockPattern]):
         rngs: nnx.Rngs,
     ) -> None:
         pattern = BlockPattern.random(rngs.params(), (out_features, in_features), block_size, density)
-        self._draw(pattern, (pattern.n_blocks, block_size, block_size), use_bias, rngs)
+        self._initialise(pattern, (pattern.n_blocks, block_size, block_size), use_bias, rngs)
         self.implementation = implementation
 
     @classmethod
     def from_blocks(
         cls, pattern: BlockPattern, values: ArrayLike, bias: ArrayLike | None = None, **options: Any
     ) -> Self:
-        """A layer with `values` [blocks, size, size] at `pattern` [out, in], and perhaps a `bias` [out].
+        """Return a layer with `values` [blocks, size, size] at `pattern` [out, in], and perhaps a `bias` [out].
 
         The one option is `implementation`.
         """
         check_block_pattern(pattern)
-        return cls._holding(pattern, values, bias, block_size=pattern.block_size, **options)
+        return cls._with_values(pattern, values, bias, block_size=pattern.block_size, **options)
 
     @classmethod
     def from_dense(
@@ -65,7 +65,7 @@ class BlockSparseLinear(SparseLinear[BlockPattern]):
 
 
 def block_norms(matrix: np.ndarray, size: int) -> np.ndarray:
-    """`[rows, columns]` -> `[rows / size, columns / size]`: the Euclidean norm of each block."""
+    """Compute the Euclidean norm of each block: `[rows, columns]` -> `[rows / size, columns / size]`."""
     if size == 1:
         return np.abs(matrix)
     blocks = matrix.reshape(len(matrix) // size, size, matrix.shape[1] // size, size)

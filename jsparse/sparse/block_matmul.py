@@ -1,4 +1,4 @@
-"""The differentiable product with a block-sparse matrix `W`, given as a `BlockPattern` and its values."""
+"""The differentiable matmul with a block-sparse matrix `W`, given as a `BlockPattern` and its values."""
 
 import functools
 import math
@@ -20,10 +20,10 @@ from jsparse.sparse.matmul import checked_operand
 def block_linear(
     x: ArrayLike, values: ArrayLike, pattern: BlockPattern, *, implementation: Implementation | None = None
 ) -> Array:
-    """`x @ W.T` in the type of `x`: `[..., in]` -> `[..., out]`, for `values` [blocks, size, size] at `pattern`.
+    """Compute `x @ W.T` in the type of `x`: `[..., in]` -> `[..., out]`, for `values` [blocks, size, size].
 
     `x` is bfloat16, float16 or float32. As in a dense layer, the values are rounded to that type, sums are float32,
-    and float32 products follow JAX's default matmul precision.
+    and float32 matmuls follow JAX's default matmul precision.
     """
     check_block_pattern(pattern)
     pattern.check_values(values)
@@ -39,7 +39,7 @@ def block_linear(
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _linear(implementation: str | None, x: Array, values: Array, pattern: BlockPattern) -> Array:
-    return block_backend("forward", pattern, x, implementation).product(pattern, values.astype(x.dtype), x)
+    return block_backend("forward", pattern, x, implementation).matmul(pattern, values.astype(x.dtype), x)
 
 
 def _forward(
@@ -54,7 +54,7 @@ def _forward(
 def _backward(implementation: str | None, saved: Any, dy: Array) -> tuple[Array | None, Array | None, None]:
     (pattern, values, x), dx, dw = saved, None, None
     if values is not None:
-        dx = block_backend("dx", pattern, dy, implementation).product(pattern, values, dy, transpose=True)
+        dx = block_backend("dx", pattern, dy, implementation).matmul(pattern, values, dy, transpose=True)
     if x is not None:
         dw = block_backend("dw", pattern, dy, implementation).sampled(pattern, dy, x)
     return dx, dw, None

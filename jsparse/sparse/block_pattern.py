@@ -69,13 +69,13 @@ class BlockPattern:
 
     @staticmethod
     def from_mask(mask: ArrayLike, block_size: int, *, n_blocks: int | None = None) -> "BlockPattern":
-        """The blocks where `mask` is true, which has one boolean for each block. Under `jit`, say how many are."""
+        """Take the blocks where `mask` is true, which has one boolean for each block. Under `jit`, say how many are."""
         if isinstance(mask, jax.core.Tracer):
             if n_blocks is None or mask.ndim != 2:
                 raise ValueError("under jit, mask must be a matrix, and n_blocks the number of its true elements")
             positions: Any = jnp.flatnonzero(mask, size=n_blocks)
         else:
-            positions = np.flatnonzero(mask := checked_mask(mask))
+            positions = np.flatnonzero(checked_mask(mask))
             if n_blocks not in (None, len(positions)):
                 raise ValueError(f"n_blocks is {n_blocks}, but mask has {len(positions)} true elements")
         check_block_size(block_size)
@@ -83,7 +83,7 @@ class BlockPattern:
 
     @staticmethod
     def from_positions(positions: ArrayLike, shape: Sequence[int], block_size: int) -> "BlockPattern":
-        """The blocks at distinct `positions` [n] of the grid flattened row by row, in any order."""
+        """Take the blocks at distinct `positions` [n] of the grid flattened row by row, in any order."""
         height, width = checked_grid(shape, block_size)
         if np.ndim(positions) != 1 or np.size(positions) * block_size**2 > MAX_NUMBERS:
             most = MAX_NUMBERS // block_size**2
@@ -100,46 +100,50 @@ class BlockPattern:
 
     @staticmethod
     def random(key: Array, shape: Sequence[int], block_size: int, density: float) -> "BlockPattern":
-        """The share `density` of the blocks of a matrix of `shape`, drawn uniformly."""
+        """Draw the share `density` of the blocks of a matrix of `shape`, uniformly."""
         grid = checked_grid(shape, block_size)
         lots = _on_host(jax.random.bits(key, (grid[0] * grid[1],), jnp.uint32))
         return BlockPattern.from_positions(lots.argsort(stable=True)[: count_at(density, grid)], shape, block_size)
 
     def positions(self) -> Any:
-        """`[blocks]`: where the blocks are in the flattened grid, ascending. Outside `jit` it is a NumPy array."""
+        """Return the blocks' places `[blocks]` in the flattened grid, ascending.
+
+        Outside `jit` they are a NumPy array.
+        """
         return _on_host(self.rows) * self.grid[1] + _on_host(self.columns)
 
     def with_positions(self, positions: ArrayLike) -> "BlockPattern":
-        """A pattern of this shape and block size, with its blocks at `positions` [n]."""
+        """Return a pattern of this shape and block size, with its blocks at `positions` [n]."""
         return BlockPattern.from_positions(positions, self.shape, self.block_size)
 
     def to_dense(self, values: ArrayLike) -> Array:
-        """The matrix with `values` [blocks, size, size] at these positions, and zeros elsewhere."""
+        """Return the matrix with `values` [blocks, size, size] at these positions, and zeros elsewhere."""
         self.check_values(values)
         return densify(self, jnp.asarray(values))
 
     def values_of(self, matrix: ArrayLike) -> Array:
-        """The blocks `[blocks, size, size]` of a dense `matrix` at these positions."""
+        """Return the blocks `[blocks, size, size]` of a dense `matrix` at these positions."""
         if np.shape(matrix) != self.shape:
             raise ValueError(f"matrix must have shape {self.shape}, not {np.shape(matrix)}")
         return sample(self, jnp.asarray(matrix))
 
     def to_scipy(self, values: ArrayLike) -> scipy.sparse.bsr_array:
-        """The matrix with `values` [blocks, size, size] at these positions. Blocks of zeros stay stored."""
+        """Return the matrix with `values` [blocks, size, size] at these positions. Blocks of zeros stay stored."""
         self.check_values(values)
         offsets = np.searchsorted(self.rows, np.arange(self.grid[0] + 1))
         return scipy.sparse.bsr_array((np.array(values, np.float32), np.array(self.columns), offsets), shape=self.shape)
 
     def check_values(self, values: Any) -> None:
         """Refuse anything but one real matrix for each block."""
-        if np.shape(values) != (shape := (self.n_blocks, self.block_size, self.block_size)):
+        shape = self.n_blocks, self.block_size, self.block_size
+        if np.shape(values) != shape:
             raise ValueError(f"values must have shape {shape}, a matrix for each block, not {np.shape(values)}")
         if np.iscomplexobj(values):
             raise ValueError("values are complex; keep the real part or the magnitude")
 
 
 def blocks_from_scipy(matrix: Any, block_size: int | None = None) -> tuple[BlockPattern, Array]:
-    """Pattern and float32 values [blocks, size, size] of a scipy sparse matrix: every block with a stored entry.
+    """Convert a scipy sparse matrix to a pattern and float32 values [blocks, size, size]: every block with an entry.
 
     `block_size` is by default that of a BSR matrix. Other formats need it.
     """
@@ -163,7 +167,7 @@ def check_block_size(block_size: object) -> None:
 
 
 def checked_grid(shape: Sequence[int], block_size: int) -> tuple[int, int]:
-    """The rows and columns of blocks in a matrix of `shape`, if it can be cut into such blocks."""
+    """Return the rows and columns of blocks in a matrix of `shape`, if it can be cut into such blocks."""
     check_block_size(block_size)
     height, width = checked_size(shape, 0)
     if height % block_size or width % block_size:
@@ -179,5 +183,5 @@ def check_block_pattern(pattern: object) -> None:
 
 
 def _on_host(array: Array) -> Any:
-    """NumPy's copy, unless it is being traced: JAX would compile each small operation on it."""
+    """Copy `array` to NumPy, unless it is being traced. JAX would compile each small operation on it."""
     return array if isinstance(array, jax.core.Tracer) else np.asarray(array)

@@ -29,7 +29,7 @@ _WRITERS: dict[str, Callable[[Any, scipy.sparse.csr_array], None]] = {
 
 
 def load_csr(path: str | os.PathLike[str]) -> tuple[CSRPattern, Array]:
-    """Pattern and float32 values [nnz] from a Matrix Market, `.smtx` or scipy `.npz` file, gzipped or not.
+    """Read a pattern and float32 values [nnz] from a Matrix Market, `.smtx` or scipy `.npz` file, gzipped or not.
 
     Entries are sorted, repeated ones are summed, and zeros keep their place. Where the file has no values they are 1.
     """
@@ -58,7 +58,8 @@ def save_csr(path: str | os.PathLike[str], pattern: CSRPattern, values: ArrayLik
         raise ValueError(f"cannot write {path}: some values are not finite; replace them")
     if kind == ".smtx" and (matrix.data != 1).any():
         raise ValueError(f"cannot write {path}: .smtx holds no values; use .mtx or .npz, or pass values that are all 1")
-    _WRITERS[kind](content := io.BytesIO(), matrix)
+    content = io.BytesIO()
+    _WRITERS[kind](content, matrix)
     with atomic_write(path) as file:
         zipped = Path(path).suffix.lower() == ".gz"
         file.write(gzip.compress(content.getbuffer(), 6, mtime=0) if zipped else content.getbuffer())
@@ -69,7 +70,7 @@ def _kind(path: Path) -> str:
 
 
 def _read(path: Path) -> Any:
-    """The matrix as scipy holds it. The content tells the format; the name counts only if the content is unclear."""
+    """Read the matrix for scipy. The content tells the format, and the name counts only if the content is unclear."""
     with path.open("rb") as raw:
         file: Any = gzip.GzipFile(fileobj=raw) if raw.peek(2).startswith(b"\x1f\x8b") else raw
         start = file.read(4096)

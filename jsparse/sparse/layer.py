@@ -29,15 +29,15 @@ class SparseLinear(nnx.Module, Generic[Pattern]):
     probe: Callable[[Array, Array], Array] | None = None
     """Set only while RigL measures the gradient of absent weights: `probe(x, y)` replaces `y`."""
 
-    def _draw(self, pattern: Any, shape: tuple[int, ...], use_bias: bool, rngs: nnx.Rngs) -> None:
-        # LeCun's rule with the inputs that a unit really has. The dense fan-in would shrink the signal in every layer.
+    def _initialise(self, pattern: Any, shape: tuple[int, ...], use_bias: bool, rngs: nnx.Rngs) -> None:
+        # LeCun's scale, with the inputs that a unit really has. The dense fan-in would shrink the signal.
         fan_in = max(pattern.nnz / pattern.shape[0], 1)
         self.connectivity = Connectivity(pattern)
         self.values = nnx.Param(jax.random.normal(rngs.params(), shape, jnp.float32) * fan_in**-0.5)
         self.bias = nnx.Param(jnp.zeros(pattern.shape[0], jnp.float32)) if use_bias else None
 
     @classmethod
-    def _holding(cls, pattern: Any, values: ArrayLike, bias: ArrayLike | None, **options: Any) -> Self:
+    def _with_values(cls, pattern: Any, values: ArrayLike, bias: ArrayLike | None, **options: Any) -> Self:
         pattern.check_values(values)
         if bias is not None and np.shape(bias) != pattern.shape[:1]:
             raise ValueError(f"bias must have shape {pattern.shape[:1]}, one for each row, not {np.shape(bias)}")
@@ -53,11 +53,11 @@ class SparseLinear(nnx.Module, Generic[Pattern]):
         return self.connectivity.get_value()
 
     def multiply(self, x: Array) -> Array:
-        """The layer without its bias."""
+        """Apply the layer without its bias."""
         raise NotImplementedError
 
     def __call__(self, x: Array) -> Array:
-        """`[..., in]` -> `[..., out]`; feature-major, `[in, ...]` -> `[out, ...]`."""
+        """Map `[..., in]` to `[..., out]`, or if feature-major `[in, ...]` to `[out, ...]`."""
         y = self.multiply(x)
         if self.probe is not None:
             y = self.probe(x, y)
@@ -86,17 +86,17 @@ class CSRLinear(SparseLinear[CSRPattern]):
         rngs: nnx.Rngs,
     ) -> None:
         pattern = CSRPattern.random(rngs.params(), (out_features, in_features), density)
-        self._draw(pattern, (pattern.nnz,), use_bias, rngs)
+        self._initialise(pattern, (pattern.nnz,), use_bias, rngs)
         self.implementation, self.method, self.feature_major = implementation, method, feature_major
 
     @classmethod
     def from_csr(cls, pattern: CSRPattern, values: ArrayLike, bias: ArrayLike | None = None, **options: Any) -> Self:
-        """A layer with `values` [nnz] at `pattern` [out, in], as `load_csr` gives them, and perhaps a `bias` [out].
+        """Build a layer from `values` [nnz] at `pattern` [out, in], as `load_csr` gives them, and a `bias` [out].
 
         `options` are `implementation`, `method` and `feature_major`.
         """
         check_pattern(pattern)
-        return cls._holding(pattern, values, bias, **options)
+        return cls._with_values(pattern, values, bias, **options)
 
     @classmethod
     def from_dense(cls, weight: ArrayLike, bias: ArrayLike | None = None, *, density: float, **options: Any) -> Self:
@@ -128,7 +128,7 @@ def checked_weight(weight: ArrayLike) -> np.ndarray:
 
 
 def largest(scores: np.ndarray, count: int) -> np.ndarray:
-    """The indices of the `count` largest `scores` [n], ascending. Of equal scores the first win."""
+    """Return the indices of the `count` largest `scores` [n], ascending. Of equal scores the first win."""
     if count >= len(scores) or count == 0:
         return np.arange(min(count, len(scores)))
     threshold = np.partition(scores, -count)[-count]

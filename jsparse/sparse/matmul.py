@@ -1,4 +1,4 @@
-"""Differentiable products with a sparse matrix `W`, given as a `CSRPattern` and its values.
+"""Differentiable matmuls with a sparse matrix `W`, given as a `CSRPattern` and its values.
 
 Dense operands are bfloat16 or float32. Values, sums and the values' gradient are float32. `method` is `"sparse"`,
 `"dense"` or `None`, the faster one for the density and shape. The dense method multiplies as a dense layer would: it
@@ -32,7 +32,7 @@ def csr_linear(
     method: Method | None = None,
     feature_major: bool = False,
 ) -> Array:
-    """`x @ W.T` in the type of `x`: `[..., in]` -> `[..., out]`, for `values` [nnz] and a `pattern` [out, in].
+    """Compute `x @ W.T` in the type of `x`: `[..., in]` -> `[..., out]`, for `values` [nnz] and a `pattern` [out, in].
 
     With `feature_major` it is `[in, ...]` -> `[out, ...]`. That is the layout that the sparse kernels read and write,
     so a stack of layers that keeps it needs no transposes.
@@ -59,7 +59,7 @@ def spmm(
     implementation: Implementation | None = None,
     method: Method | None = None,
 ) -> Array:
-    """`W @ b` in the type of `b`: `[columns, ...]` -> `[rows, ...]`, for `values` [nnz]."""
+    """Compute `W @ b` in the type of `b`: `[columns, ...]` -> `[rows, ...]`, for `values` [nnz]."""
     b = checked_operand("b", b, 0, _shape_of(pattern)[1])
     return csr_linear(b, values, pattern, implementation=implementation, method=method, feature_major=True)
 
@@ -72,7 +72,7 @@ def sddmm(
     implementation: Implementation | None = None,
     method: Method | None = None,
 ) -> Array:
-    """`a @ b.T` at the pattern's entries, float32 [nnz], for `a` [rows, k] and `b` [columns, k]."""
+    """Compute `a @ b.T` at the pattern's entries, float32 [nnz], for `a` [rows, k] and `b` [columns, k]."""
     rows, columns = _shape_of(pattern)
     a, b = checked_operand("a", a, 0, rows), checked_operand("b", b, 0, columns)
     if a.ndim != 2 or a.shape[1:] != b.shape[1:]:
@@ -93,13 +93,13 @@ class _Plan(NamedTuple):
     feature_major: bool
 
     def orient(self, x: Array) -> Array:
-        """From the caller's layout to the method's, and back. Only the sparse kernels insist on one."""
+        """Convert between the caller's layout and the method's. Only the sparse kernels insist on one."""
         return x if self.dense or self.feature_major else x.T
 
     def weight(self, pattern: CSRPattern, values: Array, dtype: jnp.dtype) -> Array:
         return self.kernels.densify(pattern, values, dtype) if self.dense else values
 
-    def product(self, pattern: CSRPattern, weight: Array, x: Array, *, transpose: bool = False) -> Array:
+    def matmul(self, pattern: CSRPattern, weight: Array, x: Array, *, transpose: bool = False) -> Array:
         if not self.dense:
             return self.kernels.spmm(pattern, weight, x, transpose=transpose)
         matrix = weight.T if transpose else weight
@@ -121,7 +121,7 @@ def _plan(
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _linear(plan: _Plan, x: Array, values: Array, pattern: CSRPattern) -> Array:
-    return plan.orient(plan.product(pattern, plan.weight(pattern, values, x.dtype), plan.orient(x)))
+    return plan.orient(plan.matmul(pattern, plan.weight(pattern, values, x.dtype), plan.orient(x)))
 
 
 def _linear_forward(plan: _Plan, x: CustomVJPPrimal, values: CustomVJPPrimal, pattern: Any) -> tuple[Array, Any]:
@@ -129,7 +129,7 @@ def _linear_forward(plan: _Plan, x: CustomVJPPrimal, values: CustomVJPPrimal, pa
     weight, oriented = plan.weight(pattern, values.value, x.value.dtype), plan.orient(x.value)
     # dX needs the weight and dValues needs x. What is not asked for, as in a first or a frozen layer, is skipped.
     saved = pattern, weight if x.perturbed else None, oriented if values.perturbed else None
-    return plan.orient(plan.product(pattern, weight, oriented)), saved
+    return plan.orient(plan.matmul(pattern, weight, oriented)), saved
 
 
 def _linear_backward(plan: _Plan, saved: Any, dy: Array) -> tuple[Array | None, Array | None, None]:
@@ -137,7 +137,7 @@ def _linear_backward(plan: _Plan, saved: Any, dy: Array) -> tuple[Array | None, 
     if weight is not None and x is not None and not plan.dense:
         dx, dvalues = plan.kernels.backward(pattern, weight, dy, x)
     else:
-        dx = None if weight is None else plan.product(pattern, weight, dy, transpose=True)
+        dx = None if weight is None else plan.matmul(pattern, weight, dy, transpose=True)
         dvalues = None if x is None else plan.sampled(pattern, dy, x)
     return None if dx is None else plan.orient(dx), dvalues, None
 
@@ -157,7 +157,7 @@ def _sddmm_forward(plan: _Plan, a: Array, b: Array, pattern: CSRPattern) -> tupl
 def _sddmm_backward(plan: _Plan, saved: Any, cotangent: Array) -> tuple[Array, Array, None]:
     a, b, pattern = saved
     weight = plan.weight(pattern, cotangent, a.dtype)
-    return plan.product(pattern, weight, b), plan.product(pattern, weight, a, transpose=True), None
+    return plan.matmul(pattern, weight, b), plan.matmul(pattern, weight, a, transpose=True), None
 
 
 _sddmm.defvjp(_sddmm_forward, _sddmm_backward)

@@ -31,9 +31,11 @@ class _Header(NamedTuple):
 
 
 def read_matrix_market(file: TextIO) -> scipy.sparse.coo_array:
-    """The entries that the file lists, and their mirror images if it is symmetric or skew."""
+    """Return the entries that the file lists, and their mirror images if it is symmetric or skew."""
     header, lines_read = _read_header(file)
-    fields = [("row", np.int64), ("column", np.int64)] * header.coordinate + [("value", np.float64)] * header.has_values
+    fields: list[tuple[str, type]] = [("row", np.int64), ("column", np.int64)] if header.coordinate else []
+    if header.has_values:
+        fields.append(("value", np.float64))
     table = _read_entries(file, np.dtype(fields), header.entries, lines_read)
     rows, columns = _coordinates(table, header.shape) if header.coordinate else _array_order(header)
     values = table["value"] if header.has_values else np.ones(len(table))
@@ -54,12 +56,13 @@ def write_matrix_market(file: BinaryIO, matrix: scipy.sparse.csr_array) -> None:
 
 
 def _read_header(file: TextIO) -> tuple[_Header, int]:
-    """What the banner and the size line say, and the size line's number."""
+    """Return what the banner and the size line say, and the size line's number."""
     words = None
     for number, line in enumerate(iter(lambda: _read_line(file), ""), 1):
-        if words is None and (banner := _BANNER.match(line.strip().lower())):
+        banner, size = _BANNER.match(line.strip().lower()), _COMMENT.sub("", line).split()
+        if words is None and banner:
             words = banner[1].split()
-        elif size := _COMMENT.sub("", line).split():
+        elif size:
             if words is not None:
                 return _parse_header(words, size), number
             break
@@ -71,7 +74,7 @@ def _parse_header(banner: list[str], size: list[str]) -> _Header:
     if "complex" in banner:
         raise ValueError("its values are complex; save the real part or the magnitude")
     kind, layout, field, symmetry = (*banner, "", "", "", "")[:4]
-    fields = ("real", "double", "integer", "unsigned-integer", *["pattern"] * (layout == "coordinate"))
+    fields = ["real", "double", "integer", "unsigned-integer"] + (["pattern"] if layout == "coordinate" else [])
     for word, allowed in (
         (kind, ["matrix"]),
         (layout, ["coordinate", "array"]),
@@ -87,13 +90,14 @@ def _parse_header(banner: list[str], size: list[str]) -> _Header:
     sign = _MIRROR_SIGN[symmetry]
     if sign and height != width:
         raise ValueError(f"it is {symmetry} but {height} x {width}; mend the size line, or declare it general")
-    entries = count[0] if count else height * (height + sign) // 2 if sign else height * width
+    in_array = height * (height + sign) // 2 if sign else height * width
+    entries = count[0] if count else in_array
     shape = checked_size((height, width), entries * (2 if sign else 1))
     return _Header(shape, entries, layout == "coordinate", field != "pattern", sign)
 
 
 def _read_entries(file: TextIO, fields: np.dtype, promised: int, lines_read: int) -> np.ndarray:
-    """One record a line. Memory follows what the file holds, not what it promises."""
+    """Read one record a line. Memory follows what the file holds, not what it promises."""
     tables, count = [np.zeros(0, fields)], 0
     for block in _blocks(file):
         text = _COMMENT.sub("", block).translate(_FORTRAN_EXPONENT)

@@ -72,24 +72,24 @@ class CSRPattern:
 
     @staticmethod
     def from_coordinates(rows: ArrayLike, columns: ArrayLike, shape: Sequence[int]) -> "CSRPattern":
-        """The entries at 0-based `rows` [n] and `columns` [n], in any order. A repeated position counts once."""
+        """Take the entries at 0-based `rows` [n] and `columns` [n], in any order. A repeated position counts once."""
         return csr_from_coordinates(rows, columns, np.zeros(np.shape(rows)), shape)[0]
 
     @staticmethod
     def from_mask(mask: ArrayLike) -> "CSRPattern":
-        """The entries where `mask` [rows, columns] is true. `weight[mask]` gives their values in the right order."""
+        """Take the entries where `mask` [rows, columns] is true. `weight[mask]` gives their values in order."""
         mask = checked_mask(mask)
         return CSRPattern.from_positions(np.flatnonzero(mask), mask.shape)
 
     @staticmethod
     def from_positions(positions: ArrayLike, shape: Sequence[int]) -> "CSRPattern":
-        """The entries at `positions` [n] of the matrix flattened row by row."""
+        """Take the entries at `positions` [n] of the matrix flattened row by row."""
         rows, columns = np.divmod(np.asarray(positions), checked_size(shape, 0)[1])
         return CSRPattern.from_coordinates(rows, columns, shape)
 
     @staticmethod
     def random(key: Array, shape: Sequence[int], density: float) -> "CSRPattern":
-        """Entries drawn uniformly, `count_at(density, shape)` of them, in memory proportional to that count."""
+        """Draw `count_at(density, shape)` entries uniformly, in memory proportional to that count."""
         nnz = count_at(density, shape)
         height, width = checked_size(shape, nnz)
 
@@ -106,15 +106,15 @@ class CSRPattern:
         return jax.device_put(draw(seed))
 
     def positions(self) -> np.ndarray:
-        """`[nnz]`, int64: where the entries are in the matrix flattened row by row, ascending."""
+        """Return the entries' places in the matrix flattened row by row, ascending, as int64 `[nnz]`."""
         return np.asarray(self.narrow_rows).astype(np.int64) * self.shape[1] + np.asarray(self.by_row.columns)
 
     def with_positions(self, positions: ArrayLike) -> "CSRPattern":
-        """A pattern of this shape, with its entries at `positions` [n]."""
+        """Return a pattern of this shape, with its entries at `positions` [n]."""
         return CSRPattern.from_positions(positions, self.shape)
 
     def to_scipy(self, values: ArrayLike) -> scipy.sparse.csr_array:
-        """The matrix with `values` [nnz] at these positions. Zeros among them stay stored."""
+        """Return the matrix with `values` [nnz] at these positions. Zeros among them stay stored."""
         self.check_values(values)
         arrays = (
             np.array(values, np.float32),
@@ -134,7 +134,7 @@ class CSRPattern:
 def csr_from_coordinates(
     rows: ArrayLike, columns: ArrayLike, values: ArrayLike, shape: Sequence[int]
 ) -> tuple[CSRPattern, Array]:
-    """Pattern and float32 values [nnz] from 0-based `rows`, `columns` and `values`, each [n], in any order.
+    """Build a pattern and float32 values [nnz] from 0-based `rows`, `columns` and `values`, each [n], in any order.
 
     Values at the same position are summed. Zeros keep their place in the pattern.
     """
@@ -160,7 +160,7 @@ def csr_from_coordinates(
 
 
 def csr_from_scipy(matrix: Any) -> tuple[CSRPattern, Array]:
-    """Pattern and float32 values [nnz] of a scipy sparse matrix in any format. The matrix is left as it is."""
+    """Convert a scipy sparse matrix in any format to a pattern and float32 values [nnz]. It is left as it is."""
     if not scipy.sparse.issparse(matrix):
         raise ValueError(
             f"matrix must be scipy sparse, not {type(matrix).__name__}; try scipy.sparse.csr_array(matrix)"
@@ -177,7 +177,7 @@ def csr_from_scipy(matrix: Any) -> tuple[CSRPattern, Array]:
 
 
 def checked_size(shape: Sequence[int], nnz: int) -> tuple[int, int]:
-    """`shape` as two ints, if a pattern can have that shape and `nnz` entries."""
+    """Return `shape` as two ints, if a pattern can have that shape and `nnz` entries."""
     try:
         height, width = map(operator.index, shape)
     except (TypeError, ValueError):
@@ -190,7 +190,7 @@ def checked_size(shape: Sequence[int], nnz: int) -> tuple[int, int]:
 
 
 def count_at(density: float, shape: Sequence[int]) -> int:
-    """The number of entries of a matrix at `density`: the nearest, but at least one unless the density is 0."""
+    """Return the number of entries of a matrix at `density`: the nearest, but at least one unless the density is 0."""
     if not 0 <= density <= 1:
         raise ValueError(f"density must be between 0 and 1 (0.01 keeps 1% of the weights), not {density}")
     height, width = checked_size(shape, 0)
@@ -198,7 +198,7 @@ def count_at(density: float, shape: Sequence[int]) -> int:
 
 
 def draw_positions(rng: np.random.Generator, size: int, count: int) -> np.ndarray:
-    """`count` different numbers below `size`, ascending. Memory is proportional to `count`, not to `size`."""
+    """Draw `count` different numbers below `size`, ascending, in memory proportional to `count` and not to `size`."""
     return np.sort(rng.choice(size, count, replace=False, shuffle=False))
 
 
@@ -220,15 +220,13 @@ def checked_indices(name: str, indices: ArrayLike, size: int) -> np.ndarray:
 
 
 def _build(matrix: scipy.sparse.csr_array) -> CSRPattern:
-    """The pattern of a matrix whose entries are sorted and distinct, as arrays on the host."""
+    """Return the pattern of a matrix whose entries are sorted and distinct, as arrays on the host."""
     offsets, columns = matrix.indptr, matrix.indices
     numbered = scipy.sparse.csr_array((np.arange(len(columns)), columns, offsets), shape=matrix.shape).tocsc()
     rows: Any = np.repeat(np.arange(matrix.shape[0], dtype=np.int32), np.diff(offsets))
     height, width = matrix.shape
-    by_row, by_column = (
-        Rows.build(offsets, columns, width),
-        Rows.build(numbered.indptr, numbered.indices, height, numbered.data),
-    )
+    by_row = Rows.build(offsets, columns, width)
+    by_column = Rows.build(numbered.indptr, numbered.indices, height, numbered.data)
     return CSRPattern(smallest_indices(rows, height), by_row, by_column, Bitmap.build(rows, columns, matrix.shape))
 
 

@@ -15,7 +15,7 @@ _SLACK = 2**16
 
 
 def read_smtx(file: TextIO) -> scipy.sparse.csr_array:
-    """The file's pattern, with the value 1 at every entry."""
+    """Return the file's pattern, with the value 1 at every entry."""
     height, width, nnz = map(int, _read_numbers(file, 3, "sizes (rows, columns, entries)"))
     if nnz < 0:
         raise ValueError(f"it promises {nnz} entries; mend its first line")
@@ -50,7 +50,10 @@ def _read_numbers(file: TextIO, count: int, what: str) -> np.ndarray:
 
 
 def _next_line(file: TextIO, count: int) -> str:
-    """The next line that holds more than blanks and a comment. It may be only as long as `count` numbers need."""
+    """Return the next line that holds more than blanks and a comment.
+
+    It may be only as long as `count` numbers need.
+    """
     limit = count * _CHARACTERS_PER_NUMBER + _SLACK
     while line := file.readline(limit + 1):
         if len(line) > limit:

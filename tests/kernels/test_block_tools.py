@@ -58,7 +58,7 @@ def test_the_tuner_keeps_the_fastest_tiles_that_are_right_and_a_winner_at_each_d
     tuner |= {"KERNELS": ("dw",), "OTHER_DENSITIES": (0.5,), "kernel_microseconds": lambda *_: next(times)}
     tuner["time_jobs"] = lambda jobs: [100 if job.function.keywords["fill_in"] else 25 for job in jobs]
     monkeypatch.setattr(triton, "sampled_with_tiles", candidate)
-    monkeypatch.setattr(dispatch, "kernel_back_ends", lambda: ["triton"])
+    monkeypatch.setattr(dispatch, "kernel_backends", lambda: ["triton"])
     monkeypatch.setattr(dispatch, "tiles", lambda _: {"xla_crossover": {"16": 1 / 16}})
     monkeypatch.setattr(xla, "_fills_in", lambda _: True)
     (path := tmp_path / "block.json").write_text('{"default": {}}')

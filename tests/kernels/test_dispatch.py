@@ -109,7 +109,7 @@ def test_the_tuner_keeps_the_fastest_candidate_that_is_right(tmp_path, monkeypat
     tuner["LAYERS"], tuner["MOSAIC"] = [[(64, 128, 64)], [(128, 128, 64)]], {"dw": []}
     tuner["MOSAIC"]["dw"] = [{"fault": fault} for fault in ("crash", 1.0, np.nan, 0.0)]
     tuner["_cores"], tuner["kernel_microseconds"] = lambda: 7, lambda *_: next(times)
-    monkeypatch.setattr(tuner["mosaic_dw"], "dw_with_tiles", candidate)
+    monkeypatch.setattr(tuner["mosaic_chunk"], "dw_with_tiles", candidate)
     for name, answer in {"on_nvidia": True, "on_hopper": True, "has_triton": False}.items():
         monkeypatch.setattr(dispatch, name, lambda answer=answer: answer)
     (path := tmp_path / "chunk.json").write_text('{"default": {}}')

@@ -15,8 +15,9 @@ from scipy.stats import norm
 from jsparse import chunk_linear
 from jsparse.chunks.layout import ChunkedLayer, ChunkLayout, Selection
 from jsparse.kernels import dispatch
-from jsparse.kernels.mosaic import chunk_dw, gelu, launch
-from jsparse.kernels.mosaic.chunk_dx import dx_with_tiles
+from jsparse.kernels.mosaic import chunk as kernels
+from jsparse.kernels.mosaic import gelu, launch
+from jsparse.kernels.mosaic.chunk import dx_with_tiles
 
 pytestmark = pytest.mark.usefixtures("quick_mosaic_interpreter")
 
@@ -62,10 +63,10 @@ def second_layer(size, n_in, active):
 def test_dw_adds_exactly_the_active_chunks_with_or_without_split_tokens(
     without_races, monkeypatch, size, tokens, plan, masks
 ):
-    monkeypatch.setattr(chunk_dw, "best_splits", lambda *_: np.array(plan))
-    monkeypatch.setattr(chunk_dw, "_SUM_WAVES", 1)
+    monkeypatch.setattr(kernels, "best_splits", lambda *_: np.array(plan))
+    monkeypatch.setattr(kernels, "_SUM_WAVES", 1)
     g, x = integers(0, tokens, size * len(masks[0])), integers(1, tokens, 64)
-    run = functools.partial(chunk_dw.dw_with_tiles, bias=True, rows=128, columns=64, programs=2, stages=2)
+    run = functools.partial(kernels.dw_with_tiles, bias=True, rows=128, columns=64, programs=2, stages=2)
     gradient = np.column_stack([x.astype("f"), np.ones(tokens)]).T @ g.astype("f")
     for active in masks:
         selection = second_layer(size, 64, active)
@@ -120,7 +121,7 @@ def test_on_a_card_the_fused_gelu_and_its_slope_are_right_for_every_number(witho
 
 def test_few_tiles_split_the_tokens_and_many_do_not():
     tiles = np.array([0, 3, 63, 132, 2000])
-    splits = chunk_dw.best_splits(tiles, rows=128, columns=256, steps=128, programs=132)
+    splits = kernels.best_splits(tiles, rows=128, columns=256, steps=128, programs=132)
     assert splits[1] >= 8
     assert splits[[0, 2, 3, 4]].tolist() == [1, 2, 1, 1]
 

@@ -305,7 +305,7 @@ def with_key():
         ({"val_data": iter(BATCHES)}, "`val_data` is read at every evaluation"),
         ({"batch_size": 6}, "`batch_size` has no effect with your own model"),
         ({"tensor_parallel": 2, "device": "cpu"}, "`tensor_parallel` cuts only jsparse's GPT"),
-        ({"optimizer": lambda rate: rate}, "`optimizer` must be or give an optax rule"),
+        ({"optimizer": lambda rate: rate}, "`optimizer` must be or give an optax optimizer"),
     ],
 )
 def test_what_cannot_train_is_refused_by_its_arguments_name(tmp_path, changes, message):

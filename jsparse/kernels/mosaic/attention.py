@@ -4,7 +4,7 @@ A program is one warpgroup. It owns a block of one head's tokens, and streams th
 other side that the ranges reach. Programs are small, so several share a core, and one multiplies while another takes
 its exponentials or starts up. That suits rows of a few thousand tokens. The longest programs are launched first.
 
-dQ and dK with dV have a kernel each. That repeats two products, but needs no atomic sum and no pass to clear or round
+dQ and dK with dV have a kernel each. That repeats two matmuls, but needs no atomic sum and no pass to clear or round
 one, and gives the same bits every time.
 """
 
@@ -22,7 +22,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jsparse.kernels.choice import ATOM
 from jsparse.kernels.dispatch import interpreted
 from jsparse.kernels.mosaic.launch import Ref, laid_out, launch, load, one_by_one, plain_refs_only, program
-from jsparse.kernels.mosaic.pipeline import blocks, swizzled
+from jsparse.kernels.mosaic.pipeline import blocks, divide, swizzled
 
 _TILE = plgpu.Layout.WGMMA
 _BY_ROW, _BY_COLUMN = _TILE.reduce(1), _TILE.reduce(0)
@@ -45,28 +45,29 @@ class _Settings(NamedTuple):
         return self.tokens // ATOM
 
     def place(self, heads: int) -> tuple[Array, Array, Array]:
-        """This program's rank among the blocks, its row of the batch and its head.
+        """Return this program's rank among the blocks, its row of the batch and its head.
 
         Rows go in sections, so that what is streamed stays in L2. A section has enough programs to end evenly.
         """
         enough = (n for n in range(1, self.batch) if self.batch % n == 0 and n * self.blocks * heads >= _SECTION)
-        rest, head = _divide(program(), heads)
-        rest, row = _divide(rest, rows := next(enough, self.batch))
-        section, rank = _divide(rest, self.blocks)
+        rest, head = divide(program(), heads)
+        rows = next(enough, self.batch)
+        rest, row = divide(rest, rows)
+        section, rank = divide(rest, self.blocks)
         return rank, section * rows + row, head
 
     def tile(self, ref: Ref, row: Array, block: Array, head: Array) -> Ref:
-        """Of `[batch * tokens, heads * size]`."""
+        """Slice one head's block of tokens out of `[batch * tokens, heads * size]`."""
         return ref.at[blocks(row * self.blocks + block), blocks(head, self.size)]
 
     def numbers(self, ref: Ref, row: Array, block: Array, head: Array) -> Ref:
-        """Of `[batch * heads * tokens]`."""
+        """Slice one head's block of tokens out of `[batch * heads * tokens]`."""
         return ref.at[blocks((row * self.heads + head) * self.blocks + block)]
 
 
 @functools.partial(jax.jit, static_argnames="scale")
 def forward(q: Array, k: Array, v: Array, first: Array, scale: float) -> tuple[Array, Array]:
-    """The result, and the base-2 logarithm of each query's normaliser.
+    """Return the result, and the base-2 logarithm of each query's normaliser.
 
     `q`, `k` and `v` are `[batch, tokens, heads, size]`, with multiples of `ATOM` as tokens and size. A query sees the
     keys from `first` `[batch, tokens]` up to itself, and `first` never falls along a row.
@@ -78,17 +79,13 @@ def forward(q: Array, k: Array, v: Array, first: Array, scale: float) -> tuple[A
 
         def add_keys(block: Array, tiles: Sequence[Ref], carry: tuple) -> tuple:
             total, peak, weight = carry
-            (scores,) = _products(at.own, tiles[:1], functools.partial(at.masked, block=block))
+            (scores,) = _matmuls(at.own, tiles[:1], functools.partial(at.masked, block=block))
             higher = jnp.maximum(peak, scores.max(axis=1) * (s.scale * _LOG2_E))
             p, fade = jnp.exp2(scores * (s.scale * _LOG2_E) - _across(higher, scores)), jnp.exp2(peak - higher)
             weight = weight * fade + p.sum(axis=1)
             return _added([total * _across(fade, total)], [p], tiles[1:])[0], higher, weight
 
-        start = (
-            _zeros(s),
-            laid_out(jnp.full(ATOM, -jnp.inf, jnp.float32), _BY_ROW),
-            laid_out(jnp.zeros(ATOM, jnp.float32), _BY_ROW),
-        )
+        start = _zeros(s), *(laid_out(jnp.full(ATOM, value, jnp.float32), _BY_ROW) for value in (-jnp.inf, 0))
         total, peak, weight = at.over_keys(add_keys, start)
         s.numbers(normalisers, *at.place)[...] = peak + jnp.log2(weight)
         _send(memory, [total * _across(1 / weight, total)], [s.tile(y, *at.place)])
@@ -102,7 +99,7 @@ def forward(q: Array, k: Array, v: Array, first: Array, scale: float) -> tuple[A
 def query_gradient(
     q: Array, k: Array, v: Array, first: Array, y: Array, normalisers: Array, g: Array, scale: float
 ) -> tuple[Array, Array]:
-    """dQ for the cotangent `g`, and each query's dot product of `g` and `y`."""
+    """Compute dQ for the cotangent `g`, and each query's dot product of `g` and `y`."""
     s = _settings(q, k, scale)
 
     def kernel(*refs: Any) -> None:
@@ -116,7 +113,7 @@ def query_gradient(
             def probabilities(scores: Array) -> Array:
                 return jnp.exp2(at.masked(scores, block) * (s.scale * _LOG2_E) - _across(normaliser, scores))
 
-            p, dp = _products(at.own, tiles, probabilities)
+            p, dp = _matmuls(at.own, tiles, probabilities)
             return _added([total], [p * (dp - _across(dot, dp))], tiles[:1])[0]
 
         _send(memory, [at.over_keys(add_keys, _zeros(s)) * s.scale], [s.tile(dq, *at.place)])
@@ -129,7 +126,7 @@ def query_gradient(
 def key_gradients(
     q: Array, k: Array, v: Array, last: Array, normalisers: Array, dots: Array, g: Array, scale: float
 ) -> tuple[Array, Array]:
-    """dK and dV. A key is seen by the queries from itself up to `last` `[batch, tokens]`."""
+    """Compute dK and dV. A key is seen by the queries from itself up to `last` `[batch, tokens]`."""
     s = _settings(q, k, scale)
 
     def kernel(*refs: Any) -> None:
@@ -137,11 +134,11 @@ def key_gradients(
         own_block, row, head = s.place(s.heads // s.group)
         _fetch_own(memory, [s.tile(ref, row, own_block, head) for ref in (k, v)])
         ends = last.at[blocks(row * s.blocks + own_block)]
-        end, nearest, farthest = load(ends, _BY_ROW), ends[0], _divide(ends[ATOM - 1], ATOM)[0]
+        end, nearest, farthest = load(ends, _BY_ROW), ends[0], divide(ends[ATOM - 1], ATOM)[0]
 
         def place(step: Array) -> tuple[Array, Array, Array]:
-            """From the row's end, so that programs which share queries read them at the same time."""
-            back, member = _divide(step, s.group)
+            """Count from the row's end, so that programs which share queries read them at the same time."""
+            back, member = divide(step, s.group)
             return row, farthest - back, head * s.group + member
 
         def sources(step: Array) -> list[Ref]:
@@ -161,7 +158,7 @@ def key_gradients(
                 )
                 return jnp.exp2(scores * (s.scale * _LOG2_E) - _down(tiles[2]))
 
-            p, dp = _products(own, tiles[:2], probabilities)
+            p, dp = _matmuls(own, tiles[:2], probabilities)
             return _added(totals, [p * (dp - _down(tiles[3])), p], tiles[:2])
 
         keys, values = stream.run(add_queries, [_zeros(s), _zeros(s)])
@@ -191,7 +188,7 @@ class _Stream:
             pl.when(step < steps)(functools.partial(self._fetch, step, step))
 
     def run(self, body: Callable[[Array, Sequence[Ref], Any], Any], carry: Any) -> Any:
-        """`body(step, tiles, carry)` must have finished with the tiles when it returns."""
+        """Fold `body(step, tiles, carry)` over the steps. It must have finished with the tiles when it returns."""
 
         def turn(step: Array, carry: Any) -> Any:
             stage = lax.rem(step, jnp.int32(_STAGES))
@@ -215,9 +212,9 @@ class _Queries:
         self.block = s.blocks - 1 - rank
         self.place = row, self.block, head
         _fetch_own(memory, [s.tile(ref, *self.place) for ref in own])
-        starts, shared = first.at[blocks(row * s.blocks + self.block)], _divide(head, s.group)[0]
+        starts, shared = first.at[blocks(row * s.blocks + self.block)], divide(head, s.group)[0]
         self.first, self.latest = load(starts, _BY_ROW), starts[ATOM - 1]
-        steps = self.block + 1 - _divide(starts[0], ATOM)[0]
+        steps = self.block + 1 - divide(starts[0], ATOM)[0]
         self.stream = _Stream(memory, lambda i: [s.tile(ref, row, self.block - i, shared) for ref in (k, v)], steps)
         self.own = _own(memory)
 
@@ -279,8 +276,8 @@ def _send(memory: _Memory, results: Sequence[Array], targets: Sequence[Ref]) -> 
     plgpu.wait_smem_to_gmem(0, wait_read_only=not interpreted())
 
 
-def _products(lefts: Sequence[Ref], rights: Sequence[Ref], first: Callable[[Array], Array]) -> list[Array]:
-    """Each `left @ right.T`, with `first` applied to the first while the other is under way.
+def _matmuls(lefts: Sequence[Ref], rights: Sequence[Ref], first: Callable[[Array], Array]) -> list[Array]:
+    """Compute each `left @ right.T`, and apply `first` to the first while the other is under way.
 
     The interpreters' wgmma takes no operand from registers.
     """
@@ -299,11 +296,11 @@ def _products(lefts: Sequence[Ref], rights: Sequence[Ref], first: Callable[[Arra
 
 
 def _added(totals: Sequence[Array], lefts: Sequence[Array], rights: Sequence[Ref]) -> list[Array]:
-    """Each `total + left @ right`."""
+    """Compute each `total + left @ right`."""
     pairs = [(left.astype(right.dtype), right) for left, right in zip(lefts, rights, strict=True)]
     if interpreted():
-        products = (jnp.dot(left, right[...], preferred_element_type=jnp.float32) for left, right in pairs)
-        return list(map(jnp.add, totals, products))
+        terms = (jnp.dot(left, right[...], preferred_element_type=jnp.float32) for left, right in pairs)
+        return list(map(jnp.add, totals, terms))
 
     def multiply(sums: Sequence[Ref]) -> None:
         for total, pair in zip(sums, pairs, strict=True):
@@ -313,7 +310,7 @@ def _added(totals: Sequence[Array], lefts: Sequence[Array], rights: Sequence[Ref
 
 
 def _masked(partly: Array, scores: Array, limits: Callable[[], tuple[Array, Array]]) -> Array:
-    """If the tile is only `partly` seen, `limits` gives each row's first and last column."""
+    """Mask `scores` if the tile is only `partly` seen. `limits` then gives each row's first and last column."""
 
     def mask() -> Array:
         low, high = limits()
@@ -338,7 +335,3 @@ def _across(by_row: Array, like: Array) -> Array:
 
 def _down(by_column: Ref) -> Array:
     return lax.broadcast_in_dim(load(by_column, _BY_COLUMN), (ATOM, ATOM), (1,))
-
-
-def _divide(number: Array, by: int) -> tuple[Array, Array]:
-    return lax.div(number, jnp.int32(by)), lax.rem(number, jnp.int32(by))

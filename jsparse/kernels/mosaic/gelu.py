@@ -1,8 +1,8 @@
-"""The MLP's two products that have a GELU behind them, with the GELU applied while the sums are in registers.
+"""The MLP's two matmuls that have a GELU behind them, with the GELU applied while the sums are in registers.
 
 A job is one tile of the result, with a block of tokens in each warpgroup. What its end needs, the bias or the GELU's
 inputs, arrives by TMA during its first steps. Results leave through shared memory, one block at a time.
-The products are a little slower than cuBLAS's, but a pass over the model's largest activations is saved.
+The matmuls are a little slower than cuBLAS's, but a pass over the model's largest activations is saved.
 """
 
 import functools
@@ -39,7 +39,10 @@ class _Tile(NamedTuple):
 
 @functools.partial(jax.jit, static_argnames=["columns", "programs", "stages"])
 def forward(x: Array, weight: Array, bias: Array, *, columns: int, programs: int, stages: int) -> list[Array]:
-    """`h = x @ weight.T + bias` and `gelu(h)`. The sizes are multiples of `ATOM`, and the tokens of twice that."""
+    """Compute `h = x @ weight.T + bias` and `gelu(h)`.
+
+    The sizes are multiples of `ATOM`, and the tokens of twice that.
+    """
     columns, hidden = fit_columns(columns, len(weight)), jax.ShapeDtypeStruct((len(x), len(weight)), x.dtype)
 
     def fetch(tile: _Tile, landed: Ref, bias: Ref, *refs: Ref) -> None:
@@ -53,13 +56,13 @@ def forward(x: Array, weight: Array, bias: Array, *, columns: int, programs: int
 
     shared = [swizzled((_MULTIPLIERS, _SLOTS, ATOM, ATOM), x.dtype), plgpu.SMEM((_MULTIPLIERS, columns), jnp.float32)]
     settings = _Settings("mosaic_gelu", columns, programs, stages, fetches=1, transposed=not plain_refs_only())
-    product = one_by_one(functools.partial(_product, settings, fetch, finish, [hidden] * 2, shared))
-    return product(x, weight if settings.transposed else weight.T, bias.astype(jnp.float32))
+    matmul = one_by_one(functools.partial(_matmul, settings, fetch, finish, [hidden] * 2, shared))
+    return matmul(x, weight if settings.transposed else weight.T, bias.astype(jnp.float32))
 
 
 @functools.partial(jax.jit, static_argnames=["columns", "programs", "stages"])
 def backward(g: Array, weight: Array, hidden: Array, *, columns: int, programs: int, stages: int) -> Array:
-    """`(g @ weight) * gelu'(hidden)`."""
+    """Compute `(g @ weight) * gelu'(hidden)`."""
     columns = fit_columns(columns, weight.shape[1])
 
     def fetch(tile: _Tile, landed: Ref, hidden: Ref, _: Ref, slots: Ref) -> None:
@@ -74,7 +77,7 @@ def backward(g: Array, weight: Array, hidden: Array, *, columns: int, programs: 
     shared = [swizzled((_MULTIPLIERS, columns // ATOM, ATOM, ATOM), g.dtype)]
     settings = _Settings("mosaic_gelu_backward", columns, programs, stages, fetches=columns // ATOM, transposed=False)
     result = jax.ShapeDtypeStruct(hidden.shape, hidden.dtype)
-    return one_by_one(functools.partial(_product, settings, fetch, finish, [result], shared))(g, weight, hidden)[0]
+    return one_by_one(functools.partial(_matmul, settings, fetch, finish, [result], shared))(g, weight, hidden)[0]
 
 
 class _Settings(NamedTuple):
@@ -88,7 +91,7 @@ class _Settings(NamedTuple):
     """Whether the right operand is `[columns, sum]`."""
 
 
-def _product(
+def _matmul(
     settings: _Settings,
     fetch: Callable[..., None],
     finish: Callable[..., None],
@@ -96,7 +99,7 @@ def _product(
     shared: Sequence[Any],
     *inputs: Array,
 ) -> list[Array]:
-    """`fetch` and `finish` get the refs of the third of `inputs`, of `outputs` and of `shared`."""
+    """Multiply the first two `inputs`. `fetch` and `finish` get the refs of the third, of `outputs` and of `shared`."""
     columns, (tokens, depth) = settings.columns, inputs[0].shape
     row_tiles, column_tiles = tokens // (_MULTIPLIERS * ATOM), outputs[0].shape[1] // columns
     band = fit_columns(_BAND * ATOM, column_tiles * ATOM) // ATOM
@@ -144,7 +147,7 @@ def _send(values: Array, slot: Ref, target: Ref) -> None:
 
 
 def _erf(x: Array) -> tuple[Array, Array]:
-    """`erf(x / sqrt 2)` by the card's one-instruction tanh, and the square that the polynomial took."""
+    """Compute `erf(x / sqrt 2)` by the card's one-instruction tanh, and the square that the polynomial took."""
     inner, square = inverse_tanh_of_erf(x)
     return jnp.tanh(inner), square
 

@@ -71,7 +71,7 @@ def warpgroup() -> Array:
 
 
 def plain_refs_only() -> bool:
-    """Whether the kernel will run in JAX 0.10's interpreter, which knows neither layouts nor transposed refs."""
+    """Tell whether the kernel will run in JAX 0.10's interpreter, which knows neither layouts nor transposed refs."""
     return _OLD_JAX and interpreted()
 
 
@@ -79,18 +79,19 @@ def load(ref: Ref, layout: Any) -> Array:
     """Read memory into registers that lie as `layout` says."""
     if plain_refs_only():
         return ref[...]
-    return plgpu.load(ref, *[()] * _OLD_JAX, layout=layout, optimized=False)
+    index = [()] if _OLD_JAX else []
+    return plgpu.load(ref, *index, layout=layout, optimized=False)
 
 
 def laid_out(values: Array, layout: Any) -> Array:
     return values if plain_refs_only() else plgpu.layout_cast(values, layout)
 
 
-def store_transposed(ref: Ref, product: Array, *, add: bool) -> None:
-    """`ref[...] = product.T`, or `+=`, for a piece of an accumulator. Neighbouring threads swap, then write pairs."""
+def store_transposed(ref: Ref, values: Array, *, add: bool) -> None:
+    """Store or `add` the transpose of a piece of an accumulator. Neighbouring threads swap, then write pairs."""
     if plain_refs_only():
-        ref[...] = product.T + ref[...] if add else product.T
+        ref[...] = values.T + ref[...] if add else values.T
         return
     ref, layout = ref.transpose((1, 0)), plgpu.Layout.WGMMA_TRANSPOSED
-    product = plgpu.layout_cast(product, layout)
-    ref[...] = product + load(ref, layout) if add else product
+    values = plgpu.layout_cast(values, layout)
+    ref[...] = values + load(ref, layout) if add else values

@@ -1,4 +1,4 @@
-"""The warp-specialised product loop of all the kernels.
+"""The warp-specialised matmul loop that the kernels share, and its operands.
 
 A program has one warpgroup that loads and several that multiply. In each step the loader fills one stage of a ring in
 shared memory by TMA: a left block for each multiplier, and a right block that they share. The ring runs on from job to
@@ -13,14 +13,20 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
 from jsparse.kernels.choice import ATOM
-from jsparse.kernels.chunk_operands import ActiveChunks
 from jsparse.kernels.mosaic.launch import Ref, plain_refs_only, program, warpgroup
+
+# A float32 number is the sum of three bfloat16 terms. Six of the nine products of two such sums matter.
+LEFT_TERMS, RIGHT_TERMS = (2, 1, 0, 1, 0, 0), (0, 1, 2, 0, 1, 0)
+_MAX_SPLITS = 16
+SUM_LOADS = 4
+"""The loads that are in flight while the shares of a split sum are added."""
 
 
 class Job(NamedTuple):
@@ -35,7 +41,7 @@ class Job(NamedTuple):
     finish: Callable[[Array], None]
     """Runs in each multiplier, on its sum `[ATOM, columns]`."""
     meanwhile: Callable[[Array], None] = lambda step: None
-    """Runs in each multiplier while a step's product is under way."""
+    """Runs in each multiplier while a step's matmul is under way."""
 
 
 class Ring(NamedTuple):
@@ -45,40 +51,25 @@ class Ring(NamedTuple):
     empty: Ref
 
 
-class Strips:
-    """A layer's active rows, cut into strips of `ATOM`, as a kernel reads them from the selection."""
-
-    def __init__(self, chunks: ActiveChunks, chunk_size: int) -> None:
-        layer = chunks.layers[0]
-        self.first, self.chunks, self.start, self.offset = (chunks.table[layer, field] for field in range(4))
-        self.ids, self.per_chunk = chunks.ids, jnp.int32(chunk_size // ATOM)
-        self.count = self.chunks * self.per_chunk
-
-    def slot(self, strip: Array) -> Array:
-        """The place of a strip's chunk among the layer's active ones."""
-        return lax.div(strip, self.per_chunk)
-
-    def lanes(self, strip: Array) -> Any:
-        return blocks(lax.rem(strip, self.per_chunk))
-
-    def rows(self, strip: Array) -> Any:
-        chunk = self.ids[self.first + self.slot(strip)] - self.offset
-        return blocks(chunk * self.per_chunk + lax.rem(strip, self.per_chunk))
-
-
 def blocks(index: Array | int, length: int = ATOM) -> Any:
     return pl.ds(index * length, length)
 
 
+def divide(number: Array, by: int) -> tuple[Array, Array]:
+    return lax.div(number, jnp.int32(by)), lax.rem(number, jnp.int32(by))
+
+
 def fit_columns(columns: int, width: int) -> int:
-    """The widest tile, up to `columns`, that divides `width`."""
+    """Return the widest tile, up to `columns`, that divides `width`."""
     return max(n for n in range(ATOM, columns + 1, ATOM) if width % n == 0)
 
 
-def swizzled(shape: tuple[int, ...], dtype: DTypeLike) -> Any:
-    """Shared memory in the order that TMA writes and wgmma reads."""
-    tile = plgpu.TilingTransform((8, 128 // jnp.dtype(dtype).itemsize))  # type: ignore[abstract]
-    return plgpu.SMEM(shape, dtype, transforms=(tile, plgpu.SwizzleTransform(128)))  # type: ignore[abstract]
+def swizzled(shape: tuple[int, ...], dtype: DTypeLike, width: int = 128) -> Any:
+    """Declare shared memory in the order that TMA writes and wgmma reads, swizzled over at most `width` numbers."""
+    itemsize = jnp.dtype(dtype).itemsize
+    swizzle = min(width * itemsize, 128)
+    transforms = plgpu.TilingTransform((8, swizzle // itemsize)), plgpu.SwizzleTransform(swizzle)  # type: ignore[abstract]
+    return plgpu.SMEM(shape, dtype, transforms=transforms)
 
 
 def ring_memory(
@@ -104,11 +95,8 @@ def run_jobs(
     transpose_right: bool = False,
 ) -> None:
     """Program `p` does the jobs `p`, `p + programs`, and so on. Its last warpgroup is the loader."""
-    multipliers, stages, columns = (
-        ring.left.shape[1],
-        ring.right.shape[0],
-        ring.right.shape[1 if transpose_right else 2],
-    )
+    multipliers, stages = ring.left.shape[1], ring.right.shape[0]
+    columns = ring.right.shape[1 if transpose_right else 2]
     me, zero = warpgroup(), jnp.int32(0)
 
     def stage_of(turn: Array) -> Array:
@@ -145,20 +133,20 @@ def run_jobs(
         def release_before(step: Array) -> None:
             pl.when(step > job.first)(lambda: plgpu.barrier_arrive(ring.empty.at[stage_of(step + shift - 1)]))
 
-        def sum_products(total: Ref) -> Array:
+        def sum_steps(total: Ref) -> Array:
             @pl.loop(job.first, job.last)
             def _step(step: Array) -> None:
                 stage = stage_of(step + shift)
                 plgpu.barrier_wait(ring.full.at[stage])
                 right = ring.right.at[stage]
                 plgpu.wgmma(total, left_operand(stage), right.transpose((1, 0)) if transpose_right else right)
-                plgpu.wgmma_wait(1)  # This step's product stays in flight, so the tensor cores never wait.
+                plgpu.wgmma_wait(1)  # This step's matmul stays in flight, so the tensor cores never wait.
                 release_before(step)
                 job.meanwhile(step)
 
             return total[...]
 
-        total = pl.run_scoped(sum_products, plgpu.ACC((ATOM, columns), jnp.float32))
+        total = pl.run_scoped(sum_steps, plgpu.ACC((ATOM, columns), jnp.float32))
         release_before(job.last)
         job.finish(total)
 
@@ -171,3 +159,34 @@ def run_jobs(
     @pl.when(me < multipliers)
     def _multiplier() -> None:
         for_each_job(multiply)
+
+
+def best_splits(tiles: np.ndarray, rows: int, columns: int, steps: int, programs: int) -> np.ndarray:
+    """Choose, for each number of tiles, into how many shares to cut the tokens so that the sum is ready soonest.
+
+    Times are estimates in an H100's cycles: a core does 2048 multiply-adds or loads 64 bytes in one, and the card moves
+    about 3000 bytes through L2. A job takes 4000 more to start and store, and each round of the second kernel 1500.
+    """
+    splits, tiles = np.arange(1, min(_MAX_SPLITS, steps) + 1), tiles[:, None]
+    step = ATOM * max(rows * columns / 2048, (rows + columns) * 2 / 64)
+    matmuls = np.ceil(tiles * splits / programs) * (np.ceil(steps / splits) * step + 4000)
+    sums = 2 * splits * tiles * rows * columns * 4 / 3000 + 1500 * (1 + np.ceil(splits / SUM_LOADS))
+    return splits[np.argmin(matmuls + (splits > 1) * sums, axis=1)]
+
+
+def bfloat16_terms(array: Array, order: tuple[int, ...], axis: int) -> Array:
+    """Split a float32 array into bfloat16 terms, side by side along the summed `axis`.
+
+    A 16-bit array stays as it is.
+    """
+    if array.dtype.itemsize == 2:
+        return array
+    terms = []
+    for _ in range(3):
+        terms.append(lax.reduce_precision(array, exponent_bits=8, mantissa_bits=7))
+        array -= terms[-1]
+    return jnp.concatenate([terms[i] for i in order], axis).astype(jnp.bfloat16)
+
+
+def pad_to_blocks(array: Array, *axes: int) -> Array:
+    return jnp.pad(array, [(0, -size % ATOM if axis in axes else 0) for axis, size in enumerate(array.shape)])

@@ -1,4 +1,4 @@
-"""Block-sparse products on the tensor cores; `kernels/xla/block.py` describes the arguments.
+"""Block-sparse matmuls on the tensor cores; `kernels/xla/block.py` describes the arguments.
 
 For y and dX, a program owns one row of blocks and one tile of tokens. Neighbouring programs take the same tokens, which
 they find in L2, and the longest rows start first. For dW, a program owns one block. If the blocks are few, the tokens
@@ -15,15 +15,14 @@ from jax.experimental.pallas import triton as plt
 
 from jsparse.kernels.block_operands import Blocks
 from jsparse.kernels.choice import block_tiles
-from jsparse.kernels.triton.chunk_tiles import Ref, both, dot, fit, inside, load, span
-from jsparse.kernels.triton.launch import launch
+from jsparse.kernels.triton.primitives import Ref, both, dot, fit, inside, launch, load, span
 
 _FEWEST_STEPS = 4  # Of a share of the tokens. A shorter one costs more to store and add than it saves.
 
 
-def product(pattern: Blocks, values: Array, x: Array, *, transpose: bool = False) -> Array:
+def matmul(pattern: Blocks, values: Array, x: Array, *, transpose: bool = False) -> Array:
     tiles = block_tiles("triton", "dx" if transpose else "forward", pattern.block_size, x.dtype)
-    return product_with_tiles(pattern, values, x, transpose=transpose, **tiles)
+    return matmul_with_tiles(pattern, values, x, transpose=transpose, **tiles)
 
 
 def sampled(pattern: Blocks, dy: Array, x: Array) -> Array:
@@ -31,10 +30,13 @@ def sampled(pattern: Blocks, dy: Array, x: Array) -> Array:
 
 
 @functools.partial(jax.jit, static_argnames=["transpose", "tokens", "depth", "warps", "stages"])
-def product_with_tiles(
+def matmul_with_tiles(
     pattern: Blocks, values: Array, x: Array, *, transpose: bool, tokens: int, depth: int, warps: int, stages: int
 ) -> Array:
-    """A step multiplies `depth` of a block's inputs. Triton spends half of the `stages` on loading the indices."""
+    """Compute y or dX, `depth` of a block's inputs a step.
+
+    Triton spends half of the `stages` on loading the indices.
+    """
     rows, size, n_tokens = pattern.by_column if transpose else pattern.by_row, pattern.block_size, len(x)
     tokens, depth = fit(tokens, n_tokens), min(depth, size)
     count, steps = rows.count, size // depth
@@ -68,7 +70,7 @@ def product_with_tiles(
 def sampled_with_tiles(
     pattern: Blocks, dy: Array, x: Array, *, tokens: int, programs: int, warps: int, stages: int
 ) -> Array:
-    """The tokens are split as long as that gives no more than `programs` programs."""
+    """Compute dW. The tokens are split as long as that gives no more than `programs` programs."""
     size, n_tokens, tokens = pattern.block_size, len(x), fit(tokens, len(x))
     steps = pl.cdiv(n_tokens, tokens)
     splits = max(min(programs // pattern.n_blocks, steps // _FEWEST_STEPS), 1)

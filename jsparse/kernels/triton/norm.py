@@ -10,8 +10,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as plt
 
 from jsparse.kernels.array_types import sum_dtype
-from jsparse.kernels.triton.chunk_tiles import Ref, span
-from jsparse.kernels.triton.launch import launch
+from jsparse.kernels.triton.primitives import Ref, launch, span
 from jsparse.kernels.xla import norm as plain
 
 _MAX_WIDTH = 8192
@@ -36,7 +35,7 @@ class _Tiles(NamedTuple):
         return pl.cdiv(self.n_rows, self.rows)
 
     def locate(self, index: Any) -> tuple[tuple[Array, Array], Array]:
-        """A tile's indices and mask."""
+        """Return a tile's indices and mask."""
         row, column = span(index, self.rows)[:, None], span(0, self.columns)[None, :]
         return (row, column), (row < self.n_rows) & (column < self.width)
 
@@ -56,7 +55,7 @@ class _Tiles(NamedTuple):
         return values.sum(axis=1)[:, None] * (1 / self.width)
 
     def normalised(self, x: Array, index: Any, centred: bool, eps: float) -> tuple[Array, Array]:
-        """And the factor that it was scaled by."""
+        """Return the normalised tile, and the factor that it was scaled by."""
         y = jnp.where(self.locate(index)[1], x - self.mean(x), 0) if centred else x
         inverse = lax.rsqrt(self.mean(y * y) + eps)
         return y * inverse, inverse
@@ -64,7 +63,10 @@ class _Tiles(NamedTuple):
 
 @functools.partial(jax.jit, static_argnames="eps")
 def fork(x: Array, weight: Array, bias: Array | None, eps: float) -> tuple[Array, Array]:
-    """cuBLAS adds the next branch to `x` in place. It gets a copy from here, or XLA would read `x` again for one."""
+    """Normalise `x`, and copy it.
+
+    cuBLAS adds the next branch to `x` in place, and XLA would read it again for a copy.
+    """
     if x.shape[-1] > _MAX_WIDTH or not x.size:
         return plain.fork(x, weight, bias, eps)
     tiles, dtype = _Tiles.of(x, 4096), sum_dtype(x)
@@ -86,7 +88,7 @@ def fork(x: Array, weight: Array, bias: Array | None, eps: float) -> tuple[Array
 def backward(
     x: Array, weight: Array, bias: Array | None, eps: float, g: Array, bypass: Array
 ) -> tuple[Array, Array, Array | None]:
-    """It reads the activations once, where XLA does four times. A program keeps its own sums for dW and db."""
+    """Read the activations once, where XLA does four times. A program keeps its own sums for dW and db."""
     if x.shape[-1] > _MAX_WIDTH or not x.size:
         return plain.backward(x, weight, bias, eps, g, bypass)
     tiles, dtype = _Tiles.of(x, 2048), sum_dtype(x)

@@ -13,8 +13,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as plt
 
 from jsparse.kernels.dispatch import interpreted
-from jsparse.kernels.triton.chunk_tiles import Ref, span
-from jsparse.kernels.triton.launch import launch
+from jsparse.kernels.triton.primitives import Ref, launch, span
 from jsparse.kernels.xla import rows as plain
 
 _MAX_WIDTH, _PIECE = 32768, 4096

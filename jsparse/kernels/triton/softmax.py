@@ -15,8 +15,7 @@ from jax.experimental.pallas import triton as plt
 from jax.typing import DTypeLike
 
 from jsparse.kernels.array_types import sum_dtype
-from jsparse.kernels.triton.chunk_tiles import Ref, span
-from jsparse.kernels.triton.launch import launch
+from jsparse.kernels.triton.primitives import Ref, launch, span
 
 _MAX_BLOCK, _PER_THREAD = 8192, 8
 
@@ -30,7 +29,7 @@ def logsumexp(logits: Array) -> Array:
 
 
 def losses_and_grad(logits: Array, targets: Array) -> tuple[Array, Array]:
-    """The grad takes the memory of the logits."""
+    """Write the gradient over the logits, in place."""
 
     def kernel(_: Ref, targets: Ref, losses: Ref, logits: Ref) -> None:
         _write_grad(logits, targets, losses, logits, 1)
@@ -55,7 +54,7 @@ def _write_grad(logits: Ref, targets: Ref, losses: Ref, grads: Ref, factor: floa
     losses[token] = jnp.where(target >= 0, normaliser - right.astype(dtype), 0)
 
     def write(turn: Array, found: Array) -> Array:
-        """From the row's end, which is the likeliest to be cached."""
+        """Write from the row's end, which is the likeliest to be cached."""
         column, upcoming = span(last - turn, block), _load(logits, token, last - turn - 1)
         probabilities = _exp(found.astype(dtype) - normaliser) * factor
         grad = jnp.where(target >= 0, jnp.where(column == target, probabilities - factor, probabilities), 0)
@@ -67,7 +66,7 @@ def _write_grad(logits: Ref, targets: Ref, losses: Ref, grads: Ref, factor: floa
 
 
 def _normaliser(logits: Ref, token: Array) -> Array:
-    """A thread's sum is rescaled when its maximum rises."""
+    """Compute a row's log-sum-exp. A thread's sum is rescaled when its maximum rises."""
     threads, dtype = _block(logits) // _PER_THREAD, sum_dtype(logits)
 
     def add_block(index: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
@@ -88,7 +87,7 @@ def _exp(x: Array) -> Array:
 
 
 def _load(logits: Ref, token: Array, index: Array) -> Array:
-    """A block of the row. There may be none at `index`."""
+    """Load a block of the row, or minus infinity if there is none at `index`."""
     column = span(index, _block(logits))
     return plt.load(logits.at[token, column], mask=(index >= 0) & (column < logits.shape[1]), other=-jnp.inf)
 
@@ -98,7 +97,7 @@ def _block(logits: Ref) -> int:
 
 
 def _by_token(kernel: Any, inputs: list[Array], name: str, *outputs: Any, **options: Any) -> list[Array]:
-    """The first output is one number for each token."""
+    """Launch a program for each token. Before `outputs` comes one with a number for each token."""
     logits = inputs[0]
     numbers, warps = jax.ShapeDtypeStruct(logits.shape[:1], sum_dtype(logits)), _block(logits) // (32 * _PER_THREAD)
     return launch(kernel, inputs, [numbers, *outputs], grid=(len(logits),), name=name, warps=warps, **options)

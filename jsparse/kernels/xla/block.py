@@ -1,7 +1,7 @@
-"""Block-sparse products in plain XLA, for every device.
+"""Block-sparse matmuls in plain XLA, for every device.
 
 A thin matrix is taken a batch of blocks at a time: gather their inputs, multiply, and add to their outputs. That moves
-far more memory than a dense product, so above a density from the table the zeros are filled in instead. Dense operands
+far more memory than a dense matmul, so above a density from the table the zeros are filled in instead. Dense operands
 are token-major, and the values have their type. Sums are float32, and a result is rounded once, at the end.
 """
 
@@ -14,17 +14,17 @@ from jsparse.kernels.dispatch import tiles
 from jsparse.kernels.xla.csr import batches
 
 
-def product(pattern: Blocks, values: Array, x: Array, *, transpose: bool = False) -> Array:
-    """`x @ W.T` for `values` [blocks, size, size] and `x` [tokens, columns]; or `x @ W` for `x` [tokens, rows]."""
-    return product_with_tiles(pattern, values, x, transpose=transpose, fill_in=_fills_in(pattern))
+def matmul(pattern: Blocks, values: Array, x: Array, *, transpose: bool = False) -> Array:
+    """Compute `x @ W.T` for `values` [blocks, size, size] and `x` [tokens, columns], or with `transpose` `x @ W`."""
+    return matmul_with_tiles(pattern, values, x, transpose=transpose, fill_in=_fills_in(pattern))
 
 
 def sampled(pattern: Blocks, dy: Array, x: Array) -> Array:
-    """`dy.T @ x` at the blocks, float32 [blocks, size, size], for `dy` [tokens, rows] and `x` [tokens, columns]."""
+    """Compute `dy.T @ x` as float32 [blocks, size, size], for `dy` [tokens, rows] and `x` [tokens, columns]."""
     return sampled_with_tiles(pattern, dy, x, fill_in=_fills_in(pattern))
 
 
-def product_with_tiles(pattern: Blocks, values: Array, x: Array, *, transpose: bool, fill_in: bool) -> Array:
+def matmul_with_tiles(pattern: Blocks, values: Array, x: Array, *, transpose: bool, fill_in: bool) -> Array:
     if fill_in:
         matrix = densify(pattern, values)
         return x @ (matrix if transpose else matrix.T)
@@ -54,14 +54,14 @@ def sampled_with_tiles(pattern: Blocks, dy: Array, x: Array, *, fill_in: bool) -
 
 
 def densify(pattern: Blocks, values: Array) -> Array:
-    """The matrix `[rows, columns]` with `values` [blocks, size, size] at its blocks."""
+    """Return the matrix `[rows, columns]` with `values` [blocks, size, size] at its blocks."""
     cells = jnp.zeros_like(values, shape=(*pattern.grid, *values.shape[1:])).at[pattern.rows, pattern.columns]
     filled = cells.set(values, indices_are_sorted=True, unique_indices=True)
     return filled.swapaxes(1, 2).reshape(pattern.shape)
 
 
 def sample(pattern: Blocks, matrix: Array) -> Array:
-    """The blocks `[blocks, size, size]` of a dense `matrix` [rows, columns]."""
+    """Return the blocks `[blocks, size, size]` of a dense `matrix` [rows, columns]."""
     (height, width), size = pattern.grid, pattern.block_size
     return matrix.reshape(height, size, width, size)[pattern.rows, :, pattern.columns]
 
@@ -71,7 +71,7 @@ def _fills_in(pattern: Blocks) -> bool:
 
 
 def _strips(pattern: Blocks, x: Array) -> Array:
-    """`[tokens, features]` -> `[features / size, tokens, size]`."""
+    """Cut `[tokens, features]` into `[features / size, tokens, size]`."""
     return x.reshape(len(x), -1, pattern.block_size).swapaxes(0, 1)
 
 

@@ -10,7 +10,7 @@ from jax import Array, lax
 from jsparse.kernels.array_types import sum_dtype
 from jsparse.kernels.chunk_operands import ActiveChunks, LayerArrays, RowUpdate
 
-_ROWS = 64  # Smaller chunks are gathered up to this many rows. On a CPU, taller products gain little more.
+_ROWS = 64  # Smaller chunks are gathered up to this many rows. On a CPU, taller matmuls gain little more.
 
 
 @functools.partial(jax.jit, static_argnames="bias")
@@ -24,7 +24,7 @@ def accumulate_dw(pool: Array, g: Array, x: Array, chunks: ActiveChunks, *, bias
         block = jnp.matmul(left, x, preferred_element_type=pool.dtype)
         if bias:
             block = jnp.column_stack([block, left.sum(axis=1, dtype=pool.dtype)])
-        # XLA would fold a plain `block.T` into the product, which then transposes all of `x` in every turn.
+        # XLA would fold a plain `block.T` into the matmul, which then transposes all of `x` in every turn.
         block = block.reshape(-1, size, lines).mT
         places = jnp.where(real, start + slots * lines, len(pool))[:, None]
         return lax.scatter_add(pool, places, block, lax.ScatterDimensionNumbers((1, 2), (), (0,)), mode="drop")
@@ -34,7 +34,7 @@ def accumulate_dw(pool: Array, g: Array, x: Array, chunks: ActiveChunks, *, bias
 
 @functools.partial(jax.jit, static_argnames="chunk_size")
 def sparse_dx(g: Array, weight: Array, chunks: ActiveChunks, *, chunk_size: int) -> Array:
-    """`g @ weight` over the active chunks only: `[tokens, out]`, `[out, in]` -> `[tokens, in]`."""
+    """Compute `g @ weight` over the active chunks only: `[tokens, out]`, `[out, in]` -> `[tokens, in]`."""
     tokens, width = len(g), weight.shape[1]
     g, weight = g.reshape(tokens, -1, chunk_size), weight.reshape(-1, chunk_size, width)
 
@@ -61,22 +61,22 @@ def _over_groups(work: Callable[..., Array], total: Array, chunks: ActiveChunks,
 
 
 def map_active(
-    rule: RowUpdate, pool: Array, chunks: ActiveChunks, layers: list[LayerArrays], coefficients: Array
+    update: RowUpdate, pool: Array, chunks: ActiveChunks, layers: list[LayerArrays], coefficients: Array
 ) -> tuple[Array, list[LayerArrays]]:
-    """Apply `rule` in place to the active rows of `layers`; gives the pool and the arrays that it wrote.
+    """Apply `update` in place to the active rows of `layers`; gives the pool and the arrays that it wrote.
 
     `coefficients` is `[n, 2, chunks]`: `n` numbers for each chunk's weights, and `n` for its biases.
     """
     results = []
     for member, arrays in enumerate(layers):
-        pool, written = _map_layer(rule, pool, chunks.ids, chunks.table[chunks.layers[member]], arrays, coefficients)
+        pool, written = _map_layer(update, pool, chunks.ids, chunks.table[chunks.layers[member]], arrays, coefficients)
         results.append(written)
     return pool, results
 
 
-@functools.partial(jax.jit, static_argnames="rule")
+@functools.partial(jax.jit, static_argnames="update")
 def _map_layer(
-    rule: RowUpdate, pool: Array, ids: Array, entry: Array, arrays: LayerArrays, coefficients: Array
+    update: RowUpdate, pool: Array, ids: Array, entry: Array, arrays: LayerArrays, coefficients: Array
 ) -> tuple[Array, LayerArrays]:
     first, count, start, offset = entry
     size, width = pool.shape[1], arrays[0][0].shape[1]
@@ -84,7 +84,7 @@ def _map_layer(
 
     def read(slot: Array, pool: Array, written: LayerArrays) -> tuple[Array, LayerArrays]:
         row = (ids[first + slot] - offset) * size
-        current = [[*new, *part[rule.written :]] for new, part in zip(written, arrays, strict=True)]
+        current = [[*new, *part[update.written :]] for new, part in zip(written, arrays, strict=True)]
         rows = jax.tree.map(lambda array: lax.dynamic_slice_in_dim(array, row, size), current)
         return lax.dynamic_slice_in_dim(pool, start + slot * lines, lines), rows
 
@@ -92,8 +92,8 @@ def _map_layer(
         pool, written, (block, rows) = carry
         chunk = ids[first + slot]
         pieces = [block[:width].T, *block[width:]]
-        results = [rule.apply(pieces[i], rows[i], list(coefficients[:, i, chunk])) for i in range(len(arrays))]
-        if rule.writes_pool:
+        results = [update.apply(pieces[i], rows[i], list(coefficients[:, i, chunk])) for i in range(len(arrays))]
+        if update.writes_pool:
             block = jnp.column_stack([pooled for pooled, _ in results]).T
             pool = lax.dynamic_update_slice_in_dim(pool, block.astype(pool.dtype), start + slot * lines, 0)
         written = jax.tree.map(
@@ -106,5 +106,5 @@ def _map_layer(
         # A chunk is read one iteration early. XLA copies whole arrays if one iteration reads them and then writes.
         return pool, written, read(slot + 1, pool, written)
 
-    written = [part[: rule.written] for part in arrays]
+    written = [part[: update.written] for part in arrays]
     return lax.fori_loop(0, count, update_chunk, (pool, written, read(jnp.int32(0), pool, written)))[:2]

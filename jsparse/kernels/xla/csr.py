@@ -1,4 +1,4 @@
-"""CSR products in plain XLA, for every device.
+"""CSR matmuls in plain XLA, for every device.
 
 The entries are taken a batch at a time, so the only temporary is one batch of gathered rows, whatever their number.
 Dense operands are feature-major. Sums are float32, and a result is rounded once, at the end.
@@ -13,7 +13,7 @@ from jsparse.kernels.dispatch import tiles
 
 
 def spmm(pattern: Pattern, values: Array, b: Array, *, transpose: bool = False) -> Array:
-    """`W @ b` for `values` [nnz] and `b` [columns, tokens]; or `W.T @ b` for `b` [rows, tokens]."""
+    """Compute `W @ b` for `values` [nnz] and `b` [columns, tokens]; or `W.T @ b` for `b` [rows, tokens]."""
     targets, sources = (pattern.columns, pattern.rows) if transpose else (pattern.rows, pattern.columns)
 
     def add_batch(total: Array, batch: list[Array]) -> tuple[Array, None]:
@@ -26,24 +26,24 @@ def spmm(pattern: Pattern, values: Array, b: Array, *, transpose: bool = False) 
 
 
 def sddmm(pattern: Pattern, a: Array, b: Array) -> Array:
-    """`a @ b.T` at the entries, float32 [nnz], for `a` [rows, tokens] and `b` [columns, tokens]."""
+    """Compute `a @ b.T` at the entries, float32 [nnz], for `a` [rows, tokens] and `b` [columns, tokens]."""
     entries = batches(b.shape[1], pattern.rows, pattern.columns)
     return lax.map(lambda at: (_rows_of(a, at[0]) * _rows_of(b, at[1])).sum(1), entries).ravel()[: pattern.nnz]
 
 
 def backward(pattern: Pattern, values: Array, dy: Array, x: Array) -> tuple[Array, Array]:
-    """dX [columns, tokens] and dValues [nnz] of `W @ x`, for `dy` [rows, tokens] and `x` [columns, tokens]."""
+    """Compute dX [columns, tokens] and dValues [nnz] of `W @ x`, for `dy` [rows, tokens] and `x` [columns, tokens]."""
     return spmm(pattern, values, dy, transpose=True), sddmm(pattern, dy, x)
 
 
 def densify(pattern: Pattern, values: Array, dtype: DTypeLike) -> Array:
-    """The matrix `[rows, columns]` with `values` [nnz] at its entries."""
+    """Return the matrix `[rows, columns]` with `values` [nnz] at its entries."""
     entries = jnp.zeros_like(values, dtype, pattern.shape).at[pattern.rows, pattern.columns]
     return entries.set(values.astype(dtype), indices_are_sorted=True, unique_indices=True, mode="promise_in_bounds")
 
 
 def sample(pattern: Pattern, matrix: Array) -> Array:
-    """The entries `[nnz]` of a dense `matrix` [rows, columns]."""
+    """Return the entries `[nnz]` of a dense `matrix` [rows, columns]."""
     return jnp.asarray(matrix).at[pattern.rows, pattern.columns].get(mode="promise_in_bounds")
 
 
@@ -52,7 +52,10 @@ def _rows_of(matrix: Array, index: Array) -> Array:
 
 
 def batches(elements: int, *arrays: Array) -> list[Array]:
-    """Each `[nnz]` as `[batches, size]`, if an entry gathers so many `elements`. Padded with an impossible index."""
+    """Cut each `[nnz]` into `[batches, size]`, if an entry gathers so many `elements`.
+
+    Padding is an impossible index.
+    """
     nnz = len(arrays[0])
     count = -(-nnz // max(tiles("csr")["xla_batch_elements"] // elements, 1))
     size = -(-nnz // count)

@@ -10,7 +10,7 @@ from jsparse.kernels.array_types import sum_dtype
 
 
 def forward(x: Array, weight: Array, bias: Array | None, eps: float, *, staged: bool = False) -> Array:
-    """`staged` stores the rows' statistics, so that what reads a few columns of the result reads no others."""
+    """Normalise `x`. `staged` stores the rows' statistics, so that a reader of a few columns needs no others."""
     y, stored = x.astype(sum_dtype(x)), jax.lax.optimization_barrier if staged else lambda statistic: statistic
     if bias is not None:
         y -= stored(y.mean(axis=-1, keepdims=True))
@@ -19,13 +19,13 @@ def forward(x: Array, weight: Array, bias: Array | None, eps: float, *, staged: 
 
 
 def fork(x: Array, weight: Array, bias: Array | None, eps: float) -> tuple[Array, Array]:
-    """The normalised `x`, and `x`, where a backward pass will need `x` too."""
+    """Return the normalised `x`, and `x` itself for the residual branch."""
     return forward(x, weight, bias, eps), x
 
 
 def backward(
     x: Array, weight: Array, bias: Array | None, eps: float, g: Array, bypass: Array
 ) -> tuple[Array, Array, Array | None]:
-    """The gradients of `x`, `weight` and `bias` for the cotangent `g`. `bypass` is added to that of `x`."""
+    """Return the gradients of `x`, `weight` and `bias` for the cotangent `g`. `bypass` is added to that of `x`."""
     dx, dw, db = jax.vjp(functools.partial(forward, eps=eps), x, weight, bias)[1](g)
     return dx + bypass, dw, db

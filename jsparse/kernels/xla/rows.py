@@ -24,12 +24,12 @@ class Rounding(NamedTuple):
 
 
 def largest(parts: Sequence[Array]) -> Array:
-    """The absolute value, at each place."""
+    """Return the largest absolute value among `parts`, element by element."""
     return functools.reduce(jnp.maximum, (jnp.abs(part.astype(jnp.float32)) for part in parts))
 
 
 def round_rows(how: Rounding, arrays: Sequence[Array], width: int) -> list[Array]:
-    """The last result rounded, its scales `[rows, 1]`, and the results that are kept.
+    """Return the last result rounded, its scales `[rows, 1]`, and the results that are kept.
 
     The parts `[rows, width]` lie side by side, in `arrays` and in each result.
     """

@@ -9,18 +9,22 @@ from jsparse.kernels.array_types import sum_dtype
 
 
 def logsumexp(logits: Array) -> Array:
-    """`[tokens, vocabulary]` -> `[tokens]`, in float32 or wider."""
+    """Reduce `[tokens, vocabulary]` to `[tokens]`, in float32 or wider."""
     return jax.nn.logsumexp(logits.astype(sum_dtype(logits)), axis=1)
 
 
 def losses_and_grad(logits: Array, targets: Array) -> tuple[Array, Array]:
-    """Each token's loss, and its gradient in the type of `logits`. Both are zero where the target is negative."""
+    """Return each token's loss, and its gradient in the type of `logits`.
+
+    Both are zero where the target is negative.
+    """
     return _from_normaliser(logits, targets, logsumexp(logits))
 
 
 def losses_and_rounded_grad(logits: Array, targets: Array, dtype: DTypeLike, scale: float) -> tuple[Array, ...]:
-    """The same with the gradient as `dtype`, in units of `scale`; and the `logsumexp`."""
-    losses, gradient = _from_normaliser(logits, targets, normaliser := logsumexp(logits))
+    """Return the losses, the gradient as `dtype` in units of `scale`, and the `logsumexp`."""
+    normaliser = logsumexp(logits)
+    losses, gradient = _from_normaliser(logits, targets, normaliser)
     # Without the barrier XLA may drop a cast that is widened again.
     return losses, jax.lax.optimization_barrier((gradient * (1 / scale)).astype(dtype)), normaliser
 
@@ -32,13 +36,13 @@ def _from_normaliser(logits: Array, targets: Array, normaliser: Array) -> tuple[
 
 
 def pick(logits: Array, columns: Array) -> Array:
-    """One logit of each row, in float32 or wider; zero for a column that is not there."""
+    """Pick one logit of each row, in float32 or wider, or zero for a column that is not there."""
     found = jnp.take_along_axis(logits, columns[:, None], axis=1, mode="clip")[:, 0]
     return jnp.where((columns >= 0) & (columns < logits.shape[1]), found, 0).astype(sum_dtype(logits))
 
 
 def grad(logits: Array, normaliser: Array, columns: Array, counted: Array) -> Array:
-    """The probabilities, less 1 at `columns`, in the rows that are `counted`."""
+    """Return the probabilities, less 1 at `columns`, in the rows that are `counted`."""
     chosen = jnp.arange(logits.shape[1]) == columns[:, None]
     probabilities = jnp.exp(logits.astype(normaliser.dtype) - normaliser[:, None])
     return jnp.where(counted[:, None], probabilities - chosen, 0).astype(logits.dtype)
