@@ -73,6 +73,17 @@ def _private_cache_and_no_downloads(monkeypatch, tmp_path_factory):
     monkeypatch.setenv("TIKTOKEN_CACHE_DIR", "")
 
 
+_OFFLINE = [name for name in ("JSPARSE_OFFLINE", "HF_HUB_OFFLINE") if os.environ.get(name, "0") not in ("", "0")]
+
+
+@pytest.fixture
+def online(monkeypatch):
+    """Let a test download from the hub. It is skipped only on request, so a download that breaks fails it."""
+    if _OFFLINE:
+        pytest.skip(f"{_OFFLINE[0]} is set")
+    monkeypatch.delenv("JSPARSE_OFFLINE")
+
+
 @pytest.fixture(scope="session")
 def golden():
     """`golden("csr_linear")` gives the arrays of `golden/csr_linear.npz` by key."""

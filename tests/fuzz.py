@@ -35,7 +35,7 @@ from jsparse.store.metrics import LossCurve, read_rows
 from jsparse.store.sources import open_source
 
 TESTS, SECONDS, BYTES = Path(__file__).parent, 10, 4 * 2**30
-CHATS, STORED = TESTS / "data" / "chats", TESTS / "runs" / "stored"
+CHATS, STORED = TESTS / "data" / "chats", TESTS / "store" / "stored"
 NUMBERS = [0, 1, -1, 2, -100, 0.5, 1e-320, 1e308, 10**6, 2**31, 2**62, 10**400, float("nan"), float("inf")]
 TEXTS = ["", " ", "\0", "\ud800", "assistant", "tool", "<think>", "{", "[1]", "[" * 3000, "x" * 5000]
 ODD = [*NUMBERS, *TEXTS, None, True, False, [], {}, [[]], [None], [{}]]

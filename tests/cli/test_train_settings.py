@@ -105,7 +105,7 @@ def test_a_pretrained_model_is_tuned_with_the_window_unless_a_setting_asks_for_c
 
 
 def test_a_run_from_a_run_keeps_its_recipe_and_takes_other_batches(parse):
-    run = Path(__file__).parents[1] / "runs" / "stored" / "compact_v1"
+    run = Path(__file__).parents[1] / "store" / "stored" / "compact_v1"
     before = json.loads((run / "jsparse_run.json").read_text())["settings"]
     settings = parse("out = 'run'", "--init_from", str(run), "--weight_decay", "0.5")
     kept = "optimizer_state", "active_fraction", "chunk_size", "policy", "reselect_interval", "learning_rate"

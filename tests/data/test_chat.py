@@ -55,11 +55,9 @@ def test_ids_and_tagged_answers_match_transformers(case):
     assert_matches_transformers(tiny(*case.split()), REFERENCES[case])
 
 
-def test_a_real_instruction_model_matches_transformers():
-    try:
-        files = [huggingface_hub.hf_hub_download(REAL, f"tokenizer{end}.json") for end in ("", "_config")]
-    except OSError as error:
-        pytest.skip(f"{REAL} could not be downloaded: {error}")
+@pytest.mark.slow
+def test_a_real_instruction_model_matches_transformers(online):
+    files = [huggingface_hub.hf_hub_download(REAL, f"tokenizer{end}.json") for end in ("", "_config")]
     tokenizer = load_tokenizer(Path(files[0]).parent)
     assert_matches_transformers(tokenizer, REFERENCES[REAL])
     assert answers(tokenizer, turns("a", "b<|im_end|>", "c", "d")) == ["b<|im_end|><|im_end|>", "d<|im_end|>"]

@@ -41,7 +41,10 @@ TWINS = "gemma3_vision", "gpt_neox_serial", "llama_wide"
 CHUNKS = {"method": "chunks", "chunk_size": 4, "active_fraction": 0.5, "learning_rate": 0.01}
 RECIPES = {"window": {}, "lora": {"lora": 2}, "chunks": CHUNKS, "dense": CHUNKS | {"active_fraction": 1.0}}
 
-forward = nnx.jit(lambda model, tokens: model(tokens))
+
+def forward(model, tokens):
+    """It is traced anew each time, since some tests change the size of attention's blocks."""
+    return nnx.jit(lambda model, tokens: model(tokens))(model, tokens)
 
 
 def reference(name):
@@ -171,7 +174,8 @@ def test_a_tuned_model_has_learnt_and_its_export_gives_its_logits(name, tmp_path
         tuned.export(out, "hf", dtype="float32")
         exported = load_pretrained(out, dtype="float32")
         assert exported.config == load_pretrained(HERE / name).config
-        np.testing.assert_allclose(forward(exported, tokens), logits := forward(tuned.model, tokens), atol=1e-6)
+        logits = forward(tuned.model, tokens)
+        np.testing.assert_allclose(forward(exported, tokens), logits, atol=1e-6)
         np.savez(out.with_suffix(".npz"), tokens=tokens, logits=logits)
     if python:
         exports = [tmp_path / f"{name}-{recipe}" for recipe in recipes]

@@ -1,14 +1,15 @@
-"""Hugging Face folders, against those that Transformers itself wrote."""
+"""Hugging Face folders, against those that Transformers wrote and what llama.cpp, Ollama and vLLM look for."""
 
 import dataclasses
 import json
-import os
+import shutil
 import time
 from pathlib import Path
 
 import pytest
 import safetensors
 
+import jsparse
 from jsparse import GPTConfig
 from jsparse.io import hub_export
 from jsparse.io.hub_config import hub_settings, parse_config
@@ -18,6 +19,10 @@ from jsparse.store.sources import open_source
 HERE = Path(__file__).parent
 GPT2 = GPTConfig(use_head_bias=False)
 LLAMA = GPTConfig(use_head_bias=False, use_rope=True, use_swiglu=True, norm="rms")
+FULL, SLIDING = "full_attention", "sliding_attention"
+TEMPLATE = "{% for m in messages %}{{ m.content }}</s>{% endfor %}"
+END = {"content": "</s>", "special": True} | dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False)
+PIECES = b"\n\x03\xff\x00a stand-in"
 
 
 def export(name, folder, change=lambda tensors: tensors):
@@ -117,29 +122,91 @@ def test_any_rotary_scaling_keeps_its_frequencies():
     assert parse_config(hub_settings(config))[1].rope_frequencies == pytest.approx(config.rope_frequencies, rel=1e-12)
 
 
-def test_an_export_that_was_saved_over_is_not_replaced(tmp_path):
-    weights = export("gpt2", tmp_path / "out") / "model.safetensors"
-    os.utime(weights, (0, weights.stat().st_mtime + 60))
-    with pytest.raises(ValueError, match=r"model\.safetensors has changed since it was exported"):
-        export("gpt2", tmp_path / "out")
+def moved_in(folder):
+    """The file keeps the time at which it was written, which is before the export."""
+    (folder.parent / "mine.json").replace(folder / "config.json")
 
 
-def test_an_older_file_that_was_moved_into_an_export_is_not_lost(tmp_path):
-    (mine := tmp_path / "mine.json").write_text("my settings")
-    config = export("gpt2", tmp_path / "out") / "config.json"
-    time.sleep(0.05)  # File times advance in ticks.
-    mine.replace(config)
-    with pytest.raises(ValueError, match=r"config\.json has changed since it was exported"):
-        export("gpt2", tmp_path / "out")
-    assert config.read_text() == "my settings"
-
-
-def test_changing_an_exports_permissions_does_not_hide_an_edit(tmp_path):
-    folder = export("gpt2", tmp_path / "out")
-    time.sleep(0.05)
+def edited_and_all_permissions_changed(folder):
     (folder / "config.json").write_text("my settings")
     for path in sorted(folder.iterdir(), key=lambda path: path.name == "jsparse_export.json"):
         path.chmod(0o600)
+
+
+def saved_over(folder):
+    (folder / "config.json").write_text("my settings")
+
+
+@pytest.mark.parametrize("change", [saved_over, moved_in, edited_and_all_permissions_changed])
+def test_an_export_that_has_changed_is_not_replaced(change, tmp_path):
+    (tmp_path / "mine.json").write_text("my settings")
+    folder = export("gpt2", tmp_path / "out")
+    time.sleep(0.05)  # File times advance in ticks.
+    change(folder)
     with pytest.raises(ValueError, match="has changed since it was exported"):
         export("gpt2", folder)
     assert (folder / "config.json").read_text() == "my settings"
+
+
+def read(path):
+    return json.loads(path.read_text())
+
+
+def exported_config(name, **changes):
+    return hub_settings(parse_config(read(HERE / name / "config.json") | changes)[1])
+
+
+def add_tokenizer(folder, **config):
+    model = {"type": "WordLevel", "vocab": {"a": 0, "</s>": 1}, "unk_token": "a"}
+    content = {"version": "1.0", "added_tokens": [END | {"id": 1}], "model": model}
+    (folder / "tokenizer.json").write_text(json.dumps(content))
+    (folder / "tokenizer_config.json").write_text(json.dumps({"chat_template": TEMPLATE} | config))
+    (folder / "tokenizer.model").write_bytes(PIECES)
+    return folder
+
+
+def test_the_tokenizer_leaves_with_all_that_the_servers_read_also_by_way_of_one_file(copy_of, tmp_path):
+    base = add_tokenizer(copy_of("llama3"), add_prefix_space=False, tokenizer_class="LlamaTokenizer")
+    jsparse.load(base).export(tmp_path / "one.safetensors")
+    shutil.rmtree(base)
+    out = jsparse.load(tmp_path / "one.safetensors").export(tmp_path / "out", "hf").path
+    config = read(out / "tokenizer_config.json")
+    assert (out / "tokenizer.model").read_bytes() == PIECES
+    assert config["chat_template"] == (out / "chat_template.jinja").read_text() == TEMPLATE
+    assert config["added_tokens_decoder"] == {"1": END}
+    assert (config["add_prefix_space"], config["add_bos_token"]) == (False, False)
+
+
+@pytest.mark.parametrize(("name", "kept"), [("families/phi3", True), ("llama3", False)])
+def test_only_phi_4_keeps_its_tokenizers_class(name, kept, copy_of, tmp_path):
+    base = add_tokenizer(copy_of(name), tokenizer_class="GPT2Tokenizer")
+    out = jsparse.load(base).export(tmp_path / "out", "hf").path
+    wanted = "GPT2Tokenizer" if kept else "PreTrainedTokenizerFast"
+    assert read(out / "tokenizer_config.json")["tokenizer_class"] == wanted
+
+
+def test_the_rotary_keys_and_the_context_have_their_published_forms():
+    phi, gemma = exported_config("families/phi3"), exported_config("families/gemma3_text")
+    assert phi["rope_scaling"].keys() == {"type", "short_factor", "long_factor"}
+    assert (gemma["rope_theta"], gemma["rope_local_base_freq"], gemma["rope_scaling"]["factor"]) == (300, 20, 8)
+    assert "rope_parameters" not in phi | gemma
+    assert exported_config("gpt2")["n_ctx"] == 48
+
+
+@pytest.mark.parametrize("names", [{}, {"model_type": "ministral", "architectures": ["MinistralForCausalLM"]}])
+def test_ministrals_blocks_slide_as_their_types_say(names):
+    settings = read(HERE / "families/mistral/config.json") | names
+    window = settings["sliding_window"]
+    for types, windows in (([FULL, SLIDING], [None, window]), ([FULL, FULL], [None, None]), (None, [window, window])):
+        config = parse_config(settings | {"layer_types": types})[1]
+        assert [config.window(0), config.window(1)] == windows
+        assert hub_settings(config).get("layer_types") == (types if windows[0] != windows[1] else None)
+        assert parse_config(hub_settings(config))[1] == config
+
+
+def test_a_key_of_yarn_that_transformers_ignores_changes_nothing_and_is_handed_on():
+    settings = read(HERE / "families/qwen3/config.json")
+    changed = settings | {"rope_parameters": settings["rope_parameters"] | {"attn_factor": 0.878}}
+    plain, config = (parse_config(one)[1] for one in (settings, changed))
+    assert config.rotary(0) == plain.rotary(0)
+    assert hub_settings(config)["rope_scaling"] == hub_settings(plain)["rope_scaling"] | {"attn_factor": 0.878}

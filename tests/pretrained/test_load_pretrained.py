@@ -33,16 +33,10 @@ def test_logits_match_transformers(name):
     assert_logits_match(load_pretrained(HERE / name, dtype="float32"), name)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M"])
-def test_real_models_match_transformers(name, monkeypatch):
-    monkeypatch.delenv("JSPARSE_OFFLINE")
-    try:
-        model = load_pretrained(name, dtype="float32")
-    except ValueError as error:
-        if "could not be downloaded" not in str(error):
-            raise
-        pytest.skip(str(error))
-    assert_logits_match(model, name, stride=997, atol=1e-3)
+def test_real_models_match_transformers(name, online):
+    assert_logits_match(load_pretrained(name, dtype="float32"), name, stride=997, atol=1e-3)
 
 
 def test_a_tied_head_stays_one_parameter_and_matrices_take_the_dtype():

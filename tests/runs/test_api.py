@@ -23,7 +23,6 @@ from flax import nnx
 import jsparse
 from jsparse.runs.settings import resolve
 
-STORED = Path(__file__).parent / "stored"
 RECORDS = [{"text": f"{n} green bottles"} for n in range(12)]
 ONE_CPU = {"device": "cpu", "data_parallel": 1, "log": None}
 TINY = {"tokenizer": "bytes", "n_layer": 1, "n_embd": 8, "n_head": 2, "block_size": 8, "batch_size": 2, "dropout": 0}
@@ -144,19 +143,6 @@ def test_tune_starts_from_the_weights_of_each_kind_of_export(tuned, text, tmp_pa
     assert first["val_loss"] == pytest.approx(best, abs=1e-6)
     assert first["val_loss"] != pytest.approx(tuned.metrics[0]["val_loss"], abs=1e-5)
     assert last["val_loss"] != first["val_loss"]
-
-
-@pytest.mark.parametrize("name", ["window_v2", "lora_v2", "window_v3"])
-def test_a_stored_tuning_run_opens_and_resumes_to_the_end_that_it_reached_then(name, tmp_path, run_at):
-    with contextlib.chdir(shutil.copytree(STORED, tmp_path / "stored")):
-        rows, heard = run_at(name).untimed_rows, []
-        assert jsparse.load(name, device="cpu").evaluate().loss == pytest.approx(rows[2]["val_loss"], rel=1e-4)
-        jsparse.tune(out=name, resume=True, callback=heard.append, **ONE_CPU)
-        assert [row["step"] for row in heard] == [3, 4, 5, 6]
-        for row, stored in zip(run_at(name).untimed_rows[3:], rows[3:], strict=True):
-            # The noise with which a move rounds is no part of the format, and the norm feels it most.
-            assert row.pop("grad_norm") == pytest.approx(stored.pop("grad_norm"), rel=1e-2)
-            assert row == pytest.approx(stored, rel=5e-5)
 
 
 @pytest.mark.parametrize(

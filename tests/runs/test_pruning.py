@@ -1,8 +1,6 @@
 """Runs with sparse weights, from their settings to their exports, and `prune`."""
 
-import contextlib
 import shutil
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -158,12 +156,6 @@ def test_a_run_resumed_just_before_a_move_ends_bit_for_bit_as_the_unbroken_one(s
     run.assert_same_as(unbroken, 20)
     masks = [run.arrays(step)["params.blocks.0.mlp.c_fc.mask"].tobytes() for step in (6, 20)]
     assert masks[0] != masks[1]
-
-
-def test_a_stored_run_with_sparse_weights_has_the_loss_that_it_had_then(tmp_path, run_at):
-    with contextlib.chdir(shutil.copytree(Path(__file__).parent / "stored", tmp_path / "stored")):
-        rows = run_at("sparse_v2").untimed_rows
-        assert jsparse.load("sparse_v2", device="cpu").evaluate().loss == pytest.approx(rows[1]["val_loss"], rel=1e-5)
 
 
 def test_a_run_from_a_sparse_one_stays_sparse_unless_it_is_told_otherwise(sparse):

@@ -1,7 +1,6 @@
 """Reading some rows of a model, and writing one that memory does not hold."""
 
 import tracemalloc
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,14 +10,14 @@ from jsparse.io.delta import Base, write_delta
 from jsparse.io.tensors import Tensors, bfloat16
 from jsparse.io.weights import Header, write_weights
 from jsparse.store.sources import open_source
+from tests.store.samples import PRETRAINED
 
-HERE = Path(__file__).parent
-SOURCES = ["gpt2", "llama3", "families/gpt_neox", "families/phi3", "gemma2_v2.safetensors"]
+SOURCES = ["gpt2", "llama3", "families/gpt_neox", "families/phi3", "../store/stored/gemma2_v2.safetensors"]
 
 
 @pytest.mark.parametrize("source", SOURCES)
 def test_any_rows_are_those_of_the_whole_tensor(source):
-    weights, rng = open_source(HERE / source).weights(), np.random.default_rng(0)
+    weights, rng = open_source(PRETRAINED / source).weights(), np.random.default_rng(0)
     for name, whole in weights.items():
         for _ in range(3):
             rows = slice(*sorted(rng.choice(len(whole) + 1, 2, replace=False).tolist()))

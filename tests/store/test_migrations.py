@@ -1,23 +1,22 @@
-"""Runs of both earlier releases, whose data a new run would read otherwise.
+"""The steps between versions, and runs of both earlier releases whose data a new run would read otherwise.
 
 `stored/earlier_data.json` holds small data sets, each with the fingerprint that each release computed for it.
 """
 
-import contextlib
 import json
 import shutil
 from pathlib import Path
 
 import pytest
 
-import jsparse
+from jsparse import migrations
 from jsparse.data.downloads import cache_folder
 from jsparse.data.tokenizers.loading import load_tokenizer
 from jsparse.data.tokens import token_files
 from jsparse.store.folder import RECORD, read_record, write_record
 from jsparse.store.kept_tokens import run_dataset
+from tests.store.samples import STORED
 
-STORED = Path(__file__).parent / "stored"
 CASES = json.loads((STORED / "earlier_data.json").read_text())
 UNMASKED = Path(__file__).parents[1] / "data" / "stored" / "unmasked_v2"
 
@@ -86,9 +85,15 @@ def test_the_tokens_that_a_release_left_in_the_cache_serve_its_run(begun, monkey
     assert goes_on(run)
 
 
-@pytest.mark.parametrize("name", [pytest.param("splits_first_v2", marks=pytest.mark.slow), "splits_second_v2"])
-def test_a_stored_run_on_a_folder_of_splits_resumes_to_the_losses_that_it_reached_then(name, tmp_path, run_at):
-    with contextlib.chdir(shutil.copytree(STORED, tmp_path / "stored")):
-        rows = run_at(name).untimed_rows
-        jsparse.train(data="splits", out=name, resume=True, device="cpu", data_parallel=1, log=None)
-        assert run_at(name).untimed_rows[2:] == [pytest.approx(row, rel=5e-5) for row in rows[2:]]
+def test_a_file_goes_through_the_steps_from_its_own_version_and_a_later_one_is_refused():
+    form = migrations.Format(lambda content: content | {"a": 1}, lambda content: content | {"b": content["a"] + 1})
+    assert form.upgraded({"version": 1}, Path()) == {"a": 1, "b": 2}
+    assert form.upgraded({"version": 2, "a": 5}, Path()) == {"a": 5, "b": 6}
+    assert form.upgraded({"version": form.version}, Path()) == {}
+    for version, message in (
+        (4, "^f has version 4.* upgrade"),
+        ("3", "^f is damaged"),
+        (True, "^f is damaged"),
+    ):
+        with pytest.raises(ValueError, match=message), migrations.reporting_damage(Path("f"), "copy it again"):
+            form.upgraded({"version": version}, Path("f"))

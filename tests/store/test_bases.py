@@ -3,77 +3,51 @@
 import json
 import re
 import shutil
-from pathlib import Path
 from types import SimpleNamespace
 
 import jax
 import numpy as np
 import pytest
-import safetensors.numpy
 
 import jsparse
-from jsparse.cli.main import main
 from jsparse.config.training import Execution, Optimizer, Sparsity
-from jsparse.data.tokenizers.loading import ByteTokenizer
 from jsparse.io.delta import Base, fingerprint, read_delta
-from jsparse.io.hub_export import write_hub_folder
-from jsparse.io.parameters import stored_shapes
 from jsparse.io.tensors import Tensors, bfloat16
 from jsparse.runs.jobs import language_job
 from jsparse.runs.pruned_source import check_zeros_stay
 from jsparse.runs.settings import resolve
-from jsparse.store.bases import read_base
 from jsparse.store.checkpoints import Checkpoints
 from jsparse.store.export import as_in_base
 from jsparse.store.folder import read_record
 from jsparse.store.sources import open_source
 from jsparse.tasks.language import LanguageTask
 from jsparse.training.trainer import Trainer
+from tests.store.samples import LLAMA, ONE_CPU, PIECES, STORED, bits, export, tensors_in, weights_of, write_base
 
-STORED = Path(__file__).parent / "stored"
-FAMILY = {"norm": "rms", "use_rope": True, "use_bias": False, "use_swiglu": True, "use_head_bias": False}
-LLAMA = jsparse.GPTConfig(257, 16, 1, 2, 16, swiglu_intermediate_size=32, **FAMILY)
-BRIEF = "--steps 2 --batch_size 2 --block_size 16 --eval_interval 1 --save_interval 1"
-PIECES = b"\xff a stand-in"
+BRIEF = {"steps": 2, "batch_size": 2, "block_size": 16, "eval_interval": 1, "save_interval": 1}
 UP, TABLE = "model.layers.0.mlp.up_proj.weight", "model.embed_tokens.weight"
 
 
-def write_base(folder, dtype, change=lambda name, tensor: tensor):
-    rng, files = np.random.default_rng(0), ByteTokenizer().hub_files() | {"tokenizer.model": PIECES}
-    tensors = {n: change(n, rng.normal(0, 0.3, shape)).astype(dtype) for n, shape in stored_shapes(LLAMA).items()}
-    write_hub_folder(folder, tensors, LLAMA, files, begin_id=None, stop_ids=[256])
-    return folder
-
-
-def tensors_in(folder):
-    bfloat16()
-    return safetensors.numpy.load_file(folder / "model.safetensors")
-
-
-def export(*words):
-    main(["export", *map(str, words)])
-    return Path(words[words.index("--out") + 1])
-
-
 @pytest.fixture(scope="module")
-def tuned(start, text, tmp_path_factory):
+def tuned(text, tmp_path_factory):
     """`first` has trained one window of the float32 `wide`, and `second` the same of `first`. `lora` is of `narrow`."""
     folder = tmp_path_factory.mktemp("private-project")
     paths = SimpleNamespace(**{name: folder / name for name in ("wide", "narrow", "first", "second", "lora")})
     write_base(paths.wide, "float32"), write_base(paths.narrow, bfloat16())
-    words, window = ["--data", text, *BRIEF.split()], ["--active_fraction", 0.25, "--reselect_interval", 9]
-    lora = start("tune", paths.narrow, *words, "--lora", 2, "--out", paths.lora)
-    start("tune", paths.wide, *words, *window, "--out", paths.first).ends_with(0)
-    start("tune", paths.first, *words, *window, "--out", paths.second).ends_with(0)
-    lora.ends_with(0)
+    settings, window = {"data": text, **BRIEF, **ONE_CPU}, {"active_fraction": 0.25, "reselect_interval": 9}
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("JSPARSE_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        jsparse.tune(paths.narrow, lora=2, out=paths.lora, **settings)
+        jsparse.tune(paths.wide, out=paths.first, **settings, **window)
+        jsparse.tune(paths.first, out=paths.second, **settings, **window)
     return paths
 
 
 @pytest.mark.parametrize("run", ["first", "second"])
 @pytest.mark.parametrize("form", ["hf", "safetensors", "delta"])
 def test_what_never_trained_leaves_a_float32_base_bit_for_bit(tuned, run, form, tmp_path):
-    out = export(getattr(tuned, run), "--format", form, "--out", tmp_path / "export")
-    after, before = tensors_in(export(out, "--format", "hf", "--out", tmp_path / "hf")), tensors_in(tuned.wide)
+    out = export(getattr(tuned, run), tmp_path / "export", "--format", form)
+    after, before = tensors_in(export(out, tmp_path / "hf")), tensors_in(tuned.wide)
     assert {tensor.dtype.name for tensor in after.values()} == {"float32"}
     for table in (TABLE, "lm_head.weight"):
         np.testing.assert_array_equal(after[table], before[table])
@@ -110,7 +84,7 @@ def test_a_lora_export_has_its_bases_type_even_without_the_base_and_float32_on_r
     arrays, layer = run_at(run).arrays(2), "params.blocks.0.mlp.c_proj"
     merged = arrays[f"{layer}.weight"].astype("float32") + arrays[f"{layer}.lora_b"] @ arrays[f"{layer}.lora_a"]
     for flags, dtype in (([], bfloat16()), (["--dtype", "float32"], np.dtype("float32"))):
-        out = export(run, "--format", "hf", "--step", "last", "--out", tmp_path / dtype.name, *flags)
+        out = export(run, tmp_path / dtype.name, "--step", "last", *flags)
         config, tensors = json.loads((out / "config.json").read_text()), tensors_in(out)
         assert {config["dtype"], config["torch_dtype"], *(t.dtype.name for t in tensors.values())} == {dtype.name}
         exported = tensors["model.layers.0.mlp.down_proj.weight"].astype("float32")
@@ -120,9 +94,9 @@ def test_a_lora_export_has_its_bases_type_even_without_the_base_and_float32_on_r
 
 
 def test_a_lora_run_has_its_exports_matrices_when_it_is_sampled_or_tuned_further_in_bfloat16(tuned, text, tmp_path):
-    name, folder = "blocks.0.mlp.c_proj.weight", export(tuned.lora, "--format", "hf", "--out", tmp_path / "hf")
-    exported = open_source(folder).own_weights()[name]
-    assert (exported != open_source(tuned.lora).own_weights()[name].astype(bfloat16())).any()
+    name, folder = "blocks.0.mlp.c_proj.weight", export(tuned.lora, tmp_path / "hf")
+    exported = weights_of(folder)[name]
+    assert (exported != weights_of(tuned.lora)[name].astype(bfloat16())).any()
     sampled = jsparse.load(tuned.lora, dtype="bfloat16").model.blocks[0].mlp.c_proj.weight[...]
     request = resolve({"init_from": tuned.lora, "data": text, "out": tmp_path / "run"}, tuning=True)
     for matrix in (sampled, language_job(request, None, print, quiet=True).first_weights()[name]):
@@ -130,20 +104,20 @@ def test_a_lora_run_has_its_exports_matrices_when_it_is_sampled_or_tuned_further
 
 
 def test_a_delta_holds_no_local_path_and_finds_its_base_here_or_beside_it(tuned, tmp_path, monkeypatch):
-    delta = export(tuned.lora, "--out", tmp_path / "shared" / "my.delta")
+    delta = export(tuned.lora, tmp_path / "shared" / "my.delta")
     assert b"private-project" not in delta.read_bytes()
-    wanted = fingerprint(open_source(tuned.lora).own_weights())
-    assert fingerprint(open_source(delta).own_weights()) == wanted
+    wanted = bits(weights_of(tuned.lora))
+    assert bits(weights_of(delta)) == wanted
     monkeypatch.setenv("JSPARSE_CACHE_DIR", str(tmp_path / "another machine"))
     with pytest.raises(ValueError, match=r"needs its base, which `base` can point to .*narrow does not exist"):
-        open_source(delta).own_weights()
+        weights_of(delta)
     shutil.copytree(tuned.narrow, delta.with_name("narrow"))
-    assert fingerprint(open_source(delta).own_weights()) == wanted
+    assert bits(weights_of(delta)) == wanted
 
 
 def test_the_checkpoint_that_is_a_base_stays_and_serves_when_another_becomes_the_best(tuned, tmp_path, run_at):
     base = run_at(shutil.copytree(tuned.first, tmp_path / "first"))
-    delta = export(tuned.second, "--base", base.path, "--out", tmp_path / "my.delta")
+    delta = export(tuned.second, tmp_path / "my.delta", "--base", base.path)
     step = min((row["val_loss"], row["step"]) for row in base.rows if row["step"])[1]
     assert read_delta(delta).base.step == step
     shutil.copytree(base.checkpoint(3 - step), base.checkpoint(3))
@@ -151,7 +125,7 @@ def test_the_checkpoint_that_is_a_base_stays_and_serves_when_another_becomes_the
         file.write('{"step": 3, "loss": 1.0, "val_loss": 1.0}\n')
     Checkpoints(base.path).prune(lambda steps: [3])
     assert (base.checkpoints, jsparse.load(base.path).step) == ([str(step), "3"], 3)
-    assert fingerprint(open_source(delta).own_weights()) == fingerprint(open_source(tuned.second).own_weights())
+    assert bits(weights_of(delta)) == bits(weights_of(tuned.second))
 
 
 def test_a_base_whose_step_is_not_on_record_is_found_among_the_checkpoints(tuned, tmp_path):
@@ -160,8 +134,8 @@ def test_a_base_whose_step_is_not_on_record_is_found_among_the_checkpoints(tuned
         weights = open_source(tuned.first, step=step).own_weights()
         record = {"version": 1, "name": str(tuned.first), "fingerprint": fingerprint(weights)}
         (run / "jsparse_base.json").write_text(json.dumps(record))
-        delta = export(run, "--out", tmp_path / f"{step}.delta")
-        assert fingerprint(open_source(delta).own_weights()) == fingerprint(open_source(run).own_weights())
+        delta = export(run, tmp_path / f"{step}.delta")
+        assert bits(weights_of(delta)) == bits(weights_of(run))
 
 
 def test_no_export_replaces_the_last_copy_of_a_base_that_deltas_need(tuned, tmp_path, refusal):
@@ -172,16 +146,16 @@ def test_no_export_replaces_the_last_copy_of_a_base_that_deltas_need(tuned, tmp_
 
     refused(tuned.second, tuned.wide)  # The base of its base.
     copy = write_base(tmp_path / "copy", bfloat16())
-    export(tuned.lora, "--base", copy, "--out", tmp_path / "my.delta")
+    export(tuned.lora, tmp_path / "my.delta", "--base", copy)
     refused(tuned.first, moved := copy.rename(tmp_path / "moved"))  # That of another run's delta, wherever it is.
-    export(tuned.lora, "--format", "hf", "--out", moved)  # This run knows of another copy.
+    export(tuned.lora, moved)  # This run knows of another copy.
 
 
 def test_dtype_float32_keeps_a_float32_base_unrounded_and_asks_for_full_products():
     def trainer(dtype):
         sparsity = Sparsity(0.25, method="window")
         execution = Execution(device="cpu", dtype=dtype, data_parallel=1)
-        return Trainer(LanguageTask(LLAMA), sparsity, Optimizer(), execution, batch_size=1, steps=8)
+        return Trainer(LanguageTask(LLAMA, 16), sparsity, Optimizer(), execution, batch_size=1, steps=8)
 
     for dtype, full in (("float32", True), ("auto", False)):
         with jax.default_matmul_precision("default"):
@@ -243,19 +217,10 @@ def test_a_sparse_run_is_refused_too_and_a_layer_that_begins_at_zero_is_not(text
 
 
 @pytest.mark.slow
-def test_the_command_that_is_advised_keeps_every_zero(start, text, tmp_path):
+def test_the_command_that_is_advised_keeps_every_zero(text, tmp_path):
     base = write_base(tmp_path / "base", bfloat16(), two_of_four)
-    start("prune", base, "--density", 0.5, "--data", text, *BRIEF.split(), "--out", tmp_path / "run").ends_with(0)
-    after, before = tensors_in(export(tmp_path / "run", "--format", "hf", "--out", tmp_path / "hf")), tensors_in(base)
+    jsparse.prune(base, density=0.5, data=text, out=tmp_path / "run", **BRIEF, **ONE_CPU)
+    after, before = tensors_in(export(tmp_path / "run", tmp_path / "hf")), tensors_in(base)
     assert (after[UP] != before[UP]).any()
     for name, tensor in after.items():
         np.testing.assert_array_equal(tensor == 0, before[name] == 0)
-
-
-def test_the_stored_delta_of_version_3_and_the_base_record_of_version_2_name_a_runs_step(tmp_path):
-    """The delta lies beside the run `run_v1`, and sets its final norm to 7."""
-    wanted = dict(open_source(STORED / "run_v1").own_weights()) | {"ln_f.weight": np.full(4, 7, "float32")}
-    assert fingerprint(open_source(STORED / "of_a_run_v3.delta").own_weights()) == fingerprint(wanted)
-    base = read_base(STORED / "base_v2")
-    assert (base.step, base.fingerprint) == (2, read_delta(STORED / "of_a_run_v3.delta").base.fingerprint)
-    assert base.types == dict.fromkeys(wanted, "float32")

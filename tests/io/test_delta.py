@@ -3,7 +3,6 @@
 import os
 import shutil
 import tracemalloc
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -16,19 +15,10 @@ from jsparse.io.parameters import stored_shapes
 from jsparse.io.tensors import Tensors, bfloat16
 from jsparse.io.weights import Header
 from jsparse.store.sources import open_source
+from tests.store.samples import PRETRAINED, STORED, bits, weights_of
 
-HERE = Path(__file__).parent
-SAMPLE = HERE / "gpt2_v1.delta"
-"""Of the checkpoint `gpt2`, which it names `tiny-gpt2`, in chunks of 8 rows, with `CHANGES` made."""
-CHANGES = {"blocks.1.mlp.c_fc.weight": (9, 3), "tok_emb.weight": (36, 0), "ln_f.bias": 2}
-
-
-def bits(tensors):
-    return {name: (tensor.dtype, tensor.shape, tensor.tobytes()) for name, tensor in tensors.items()}
-
-
-def applied(delta, base):
-    return open_source(delta, base).own_weights()
+SAMPLE = STORED / "gpt2_v1.delta"
+"""Its base is the checkpoint `gpt2`."""
 
 
 @pytest.mark.parametrize("base_type", ["float16", "float32", bfloat16()])
@@ -52,38 +42,18 @@ def test_a_delta_holds_just_the_changed_chunks_and_gives_every_bit_back(base_typ
     assert bits(read_delta(tmp_path / "d").applied(before)) == bits(after)
 
 
-def test_the_stored_delta_of_version_1_applies_to_its_base_wherever_that_is():
-    assert open_source(SAMPLE).is_pretrained
-    base = open_source(HERE / "gpt2").own_weights()
-    expected = {name: tensor.astype(bfloat16() if tensor.ndim == 2 else "float32") for name, tensor in base.items()}
-    for name, index in CHANGES.items():
-        expected[name][index] = 7
-    assert bits(applied(SAMPLE, HERE / "gpt2")) == bits(expected)
-    with pytest.raises(ValueError, match=r"needs its base, which `base` can point to .*tiny-gpt2"):
-        open_source(SAMPLE).weights()
-
-
-def test_the_stored_files_of_version_2_keep_the_settings_of_their_family():
-    """The delta is of `families/gemma2` with the final norm set to 7, and the export holds what it gives."""
-    base = HERE / "families" / "gemma2"
-    config, delta, export = open_source(base).model, HERE / "gemma2_v2.delta", HERE / "gemma2_v2.safetensors"
-    assert open_source(delta).model == open_source(export).model == config
-    expected = dict(open_source(base).own_weights()) | {"ln_f.weight": np.full(16, 7, bfloat16())}
-    assert bits(applied(delta, base)) == bits(open_source(export).own_weights()) == bits(expected)
-
-
-def test_a_wrong_base_is_refused_though_it_differs_in_one_bit(copy_of):
-    path = copy_of("gpt2") / "model.safetensors"
+def test_a_wrong_base_is_refused_though_it_differs_in_one_bit(tmp_path):
+    path = shutil.copytree(PRETRAINED / "gpt2", tmp_path / "gpt2") / "model.safetensors"
     tensors = load_file(path)
     tensors["transformer.h.0.ln_1.bias"].view(np.uint16)[0] ^= 1
     save_file(tensors, path)
     for base, message in (
         (path.parent, "wrong base"),
-        (HERE / "llama3", "cannot be the base"),
+        (PRETRAINED / "llama3", "cannot be the base"),
         (SAMPLE, "a delta itself"),
     ):
         with pytest.raises(ValueError, match=message):
-            applied(SAMPLE, base)
+            weights_of(SAMPLE, base)
 
 
 @pytest.mark.parametrize(
@@ -100,7 +70,7 @@ def test_a_wrong_base_is_refused_though_it_differs_in_one_bit(copy_of):
 def test_a_damaged_delta_is_named(damage, message, tmp_path):
     (tmp_path / "my.delta").write_bytes(damage(SAMPLE.read_bytes()))
     with pytest.raises(ValueError, match=rf"my\.delta .*{message}"):
-        dict(applied(tmp_path / "my.delta", HERE / "gpt2"))
+        weights_of(tmp_path / "my.delta", PRETRAINED / "gpt2")
 
 
 def test_weights_come_one_at_a_time_padded_and_in_their_stored_type(tmp_path):
@@ -120,15 +90,15 @@ def test_weights_come_one_at_a_time_padded_and_in_their_stored_type(tmp_path):
         assert weights["tok_emb.weight"].astype(float).sum(axis=1).tolist() == [256] * 37 + [0] * 91
 
 
-def test_weights_that_are_not_finite_or_change_while_they_are_read_are_refused(copy_of):
-    path = copy_of("gpt2") / "model.safetensors"
+def test_weights_that_are_not_finite_or_change_while_they_are_read_are_refused(tmp_path):
+    path = shutil.copytree(PRETRAINED / "gpt2", tmp_path / "gpt2") / "model.safetensors"
     tensors = load_file(path)
     tensors["transformer.ln_f.bias"][3] = np.inf
     save_file(tensors, path)
     weights = open_source(path.parent).weights()
     with pytest.raises(ValueError, match=r"ln_f\.bias of .* is not finite"):
         weights["ln_f.bias"]
-    shutil.copy(HERE / "gpt2" / path.name, path)
+    shutil.copy(PRETRAINED / "gpt2" / path.name, path)
     os.utime(path, (0, 0))
     with pytest.raises(ValueError, match="replaced while it was being read"):
         weights["ln_f.weight"]

@@ -5,8 +5,6 @@ import gc
 import json
 import math
 import shutil
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -14,7 +12,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-import safetensors.numpy
 import scipy.special
 from flax import nnx
 
@@ -42,10 +39,6 @@ def logits_of(lm, ids):
 @nnx.jit
 def forward(model, tokens):
     return model(tokens)
-
-
-def bits(tensors):
-    return {name: (tensor.dtype.name, tensor.tobytes()) for name, tensor in tensors.items()}
 
 
 @contextlib.contextmanager
@@ -115,7 +108,7 @@ def test_a_model_works_in_a_thread_and_gives_its_memory_back_when_it_is_dropped(
             return sum(array.size for array in jax.live_arrays() if not any(array is other for other in known))
 
         lm = load(finished.path)
-        lm.export(tmp_path / "model")
+        lm.export(tmp_path / "model.safetensors")
         assert held() == 0
         assert lm.evaluate(data_parallel=1).loss == pytest.approx(finished.rows[-1]["val_loss"], rel=1e-5)
         assert held() < 16  # The trainer's schedule waits for the collector.
@@ -158,17 +151,9 @@ def test_the_step_is_chosen_among_the_checkpoints_and_then_kept(unfinished, tmp_
         load(unfinished.path, step=28)
 
 
-def test_an_export_exports_again_and_a_folder_needs_no_tokenizer_for_that(lm, tmp_path):
-    first = lm.export(tmp_path / "first").path
-    again = load(first, dtype=jnp.bfloat16)
-    assert again.export(tmp_path / "second").path.read_bytes() == first.read_bytes()
-    assert (again.step, again.model.tok_emb.weight.dtype) == (None, jnp.bfloat16)
-    with pytest.raises(ValueError, match="where this model's weights are read from"):
-        again.export(first)
-    bare = load(TESTS / "pretrained/llama_biased")
-    folders = bare.export(tmp_path / "hf", "hf").path, TESTS / "pretrained/llama_biased"
-    ours, theirs = (bits(safetensors.numpy.load_file(folder / "model.safetensors")) for folder in folders)
-    assert ours == theirs
+def test_a_model_that_is_no_run_has_no_step_and_needs_a_tokenizer_only_to_generate():
+    bare = load(TESTS / "pretrained/llama_biased", dtype=jnp.bfloat16)
+    assert (bare.step, bare.model.tok_emb.weight.dtype) == (None, jnp.bfloat16)
     with pytest.raises(ValueError, match="give its tokenizer with `tokenizer`"):
         bare.generate("a")
 
@@ -186,34 +171,13 @@ def test_an_export_exports_again_and_a_folder_needs_no_tokenizer_for_that(lm, tm
         (lambda lm, run: lm.generate("a", max_new_tokens=1.5), "`max_new_tokens` is 1.5; give a whole number"),
         (lambda lm, run: lm.generate("a", temperature=-1), "`temperature` must be at least 0"),
         (lambda lm, run: lm.generate(["a", "b" * 17]), "longest prompt has 17 tokens, and the model's context is 16"),
-        (lambda lm, run: lm.export(run / "model", dtype="int8"), "`dtype` is 'int8'"),
-        (lambda lm, run: lm.export(run / "model.nfv1", dtype="bfloat16"), "drop `dtype`"),
-        (lambda lm, run: lm.export(run / "model", base=run), "`base` has no effect"),
         (lambda lm, run: lm.chat("Hello"), "`messages`: .* give a list of objects"),
         (lambda lm, run: lm.chat([]), "`messages`: the conversation is empty"),
         (lambda lm, run: lm.evaluate([]), "`data` is empty"),
         (lambda lm, run: lm.evaluate(batch_size=0), "`batch_size` must be"),
         (lambda lm, run: lm.evaluate(block_size=8), "give `data` to change them"),
-        (lambda lm, run: lm.export(run), "`path` .* is a folder"),
-        (lambda lm, run: lm.export(run / "model", "gguf"), "`format` is 'gguf'"),
-        (lambda lm, run: load(TESTS / "pretrained/gpt2").export(run / "a.delta"), "its base is not known"),
     ],
 )
 def test_a_mistake_names_its_argument(lm, finished, call, message):
     with pytest.raises(ValueError, match=message):
         call(lm, finished.path)
-
-
-def test_the_commands_refuse_what_they_can_before_jax_is_imported(finished):
-    code = """
-import contextlib, sys
-from jsparse.cli.main import main
-for words in ("eval --data absent.txt", "sample --top_p 2", "sample --chat", "export --out model.gguf"):
-    with contextlib.suppress(SystemExit):
-        main([words.split()[0], sys.argv[1], *words.split()[1:]])
-assert "jax" not in sys.modules
-"""
-    ended = subprocess.run(
-        [sys.executable, "-c", code, finished.path], cwd=TESTS.parent, capture_output=True, text=True
-    )
-    assert (ended.returncode, ended.stderr.count("error: --")) == (0, 4), ended.stderr

@@ -2,7 +2,6 @@
 
 import json
 import shutil
-from pathlib import Path
 
 import jax
 import numpy as np
@@ -13,12 +12,13 @@ import jsparse
 from jsparse.cli.main import main
 from jsparse.inference.generation import Generation, generation_for
 from jsparse.models.sampling import Sampler
+from tests.store.samples import PRETRAINED
 
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     """Its tokens are the numbers 0 to 36, and it always takes the likeliest, under a penalty."""
-    folder = shutil.copytree(Path(__file__).parent / "llama_biased", tmp_path_factory.mktemp("model") / "model")
+    folder = shutil.copytree(PRETRAINED / "llama_biased", tmp_path_factory.mktemp("model") / "model")
     vocabulary = {"type": "WordLevel", "vocab": {str(i): i for i in range(37)}, "unk_token": "0"}
     content = {"version": "1.0", "model": vocabulary, "pre_tokenizer": {"type": "WhitespaceSplit"}}
     (folder / "tokenizer.json").write_text(json.dumps(content))

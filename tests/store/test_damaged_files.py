@@ -6,32 +6,34 @@ import json
 import random
 import shutil
 import signal
-from pathlib import Path
 
 import pytest
 import safetensors
 import safetensors.numpy
 
 import jsparse
+from jsparse.cli.main import main
 from jsparse.store.metrics import read_rows
 from jsparse.store.sources import open_source
+from tests.store.samples import ON_ONE_CPU, PRETRAINED, STORED, bits
 
-STORED = Path(__file__).parent / "stored"
 LIMIT_FILES = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (4000, 4000))"
 CAPS = "from resource import *; setrlimit(RLIMIT_CPU, (20, 20)); setrlimit(RLIMIT_DATA, (2**32, 2**32))"
 SIGNAL_IN_THE_WRITE = "os.fsync = lambda descriptor: os.listdir({!r}) and os.kill(os.getpid(), {:d})"
 
 
 @pytest.fixture(scope="module")
-def gpt2_run(start, tiny, tmp_path_factory):
-    start(*tiny, "--steps", 1, "--weight_tying", "--out", out := tmp_path_factory.mktemp("gpt2") / "run").ends_with(0)
+def gpt2_run(tiny, tmp_path_factory):
+    out = tmp_path_factory.mktemp("gpt2") / "run"
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("JSPARSE_CACHE_DIR", str(out.with_name("cache")))
+        main([*map(str, tiny), "--steps", "1", "--weight_tying", "--out", str(out), *ON_ONE_CPU])
     return out
 
 
 def content(source):
     source = open_source(source)
-    assert source.kind == "hub" or source.own_tokenizer
-    return source.model, {name: tensor.tobytes() for name, tensor in source.weights().items()}
+    return source.model, source.own_tokenizer, bits(source.weights())
 
 
 @pytest.mark.parametrize("form", ["safetensors", "hf"])
@@ -60,10 +62,6 @@ def test_equal_exports_are_equal_files_with_plain_sha256(gpt2_run, tmp_path):
     with safetensors.safe_open(file, "numpy") as opened:
         wanted = hashlib.sha256(b'[[16], "float32"]' + opened.get_tensor("ln_f.weight").tobytes()).hexdigest()
         assert json.loads(opened.metadata()["checksums.jsparse"])["tensors"]["ln_f.weight"] == wanted
-
-
-def test_a_stored_export_with_checksums_holds_the_weights_of_the_one_without():
-    assert content(STORED / "checksums_v1.safetensors") == content(STORED / "weights_v1.safetensors")
 
 
 @pytest.mark.parametrize("name", ["m.safetensors", "m.nfv1", "hf"])
@@ -114,11 +112,11 @@ def test_accumulation_does_not_make_an_absurd_batch_fit(start, gpt2_run, text, t
         ("families/gemma2", "num_hidden_layers", 10**12),
         ("families/gemma2", "head_dim", 10**9),
         pytest.param("llama3", "rope_theta", 10**400, id="no float"),
-        ("../runs/stored/run_v1", "n_layer", 10**12),
+        ("../store/stored/run_v1", "n_layer", 10**12),
     ],
 )
 def test_an_absurd_size_in_a_models_file_is_refused_under_caps(start, tmp_path, source, name, size):
-    folder = shutil.copytree(STORED.parents[1] / "pretrained" / source, tmp_path / "model")
+    folder = shutil.copytree(PRETRAINED / source, tmp_path / "model")
     file = next(path for path in (folder / "config.json", folder / "jsparse_run.json") if path.exists())
     values = json.loads(file.read_text())
     values.get("settings", values)[name] = size
@@ -141,7 +139,7 @@ def test_a_value_of_the_wrong_type_in_an_exports_header_is_damage(tmp_path, part
     header[part][name] = value
     safetensors.numpy.save_file(safetensors.numpy.load_file(source), tmp_path / "m", {"jsparse": json.dumps(header)})
     with pytest.raises(ValueError, match="damaged"):
-        open_source(tmp_path / "m")
+        content(tmp_path / "m")
 
 
 def test_a_row_of_metrics_that_could_not_be_written_again_is_passed_over(tmp_path):
@@ -155,3 +153,25 @@ def test_a_record_whose_objects_are_no_names_refuses_a_resume(tmp_path, refusal)
     (tmp_path / "jsparse_run.json").write_text(json.dumps(record))
     with contextlib.chdir(STORED):
         assert "cannot resume" in refusal("tune", "--out", tmp_path, "--resume")
+
+
+def test_a_gguf_file_is_named_as_such(tmp_path, refusal, text):
+    (tmp_path / "model.gguf").write_bytes(b"GGUF\x03\0\0\0".ljust(64, b"\0"))
+    for words in (
+        ["sample"],
+        ["tune", "--data", text, "--out", tmp_path / "run"],
+        ["export", "--out", tmp_path / "hf"],
+    ):
+        assert "model.gguf is a GGUF file" in refusal(words[0], tmp_path / "model.gguf", *words[1:])
+
+
+def test_commands_say_what_is_wrong_with_a_run(refusal, tmp_path):
+    assert "is not a run" in refusal("eval", tmp_path)
+    run = shutil.copytree(STORED / "run_v1", tmp_path / "run")
+    shutil.rmtree(run / "checkpoints")
+    assert "in another folder" in refusal("train", "--out", run, "--resume", "--learning_rate", 0.123)
+    assert "no checkpoint yet" in refusal("sample", run)
+    (run / "jsparse_run.json").write_text('{"version": 99}')
+    assert "version 99" in refusal("export", run, "--out", tmp_path / "model")
+    (run / "jsparse_run.json").write_text('{"vers')
+    assert "jsparse_run.json is damaged" in refusal("train", "--out", run, "--resume")
