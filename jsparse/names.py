@@ -19,6 +19,11 @@ def replace_leaves(tree: Tree, leaves: Mapping[str, Any]) -> Tree:
     return jax.tree.map_with_path(lambda path, leaf: leaves.get(_name(path), leaf), tree)
 
 
+def dotted(*path: Any) -> str:
+    """Join the parts of an NNX path into a name."""
+    return ".".join(map(str, path))
+
+
 def _name(path: tuple[Any, ...]) -> str:
     if path and path[-1] == jax.tree_util.GetAttrKey("value"):  # The array inside an `nnx.Variable`.
         path = path[:-1]

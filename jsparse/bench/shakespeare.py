@@ -29,7 +29,7 @@ def run_mode(name: str, trainer: Trainer, corpus: Corpus, *, seed: int, timed_fr
     source = random_rows(corpus.train, block_size, trainer.batch_size, seed)
     state = trainer.init(seed)
     rows: list[dict[str, Any]] = []
-    activity = Activity(steps, len(state.scores))
+    activity = Activity(steps, trainer.method.n_chunks)
 
     with Progress(name, 0, steps) as progress:
 

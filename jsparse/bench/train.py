@@ -58,7 +58,7 @@ def time_step(trainer: Trainer) -> Timing:
 
     A burst is `CALLS` calls, or a move with all the steps up to the next.
     """
-    length, plan, method = trainer.steps_per_call, trainer.plan, trainer.method
+    length, layout, method = trainer.steps_per_call, trainer.method.chunk_layout, trainer.method
     burst = method.interval if method.moves(method.interval) else CALLS * length
     batches, state = random_batches(trainer), trainer.init(0)
     seconds, metrics = [], []
@@ -73,8 +73,8 @@ def time_step(trainer: Trainer) -> Timing:
         raise FloatingPointError("a timed step was not finite, so its time says nothing")
 
     weights, layers = method.share(metrics[-1].active[0]), 1.0
-    if plan is not None:
-        layout, active = plan.layout, np.concatenate([m.active for m in metrics])
+    if layout is not None:
+        active = np.concatenate([m.active for m in metrics])
         weights = float(np.average(active.mean(axis=0), weights=layout.lines))
         layers = float(np.logical_or.reduceat(active, layout.offsets[:-1], axis=1).mean())
     peak = max(map(peak_bytes, _compile_step_and_move(trainer).values()))

@@ -154,7 +154,7 @@ def run(options: Options) -> None:
     print(f"\nTimes cover the last {outcome.timed_steps} steps, {span}. They leave out compilation.")
     if corpus.fallback:
         print(f"These losses are not comparable with published ones. Data: {corpus.description}")
-    layouts = {mode: trainer.plan.layout for mode, trainer in trainers.items() if trainer.plan is not None}
+    layouts = {mode: layout for mode, trainer in trainers.items() if (layout := trainer.method.chunk_layout)}
     _save(options, outcomes, layouts, data=corpus.description, device=device)
     print(f"Metrics and plots are in {options.out}")
 

@@ -1,23 +1,23 @@
-"""The compact gradient of an NNX model that is built on `ChunkLinear`."""
+"""The gradient of some chunks of a model's `ChunkLinear` layers, and a cheap probe of all the chunks."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
+import flax.errors
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
 from jsparse.chunks.layout import ChunkedLayer, ChunkLayout, Compact, Selection
-from jsparse.chunks.matmul import Backward
+from jsparse.chunks.matmul import Backward, pooled_linear
 from jsparse.kernels.array_types import sum_dtype, varying_axes, varying_over
-from jsparse.layers.linear import ChunkLinear
-from jsparse.layers.provenance import check_provenance, watched
-from jsparse.layers.taps import Pool, PoolTap, Tap, expecting
-from jsparse.names import named_leaves, replace_leaves
-
-Leaves = dict[str, Array]
-Sinks = TypeVar("Sinks")
+from jsparse.kernels.chunk_operands import ActiveChunks
+from jsparse.layers.formats import WeightFormat
+from jsparse.layers.taps import Tap, chunk_layers, tapped_value_and_grad, with_narrow_gradient
+from jsparse.names import named_leaves
+from jsparse.ops.fp8 import unquantized
+from jsparse.ops.linear import linear
 
 
 def chunk_layout(model: nnx.Module, chunk_size: int) -> ChunkLayout:
@@ -26,7 +26,8 @@ def chunk_layout(model: nnx.Module, chunk_size: int) -> ChunkLayout:
     if not layers:
         raise ValueError(f"{type(model).__name__} has no ChunkLinear layer, so there are no chunks to choose from")
     layout = ChunkLayout(layers, chunk_size)
-    if shared := [name for name in layout.names if layout.names.count(name) > 1]:
+    shared = [name for name in layout.names if layout.names.count(name) > 1]
+    if shared:
         raise ValueError(f"two ChunkLinear layers share {shared[0]} and not their other parameter; share the layer")
     return layout
 
@@ -70,63 +71,58 @@ def sparse_value_and_grad(
     return value_and_grad
 
 
-def tapped_value_and_grad(
-    loss_fn: Callable[[Any], Any],
-    model: nnx.Module,
-    covered: Sequence[str],
-    sinks: Sinks,
-    make_taps: Callable[[Sinks], Callable[[ChunkedLayer], Tap]],
-    *,
-    has_aux: bool,
-) -> tuple[Any, dict[str, Array], Sinks]:
-    """The value of `loss_fn(model)` with a tap in every `ChunkLinear`, and two gradients.
+class Pool(nnx.Variable):
+    """The gradient pool. All layers share one, and pass it on in the order in which they run."""
 
-    The first is in the parameters that are not `covered`, by name. The second is in `sinks`: zeros that the taps are
-    made with, and whose cotangents they fill. A gradient in a covered parameter that no tap sees is refused.
+
+class PoolTap(Tap):
+    """Sends one layer's dW and db to the pool."""
+
+    covers_bias = True
+
+    def __init__(self, pool: Pool, chunks: ActiveChunks, backward: Backward) -> None:
+        self.pool, self.backward, self.exact_dx = pool, nnx.static(backward), not backward.sparse_dx
+        self.ids, self.table, self.layers = (nnx.Variable(array) for array in chunks)
+
+    def __call__(self, x: Array, weight: Any, bias: Array | None, weight_format: WeightFormat) -> Array:
+        chunks = ActiveChunks(self.ids[...], self.table[...], self.layers[...])
+        backward = self.backward._replace(fp8=weight_format.fp8_matmul)
+        y, pool = pooled_linear(x, weight, bias, chunks, self.pool.get_value(), backward)
+        try:
+            self.pool.set_value(pool)
+        except flax.errors.TraceContextError:
+            raise ValueError(
+                "under sparse_value_and_grad, ChunkLinear cannot be called from a closure inside vmap, scan, "
+                "checkpoint or jit; pass the layer or model as an argument of nnx.scan, nnx.remat or nnx.jit"
+            ) from None
+        return y
+
+
+def project_gradients(
+    loss_fn: Callable[[nnx.Module], Array], model: nnx.Module, layout: ChunkLayout, directions: Sequence[Array]
+) -> list[Array]:
+    """Compute `dW @ directions[i].T` `[out, rank]` for each layer of `layout`, as `g.T @ (x @ directions[i].T)`.
+
+    That costs a backward pass without dW. `directions[i]` is `[rank, in]`.
+    If they are random signs, a row's mean square estimates that of dW times `in`.
     """
-    graph, params, *rest = nnx.split(model, nnx.Param, ...)
-    dense = named_leaves(params)
-    tapped_leaves = {name: dense.pop(name) for name in covered}
-    names = {layer.weight: [name for name in layer.names if name in tapped_leaves] for _, layer in chunk_layers(model)}
-    doubts: list[None] = []
 
-    def run(dense: Leaves, tapped_leaves: Leaves, marks: Leaves, sinks: Sinks) -> tuple[Array, Any]:
-        given, marks = jax.tree.map(lambda leaf: watched(lambda: doubts.append(None), leaf), (tapped_leaves, marks))
-        tapped = nnx.merge(graph, replace_leaves(params, dense | given), *rest, copy=True)
-        layers, tap_of = chunk_layers(tapped), make_taps(sinks)
-        for module, layer in layers:
-            tap = tap_of(layer)
-            tap.had_bias = layer.bias is not None
-            tap.mark, module.tap = nnx.data(nnx.Variable(marks[layer.weight])), nnx.data(tap)
-        with expecting({id(mark): [given[name] for name in names[layer]] for layer, mark in marks.items()}):
-            value = loss_fn(tapped)
-        for module, _ in layers:
-            del module.tap
-        return value[0] if has_aux else value, (value, nnx.state(tapped, nnx.Not(nnx.Param)))
+    def run(projections: list[Array]) -> Array:
+        probed = nnx.clone(model)
+        for module, layer in chunk_layers(probed):
+            place = layout.layers.index(layer)
+            module.tap = nnx.data(_Probe(directions[place], projections[place]))
+        return loss_fn(probed)
 
-    marks = dict.fromkeys(names, jnp.zeros(()))
-    loss, pull_back, (value, changed) = jax.vjp(run, dense, tapped_leaves, marks, sinks, has_aux=True)
-    seed = jax.grad(lambda loss: loss)(loss)  # One, in the type of the loss, which must be a real scalar.
-    dense_grads, _, _, sunk = pull_back(seed)
-    if doubts:
-        check_provenance(lambda seed: pull_back(seed)[:3], seed, names)
-    nnx.update(model, changed)
-    return value, dense_grads, sunk
+    leaves = named_leaves(nnx.state(model, nnx.Param))
+    weights = [leaves[layer.weight] for layer in layout.layers]
+    return jax.grad(run)([jnp.zeros_like(w, jnp.float32, (len(w), len(directions[0]))) for w in weights])
 
 
-def chunk_layers(model: nnx.Module) -> list[tuple[ChunkLinear, ChunkedLayer]]:
-    """Each `ChunkLinear` of `model`, with the names and sizes of its parameters."""
-    names = {id(v): ".".join(map(str, path)) for path, v in reversed(list(nnx.iter_graph(model)))}
-    found = []
-    for _, module in nnx.iter_modules(model):
-        if isinstance(module, ChunkLinear):
-            weight, shape = names[id(module.weight)], module.weight.shape
-            if len(shape) != 2:
-                raise ValueError(
-                    f"{weight} has shape {list(shape)}: ChunkLinear layers stacked by nnx.vmap or nnx.scan cannot "
-                    "train in chunks; keep them in an nnx.List"
-                )
-            found.append(
-                (module, ChunkedLayer(weight, None if module.bias is None else names[id(module.bias)], *shape))
-            )
-    return found
+class _Probe(Tap):
+    def __init__(self, directions: Array, projection: Array) -> None:
+        self.directions, self.projection = nnx.Variable(directions), nnx.Variable(projection)
+
+    def __call__(self, x: Array, weight: Any, bias: Array | None, weight_format: WeightFormat) -> Array:
+        narrow = linear(jax.lax.stop_gradient(unquantized(x)), self.directions[...], None)
+        return with_narrow_gradient(weight_format.matmul(x, weight, bias), narrow, self.projection[...])

@@ -9,23 +9,30 @@ from jax import Array
 from jax.nn.initializers import Initializer
 from jax.typing import DTypeLike
 
-from jsparse.layers.taps import Tap
+from jsparse.layers.formats import PLAIN, WeightFormat
+from jsparse.layers.fsdp import gathered_matmul
 from jsparse.ops.fp8 import Quantized, unquantized
-from jsparse.ops.linear import check_operands, linear
+from jsparse.ops.linear import check_operands
+from jsparse.parallel.axis import SINGLE, Axis
+from jsparse.parallel.split import Split, SplitModule
 
 
-class Linear(nnx.Module):
-    """`x @ weight.T + bias` in the type of `x`. It starts as PyTorch's does, and always trains densely.
+class Linear(SplitModule):
+    """Computes `x @ weight.T + bias` in the type of `x`. It is initialised as in PyTorch, and always trains densely.
 
-    `dtype`, `kernel_init` and `bias_init` are those of `nnx.Linear`, so `kernel_init` draws `[in, out]`.
+    `dtype`, `kernel_init` and `bias_init` are those of `nnx.Linear`, so `kernel_init` draws `[in, out]`. The trainer
+    gives the rest: `split` cuts the weight among tensor-parallel shards, and `replicas` share out its rows (FSDP).
     """
 
-    promotes = False
-    """Whether, without a `dtype`, the product takes the widest type of its operands, as that of `nnx.Linear` does."""
-    fp8 = False
-    """Whether the forward product and dX round their operands to 8 bits."""
+    # A layer that `sparsify` has converted has these defaults.
+    format: WeightFormat = PLAIN
+    split: Split | None = None
+    replicas: Axis = SINGLE
     weight_scale: nnx.Param | None = None
-    """What `weight` is multiplied by, where the trainer holds it in 8 bits."""
+    promotes = False
+    """Whether, without a `dtype`, the matmul takes the widest type of its operands, as in `nnx.Linear`."""
+    tap: Any = None
+    """What a training method attaches to its own copy of the layer while it takes a gradient."""
 
     def __init__(
         self,
@@ -37,12 +44,15 @@ class Linear(nnx.Module):
         param_dtype: DTypeLike = jnp.float32,
         kernel_init: Initializer | None = None,
         bias_init: Initializer | None = None,
+        weight_format: WeightFormat = PLAIN,
+        split: Split | None = None,
+        replicas: Axis = SINGLE,
         rngs: nnx.Rngs,
     ) -> None:
         if min(in_features, out_features) < 1:
             raise ValueError(f"in_features and out_features must be at least 1, not {in_features} and {out_features}")
 
-        def draw(init: Initializer | None, *shape: int) -> nnx.Param:
+        def initial(init: Initializer | None, *shape: int) -> nnx.Param:
             if init is not None:
                 return nnx.Param(init(rngs.params(), shape, param_dtype))
             bound = in_features**-0.5
@@ -50,42 +60,67 @@ class Linear(nnx.Module):
 
         self.in_features, self.out_features, self.dtype = in_features, out_features, dtype
         if kernel_init is None:
-            self.weight = draw(None, out_features, in_features)
+            self.weight = initial(None, out_features, in_features)
         else:
-            self.weight = transposed(draw(kernel_init, in_features, out_features))
-        self.bias = draw(bias_init, out_features) if use_bias else None
+            self.weight = transposed(initial(kernel_init, in_features, out_features))
+        self.bias = initial(bias_init, out_features) if use_bias else None
+        self.format, self.split, self.replicas = weight_format, split, replicas
+        if weight_format.quantized:
+            self.weight_scale = nnx.Param(jnp.ones((), jnp.float32))
 
     def __call__(self, x: Array) -> Array:
-        """`[..., in]` -> `[..., out]`."""
-        return self.product(x, self.bias_value)
+        """Map `[..., in]` to `[..., out]`."""
+        return self.matmul(x, self.bias_value)
+
+    def matmul(self, x: Array, bias: Array | None) -> Array:
+        """Apply the layer with `bias` in place of its own."""
+        return self.local_matmul(x, bias) if self.replicas.name is None else gathered_matmul(self, x, bias)
+
+    def local_matmul(self, x: Array, bias: Array | None) -> Array:
+        """Do the same with the rows of the weight that are at hand."""
+        x = self._cast(x, bias)
+        check_operands(x, self.weight[...], bias)
+        return self.format.matmul(x, self.operand, bias)
+
+    def splits(self) -> dict[str, Split]:
+        if self.split is None:
+            return {}
+        if self.bias is None:
+            return {"weight": self.split}
+        bias_split = Split(0, (self.out_features,), copied=True) if self.split.dim else self.split
+        return {"weight": self.split, "bias": bias_split}
+
+    @property
+    def row_parts(self) -> tuple[int, ...]:
+        """The number of rows of each matrix that is fused in the weight, such as q, k and v."""
+        return self.split.parts if self.split is not None and self.split.dim == 0 else (self.out_features,)
 
     @property
     def bias_value(self) -> Array | None:
         return None if self.bias is None else self.bias[...]
 
     @property
-    def operand(self) -> Any:
-        weight = self.weight[...]
-        return weight if self.weight_scale is None else Quantized(weight, self.weight_scale[...])
+    def operand(self) -> Array | Quantized:
+        return self.format.operand(self.weight[...], None if self.weight_scale is None else self.weight_scale[...])
 
     @property
     def fusable(self) -> bool:
-        """Whether a fused kernel may compute the result from `matrix`."""
-        return not self.fp8 and self.weight_scale is None
+        """Whether a fused kernel may compute the layer's result from `matrix`."""
+        return self.format == PLAIN and self.replicas.name is None
 
     @property
     def matrix(self) -> Array:
-        """`[out, in]`: what the layer multiplies by, from which a fused kernel may compute its result."""
+        """The matrix `[out, in]` that a `fusable` layer multiplies by."""
         return self.weight[...]
 
     @property
     def exact_dx(self) -> bool:
-        return True
+        return self.tap is None or self.tap.exact_dx
 
-    def product(self, x: Array, bias: Array | None) -> Array:
-        x = self._cast(x, bias)
-        check_operands(x, self.weight[...], bias)
-        return linear(x, self.operand, bias, fp8=self.fp8)
+    @property
+    def keeps_input(self) -> bool:
+        """Whether the backward pass reads all of the layer's input."""
+        return self.tap is None or self.tap.keeps_input
 
     def _cast(self, x: Array, bias: Array | None) -> Array:
         if self.dtype is None and self.promotes:
@@ -100,31 +135,26 @@ class ChunkLinear(Linear):
     pool. Anywhere else, `nnx.grad` included, it is an ordinary dense layer.
     """
 
-    tap: Tap | None = None
-    """Computes the product of `(x, weight, bias)` in the layer's place."""
-
-    def product(self, x: Array, bias: Array | None) -> Array:
+    def local_matmul(self, x: Array, bias: Array | None) -> Array:
         if self.tap is None:
-            return super().product(x, bias)
-        y = self.tap(self._cast(x, bias), self.operand, bias, fp8=self.fp8)
+            return super().local_matmul(x, bias)
+        y = self.tap(self._cast(x, bias), self.operand, bias, self.format)
         return self.tap.witness(y, self.weight[...], self.bias_value)
-
-    @property
-    def exact_dx(self) -> bool:
-        return self.tap is None or self.tap.exact_dx
 
 
 def takes_fp8_input(layer: Any, x: Any) -> bool:
     """Whether `layer` may be given `x` as an `FP8Activation`. A float16 matmul would overflow before its scaling."""
-    plain = isinstance(layer, Linear) and layer.fp8 and layer.dtype is None and not layer.promotes
-    return plain and unquantized(x).dtype != jnp.float16
+    if not isinstance(layer, Linear) or layer.dtype is not None or layer.promotes:
+        return False
+    return layer.format.fp8_matmul and unquantized(x).dtype != jnp.float16
 
 
 def transposed(kernel: nnx.Variable) -> Any:
-    """`[in, out]` -> `[out, in]`, also for an abstract kernel, and with the names of its sharding in the new order."""
+    """Transpose a kernel `[in, out]`, which may be abstract, together with the names of its sharding."""
     value, metadata = kernel.get_value(), kernel.get_metadata()
     value = jax.eval_shape(jnp.transpose, value) if isinstance(value, jax.ShapeDtypeStruct) else value.T
-    if isinstance(axes := metadata.get("out_sharding"), tuple | list | jax.P):
+    axes = metadata.get("out_sharding")
+    if isinstance(axes, tuple | list | jax.P):
         rows, columns = (axes[dim] if dim < len(axes) else None for dim in range(2))
         metadata["out_sharding"] = jax.P(columns, rows) if isinstance(axes, jax.P) else (columns, rows)
     return type(kernel).from_metadata(value, metadata)

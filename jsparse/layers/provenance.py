@@ -1,4 +1,4 @@
-"""Whether the weights that each tap ran with were its layer's own, read from the program of the backward pass.
+"""Checks, in the program of the backward pass, that the weights which each tap ran with were its layer's own.
 
 A tap gives the gradient in the weight that it sees. That is the parameter's gradient only if nothing lies between the
 two, and after a transformation has replaced all tracers, Python cannot tell. The backward pass can: each run of a tap
@@ -35,7 +35,7 @@ Sources = frozenset[_Source]
 
 @jax.custom_vjp
 def witnessed(y: Array, parts: tuple[Array, ...]) -> Array:
-    """`y`, which a tap computed from `parts`: its mark, then the weight and the bias that it covers."""
+    """Return `y`, which a tap computed from `parts`: its mark, then the weight and the bias that it covers."""
     return y
 
 
@@ -48,7 +48,7 @@ witnessed.defvjp(lambda y, parts: (y, parts), _send_labels)
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def watched(notify: Callable[[], None], leaf: Array) -> Array:
-    """`leaf`. The backward pass calls `notify` if any gradient or label reaches it, which then needs checking."""
+    """Return `leaf`. The backward pass calls `notify` if any gradient or label reaches it, which needs a check."""
     return leaf
 
 
@@ -75,9 +75,9 @@ def check_provenance(pull_back: Callable[[Array], Any], seed: Array, layers: Map
         runs = {source.run for source in marks[layer]}
         for name, part in zip(names, _PARTS[1:], strict=False):
             if covered[name] - {_LOSS} != {_Source(run, part) for run in runs} or runs & strays:
-                raise changed(name)
+                raise changed_in_loss(name)
     if strays:
-        raise changed("a weight")
+        raise changed_in_loss("a weight")
     for name, sources in covered.items():
         if _LOSS in sources:
             raise ValueError(
@@ -86,7 +86,7 @@ def check_provenance(pull_back: Callable[[Array], Any], seed: Array, layers: Map
             )
 
 
-def changed(name: str) -> ValueError:
+def changed_in_loss(name: str) -> ValueError:
     return ValueError(
         f"the loss changes {name} before its ChunkLinear runs (a normalisation, a mask, a cast or stop_gradient), and "
         "the compact gradient cannot follow that; change it outside the loss, or make that layer an nnx.Linear"
@@ -94,7 +94,7 @@ def changed(name: str) -> ValueError:
 
 
 def _follow(jaxpr: core.Jaxpr, inputs: Sequence[Sources], path: tuple[int, ...] = ()) -> list[Sources]:
-    """The sources of each output of `jaxpr`, given those of its inputs."""
+    """Find the sources of each output of `jaxpr`, given those of its inputs."""
     known, run = dict(zip(jaxpr.invars, inputs, strict=True)), path
 
     def read(atoms: Iterable[Any]) -> list[Sources]:
@@ -102,7 +102,8 @@ def _follow(jaxpr: core.Jaxpr, inputs: Sequence[Sources], path: tuple[int, ...] 
 
     for place, equation in enumerate(jaxpr.eqns):
         operands, primitive = read(equation.invars), equation.primitive.name
-        if primitive == "name" and (part := equation.params["name"]) in _PARTS:
+        if primitive == "name" and equation.params["name"] in _PARTS:
+            part = equation.params["name"]
             run = (*path, place) if part == _PARTS[0] else run
             results = [frozenset([_Source(run, part)])]
         elif primitive in _SUMS:
@@ -114,7 +115,7 @@ def _follow(jaxpr: core.Jaxpr, inputs: Sequence[Sources], path: tuple[int, ...] 
 
 
 def _through(equation: core.JaxprEqn, operands: list[Sources], path: tuple[int, ...]) -> list[Sources]:
-    """The sources of an operation's results. A call, loop or branch hands its last operands to its bodies."""
+    """Find the sources of an operation's results. A call, loop or branch hands its last operands to its bodies."""
     bodies = [
         body
         for body in core.jaxprs_in_params(equation.params)
@@ -136,7 +137,7 @@ def _through(equation: core.JaxprEqn, operands: list[Sources], path: tuple[int, 
 
 
 def _carry(scan: core.JaxprEqn, body: core.Jaxpr) -> range:
-    """The places of the carry among a scan's operands: after the constants, and before those that lose an axis."""
+    """Find the places of the carry among a scan's operands: after the constants, and before those that lose an axis."""
 
     def unsliced(outer: Sequence[Any], inner: Sequence[Any]) -> int:
         return sum(a.aval.ndim == b.aval.ndim for a, b in zip(outer, inner, strict=True))

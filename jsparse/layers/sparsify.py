@@ -8,12 +8,13 @@ import jax.numpy as jnp
 from flax import nnx
 
 from jsparse.layers.linear import ChunkLinear, transposed
+from jsparse.names import dotted
 
 Model = TypeVar("Model")
 Path = tuple[Any, ...]
 
 _DEFAULTS = inspect.signature(nnx.Linear.__init__).parameters
-_PRODUCT_OPTIONS = "precision", "dot_general", "promote_dtype", "preferred_element_type"
+_MATMUL_OPTIONS = "precision", "dot_general", "promote_dtype", "preferred_element_type"
 
 
 def sparsify(model: Model, where: Callable[..., bool] | None = None) -> Model:
@@ -33,9 +34,10 @@ def sparsify(model: Model, where: Callable[..., bool] | None = None) -> Model:
     wrappers = [path for path, module in modules.items() if isinstance(module, nnx.SpectralNorm | nnx.WeightNorm)]
     layers, obstacles = [], []
     for path, layer in modules.items():
-        name = ".".join(map(str, path))
+        name = dotted(*path)
         if isinstance(layer, nnx.Linear) and picks(name, layer):
-            if obstacle := _obstacle(layer, path, shared, wrappers):
+            obstacle = _obstacle(layer, path, shared, wrappers)
+            if obstacle:
                 obstacles.append(f"{name or 'the layer'} cannot become a ChunkLinear, as {obstacle}")
             else:
                 layers.append(layer)
@@ -57,11 +59,11 @@ def _predicate(where: Callable[..., bool] | None) -> Callable[[str, nnx.Linear],
 
 
 def _obstacle(layer: nnx.Linear, path: Path, shared: Collection[Path], wrappers: Collection[Path]) -> str | None:
-    """Why a `ChunkLinear` in the place of `layer` would compute something else, or could not train."""
+    """Say why a `ChunkLinear` in the place of `layer` would compute something else, or could not train."""
     kind = type(layer)
     if kind.__call__ is not nnx.Linear.__call__ or set(dir(kind)) - set(dir(nnx.Linear)):
         return f"{kind.__name__} has methods of its own"
-    for option in _PRODUCT_OPTIONS:
+    for option in _MATMUL_OPTIONS:
         if getattr(layer, option) is not _DEFAULTS[option].default:
             return f"it sets `{option}`"
     if not all(isinstance(param, nnx.Param) for param in (layer.kernel, layer.bias) if param is not None):
@@ -80,7 +82,7 @@ def _obstacle(layer: nnx.Linear, path: Path, shared: Collection[Path], wrappers:
 def _convert(layer: Any) -> None:
     """Change the object itself, so that every container and closure that holds it follows."""
     layer.weight = transposed(layer.kernel)
-    for name in ("kernel", *_PRODUCT_OPTIONS):
+    for name in ("kernel", *_MATMUL_OPTIONS):
         delattr(layer, name)
     layer.__class__ = ChunkLinear
     layer.promotes = True

@@ -15,16 +15,15 @@ from jax.typing import DTypeLike
 
 from jsparse.chunks.layout import ChunkedLayer
 from jsparse.kernels.array_types import like_varying, sum_dtype
-from jsparse.layers.chunks import tapped_value_and_grad
-from jsparse.layers.narrow import with_narrow_gradient
-from jsparse.layers.taps import Tap
+from jsparse.layers.formats import WeightFormat
+from jsparse.layers.input_squares import InputMeter, squares_sink
+from jsparse.layers.taps import Tap, tapped_value_and_grad, with_narrow_gradient
 from jsparse.names import named_leaves
 from jsparse.ops.fp8 import FP8Activation, quantize_activation
-from jsparse.ops.input_squares import InputMeter, squares_sink
-from jsparse.ops.linear import check_operands, linear
+from jsparse.ops.linear import check_operands
 from jsparse.ops.slices import unstack
 
-# Products want rows of 16 bytes, and Muon cuts a wide window into equal strips.
+# Matmuls want rows of 16 bytes, and Muon cuts a wide window into equal strips.
 _MULTIPLES = 64, 32, 16, 8
 _SLACK = 0.03
 
@@ -42,7 +41,7 @@ class Window:
 
     @classmethod
     def of(cls, in_features: int, fraction: float, groups: int = 1) -> "Window":
-        """`fraction` of the columns, or a round number of them that is within 3% of that.
+        """Take `fraction` of the columns, or a round number of them that is within 3% of that.
 
         It is never rounded down so far that it needs one more turn, which would train nearly the same columns twice.
         """
@@ -54,20 +53,20 @@ class Window:
 
     @property
     def turns(self) -> int:
-        """The places that the window takes to get round all columns."""
+        """The number of places that the window takes to get round all columns."""
         return -(-self.span // self.width)
 
     def take(self, x: Array, start: Array) -> Array:
-        """`[..., in]` -> `[..., columns in the window]`."""
+        """Cut `[..., columns in the window]` out of `x` `[..., in]`."""
         return lax.dynamic_slice_in_dim(self._grouped(x), start, self.width, -1).reshape(*x.shape[:-1], -1)
 
     def put(self, x: Array, values: Array, start: Array) -> Array:
-        """`x` with `values` in the window, rounded to its type."""
+        """Return `x` with `values` in the window, rounded to its type."""
         values = values.astype(x.dtype).reshape(*x.shape[:-1], -1, self.width)
         return lax.dynamic_update_slice_in_dim(self._grouped(x), values, start, -1).reshape(x.shape)
 
     def overlaid(self, values: Array, start: Array, newer: Array, newer_start: Array) -> Array:
-        """The window `values`, with the columns that it shares with the window `newer` taken from there."""
+        """Return the window `values`, with the columns that it shares with the window `newer` taken from there."""
         places = jnp.arange(self.width) + jnp.int32(start) - jnp.int32(newer_start)
         values, newer = (x.reshape(*x.shape[:-1], -1, self.width) for x in (values, newer))
         shared = (places >= 0) & (places < self.width)
@@ -81,12 +80,12 @@ class Window:
 
 
 def count_turns(fraction: float) -> int:
-    """The most places that a window of that share needs. A third may be spelt 0.333."""
+    """Return the most places that a window of that share needs. A third may be written as 0.333."""
     return math.ceil(round(1 / fraction, 2))
 
 
 def window_starts(windows: Mapping[str, Window], turns: Any) -> dict[str, Any]:
-    """Each window's first column in a group, at `turns` `[windows]`. The last place may overlap the one before."""
+    """Return each window's first column in a group, at `turns` `[windows]`. The last two places may overlap."""
     span, width, places = np.array([(w.span, w.width, w.turns) for w in windows.values()], np.int32).T
     starts = (turns % places * width).clip(max=span - width)
     if not isinstance(starts, np.ndarray):  # Else XLA would compile this, and a test of its sign, into every slice.
@@ -105,7 +104,7 @@ def window_value_and_grad(
     measured: Collection[str] = (),
     real: Array | None = None,
 ) -> tuple[Any, dict[str, Array], dict[str, Array]]:
-    """The value of `loss_fn(model)`, its gradient by name, and the squares of the `measured` windows' inputs.
+    """Compute `loss_fn(model)`, its gradient by name, and the squares of the `measured` windows' inputs.
 
     `windows` and `starts` name the weight of every `ChunkLinear`, whose gradient is `[out, columns in the window]`.
     No other part of dW is computed, and only those columns of a layer's input are kept for it. It is float32
@@ -117,28 +116,36 @@ def window_value_and_grad(
         for name, w in leaves.items()
         if name in windows
     }
-    both = sinks, {name: squares_sink(leaves[name], sinks[name].shape[1]) for name in measured}
+    squares = {name: squares_sink(leaves[name], sinks[name].shape[1]) for name in measured}
 
-    def make_taps(both: tuple[dict[str, Array], dict[str, Array]]) -> Callable[[ChunkedLayer], Tap]:
+    def make_taps(all_sinks: tuple[dict[str, Array], dict[str, Array]]) -> Callable[[ChunkedLayer], Tap]:
+        sinks, squares = all_sinks
+
         def tap(layer: ChunkedLayer) -> Tap:
-            (sinks, squares), name = both, layer.weight
+            name = layer.weight
             meter = InputMeter(squares[name], real) if name in squares else None
             return WindowTap(windows[name], starts[name], sinks[name], meter)
 
         return tap
 
-    value, dense, sunk = tapped_value_and_grad(loss_fn, model, list(windows), both, make_taps, has_aux=has_aux)
-    return value, dense | sunk[0], sunk[1]
+    value, dense, (grads, squares) = tapped_value_and_grad(
+        loss_fn, model, list(windows), (sinks, squares), make_taps, has_aux=has_aux
+    )
+    return value, dense | grads, squares
 
 
 class WindowTap(Tap):
+    """Sends the window's columns of dW to `sink`."""
+
+    keeps_input = False
+
     def __init__(self, window: Window, start: Array, sink: Array, meter: InputMeter | None) -> None:
         self.window, self.start, self.sink = nnx.static(window), nnx.Variable(start), nnx.Variable(sink)
         self.meter = meter
 
-    def __call__(self, x: Array | FP8Activation, weight: Array, bias: Array | None, *, fp8: bool) -> Array:
+    def __call__(self, x: Array | FP8Activation, weight: Any, bias: Array | None, weight_format: WeightFormat) -> Array:
         check_operands(x, weight, bias)
-        x, start = like_varying((quantize_activation(x) if fp8 else x, self.start[...]))
+        x, start = like_varying((quantize_activation(x) if weight_format.fp8_matmul else x, self.start[...]))
         # Without the barrier XLA would cut the window out in the backward pass, and keep all of `x`.
         if isinstance(x, FP8Activation):  # Then `x` itself need never be written.
             quantized, kept = lax.optimization_barrier(
@@ -147,13 +154,13 @@ class WindowTap(Tap):
             x = dataclasses.replace(x, quantized=quantized)
         else:
             x, kept = _keeping(self.window, x, start)
-        y = with_narrow_gradient(linear(x, lax.stop_gradient(weight), bias, fp8=fp8), kept, self.sink[...])
+        y = with_narrow_gradient(weight_format.matmul(x, lax.stop_gradient(weight), bias), kept, self.sink[...])
         return y if self.meter is None else self.meter(y, kept)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _keeping(window: Window, x: Array, start: Array) -> tuple[Array, Array]:
-    """`x` and its window."""
+    """Return `x` and its window."""
     return lax.optimization_barrier((x, window.take(x, start)))
 
 

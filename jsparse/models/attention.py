@@ -15,19 +15,20 @@ from jsparse.config.model import GPTConfig
 from jsparse.config.rotary import Rotary
 from jsparse.kernels import dispatch, ragged_attention
 from jsparse.kernels.array_types import sum_dtype
-from jsparse.layers.linear import ChunkLinear, Linear, takes_fp8_input
-from jsparse.layers.parallel import column_parallel, pieces, row_parallel
+from jsparse.layers.linear import Linear, takes_fp8_input
+from jsparse.layers.parallel import column_parallel, row_parallel
+from jsparse.layers.spec import DEFAULT_LAYERS
 from jsparse.models.dropout import dropout, fold_each
 from jsparse.models.norm import Norm, NormAcrossHeads
 from jsparse.models.segments import Segments
 from jsparse.ops import attention
 from jsparse.ops.activations import soft_cap
 from jsparse.ops.fp8 import quantize_by_token
-from jsparse.ops.fused import products_apart
+from jsparse.ops.fused import split_matmul
 from jsparse.parallel.axis import Axis
-from jsparse.parallel.split import Split
+from jsparse.parallel.split import Split, pieces
 
-QUERY_BLOCK = 256
+QUERY_TILE = 256
 
 
 class KeysValues(NamedTuple):
@@ -53,12 +54,14 @@ class Attention(nnx.Module):
         *,
         axis: Axis,
         implementation: str | None = None,
-        linear: Callable[..., Any] = ChunkLinear,
+        linear: Callable[..., Any] = DEFAULT_LAYERS.block_linear,
         rngs: nnx.Rngs,
     ) -> None:
         self.head_size, self.parts = config.head_size, config.qkv_widths
-        self.c_attn = linear(config.n_embd, sum(self.parts), use_bias=config.has_bias("qkv"), rngs=rngs)
-        self.c_proj = linear(self.parts[0], config.n_embd, use_bias=config.has_bias("output"), rngs=rngs)
+        width, queries = config.n_embd, self.parts[0]
+        by_head, by_column = Split(0, self.parts), Split(1, (queries,))
+        self.c_attn = linear(width, sum(self.parts), use_bias=config.has_bias("qkv"), split=by_head, rngs=rngs)
+        self.c_proj = linear(queries, width, use_bias=config.has_bias("output"), split=by_column, rngs=rngs)
         norm = functools.partial(
             NormAcrossHeads if config.qk_norm_across_heads else Norm,
             centred=False,
@@ -75,9 +78,6 @@ class Attention(nnx.Module):
         self.rotary, self.dropout_rate, self.axis = config.rotary(layer), config.attention_dropout, axis
         self.implementation = implementation
 
-    def splits(self) -> dict[str, Split]:
-        return {"c_attn": Split(0, self.parts), "c_proj": Split(1, self.parts[:1])}
-
     def __call__(
         self,
         x: Any,
@@ -93,11 +93,7 @@ class Attention(nnx.Module):
         is the length of the text, if it goes on after these tokens. With `segments`, a token attends only to its own,
         and is rotated by its place there.
         """
-        layer, qkv = self.c_attn, pieces(column_parallel(self.c_attn, x, self.axis), self.parts)
-        splits_for_free = self.q_norm is not None or self.rotary is not None
-        if isinstance(layer, Linear) and layer.fusable and not splits_for_free:
-            qkv = products_apart(qkv, x, layer.matrix, layer.bias_value)
-        q, k, v = (piece.reshape(*piece.shape[:2], -1, self.head_size) for piece in qkv)
+        q, k, v = self._project(x)
         if self.q_norm is not None and self.k_norm is not None:
             q, k = self.q_norm(q), self.k_norm(k)
         if self.rotary is not None:
@@ -109,25 +105,47 @@ class Attention(nnx.Module):
             k, v = past = KeysValues(
                 *(lax.dynamic_update_slice_in_dim(a, b, positions[0], 1) for a, b in zip(past, (k, v), strict=True))
             )
-        plain = past is None and self.scoring.softcap is None
-        seen = 0 if segments else min(q.shape[1], self.scoring.window or q.shape[1])  # Records are taken to be short.
-        if keys is not None and self.dropout_rate:
-            heads = self.axis.index() * q.shape[2] + jnp.arange(q.shape[2])
-            y = _attend(
-                q, k, v, positions, self.scoring, segments and segments.mask, self.dropout_rate, fold_each(keys, heads)
-            )
-        elif plain and attention.suits(q, seen, self.implementation):
-            y = _by_own_kernels(q, k, v, self.scoring, segments)
-        elif plain and can_fuse(q.shape[1], self.head_size, q.dtype):
-            y = _fused(q, k, v, self.scoring, segments)
-        elif past is None and (self.scoring.softcap or self.scoring.window):
-            y = _attend_in_blocks(q, k, v, self.scoring, segments)
-        else:
-            y = _attend(q, k, v, positions, self.scoring, segments and segments.mask)
+        y = self._mix(q, k, v, positions, keys, segments, cached=past is not None)
         mixed: Any = y.reshape(*y.shape[:2], -1)
         if takes_fp8_input(self.c_proj, mixed):
             mixed = quantize_by_token(mixed, self.implementation)
         return row_parallel(self.c_proj, mixed, self.axis), past
+
+    def _project(self, x: Any) -> list[Array]:
+        """Compute q, k and v, each `[batch, tokens, heads, head size]`."""
+        layer = self.c_attn
+        qkv = pieces(column_parallel(layer, x, self.axis), self.parts)
+        splits_for_free = self.q_norm is not None or self.rotary is not None
+        if isinstance(layer, Linear) and layer.fusable and not splits_for_free:
+            qkv = split_matmul(qkv, x, layer.matrix, layer.bias_value)
+        return [piece.reshape(*piece.shape[:2], -1, self.head_size) for piece in qkv]
+
+    def _mix(
+        self,
+        q: Array,
+        k: Array,
+        v: Array,
+        positions: Array,
+        keys: Array | None,
+        segments: Segments | None,
+        *,
+        cached: bool,
+    ) -> Array:
+        """Attend by the fastest implementation that serves the case."""
+        scoring, tokens = self.scoring, q.shape[1]
+        mask = None if segments is None else segments.mask
+        if keys is not None and self.dropout_rate:
+            heads = self.axis.index() * q.shape[2] + jnp.arange(q.shape[2])
+            return _attend(q, k, v, positions, scoring, mask, self.dropout_rate, fold_each(keys, heads))
+        if not cached and scoring.softcap is None:
+            seen = 0 if segments else min(tokens, scoring.window or tokens)  # Packed records are taken to be short.
+            if attention.suits(q, seen, self.implementation):
+                return _by_own_kernels(q, k, v, scoring, segments)
+            if can_fuse(tokens, self.head_size, q.dtype):
+                return _fused(q, k, v, scoring, segments)
+        if not cached and (scoring.softcap or scoring.window):
+            return _attend_in_tiles(q, k, v, scoring, segments)
+        return _attend(q, k, v, positions, scoring, mask)
 
 
 def can_fuse(tokens: int, head_size: int, dtype: np.dtype) -> bool:
@@ -145,7 +163,7 @@ def widest_fused_head() -> int:
 
 
 def held_scores(config: GPTConfig, layer: int, tokens: int, dtype: np.dtype) -> int:
-    """The probabilities that a block keeps for the backward pass, for each token and head."""
+    """Count the probabilities that a block keeps for the backward pass, for each token and head."""
     recomputed = config.attention_softcap or config.window(layer) or suits_cudnn(tokens, config.head_size, dtype)
     return 0 if recomputed and not config.attention_dropout else tokens
 
@@ -174,13 +192,13 @@ def _fused(q: Array, k: Array, v: Array, scoring: Scoring, segments: Segments | 
 
 
 @jax.named_scope("attention")
-def _attend_in_blocks(q: Array, k: Array, v: Array, scoring: Scoring, segments: Segments | None) -> Array:
-    """Holds the scores of one block of queries at a time, and computes them again in the backward pass.
+def _attend_in_tiles(q: Array, k: Array, v: Array, scoring: Scoring, segments: Segments | None) -> Array:
+    """Holds the scores of one tile of queries at a time, and computes them again in the backward pass.
 
-    A block reads only the keys that its window reaches.
+    A tile reads only the keys that its window reaches.
     """
     tokens, dtype = q.shape[1], q.dtype
-    size = min(QUERY_BLOCK, tokens)
+    size = min(QUERY_TILE, tokens)
     q, k, v = (jnp.pad(part, ((0, 0), (0, -tokens % size), (0, 0), (0, 0))) for part in (q, k, v))
     span = min(q.shape[1], size + (scoring.window or q.shape[1]))
     k, v = k.astype(sum_dtype(k)), v.astype(sum_dtype(v))  # So that their gradients are summed in this type.
@@ -188,8 +206,8 @@ def _attend_in_blocks(q: Array, k: Array, v: Array, scoring: Scoring, segments: 
         beginnings = jnp.pad(jnp.arange(tokens) - segments.positions, ((0, 0), (0, -tokens % size)))
 
     @functools.partial(jax.checkpoint, prevent_cse=size == tokens)
-    def attend(block: tuple[Array, Array]) -> Array:
-        queries, start = block
+    def attend(tile: tuple[Array, Array]) -> Array:
+        queries, start = tile
         first = jnp.maximum(start + size - span, 0)
         keys, values = (lax.dynamic_slice_in_dim(part, first, span, 1).astype(dtype) for part in (k, v))
 
@@ -198,8 +216,8 @@ def _attend_in_blocks(q: Array, k: Array, v: Array, scoring: Scoring, segments: 
 
         return _attend(queries, keys, values, start - first + jnp.arange(size), scoring, segments and visible)
 
-    blocks = q.reshape(len(q), -1, size, *q.shape[2:]).swapaxes(0, 1)
-    return lax.map(attend, (blocks, size * jnp.arange(len(blocks)))).swapaxes(0, 1).reshape(q.shape)[:, :tokens]
+    tiles = q.reshape(len(q), -1, size, *q.shape[2:]).swapaxes(0, 1)
+    return lax.map(attend, (tiles, size * jnp.arange(len(tiles)))).swapaxes(0, 1).reshape(q.shape)[:, :tokens]
 
 
 @jax.named_scope("attention")
@@ -210,24 +228,25 @@ def _attend(
     positions: Array,
     scoring: Scoring,
     visible: Callable[[], Array] | None,
-    rate: float = 0,
+    dropout_rate: float = 0,
     keys: Array | None = None,
 ) -> Array:
-    """Attention that holds its probabilities, so they can be dropped. `keys` is `[batch, heads]`.
+    """Attend with all probabilities in memory, so that they can be dropped. `keys` is `[batch, heads]`.
 
     `visible()` is a further mask, bool `[batch, queries, keys]`.
-    On a CPU it is faster to put the heads first than to leave that to the products, and to add the mask than to select.
+    On a CPU it is faster to put the heads first than to leave that to the matmuls, and to add the mask than to select.
     """
     batch, tokens, heads, size = q.shape
     q, k, v = (part.swapaxes(1, 2) for part in (q, k, v))
     grouped = q.reshape(batch, k.shape[1], -1, size)  # The queries of all heads that share these keys.
-    seen = (sources := jnp.arange(k.shape[2])) <= (places := jnp.tile(positions, heads // k.shape[1])[:, None])
+    sources, places = jnp.arange(k.shape[2]), jnp.tile(positions, heads // k.shape[1])[:, None]
+    seen = sources <= places
     mask = jnp.where(seen if scoring.window is None else seen & (places - sources < scoring.window), 0, -jnp.inf)
     if visible is not None:
         mask = jnp.where(jnp.tile(visible(), (1, heads // k.shape[1], 1)), mask, -jnp.inf)[:, None]
     scores = jnp.einsum("bktd,bksd->bkts", grouped, k, preferred_element_type=sum_dtype(q))
     weights = _softmax(soft_cap(scores * (scoring.scale or size**-0.5), scoring.softcap) + mask)
-    weights = dropout(weights.reshape(batch, heads, tokens, -1), rate, keys).reshape(weights.shape)
+    weights = dropout(weights.reshape(batch, heads, tokens, -1), dropout_rate, keys).reshape(weights.shape)
     return (weights.astype(v.dtype) @ v).reshape(q.shape).swapaxes(1, 2)
 
 
@@ -245,7 +264,7 @@ def _softmax_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, 
 
 @jax.named_scope("attention")
 def _rotate(x: Array, positions: Array, rotary: Rotary, total: ArrayLike | None) -> Array:
-    """Rotary positions on `[batch, tokens, heads, size]`. Of the first `2 n` features, `i` pairs with `i + n`."""
+    """Apply rotary positions to `[batch, tokens, heads, size]`. Of the first `2 n` features, `i` pairs with `i + n`."""
     dtype, pairs = sum_dtype(x), len(rotary.frequencies)
     frequencies: Any = np.asarray(rotary.frequencies, dtype)
     if rotary.short_length is not None:

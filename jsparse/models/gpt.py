@@ -15,9 +15,9 @@ from jax.typing import ArrayLike, DTypeLike
 from jsparse.config.model import GPTConfig
 from jsparse.kernels import dispatch
 from jsparse.kernels.array_types import sum_dtype
-from jsparse.layers.linear import ChunkLinear, Linear, takes_fp8_input
+from jsparse.layers.linear import Linear, takes_fp8_input
 from jsparse.layers.parallel import VocabularyTable, column_parallel, row_parallel
-from jsparse.layers.window import WindowTap
+from jsparse.layers.spec import DEFAULT_LAYERS, LayerSpec
 from jsparse.models.attention import Attention, KeysValues
 from jsparse.models.dropout import dropout, fold_each
 from jsparse.models.norm import Norm
@@ -28,12 +28,17 @@ from jsparse.ops.cross_entropy import cross_entropy, head_logits, token_losses
 from jsparse.ops.fp8 import quantize_activation
 from jsparse.ops.fp8_activations import Activation, fp8_activation
 from jsparse.ops.fused import fuses_gelu, hidden_and_gelu, through_gelu
-from jsparse.parallel.axis import SINGLE, Axis
+from jsparse.parallel.axis import Axis
 from jsparse.parallel.split import Split
 
 LinearFactory = Callable[..., Any]
 
-_GEGLUS = {"erf": functools.partial(geglu, gelu), "tanh": functools.partial(geglu, tanh_gelu)}
+_ACTIVATIONS: dict[str, Any] = {"erf": gelu, "tanh": tanh_gelu}
+_GATED_ACTIVATIONS: dict[str, Any] = {
+    "silu": swiglu,
+    "erf": functools.partial(geglu, gelu),
+    "tanh": functools.partial(geglu, tanh_gelu),
+}
 
 
 class Cache(NamedTuple):
@@ -50,35 +55,43 @@ class FeedForward(nnx.Module):
     def __init__(
         self, config: GPTConfig, axis: Axis, implementation: str | None, linear: LinearFactory, rngs: nnx.Rngs
     ) -> None:
-        self.parts, self.axis = (config.mlp_width,) * (1 + config.use_swiglu), axis
-        self.c_fc = linear(config.n_embd, sum(self.parts), use_bias=config.has_bias("mlp"), rngs=rngs)
-        self.c_proj = linear(config.mlp_width, config.n_embd, use_bias=config.has_bias("mlp"), rngs=rngs)
-        self.activation = gelu if config.gelu == "erf" else tanh_gelu
-        if config.use_swiglu:
-            self.activation = swiglu if config.gate_activation == "silu" else _GEGLUS[config.gelu]
-        self.curve = "silu" if self.activation is swiglu else config.gelu
-        dense = isinstance(self.c_fc, Linear) and isinstance(self.c_proj, Linear)
-        self.may_fuse = dense and self.activation is gelu and implementation in (None, "mosaic")
-        self.implementation = implementation
-
-    def splits(self) -> dict[str, Split]:
-        return {"c_fc": Split(0, self.parts), "c_proj": Split(1, self.parts[:1])}
+        width, parts, use_bias = config.n_embd, (config.mlp_width,) * (1 + config.use_swiglu), config.has_bias("mlp")
+        self.c_fc = linear(width, sum(parts), use_bias=use_bias, split=Split(0, parts), rngs=rngs)
+        self.c_proj = linear(config.mlp_width, width, use_bias=use_bias, split=Split(1, parts[:1]), rngs=rngs)
+        self.gated, self.axis, self.implementation = config.use_swiglu, axis, implementation
+        self.curve = "silu" if config.use_swiglu and config.gate_activation == "silu" else config.gelu
 
     def __call__(self, x: Any) -> Array:
         if takes_fp8_input(self.c_fc, x) and takes_fp8_input(self.c_proj, x):
-            hidden = self.c_fc(dataclasses.replace(quantize_activation(self.axis.enter(x)), both_ways=True))
-            keeps_result = not isinstance(getattr(self.c_proj, "tap", None), WindowTap)
-            with jax.named_scope("activation"):
-                kind = Activation(self.curve, len(self.parts) == 2, keeps_result)
-                activated: Any = fp8_activation(hidden, kind, self.implementation)
-            return row_parallel(self.c_proj, activated, self.axis)
-        hidden, down = column_parallel(self.c_fc, x, self.axis), functools.partial(row_parallel, self.c_proj)
-        if not (self.may_fuse and self.c_fc.fusable and fuses_gelu(x, hidden)):
-            return down(jax.named_call(self.activation, name="activation")(hidden), self.axis)
+            return self._in_fp8(x)
+        hidden = column_parallel(self.c_fc, x, self.axis)
+        if self._may_fuse_gelu and fuses_gelu(x, hidden):
+            return self._with_fused_gelu(x, hidden)
+        with jax.named_scope("activation"):
+            activated = (_GATED_ACTIVATIONS if self.gated else _ACTIVATIONS)[self.curve](hidden)
+        return row_parallel(self.c_proj, activated, self.axis)
+
+    def _in_fp8(self, x: Any) -> Array:
+        """One kernel activates and quantises, and another does so for the gradient."""
+        hidden = self.c_fc(dataclasses.replace(quantize_activation(self.axis.enter(x)), quantizes_gradient=True))
+        kind = Activation(self.curve, self.gated, keeps_result=self.c_proj.keeps_input)
+        with jax.named_scope("activation"):
+            activated: Any = fp8_activation(hidden, kind, self.implementation)
+        return row_parallel(self.c_proj, activated, self.axis)
+
+    @property
+    def _may_fuse_gelu(self) -> bool:
+        dense = isinstance(self.c_fc, Linear) and isinstance(self.c_proj, Linear)
+        plain_gelu = self.curve == "erf" and not self.gated
+        return dense and self.c_fc.fusable and plain_gelu and self.implementation in (None, "mosaic")
+
+    def _with_fused_gelu(self, x: Array, hidden: Array) -> Array:
+        """The GELU is fused into the first layer's matmul, and its gradient into the second layer's dX."""
         hidden, activated = hidden_and_gelu(hidden, x, self.c_fc.matrix, self.c_fc.bias_value)
         if not self.c_proj.exact_dx:
-            return down(activated, self.axis)
-        return through_gelu(down(jax.lax.stop_gradient(activated), self.axis), hidden, self.c_proj.matrix)
+            return row_parallel(self.c_proj, activated, self.axis)
+        y = row_parallel(self.c_proj, jax.lax.stop_gradient(activated), self.axis)
+        return through_gelu(y, hidden, self.c_proj.matrix)
 
 
 class Block(nnx.Module):
@@ -124,54 +137,69 @@ class Block(nnx.Module):
 class GPT(nnx.Module):
     """`model(tokens)` gives logits. The blocks' matrices train in chunks, and everything else densely.
 
-    Parameters are float32. `dtype` is the type of the activations and products: by default bfloat16 on an accelerator
-    and float32 on a CPU. `axis` is the tensor-parallel axis, for a model that runs inside `shard_map`.
-    `implementation` is the back end of the norms, the GELU and the loss; `None` takes the best on the device.
-    `linear(in_features, out_features, use_bias=..., rngs=...)` builds each of the blocks' linear layers, and
-    `mlp_linear`, if it is given, those of the MLPs.
-    """
+    Parameters are float32. `dtype` is the type of the activations and matmuls: by default bfloat16 on an accelerator
+    and float32 on a CPU. `implementation` is the back end of the norms, the GELU and the loss; `None` takes the best on
+    the device. `linear(in_features, out_features, use_bias=..., rngs=...)` builds the blocks' linear layers in place of
+    `ChunkLinear`, and `mlp_linear` those of the MLPs alone.
 
-    traces_once = False
-    """Whether blocks that are alike share one trace. NNX allows that only for a model that was merged under `jit`."""
-    float32_logits = False
-    """Whether `loss` keeps its logits in float32, as all other methods do, and not in `dtype`."""
+    The trainer gives the rest. `layers` says what the linear layers are built as. The table rows of `tuned_tokens` are
+    parameters of their own. With `float32_logits`, `loss` keeps its logits in float32, as all other methods do. With
+    `trace_once`, blocks that are alike share one trace, which NNX allows only for a model that is merged under `jit`.
+    """
 
     def __init__(
         self,
         config: GPTConfig,
         *,
         dtype: DTypeLike | None = None,
-        axis: Axis = SINGLE,
         implementation: str | None = None,
-        linear: LinearFactory = ChunkLinear,
+        linear: LinearFactory | None = None,
         mlp_linear: LinearFactory | None = None,
+        layers: LayerSpec = DEFAULT_LAYERS,
+        tuned_tokens: tuple[int, ...] = (),
+        float32_logits: bool = False,
+        trace_once: bool = False,
         rngs: nnx.Rngs,
     ) -> None:
-        self.config, self.axis, self.implementation = config, axis, implementation
+        self.config, self.axis, self.implementation = config, layers.shards, implementation
+        self.float32_logits, self.trace_once = float32_logits, trace_once
         self.dtype = jnp.dtype(default_dtype() if dtype is None else dtype)
-        width, rows = config.n_embd, config.padded_vocab_size
+        width = config.n_embd
+        table = functools.partial(
+            VocabularyTable,
+            rows=config.padded_vocab_size,
+            axis=self.axis,
+            weight_format=layers.format,
+            tuned_ids=tuned_tokens,
+        )
 
-        def draw_table(n: int) -> Array:
+        def embeddings(rows: int) -> Array:
             # As a head, a table of unit normals would start with logits of size sqrt(width).
-            return (0.02 if config.weight_tying else 1) * jax.random.normal(rngs.params(), (n, width), jnp.float32)
+            return (0.02 if config.weight_tying else 1) * jax.random.normal(rngs.params(), (rows, width), jnp.float32)
 
-        self.tok_emb = VocabularyTable(draw_table(config.vocab_size), None, rows=rows, axis=axis)
-        self.pos_emb = None if config.use_rope else nnx.Dict(weight=nnx.Param(draw_table(config.positions)))
-        linears = linear, mlp_linear or linear
-        self.blocks = nnx.List([Block(config, i, axis, implementation, *linears, rngs) for i in range(config.n_layer)])
-        self.conv = ConvolutionGate(width, config.causal_window_size, rngs=rngs) if config.causal_window_size else None
-        self.sae = SparseAutoencoder(width, config.sae_k, rngs=rngs) if config.sae_k else None
-        self.memory = SlotMemory(width, config.ntm_memory_slots, rngs=rngs) if config.ntm_memory_slots else None
+        self.tok_emb = table(embeddings(config.vocab_size), None)
+        self.pos_emb = None if config.use_rope else nnx.Dict(weight=nnx.Param(embeddings(config.positions)))
+        factories = _factory(linear, layers), _factory(mlp_linear or linear, layers)
+        self.blocks = nnx.List(
+            [Block(config, i, self.axis, implementation, *factories, rngs) for i in range(config.n_layer)]
+        )
+
+        def optional(block: Callable[..., Any], size: int | None) -> Any:
+            return block(width, size, layers=layers, rngs=rngs) if size else None
+
+        self.conv = optional(ConvolutionGate, config.causal_window_size)
+        self.sae = optional(SparseAutoencoder, config.sae_k)
+        self.memory = optional(SlotMemory, config.ntm_memory_slots)
         self.ln_f = _norm(config, implementation)
-        self.bridge = Linear(width, width, rngs=rngs) if config.use_bridge else None
+        self.bridge = layers.dense_linear(width, width, rngs=rngs) if config.use_bridge else None
         if not config.weight_tying:
             head = Linear(width, config.vocab_size, use_bias=config.use_head_bias, rngs=rngs)
-            self.lm_head = VocabularyTable(head.weight[...], head.bias_value, rows=rows, axis=axis)
+            self.lm_head = table(head.weight[...], head.bias_value)
 
     def __call__(
         self, tokens: ArrayLike, *, dropout_keys: Array | None = None, segment_ids: ArrayLike | None = None
     ) -> Array:
-        """int `[batch, tokens]` -> float32 logits `[batch, tokens, vocab_size]`.
+        """Map ids `[batch, tokens]` to float32 logits `[batch, tokens, vocab_size]`.
 
         `dropout_keys` `[batch]` turn dropout on.
         Each run of equal `segment_ids` `[batch, tokens]` is a sequence that sees no other, with positions from 0.
@@ -189,14 +217,16 @@ class GPT(nnx.Module):
         segment_ids: ArrayLike | None = None,
         max_segments: int | None = None,
     ) -> Array:
-        """The cross-entropy, summed over the `targets` `[batch, tokens]` that are not negative.
+        """Sum the cross-entropy over the `targets` `[batch, tokens]` that are not negative.
 
         `remat` recomputes each block in the backward pass instead of keeping its activations. `max_segments` promises
         that no row has more runs of `segment_ids`, which lets attention skip what lies between them.
         """
         segments = None if segment_ids is None else Segments.from_ids(segment_ids, np.shape(tokens), max_segments)
         hidden, _ = self._hidden(tokens, dropout_keys, remat=remat, segments=segments)
-        return self._scored(cross_entropy, hidden, targets, fp8=self._head.fp8, float32_logits=self.float32_logits)
+        return self._scored(
+            cross_entropy, hidden, targets, fp8=self._head.format.fp8_matmul, float32_logits=self.float32_logits
+        )
 
     def token_losses(
         self,
@@ -206,7 +236,7 @@ class GPT(nnx.Module):
         segment_ids: ArrayLike | None = None,
         max_segments: int | None = None,
     ) -> Array:
-        """`[batch, tokens]`: the terms that `loss` sums, without dropout. This is for evaluation."""
+        """Return the terms `[batch, tokens]` that `loss` sums, without dropout. This is for evaluation."""
         segments = None if segment_ids is None else Segments.from_ids(segment_ids, np.shape(tokens), max_segments)
         hidden, _ = self._hidden(tokens, None, segments=segments)
         return self._scored(token_losses, hidden, targets).reshape(np.shape(targets))
@@ -232,7 +262,7 @@ class GPT(nnx.Module):
         return self._no_cache(batch)._replace(attention=attention)
 
     def extend(self, tokens: ArrayLike, cache: Cache, *, total: ArrayLike | None = None) -> tuple[Array, Cache]:
-        """Logits `[batch, vocab_size]` after `tokens`, which follow those in `cache`, up to `block_size` in all.
+        """Return the logits `[batch, vocab_size]` after `tokens`, which follow those in `cache`, up to `block_size`.
 
         With LongRoPE, every token's angles depend on the length of the whole text. `total` gives that, if it is read in
         pieces. A cache must be filled anew once the text outgrows `rope_original_positions`.
@@ -259,7 +289,7 @@ class GPT(nnx.Module):
             keys = fold_each(keys, jnp.arange(2 * len(self.blocks))).reshape(batch, -1, 2)
 
         run = nnx.remat(Block.__call__) if remat else Block.__call__
-        if self.traces_once:  # A new function, so that no trace outlives what it has read of the target.
+        if self.trace_once:  # A new function, so that no trace outlives what it has read of the target.
             run = nnx.jit(functools.partial(run))
         attention = list(cache.attention)
         for i, block in enumerate(self.blocks):
@@ -269,7 +299,7 @@ class GPT(nnx.Module):
         return x, Cache(cache.length + length, attention, extras)
 
     def before_blocks(self, tokens: Array, cache: Cache, segments: Segments | None) -> Array:
-        """The first block's input `[batch, tokens, width]`."""
+        """Return the first block's input `[batch, tokens, width]`."""
         x, length = self.tok_emb.embed(tokens, self.dtype), tokens.shape[1]
         if self.config.scale_embeddings:
             x *= self.config.n_embd**0.5
@@ -280,7 +310,7 @@ class GPT(nnx.Module):
         return x
 
     def after_blocks(self, x: Array, cache: Cache, segments: Segments | None) -> tuple[Array, dict[str, Any]]:
-        """The head's input from the last block's output, and what the optional blocks remember."""
+        """Return the head's input from the last block's output, and what the optional blocks remember."""
         extras = {}
         for name, extra in self._extras.items():
             x, extras[name] = extra(x, cache.extras[name], None if segments is None else segments.positions)
@@ -292,7 +322,7 @@ class GPT(nnx.Module):
         return Cache(jnp.int32(0), [None] * len(self.blocks), extras)
 
     def logits(self, hidden: Array) -> Array:
-        """The logits of the head's input. They are float32, since bfloat16 cannot tell large ones apart."""
+        """Apply the head. The logits are float32, since bfloat16 cannot tell large ones apart."""
         head = self._head
         logits = head_logits(hidden, head.weight[...], head.masked_bias(), head.patch(), sum_dtype(hidden))
         return soft_cap(logits[..., : self.config.vocab_size], self.config.logit_softcap)
@@ -322,6 +352,11 @@ class GPT(nnx.Module):
 
 def default_dtype() -> DTypeLike:
     return jnp.float32 if dispatch.target()[0] == "cpu" else jnp.bfloat16
+
+
+def _factory(custom: LinearFactory | None, layers: LayerSpec) -> LinearFactory:
+    """Only our own layers can be split among shards."""
+    return layers.block_linear if custom is None else lambda *sizes, split, **options: custom(*sizes, **options)
 
 
 def _norm(config: GPTConfig, implementation: str | None) -> Norm:

@@ -10,10 +10,10 @@ from jax import Array, lax
 from jsparse.kernels.array_types import sum_dtype
 from jsparse.ops.norm import fp8_norm_and_bypass, norm_and_bypass
 from jsparse.parallel.axis import SINGLE, Axis
-from jsparse.parallel.split import Split
+from jsparse.parallel.split import Split, SplitModule
 
 
-class Norm(nnx.Module):
+class Norm(SplitModule):
     """Normalises the last axis in float32. With `centred` it is LayerNorm, else RMSNorm, which has no bias.
 
     With `zero_centered` it scales by `1 + weight`.
@@ -38,7 +38,7 @@ class Norm(nnx.Module):
         return self.fork(x)[0]
 
     def fork(self, x: Array, *, fp8: bool = False) -> tuple[Any, Array]:
-        """The normalised `x`, as an `FP8Activation` with `fp8`, and the `x` to add a residual branch to."""
+        """Return the normalised `x` (an `FP8Activation` with `fp8`), and the `x` to add a residual branch to."""
         bias = None if self.bias is None else self.axis.enter(self.bias[...])
         norm = fp8_norm_and_bypass if fp8 else norm_and_bypass
         with jax.named_scope("norm"):

@@ -32,13 +32,14 @@ class Segments(NamedTuple):
         return cls(positions, earlier.sum(axis=2, dtype=jnp.int32))
 
     def mask(self, window: int | None = None) -> Array:
-        """bool `[batch, queries, keys]`: false in earlier sequences and before the window. Causality does the rest."""
+        """Return a mask `[batch, queries, keys]` that hides earlier sequences and what lies before the window."""
         places = jnp.arange(self.positions.shape[1])
         reach = self.positions if window is None else jnp.minimum(self.positions, window - 1)
         return places >= (places - reach)[:, :, None]
 
     def lengths(self) -> Array:
-        """int32 `[batch, tokens]`: that of each token's sequence."""
-        places = jnp.arange(tokens := self.positions.shape[1])
+        """Return the length of each token's sequence, `[batch, tokens]`."""
+        tokens = self.positions.shape[1]
+        places = jnp.arange(tokens)
         is_last = jnp.roll(self.positions, -1, axis=1) == 0
         return lax.cummin(jnp.where(is_last, places, tokens), axis=1, reverse=True) - places + self.positions + 1

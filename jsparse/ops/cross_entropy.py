@@ -1,4 +1,4 @@
-"""The head and its cross-entropy as one operation, which holds the logits of one block of tokens at a time."""
+"""The head and its cross-entropy as one operation, which holds the logits of one tile of tokens at a time."""
 
 import functools
 from typing import NamedTuple
@@ -13,14 +13,14 @@ from jsparse.kernels.array_types import like_varying, sum_dtype, varying_axes, v
 from jsparse.kernels.xla import softmax
 from jsparse.ops.activations import soft_cap
 from jsparse.ops.fp8 import (
-    GRADIENTS,
+    E5M2,
     FP8Activation,
     Quantized,
     on_array,
-    product,
     quantize,
     quantize_activation,
     rounding_kernels,
+    scaled_matmul,
     unquantized,
 )
 from jsparse.ops.linear import add_bias, cast_for
@@ -32,7 +32,7 @@ _ONES = 8  # So that a row stays a multiple of 16 bytes.
 
 
 class _Settings(NamedTuple):
-    blocks: int
+    tiles: int
     axis_name: str | None
     implementation: str | None
     fp8: bool
@@ -74,19 +74,19 @@ def cross_entropy(
     patch: Patch | None = None,
     float32_logits: bool = False,
 ) -> Array:
-    """The sum, over tokens whose target is not negative, of `-log softmax(hidden @ weight.T + bias)[target]`.
+    """Sum `-log softmax(hidden @ weight.T + bias)[target]` over the tokens whose target is not negative.
 
     `hidden` is `[tokens, width]`, `weight` `[vocabulary, width]`, `bias` `[vocabulary]` and `targets` `[tokens]`.
-    With `fp8` the gradient of `hidden` is an 8-bit product. The logits never are, as their noise would enter the loss.
+    With `fp8` the gradient of `hidden` is an 8-bit matmul. The logits never are, as their noise would enter the loss.
     With `axis_name`, the shards of that mesh axis hold consecutive parts of the vocabulary, and exchange three numbers
     a token. Each then gets its own share of the gradient of `hidden`. `softcap` caps the logits, but for those of
     ids that the bias rules out by `MASKED`. The logits have the type of `hidden`, unless they are `float32_logits`.
     """
     dtype = sum_dtype(hidden) if float32_logits else hidden.dtype
-    blocks = count_blocks(len(hidden), len(weight) * jnp.dtype(dtype).itemsize, max_bytes)
-    settings = _Settings(blocks, axis_name, dispatch.resolve_dense(implementation, hidden), fp8, softcap, dtype)
+    tiles = count_tiles(len(hidden), len(weight) * jnp.dtype(dtype).itemsize, max_bytes)
+    settings = _Settings(tiles, axis_name, dispatch.resolve_dense(implementation, hidden), fp8, softcap, dtype)
     weight, bias, patch = varying_over((weight, bias, patch), varying_axes(hidden))
-    hidden, targets = _padded(blocks, hidden, targets)
+    hidden, targets = _padded(tiles, hidden, targets)
     return _cross_entropy(settings, hidden, weight, bias, patch, targets)
 
 
@@ -101,25 +101,25 @@ def token_losses(
     softcap: float | None = None,
     patch: Patch | None = None,
 ) -> Array:
-    """`[tokens]`: the terms that `cross_entropy` sums, from float32 logits. They are not meant to be differentiated."""
+    """Return the terms `[tokens]` that `cross_entropy` sums, from float32 logits. They are not to be differentiated."""
     dtype = sum_dtype(hidden)
-    blocks = count_blocks(len(hidden), len(weight) * jnp.dtype(dtype).itemsize)
-    settings = _Settings(blocks, axis_name, dispatch.resolve_dense(implementation, hidden), False, softcap, dtype)
+    tiles = count_tiles(len(hidden), len(weight) * jnp.dtype(dtype).itemsize)
+    settings = _Settings(tiles, axis_name, dispatch.resolve_dense(implementation, hidden), False, softcap, dtype)
 
-    def of_block(block: tuple[Array, Array]) -> Array:
-        logits = _capped(head_logits(block[0], weight, bias, patch, dtype), bias, softcap)
-        return _losses_over_shards(settings, logits, block[1])[0]
+    def of_tile(tile: tuple[Array, Array]) -> Array:
+        logits = _capped(head_logits(tile[0], weight, bias, patch, dtype), bias, softcap)
+        return _losses_over_shards(settings, logits, tile[1])[0]
 
-    return lax.map(of_block, _in_blocks(settings, *_padded(blocks, hidden, targets))).ravel()[: len(hidden)]
+    return lax.map(of_tile, _in_tiles(settings, *_padded(tiles, hidden, targets))).ravel()[: len(hidden)]
 
 
-def count_blocks(tokens: int, row_bytes: int, max_bytes: int = MAX_LOGIT_BYTES) -> int:
-    """A power of two, which keeps a round number of tokens round."""
+def count_tiles(tokens: int, row_bytes: int, max_bytes: int = MAX_LOGIT_BYTES) -> int:
+    """Return how many tiles keep the logits under `max_bytes`. A power of two keeps a round number of tokens round."""
     return 1 << max(0, (tokens - 1) // max(1, max_bytes // row_bytes)).bit_length()
 
 
-def _padded(blocks: int, hidden: Array, targets: Array) -> tuple[Array, Array]:
-    padding = -len(hidden) % blocks
+def _padded(tiles: int, hidden: Array, targets: Array) -> tuple[Array, Array]:
+    padding = -len(hidden) % tiles
     return jnp.pad(hidden, ((0, padding), (0, 0))), jnp.pad(targets, (0, padding), constant_values=-1)
 
 
@@ -127,10 +127,10 @@ def _capped(logits: Array, bias: Array, cap: float | None) -> Array:
     return logits if cap is None else jnp.where(bias > MASKED / 2, soft_cap(logits, cap), logits)
 
 
-def _block(
+def _tile(
     settings: _Settings, hidden: Array, weight: Array, bias: Array, patch: Patch | None, targets: Array
 ) -> tuple[Array, Array | FP8Activation]:
-    """The summed loss of one block, and its gradient in the logits."""
+    """Compute the summed loss of one tile, and its gradient in the logits."""
     logits, cap = head_logits(hidden, weight, bias, patch, settings.logits_dtype), settings.softcap
     loss, grad = _loss_and_grad(settings, _capped(logits, bias, cap), targets)
     if cap is not None:
@@ -142,7 +142,7 @@ def _loss_and_grad(settings: _Settings, logits: Array, targets: Array) -> tuple[
     axis, kernels = settings.axis_name, dispatch.backend("softmax", settings.implementation)
     if axis is None or lax.axis_size(axis) == 1:
         if settings.fp8 and settings.softcap is None:
-            losses, grad = _losses_and_rounded_grad(*like_varying((logits, targets)), settings.implementation)
+            losses, grad = _losses_and_fp8_grad(*like_varying((logits, targets)), settings.implementation)
         else:
             losses, grad = kernels.losses_and_grad(*like_varying((logits, targets)))
         return losses.sum() if axis is None else lax.psum(losses.sum(), axis), grad
@@ -151,7 +151,7 @@ def _loss_and_grad(settings: _Settings, logits: Array, targets: Array) -> tuple[
 
 
 def _losses_over_shards(settings: _Settings, logits: Array, targets: Array) -> tuple[Array, Array]:
-    """Each token's loss, and its gradient in this shard's `logits`."""
+    """Compute each token's loss, and its gradient in this shard's `logits`."""
     axis, counted = settings.axis_name, targets >= 0
     columns = targets if axis is None else targets - lax.axis_index(axis) * logits.shape[1]
     normaliser = dispatch.backend("softmax", settings.implementation).logsumexp(logits)
@@ -163,45 +163,45 @@ def _losses_over_shards(settings: _Settings, logits: Array, targets: Array) -> t
     return jnp.where(counted, normaliser - right, 0), softmax.grad(logits, normaliser, columns, counted)
 
 
-def _losses_and_rounded_grad(
+def _losses_and_fp8_grad(
     logits: Array, targets: Array, implementation: str | None
 ) -> tuple[Array, Array | FP8Activation]:
-    """XLA computes only as much of the unrounded gradient as is read, which is none of it for a frozen head."""
+    """XLA computes only as much of the unquantised gradient as is read, which is none of it for a frozen head."""
     kernels = rounding_kernels("softmax", implementation, logits)
-    losses, values, normaliser = kernels.losses_and_rounded_grad(logits, targets, GRADIENTS, _GRAD_SCALE)
+    losses, values, normaliser = kernels.losses_and_rounded_grad(logits, targets, E5M2, _GRAD_SCALE)
     grad = softmax.grad(logits, normaliser, targets, targets >= 0)
     return losses, FP8Activation(grad, Quantized(values, jnp.float32(_GRAD_SCALE)))
 
 
-def _in_blocks(settings: _Settings, hidden: Array, targets: Array) -> tuple[Array, Array]:
-    return hidden.reshape(settings.blocks, -1, hidden.shape[1]), targets.reshape(settings.blocks, -1)
+def _in_tiles(settings: _Settings, hidden: Array, targets: Array) -> tuple[Array, Array]:
+    return hidden.reshape(settings.tiles, -1, hidden.shape[1]), targets.reshape(settings.tiles, -1)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _cross_entropy(
     settings: _Settings, hidden: Array, weight: Array, bias: Array, patch: Patch | None, targets: Array
 ) -> Array:
-    blocks, settings = _in_blocks(settings, hidden, targets), settings._replace(fp8=False)
-    return lax.map(lambda b: _block(settings, b[0], weight, bias, patch, b[1])[0], blocks).sum()
+    tiles, settings = _in_tiles(settings, hidden, targets), settings._replace(fp8=False)
+    return lax.map(lambda b: _tile(settings, b[0], weight, bias, patch, b[1])[0], tiles).sum()
 
 
 def _forward(
     settings: _Settings, hidden: Array, weight: Array, bias: Array, patch: Patch | None, targets: Array
 ) -> tuple:
-    """Takes the gradients at once, while a block's logits exist. The backward rule only scales them."""
+    """Takes the gradients at once, while a tile's logits exist. The backward rule only scales them."""
     dtype, matrix, width = sum_dtype(hidden), weight.astype(hidden.dtype), hidden.shape[1]
     transposed = quantize(weight.T) if settings.fp8 else None
 
     def gradients(hidden: Array, targets: Array) -> tuple[Array, tuple[Array, Array, Array | None]]:
-        loss, given = _block(settings, hidden, matrix, bias, patch, targets)
+        loss, given = _tile(settings, hidden, matrix, bias, patch, targets)
         grad = unquantized(given)
         # Columns of ones make db a part of dW, which saves a pass over the grad.
         extended = jnp.pad(hidden, ((0, 0), (0, _ONES)), constant_values=1)
-        dw = jnp.matmul(grad.T, extended, preferred_element_type=weight.dtype if settings.blocks == 1 else dtype)
+        dw = jnp.matmul(grad.T, extended, preferred_element_type=weight.dtype if settings.tiles == 1 else dtype)
         dh = (
             grad @ matrix
             if transposed is None
-            else product(quantize_activation(given, GRADIENTS, 1), transposed, backward=True)
+            else scaled_matmul(quantize_activation(given, E5M2, 1), transposed, backward=True)
         )
         if patch is None:
             return dw, (loss, dh, None)
@@ -209,15 +209,15 @@ def _forward(
         dh += patched @ patch.change.astype(grad.dtype)
         return dw, (loss, dh, jnp.matmul(patched.T, hidden, preferred_element_type=dtype))
 
-    def add_block(total: Array, block: tuple[Array, Array]) -> tuple:
-        dw, results = gradients(*block)
+    def add_tile(total: Array, tile: tuple[Array, Array]) -> tuple:
+        dw, results = gradients(*tile)
         return total + dw, results
 
-    if settings.blocks == 1:
+    if settings.tiles == 1:
         dw, (loss, dh, dp) = gradients(hidden, targets)
     else:
         zeros = jnp.zeros_like(weight, dtype, (len(weight), width + _ONES))
-        dw, (loss, dh, dp) = lax.scan(add_block, zeros, _in_blocks(settings, hidden, targets))
+        dw, (loss, dh, dp) = lax.scan(add_tile, zeros, _in_tiles(settings, hidden, targets))
     if patch is not None and dp is not None:
         dp = dp.reshape(-1, *patch.change.shape).sum(axis=0).astype(patch.change.dtype)
     return loss.sum(), (

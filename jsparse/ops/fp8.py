@@ -1,4 +1,4 @@
-"""A linear layer's forward and dX products on 8-bit floats, with one scale for each tensor or for each token.
+"""A linear layer's forward and dX matmuls on 8-bit floats, with one scale for each tensor or for each token.
 
 Scales are powers of two. So a device without fp8 units multiplies exactly the same numbers in a wider type, and the
 rounding hardly depends on how a batch is cut among devices and micro-batches.
@@ -20,36 +20,38 @@ from jsparse.kernels import dispatch
 from jsparse.kernels.array_types import like_varying
 from jsparse.kernels.xla.rows import Rounding
 
-VALUES, GRADIENTS = jnp.float8_e4m3fn, jnp.float8_e5m2
+E4M3 = jnp.float8_e4m3fn
+"""The type of weights and activations."""
+E5M2 = jnp.float8_e5m2
+"""The type of gradients, which need the wider range."""
 _EXPONENT_BITS, _LEAST = 0x7F800000, 2.0**-90
-_HEADROOM = 4
 
 
 class Quantized(NamedTuple):
-    """`values * scale`."""
+    """Stands for `values * scale`."""
 
     values: Array
     scale: Array
 
     def widened(self, dtype: DTypeLike) -> Array:
-        """XLA folds this into cuBLASLt's fp8 product, where the card has one."""
+        """XLA folds this into cuBLASLt's fp8 matmul, where the card has one."""
         return self.values.astype(dtype) * self.scale.astype(dtype)
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class FP8Activation:
-    """An operand of a layer's product, with the 8 bits that its producer has made of it while it held it.
+    """An activation together with its 8-bit form, which the kernel that made it has written in the same pass.
 
     `quantized` is `[tokens, width]`, with one scale or with `[tokens, 1]`. Derivatives are those of `array`.
 
-    With `both_ways`, the result of the layer is one too. Its `quantized` only holds a place: what reads the result
-    must give the rounded gradient as its cotangent.
+    With `quantizes_gradient`, a layer's result is an `FP8Activation` too. Its `quantized` only holds a place: what
+    reads the result must give the quantised gradient as its cotangent.
     """
 
     array: Array
     quantized: Quantized
-    both_ways: bool = dataclasses.field(default=False, metadata={"static": True})
+    quantizes_gradient: bool = dataclasses.field(default=False, metadata={"static": True})
 
 
 def unquantized(x: Array | FP8Activation) -> Array:
@@ -57,20 +59,20 @@ def unquantized(x: Array | FP8Activation) -> Array:
 
 
 def on_array(function: Callable[[Array], Array], x: Any) -> Any:
-    """`function(x)`, or the `FP8Activation` `x` with that of its array."""
+    """Apply `function` to `x`, or to the array in it if it is an `FP8Activation`."""
     return dataclasses.replace(x, array=function(x.array)) if isinstance(x, FP8Activation) else function(x)
 
 
 def cotangent_of(x: Array | FP8Activation, dx: Array) -> Any:
-    """`dx` in the form that a `custom_vjp` must give it for `x`."""
+    """Return `dx` in the form that a `custom_vjp` must give it for `x`."""
     return on_array(lambda _: dx, jax.tree.map(jnp.zeros_like, x))
 
 
 @jax.named_scope("cast")
 def quantize_activation(
-    x: Array | FP8Activation, dtype: DTypeLike = VALUES, bound: ArrayLike | None = None
+    x: Array | FP8Activation, dtype: DTypeLike = E4M3, bound: ArrayLike | None = None
 ) -> FP8Activation:
-    """A known `bound` on `abs(x)` saves a pass over it."""
+    """Quantise `x` `[..., width]` with one scale. A known `bound` on `abs(x)` saves a pass over it."""
     if isinstance(x, FP8Activation):
         return x
     rows = lax.stop_gradient(x).reshape(-1, x.shape[-1])
@@ -80,8 +82,8 @@ def quantize_activation(
 
 @jax.named_scope("cast")
 def quantize_by_token(x: Array, implementation: str | None = None) -> FP8Activation:
-    """In one pass. It pays where XLA can join the product's scaling with what reads the result."""
-    rows, how = lax.stop_gradient(x).reshape(-1, x.shape[-1]), by_token(lambda row: [[row]], VALUES, "round_tokens")
+    """Quantise each token with its own scale, in one pass. It pays where XLA can fuse the scaling of the result."""
+    rows, how = lax.stop_gradient(x).reshape(-1, x.shape[-1]), by_token(lambda row: [[row]], E4M3, "round_tokens")
     values, scale = rounding_kernels("rows", implementation, x).round_rows(how, [rows], x.shape[-1])
     return FP8Activation(x, Quantized(lax.optimization_barrier(values), scale))
 
@@ -91,13 +93,13 @@ def by_token(function: Callable, dtype: DTypeLike, name: str, *, keeps: bool = F
 
 
 def rounding_kernels(operation: str, implementation: str | None, x: Array) -> ModuleType:
-    """The back end of an operation with 8-bit results. Triton has no e4m3 on a card without fp8 units."""
+    """Choose the back end of an operation with 8-bit results. Triton has no e4m3 on a card without fp8 units."""
     able = dispatch.has_fp8() or dispatch.interpreted()
     return dispatch.backend(operation, dispatch.resolve_dense(implementation, x) if able else "xla")
 
 
-def scale_for(x: Array, dtype: DTypeLike = VALUES) -> Array:
-    """The least power of two that keeps `x` under the largest power of two of `dtype`. Not finite if `x` is not."""
+def scale_for(x: Array, dtype: DTypeLike = E4M3) -> Array:
+    """Find the least power of two that scales `x` into the range of `dtype`. It is not finite if `x` is not."""
     return _scale_over(jnp.max(jnp.abs(x), initial=0), dtype)
 
 
@@ -108,31 +110,19 @@ def _scale_over(largest: Array, dtype: DTypeLike) -> Array:
 
 
 @jax.named_scope("cast")
-def quantize(x: Array, dtype: DTypeLike = VALUES, scale: Array | None = None) -> Quantized:
+def quantize(x: Array, dtype: DTypeLike = E4M3, scale: Array | None = None) -> Quantized:
     scale = scale_for(x, dtype) if scale is None else scale
     # Without the barrier XLA may drop a cast that is widened again, and an emulation would not round. It is flat so
     # that a transposition happens in the cast's kernel, and not in one after it.
     return Quantized(lax.optimization_barrier((x * (1 / scale)).astype(dtype).ravel()).reshape(x.shape), scale)
 
 
-def weight_scale_for(weight: Array) -> Array:
-    """A scale for all of a run. It leaves room for 14, and for seven times the largest of `weight`."""
-    return _HEADROOM * jnp.maximum(scale_for(weight), scale_for(jnp.float32(1)))
-
-
-def encode_weight(weight: Array, scale: Array) -> Array:
-    """The 8-bit values of `weight`, as it is in bfloat16. What has outgrown the scale is cut off."""
-    largest = float(jnp.finfo(VALUES).max)
-    rounded = lax.reduce_precision(weight.astype(jnp.float32), 8, 7)  # XLA may skip a cast to bfloat16 and back.
-    return jnp.clip(rounded * (1 / scale), -largest, largest).astype(VALUES)
-
-
-def product(x: Array | FP8Activation, weight: Quantized, *, backward: bool = False) -> Array:
-    """`x @ weight.T` in the type of `x`: `[..., k]`, `[n, k]` -> `[..., n]`. That is the one layout that Hopper takes.
+def scaled_matmul(x: Array | FP8Activation, weight: Quantized, *, backward: bool = False) -> Array:
+    """Compute `x @ weight.T` in the type of `x`: `[..., k]`, `[n, k]` -> `[..., n]`. Hopper takes no other layout.
 
     A gradient gets the type with the wider range, and sums without the fast accumulation, which drops low bits.
     """
-    x = quantize_activation(x, GRADIENTS if backward else VALUES)
+    x = quantize_activation(x, E5M2 if backward else E4M3)
     (values, scale), dtype = x.quantized, x.array.dtype
     # XLA gives cuBLASLt only scalars. Tokens' scales go to the result, where the kernel that reads it applies them.
     rows = values.astype(dtype) if scale.ndim else x.quantized.widened(dtype)
@@ -142,35 +132,35 @@ def product(x: Array | FP8Activation, weight: Quantized, *, backward: bool = Fal
 
 
 def input_gradient(g: Array | FP8Activation, weight: Array | Quantized) -> Array:
-    """`g @ weight`: `[..., out]`, `[out, in]` -> `[..., in]`."""
+    """Compute `g @ weight`: `[..., out]`, `[out, in]` -> `[..., in]`."""
     values, scale = weight if isinstance(weight, Quantized) else (weight, scale_for(weight))  # XLA shares the scale.
     # Without the barrier the transposed copies of all layers could be made early, and held together.
     g, values = lax.optimization_barrier((g, values))
     transposed = Quantized(values.T, scale) if isinstance(weight, Quantized) else quantize(values.T, scale=scale)
-    return product(g, transposed, backward=True)
+    return scaled_matmul(g, transposed, backward=True)
 
 
 def matmul(x: Array | FP8Activation, weight: Array | Quantized) -> Any:
-    """`x @ weight.T`, and its dX, in fp8. dW is in the type of `x`, from `x` as it was before rounding."""
+    """Compute `x @ weight.T`, and its dX, in fp8. dW is in the type of `x`, from `x` as it was before rounding."""
     x = quantize_activation(x)
-    return _matmul(x.both_ways, *like_varying((x.array, lax.stop_gradient(x.quantized), weight)))
+    return _matmul(x.quantizes_gradient, *like_varying((x.array, lax.stop_gradient(x.quantized), weight)))
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _matmul(both_ways: bool, x: Array, rows: Quantized, weight: Array | Quantized) -> Any:
-    y = product(FP8Activation(x, rows), weight if isinstance(weight, Quantized) else quantize(weight))
-    if not both_ways:
+def _matmul(quantizes_gradient: bool, x: Array, rows: Quantized, weight: Array | Quantized) -> Any:
+    y = scaled_matmul(FP8Activation(x, rows), weight if isinstance(weight, Quantized) else quantize(weight))
+    if not quantizes_gradient:
         return y
     tokens = len(rows.values)
-    place = jnp.zeros_like(y, GRADIENTS, (tokens, y.shape[-1])), jnp.zeros_like(y, jnp.float32, (tokens, 1))
+    place = jnp.zeros_like(y, E5M2, (tokens, y.shape[-1])), jnp.zeros_like(y, jnp.float32, (tokens, 1))
     return FP8Activation(y, Quantized(*place))
 
 
-def _forward(both_ways: bool, x: Array, rows: Quantized, weight: Array | Quantized) -> tuple:
-    return _matmul(both_ways, x, rows, weight), (None if isinstance(weight, Quantized) else x, weight)
+def _forward(quantizes_gradient: bool, x: Array, rows: Quantized, weight: Array | Quantized) -> tuple:
+    return _matmul(quantizes_gradient, x, rows, weight), (None if isinstance(weight, Quantized) else x, weight)
 
 
-def _backward(both_ways: bool, saved: tuple, g: Array | FP8Activation) -> tuple:
+def _backward(quantizes_gradient: bool, saved: tuple, g: Array | FP8Activation) -> tuple:
     x, weight = saved
     dw = None if x is None else jnp.einsum("...o,...i->oi", unquantized(g), x).astype(weight.dtype)
     return input_gradient(g, weight), None, dw

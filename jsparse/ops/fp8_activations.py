@@ -1,4 +1,4 @@
-"""An MLP's activation between two 8-bit products. It rounds its result and its gradient as it makes them."""
+"""An MLP's activation between two 8-bit matmuls. It quantises its result and its gradient as it makes them."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -11,7 +11,7 @@ from jax import Array
 from jsparse.kernels.array_types import sum_dtype
 from jsparse.kernels.gelu_fit import inverse_tanh_of_erf
 from jsparse.ops.activations import gate_and_result, nonzero_gate, swiglu_gradients
-from jsparse.ops.fp8 import GRADIENTS, VALUES, FP8Activation, Quantized, by_token, rounding_kernels
+from jsparse.ops.fp8 import E4M3, E5M2, FP8Activation, Quantized, by_token, rounding_kernels
 
 _LOGITS: dict[str, Callable[[Array], Array]] = {
     "silu": lambda x: x,
@@ -22,6 +22,8 @@ _LOGITS: dict[str, Callable[[Array], Array]] = {
 
 
 class Activation(NamedTuple):
+    """Describes an MLP's activation function."""
+
     curve: str
     """`silu`, or the GELU by `erf` or by `tanh`."""
     gated: bool
@@ -47,7 +49,7 @@ class Activation(NamedTuple):
 
 
 def fp8_activation(x: FP8Activation, kind: Activation, implementation: str | None = None) -> FP8Activation:
-    """Of the result of a layer that was asked to round `both_ways`. Each token is rounded by its own scale."""
+    """Activate a layer's result, whose input was marked `quantizes_gradient`. Each token gets its own scale."""
     return _activated(kind, rounding_kernels("rows", implementation, x.array).round_rows, x)
 
 
@@ -62,14 +64,14 @@ def _forward(kind: Activation, round_rows: Callable, x: FP8Activation) -> tuple[
         return [[result] for result in results]
 
     rows, width = x.array.reshape(-1, x.array.shape[-1]), x.array.shape[-1] // (1 + kind.gated)
-    values, scale, *kept = round_rows(by_token(forward, VALUES, "activation", keeps=kind.keeps_result), [rows], width)
+    values, scale, *kept = round_rows(by_token(forward, E4M3, "activation", keeps=kind.keeps_result), [rows], width)
     y = kept[-1] if kept else forward(*jnp.split(rows, 1 + kind.gated, axis=-1))[0][0]  # XLA computes what is read.
     quantized, kept = jax.lax.optimization_barrier((Quantized(values, scale), kept))
     return FP8Activation(y.reshape(*x.array.shape[:-1], width), quantized), kept if kind.keeps_gate else [rows]
 
 
 def _backward(kind: Activation, round_rows: Callable, saved: list[Array], cotangent: FP8Activation) -> tuple:
-    how = by_token(lambda *parts: [kind.gradients(parts[:-1], parts[-1])], GRADIENTS, "activation_gradient", keeps=True)
+    how = by_token(lambda *parts: [kind.gradients(parts[:-1], parts[-1])], E5M2, "activation_gradient", keeps=True)
     *leading, width = cotangent.array.shape
     *quantized, dx = round_rows(how, [*saved, cotangent.array.reshape(-1, width)], width)
     return (FP8Activation(dx.reshape(*leading, -1), Quantized(*quantized)),)

@@ -1,7 +1,7 @@
 """Faster ways to the results of the blocks' layers.
 
-Each is given what the ordinary layers make, takes its values from a faster product, and leaves the weights' gradients
-to those layers, however they train. XLA then drops the products whose results are no longer read.
+Each is given what the ordinary layers make, takes its values from a faster matmul, and leaves the weights' gradients
+to those layers, however they train. XLA then drops the matmuls whose results are no longer read.
 """
 
 from typing import Any
@@ -16,19 +16,20 @@ from jsparse.kernels.choice import ATOM
 from jsparse.ops.activations import gelu
 from jsparse.ops.linear import linear
 
-# Elements of the input, and of the hidden activations, from which the products fill a card.
+# Elements of the input, and of the hidden activations, from which the matmuls fill a card.
 _LEAST_APART, _LEAST_HIDDEN = 2**23, 2**24
 
 
-def products_apart(pieces: list[Array], x: Array, weight: Array, bias: Array | None) -> list[Array]:
-    """`pieces`, which `linear(x, weight, bias)` was split into. It may be cheaper to split the weight."""
+def split_matmul(pieces: list[Array], x: Array, weight: Array, bias: Array | None) -> list[Array]:
+    """Return the `pieces` of `linear(x, weight, bias)`, each from a matmul of its own where that is cheaper."""
     if not _splits_weight(x):
         return pieces
     x, weight, bias = lax.stop_gradient((x, weight, bias))
     values, end = [], 0
     for piece in pieces:
-        rows = slice(end, end := end + piece.shape[-1])
-        left, right = lax.optimization_barrier((x, weight[rows]))  # Or XLA joins the products again.
+        rows = slice(end, end + piece.shape[-1])
+        end = rows.stop
+        left, right = lax.optimization_barrier((x, weight[rows]))  # Or XLA joins the matmuls again.
         values.append(linear(left, right, None if bias is None else bias[rows]))
     return _with_values(pieces, values)
 
@@ -43,7 +44,7 @@ def fuses_gelu(x: Array, hidden: Array) -> bool:
 
 
 def hidden_and_gelu(hidden: Array, x: Array, weight: Array, bias: Array | None) -> tuple[Array, Array]:
-    """`hidden`, which is `linear(x, weight, bias)`, and its GELU, from one kernel."""
+    """Compute `hidden`, which is `linear(x, weight, bias)`, and its GELU in one kernel."""
     x, weight, bias = lax.stop_gradient((x, weight, jnp.zeros(len(weight)) if bias is None else bias))
     fused = _gelu_kernel("forward", x.reshape(-1, x.shape[-1]), weight.astype(x.dtype), bias)
     hidden = _with_values(hidden, fused[0].reshape(hidden.shape))
@@ -51,7 +52,7 @@ def hidden_and_gelu(hidden: Array, x: Array, weight: Array, bias: Array | None) 
 
 
 def through_gelu(y: Array, hidden: Array, weight: Array) -> Array:
-    """`y`, a layer's result for `weight` and a `gelu(hidden)` whose gradient was stopped. One kernel restores that."""
+    """Return `y`, which is `gelu(hidden) @ weight.T` with its dX stopped. One kernel restores that gradient."""
     return _through_gelu(y, hidden, lax.stop_gradient(weight).astype(y.dtype))
 
 
@@ -61,7 +62,7 @@ def _splits_weight(x: Array) -> bool:
 
 
 def _compiled_for_one_device(x: Array) -> bool:
-    """Outside `jit` nothing drops the ordinary products."""
+    """Outside `jit` nothing drops the ordinary matmuls."""
     return isinstance(x, jax.core.Tracer) and not dispatch.partitioned(x)
 
 
@@ -87,7 +88,7 @@ def _gelu_kernel(name: str, *arrays: Array) -> Any:
 
 @jax.custom_jvp
 def _with_values(results: Any, values: Any) -> Any:
-    """`values`, with the derivatives of `results`."""
+    """Return `values`, with the derivatives of `results`."""
     return values
 
 

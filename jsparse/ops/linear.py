@@ -1,4 +1,4 @@
-"""The product of a linear layer."""
+"""The matmul of a linear layer."""
 
 import math
 from typing import Any
@@ -12,9 +12,9 @@ from jsparse.ops.fp8 import FP8Activation, Quantized, input_gradient, matmul, on
 
 
 def linear(x: Array | FP8Activation, weight: Array | Quantized, bias: Array | None, *, fp8: bool = False) -> Any:
-    """`x @ weight.T + bias` in the type of `x`: `[..., in]`, `[out, in]`, `[out]` -> `[..., out]`.
+    """Compute `x @ weight.T + bias` in the type of `x`: `[..., in]`, `[out, in]`, `[out]` -> `[..., out]`.
 
-    With `fp8`, the operands of this product and of dX are rounded to 8 bits. A `Quantized` weight gets no gradient.
+    With `fp8`, the operands of this matmul and of dX are rounded to 8 bits. A `Quantized` weight gets no gradient.
     """
     weight = jax.lax.stop_gradient(weight) if isinstance(weight, Quantized) else weight
     if fp8:
@@ -26,7 +26,7 @@ def linear(x: Array | FP8Activation, weight: Array | Quantized, bias: Array | No
 
 
 def linear_dx(g: Array | FP8Activation, weight: Array | Quantized, *, fp8: bool) -> Array:
-    """`g @ weight`, as the backward pass of `linear` takes it."""
+    """Compute `g @ weight`, as the backward pass of `linear` takes it."""
     return input_gradient(g, weight) if fp8 else unquantized(g) @ cast_for(unquantized(g), weight)
 
 
@@ -47,7 +47,7 @@ def check_operands(x: Array | FP8Activation, weight: Array | Quantized, bias: Ar
 
 
 def cast_for(x: Array, weight: Array | Quantized) -> Array:
-    """`weight` in the type of `x`. A widened copy is made only once `x` exists, so that it is short-lived.
+    """Cast `weight` to the type of `x`. A widened copy is made only once `x` exists, so that it is short-lived.
 
     XLA would otherwise widen all weights first and keep them for the backward pass. On a CPU it drops barriers too
     early to prevent that, so the copy depends on a test of `x` that always holds.
@@ -76,7 +76,7 @@ def _add_bias(y: Array, bias: Array) -> Array:
 
 @_add_bias.defjvp
 def _add_bias_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
-    """Written for its transpose, which sums db in float32 and in two stages: in one, XLA leaves most of a GPU idle."""
+    """The transpose of this rule sums db in float32 and in two stages. In one, XLA leaves most of a GPU idle."""
     dy, db = tangents
     tokens, width = math.prod(dy.shape[:-1]), dy.shape[-1]
     group = 128 if tokens % 128 == 0 else tokens

@@ -16,7 +16,7 @@ from jsparse.ops.fp8 import FP8Activation, quantize_activation
 def norm_and_bypass(
     x: Array, weight: Array, bias: Array | None, *, eps: float, implementation: str | None = None
 ) -> tuple[Array, Array]:
-    """LayerNorm of `x` `[..., width]` (RMSNorm if `bias` is `None`), and `x` itself for the path around the branch.
+    """Return the LayerNorm of `x` `[..., width]` (RMSNorm if `bias` is `None`), and `x` for the residual path.
 
     Both cotangents then reach one backward rule, which adds them without another pass over memory.
     """
@@ -26,7 +26,7 @@ def norm_and_bypass(
 def fp8_norm_and_bypass(
     x: Array, weight: Array, bias: Array | None, *, eps: float, implementation: str | None = None
 ) -> tuple[FP8Activation, Array]:
-    """The same for an 8-bit product. No entry of a row with an RMS of 1 exceeds `sqrt(width)`, which gives the scale.
+    """Do the same for an 8-bit matmul. The scale is known, as no entry of a row of RMS 1 exceeds `sqrt(width)`.
 
     XLA takes the forward pass, and joins its first stage with the sum that made `x`, and its second with the cast.
     """

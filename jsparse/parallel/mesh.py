@@ -1,6 +1,7 @@
 """Devices, and the mesh of data replicas by tensor-parallel shards."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import jax
@@ -15,7 +16,7 @@ AnyMesh = Mesh | AbstractMesh
 
 
 def find_devices(device: str) -> list[Any]:
-    """All devices of the kind that `--device` names, on every host."""
+    """Return all devices of the kind that `--device` names, on every host."""
     try:
         return jax.devices({"auto": None, "cuda": "gpu"}.get(device, device))
     except RuntimeError:
@@ -26,7 +27,7 @@ def find_devices(device: str) -> list[Any]:
 def make_mesh(
     devices: Sequence[Any], *, shards: int, replicas: int | None, batch_size: int, micro_batches: int
 ) -> Mesh:
-    """A `[replicas, shards]` mesh. Neighbouring devices, which have the fastest links, share a layer."""
+    """Make a `[replicas, shards]` mesh. Neighbouring devices, which have the fastest links, share a layer."""
     hosts = len({device.process_index for device in devices})
     replicas = count_replicas(len(devices), hosts, shards, replicas, batch_size, micro_batches)
     return Mesh(np.array(devices[: replicas * shards]).reshape(replicas, shards), (DATA, MODEL))
@@ -35,7 +36,7 @@ def make_mesh(
 def count_replicas(
     devices: int, hosts: int, shards: int, replicas: int | None, batch_size: int, micro_batches: int
 ) -> int:
-    """`replicas` if that fits, and by default as many as the devices and the batch allow."""
+    """Return `replicas` if that fits, and by default as many as the devices and the batch allow."""
     if batch_size % micro_batches:
         raise ValueError(
             f"`grad_accum` {micro_batches} does not divide `batch_size` {batch_size}; use one of {divisors(batch_size)}"
@@ -60,13 +61,24 @@ def count_replicas(
 
 
 def abstract_mesh(replicas: int, shards: int, kind: str = "NVIDIA H100") -> AbstractMesh:
-    """Of cards that need not exist. A step can be lowered for it, and not run."""
+    """Make a mesh of cards that need not exist. A step can be lowered for it, and not run."""
     card = AbstractDevice(kind, None, "gpu")
     return AbstractMesh((replicas, shards), (DATA, MODEL), (AxisType.Auto,) * 2, abstract_device=card)
 
 
+def platform_of(mesh: AnyMesh) -> str:
+    return mesh.abstract_mesh.abstract_device.platform  # type: ignore[union-attr]
+
+
+def targeting(mesh: AnyMesh) -> AbstractContextManager[Any]:
+    """In this context, kernels are chosen for the mesh's kind of device."""
+    if isinstance(mesh, AbstractMesh):
+        return jax.sharding.use_abstract_mesh(mesh)
+    return jax.default_device(mesh.local_devices[0])
+
+
 def processes_of(mesh: AnyMesh) -> tuple[int, ...]:
-    """In the order of their devices."""
+    """List the mesh's processes in the order of their devices."""
     return tuple(dict.fromkeys(d.process_index for d in mesh.devices.flat)) if isinstance(mesh, Mesh) else ()
 
 
@@ -75,7 +87,7 @@ def shards_span_processes(mesh: AnyMesh) -> bool:
 
 
 def on_each_device(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
-    """`jax.shard_map`, with empty arrays made again inside it: XLA in JAX 0.11 crashes when one is passed in."""
+    """Apply `jax.shard_map`, with empty arrays made again inside it: XLA in JAX 0.11 crashes when one is passed in."""
 
     def mapped(*args: Any) -> Any:
         def inside(*local: Any) -> Any:

@@ -1,12 +1,15 @@
-"""How one parameter is cut among the tensor-parallel shards."""
+"""How parameters are cut among the tensor-parallel shards."""
 
 import dataclasses
+import itertools
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+from flax import nnx
 from jax import Array, lax
 
+from jsparse.names import dotted
 from jsparse.parallel.axis import Axis
 
 
@@ -23,7 +26,7 @@ class Split:
     copied: bool = False
 
     def indices(self, shards: int) -> np.ndarray:
-        """`[shards, local]`: the places in the whole array that each shard holds. Padding points past the end."""
+        """Return `[shards, local]`: each shard's places in the whole array. Padding points past the end."""
         total = sum(self.parts)
         if self.copied:
             return np.tile(np.arange(total), (shards, 1))
@@ -41,13 +44,13 @@ class Split:
         return self._take(sharded, first[: sum(self.parts)])
 
     def piece(self, unsharded: Array, axis: Axis) -> Array:
-        """This shard's piece, inside `shard_map`."""
+        """Return this shard's piece, inside `shard_map`."""
         if axis.size == 1:
             return unsharded
         return jnp.take(unsharded, jnp.asarray(self.indices(axis.size))[axis.index()], axis=self.dim, mode="clip")
 
     def gathered(self, piece: Array, axis: Axis) -> Array:
-        """The unsharded array from every shard's piece, inside `shard_map`."""
+        """Assemble the unsharded array from every shard's piece, inside `shard_map`."""
         if axis.size == 1:
             return piece
         return self.to_unsharded(lax.all_gather(piece, axis.name, axis=self.dim, tiled=True), axis.size)
@@ -61,3 +64,26 @@ class Split:
             return array
         padding = [(0, int(dim == self.dim and places.max() >= size)) for dim, size in enumerate(array.shape)]
         return (np if isinstance(array, np.ndarray) else jnp).pad(array, padding).take(places, axis=self.dim)
+
+
+class SplitModule(nnx.Module):
+    """A module that is built at full size, and inside `shard_map` runs on the pieces that it is given."""
+
+    def splits(self) -> dict[str, Split]:
+        """Say how the module's own parameters are cut, by name. The others are the same on all shards."""
+        return {}
+
+
+def model_splits(model: nnx.Module) -> dict[str, Split]:
+    """Collect the `splits` of all modules under the parameters' full names."""
+    return {
+        dotted(*path, name): split
+        for path, module in nnx.iter_modules(model)
+        if isinstance(module, SplitModule)
+        for name, split in module.splits().items()
+    }
+
+
+def pieces(array: Array, parts: tuple[int, ...], dim: int = -1) -> list[Array]:
+    """Cut a shard's array into its piece of each of `parts`, such as q, k and v, which lie end to end along `dim`."""
+    return jnp.split(array, [end * array.shape[dim] // sum(parts) for end in itertools.accumulate(parts[:-1])], dim)

@@ -15,7 +15,6 @@ from jsparse.printable import Log, format_size
 from jsparse.runs.planning import fit_to_devices, make_trainer
 from jsparse.runs.result import Plan
 from jsparse.runs.settings import Request
-from jsparse.runs.summary import what_trains
 from jsparse.store.saver import checkpoint_bytes
 from jsparse.tasks.pruned import language_task
 from jsparse.training.communication import communication
@@ -50,8 +49,8 @@ def dry_run(request: Request, processes: int, log: Log) -> Plan:
     config, trainer = fit_to_devices(config, build, request, fractions, log)
     memory, sent, refusal = plan_memory(trainer), communication(trainer), why_too_large(trainer)
     host, limit = _host_bytes(trainer, processes), (config.execution.device_memory or 0) * GIB
-    fp8 = ", products in fp8" * trainer.objective.fp8
-    log(f"A step takes {rows} x {task.tokens_in_row} tokens; {what_trains(config, trainer.method)}{fp8}")
+    fp8 = ", products in fp8" * trainer.layers.format.fp8_matmul
+    log(f"A step takes {rows} x {task.tokens_in_row} tokens; {trainer.method.describe()}{fp8}")
     log(f"Memory for each card: {format_size(memory.total)} of {format_size(limit)} ({memory})")
     log(
         f"Memory for each process on its host: {', '.join(f'{name} {format_size(n)}' for name, n in host.items() if n)}"

@@ -42,7 +42,7 @@ def planned(job: Job, request: Request, log: Log, *, quiet: bool = True) -> tupl
             error = _error_while_tracing(job, request, config, trainer)
         if safer := safer_settings(error, given.execution, log):
             config, trainer = fit_to_devices(updated(given, safer), build, request, fractions, log)
-    if config.execution.precision == "auto" and not trainer.objective.fp8:
+    if config.execution.precision == "auto" and not trainer.layers.format.fp8_matmul:
         config = updated(config, {"precision": "bf16"})  # Else a resume on another card could take 8 bits unchecked.
     if config.sparsity.method == "window":
         config = updated(config, {"reselect_interval": trainer.method.interval})
@@ -118,7 +118,7 @@ def make_trainer(
         batch_size=config.length.batch_size,
         steps=config.length.count_steps(steps_per_epoch),
         mesh=mesh,
-        rule=request.objects.get("optimizer"),
+        custom_optimizer=request.objects.get("optimizer"),
         policy=request.objects.get("policy"),
         quick_start=True,
     )

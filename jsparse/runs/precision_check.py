@@ -57,7 +57,7 @@ def safer_settings(error: RoundingError, chosen: Execution, log: Callable[[str],
 
 
 def _eight_bits(trainer: Trainer) -> EightBits:
-    return EightBits(trainer.objective.fp8, bool(trainer.model_info.scales))
+    return EightBits(trainer.layers.format.fp8_matmul, bool(trainer.model_info.scales))
 
 
 def _unasked(chosen: Execution, kind: str) -> Settings:

@@ -10,8 +10,8 @@ from flax import nnx
 from jsparse.config.run import RunConfig
 from jsparse.inference.evaluation import mean_loss
 from jsparse.io.parameters import count_weights, held_shapes
+from jsparse.layers.spec import DEFAULT_LAYERS
 from jsparse.names import named_leaves
-from jsparse.parallel.axis import SINGLE
 from jsparse.printable import Log, format_size
 from jsparse.runs.result import PrunedRun, Run
 from jsparse.store.checkpoints import Checkpoints
@@ -26,7 +26,7 @@ def assessed(run: Run, log: Log) -> PrunedRun:
     """A `run` that has ended, with its losses and sizes, which are also logged. Every process must call this."""
     config, curve = (record := read_record(run.path)).config, LossCurve(run.metrics)
     task = PrunedTask(config.pruning, config.model)
-    model = nnx.eval_shape(lambda: task.build(SINGLE, config.execution))
+    model = nnx.eval_shape(lambda: task.build(DEFAULT_LAYERS, config.execution))
     result = PrunedRun(
         **{field.name: getattr(run, field.name) for field in dataclasses.fields(run)},
         loss_before=_source_loss(run, record, log) if curve.val_losses else None,

@@ -4,52 +4,20 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from jsparse.config.run import RunConfig
-from jsparse.layers.window import count_turns
 from jsparse.store.metrics import LossCurve, format_loss
 from jsparse.training.methods.base import Method
-from jsparse.training.methods.choice import uses_chunks
-from jsparse.training.methods.chunk_plan import warm_up_note
+from jsparse.training.methods.chunks import warm_up_note
 
 LOWER_RATE = "start a new run with a lower `learning_rate` or a higher `warmup_ratio`"
 LOSSES = {"val_loss": "validation loss", "other_loss": "loss on other text"}
 """What an evaluation measures: the names in `metrics.jsonl`, and in words."""
 
 
-def what_trains(config: RunConfig, method: Method) -> str:
-    sparsity = config.sparsity
-    frozen = "" if sparsity.train_embeddings else ", embeddings frozen"
-    if sparsity.lora:
-        return f"LoRA of rank {sparsity.lora}{frozen}"
-    if sparsity.method == "window":
-        moving = f" that moves every {method.interval} steps" if method.moves(method.interval) else ""
-        return f"a window of {100 * sparsity.active_fraction:.3g}% of the columns{moving}{frozen}"
-    if (pruning := config.pruning).prunes:
-        layers = "the MLPs" if pruning.sparse_layers == "mlp" else "attention and the MLPs"
-        cells = "single weights" if pruning.weight_block == 1 else f"blocks of {pruning.weight_block}"
-        return f"{layers} at {100 * pruning.weight_density:.3g}% density in {cells} ({pruning.weight_schedule})"
-    if not uses_chunks(sparsity):
-        return "dense"
-    share = f"{100 * sparsity.active_fraction:.3g}% of the {sparsity.budget} active"
-    if (plan := getattr(method, "plan", None)) and plan.selector.allowance(sparsity.active_fraction) == 1:
-        share = f"1 chunk of {plan.layout.n_chunks:,} active, {1 / plan.layout.n_chunks:.1%}"
-    return f"{share}, compact state{frozen}" if sparsity.optimizer_state == "compact" else share
-
-
-def notes(config: RunConfig, steps: int) -> Iterator[str]:
+def notes(config: RunConfig, method: Method, steps: int) -> Iterator[str]:
     """On settings that were likely meant otherwise."""
     if note := warm_up_note(config.sparsity, steps):
         yield note
-    if config.sparsity.method == "window" and (interval := config.sparsity.reselect_interval):
-        places, turns = -(-steps // interval), count_turns(config.sparsity.active_fraction)
-        if places < turns:
-            yield (
-                f"the window gets to only {places} of its {turns} places, so some columns never train; "
-                "more `steps` or `epochs`, or a lower `reselect_interval`, would reach them"
-            )
-    pruning = config.pruning
-    if pruning.prunes and pruning.weight_schedule != "fixed" and pruning.prune_interval >= pruning.prune_until * steps:
-        effect = "nothing regrows" if pruning.stores_sparse else "all is pruned at once"
-        yield f"the run is too short for `prune_interval` {pruning.prune_interval}, so {effect}; give a lower one"
+    yield from method.notes(steps)
 
 
 def before_and_after(rows: Sequence[Mapping[str, Any]], step: int) -> Iterator[str]:

@@ -20,7 +20,7 @@ from jsparse.runs.plots import plot_activity, plot_losses
 from jsparse.runs.progress import Progress, waiting
 from jsparse.runs.result import Interrupted, Run
 from jsparse.runs.settings import Request
-from jsparse.runs.summary import LOSSES, LOWER_RATE, before_and_after, diverging, ending, notes, what_trains
+from jsparse.runs.summary import LOSSES, LOWER_RATE, before_and_after, diverging, ending, notes
 from jsparse.runs.wandb_log import check_wandb, wandb_callback
 from jsparse.store import folder as run_folder
 from jsparse.store.bases import write_base
@@ -89,7 +89,7 @@ class _Run:
         self.config, self.reporting, self.steps = job.record.config, job.record.config.reporting, trainer.steps
         # A finished optax rule has a rate of its own.
         self.has_rate = callable(request.objects.get("optimizer", callable))
-        self.history = History(self.steps, job.steps_per_epoch, len(trainer.abstract_state.scores))
+        self.history = History(self.steps, job.steps_per_epoch, trainer.method.n_chunks)
         self.check_own = check_own
         """Raises if the folder has been moved or replaced. It is called before every write."""
         self.checkpoints, self.stop = Checkpoints(self.out, check_own), hosts.StopRequest()
@@ -104,7 +104,7 @@ class _Run:
         self.curve = LossCurve(row for row in read_rows(self.out) if start and row["step"] <= start)
         self.ended = start == self.steps or self._out_of_patience()
         self.log(self._summary)
-        for note in notes(self.config, self.steps):
+        for note in notes(self.config, self.trainer.method, self.steps):
             self.log(f"note: {note}")
         if start and not self.curve.covers(start):
             self.log(
@@ -315,7 +315,7 @@ class _Run:
         if self.job.sample is not None and not self.quiet:
             began = time.perf_counter()
             self.progress.log(
-                f"step {int(state.step)}  sample: {self.job.sample(self.trainer.model_info.model, state.weights)}"
+                f"step {int(state.step)}  sample: {self.job.sample(self.trainer.evaluation_model, state.weights)}"
             )
             self.evaluating += time.perf_counter() - began
 
@@ -336,17 +336,17 @@ class _Run:
 
     def _draw(self) -> None:
         plot_losses({"loss": read_rows(self.out)}, self.out / run_folder.LOSS_PLOT, self._summary)
-        if (plan := self.trainer.plan) is not None:
+        if (layout := self.trainer.method.chunk_layout) is not None:
             policy = "your policy" if "policy" in self.job.record.objects else self.config.sparsity.policy
             shares = {policy: self.history.activity.shares}
-            plot_activity(shares, plan.layout, self.steps, self.out / run_folder.CHUNK_PLOT)
+            plot_activity(shares, layout, self.steps, self.out / run_folder.CHUNK_PLOT)
 
     @functools.cached_property
     def _summary(self) -> str:
         trainer, mesh = self.trainer, " x ".join(map(str, self.trainer.mesh.shape.values()))
         return (
-            f"{self.job.parameters:,} parameters, {what_trains(self.config, trainer.method)}"
-            f"{', products in fp8' if trainer.objective.fp8 else ''}; "
+            f"{self.job.parameters:,} parameters, {trainer.method.describe()}"
+            f"{', products in fp8' if trainer.layers.format.fp8_matmul else ''}; "
             f"{self.steps:,} steps of {self.job.batches}; {mesh} {trainer.device_kind}"
         )
 

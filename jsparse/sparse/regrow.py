@@ -192,12 +192,25 @@ def _best_so_far(
     return positions[top], scores[top]
 
 
+def rewire(positions: Any, magnitudes: Any, grown: Any, count: Any) -> tuple[Any, Any]:
+    """Replace the `count` entries of least magnitude by the first `count` of the `grown` positions.
+
+    `positions` and `magnitudes` are `[n]`, in NumPy or in JAX, where `count` may be traced. Return the new positions,
+    ascending, and for each its index among the old ones, or `n` if it has grown. Of equal entries, the first stay.
+    """
+    xp, n = positions.__array_namespace__(), len(positions)
+    strongest = xp.argsort(-magnitudes, stable=True)
+    stays = xp.arange(n) < n - count
+    new = xp.concatenate([positions[strongest], grown])[xp.arange(n) + xp.where(stays, 0, count)]
+    ascending = xp.argsort(new)
+    return new[ascending], xp.where(stays, strongest, n)[ascending]
+
+
 def _rewire(layer: SparseLinear, grown: np.ndarray) -> np.ndarray:
     """Put `grown` in place of the smallest weights. Returns each entry's old index, or their count if it had none."""
     old, values, side = layer.pattern, np.asarray(layer.values[...]), _side(layer)
-    kept = largest(block_norms(values.reshape(-1, side), side).ravel(), len(values) - len(grown))
-    positions = np.append(old.positions()[kept], grown)
-    sources = np.append(kept, np.full(len(grown), len(values)))[np.argsort(positions)]
+    magnitudes = block_norms(values.reshape(-1, side), side).ravel()
+    positions, sources = rewire(old.positions(), magnitudes, grown, len(grown))
     layer.connectivity.set_value(jax.tree.map(_placed_like, old.with_positions(positions), old))
     layer.values.set_value(_carry(layer.values[...], sources))
     return sources

@@ -14,9 +14,8 @@ import numpy as np
 from jsparse.names import named_leaves, replace_leaves
 from jsparse.parallel import hosts
 from jsparse.store.checkpoints import Checkpoints
-from jsparse.training.host_copies import COPY_THREADS
 from jsparse.training.placement import has_room
-from jsparse.training.quantized import HOST_DTYPE
+from jsparse.training.quantized import COPY_THREADS, HOST_DTYPE
 from jsparse.training.state import TrainState
 from jsparse.training.trainer import Trainer
 
@@ -64,7 +63,7 @@ class Saver:
         }
         arrays = self.checkpoints.read(step, _stored(self._shapes) | wide | dict(extras), scales.values())
         host_copies = {
-            name: quantized.original(quantized.rows.fetched(arrays.pop(f"params.{name}"))) for name in scales
+            name: quantized.host_copy(quantized.rows.fetched(arrays.pop(f"params.{name}"))) for name in scales
         }
         copies = {}
         for name, original in host_copies.items():
@@ -80,10 +79,9 @@ class Saver:
         began = time.perf_counter()
         self.wait()
         host_copies, copies = state.host_copies, {name: state.params[name] for name in self._quantized.names}
-        write = functools.partial(self._write, step, kept, host_copies and host_copies.settled())
+        write = functools.partial(self._write, step, kept, self._quantized.for_checkpoint(state))
         state = self._start(self._quantized.detached(state), extras, write)
-        if host_copies is not None:
-            host_copies.reader = self._pending
+        self._quantized.hold(host_copies, self._pending)
         self.waited += time.perf_counter() - began
         return state._replace(params=state.params | copies, host_copies=host_copies)
 
@@ -121,12 +119,10 @@ class Saver:
         """Whether every device has room for a copy."""
         return all(hosts.gather(has_room(self._device, self._shapes)))
 
-    def _write(self, step: int, kept: Kept, host_copies: Callable[[Any], Any] | None, arrays: dict[str, Any]) -> None:
+    def _write(self, step: int, kept: Kept, host_copies: Callable[[Any], Any], arrays: dict[str, Any]) -> None:
         _move_to_host(arrays, map)  # One at a time, since the loop's metrics queue behind each transfer.
-        if host_copies is not None:
-            rows = self._quantized.rows
-            masters = {name: rows.fetched(arrays[f"master.{name}"]) for name in self._quantized.windows}
-            arrays |= {f"params.{name}": rows.to_store(matrix) for name, matrix in host_copies(masters).items()}
+        rows = self._quantized.rows
+        arrays |= {f"params.{name}": rows.to_store(matrix) for name, matrix in host_copies(arrays).items()}
         self.checkpoints.write(step, arrays)
         self.checkpoints.prune(kept)
 
@@ -158,8 +154,8 @@ def _as_held(array: Any, like: Any) -> Any:
 
 
 def _stored_name(name: str) -> str:
-    """Checkpoints call the state of every rule `adam`."""
-    return re.sub(r"^opt_state\.", "adam.", name)
+    """Checkpoints call every optimizer's state `adam`, and the fields of a method's state by their own names."""
+    return re.sub(r"^opt_state\.", "adam.", name).removeprefix("method_state.")
 
 
 def _shardings(state: TrainState) -> TrainState:

@@ -12,8 +12,8 @@ from flax import nnx
 from jax import Array
 
 from jsparse.config.training import Execution
-from jsparse.names import named_leaves
-from jsparse.parallel.axis import Axis
+from jsparse.layers.spec import LayerSpec
+from jsparse.names import dotted, named_leaves
 from jsparse.tasks.custom_batches import CustomBatches
 from jsparse.tasks.task import Initializer, Roles
 
@@ -21,7 +21,8 @@ from jsparse.tasks.task import Initializer, Roles
 class CustomTask:
     """`loss(model, batch)` is the mean over the rows of a batch, which has the shapes of `example`."""
 
-    shardable, tokens_in_row = False, 1
+    shardable, user_built = False, True
+    tokens_in_row, matmul_width = 1, 0
 
     def __init__(self, model: nnx.Module, loss: Callable[[Any, Any], Array], example: Any) -> None:
         self.model, self._loss, self._example = model, loss, example
@@ -37,20 +38,23 @@ class CustomTask:
 
     @property
     def fingerprint(self) -> str:
-        """Of the names and shapes of `weights`."""
+        """A hash of the names and shapes of `weights`."""
         shapes = sorted((name, np.shape(leaf)) for name, leaf in self.weights.items())
         return hashlib.sha256(repr(shapes).encode()).hexdigest()
 
-    def check_fit(self, chunk_size: int | None, shards: int) -> None:
+    def check_shards(self, shards: int) -> None:
         if shards > 1:
             raise ValueError("`tensor_parallel` cuts only jsparse's GPT; for your own model, give `data_parallel`")
 
-    def build(self, axis: Axis, execution: Execution) -> nnx.Module:
-        return nnx.clone(self.model)
+    def check_chunk_size(self, chunk_size: int, shards: int) -> None:
+        """The chunk layout checks each layer by itself."""
+
+    def build(self, layers: LayerSpec, execution: Execution) -> nnx.Module:
+        return layers.convert(self.model)
 
     def roles(self, model: nnx.Module) -> Roles:
         tables = [path for path, module in nnx.iter_modules(model) if isinstance(module, nnx.Embed)]
-        embeddings = frozenset(".".join(map(str, (*path, "embedding"))) for path in tables)
+        embeddings = frozenset(dotted(*path, "embedding") for path in tables)
         return Roles(embeddings, frozenset(), jnp.dtype(jnp.float32), None, 1)
 
     def initializers(self, model: nnx.Module) -> Iterable[Initializer]:
@@ -65,8 +69,8 @@ class CustomTask:
     def batches(self, held_out: CustomBatches, batch_size: int, rows: slice) -> Iterator[Any]:
         return (held_out(index, rows) for index in range(held_out.steps_per_epoch))
 
-    def loss(self, model: nnx.Module, batch: Any, keys: Array, *, remat: bool) -> Array:
-        return self._mean_loss(model, batch) * self.count(batch)
+    def loss(self, model: nnx.Module, batch: Any, keys: Array, *, remat: bool) -> tuple[Array, dict[str, Array]]:
+        return self._mean_loss(model, batch) * self.count(batch), {}
 
     def losses(self, model: nnx.Module, batch: Any) -> Array:
         """Only their mean is known, so each row gets that."""
@@ -87,5 +91,5 @@ class CustomTask:
         return jnp.int32(len(jax.tree.leaves(batch)[0]))
 
     def activation_bytes(self, model: nnx.Module, rows: int, shards: int, *, remat: bool, inputs_kept: float) -> int:
-        """They are not known."""
+        """The activations of a user's model cannot be estimated."""
         return 0

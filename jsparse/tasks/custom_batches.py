@@ -17,12 +17,13 @@ class CustomBatches:
 
     def __init__(self, batches: Any, setting: str) -> None:
         self.setting, self.steps_per_epoch = setting, 0
-        """0 where there are no epochs."""
+        """It is 0 where there are no epochs."""
         self._at: Callable[[int], Any]
         if isinstance(batches, str | bytes | dict) or hasattr(batches, "shape"):
             raise ValueError(f"with `loss`, `{setting}` cannot be a {type(batches).__name__}; {_MEND}")
         if isinstance(batches, Sized) and hasattr(batches, "__getitem__"):
-            if not (count := len(batches)):
+            count = len(batches)
+            if not count:
                 raise ValueError(f"`{setting}` is empty; {_MEND}")
             self.steps_per_epoch, self._at = count, lambda step: batches[step % count]
         elif isinstance(batches, Iterable):
@@ -49,10 +50,11 @@ class CustomBatches:
         return jax.tree.map(lambda array: array[rows], batch)
 
     def _arrays(self, step: int) -> tuple[Any, tuple[Any, list[tuple[tuple[int, ...], str]]]]:
-        """The batch in JAX's types, with its structure and shapes."""
+        """Return the batch in JAX's types, with its structure and shapes."""
         leaves, structure = jax.tree.flatten(self._at(int(step)))
         arrays = [np.asarray(leaf) for leaf in leaves]
-        if odd := [array.dtype for array in arrays if array.dtype.kind in "OSU"]:
+        odd = [array.dtype for array in arrays if array.dtype.kind in "OSU"]
+        if odd:
             raise ValueError(f"batch {step} of `{self.setting}` holds {odd[0]}; give only arrays of numbers")
         arrays = [np.array(array, jax.dtypes.canonicalize_dtype(array.dtype)) for array in arrays]
         return jax.tree.unflatten(structure, arrays), (structure, [(array.shape, array.dtype.name) for array in arrays])

@@ -18,11 +18,11 @@ from jsparse.data.batches import Batch, Examples, in_order
 from jsparse.data.packing import PackedBatch
 from jsparse.layers.linear import Linear
 from jsparse.layers.parallel import TUNED_ROWS
+from jsparse.layers.spec import LayerSpec
 from jsparse.models.attention import held_scores
 from jsparse.models.gpt import GPT
-from jsparse.names import named_leaves
-from jsparse.ops.cross_entropy import count_blocks
-from jsparse.parallel.axis import Axis
+from jsparse.names import dotted, named_leaves
+from jsparse.ops.cross_entropy import count_tiles
 from jsparse.tasks.task import Initializer, Roles
 
 
@@ -33,7 +33,7 @@ class LanguageTask:
     of the batches that have longer rows, each with the share of its rows that it uses.
     """
 
-    shardable = True
+    shardable, user_built = True, False
 
     def __init__(
         self,
@@ -48,23 +48,26 @@ class LanguageTask:
             self.long_batches = dict.fromkeys(self.long_batches, Fraction(1))
         self.max_segments, self.tuned_tokens = max_segments, tuned_tokens
         self.config, self.tokens_in_row = config, length or config.block_size
+        self.matmul_width = config.n_embd
         self.weights: Mapping[str, Any] = {}
         self._most_shards = math.gcd(config.kv_heads, config.mlp_width)
 
-    def check_fit(self, chunk_size: int | None, shards: int) -> None:
-        model = self.config
-        if (splittable := self._most_shards) % shards:
+    def check_shards(self, shards: int) -> None:
+        if self._most_shards % shards:
             raise ValueError(
-                f"`tensor_parallel` {shards} must divide the {model.kv_heads} key/value heads and the MLP's width "
-                f"{model.mlp_width}; use one of {divisors(splittable)}"
+                f"`tensor_parallel` {shards} must divide the {self.config.kv_heads} key/value heads and the MLP's "
+                f"width {self.config.mlp_width}; use one of {divisors(self._most_shards)}"
             )
-        if chunk_size is None:
-            return
+
+    def check_chunk_size(self, chunk_size: int, shards: int) -> None:
+        model = self.config
         outputs = [model.n_embd, sum(model.qkv_widths), model.mlp_width * (1 + model.use_swiglu)]
         # No chunk may lie across two shards, and a shard holds a piece of each of q, k, v, gate and values.
         widths = outputs if shards == 1 else [width // shards for width in (*model.qkv_widths, model.mlp_width)]
-        widths += [model.n_embd] * (model.n_embd != model.qkv_widths[0])
-        if (common := math.gcd(*widths)) % chunk_size:
+        if model.n_embd != model.qkv_widths[0]:
+            widths.append(model.n_embd)
+        common = math.gcd(*widths)
+        if common % chunk_size:
             where = (
                 "the layers' widths" if shards == 1 else f"the widths on each of the `tensor_parallel` {shards} shards"
             )
@@ -73,23 +76,23 @@ class LanguageTask:
                 f"use one of {divisors(common)}"
             )
 
-    def build(self, axis: Axis, execution: Execution) -> GPT:
-        dtype = None if execution.dtype == "auto" else execution.dtype
-        layers = self.layers(execution)
-        model = GPT(self.config, dtype=dtype, axis=axis, implementation=execution.backend, rngs=nnx.Rngs(0), **layers)
-        model.traces_once, model.float32_logits = True, execution.float32_logits
-        for table in self.config.tables if self.tuned_tokens else ():
-            getattr(model, table).tune_rows(self.tuned_tokens)
-        return model
-
-    def layers(self, execution: Execution) -> dict[str, Any]:
-        """The linear factories that the model takes in place of its own."""
-        return {}
+    def build(self, layers: LayerSpec, execution: Execution, **factories: Any) -> GPT:
+        return GPT(
+            self.config,
+            dtype=None if execution.dtype == "auto" else execution.dtype,
+            implementation=execution.backend,
+            layers=layers,
+            tuned_tokens=self.tuned_tokens,
+            float32_logits=execution.float32_logits,
+            trace_once=True,
+            rngs=nnx.Rngs(0),
+            **factories,
+        )
 
     def roles(self, model: GPT) -> Roles:
         names = named_leaves(nnx.state(model)).keys()
         paths = [path for path, module in nnx.iter_modules(model.blocks) if isinstance(module, Linear)]
-        linear = {".".join(map(str, ("blocks", *path, name))) for path in paths for name in ("weight", "bias")}
+        linear = {dotted("blocks", *path, name) for path in paths for name in ("weight", "bias")}
         return Roles(
             frozenset(name for name in names if name.startswith(("tok_emb.", "pos_emb.", "lm_head."))),
             # An embedding's gradient is a long sum, so it stays in float32, also where it is the head too.
@@ -101,25 +104,25 @@ class LanguageTask:
         )
 
     def initializers(self, model: GPT) -> Iterator[Initializer]:
-        """One program draws a block, and runs once for each. In one, they would compile for longer than the step."""
+        """One program initialises a block, and runs once for each. One for all would compile too slowly."""
 
-        def draw(key: Any) -> dict[str, Array]:
+        def init(key: Any) -> dict[str, Array]:
             one_block = dataclasses.replace(self.config, n_layer=1, full_attention_layers=(), no_rope_layers=())
             return named_leaves(nnx.state(GPT(one_block, dtype=model.dtype, rngs=nnx.Rngs(key))))
 
-        names = list(jax.eval_shape(lambda: draw(0)))
+        names = list(jax.eval_shape(lambda: init(0)))
         outside = [name for name in names if not name.startswith("blocks.")]
         inside = [name for name in names if name not in outside]
 
-        def draw_outside(key: Array, _: Array) -> list[Array]:
-            return list(map(draw(jax.random.split(key)[0]).__getitem__, outside))
+        def init_outside(key: Array, _: Array) -> list[Array]:
+            return list(map(init(jax.random.split(key)[0]).__getitem__, outside))
 
-        def draw_block(key: Array, index: Array) -> list[Array]:
-            return list(map(draw(jax.random.fold_in(jax.random.split(key)[1], index)).__getitem__, inside))
+        def init_block(key: Array, index: Array) -> list[Array]:
+            return list(map(init(jax.random.fold_in(jax.random.split(key)[1], index)).__getitem__, inside))
 
-        yield Initializer(outside, draw_outside, 0)
+        yield Initializer(outside, init_outside, 0)
         for index in range(self.config.n_layer):
-            yield Initializer([name.replace("blocks.0.", f"blocks.{index}.") for name in inside], draw_block, index)
+            yield Initializer([name.replace("blocks.0.", f"blocks.{index}.") for name in inside], init_block, index)
 
     def batch_shapes(self, rows: int) -> Batch | PackedBatch:
         tokens: Any = jax.ShapeDtypeStruct((rows, self.tokens_in_row), jnp.int32)
@@ -131,8 +134,10 @@ class LanguageTask:
     def batches(self, held_out: Examples, batch_size: int, rows: slice) -> Iterator[Batch]:
         return in_order(held_out, batch_size, rows)
 
-    def loss(self, model: GPT, batch: Batch | PackedBatch, keys: Array, *, remat: bool) -> Array:
-        return model.loss(batch.inputs, batch.targets, dropout_keys=keys, remat=remat, **self._segments(batch))
+    def loss(
+        self, model: GPT, batch: Batch | PackedBatch, keys: Array, *, remat: bool
+    ) -> tuple[Array, dict[str, Array]]:
+        return model.loss(batch.inputs, batch.targets, dropout_keys=keys, remat=remat, **self._segments(batch)), {}
 
     def losses(self, model: GPT, batch: Batch | PackedBatch) -> Array:
         return model.token_losses(batch.inputs, batch.targets, **self._segments(batch))
@@ -149,7 +154,7 @@ class LanguageTask:
         return jnp.sum(batch.targets >= 0, dtype=jnp.int32)
 
     def activation_bytes(self, model: GPT, rows: int, shards: int, *, remat: bool, inputs_kept: float) -> int:
-        """Of the largest batch, with one block of logits."""
+        """The estimate is for the largest batch, with one tile of logits."""
         shapes = [(math.ceil(rows * share), length) for length, share in self.long_batches.items()]
         return max(
             self._activation_bytes(model, *shape, shards, remat=remat, inputs_kept=inputs_kept)
@@ -166,11 +171,14 @@ class LanguageTask:
         block = 2 * (1 + inputs_kept) * width + 2 * (queries + keys + config.mlp_width) / shards
         if inputs_kept < 1:  # The windows of the last two are copies.
             block += inputs_kept * (queries + config.mlp_width) / shards
-        # The inputs of further norms, and GeGLU's values.
-        block += 2 * width * (config.norm_placement == "sandwich") + (queries + keys) * config.use_qk_norm / shards
-        block += config.mlp_width * (config.gate_activation == "gelu") / shards
+        if config.norm_placement == "sandwich":
+            block += 2 * width
+        if config.use_qk_norm:
+            block += (queries + keys) / shards
+        if config.gate_activation == "gelu":  # GeGLU keeps its values too.
+            block += config.mlp_width / shards
         scores = [held_scores(config, layer, length, model.dtype) for layer in range(config.n_layer)]
         block += config.n_head * (max(scores) if remat else sum(scores) / len(scores)) / shards
         blocks = config.n_layer * width + block if remat else config.n_layer * block
         row = config.padded_vocab_size // shards
-        return int(tokens * blocks + tokens * row // count_blocks(tokens, row * itemsize)) * itemsize
+        return int(tokens * blocks + tokens * row // count_tiles(tokens, row * itemsize)) * itemsize

@@ -14,46 +14,48 @@ from jsparse.config.model import GPTConfig
 from jsparse.config.pruning import Pruning
 from jsparse.config.training import Execution
 from jsparse.io.parameters import held_shapes
+from jsparse.layers.spec import LayerSpec
 from jsparse.models.gpt import GPT
 from jsparse.models.sparse import SparseMatrix, sparse_linear, sparse_matrices
 from jsparse.names import named_leaves
-from jsparse.parallel.axis import Axis
 from jsparse.sparse.layer import Connectivity
 from jsparse.tasks.language import LanguageTask
 from jsparse.tasks.task import Initializer
 
 
 class PrunedTask(LanguageTask):
-    """Its draws give each sparse layer values and a mask, and leave the pattern to the method."""
+    """Its initialisers give each sparse layer values and a mask, and leave the pattern to the method."""
 
     shardable = False
 
     def __init__(self, pruning: Pruning, config: GPTConfig, *rows: Any) -> None:
         super().__init__(config, *rows)
         self.pruning, self.matrices = pruning, sparse_matrices(held_shapes(config), pruning)
+        if pruning.stores_sparse and pruning.sparse_layers == "all":
+            self.matmul_width = 0
 
-    def layers(self, execution: Execution) -> dict[str, Any]:
-        if not self.pruning.stores_sparse:
-            return {}
-        factory = "linear" if self.pruning.sparse_layers == "all" else "mlp_linear"
-        return {factory: functools.partial(sparse_linear, self.pruning, implementation=execution.backend)}
+    def build(self, layers: LayerSpec, execution: Execution, **factories: Any) -> GPT:
+        if self.pruning.stores_sparse:
+            which = "linear" if self.pruning.sparse_layers == "all" else "mlp_linear"
+            factories[which] = functools.partial(sparse_linear, self.pruning, implementation=execution.backend)
+        return super().build(layers, execution, **factories)
 
-    def dense_model(self, axis: Axis, execution: Execution) -> GPT:
-        """The abstract model with ordinary matrices."""
-        return nnx.eval_shape(lambda: LanguageTask(self.config).build(axis, execution))
+    def dense_model(self, layers: LayerSpec, execution: Execution) -> GPT:
+        """Build the abstract model with ordinary matrices."""
+        return nnx.eval_shape(lambda: LanguageTask(self.config).build(layers, execution))
 
     def initializers(self, model: GPT) -> Iterator[Initializer]:
-        """The dense model's, thinned out."""
+        """They are the dense model's, thinned out."""
         if not self.pruning.stores_sparse:
             yield from super().initializers(model)
             return
         by_name = {matrix.weight: matrix for matrix in self.matrices}
         functions: dict[Any, Any] = {}
-        for draw in super().initializers(model):
-            matrices = [by_name.get(name) for name in draw.names]
-            names = [new for old in draw.names for new in (by_name[old].shapes if old in by_name else [old])]
-            thinned = functions.setdefault(draw.function, functools.partial(_thinned, draw.function, matrices))
-            yield Initializer(names, thinned, draw.index)
+        for dense in super().initializers(model):
+            matrices = [by_name.get(name) for name in dense.names]
+            names = [new for old in dense.names for new in (by_name[old].shapes if old in by_name else [old])]
+            thinned = functions.setdefault(dense.function, functools.partial(_thinned, dense.function, matrices))
+            yield Initializer(names, thinned, dense.index)
         indices = named_leaves(nnx.state(model, Connectivity))
         yield Initializer(list(indices), lambda key, index: [jnp.zeros(a.shape, a.dtype) for a in indices.values()], 0)
 
@@ -63,21 +65,21 @@ def language_task(pruning: Pruning, config: GPTConfig, *rows: Any) -> LanguageTa
     return PrunedTask(pruning, config, *rows) if pruning.prunes else LanguageTask(config, *rows)
 
 
-def _thinned(draw: Any, matrices: list[SparseMatrix | None], key: Array, index: Array) -> list[Array]:
+def _thinned(dense: Any, matrices: list[SparseMatrix | None], key: Array, index: Array) -> list[Array]:
     """The values are scaled up, so that a layer's outputs start as large as the dense layer's."""
     arrays: list[Array] = []
-    for place, (matrix, array) in enumerate(zip(matrices, draw(key, index), strict=True)):
+    for place, (matrix, array) in enumerate(zip(matrices, dense(key, index), strict=True)):
         if matrix is None:
             arrays.append(array)
             continue
-        # The dense draws take the first two keys of the split.
+        # The dense initialisers take the first two keys of the split.
         own = jax.random.fold_in(jax.random.fold_in(jax.random.split(key, 3)[2], index), place)
         arrays += matrix.stored(array * (matrix.cells / matrix.count) ** 0.5, _random_cells(own, matrix)).values()
     return arrays
 
 
 def _random_cells(key: Array, matrix: SparseMatrix) -> Array:
-    """bool `[cells]`: random diagonals, which wrap around, of a grid whose rows and columns are shuffled.
+    """Mark `[cells]` along random diagonals, which wrap around, of a grid whose rows and columns are shuffled.
 
     So all rows get as many cells, to within one, as do all columns. Of a few blocks, chance would leave some empty.
     """

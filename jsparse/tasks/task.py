@@ -9,7 +9,7 @@ from flax import nnx
 from jax import Array
 
 from jsparse.config.training import Execution
-from jsparse.parallel.axis import Axis
+from jsparse.layers.spec import LayerSpec
 
 
 class Roles(NamedTuple):
@@ -18,18 +18,18 @@ class Roles(NamedTuple):
     embeddings: frozenset[str]
     """The embeddings and the head, which fine-tuning leaves as they are."""
     operands: frozenset[str]
-    """Those that are only ever read in `compute_dtype`, so that a copy in that type may stand in for them."""
+    """The parameters that are only ever read in `compute_dtype`, so that a copy in that type may stand in for them."""
     compute_dtype: np.dtype
     frozen_dtype: np.dtype | None
-    """Of a matrix that does not train, or has its master weights elsewhere. `None` keeps its own."""
+    """The type of a matrix that is frozen, or has its master weights elsewhere. `None` keeps its own."""
     most_shards: int
     """Every number of tensor-parallel shards that the model allows divides this."""
     always_trained: frozenset[str] = frozenset()
-    """Those that must be learnt from nothing. No method freezes them."""
+    """The parameters that must be learnt from nothing. No method freezes them."""
 
 
 class Initializer(NamedTuple):
-    """`function(key, index)` gives the first values of `names`. Draws that share a function share one program."""
+    """`function(key, index)` gives the first values of `names`. Those that share a function share one program."""
 
     names: Sequence[str]
     function: Callable[[Array, Array], Sequence[Array]]
@@ -41,39 +41,49 @@ class Task(Protocol):
 
     shardable: bool
     """Whether the model takes a tensor-parallel axis."""
+    user_built: bool
+    """Whether the model is a user's own, which may read its weights outside its layers."""
+    matmul_width: int
+    """The input width of most linear layers that could multiply in 8 bits, or 0 if `auto` should not ask them to."""
 
-    def check_fit(self, chunk_size: int | None, shards: int) -> None:
-        """Refuse sizes that the model cannot be cut by. `chunk_size` is `None` where no chunks are used."""
+    def check_shards(self, shards: int) -> None:
+        """Refuse a number of tensor-parallel shards that the model cannot be cut by."""
 
-    def build(self, axis: Axis, execution: Execution) -> nnx.Module:
-        """The model. It is only called under `nnx.eval_shape`."""
+    def check_chunk_size(self, chunk_size: int, shards: int) -> None:
+        """Refuse chunks that would lie across two matrices or two shards."""
+
+    def build(self, layers: LayerSpec, execution: Execution) -> nnx.Module:
+        """Build the model. This is only called under `nnx.eval_shape`."""
 
     def roles(self, model: Any) -> Roles: ...
 
     def initializers(self, model: Any) -> Iterable[Initializer]:
-        """How to make the parameters that the trainer is not given."""
+        """Say how to make the parameters that the trainer is not given."""
 
     def batch_shapes(self, rows: int) -> Any: ...
 
     def used_share(self, batch: Any) -> Fraction:
-        """The share of the rows of `batch` that may carry a loss. They come first."""
+        """Return the share of the rows of `batch` that may carry a loss. They come first."""
 
     def batches(self, held_out: Any, batch_size: int, rows: slice) -> Iterable[Any]:
-        """The given `rows` of each batch of `held_out`."""
+        """Yield the given `rows` of each batch of `held_out`."""
 
-    def loss(self, model: Any, batch: Any, keys: Array, *, remat: bool) -> Array:
-        """The loss in training, summed over what `count` counts. `keys` `[rows]` are for dropout."""
+    def loss(self, model: Any, batch: Any, keys: Array, *, remat: bool) -> tuple[Array, dict[str, Array]]:
+        """Return the training loss and the task's own metrics, each summed over the targets that `count` counts.
+
+        It is a sum, so that the head can take its gradients while it has the logits. `keys` `[rows]` are for dropout.
+        """
 
     def losses(self, model: Any, batch: Any) -> Array:
-        """float32 `[rows, ...]`: the terms of that sum in an evaluation, with zeros where nothing counts."""
+        """Return each token's term of that sum without dropout, float32 `[rows, ...]`. What does not count is zero."""
 
     def count(self, batch: Any) -> Array: ...
 
     def real_tokens(self, batch: Any) -> Array | None:
-        """bool, shaped like the leading axes of the layers' inputs: false for padding. `None` if there is none."""
+        """Mark what is not padding, along the leading axes of the layers' inputs. `None` means that all is real."""
 
     def activation_bytes(self, model: Any, rows: int, shards: int, *, remat: bool, inputs_kept: float) -> int:
-        """An estimate of what the forward pass keeps, if the linear layers keep a share of their inputs."""
+        """Estimate what the forward pass keeps, if the linear layers keep a share of their inputs."""
 
     @property
     def tokens_in_row(self) -> int: ...

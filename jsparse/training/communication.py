@@ -18,16 +18,16 @@ class Exchange(NamedTuple):
     primitive: str
     axis: str
     bytes: int
-    """Of the array where it is largest: after a gather, and before a scatter."""
+    """The size of the array where it is largest: after a gather, and before a scatter."""
 
 
 class Communication(NamedTuple):
     """Bytes that each device sends in a step, if collectives take the shortest way round a ring."""
 
     weights: int
-    """Gathered among the replicas."""
+    """What FSDP gathers."""
     gradients: int
-    """Summed over the replicas."""
+    """What is summed over the replicas."""
     muon: int
     """Rows of the windows that the replicas trade for whole strips."""
     shards: int
@@ -39,7 +39,7 @@ class Communication(NamedTuple):
 
 
 def exchanges(trainer: Trainer) -> list[Exchange]:
-    """Those of a call of the step that most of the run takes, with every turn of a loop."""
+    """List the collectives in a call of the run's usual step, with every turn of a loop."""
     jaxpr = trainer.trace(trainer.method.variant(trainer.method.steady_from)).jaxpr.jaxpr
     live, _ = dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))
     return [exchange for exchange in _walk(live, 1) if trainer.mesh.shape[exchange.axis] > 1]

@@ -2,7 +2,7 @@
 
 import collections
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
@@ -11,31 +11,28 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jsparse.layers.lora import draw_adapters
 from jsparse.tasks.task import Initializer
-from jsparse.training.host_copies import COPY_THREADS
+from jsparse.training.methods.base import Method
 from jsparse.training.placement import Placement
-from jsparse.training.quantized import HOST_DTYPE, QuantizedWeights
+from jsparse.training.quantized import COPY_THREADS, HOST_DTYPE, QuantizedWeights
 from jsparse.training.state import TrainState, Weights
 
 
 class InitialState:
-    def __init__(self, placement: Placement, quantized: QuantizedWeights) -> None:
-        self.placement, self.quantized = placement, quantized
-        self.method, self.model_info = placement.method, placement.model_info
+    def __init__(self, method: Method, placement: Placement, quantized: QuantizedWeights) -> None:
+        self.method, self.model_info, self.placement, self.quantized = method, method.model_info, placement, quantized
         self._programs: dict[Any, Any] = {}
 
     def create(self, seed: int, weights: Mapping[str, Any], placed: Callable[[int], None]) -> TrainState:
         """`weights` replace the model's own, or random ones. `placed` hears how many parameters are on the devices."""
-        task, dtypes, word = self.method.objective.task, self.method.storage.dtypes, np.uint32(seed % 2**32)
-        placement, narrow = self.placement, self.quantized.names
+        placement, dtypes, word = self.placement, self.method.storage.dtypes, np.uint32(seed % 2**32)
         params: Weights = {}
         host_copies: dict[str, np.ndarray] = {}
         copying: collections.deque[tuple[str, Future[np.ndarray]]] = collections.deque()
 
-        def rest(name: str, held: Callable[[], Any]) -> None:
-            """Threads make the originals, since first writes to memory take most of the time."""
-            copying.append((name, threads.submit(lambda: self.quantized.original(held()))))
+        def quantize(name: str, values: Callable[[], Any]) -> None:
+            """Threads make the host copies, since first writes to memory take most of the time."""
+            copying.append((name, threads.submit(lambda: self.quantized.host_copy(values()))))
             finish(COPY_THREADS)
 
         def finish(left: int) -> None:
@@ -49,25 +46,30 @@ class InitialState:
             return placement.unshard(name, placement.host_rows.fetched(leaf))
 
         with ThreadPoolExecutor(COPY_THREADS, "jsparse-load") as threads:
-            for given in (task.weights, draw_adapters(self.model_info.shapes, int(word)), weights):
+            for given in (self.method.objective.task.weights, self.method.initial_weights(int(word)), weights):
                 for name in given:
                     held = placement.read(given, name)
-                    if name in narrow:
-                        rest(name, functools.partial(np.asarray, held))
+                    if name in self.quantized.names:
+                        quantize(name, functools.partial(np.asarray, held))
                     else:
                         params[name] = placement.send(name, held, dtypes[name])
                         placed(len(params))
                 finish(0)
-            missing = dtypes.keys() - params.keys()
-            for draw in (draw for draw in (self._draws if missing else ()) if missing.intersection(draw.names)):
-                for name, leaf in zip(draw.names, self._program(draw)(word, np.int32(draw.index)), strict=True):
-                    if name in missing and name in narrow:
-                        rest(name, functools.partial(fetched, name, leaf))
-                    elif name in missing:
-                        params[name] = leaf
-                placed(len(params))
+            for name, leaf in self._random(word, dtypes.keys() - params.keys()):
+                if name in self.quantized.names:
+                    quantize(name, functools.partial(fetched, name, leaf))
+                else:
+                    params[name] = leaf
+                    placed(len(params))
             finish(0)
         return self.quantized.attached(self._state(word, params), host_copies, first=True)
+
+    def _random(self, seed: np.uint32, missing: set[str]) -> Iterator[tuple[str, Array]]:
+        """Initialise the `missing` parameters on the mesh, a block at a time."""
+        for initializer in self._initializers if missing else ():
+            if missing.intersection(initializer.names):
+                leaves = self._program(initializer)(seed, np.int32(initializer.index))
+                yield from (pair for pair in zip(initializer.names, leaves, strict=True) if pair[0] in missing)
 
     @functools.cached_property
     def unsharded_shapes(self) -> TrainState:
@@ -80,7 +82,7 @@ class InitialState:
         return jax.eval_shape(self.placement.to_sharded, self.unsharded_shapes)
 
     @functools.cached_property
-    def _draws(self) -> list[Initializer]:
+    def _initializers(self) -> list[Initializer]:
         return list(self.method.objective.task.initializers(self.model_info.model))
 
     @functools.cached_property
@@ -94,22 +96,22 @@ class InitialState:
         return jax.jit(state, out_shardings=placement.shardings(placement.specs(self.shapes)), donate_argnums=1)
 
     def _unsharded(self, seed: Any, params: Weights) -> TrainState:
-        key, empty = jax.random.key_data(_keys(seed)[1]), jnp.zeros(0, jnp.float32)
-        return self.method.init(TrainState(jnp.int32(0), key, params, {}, None, empty, jnp.zeros(0, jnp.int32), empty))
+        return self.method.init(TrainState(jnp.int32(0), jax.random.key_data(_keys(seed)[1]), params, {}))
 
-    def _program(self, draw: Initializer) -> Any:
-        placement, dtypes = self.placement, self.method.storage.dtypes | dict.fromkeys(self.quantized.names, HOST_DTYPE)
+    def _program(self, initializer: Initializer) -> Any:
+        placement, names, function = self.placement, initializer.names, initializer.function
+        dtypes = self.method.storage.dtypes | dict.fromkeys(self.quantized.names, HOST_DTYPE)
 
         def sharded(seed: Array, index: Array) -> Sequence[Array]:
-            drawn = zip(draw.names, draw.function(_keys(seed)[0], index), strict=True)
-            return [placement.shard(name, leaf.astype(dtypes[name])) for name, leaf in drawn]
+            leaves = zip(names, function(_keys(seed)[0], index), strict=True)
+            return [placement.shard(name, leaf.astype(dtypes[name])) for name, leaf in leaves]
 
-        if draw.function not in self._programs:
-            shardings = placement.shardings([placement.param_specs[name] for name in draw.names])
-            self._programs[draw.function] = jax.jit(sharded, out_shardings=shardings)
-        return self._programs[draw.function]
+        if function not in self._programs:
+            shardings = placement.shardings([placement.param_specs[name] for name in names])
+            self._programs[function] = jax.jit(sharded, out_shardings=shardings)
+        return self._programs[function]
 
 
 def _keys(seed: Any) -> Array:
-    """For the parameters, and for the run."""
+    """Return a key for the parameters, and one for the run."""
     return jax.random.split(jax.random.key(seed))

@@ -4,6 +4,7 @@ import collections
 import contextlib
 import itertools
 import math
+import operator
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -23,7 +24,7 @@ class StepRecord(NamedTuple):
 
     step: int
     loss: float
-    """NaN for a batch without targets."""
+    """It is NaN for a batch without targets."""
     targets: int
     grad_norm: float
     lr: float
@@ -32,6 +33,8 @@ class StepRecord(NamedTuple):
     """bool `[chunks]`; empty where there are none."""
     active_fraction: float
     """The share of the linear layers that trained."""
+    metrics: dict[str, float] | None = None
+    """The task's own metrics, as means over the targets."""
 
 
 def advance(
@@ -51,9 +54,9 @@ def advance(
 
     def report() -> None:
         indices, stacked = in_flight.popleft()
-        for index, loss, targets, norm, lr, skipped, active in zip(indices, *jax.device_get(stacked), strict=False):
-            share, mean = trainer.method.share(active), float(loss) if targets else math.nan
-            on_step(StepRecord(index + 1, mean, int(targets), float(norm), float(lr), bool(skipped), active, share))
+        stacked = jax.device_get(stacked)
+        for place, index in enumerate(indices):
+            on_step(_record(trainer, index + 1, jax.tree.map(operator.itemgetter(place), stacked)))
 
     loaded = prefetch(part for indices in calls for part in _of_one_shape(source, indices, trainer.rows))
     with contextlib.closing(loaded):
@@ -69,8 +72,22 @@ def advance(
     return jax.block_until_ready(state)
 
 
+def _record(trainer: Trainer, step: int, metrics: Any) -> StepRecord:
+    return StepRecord(
+        step=step,
+        loss=float(metrics.loss) if metrics.targets else math.nan,
+        targets=int(metrics.targets),
+        grad_norm=float(metrics.grad_norm),
+        lr=float(metrics.lr),
+        skipped=bool(metrics.skipped),
+        active=metrics.active,
+        active_fraction=trainer.method.share(metrics.active),
+        metrics={name: float(value) for name, value in metrics.task.items()},
+    )
+
+
 def _of_one_shape(source: BatchSource, indices: range, rows: slice) -> Iterator[tuple[range, list[Any]]]:
-    """The steps of a call with their batches, cut wherever the rows change their length."""
+    """Yield the steps of a call with their batches, cut wherever the rows change their length."""
     first = indices.start
     batches = (source(index, rows) for index in indices)
     for _, group in itertools.groupby(batches, lambda batch: list(map(np.shape, jax.tree.leaves(batch)))):

@@ -18,7 +18,7 @@ from jsparse.training.trainer import Trainer
 
 GIB = 2**30
 MARGIN = 1.5
-"""On the estimate of the activations, which is low, wherever a choice rests on it."""
+"""The estimate of the activations is low, so it is multiplied by this wherever a choice depends on it."""
 
 
 class MemoryPlan(NamedTuple):
@@ -41,12 +41,8 @@ def plan_memory(trainer: Trainer, options: Mapping[str, Any] | None = None) -> M
     """`options` are changes to the trainer's `MEMORY_OPTIONS`."""
     state = trainer.quantized.moving(trainer.placed_state)
     execution = dataclasses.replace(trainer.execution, **options or {})
-    weights, gradients = device_bytes((state.params, state.compute_params)), device_bytes(state.master)
-    if execution.grad_accum == 1 and (dtype := getattr(trainer.method, "gradient_dtype", None)) is not None:
-        gradients = gradients * dtype.itemsize // 4
-    # One micro-batch's dense gradient takes the room of the activations as they go. A sum over several cannot.
-    if execution.grad_accum > 1 and trainer.method.variant(0) is None:
-        gradients += device_bytes(trainer.method.trained(state.params))
+    weights = device_bytes((state.params, state.compute_params))
+    gradients = trainer.method.gradient_bytes(state, execution.grad_accum)
     return MemoryPlan(weights, device_bytes(state) - weights, gradients, activation_bytes(trainer, options or {}))
 
 
@@ -56,7 +52,7 @@ def fits_with_margin(trainer: Trainer, options: Mapping[str, Any]) -> bool:
 
 
 def memory_options(trainer: Trainer, free: Collection[str] = MEMORY_OPTIONS) -> Iterator[dict[str, Any]]:
-    """Every change to the `free` settings that may save memory, from the cheapest in time to the dearest."""
+    """Yield every change to the `free` settings that may save memory, from the fastest to the slowest."""
     execution, rows = trainer.execution, trainer.batch_size // trainer.mesh.shape[DATA]
     cuts = [{"grad_accum": n} for n in list_divisors(rows) if "grad_accum" in free and n > execution.grad_accum]
     yield from cuts
@@ -69,7 +65,7 @@ def format_settings(options: Mapping[str, Any]) -> str:
 
 
 def check_memory(trainer: Trainer) -> str:
-    """The plan in words. One that cannot fit is refused, with the settings that would help."""
+    """Describe the memory plan. One that cannot fit is refused, with the settings that would help."""
     if refusal := why_too_large(trainer):
         raise ValueError(refusal)
     return f"Memory for each device: {plan_memory(trainer)}{_of(_limit(trainer))}{_on_the_host(trainer)}"
@@ -86,9 +82,11 @@ def why_too_large(trainer: Trainer) -> str | None:
 
 
 def _on_the_host(trainer: Trainer) -> str:
-    if not (needed := trainer.quantized.host_bytes(trainer.abstract_unsharded_state) // trainer.quantized.rows.parts):
+    needed = trainer.quantized.host_bytes(trainer.abstract_unsharded_state) // trainer.quantized.rows.parts
+    limit = _host_capacity()
+    if not needed:
         return ""
-    if (limit := _host_capacity()) is not None and needed > limit:
+    if limit is not None and needed > limit:
         raise ValueError(
             f"the originals of the 8-bit weights need {format_size(needed)} on the host, which has "
             f"{format_size(limit)}; give `resting_precision` bf16, or use a host with more memory"
@@ -120,7 +118,7 @@ def _advice(trainer: Trainer, room: float) -> str:
 
 
 def activation_bytes(trainer: Trainer, options: Mapping[str, Any]) -> int:
-    """What the forward pass of one micro-batch keeps for the backward pass, with the weights that it gathers."""
+    """Estimate what the forward pass of one micro-batch keeps, with the weights that it gathers."""
     execution = dataclasses.replace(trainer.execution, **options)
     rows, shards = trainer.batch_size // trainer.mesh.shape[DATA] // execution.grad_accum, trainer.mesh.shape[MODEL]
     with trainer.target():
@@ -131,12 +129,12 @@ def activation_bytes(trainer: Trainer, options: Mapping[str, Any]) -> int:
 
 
 def _batch_bytes(trainer: Trainer, rows: int) -> int:
-    """Of the inputs and targets in so many rows. Those of the other micro-batches wait on the device meanwhile."""
+    """Count the inputs and targets in that many rows, since the other micro-batches wait on the device."""
     return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(trainer.task.batch_shapes(rows)))
 
 
 def _gathered_bytes(trainer: Trainer) -> int:
-    """The tables, and the two largest layers: one in use, and one under way."""
+    """FSDP gathers the tables, and at most the two largest layers: one in use, and one under way."""
     model_info, weights = trainer.model_info, trainer.placed_state.weights
     layers = sorted(device_bytes(weights[name]) for name in model_info.fsdp_layers)[-2:]
     tables = device_bytes([weights[name] for name in model_info.fsdp_tables])
@@ -149,7 +147,7 @@ def _limit(trainer: Trainer) -> float | None:
 
 
 def capacity(devices: list[Any]) -> int | None:
-    """A device's memory. CPU devices share the host's."""
+    """Return a device's memory. CPU devices share the host's."""
     if devices[0].platform != "cpu":
         return (devices[0].memory_stats() or {}).get("bytes_limit")
     limit = _host_capacity()
@@ -157,7 +155,7 @@ def capacity(devices: list[Any]) -> int | None:
 
 
 def _host_capacity() -> int | None:
-    """The host's memory, or its container's."""
+    """Return the host's memory, or its container's."""
     limits = []
     with contextlib.suppress(AttributeError, ValueError, OSError):
         limits.append(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))

@@ -1,4 +1,4 @@
-"""A model as the trainer sees it: arrays by name, and what each is for."""
+"""A model as the trainer sees it: its arrays by name, and what each is for."""
 
 import dataclasses
 import functools
@@ -8,75 +8,73 @@ from typing import Any
 import jax.numpy as jnp
 from flax import nnx
 
-from jsparse.chunks.layout import ChunkedLayer
 from jsparse.kernels.array_types import sum_dtype
-from jsparse.layers.chunks import chunk_layers
-from jsparse.layers.fsdp import FSDPLinear
-from jsparse.layers.linear import Linear
-from jsparse.layers.parallel import VocabularyTable, model_splits, row_parts
-from jsparse.names import named_leaves
-from jsparse.ops.fp8 import VALUES
+from jsparse.layers.linear import ChunkLinear
+from jsparse.layers.lora import LoRALinear
+from jsparse.layers.parallel import VocabularyTable, row_parts
+from jsparse.layers.spec import LayerSpec
+from jsparse.names import dotted, named_leaves
 from jsparse.optim.muon import Matrix
-from jsparse.parallel.axis import SINGLE, Axis
-from jsparse.parallel.split import Split
+from jsparse.parallel.axis import Axis
+from jsparse.parallel.split import Split, model_splits
 from jsparse.tasks.task import Roles
 from jsparse.training.state import Storage
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class ModelInfo:
-    """`model` is abstract, and `axis` is the tensor-parallel one. Weights are divided among `replicas`."""
+    """`model` is abstract, and was built as `layers` says."""
 
     model: nnx.Module
     roles: Roles
-    axis: Axis
-    replicas: Axis = SINGLE
+    layers: LayerSpec
+
+    @property
+    def axis(self) -> Axis:
+        """The axis of tensor parallelism."""
+        return self.layers.shards
+
+    @property
+    def replicas(self) -> Axis:
+        """The axis of FSDP."""
+        return self.layers.replicas
 
     @functools.cached_property
     def shapes(self) -> dict[str, Any]:
-        """Of all that the state holds: the parameters and the `variables`."""
+        """The abstract parameters and `variables`."""
         return dict(sorted(named_leaves(nnx.state(self.model, nnx.Not(nnx.RngState))).items()))
 
     @functools.cached_property
     def variables(self) -> frozenset[str]:
-        """What is no parameter, and may change as the model runs, such as batch statistics."""
+        """The arrays that are no parameters and may change as the model runs, such as batch statistics."""
         return frozenset(self.shapes.keys() - named_leaves(nnx.state(self.model, nnx.Param)).keys())
 
     @functools.cached_property
-    def layers(self) -> tuple[ChunkedLayer, ...]:
-        return tuple(dict.fromkeys(layer for _, layer in chunk_layers(self.model)))
+    def block_layers(self) -> list[str]:
+        """The weights of the layers that a training method acts on."""
+        return [dotted(*path, "weight") for path in self._modules(ChunkLinear | LoRALinear)]
 
     @functools.cached_property
     def scales(self) -> dict[str, str]:
-        """The weights that the devices hold in 8 bits, each with the name of its scale."""
-        return {
-            name: f"{name}_scale" for name, layer in self.weights_of(Linear).items() if layer.weight_scale is not None
-        }
+        """The quantised weights, each with the name of its scale."""
+        return {name: f"{name}_scale" for name in self.block_layers if self.layers.format.quantized}
 
     @functools.cached_property
     def fsdp_layers(self) -> frozenset[str]:
-        """The weights whose rows the replicas divide, and which their layers gather."""
-        return frozenset(self.weights_of(FSDPLinear))
+        """The weights whose rows the replicas share out, and which their layers gather."""
+        return frozenset(() if self.replicas.name is None else self.block_layers)
 
     @functools.cached_property
     def fsdp_tables(self) -> frozenset[str]:
-        """Those that are gathered before the model runs. A table that the replicas do not divide stays whole."""
-        tables = self.weights_of(VocabularyTable) if self.replicas.size > 1 else {}
+        """The tables that are gathered before the model runs. One whose rows the replicas do not divide stays whole."""
+        if self.replicas.size == 1:
+            return frozenset()
+        tables = [dotted(*path, "weight") for path in self._modules(VocabularyTable)]
         return frozenset(name for name in tables if self.shard_rows(name) % self.replicas.size == 0)
 
     @functools.cached_property
     def fsdp_weights(self) -> frozenset[str]:
         return self.fsdp_layers | self.fsdp_tables
-
-    def weights_of(self, kind: Any) -> dict[str, Any]:
-        """The modules of that kind, by the name of their weight."""
-        modules = nnx.iter_modules(self.model)
-        return {".".join(map(str, (*path, "weight"))): module for path, module in modules if isinstance(module, kind)}
-
-    def shard_rows(self, name: str) -> int:
-        """Of a parameter, on one tensor-parallel shard."""
-        split = self.splits.get(name)
-        return self.shapes[name].shape[0] if split is None or split.dim else split.indices(self.axis.size).shape[1]
 
     @functools.cached_property
     def splits(self) -> dict[str, Split]:
@@ -84,38 +82,42 @@ class ModelInfo:
 
     @functools.cached_property
     def row_parts(self) -> dict[str, tuple[int, ...]]:
-        """For the layers' weights, or their adapters: the rows of each matrix that is fused in them."""
+        """The rows of each matrix that is fused in a block layer's weight, or in its adapters if it has any."""
         parts = row_parts(self.model)
-        for path, module in nnx.iter_modules(self.model):
-            parts |= {".".join(map(str, (*path, n))): rows for n, rows in getattr(module, "row_parts", dict)().items()}
+        for path, layer in self._modules(LoRALinear).items():
+            parts |= {dotted(*path, name): rows for name, rows in layer.adapter_parts.items()}
         return parts
 
+    def shard_rows(self, name: str) -> int:
+        """Count the rows of a parameter on one tensor-parallel shard."""
+        split = self.splits.get(name)
+        return self.shapes[name].shape[0] if split is None or split.dim else split.indices(self.axis.size).shape[1]
+
     def matrices(self, splits: Mapping[str, Split], strip: int | None = None) -> dict[str, Matrix]:
-        """For a rule that sees the matrices, or columns of them, cut by `splits`."""
+        """Describe the matrices to an optimizer that sees them, or columns of them, as `splits` cut them."""
+        matrices = {name: Matrix(rows, strip) for name, rows in self.row_parts.items()}
+        for name in matrices.keys() & splits.keys():
+            gather = functools.partial(splits[name].gathered, axis=self.axis)
+            piece = functools.partial(splits[name].piece, axis=self.axis)
+            matrices[name] = matrices[name]._replace(gather=gather, piece=piece)
+        return matrices
 
-        def exchange(split: Split) -> tuple[Any, Any]:
-            return functools.partial(split.gathered, axis=self.axis), functools.partial(split.piece, axis=self.axis)
-
-        return {
-            n: Matrix(rows, strip, *exchange(splits[n]) if n in splits else ()) for n, rows in self.row_parts.items()
-        }
-
-    def storage(self, *, frozen: Collection[str], partial: Collection[str] = ()) -> Storage:
-        """`partial` parameters train a part at a time, and have their master weights apart."""
-        frozen, roles = (
-            frozenset(frozen) - self.roles.always_trained | self.variables | {*self.scales.values()},
-            self.roles,
-        )
-        quantized = frozen | frozenset(partial)
+    def storage(self, *, frozen: Collection[str] = (), partial: Collection[str] = ()) -> Storage:
+        """`partial` parameters train a part at a time, and the method holds their master weights."""
+        roles = self.roles
+        frozen = (frozenset(frozen) - roles.always_trained) | self.variables | frozenset(self.scales.values())
+        trained = tuple(name for name in self.shapes if name not in frozen and name not in partial)
 
         def dtype(name: str, leaf: Any) -> Any:
-            if name not in quantized:
+            if name not in frozen and name not in partial:
                 return sum_dtype(leaf)
             if name in self.scales:
-                return jnp.dtype(VALUES)
-            matrix = leaf.ndim == 2 and name not in self.variables
-            return roles.frozen_dtype if matrix and roles.frozen_dtype is not None else leaf.dtype
+                return self.layers.format.dtype
+            is_matrix = leaf.ndim == 2 and name not in self.variables
+            return roles.frozen_dtype if is_matrix and roles.frozen_dtype is not None else leaf.dtype
 
-        trained = tuple(name for name in self.shapes if name not in quantized)
         copied = tuple(name for name in trained if name in roles.operands and roles.compute_dtype != jnp.float32)
         return Storage({name: dtype(name, leaf) for name, leaf in self.shapes.items()}, frozen, trained, copied)
+
+    def _modules(self, kind: Any) -> dict[tuple[Any, ...], Any]:
+        return {path: module for path, module in nnx.iter_modules(self.model) if isinstance(module, kind)}

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,11 +16,19 @@ from jsparse.names import named_leaves, replace_leaves
 from jsparse.parallel.axis import Axis
 from jsparse.tasks.task import Task
 from jsparse.training.model_info import ModelInfo
-from jsparse.training.precision import set_fp8
-from jsparse.training.state import Weights
+from jsparse.training.state import TrainState, Weights
 
-Loss = Callable[[Any], tuple[Array, Weights]]
-"""Of a model: its loss, and how much its variables changed."""
+
+class Aux(NamedTuple):
+    """What a forward pass gives beside the loss."""
+
+    changes: Weights
+    """How much the model's variables changed."""
+    metrics: dict[str, Array]
+    """The task's metrics, as means over the targets."""
+
+
+Loss = Callable[[Any], tuple[Array, Aux]]
 Bind = Callable[[Weights], Any]
 Differentiate = Callable[[Loss, Bind, Weights, Any], Any]
 
@@ -33,11 +41,9 @@ class Objective:
     model_info: ModelInfo
     data: Axis
     execution: Execution
-    fp8: bool
-    """For training. The held-out loss is that of the model as it would be exported."""
 
     def bind(self, weights: Weights, key: Array | None = None) -> Any:
-        """The model with these weights. Its own random streams, if it has any, begin anew from `key`."""
+        """Return the model with these weights. Its own random streams, if it has any, begin anew from `key`."""
         graph, streams, *rest = nnx.split(self.model_info.model, nnx.RngState, ...)
 
         def restarted(index: int, leaf: Any) -> Array:
@@ -49,37 +55,33 @@ class Objective:
         return nnx.merge(graph, replace_leaves(streams, fresh), *(replace_leaves(state, weights) for state in rest))
 
     def losses(self, weights: Weights, batch: Any) -> tuple[Array, Array, Array]:
-        """The task's `losses` for the whole batch as one vector, their sum, and the number of its targets."""
+        """Return the loss of each token of the whole batch as one vector, their sum, and the number of targets."""
         weights = self._local(weights)
         own = lax.map(lambda part: self.task.losses(self.bind(weights), part), self._parts(batch))
         losses = self.data.stack(own).ravel()
         return losses, losses.sum(), self.count_targets(batch)
 
-    def summed(self, linear_in: Differentiate, weights: Weights, batch: Any, key: Array) -> Any:
-        """`linear_in(loss, bind, weights, part)` for the mean loss of the whole batch, as a sum over its parts.
+    def summed(self, differentiate: Differentiate, state: TrainState, batch: Any) -> Any:
+        """Sum `differentiate(loss, bind, weights, part)`, which must be linear in `loss`, over the parts of the batch.
 
-        Replicas exchange their sums once, after the last micro-batch, in float32. Only the gradient of a divided layer
+        Replicas exchange their sums once, after the last micro-batch, in float32. Only the gradient of an FSDP layer
         is exchanged at once, as no replica could hold all of them.
         """
-        rows, n_targets = len(jax.tree.leaves(batch)[0]), jnp.maximum(self.count_targets(batch), 1)
-        weights, share = self._local(weights), 1 / (self.execution.grad_accum * self.data.size)
+        key, rows = state.step_keys().dropout, len(jax.tree.leaves(batch)[0])
+        n_targets = jnp.maximum(self.count_targets(batch), 1)
+        weights, share = self._local(state.weights), 1 / (self.execution.grad_accum * self.data.size)
 
-        def of_part(part: tuple[Any, Array]) -> Any:
-            def loss(model: Any) -> tuple[Array, Weights]:
+        def of_part(part_and_keys: tuple[Any, Array]) -> Any:
+            part, keys = part_and_keys
+
+            def loss(model: Any) -> tuple[Array, Aux]:
                 before = self._variables(model)
-                value = self.task.loss(model, *part, remat=self.execution.remat) / n_targets
+                total, metrics = self.task.loss(model, part, keys, remat=self.execution.remat)
                 after = self._variables(model)
-                return value, {
-                    name: share * (after[name] - old) for name, old in before.items() if after[name] is not old
-                }
+                changes = {name: share * (after[name] - old) for name, old in before.items() if after[name] is not old}
+                return total / n_targets, Aux(changes, {name: value / n_targets for name, value in metrics.items()})
 
-            def bind(some: Weights) -> Any:
-                model = self.bind(some, part[1][0])
-                if self.fp8:
-                    set_fp8(model)
-                return model
-
-            return linear_in(loss, bind, weights, part[0])
+            return differentiate(loss, lambda some: self.bind(some, keys[0]), weights, part)
 
         parts = jax.tree.map(jnp.asarray, batch), fold_each(key, self.data.index() * rows + jnp.arange(rows))
         result = of_part(parts) if self.execution.grad_accum == 1 else _sum_over(of_part, self._parts(parts))
@@ -92,21 +94,17 @@ class Objective:
         return self.data.vary(weights) | {name: self.data.gather(weights[name]) for name in self.model_info.fsdp_tables}
 
     def _over_replicas(self, result: Any) -> Any:
-        """The gradient of a divided weight, which is known by its name, stays divided."""
+        """The gradient of an FSDP weight, which is known by its name, stays shared out."""
         leaves, structure = jax.tree.flatten_with_path(result)
-        names = [jax.tree_util.keystr(path[-1:], simple=True) for path, _ in leaves]
-        whole = iter(
-            self.data.sum(
-                [x for name, (_, x) in zip(names, leaves, strict=True) if name not in self.model_info.fsdp_weights]
-            )
-        )
+        named = [(jax.tree_util.keystr(path[-1:], simple=True), x) for path, x in leaves]
+        whole = iter(self.data.sum([x for name, x in named if name not in self.model_info.fsdp_weights]))
 
         def total(name: str, x: Array) -> Array:
             if name in self.model_info.fsdp_tables:
                 return self.data.scatter(x)
             return x if name in self.model_info.fsdp_layers else next(whole)
 
-        return jax.tree.unflatten(structure, [total(name, x) for name, (_, x) in zip(names, leaves, strict=True)])
+        return jax.tree.unflatten(structure, [total(name, x) for name, x in named])
 
     def _variables(self, model: Any) -> Weights:
         leaves = named_leaves(nnx.state(model)) if self.model_info.variables else {}
@@ -117,7 +115,7 @@ class Objective:
 
 
 def _sum_over(function: Callable[[Any], Any], parts: Any) -> Any:
-    """The sum of `function` over the leading axis of `parts`, in float32."""
+    """Sum `function` over the leading axis of `parts`, in float32."""
     function = jax.jit(function)  # Traced once, for its shapes and for the loop.
     shapes = function.eval_shape(jax.tree.map(lambda x: x[0], parts))
     zeros = jax.tree.map(lambda s: varying_over(jnp.zeros(s.shape, sum_dtype(s)), varying_axes(s)), shapes)

@@ -12,14 +12,14 @@ from jax.sharding import PartitionSpec as P
 from jsparse.io.tensors import Tensors
 from jsparse.parallel.host_rows import HostRows
 from jsparse.parallel.mesh import AnyMesh, processes_of
-from jsparse.training.methods.base import Method
-from jsparse.training.state import TrainState, Weights
+from jsparse.training.model_info import ModelInfo
+from jsparse.training.state import Storage, TrainState, Weights
 
 _USABLE_MEMORY = 0.85  # Of a device; the rest is left for fragmentation.
 
 
 def device_bytes(arrays: Any) -> int:
-    """What one device holds of `arrays`, which may be abstract and must have shardings."""
+    """Count what one device holds of `arrays`, which may be abstract and must have shardings."""
     return sum(math.prod(a.sharding.shard_shape(a.shape)) * a.dtype.itemsize for a in jax.tree.leaves(arrays))
 
 
@@ -33,22 +33,28 @@ def has_room(device: Any, arrays: Any) -> bool:
 class Placement:
     """Converts between the unsharded state, which has no copies in the compute type, and the one that steps run on."""
 
-    def __init__(self, method: Method, mesh: AnyMesh) -> None:
-        self.method, self.mesh, self.model_info, self.axis = method, mesh, method.model_info, method.model_info.axis
+    def __init__(
+        self,
+        mesh: AnyMesh,
+        model_info: ModelInfo,
+        storage: Storage,
+        state_splits: Callable[[TrainState], Mapping[str, Any]],
+    ) -> None:
+        self.mesh, self.model_info, self.storage, self._state_splits = mesh, model_info, storage, state_splits
+        self.axis = model_info.axis
         # With tensor parallelism a process's rows of q, k and v would lie apart.
         self.host_rows = HostRows(processes_of(mesh) if self.model_info.fsdp_weights and self.axis.size == 1 else ())
 
     def specs(self, state: TrainState) -> TrainState:
-        """The `PartitionSpec` of every leaf."""
+        """Return the `PartitionSpec` of every leaf."""
         return self._map(lambda name, _, split: self._spec(split, name), state)
 
     def unsharded_specs(self, state: TrainState) -> TrainState:
-        """The same for the unsharded form. A leaf stays spread over the shards wherever they divide it."""
+        """Do the same for the unsharded form. A leaf stays spread over the shards wherever they divide it."""
 
         def spec(name: str | None, leaf: Any, split: Any) -> P:
-            return self._spec(
-                split if split and split.divides(self.axis.size) else None, name, len(leaf) if name else 0
-            )
+            spread = split if split and split.divides(self.axis.size) else None
+            return self._spec(spread, name, len(leaf) if name else 0)
 
         return self._map(spec, state)
 
@@ -60,13 +66,13 @@ class Placement:
         return jax.tree.map(lambda spec: NamedSharding(self.mesh, spec), specs)
 
     def placed(self, shapes: Any, specs: Any) -> Any:
-        """Abstract arrays with their shardings."""
+        """Give abstract arrays their shardings."""
         return jax.tree.map(
             lambda s, where: jax.ShapeDtypeStruct(s.shape, s.dtype, sharding=where), shapes, self.shardings(specs)
         )
 
     def shard(self, name: str, unsharded: Any) -> Any:
-        """A parameter in its sharded form. A NumPy array stays on the host."""
+        """Bring a parameter into its sharded form. A NumPy array stays on the host."""
         split = self.model_info.splits.get(name)
         return unsharded if split is None else split.to_sharded(unsharded, self.axis.size)
 
@@ -75,7 +81,7 @@ class Placement:
         return sharded if split is None else split.to_unsharded(sharded, self.axis.size)
 
     def read(self, weights: Mapping[str, Any], name: str) -> Any:
-        """What this process holds of an unsharded parameter. `Tensors` read no more than that where they can."""
+        """Read what this process holds of an unsharded parameter. `Tensors` read no more than that where they can."""
         if name not in self.model_info.fsdp_weights or self.host_rows.parts == 1:
             return weights[name]
         rows = self.host_rows.own(self.model_info.shapes[name].shape[0])
@@ -91,16 +97,14 @@ class Placement:
         """`params` are those of `unsharded`, if they are at hand in their sharded form."""
         state = self._map(lambda _, x, split: split.to_sharded(x, self.axis.size) if split else x, unsharded)
         params, dtype = params or state.params, self.model_info.roles.compute_dtype
-        return state._replace(
-            params=params, compute_params={n: params[n].astype(dtype) for n in self.method.storage.copied}
-        )
+        return state._replace(params=params, compute_params={n: params[n].astype(dtype) for n in self.storage.copied})
 
     def to_unsharded(self, state: TrainState) -> TrainState:
         state = state._replace(compute_params={})
         return self._map(lambda _, x, split: split.to_unsharded(x, self.axis.size) if split else x, state)
 
     def _spec(self, split: Any, name: str | None, rows: int = 0) -> P:
-        """The replicas divide each shard's rows. If the unsharded `rows` are given, they do so only where they can."""
+        """FSDP shares out each shard's rows. If the unsharded `rows` are given, it does so only where it can."""
         axes: list[tuple[Any, ...]] = [] if split is None else [*[()] * split.dim, (self.axis.name,)]
         first, replicas = axes[0] if axes else (), self.model_info.replicas
         if name in self.model_info.fsdp_weights and rows % (replicas.size * (self.axis.size if first else 1)) == 0:
@@ -108,11 +112,11 @@ class Placement:
         return P(*(tuple(filter(None, names)) or None for names in axes))
 
     def _map(self, function: Callable[[Any, Any, Any], Any], state: TrainState) -> TrainState:
-        """`function(name, leaf, split)`, with `None` for both where a leaf cannot be cut.
+        """Apply `function(name, leaf, split)`, with `None` for both where a leaf cannot be cut.
 
-        A rule keeps its state for a parameter under that parameter's name.
+        An optimizer keeps its state for a parameter under that parameter's name.
         """
-        of_method = self.method.state_splits(state)
+        of_method = self._state_splits(state)
 
         def mapped(path: Any, leaf: Any) -> Any:
             field, name = (jax.tree_util.keystr((key,), simple=True) for key in (path[0], path[-1]))

@@ -13,12 +13,12 @@ from jax import Array, lax
 
 from jsparse.config.model import GPTConfig
 from jsparse.kernels import dispatch
-from jsparse.layers.linear import ChunkLinear
+from jsparse.layers.formats import PLAIN, FP8Format, WeightFormat
+from jsparse.layers.spec import LayerSpec
 from jsparse.models.attention import KeysValues
 from jsparse.models.gpt import GPT, Block
 from jsparse.models.segments import Segments
 from jsparse.names import named_leaves, replace_leaves
-from jsparse.ops.fp8 import encode_weight, weight_scale_for
 from jsparse.parallel.axis import SINGLE
 
 _TOKENS_AT_ONCE = 128
@@ -44,11 +44,11 @@ class RoundingError(NamedTuple):
     """Each is the mean Kullback-Leibler divergence of a token's predictions, in nats."""
 
     activations: float
-    """Of bfloat16 activations from float32 ones."""
+    """The divergence of bfloat16 activations from float32 ones."""
     logits: float
-    """Of bfloat16 logits from float32 ones."""
+    """That of bfloat16 logits from float32 ones."""
     eight_bits: float
-    """Of 8 bits from bfloat16. It is zero if nothing would be rounded to them."""
+    """That of 8 bits from bfloat16. It is zero if nothing would be rounded to them."""
 
 
 def rounding_error(
@@ -62,15 +62,18 @@ def rounding_error(
         ends = tuple(_Part.of(functools.partial(_without_blocks, config, dtype)) for dtype in ("float32", "bfloat16"))
         outside = jax.device_put({name: weights[name] for name in ends[0].names}, device)
         streams = jit(_embedded)(ends, outside, tokens)
-        streams += streams[1:] * any(eight_bits)
-        through_block = jit(functools.partial(_through_block, config=config, eight_bits=eight_bits))
-        kinds: dict[Any, _Part] = {}
+        formats = [PLAIN, PLAIN]
+        if any(eight_bits):
+            formats.append((FP8Format if eight_bits.weights else WeightFormat)(eight_bits.matmuls))
+            streams.append(streams[1])
+        through_block = jit(functools.partial(_through_block, config=config, formats=formats))
+        kinds: dict[Any, tuple[_Part, ...]] = {}
         for layer in range(config.n_layer):
-            if (kind := (config.window(layer), config.rotary(layer))) not in kinds:
-                kinds[kind] = _Part.of(functools.partial(_block, config, layer))
-            block = kinds[kind]
-            own = {name: weights[f"blocks.{layer}.{name}"] for name in block.names}
-            streams = through_block(block, own, jax.block_until_ready(streams), tokens)
+            kind = config.window(layer), config.rotary(layer)
+            if kind not in kinds:
+                kinds[kind] = tuple(_Part.of(functools.partial(_block, config, layer, each)) for each in formats)
+            own = {name: weights[f"blocks.{layer}.{name}"] for name in kinds[kind][0].names}
+            streams = through_block(kinds[kind], own, jax.block_until_ready(streams), tokens)
         return RoundingError(*map(float, jit(_compared)(ends, outside, streams, tokens)))
 
 
@@ -102,8 +105,9 @@ def _without_blocks(config: GPTConfig, dtype: str) -> GPT:
     return model
 
 
-def _block(config: GPTConfig, layer: int) -> Block:
-    return Block(config, layer, SINGLE, "xla", ChunkLinear, ChunkLinear, nnx.Rngs(0))
+def _block(config: GPTConfig, layer: int, weight_format: WeightFormat) -> Block:
+    linear = LayerSpec(weight_format).block_linear
+    return Block(config, layer, SINGLE, "xla", linear, linear, nnx.Rngs(0))
 
 
 def _segments(tokens: Tokens) -> Segments:
@@ -111,7 +115,7 @@ def _segments(tokens: Tokens) -> Segments:
 
 
 def _exact_if_float32(x: Array) -> Any:
-    """A context in which float32 matmuls are not rounded, as an accelerator would by default."""
+    """In this context float32 matmuls are not rounded, as an accelerator would by default."""
     return jax.default_matmul_precision("highest" if x.dtype == jnp.float32 else "default")
 
 
@@ -121,19 +125,17 @@ def _embedded(ends: tuple[_Part, ...], weights: Mapping[str, Array], tokens: Tok
 
 
 def _through_block(
-    part: _Part,
+    parts: tuple[_Part, ...],
     weights: Mapping[str, Array],
     streams: list[Array],
     tokens: Tokens,
     *,
     config: GPTConfig,
-    eight_bits: EightBits,
+    formats: list[WeightFormat],
 ) -> list[Array]:
-    blocks = [part.bound(weights) for _ in streams]
-    for block in blocks[2:]:
-        _round_to_eight_bits(block, eight_bits)
     results = []
-    for block, x in zip(blocks, streams, strict=True):
+    for part, weight_format, x in zip(parts, formats, streams, strict=True):
+        block = part.bound(_encoded(weights, part, weight_format))
         # With a cache, attention is XLA's own. cuDNN's could not load while another thread uses the device.
         empty = jnp.zeros((*x.shape[:2], config.kv_heads, config.head_size), x.dtype)
         with _exact_if_float32(x):
@@ -141,15 +143,14 @@ def _through_block(
     return results
 
 
-def _round_to_eight_bits(block: Block, eight_bits: EightBits) -> None:
-    for _, layer in list(nnx.iter_modules(block)):
-        if isinstance(layer, ChunkLinear):
-            layer.fp8 = eight_bits.matmuls
-            if eight_bits.weights:
-                scale = weight_scale_for(layer.weight[...])
-                # Without the barrier XLA may drop a cast that is widened again.
-                layer.weight = nnx.Param(lax.optimization_barrier(encode_weight(layer.weight[...], scale)))
-                layer.weight_scale = nnx.data(nnx.Param(scale))
+def _encoded(weights: Mapping[str, Array], part: _Part, weight_format: WeightFormat) -> dict[str, Array]:
+    encoded = dict(weights)
+    for scale in sorted(set(part.names) - weights.keys()):
+        name = scale.removesuffix("_scale")
+        encoded[scale] = weight_format.choose_scale(weights[name])
+        # Without the barrier XLA may drop a cast that is widened again.
+        encoded[name] = lax.optimization_barrier(weight_format.encode(weights[name], encoded[scale]))
+    return encoded
 
 
 def _compared(

@@ -19,18 +19,13 @@ class TrainState(NamedTuple):
     params: Weights
     """The model's weights, in the types of `Storage`."""
     compute_params: Weights
-    """The float32 weights that feed matrix products, in the compute type, so that inactive rows are not cast again."""
-    opt_state: Any
-    """The update rule's. Its `count` is the number of steps that were not skipped."""
-    scores: Array
-    """`[chunks]`: the running mean of each chunk's gradient norm."""
-    rested: Array
-    """int32 `[chunks]`: selections since each chunk was active, so 0 for the active. Empty if every step selects."""
-    master: Any
-    """The float32 weights of the active chunks or of the windows, where `params` has none. Else empty."""
+    """The float32 weights that feed matmuls, cast to the compute type, so that inactive rows are not cast again."""
+    opt_state: Any = None
+    """The optimizer's state. Its `count` is the number of steps that were not skipped."""
+    method_state: Any = None
+    """What else the method keeps. A checkpoint holds its fields under their own names."""
     host_copies: Any = None
-    """Where `params` holds matrices in 8 bits: their `HostCopies`. A compiled step gets `None` here. A move
-    gets the originals of the windows that enter, and leaves those of the windows that it has left."""
+    """What `QuantizedWeights` keeps on the host, if `params` is quantised. A compiled program gets `None` here."""
 
     @property
     def weights(self) -> Weights:
@@ -38,7 +33,7 @@ class TrainState(NamedTuple):
         return self.params | self.compute_params
 
     def added(self, updates: Mapping[str, Array]) -> "TrainState":
-        """With full-size `updates` added to the parameters, and their copies cast anew."""
+        """Add full-size `updates` to the parameters, and cast their copies anew."""
         params = {name: self.params[name] + update for name, update in updates.items()}
         copies = {name: params[name].astype(old.dtype) for name, old in self.compute_params.items() if name in params}
         return self._replace(params=self.params | params, compute_params=self.compute_params | copies)
@@ -58,9 +53,9 @@ class Storage(NamedTuple):
     """What trains, and in which types it is kept."""
 
     dtypes: dict[str, np.dtype]
-    """Of every parameter."""
+    """The type of every parameter."""
     frozen: frozenset[str]
     trained: tuple[str, ...]
-    """Those that are their own master weights, and have full-size optimizer state."""
+    """The parameters that are their own master weights, and have full-size optimizer state."""
     copied: tuple[str, ...]
-    """Those that have a copy in the compute type."""
+    """The parameters that have a copy in the compute type."""

@@ -14,8 +14,8 @@ from jsparse.optim.schedules import Schedule
 from jsparse.training.methods.base import Method
 from jsparse.training.state import TrainState
 
-FRESH_RATE = 4
-"""How much faster than the rest those parameters move that must be learnt from nothing."""
+FRESH_FACTOR = 4
+"""Parameters that must be learnt from nothing get this many times the learning rate."""
 
 
 class Metrics(NamedTuple):
@@ -28,6 +28,8 @@ class Metrics(NamedTuple):
     """Whether the loss or the gradient was not finite, so that the step changed nothing."""
     active: Array
     """bool `[chunks]`; empty where there are none."""
+    task: dict[str, Array]
+    """The task's own metrics, as means over the targets."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -40,7 +42,7 @@ class Step:
     def scan(
         self, state: TrainState, batches: Any, count: Array, schedule: Schedule, *, variant: int | None
     ) -> tuple[TrainState, Metrics]:
-        """A step on each of the first `count` of `batches` `[steps, rows, ...]`; the metrics are stacked.
+        """Take a step on each of the first `count` of `batches` `[steps, rows, ...]`, and stack the metrics.
 
         The others are computed and dropped, since a loop of unknown length would wait for the host at every turn.
         """
@@ -63,12 +65,14 @@ class Step:
                 grads=optax.tree.scale(self.clip / jnp.maximum(norm, self.clip), gradient.grads)
             )
 
-        rate = schedule(state.opt_state.count)
-        metrics = Metrics(gradient.loss, targets, norm, rate, broken, gradient.active)
-        before, state = state.params, self.method.step(state, gradient, rate, skip)
-        if fresh := sorted(self.method.model_info.roles.always_trained):
-            state = state.added({name: (FRESH_RATE - 1) * (state.params[name] - before[name]) for name in fresh})
-        state = state.added({n: _like(state.params[n], jnp.where(skip, 0, d)) for n, d in gradient.changes.items()})
+        learning_rate = schedule(state.opt_state.count)
+        active = jnp.ones(0, bool) if gradient.active is None else gradient.active
+        metrics = Metrics(gradient.loss, targets, norm, learning_rate, broken, active, gradient.aux.metrics)
+        before, state = state.params, self.method.update(state, gradient, learning_rate, skip)
+        fresh = sorted(self.method.model_info.roles.always_trained)
+        state = state.added({name: (FRESH_FACTOR - 1) * (state.params[name] - before[name]) for name in fresh})
+        changes = gradient.aux.changes
+        state = state.added({name: _like(state.params[name], jnp.where(skip, 0, changes[name])) for name in changes})
         return state._replace(step=state.step + jnp.logical_not(dropped)), metrics
 
     def move(self, state: TrainState, batches: Any) -> TrainState:

@@ -7,27 +7,27 @@ import jax
 import numpy as np
 
 from jsparse.data.batches import IGNORE
-from jsparse.training.host_copies import COPY_THREADS
 from jsparse.training.methods.base import RAMP_STEPS
+from jsparse.training.quantized import COPY_THREADS
 from jsparse.training.state import TrainState
 from jsparse.training.trainer import Trainer
 
 
 class TrialStep:
-    """For the first state of a window. What a step changes waits on the host, so a trial needs no device memory."""
+    """Serves a window's first state. What a step changes waits on the host, so a trial needs no device memory."""
 
     def __init__(self, trainer: Trainer, state: TrainState) -> None:
         self.trainer = trainer
         with ThreadPoolExecutor(COPY_THREADS) as threads:
             self._shards = list(threads.map(_to_host, jax.tree.leaves(self._changing(state))))
 
-    def losses_after(self, state: TrainState, rate: float, batch: Any) -> tuple[TrainState, np.ndarray]:
-        """The losses of `batch` after the windows have taken one full step of `rate` on it.
+    def losses_after(self, state: TrainState, learning_rate: float, batch: Any) -> tuple[TrainState, np.ndarray]:
+        """Return the losses of `batch` after the windows have taken one step of the full `learning_rate` on it.
 
         `state` is donated, and the one that is returned equals it bit for bit. The trainer must be rescheduled.
         """
         trainer = self.trainer
-        trainer.reschedule(RAMP_STEPS * rate, trainer.steps, warmup_ratio=0)
+        trainer.reschedule(RAMP_STEPS * learning_rate, trainer.steps, warmup_ratio=0)
         state = self._restored(trainer.take_steps(state, trainer.stack([batch]), range(1))[0])
         losses = trainer.losses(state.weights, batch)
         # A step without targets learns nothing, but writes the restored master weights back to the matrices.
@@ -36,7 +36,7 @@ class TrialStep:
         return state._replace(step=_in_place_of(state.step, first)), losses
 
     def _changing(self, state: TrainState) -> TrainState:
-        """All that a step may change, except for the matrices that the windows are written to."""
+        """Return all that a step may change, except for the matrices that the windows are written to."""
         return state._replace(params=self.trainer.method.trained(state.params), host_copies=None)
 
     def _restored(self, state: TrainState) -> TrainState:
@@ -46,12 +46,12 @@ class TrialStep:
 
 
 def _to_host(array: jax.Array) -> dict[Any, np.ndarray]:
-    """The shards that this process holds, by device. They are copies even on a CPU, since `array` will be donated."""
+    """Copy this process's shards, by device. They are copies even on a CPU, since `array` will be donated."""
     return {shard.device: np.array(shard.data) for shard in array.addressable_shards}
 
 
 def _in_place_of(array: jax.Array, shards: dict[Any, np.ndarray]) -> jax.Array:
-    """An array of `shards` that is laid out like `array`, whose memory is freed first."""
+    """Make an array of `shards` that is laid out like `array`, whose memory is freed first."""
     shape, sharding = array.shape, array.sharding
     array.delete()
     placed = [jax.device_put(values, device, may_alias=False) for device, values in shards.items()]

@@ -9,7 +9,7 @@ import pytest
 from jsparse.cli.train import Options, parse_options
 from jsparse.config.settings import flatten
 from jsparse.runs.settings import resolve
-from jsparse.training.methods.chunk_plan import warm_up_note
+from jsparse.training.methods.chunks import warm_up_note
 
 TOML = """# Bücher
 out = "run"

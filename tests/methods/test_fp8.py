@@ -128,4 +128,4 @@ def test_on_an_h100_xla_casts_the_operands_that_no_kernel_rounds_and_the_weights
     ],
 )
 def test_auto_needs_a_card_with_fp8_and_a_wide_model(card, width, precision, taken):
-    assert trainer_on(f"NVIDIA {card}", Sparsity(1), width, precision).objective.fp8 == taken
+    assert trainer_on(f"NVIDIA {card}", Sparsity(1), width, precision).layers.format.fp8_matmul == taken

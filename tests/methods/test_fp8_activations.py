@@ -121,7 +121,7 @@ def test_a_models_gradient_is_that_of_layers_that_round_their_own_operands(
     model, answers = dataclasses.replace(LLAMA, **changes), []
     folded = first_gradient(model, sparsity, reference.source, precision="fp8", **execution)
     for module in ("gpt", "attention"):
-        monkeypatch.setattr(f"jsparse.models.{module}.takes_rounded", lambda *x: answers.append(takes_fp8_input(*x)))
+        monkeypatch.setattr(f"jsparse.models.{module}.takes_fp8_input", lambda *x: answers.append(takes_fp8_input(*x)))
     apart = first_gradient(model, sparsity, reference.source, precision="fp8", **execution)
     assert any(answers)
     assert folded.keys() == apart.keys() != set()

@@ -23,14 +23,14 @@ def input_squares(reference, weights, step):
     model, batch = GPT(reference.model, dtype="float32", rngs=nnx.Rngs(0)), reference.source(step)
     nnx.update(model, replace_leaves(nnx.state(model), jax.tree.map(jax.numpy.float32, weights)))
     names = {id(layer): ".".join(map(str, (*path, "weight"))) for path, layer in nnx.iter_modules(model)}
-    squares, product = {}, ChunkLinear.product
+    squares, product = {}, ChunkLinear.matmul
 
     def recording(layer, x, bias):
         squares[names[id(layer)]] = np.square(np.float64(x))[batch.targets >= 0].sum(axis=0)
         return product(layer, x, bias)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(ChunkLinear, "product", recording)
+        patch.setattr(ChunkLinear, "matmul", recording)
         model(batch.inputs)
     return squares
 
@@ -52,7 +52,7 @@ def test_a_windows_first_step_is_scaled_by_its_own_inputs_without_the_padding(tr
         reference.assert_close(got, squares, tolerance, name)
         parts = np.split(np.float64(run.first_gradient(name)), np.cumsum(reference.parts[name])[:-1])
         direction = np.vstack([reference.scaled_newton_schulz(part, np.float64(got)) for part in parts])
-        old, new = run.states[0].master[name], run.states[1].master[name]
+        old, new = run.states[0].method_state.master[name], run.states[1].method_state.master[name]
         reference.assert_close(new - old, -0.02 / 5 * (direction + 0.1 * old), 5e-3, name)
     assert stored_squares(run, 1).keys() == reference.parts.keys()
 
@@ -68,9 +68,9 @@ def test_the_squares_decay_during_a_hold_and_start_afresh_at_a_move(trained, ref
     reference.assert_close(stored_squares(run, 3)[name], of_step(2), 1e-4)
 
 
-@pytest.mark.parametrize("sharded", [False, True])
-def test_loras_first_matrices_are_scaled_by_all_inputs(trained, reference, sharded):
-    run = trained(LORA, "muon", 1, scaled=True, sharded=sharded)
+@pytest.mark.parametrize("how", [{}, {"sharded": True, "shard_weights": True}], ids=["single", "fsdp"])
+def test_loras_first_matrices_are_scaled_by_all_inputs(trained, reference, how):
+    run = trained(LORA, "muon", 1, scaled=True, **how)
     plain = {name: weight for name, weight in run.states[0].params.items() if "lora" not in name}
     got = stored_squares(run, 1)
     for name, want in input_squares(reference, plain, 0).items():

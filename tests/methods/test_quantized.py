@@ -13,17 +13,19 @@ import pytest
 from jsparse import GPTConfig
 from jsparse.config.training import Execution, Optimizer, Sparsity
 from jsparse.data.batches import Batch
+from jsparse.layers.formats import FP8Format
 from jsparse.layers.lora import merged
 from jsparse.layers.window import Window
-from jsparse.ops.fp8 import Quantized, encode_weight, weight_scale_for
+from jsparse.ops.fp8 import Quantized
 from jsparse.ops.linear import linear
 from jsparse.store.checkpoints import Checkpoints
 from jsparse.store.saver import Saver, checkpoint_bytes
 from jsparse.tasks.language import LanguageTask
 from jsparse.training import memory
-from jsparse.training.host_copies import COPY_THREADS, HostCopies
 from jsparse.training.loop import advance
+from jsparse.training.methods.window_offload import HostCopies
 from jsparse.training.placement import device_bytes
+from jsparse.training.quantized import COPY_THREADS
 from jsparse.training.trainer import Trainer
 
 BF16, E4M3 = ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn
@@ -35,7 +37,7 @@ BLIND = optax.stateless_with_tree_map(lambda grad, weight: jnp.round(weight * 64
 
 def trainer_for(quantized, sparsity=WINDOW, rule=BLIND, **execution):
     execution = Execution(**{"device": "cpu", "data_parallel": 1, "resting_precision": quantized, **execution})
-    return Trainer(LanguageTask(MODEL), sparsity, Optimizer(), execution, batch_size=4, steps=20, rule=rule)
+    return Trainer(LanguageTask(MODEL), sparsity, Optimizer(), execution, batch_size=4, steps=20, custom_optimizer=rule)
 
 
 class Saved:
@@ -79,7 +81,7 @@ def test_checkpoints_hold_the_bits_of_a_run_in_two_bytes_and_the_device_their_ro
     trainer = (
         trainer_for("fp8", rule=None, data_parallel=2, tensor_parallel=2, remat=True) if way == "sharded" else narrow
     )
-    trainer.method.rule = narrow.method.rule  # It is elementwise, so a shard's piece will do.
+    trainer.method.optimizer = narrow.method.optimizer  # It is elementwise, so a shard's piece will do.
     run = Saved(trainer, tmp_path, wide.source)
     run.saver.copy_fits = trainer.quantized.overlaps = way != "without"
     state = run.train(trainer.init(0), 1, 5, 13)  # The windows go round more than once, and their last places overlap.
@@ -89,17 +91,17 @@ def test_checkpoints_hold_the_bits_of_a_run_in_two_bytes_and_the_device_their_ro
         assert 0.5 < np.mean(run.matrices(1)[name] == wide.first[name]) < 0.8
         held, scale = trainer.placement.unshard(name, np.asarray(state.params[name])), state.params[f"{name}_scale"]
         assert as_bytes(held) == as_bytes((np.float64(matrix) / float(scale)).astype(E4M3))
-    assert checkpoint_bytes(trainer) == checkpoint_bytes(wide.trainer) + 4 * len(trainer.model_info.layers)
+    assert checkpoint_bytes(trainer) == checkpoint_bytes(wide.trainer) + 4 * len(trainer.model_info.scales)
 
 
 def test_without_room_a_move_has_its_windows_off_the_device_before_the_next_step(narrow, monkeypatch):
     left = []
 
     def program(state):
-        left.append(dict(state.host_copies))
-        return state._replace(host_copies=left[0])
+        left.append(dict(state.method_state.exchange))
+        return state._replace(method_state=state.method_state._replace(exchange=left[0]))
 
-    monkeypatch.setattr("jsparse.training.quantized.has_room", lambda *_: False)
+    monkeypatch.setattr("jsparse.training.methods.window_offload.has_room", lambda *_: False)
     monkeypatch.setattr(narrow.quantized, "overlaps", None)
     monkeypatch.setattr(HostCopies, "move", lambda *_: None)
     narrow.quantized.move(narrow.init(0), program)
@@ -147,7 +149,7 @@ def test_the_gradient_is_that_of_the_rounded_weights_and_resuming_is_exact(
     if sparsity.lora:
         want, name = grads[name] @ held["blocks.0.mlp.c_fc.lora_a"].T, "blocks.0.mlp.c_fc.lora_b"
     else:
-        want = grads[name][:, int(found.extra[name]) :][:, :5]
+        want = grads[name][:, int(found.extra[0][name]) :][:, :5]
     reference.assert_close(found.grads[name], want, tolerance)
 
     unbroken = run.train(state, 12)._replace(host_copies=None)
@@ -184,10 +186,10 @@ def test_originals_follow_a_plain_matrix_and_stand_still_while_a_checkpoint_read
 @pytest.mark.parametrize("size", [0, 1e-2, 1, 300])
 def test_a_scale_leaves_room_to_grow_and_what_outgrows_it_stays_finite(size):
     weight = (size * np.random.default_rng(0).normal(size=(32, 48))).astype(BF16)
-    scale = weight_scale_for(weight)
+    scale = FP8Format().choose_scale(weight)
 
     def through(values):
-        return np.float64(encode_weight(values, scale)) * float(scale)
+        return np.float64(FP8Format().encode(values, scale)) * float(scale)
 
     for values in (weight, 7 * weight, np.float32([-14, 14])):
         assert np.linalg.norm(through(values) - values) <= 0.035 * np.linalg.norm(np.float64(values))
@@ -210,8 +212,8 @@ def test_a_card_holds_one_widened_weight_at_a_time(fp8):
 
 
 def test_the_plan_counts_one_byte_on_the_device_and_two_on_the_host(wide, narrow, monkeypatch):
-    matrices = sum(layer[2] * layer[3] for layer in narrow.model_info.layers)
-    windows = sum(master.size for master in narrow.abstract_state.master.values())
+    matrices = sum(narrow.model_info.shapes[name].size for name in narrow.model_info.scales)
+    windows = sum(master.size for master in narrow.abstract_state.method_state.master.values())
     ours, theirs = memory.plan_memory(narrow), memory.plan_memory(wide.trainer)
     assert (theirs.weights - ours.weights, ours.optimizer - theirs.optimizer) == (matrices - 4 * 4, 2 * windows)
     assert "on the host" in memory.check_memory(narrow)

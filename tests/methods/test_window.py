@@ -14,6 +14,7 @@ from jsparse.config.training import Execution, Optimizer, Sparsity
 from jsparse.layers.window import window_starts
 from jsparse.names import named_leaves
 from jsparse.tasks.language import LanguageTask
+from jsparse.training.methods.window import WindowState
 from jsparse.training.trainer import MOVE, Trainer
 
 HOLD, STEPS = 2, 8
@@ -96,8 +97,8 @@ def test_steps_and_moves_are_those_of_a_masked_dense_rule_that_starts_afresh_in_
         _, grads = reference.loss_and_gradient(old.params, step)
         for name, mask in masks.items():
             want = (step % HOLD + 1) / 5 * scale(name) * rules[name](grads[name][:, mask], masters[name])
-            reference.assert_close(new.master[name] - masters[name], want, 2e-3, name)
-            masters[name], weight = new.master[name], old.params[name].copy()
+            reference.assert_close(new.method_state.master[name] - masters[name], want, 2e-3, name)
+            masters[name], weight = new.method_state.master[name], old.params[name].copy()
             weight[:, mask] = masters[name]
             assert new.params[name].tobytes() == weight.tobytes()
         for name, rule in others.items():
@@ -115,15 +116,17 @@ def test_a_mesh_with_accumulation_and_rematerialisation_trains_the_weights_of_on
 def test_a_state_from_the_middle_of_a_hold_goes_on_through_a_move_on_another_mesh(single, sharded, reference):
     states, _ = sharded.go_on(sharded.placed(single.states[HOLD + 1]), 2 * HOLD + 1)
     chex.assert_trees_all_equal(states[0], single.states[HOLD + 1])
-    chex.assert_trees_all_close(states[-1].master, single.states[2 * HOLD + 1].master, atol=1e-5)
+    chex.assert_trees_all_close(
+        states[-1].method_state.master, single.states[2 * HOLD + 1].method_state.master, atol=1e-5
+    )
 
 
 def test_nothing_outside_the_windows_changes_by_a_bit_under_weight_decay(frozen):
     for old, new in itertools.pairwise(frozen.states):
         before, after = columns(frozen, old), columns(frozen, new)
         for name, weight in old.params.items():
-            quantized = ~(before[name] | after[name]) if name in before else slice(None)
-            assert new.params[name][..., quantized].tobytes() == weight[..., quantized].tobytes(), name
+            still = ~(before[name] | after[name]) if name in before else slice(None)
+            assert new.params[name][..., still].tobytes() == weight[..., still].tobytes(), name
 
 
 def test_every_column_has_changed_after_one_round(frozen, reference):
@@ -143,7 +146,7 @@ def test_only_the_windows_have_masters_and_muon_has_one_moment_for_them():
     model = GPTConfig(vocab_size=23, n_layer=1, n_head=2, n_embd=64, swiglu_intermediate_size=128, **LLAMA)
     trainer = planned(model, Sparsity(0.25, method="window"))
     state, windows = trainer.abstract_state, [(64, 16), (64, 32), (192, 16), (256, 16)]
-    for part in (state.master, state.opt_state):
+    for part in (state.method_state.master, state.opt_state):
         assert sorted(leaf.shape for leaf in jax.tree.leaves(part) if leaf.size > len(windows)) == windows
     assert not state.compute_params
     assert {leaf.dtype.name for leaf in state.params.values() if leaf.ndim == 2} == {"bfloat16"}
@@ -164,9 +167,9 @@ def test_moves_to_other_places_compile_nothing(single, reference, caplog):
 def test_updates_under_half_a_unit_in_the_last_place_survive_a_move_on_average(frozen):
     state, unit, kept = frozen.states[HOLD], 2.0**-7, []
     masks, ones = columns(frozen, state), jax.tree.map(np.ones_like, state.params)
-    master = jax.tree.map(lambda leaf: np.full_like(leaf, 1 + unit / 8), state.master)
+    master = jax.tree.map(lambda leaf: np.full_like(leaf, 1 + unit / 8), state.method_state.master)
     for step in range(20):
-        after = moved(frozen, state._replace(step=np.int32(step), params=ones, master=master))
+        after = moved(frozen, state._replace(step=np.int32(step), params=ones, method_state=WindowState(master)))
         kept.append(np.concatenate([np.float64(after.params[name][:, mask]).ravel() for name, mask in masks.items()]))
     assert set(np.unique(kept)) == {1, 1 + unit}
     assert np.mean(kept) - 1 == pytest.approx(unit / 8, rel=0.1)
@@ -190,7 +193,10 @@ def test_a_relative_rate_moves_weights_of_any_size_by_the_same_share(single, ref
     for factor in (1, 1 / 16):
         weights = first.params | {name: first.params[name] * jnp.bfloat16(factor)}
         (old, new), _ = single.go_on(single.trainer.init(0, weights), 1)
-        shares.append(np.linalg.norm(new.master[name] - old.master[name]) / np.linalg.norm(old.master[name]))
+        shares.append(
+            np.linalg.norm(new.method_state.master[name] - old.method_state.master[name])
+            / np.linalg.norm(old.method_state.master[name])
+        )
     assert shares[1] == pytest.approx(shares[0], rel=0.1)
 
 
@@ -199,6 +205,8 @@ def test_in_bfloat16_the_gradient_and_the_step_are_near_those_in_float32(trained
     run = trained(EVERYTHING, "muon", HOLD + 1, device=device, dtype="bfloat16", steps_per_call=2)
     for name in reference.parts:
         reference.assert_close(run.first_gradient(name), single.first_gradient(name), 0.05, name)
-        got, want = (r.states[HOLD].master[name] - r.states[0].master[name] for r in (run, single))
+        got, want = (
+            r.states[HOLD].method_state.master[name] - r.states[0].method_state.master[name] for r in (run, single)
+        )
         reference.assert_close(got, want, 0.2, name)
     assert run.records[HOLD].loss == pytest.approx(single.records[HOLD].loss, rel=0.01)

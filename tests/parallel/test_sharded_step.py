@@ -110,7 +110,7 @@ def test_replicas_reduce_the_pool_and_no_dense_gradient_of_a_block():
     trainer = trainer_on(4, 1, SPARSE)
     shapes = {c.shape for c in collectives(trainer.compiled(5).as_text()) if len(c.group) > 1}
     assert (trainer.method.variant(5), 8) in shapes
-    assert not shapes & {(layer.out_features, layer.in_features) for layer in trainer.plan.layout.layers}
+    assert not shapes & {(layer.out_features, layer.in_features) for layer in trainer.method.plan.layout.layers}
 
 
 def test_weights_and_moments_are_created_split_and_fall_as_one_over_the_shards():

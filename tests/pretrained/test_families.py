@@ -68,7 +68,7 @@ def test_every_family_has_a_reference():
 
 @pytest.mark.parametrize("name", NAMES)
 def test_logits_match_transformers_with_and_without_the_cache(name, monkeypatch):
-    monkeypatch.setattr(attention, "QUERY_BLOCK", 16)
+    monkeypatch.setattr(attention, "QUERY_TILE", 16)
     model, want = load_pretrained(HERE / name, dtype="float32"), reference(name)
     np.testing.assert_allclose(forward(model, want["tokens"]), want["logits"], rtol=0, atol=1e-4)
     extend, cache = nnx.jit(lambda m, tokens, cache: m.extend(tokens, cache, total=40)), model.empty_cache(1)
@@ -131,7 +131,7 @@ def test_null_turns_a_setting_off_and_an_absent_one_has_its_default():
 
 @pytest.mark.parametrize("name", slow_but("olmo2"))
 def test_the_gradient_on_a_mesh_is_that_of_the_logits(name, monkeypatch):
-    monkeypatch.setattr(attention, "QUERY_BLOCK", 16)
+    monkeypatch.setattr(attention, "QUERY_TILE", 16)
     hub, (tokens, targets) = HubModel(HERE / name), np.random.default_rng(0).integers(37, size=(2, 2, 40), dtype="i4")
     weights = padded(hub.tensors(stored_shapes(hub.config)), hub.config)
     execution = Execution(device="cpu", data_parallel=2, tensor_parallel=2, remat=True)
@@ -144,7 +144,7 @@ def test_the_gradient_on_a_mesh_is_that_of_the_logits(name, monkeypatch):
     def loss(model):
         return -(jax.nn.log_softmax(model(tokens)) * jax.nn.one_hot(targets, 37)).sum() / 80
 
-    monkeypatch.setattr(attention, "QUERY_BLOCK", 40)
+    monkeypatch.setattr(attention, "QUERY_TILE", 40)
     for parameter, want in named_leaves(nnx.jit(nnx.grad(loss))(load_pretrained(HERE / name, dtype="float32"))).items():
         (got,) = [10 * leaf for path, leaf in moments.items() if path.endswith(f"mu.{parameter}")]
         np.testing.assert_allclose(got, want, rtol=1e-3, atol=2e-6, err_msg=parameter)
@@ -196,7 +196,7 @@ def test_attention_that_cudnn_cannot_take_holds_no_array_of_tokens_by_tokens(opt
 @pytest.mark.parametrize("name", slow_but("phi3"))
 def test_a_packed_sequence_has_the_logits_that_it_has_alone(name, monkeypatch):
     """The first is short enough for LongRoPE's other frequencies."""
-    monkeypatch.setattr(attention, "QUERY_BLOCK", 16)
+    monkeypatch.setattr(attention, "QUERY_TILE", 16)
     model, want = load_pretrained(HERE / name, dtype="float32"), reference(name)
     tokens, ids = np.hstack([want["tokens"][:, 9:22], want["tokens"]]), np.repeat([[0, 1]], [13, 40], axis=1)
     packed = nnx.jit(lambda model: model(tokens, segment_ids=ids))(model)

@@ -14,17 +14,17 @@ SETTINGS = "--block_size 16 --batch_size 4 --steps 12 --log_interval 1 --save_in
 TWO_DEVICES_AND_A_TALLY = """
 jax.config.update("jax_num_cpu_devices", 2)
 from jsparse.io.tensors import Safetensors
-from jsparse.training.host_copies import Originals
+from jsparse.training.methods.window_offload import HostCopies
 
 def opened(self, read, original=Safetensors._opened):
     print("read", (tensor := original(self, read)).size, file=sys.stderr)
     return tensor
 
-def begin(self, matrices, *rest, original=Originals.__init__):
+def begin(self, matrices, *rest, original=HostCopies.__init__):
     print("kept", sum(matrix.size for matrix in matrices.values()), file=sys.stderr)
     original(self, matrices, *rest)
 
-Safetensors._opened, Originals.__init__ = opened, begin
+Safetensors._opened, HostCopies.__init__ = opened, begin
 """
 LLAMA = {"model_type": "llama", "hidden_size": 2048, "intermediate_size": 4096, "num_attention_heads": 16}
 LLAMA |= {"num_hidden_layers": 3, "vocab_size": 1024, "tie_word_embeddings": True}

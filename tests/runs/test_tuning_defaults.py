@@ -199,9 +199,9 @@ def test_large_logits_are_kept_in_float32_in_training_and_evaluation(bases, tmp_
     [({}, 0.01, True), ({}, 0.5, False), ({}, math.nan, False), ({"precision": "fp8"}, 0.5, True)],
 )
 def test_auto_gives_up_eight_bits_that_move_the_predictions(bases, tmp_path, monkeypatch, given, gap, in_fp8):
-    monkeypatch.setattr("jsparse.training.trainer.takes_fp8", lambda precision, _: precision != "bf16")
+    monkeypatch.setattr("jsparse.training.layer_choice.takes_fp8", lambda execution, _: execution.precision != "bf16")
     monkeypatch.setattr("jsparse.training.trainer.Trainer.begin_compiling", lambda *_, **__: ())
     monkeypatch.setattr(precision_check, "rounding_error", lambda *_: RoundingError(0, 0, gap))
     _, config, trainer, _ = job_and_plan(bases / "llama3", tmp_path, data=PAIRS, **given)
-    assert trainer.objective.fp8 == bool(trainer.model_info.scales) == in_fp8
+    assert trainer.layers.format.fp8_matmul == bool(trainer.model_info.scales) == in_fp8
     assert (config.execution.precision == "bf16") != in_fp8

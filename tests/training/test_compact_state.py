@@ -50,8 +50,14 @@ def chunks_of(layout, leaves):
 
 
 def masters_of(layout, state):
-    ids = np.flatnonzero(np.asarray(state.rested) == 0)
-    return dict(zip(ids, (m.T for m in np.split(np.array(state.master), np.cumsum(layout.lines[ids]))), strict=False))
+    ids = np.flatnonzero(np.asarray(state.method_state.rested) == 0)
+    return dict(
+        zip(
+            ids,
+            (m.T for m in np.split(np.array(state.method_state.master), np.cumsum(layout.lines[ids]))),
+            strict=False,
+        )
+    )
 
 
 def rounded(x):
@@ -67,7 +73,7 @@ def dense_gradient():
 
 def test_the_step_is_adamw_on_masters_that_stay_come_and_go_with_their_chunks(implementation):
     trainer = trainer_for(implementation=implementation or "auto")
-    layout, state, held, stayed, left = trainer.plan.layout, trainer.init(0), {}, 0, 0
+    layout, state, held, stayed, left = trainer.method.plan.layout, trainer.init(0), {}, 0, 0
     first = jax.tree.map(np.array, state.params)
     for step in range(7):
         before = chunks_of(layout, state.params)
@@ -117,7 +123,7 @@ def test_stochastic_rounding_keeps_the_mean_of_an_update_that_nearest_rounding_l
 
 def test_the_probe_estimates_every_chunks_gradient_norm_without_bias():
     trainer = trainer_for()
-    state, layout = trainer.init(0), trainer.plan.layout
+    state, layout = trainer.init(0), trainer.method.plan.layout
     score = jax.jit(lambda step: trainer.method.scores(state._replace(step=step), source(0)))
     estimates = np.square([score(step) for step in range(200)])
     exact = [np.square(chunk[:, :-1]).sum() for chunk in chunks_of(layout, dense_gradient()(state.params, source(0)))]
@@ -177,7 +183,7 @@ def test_a_step_that_is_not_finite_keeps_the_pools():
     chex.assert_trees_all_equal(jax.device_get(state), before._replace(step=np.int32(3)))
     state, (record,) = train(trainer, state, 4)  # Its probe is not finite either.
     assert record.skipped and 0.2 < record.active_fraction <= 0.4
-    chex.assert_tree_all_finite((state.master, state.opt_state))
+    chex.assert_tree_all_finite((state.method_state.master, state.opt_state))
 
 
 def test_neither_program_makes_a_gradient_of_a_whole_matrix():
@@ -201,7 +207,7 @@ def test_neither_program_makes_a_gradient_of_a_whole_matrix():
 def test_a_held_selection_always_fits_its_pool_and_no_call_spans_two(warmup, anneal, state):
     sparsity = dataclasses.replace(COMPACT, warmup_steps=warmup, anneal_steps=anneal, optimizer_state=state)
     trainer = trainer_for(sparsity, steps_per_call=2)
-    plan, needed = trainer.plan, None
+    plan, needed = trainer.method.plan, None
     for call in trainer.calls(0, 20):
         assert not any(map(plan.reselects, call[1:]))
         if plan.reselects(call.start):

@@ -101,7 +101,7 @@ def test_the_oracle_takes_the_true_top_k_of_this_steps_gradient():
     state, gradient = trainer.init(0), gradient_of(trainer)
     for step in range(3):
         grads = jax.device_get(gradient(state.params, source(step)))
-        layers = [np.column_stack([grads[name] for name in layer.names]) for layer in trainer.plan.layout.layers]
+        layers = [np.column_stack([grads[name] for name in layer.names]) for layer in trainer.method.plan.layout.layers]
         norms = np.concatenate([np.linalg.norm(rows.reshape(len(rows) // 8, -1), axis=1) for rows in layers])
         state, (record,) = train(trainer, state, stop=step + 1)
         assert set(np.flatnonzero(record.active)) == set(np.argsort(norms)[-5:])
@@ -112,7 +112,7 @@ def test_the_bfloat16_copies_are_always_the_rounded_masters(implementation):
     trainer = trainer_for(SPARSE, dtype="bfloat16", implementation=implementation or "auto")
     state, records = train(trainer)
     assert not any(record.skipped for record in records)
-    assert set(trainer.plan.layout.names) < set(state.compute_params)
+    assert set(trainer.method.plan.layout.names) < set(state.compute_params)
     chex.assert_trees_all_equal(
         state.compute_params, {name: state.params[name].astype("bfloat16") for name in state.compute_params}
     )
@@ -120,7 +120,7 @@ def test_the_bfloat16_copies_are_always_the_rounded_masters(implementation):
 
 @pytest.mark.parametrize(("warmup", "anneal", "budget"), [(50, 200, "chunks"), (0, 7, "weights"), (3, 0, "chunks")])
 def test_a_whole_run_needs_at_most_three_steps_and_each_pool_is_large_enough(warmup, anneal, budget):
-    plan = trainer_for(Sparsity(0.1, 64, warmup, anneal, budget=budget), GPTConfig()).plan
+    plan = trainer_for(Sparsity(0.1, 64, warmup, anneal, budget=budget), GPTConfig()).method.plan
     capacities = [plan.capacity(step) for step in range(1000)]
     assert len(set(capacities)) <= 3
     for step, capacity in enumerate(capacities[:300]):

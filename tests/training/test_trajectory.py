@@ -76,9 +76,9 @@ def test_losses_masks_and_weights_follow_the_reference(data, mode, implementatio
         metrics = records[i]
         chex.assert_trees_all_close(metrics.loss, data[f"{mode}/loss"][i], rtol=0, atol=1e-5)
         if sparse:
-            chex.assert_trees_all_close(trainer.plan.fraction(i), data[f"{mode}/fraction"][i], rtol=0, atol=1e-6)
+            chex.assert_trees_all_close(trainer.method.plan.fraction(i), data[f"{mode}/fraction"][i], rtol=0, atol=1e-6)
             chex.assert_trees_all_equal(metrics.active, data[f"{mode}/mask"][i].astype(bool))
-            chex.assert_trees_all_close(state.scores, data[f"{mode}/mass"][i], rtol=2e-5)
+            chex.assert_trees_all_close(state.method_state.scores, data[f"{mode}/mass"][i], rtol=2e-5)
 
     got, want = jax.tree.map(np.array, state.params), weights(data, f"{mode}/final/")
     for name in [name for name in want if name.endswith("c_attn.bias")]:  # The key bias learns from rounding noise.

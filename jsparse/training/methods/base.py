@@ -1,83 +1,86 @@
-"""Training whole parameters, and the interface of the methods that train parts of them."""
+"""The interface of a training method, and what all methods share."""
 
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+import abc
+from collections.abc import Iterator, Mapping
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jsparse.chunks.layout import ChunkLayout
+from jsparse.layers.spec import LayerSpec
 from jsparse.optim.factory import OptimizerFactory
-from jsparse.training.objective import Bind, Loss, Objective
+from jsparse.training.objective import Aux, Bind, Loss, Objective
+from jsparse.training.placement import Placement, device_bytes
+from jsparse.training.quantized import QuantizedWeights
 from jsparse.training.state import Storage, TrainState, Weights
 
 RAMP_STEPS = 5
-"""A rule's first step moves every weight by the whole rate, so weights that start afresh take their rate in parts."""
+"""An optimizer's first step moves every weight by the whole learning rate. So weights whose optimizer state starts
+afresh reach their learning rate over this many steps."""
 
 
 class Gradient(NamedTuple):
     loss: Array
-    changes: Weights
-    """Of the model's variables."""
+    aux: Aux
     grads: Any
-    """In the form that the method's `step` takes."""
+    """The gradient, in the form that the method's `update` takes."""
     squared_norm: Array
-    """Over all shards, with every parameter counted once."""
-    active: Array
-    """bool `[chunks]`; empty where there are none."""
+    """The sum of its squares over all shards, with every parameter counted once."""
+    active: Array | None = None
+    """bool `[chunks]`, if the method has a `chunk_layout`."""
     extra: Any = None
-    """What else the method's `step` needs."""
-    input_squares: Array | None = None
-    """The vector of an `InputScaling`."""
-
-    @property
-    def for_rule(self) -> dict[str, Array]:
-        """The further arguments of the rule's `update`."""
-        scaled = self.input_squares is not None and self.input_squares.size
-        return {"input_squares": self.input_squares} if scaled else {}  # type: ignore[dict-item]
+    """What else the method's `update` needs."""
 
 
-class Method:
-    """Every parameter that is not frozen trains whole: all of them, or LoRA's adapters.
+class Method(abc.ABC):
+    """A way to train: which weights get gradients and optimizer state, and when that changes.
 
-    `init` makes the method's part of the state, `gradient` and `step` take a step, and `move` runs between two steps
-    where `moves` says so. The first speaks of the unsharded state, and the others of one device's.
+    `init` makes `opt_state` and `method_state`, which nothing else looks into. `gradient` and `update` take a step, and
+    `move` runs between two steps where `moves` says so. `init` sees the unsharded state, and the others one device's.
     """
 
+    quantizable: ClassVar[bool] = False
+    """Whether the blocks' matrices never are their own master weights, so that their format is free."""
+    storage: Storage
+    """A subclass sets it."""
+    chunk_layout: ChunkLayout | None = None
+    """The chunks that a step's `active` speaks of."""
     interval, steady_from = 1, 0
-    """From `steady_from` on, every `interval` steps run the same programs."""
+    """From step `steady_from` on, every `interval` steps run the same programs."""
     inputs_kept = 1.0
     """The share of a linear layer's input that is kept for the backward pass."""
     moves_reset_state = False
+    """Whether a move overwrites state that it does not read."""
     smaller_state = "`optimizer_state` compact"
-    """What to give if the state does not fit."""
+    """The setting to advise if the state does not fit."""
 
-    def __init__(self, objective: Objective, rule: OptimizerFactory, storage: Storage) -> None:
-        self.objective, self.model_info, self.rule, self.storage = objective, objective.model_info, rule, storage
+    def __init__(self, config: Any, objective: Objective, optimizer: OptimizerFactory) -> None:
+        self.config, self.objective, self.optimizer = config, objective, optimizer
+        self.model_info = objective.model_info
         self.matrices = self.model_info.matrices(self.model_info.splits)
 
-    def will_shrink(self, step: int) -> bool:
-        """Whether the model loses weights after this many steps."""
-        return False
+    @classmethod
+    def adapt_layers(cls, config: Any, layers: LayerSpec) -> LayerSpec:
+        """Add to `layers` what the method needs of them, before the model is built."""
+        return layers
 
+    @abc.abstractmethod
+    def describe(self) -> str:
+        """Say in a few words what trains."""
+
+    @abc.abstractmethod
     def init(self, state: TrainState) -> TrainState:
-        """`state` has its weights and its key."""
-        return state._replace(opt_state=self.rule.at(0, self.matrices).init(self.trained(state.params)))
+        """Complete a `state` that has its weights and its key."""
 
-    def gradient(self, state: TrainState, batch: Any, variant: int | None) -> Gradient:
-        (loss, changes), grads = self.dense_gradient(state, batch)
-        return Gradient(loss, changes, grads, self.squared_norms(grads)[1], jnp.ones(0, bool))
+    @abc.abstractmethod
+    def gradient(self, state: TrainState, batch: Any, variant: int | None) -> Gradient: ...
 
-    def step(self, state: TrainState, gradient: Gradient, rate: Array, skip: Array) -> TrainState:
-        """Where `skip` is true, nothing changes."""
-        updates, opt_state = self.rule_updates(state, gradient, rate, skip)
-        return state.added(updates)._replace(opt_state=opt_state)
-
-    def rule_updates(self, state: TrainState, gradient: Gradient, rate: Array, skip: Array) -> tuple[Weights, Any]:
-        """What `step` adds to the parameters, and the rule's next state."""
-        rule = self.rule.at(rate, self.matrices)
-        return rule.update(gradient.grads, state.opt_state, self.trained(state.params), skip=skip, **gradient.for_rule)
+    @abc.abstractmethod
+    def update(self, state: TrainState, gradient: Gradient, learning_rate: Array, skip: Array) -> TrainState:
+        """Apply `gradient`. Where `skip` is true, nothing changes."""
 
     def move(self, state: TrainState, batch: Any) -> TrainState:
         """Change what trains, before the step on `batch`."""
@@ -94,16 +97,47 @@ class Method:
         """Steps of one variant share a compiled program."""
         return None
 
-    def reschedule(self, steps: int) -> None:
-        """Hear the run's length."""
+    def reschedule(self, steps: int) -> None:  # noqa: B027
+        """Adapt the moves to a run of that many steps."""
+
+    def will_shrink(self, step: int) -> bool:
+        """Whether the model has yet to lose weights after this many steps."""
+        return False
 
     def share(self, active: np.ndarray) -> float:
-        """The weights that trained in a step, over those of the linear layers."""
+        """Return the weights that trained in a step, as a share of the block layers' weights."""
         return 1.0
 
+    def notes(self, steps: int) -> Iterator[str]:
+        """Point out settings that were likely meant otherwise."""
+        return iter(())
+
+    def initial_weights(self, seed: int) -> Mapping[str, np.ndarray]:
+        """Return the first values of the parameters that `adapt_layers` has added."""
+        return {}
+
     def state_splits(self, state: TrainState) -> Mapping[str, Any]:
-        """How the leaves of `opt_state` and `master` are cut, by the last key of their path."""
+        """Say how the leaves of `opt_state` and `method_state` are cut among shards, by the last key of their path."""
         return self.model_info.splits
+
+    def gradient_bytes(self, placed: TrainState, micro_batches: int) -> int:
+        """Estimate what gradients take on a device. Those of one micro-batch take the room of its activations."""
+        return device_bytes(self.trained(placed.params)) if micro_batches > 1 else 0
+
+    def quantized_weights(self, placement: Placement) -> QuantizedWeights:
+        return QuantizedWeights(placement)
+
+    def why_not_fsdp(self) -> str | None:
+        return "serves a window, `lora` and dense training, and neither chunks nor sparse weights"
+
+    @property
+    def n_chunks(self) -> int:
+        return 0 if self.chunk_layout is None else self.chunk_layout.n_chunks
+
+    def require_block_layers(self) -> None:
+        if not self.model_info.block_layers:
+            model = type(self.model_info.model).__name__
+            raise ValueError(f"{model} has no ChunkLinear layer; call jsparse.sparsify on it first")
 
     def trained(self, leaves: Weights) -> Weights:
         return {name: leaves[name] for name in self.storage.trained}
@@ -112,24 +146,24 @@ class Method:
         """What is dropped from a gradient here is never computed."""
         return {name: leaf for name, leaf in leaves.items() if name not in self.storage.frozen}
 
-    def dense_gradient(self, state: TrainState, batch: Any) -> tuple[tuple[Array, Weights], Weights]:
+    def dense_gradient(self, state: TrainState, batch: Any) -> tuple[tuple[Array, Aux], Weights]:
         def differentiate(loss: Loss, bind: Bind, weights: Weights, part: Any) -> Any:
             return jax.value_and_grad(lambda some: loss(bind(weights | some)), has_aux=True)(self.unfrozen(weights))
 
-        return self.objective.summed(differentiate, state.weights, batch, state.step_keys().dropout)
+        return self.objective.summed(differentiate, state, batch)
 
     def squared_norms(self, dense: Weights, chunks: Array | None = None) -> tuple[Array, Array]:
-        """This shard's sums of squares by chunk, summed over the shards; and their total with that of `dense`."""
-        splits, chunks = self.model_info.splits, jnp.zeros(0, jnp.float32) if chunks is None else chunks
-        fsdp_weights, replicas = self.model_info.fsdp_weights, self.model_info.replicas
+        """Sum this shard's squares by chunk over all shards. Return them, and their total with those of `dense`."""
+        info = self.model_info
 
         def squares(names: list[str]) -> Array:
-            total = _sum_of_squares([dense[name] for name in names if name not in fsdp_weights])
-            rows = [dense[name] for name in names if name in fsdp_weights]
-            return total + replicas.sum(_sum_of_squares(rows)) if rows else total
+            total = _sum_of_squares([dense[name] for name in names if name not in info.fsdp_weights])
+            rows = [dense[name] for name in names if name in info.fsdp_weights]
+            return total + info.replicas.sum(_sum_of_squares(rows)) if rows else total
 
-        sums = self.model_info.axis.sum(jnp.append(chunks, squares([name for name in dense if name in splits])))
-        return sums[:-1], sums[:-1].sum() + sums[-1] + squares([name for name in dense if name not in splits])
+        chunks = jnp.zeros(0, jnp.float32) if chunks is None else chunks
+        sums = info.axis.sum(jnp.append(chunks, squares([name for name in dense if name in info.splits])))
+        return sums[:-1], sums[:-1].sum() + sums[-1] + squares([name for name in dense if name not in info.splits])
 
 
 def _sum_of_squares(arrays: list[Array]) -> Array:

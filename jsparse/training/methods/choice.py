@@ -1,20 +1,16 @@
-"""The method that the settings ask for."""
+"""Finds the method that the settings ask for."""
 
+import dataclasses
+import importlib
 from typing import Any
 
-from jsparse.chunks.selection import DENSE_FROM, as_policy
+from jsparse.chunks.selection import DENSE_FROM
 from jsparse.config.training import Sparsity
-from jsparse.layers.chunks import chunk_layout
-from jsparse.optim.factory import OptimizerFactory
 from jsparse.tasks.pruned import PrunedTask
+from jsparse.tasks.task import Task
 from jsparse.training.methods.base import Method
-from jsparse.training.methods.chunk_plan import SparsePlan
-from jsparse.training.methods.chunks import ChunkMethod
 from jsparse.training.methods.compact import CompactChunkMethod
-from jsparse.training.methods.lora import LoRAMethod
 from jsparse.training.methods.pruned import GradualPruning, Regrowth
-from jsparse.training.methods.window import WindowMethod
-from jsparse.training.objective import Objective
 
 
 def uses_chunks(config: Sparsity) -> bool:
@@ -27,30 +23,30 @@ def freezes_embeddings(config: Sparsity) -> bool:
 
 
 def tuned_tokens(config: Sparsity) -> tuple[int, ...]:
-    """The ids whose rows train apart from their tables, ascending."""
+    """Return the ids whose rows train apart from their tables, ascending."""
     return tuple(sorted(set(config.train_tokens))) if freezes_embeddings(config) else ()
 
 
-def make_method(objective: Objective, rule: OptimizerFactory, config: Sparsity, policy: Any = None) -> Method:
-    """`policy` takes the place of the one that `config` names."""
-    model_info, chosen = objective.model_info, as_policy(config.policy if policy is None else policy)
-    if rule.custom is not None and model_info.axis.size > 1:
-        raise ValueError("an optax rule as `optimizer` would see only a shard's piece; leave out `tensor_parallel`")
-    if policy is not None and not uses_chunks(config):
-        raise ValueError("`policy` picks chunks, and this run has none; give `method` chunks and an `active_fraction`")
-    if isinstance(task := objective.task, PrunedTask):
-        return (Regrowth if task.pruning.stores_sparse else GradualPruning)(objective, rule, task)
-    if (config.lora or config.method == "window" or uses_chunks(config)) and not model_info.row_parts:
-        raise ValueError(
-            f"{type(model_info.model).__name__} has no ChunkLinear layer; call jsparse.sparsify on it first"
-        )
-    if config.lora:
-        return LoRAMethod(objective, rule, config)
-    if config.method == "window":
-        return WindowMethod(objective, rule, config)
-    if not uses_chunks(config):
-        return Method(objective, rule, model_info.storage(frozen=()))
-    plan = SparsePlan(
-        chunk_layout(model_info.model, config.chunk_size), config, chosen, model_info.splits, model_info.axis
+def method_class(config: Sparsity, task: Task) -> type[Method]:
+    """A method is the `METHOD` of the module in this package that has its name."""
+    if isinstance(task, PrunedTask):
+        return Regrowth if task.pruning.stores_sparse else GradualPruning
+    if uses_chunks(config) and config.optimizer_state == "compact":
+        return CompactChunkMethod
+    name = (
+        "lora"
+        if config.lora
+        else "window"
+        if config.method == "window"
+        else "chunks"
+        if uses_chunks(config)
+        else "full"
     )
-    return (CompactChunkMethod if plan.compact else ChunkMethod)(objective, rule, plan)
+    return importlib.import_module(f"{__package__}.{name}").METHOD
+
+
+def with_policy(config: Sparsity, policy: Any) -> Sparsity:
+    """Put a user's own `policy` in place of the one that `config` names."""
+    if not uses_chunks(config):
+        raise ValueError("`policy` picks chunks, and this run has none; give `method` chunks and an `active_fraction`")
+    return dataclasses.replace(config, policy=policy)

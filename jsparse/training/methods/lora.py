@@ -1,35 +1,50 @@
 """Training LoRA's adapters in place of the linear layers."""
 
+import dataclasses
+from collections.abc import Mapping
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
 from jsparse.config.training import Sparsity
-from jsparse.layers.lora import ADAPTERS, LoRALinear
-from jsparse.ops.input_squares import InputMeter, squares_sink
+from jsparse.layers.input_squares import InputMeter, InputScaling, squares_sink
+from jsparse.layers.lora import ADAPTERS, LoRALinear, initial_adapters
+from jsparse.layers.spec import LayerSpec
+from jsparse.names import dotted
 from jsparse.optim.factory import OptimizerFactory
-from jsparse.training.input_scaling import InputScaling
-from jsparse.training.methods.base import Gradient, Method
+from jsparse.training.methods.base import Gradient
+from jsparse.training.methods.full import FullMethod
 from jsparse.training.objective import Bind, Loss, Objective
 from jsparse.training.state import TrainState, Weights
 
 
-class LoRAMethod(Method):
+class LoRAMethod(FullMethod):
+    quantizable = True
     smaller_state = "a lower `lora`"
 
-    def __init__(self, objective: Objective, rule: OptimizerFactory, config: Sparsity) -> None:
-        shapes = objective.model_info.shapes
-        adapters = {name for name in shapes if name.endswith(ADAPTERS)}
-        weights = {f"{name.rpartition('.')[0]}.weight" for name in adapters}
-        frozen = weights if config.train_embeddings else shapes.keys() - adapters
-        super().__init__(objective, rule, objective.model_info.storage(frozen=frozen))
-        self._share = sum(shapes[name].size for name in adapters) / sum(shapes[name].size for name in weights)
-        first = {n: shapes[n].shape[1] for n in sorted(adapters) if n.endswith(ADAPTERS[0]) and rule.scales_by_inputs}
-        self.scaling = InputScaling(first, self.model_info.splits, self.model_info.axis)
+    def __init__(self, config: Sparsity, objective: Objective, optimizer: OptimizerFactory) -> None:
+        super().__init__(config, objective, optimizer)
+        self.require_block_layers()
+        info, shapes = self.model_info, self.model_info.shapes
+        adapters = [name for name in shapes if name.endswith(ADAPTERS)]
+        self.storage = info.storage(frozen=info.block_layers if config.train_embeddings else shapes.keys() - adapters)
+        self._share = sum(shapes[name].size for name in adapters) / sum(shapes[name].size for name in info.block_layers)
+        scaled = [name for name in adapters if name.endswith("lora_a") and optimizer.scales_by_inputs]
+        self.scaling = InputScaling({name: shapes[name].shape[1] for name in scaled}, info.splits, info.axis)
         self.matrices = self.scaling.placed(self.matrices)
+
+    @classmethod
+    def adapt_layers(cls, config: Sparsity, layers: LayerSpec) -> LayerSpec:
+        return dataclasses.replace(layers, lora_rank=config.lora)
+
+    def describe(self) -> str:
+        frozen = "" if self.config.train_embeddings else ", embeddings frozen"
+        return f"LoRA of rank {self.config.lora}{frozen}"
+
+    def initial_weights(self, seed: int) -> Mapping[str, np.ndarray]:
+        return initial_adapters(self.model_info.shapes, seed)
 
     def gradient(self, state: TrainState, batch: Any, variant: int | None) -> Gradient:
         def differentiate(loss: Loss, bind: Bind, weights: Weights, part: Any) -> Any:
@@ -37,17 +52,22 @@ class LoRAMethod(Method):
                 model, real = bind(weights | some), self.objective.task.real_tokens(part)
                 for path, layer in list(nnx.iter_modules(model)):
                     if isinstance(layer, LoRALinear) and sinks:
-                        layer.tap = nnx.data(InputMeter(sinks[".".join(map(str, (*path, ADAPTERS[0])))], real))
+                        layer.tap = nnx.data(InputMeter(sinks[dotted(*path, "lora_a")], real))
                 return loss(model)
 
             sinks = {name: squares_sink(weights[name], weights[name].shape[1]) for name in self.scaling.columns}
             both = jax.value_and_grad(metered_loss, (0, 1), has_aux=True)
             value, (grads, squares) = both(self.unfrozen(weights), self.model_info.axis.vary(sinks))
-            return value, grads, self.scaling.vector(squares)
+            return value, grads, self.scaling.for_optimizer(squares)
 
-        key = state.step_keys().dropout
-        (loss, changes), grads, squares = self.objective.summed(differentiate, state.weights, batch, key)
-        return Gradient(loss, changes, grads, self.squared_norms(grads)[1], jnp.ones(0, bool), None, squares)
+        (loss, aux), grads, squares = self.objective.summed(differentiate, state, batch)
+        return Gradient(loss, aux, grads, self.squared_norms(grads)[1], extra=squares)
 
     def share(self, active: np.ndarray) -> float:
         return self._share
+
+    def why_not_fsdp(self) -> None:
+        """Every replica holds the whole adapters, so any optimizer serves."""
+
+
+METHOD = LoRAMethod

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -14,24 +15,41 @@ from jsparse.models.sparse import SparseMatrix
 from jsparse.names import named_leaves
 from jsparse.optim.factory import OptimizerFactory
 from jsparse.sparse.layer import Connectivity
+from jsparse.sparse.regrow import rewire
 from jsparse.tasks.pruned import PrunedTask
 from jsparse.training.methods.base import Gradient, Method
-from jsparse.training.model_info import ModelInfo
-from jsparse.training.objective import Bind, Loss, Objective
+from jsparse.training.methods.full import FullMethod
+from jsparse.training.objective import Aux, Bind, Loss, Objective
 from jsparse.training.state import TrainState, Weights
 
 
-class _Scheduled(Method):
+class _Scheduled(FullMethod):
     """All weights that are not zero train, and the pattern changes every `interval` steps up to step `end`."""
 
     smaller_state = "a lower `weight_density`"
     steady_from = 1
 
-    def __init__(self, objective: Objective, rule: OptimizerFactory, task: PrunedTask) -> None:
-        super().__init__(objective, rule, objective.model_info.storage(frozen=()))
-        self.task, self.pruning, self.sparse = task, task.pruning, task.matrices
+    def __init__(self, config: Any, objective: Objective, optimizer: OptimizerFactory) -> None:
+        super().__init__(config, objective, optimizer)
+        assert isinstance(objective.task, PrunedTask)
+        self.task, self.pruning, self.sparse = objective.task, objective.task.pruning, objective.task.matrices
         self.interval = 1 if self.pruning.weight_schedule == "fixed" else self.pruning.prune_interval
         self.end = -1
+
+    def describe(self) -> str:
+        pruning = self.pruning
+        layers = "the MLPs" if pruning.sparse_layers == "mlp" else "attention and the MLPs"
+        cells = "single weights" if pruning.weight_block == 1 else f"blocks of {pruning.weight_block}"
+        return f"{layers} at {100 * pruning.weight_density:.3g}% density in {cells} ({pruning.weight_schedule})"
+
+    def notes(self, steps: int) -> Iterator[str]:
+        pruning = self.pruning
+        if pruning.weight_schedule != "fixed" and pruning.prune_interval >= pruning.prune_until * steps:
+            effect = "nothing regrows" if pruning.stores_sparse else "all is pruned at once"
+            yield f"the run is too short for `prune_interval` {pruning.prune_interval}, so {effect}; give a lower one"
+
+    def why_not_fsdp(self) -> str | None:
+        return Method.why_not_fsdp(self)
 
     def reschedule(self, steps: int) -> None:
         """Only the first length counts, since `move` is compiled with it."""
@@ -50,17 +68,20 @@ class Regrowth(_Scheduled):
 
     def gradient(self, state: TrainState, batch: Any, variant: int | None) -> Gradient:
         # `remat` hands the patterns back as new arrays, which would pass for changed ones.
-        return super().gradient(state, batch, variant)._replace(changes={})
+        gradient = super().gradient(state, batch, variant)
+        return gradient._replace(aux=gradient.aux._replace(changes={}))
 
-    def rule_updates(self, state: TrainState, gradient: Gradient, rate: Array, skip: Array) -> tuple[Weights, Any]:
-        updates, opt_state = super().rule_updates(state, gradient, rate, skip)
-        if self.pruning.weight_block == 1 and self.rule.custom is None:  # Our rules decay no vector, and these are.
-            decay = jnp.where(skip, 0, rate * self.rule.config.weight_decay)
+    def updates(self, state: TrainState, gradient: Gradient, learning_rate: Array, skip: Array) -> tuple[Weights, Any]:
+        updates, opt_state = super().updates(state, gradient, learning_rate, skip)
+        if (
+            self.pruning.weight_block == 1 and self.optimizer.custom is None
+        ):  # These are vectors, which ours do not decay.
+            decay = jnp.where(skip, 0, learning_rate * self.optimizer.config.weight_decay)
             updates |= {m.values: updates[m.values] - decay * state.params[m.values] for m in self.sparse}
         return updates, opt_state
 
     def move(self, state: TrainState, batch: Any) -> TrainState:
-        """Move the smallest cells of every matrix. They begin anew at zero, as does the rule's state for them."""
+        """Move the smallest cells of every matrix. They begin anew at zero, as does their optimizer state."""
         fraction = self.pruning.regrow_share * (1 + jnp.cos(jnp.pi * self.progress(state.step))) / 2
         params, sources = dict(state.params), {}
         for matrix, scores in zip(self.sparse, self._scores(state, batch), strict=True):
@@ -85,9 +106,9 @@ class Regrowth(_Scheduled):
         return state._replace(params=params)
 
     def _scores(self, state: TrainState, batch: Any) -> list[Array]:
-        """For each matrix, `[cells]`: the empty cells with the highest grow."""
-        keys = state.step_keys()
+        """Score the cells of each matrix, `[cells]`. The empty ones with the highest scores grow."""
         if self.pruning.weight_schedule == "set":
+            keys = state.step_keys()
             return [
                 jax.random.uniform(jax.random.fold_in(keys.choice, i), (m.cells,)) for i, m in enumerate(self.sparse)
             ]
@@ -96,16 +117,15 @@ class Regrowth(_Scheduled):
         def differentiate(loss: Loss, bind: Bind, weights: Weights, part: Any) -> Weights:
             return jax.grad(lambda some: loss(bind(weights | some))[0])({name: weights[name] for name in dense})
 
-        grads = self._dense_objective.summed(differentiate, state.weights | dense, batch, keys.dropout)
+        grads = self._dense_objective.summed(differentiate, state._replace(params=state.params | dense), batch)
         return [jnp.nan_to_num(matrix.sizes(matrix.cut(grads[matrix.weight]))) for matrix in self.sparse]
 
     @functools.cached_property
     def _dense_objective(self) -> Objective:
         """The same loss, of the model with its zeros filled in, which have gradients too."""
-        model = self.task.dense_model(self.model_info.axis, self.objective.execution)
-        return dataclasses.replace(
-            self.objective, model_info=ModelInfo(model, self.task.roles(model), self.model_info.axis)
-        )
+        model = self.task.dense_model(self.model_info.layers, self.objective.execution)
+        model_info = dataclasses.replace(self.model_info, model=model, roles=self.task.roles(model))
+        return dataclasses.replace(self.objective, model_info=model_info)
 
     @functools.cached_property
     def _index_names(self) -> dict[str, list[str]]:
@@ -128,12 +148,12 @@ class GradualPruning(_Scheduled):
     def will_shrink(self, step: int) -> bool:
         return step <= self.end
 
-    def dense_gradient(self, state: TrainState, batch: Any) -> tuple[tuple[Array, Weights], Weights]:
+    def dense_gradient(self, state: TrainState, batch: Any) -> tuple[tuple[Array, Aux], Weights]:
         value, grads = super().dense_gradient(state, batch)
         return value, self._masked(grads, state)
 
-    def rule_updates(self, state: TrainState, gradient: Gradient, rate: Array, skip: Array) -> tuple[Weights, Any]:
-        updates, opt_state = super().rule_updates(state, gradient, rate, skip)
+    def updates(self, state: TrainState, gradient: Gradient, learning_rate: Array, skip: Array) -> tuple[Weights, Any]:
+        updates, opt_state = super().updates(state, gradient, learning_rate, skip)
         return self._masked(updates, state), opt_state
 
     def move(self, state: TrainState, batch: Any) -> TrainState:
@@ -150,12 +170,12 @@ class GradualPruning(_Scheduled):
 
 
 def _regrown(matrix: SparseMatrix, params: Weights, scores: Array, fraction: Array) -> tuple[Array, Array]:
-    """The new mask, and for each of its cells the place among the old values, or one past them for a new cell."""
+    """Return the new mask, and for each of its cells the place among the old values, or one past them if it is new."""
     count, occupied = matrix.count, matrix.occupied(params[matrix.mask])
-    moved, old = jnp.minimum(_share(fraction, count), matrix.cells - count), matrix.positions(occupied)
-    kept = _largest(matrix.sizes(params[matrix.values]), count - moved)
-    new = _largest(jnp.where(occupied, -1, scores), moved).at[old].set(kept)
-    return jnp.packbits(new), jnp.where(occupied, jnp.cumsum(occupied) - 1, count)[matrix.positions(new)]
+    moved = jnp.minimum(_share(fraction, count), matrix.cells - count)
+    best_empty = jnp.argsort(-jnp.where(occupied, -1, scores), stable=True)[:count]
+    positions, sources = rewire(matrix.positions(occupied), matrix.sizes(params[matrix.values]), best_empty, moved)
+    return jnp.packbits(jnp.zeros_like(occupied).at[positions].set(True, unique_indices=True)), sources
 
 
 def _share(fraction: Array, count: int) -> Array:
@@ -164,6 +184,6 @@ def _share(fraction: Array, count: int) -> Array:
 
 
 def _largest(scores: Array, count: Array) -> Array:
-    """bool `[n]`: the `count` largest of `scores`; of equals, the first."""
+    """Mark the `count` largest of `scores` `[n]`. Of equal ones, the first win."""
     first = jnp.arange(len(scores)) < count
     return jnp.zeros_like(scores, bool).at[jnp.argsort(-scores, stable=True)].set(first, unique_indices=True)

@@ -1,91 +1,115 @@
 """Training a moving window of each matrix's input columns."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
+from jax.typing import DTypeLike
 
 from jsparse.config.training import HELD_STEPS, Sparsity
 from jsparse.kernels.array_types import sum_dtype
-from jsparse.layers.fsdp import by_strips
-from jsparse.layers.parallel import pieces
-from jsparse.layers.window import Window, window_starts, window_value_and_grad
-from jsparse.ops.fp8 import encode_weight
+from jsparse.layers.input_squares import InputScaling
+from jsparse.layers.window import Window, count_turns, window_starts, window_value_and_grad
 from jsparse.ops.slices import unstack
 from jsparse.optim.factory import OptimizerFactory
+from jsparse.optim.muon import Matrix, strip_width
 from jsparse.optim.rounding import round_with
-from jsparse.parallel.split import Split
-from jsparse.training.input_scaling import InputScaling
+from jsparse.parallel.axis import Axis
+from jsparse.parallel.split import Split, pieces
 from jsparse.training.methods.base import RAMP_STEPS, Gradient, Method
-from jsparse.training.model_info import ModelInfo
+from jsparse.training.methods.window_offload import QuantizedWindows
 from jsparse.training.objective import Bind, Loss, Objective
+from jsparse.training.placement import Placement, device_bytes
+from jsparse.training.quantized import QuantizedWeights
 from jsparse.training.state import TrainState, Weights
 
 STRIP = 256
 """The most columns of a window that Muon takes together."""
 LEAST_SCALE = 1e-3
-"""What a relative rate is relative to, for a parameter that starts at zero."""
+"""A relative learning rate is relative to this for a parameter that starts at zero."""
 
 
-class WindowState(NamedTuple):
+class WindowOptState(NamedTuple):
     count: Array  # type: ignore[assignment]
     turns: Array
     """int32 `[layers]`: each window's place."""
     scales: Array
-    """With a relative rate, the first RMS of each part of each parameter that trains, in the order of their names."""
+    """With a relative learning rate, the first RMS of each part of each parameter that trains, ordered by name."""
     windows: Any
-    """The rule's state for the windows, which starts afresh at every move."""
+    """The optimizer's state for the windows, which starts afresh at every move."""
     others: Any
+
+
+class WindowState(NamedTuple):
+    master: Weights
+    """The float32 weights of each window, `[out, columns in the window]`."""
+    exchange: Weights | None = None
+    """A move of quantised weights gets the windows that enter here, from the host, and puts here those that leave."""
 
 
 class WindowMethod(Method):
     """Only the windows have float32 masters, gradients and optimizer state. Each step writes them to the weights."""
 
+    quantizable = True
     smaller_state = "a lower `active_fraction`"
     moves_reset_state = True
 
-    def __init__(self, objective: Objective, rule: OptimizerFactory, config: Sparsity) -> None:
-        model_info, self.config = objective.model_info, config
-        self.windows, self.splits = {}, dict(model_info.splits)
-        for name, _, _, in_features in model_info.layers:
-            by_column = name in self.splits and self.splits[name].dim == 1
-            self.windows[name] = Window.of(
-                in_features, config.active_fraction, model_info.roles.most_shards if by_column else 1
-            )
-            if by_column:
-                self.splits[name] = Split(1, (self.windows[name].columns(in_features),))
-        frozen = () if config.train_embeddings else model_info.shapes.keys() - self.windows.keys()
-        super().__init__(objective, rule, model_info.storage(frozen=frozen, partial=self.windows))
-        columns = {name: window.columns(model_info.shapes[name].shape[1]) for name, window in self.windows.items()}
-        self.scaling = InputScaling(columns if rule.scales_by_inputs else {}, self.splits, model_info.axis)
-        self.matrices = self.scaling.placed(model_info.matrices(self.splits, STRIP))
-        for name in self.windows if model_info.replicas.size > 1 else ():
-            cut = self.splits[name].dim == 1
-            self.matrices[name] = by_strips(
-                self.matrices[name], columns[name], model_info.replicas, rule.dtype, shards_cut_columns=cut
-            )
+    def __init__(self, config: Sparsity, objective: Objective, optimizer: OptimizerFactory) -> None:
+        super().__init__(config, objective, optimizer)
+        self.require_block_layers()
+        info = self.model_info
+        self.windows, self.splits, columns = {}, dict(info.splits), {}
+        for name in info.row_parts:
+            in_features, shards_cut_columns = info.shapes[name].shape[1], name in self.splits and self.splits[name].dim
+            groups = info.roles.most_shards if shards_cut_columns else 1
+            self.windows[name] = Window.of(in_features, config.active_fraction, groups)
+            columns[name] = self.windows[name].columns(in_features)
+            if shards_cut_columns:
+                self.splits[name] = Split(1, (columns[name],))
+        frozen = () if config.train_embeddings else info.shapes.keys() - self.windows.keys()
+        self.storage = info.storage(frozen=frozen, partial=self.windows)
+        self.scaling = InputScaling(columns if optimizer.scales_by_inputs else {}, self.splits, info.axis)
+        self.matrices = self.scaling.placed(info.matrices(self.splits, STRIP))
+        if info.replicas.size > 1 and not objective.task.user_built:
+            for name, matrix in self.matrices.items():
+                self.matrices[name] = by_strips(
+                    matrix, columns[name], self.splits[name], info.replicas, optimizer.dtype
+                )
         # Where every byte counts, dW comes in the type of its operands, as it does in dense training.
-        self.gradient_dtype = model_info.roles.compute_dtype if model_info.scales or model_info.fsdp_weights else None
+        self.gradient_dtype = info.roles.compute_dtype if info.scales or info.fsdp_weights else None
         self.turns = max(window.turns for window in self.windows.values())
         shares = [window.width / window.span for window in self.windows.values()]
-        self.inputs_kept = float(np.average(shares, weights=[model_info.shapes[name].size for name in self.windows]))
+        self.inputs_kept = float(np.average(shares, weights=[info.shapes[name].size for name in self.windows]))
+
+    def describe(self) -> str:
+        moving = f" that moves every {self.interval} steps" if self.turns > 1 else ""
+        frozen = "" if self.config.train_embeddings else ", embeddings frozen"
+        return f"a window of {100 * self.config.active_fraction:.3g}% of the columns{moving}{frozen}"
+
+    def notes(self, steps: int) -> Iterator[str]:
+        places, turns = -(-steps // self.interval), count_turns(self.config.active_fraction)
+        if places < turns:
+            yield (
+                f"the window gets to only {places} of its {turns} places, so some columns never train; "
+                "more `steps` or `epochs`, or a lower `reselect_interval`, would reach them"
+            )
 
     def init(self, state: TrainState) -> TrainState:
         turns = jax.random.randint(state.step_keys().choice, (len(self.windows),), 0, 2**20, jnp.int32)
-        # Masters that come from 8 bits only hold the place of those that the host will send.
-        scales = self.model_info.scales
-        params = state.params | {n: state.params[n].astype(jnp.float32) * state.params[s] for n, s in scales.items()}
-        master, rule = self._masters(params, turns), self.rule.at(0, self.matrices)
+        # Masters that come from quantised weights only hold the place of those that the host will send.
+        params, decode = dict(state.params), self.model_info.layers.format.decode
+        for name, scale in self.model_info.scales.items():
+            params[name] = decode(params[name], params[scale])
+        master, optimizer = self._masters(params, turns), self.optimizer.at(0, self.matrices)
         parts = [part for name in self._scaled for part in self._parts(name, params[name])]
         sizes = jnp.array([jnp.sqrt(jnp.mean(jnp.square(part.astype(jnp.float32)))) for part in parts], jnp.float32)
-        rules = rule.init(master), rule.init(self.trained(state.params))
-        return state._replace(
-            master=master, opt_state=WindowState(jnp.int32(0), turns, jnp.maximum(sizes, LEAST_SCALE), *rules)
-        )
+        windows, others = optimizer.init(master), optimizer.init(self.trained(state.params))
+        opt_state = WindowOptState(jnp.int32(0), turns, jnp.maximum(sizes, LEAST_SCALE), windows, others)
+        return state._replace(opt_state=opt_state, method_state=WindowState(master))
 
     def gradient(self, state: TrainState, batch: Any, variant: int | None) -> Gradient:
         starts = window_starts(self.windows, state.opt_state.turns)
@@ -101,41 +125,43 @@ class WindowMethod(Method):
                 measured=self.scaling.columns,
                 real=self.objective.task.real_tokens(part),
             )
-            return value, self.unfrozen(grads), self.scaling.vector(squares)
+            return value, self.unfrozen(grads), self.scaling.for_optimizer(squares)
 
-        key = state.step_keys().dropout
-        (loss, changes), grads, squares = self.objective.summed(differentiate, state.weights, batch, key)
-        return Gradient(loss, changes, grads, self.squared_norms(grads)[1], jnp.ones(0, bool), starts, squares)
+        (loss, aux), grads, squares = self.objective.summed(differentiate, state, batch)
+        return Gradient(loss, aux, grads, self.squared_norms(grads)[1], extra=(starts, squares))
 
-    def step(self, state: TrainState, gradient: Gradient, rate: Array, skip: Array) -> TrainState:
-        rule, old, grads = self.rule.at(rate, self.matrices), state.opt_state, gradient.grads
-        updates, windows = rule.update(
-            {name: grads[name] for name in self.windows}, old.windows, state.master, skip=skip, **gradient.for_rule
-        )
-        others, rest = rule.update(self.trained(grads), old.others, self.trained(state.params), skip=skip)
-        updates, ramp = self._relative(updates | others, old.scales), jnp.minimum(windows.count / RAMP_STEPS, 1)
-        master = {name: state.master[name] + ramp * updates.pop(name) for name in self.windows}
-        written = {name: self._written(state.params, name, master[name], gradient.extra[name]) for name in self.windows}
-        opt_state = old._replace(count=old.count + ~skip, windows=windows, others=rest)
-        return state._replace(params=state.params | written, master=master, opt_state=opt_state).added(updates)
+    def update(self, state: TrainState, gradient: Gradient, learning_rate: Array, skip: Array) -> TrainState:
+        optimizer, (starts, squares) = self.optimizer.at(learning_rate, self.matrices), gradient.extra
+        old, master, grads = state.opt_state, state.method_state.master, gradient.grads
+        window_grads = {name: grads[name] for name in self.windows}
+        window_updates, windows = optimizer.update(window_grads, old.windows, master, skip=skip, **squares)
+        other_updates, others = optimizer.update(self.trained(grads), old.others, self.trained(state.params), skip=skip)
+        updates = self._relative(window_updates | other_updates, old.scales)
+        ramp = jnp.minimum(windows.count / RAMP_STEPS, 1)
+        master = {name: master[name] + ramp * updates.pop(name) for name in self.windows}
+        written = {name: self._written(state.params, name, master[name], starts[name]) for name in self.windows}
+        opt_state = old._replace(count=old.count + ~skip, windows=windows, others=others)
+        state = state._replace(params=state.params | written, opt_state=opt_state, method_state=WindowState(master))
+        return state.added(updates)
 
     def move(self, state: TrainState, batch: Any) -> TrainState:
         old, key, params = state.opt_state, state.step_keys().rounding, dict(state.params)
-        starts, rounded = window_starts(self.windows, old.turns), {}
-        noise = functools.cache(lambda *shape: jax.lax.optimization_barrier(jax.random.bits(key, shape, jnp.uint16)))
+        (master, entering), starts, rounded = state.method_state, window_starts(self.windows, old.turns), {}
+        # Windows of one shape share their noise, since a generator for each would take longer to compile than the step.
+        noise = functools.cache(lambda *shape: lax.optimization_barrier(jax.random.bits(key, shape, jnp.uint16)))
         for name in self.windows:
             # To the nearest bfloat16, a window would lose every update under half a unit in the last place, each time.
             if params[name].dtype == jnp.bfloat16 or name in self.model_info.scales:
-                rounded[name] = _rounded(state.master[name], noise, self.splits.get(name), self.model_info)
+                rounded[name] = self._rounded(name, master[name], noise)
                 params[name] = self._written(params, name, rounded[name], starts[name])
-        if state.host_copies is None:
-            master = self._masters(params, old.turns + 1)
+        if entering is None:
+            master, leaving = self._masters(params, old.turns + 1), None
         else:  # The host has yet to hear of the columns that the two places share.
-            following, entering = window_starts(self.windows, old.turns + 1), state.host_copies
+            following = window_starts(self.windows, old.turns + 1)
             master = {n: w.overlaid(entering[n], following[n], rounded[n], starts[n]) for n, w in self.windows.items()}
-            state = state._replace(host_copies={name: rounded[name].astype(jnp.bfloat16) for name in self.windows})
-        opt_state = old._replace(turns=old.turns + 1, windows=self.rule.at(0, self.matrices).init(master))
-        return state._replace(params=params, master=master, opt_state=opt_state)
+            leaving = {name: rounded[name].astype(jnp.bfloat16) for name in self.windows}
+        opt_state = old._replace(turns=old.turns + 1, windows=self.optimizer.at(0, self.matrices).init(master))
+        return state._replace(params=params, opt_state=opt_state, method_state=WindowState(master, leaving))
 
     def moves(self, step: int) -> bool:
         return self.turns > 1 and step > 0 and step % self.interval == 0
@@ -150,6 +176,20 @@ class WindowMethod(Method):
     def state_splits(self, state: TrainState) -> Mapping[str, Any]:
         return self.splits
 
+    def gradient_bytes(self, placed: TrainState, micro_batches: int) -> int:
+        windows = device_bytes(placed.method_state.master)
+        if micro_batches == 1 and self.gradient_dtype is not None:
+            windows = windows * self.gradient_dtype.itemsize // 4
+        return windows + super().gradient_bytes(placed, micro_batches)
+
+    def quantized_weights(self, placement: Placement) -> QuantizedWeights:
+        if not self.model_info.scales:
+            return super().quantized_weights(placement)
+        return QuantizedWindows(placement, self.windows, self.splits)
+
+    def why_not_fsdp(self) -> str | None:
+        return "would show an optax rule as `optimizer` only a replica's rows" if self.optimizer.custom else None
+
     @property
     def _scaled(self) -> list[str]:
         return sorted([*self.windows, *self.storage.trained]) if self.config.relative_rate else []
@@ -158,37 +198,60 @@ class WindowMethod(Method):
         return pieces(array, self.model_info.row_parts[name], 0) if name in self.windows else [array]
 
     def _relative(self, updates: Weights, scales: Array) -> Weights:
-        each, scaled = iter(unstack(scales) if len(scales) else ()), {}
+        """Multiply each part of each update by its entry of `scales`."""
+        info, each, scaled = self.model_info, iter(unstack(scales) if len(scales) else ()), {}
         for name in self._scaled:
-            if name in self.model_info.fsdp_layers:  # A replica's rows may end inside a part.
-                ones = self._parts(name, jnp.ones((self.model_info.shard_rows(name), 1)))
-                scaled[name] = updates[name] * self.model_info.replicas.own(
-                    jnp.concatenate([x * next(each) for x in ones])
-                )
-                continue
-            parts = [part * next(each) for part in self._parts(name, updates[name])]
-            scaled[name] = jnp.concatenate(parts) if len(parts) > 1 else parts[0]
+            if name in info.fsdp_layers:  # A replica's rows may end inside a part.
+                ones = self._parts(name, jnp.ones((info.shard_rows(name), 1)))
+                scaled[name] = updates[name] * info.replicas.own(jnp.concatenate([x * next(each) for x in ones]))
+            else:
+                parts = [part * next(each) for part in self._parts(name, updates[name])]
+                scaled[name] = jnp.concatenate(parts) if len(parts) > 1 else parts[0]
         return updates | scaled
 
     def _written(self, params: Weights, name: str, master: Array, start: Array) -> Array:
-        scale = self.model_info.scales.get(name)
-        return self.windows[name].put(
-            params[name], master if scale is None else encode_weight(master, params[scale]), start
-        )
+        if name in self.model_info.scales:
+            master = self.model_info.layers.format.encode(master, params[self.model_info.scales[name]])
+        return self.windows[name].put(params[name], master, start)
 
     def _masters(self, params: Weights, turns: Array) -> Weights:
         starts = window_starts(self.windows, turns)
         return {n: w.take(params[n], starts[n]).astype(sum_dtype(params[n])) for n, w in self.windows.items()}
 
+    def _rounded(self, name: str, master: Array, noise: Callable[..., Array]) -> Array:
+        """Round to bfloat16 stochastically, with the noise that the unsharded window would get."""
+        info, split = self.model_info, self.splits.get(name)
+        shape = [len(master) * info.replicas.size, master.shape[1]]
+        if split is not None:
+            shape[split.dim] *= info.axis.size
+        bits = noise(*shape) if split is None else split.piece(noise(*shape), info.axis)
+        return round_with(master, info.replicas.own(bits))
 
-def _rounded(master: Array, noise: Callable[..., Array], split: Split | None, model_info: ModelInfo) -> Array:
-    """Stochastically, with the noise that the unsharded window would get.
 
-    Windows of one shape share it, since a generator for each would take longer to compile than the step.
-    """
-    shape = [len(master) * model_info.replicas.size, master.shape[1]]
-    if split is not None:
-        shape[split.dim] *= model_info.axis.size
-    return round_with(
-        master, model_info.replicas.own(noise(*shape) if split is None else split.piece(noise(*shape), model_info.axis))
-    )
+def by_strips(matrix: Matrix, columns: int, split: Split, replicas: Axis, dtype: DTypeLike) -> Matrix:
+    """Muon needs whole columns, so under FSDP each replica trades its rows of a window for all rows of some strips."""
+    width = strip_width(columns, matrix.strip)
+    padding = -columns % (width * replicas.size)
+    # Muon sizes the step of a strip by its width, and cannot know that zeros fill the last.
+    real = np.minimum(columns - np.arange(columns) // width * width, width)
+
+    def trade(rows: Array) -> Array:
+        return lax.all_to_all(jnp.pad(rows, ((0, 0), (0, padding))), replicas.name, 1, 0, tiled=True)
+
+    def trade_back(strips: Array) -> Array:
+        rows = lax.all_to_all(strips.astype(dtype), replicas.name, 0, 1, tiled=True)[:, :columns]
+        return rows * np.sqrt(real / width, dtype=np.float32)
+
+    def gather(rows: Array) -> Array:
+        return trade(matrix.gather(rows)) if split.dim else matrix.gather(trade(rows))
+
+    def piece(strips: Array) -> Array:
+        return matrix.piece(trade_back(strips)) if split.dim else trade_back(matrix.piece(strips))
+
+    def gathered_columns(numbers: Array) -> Array:
+        return replicas.own(jnp.pad(numbers, (0, padding)))
+
+    return matrix._replace(strip=width, gather=gather, piece=piece, gathered_columns=gathered_columns)
+
+
+METHOD = WindowMethod

@@ -1,0 +1,64 @@
+"""What the linear layers of a model are built as."""
+
+import dataclasses
+from typing import Any
+
+import jax
+from flax import nnx
+
+from jsparse.layers.formats import PLAIN, WeightFormat
+from jsparse.layers.linear import ChunkLinear, Linear
+from jsparse.layers.lora import LoRALinear
+from jsparse.layers.parallel import VocabularyTable
+from jsparse.layers.taps import chunk_layers
+from jsparse.parallel.axis import SINGLE, Axis
+
+
+@dataclasses.dataclass(frozen=True)
+class LayerSpec:
+    """The weight format, the adapter and the sharding of the matrices in a model's blocks."""
+
+    format: WeightFormat = PLAIN
+    lora_rank: int | None = None
+    shards: Axis = SINGLE
+    """The axis of tensor parallelism."""
+    replicas: Axis = SINGLE
+    """The axis of FSDP."""
+
+    def block_linear(self, in_features: int, out_features: int, **options: Any) -> Linear:
+        """Build a layer that the training method acts on. `options` are those of `Linear`."""
+        options |= {"weight_format": self.format, "replicas": self.replicas}
+        if self.lora_rank:
+            return LoRALinear(in_features, out_features, rank=self.lora_rank, shards=self.shards, **options)
+        return ChunkLinear(in_features, out_features, **options)
+
+    def dense_linear(self, in_features: int, out_features: int, **options: Any) -> Linear:
+        """Build a layer outside the blocks, which is neither quantised, adapted nor sharded."""
+        return Linear(in_features, out_features, weight_format=WeightFormat(self.format.fp8_matmul), **options)
+
+    def convert(self, model: nnx.Module) -> Any:
+        """Return a copy of a model that its user has built, with the adapters and the matmuls of this spec."""
+        model = nnx.clone(model)
+        for _, module in nnx.iter_modules(model):
+            if isinstance(module, Linear | VocabularyTable):
+                module.format = self.format
+        if not self.lora_rank:
+            return model
+        adapted = {id(layer): self._with_adapters(layer) for layer, _ in chunk_layers(model)}
+        for _, module in list(nnx.iter_modules(model)):
+            for name, value in list(vars(module).items()):
+                members, structure = jax.tree.flatten(value, is_leaf=lambda node: isinstance(node, nnx.Module))
+                if any(id(member) in adapted for member in members):
+                    vars(module)[name] = jax.tree.unflatten(
+                        structure, [adapted.get(id(member), member) for member in members]
+                    )
+        return adapted.get(id(model), model)
+
+    def _with_adapters(self, layer: Linear) -> Linear:
+        sizes = layer.in_features, layer.out_features
+        adapted = self.block_linear(*sizes, dtype=layer.dtype, split=layer.split, rngs=nnx.Rngs(0))
+        adapted.weight, adapted.bias, adapted.promotes = layer.weight, layer.bias, layer.promotes
+        return adapted
+
+
+DEFAULT_LAYERS = LayerSpec()

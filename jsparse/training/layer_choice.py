@@ -1,0 +1,57 @@
+"""Chooses a run's 8-bit matmuls, quantised weights and FSDP, and says why where one of them cannot serve."""
+
+import math
+
+from jsparse.checks import divisors
+from jsparse.config.training import Execution
+from jsparse.kernels import dispatch
+from jsparse.layers.formats import FP8Format, WeightFormat
+from jsparse.parallel.mesh import DATA, MODEL, AnyMesh, processes_of, shards_span_processes
+from jsparse.tasks.task import Task
+from jsparse.training.methods.base import Method
+
+LEAST_FP8_WIDTH = 1152
+"""8 bits were faster from this width on. Matmuls grow with the square of the width, and casts with the width."""
+
+_OWN_MODEL = "cannot serve your own model, which may read its weights outside its layers"
+
+
+def choose_format(task: Task, method: type[Method], execution: Execution, mesh: AnyMesh) -> WeightFormat:
+    """Resolve `precision` and `resting_precision` for the device that is being traced for."""
+    fp8_matmul = takes_fp8(execution, task)
+    obstacle = why_not_quantized(task, method, mesh, fsdp=execution.shard_weights)
+    if execution.resting_precision == "fp8" and obstacle:
+        raise ValueError(f"`resting_precision` fp8 {obstacle}; leave it out")
+    wanted = execution.resting_precision == "fp8" or (execution.resting_precision == "auto" and fp8_matmul)
+    return FP8Format(fp8_matmul) if wanted and not obstacle else WeightFormat(fp8_matmul)
+
+
+def takes_fp8(execution: Execution, task: Task) -> bool:
+    if execution.precision != "auto":
+        return execution.precision == "fp8"
+    return task.matmul_width >= LEAST_FP8_WIDTH and execution.dtype != "float32" and dispatch.has_fp8()
+
+
+def why_not_quantized(task: Task, method: type[Method], mesh: AnyMesh, *, fsdp: bool) -> str | None:
+    """Say what keeps the devices from holding the blocks' matrices in 8 bits, if anything does."""
+    if not method.quantizable:
+        return "needs `method` window or `lora`"
+    if task.user_built:
+        return _OWN_MODEL
+    if shards_span_processes(mesh):
+        return "needs the `tensor_parallel` shards of a layer in one process"
+    if fsdp and mesh.shape[DATA] > 1 and mesh.shape[MODEL] > 1 and len(processes_of(mesh)) > 1:
+        return "cannot go with both `shard_weights` and `tensor_parallel` in several processes"
+    return None
+
+
+def why_not_fsdp(method: Method, replicas: int) -> str | None:
+    """Say what keeps `shard_weights` from serving the run, if anything does."""
+    if method.objective.task.user_built:
+        return _OWN_MODEL
+    if obstacle := method.why_not_fsdp():
+        return obstacle
+    common = math.gcd(*map(method.model_info.shard_rows, method.model_info.block_layers))
+    if common % replicas:
+        return f"needs replicas that divide the rows of every layer: not {replicas}, but one of {divisors(common)}"
+    return None
