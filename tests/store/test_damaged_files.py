@@ -169,7 +169,8 @@ def test_commands_say_what_is_wrong_with_a_run(refusal, tmp_path):
     assert "is not a run" in refusal("eval", tmp_path)
     run = shutil.copytree(STORED / "run_v1", tmp_path / "run")
     shutil.rmtree(run / "checkpoints")
-    assert "in another folder" in refusal("train", "--out", run, "--resume", "--learning_rate", 0.123)
+    with contextlib.chdir(STORED):
+        assert "in another folder" in refusal("train", "--out", run, "--resume", "--learning_rate", 0.123)
     assert "no checkpoint yet" in refusal("sample", run)
     (run / "jsparse_run.json").write_text('{"version": 99}')
     assert "version 99" in refusal("export", run, "--out", tmp_path / "model")
