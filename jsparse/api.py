@@ -43,7 +43,8 @@ def train(
     function from the step to its batch.
 
     Ctrl-C or SIGTERM saves a checkpoint and raises `KeyboardInterrupt`; `resume=True` then goes on, bit for bit. An
-    exception in `callback` stops the run in the same way, and is raised after the save.
+    exception in `callback` stops the run in the same way, and is raised after the save. `overwrite=True` replaces a run
+    that is in `out`, so that a notebook's cell can run twice.
     """
     return _run(model, loss, data, callback, log, settings | ({} if out is None else {"out": out}), tuning=False)
 
@@ -161,7 +162,7 @@ def _run(
 
     own = None if model is None else OwnModel(model, loss, data, settings.get("val_data"))
     with releasing_arrays():
-        return training.train(request, own, training.Listeners(log, callback))
+        return training.train(request, own, log, callback)
 
 
 def _check_own(model: Any, loss: Any) -> None:

@@ -158,7 +158,7 @@ def plot_quality(outcomes: Mapping[str, Outcome], path: Path, title: str) -> Non
     """Draw each recipe at its best learning rate: the mean over the seeds, in a band from the worst to the best."""
     from matplotlib.figure import Figure
 
-    from jsparse.runs.plots import save_figure
+    from jsparse.runs.hooks.plot import save_figure
 
     figure = Figure(figsize=(7, 4.2), layout="constrained")
     axes = figure.subplots()

@@ -162,7 +162,7 @@ def run(options: Options) -> None:
 def _save(
     options: Options, outcomes: dict[str, "Outcome"], layouts: dict[str, "ChunkLayout"], *, data: str, device: str
 ) -> None:
-    from jsparse.runs.plots import plot_activity, plot_losses
+    from jsparse.runs.hooks.plot import plot_activity, plot_losses
 
     results = {m: {"seconds": o.seconds, "step_ms": o.step_ms, "val_loss": o.val_loss} for m, o in outcomes.items()}
     with atomic_write(options.out / "results.json") as file:

@@ -55,6 +55,8 @@ class Options:
     """A TOML file of these settings. Flags win over it."""
     resume: bool = False
     """Continue the run in --out, with its saved settings, from its newest checkpoint; start it if there is none."""
+    overwrite: bool = False
+    """Replace the run in --out, once the new one is ready for its first step. Other files there stay."""
     dry_run: bool = False
     """Only print the memory for each card and host, and the bytes that a step exchanges. It needs just the model's
     config.json: --data_parallel, --tensor_parallel, --device_memory and --num_processes may describe other machines."""

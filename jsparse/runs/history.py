@@ -12,12 +12,12 @@ _MAX_SPANS = 500
 
 
 def first_row(**losses: float) -> dict[str, Any]:
-    """The line for the losses before the first step."""
+    """Return the row for the losses before the first step."""
     return metrics_row(StepRecord(0, math.nan, 0, math.nan, math.nan, False, np.zeros(0), math.nan), **losses)
 
 
 def metrics_row(record: StepRecord, **more: float) -> dict[str, Any]:
-    """A line of `metrics.jsonl`. JSON has no NaN, so a number that is not finite is null."""
+    """Return a row of `metrics.jsonl`. JSON has no NaN, so a number that is not finite is null."""
     row = {name: getattr(record, name) for name in ("step", "loss", "lr", "active_fraction", "grad_norm")} | more
     return {name: value if math.isfinite(value) else None for name, value in row.items()}
 
@@ -35,7 +35,7 @@ class Activity:
 
     @property
     def shares(self) -> np.ndarray:
-        """`[spans, chunks]`, from 0 to 1."""
+        """The share of each span's steps in which each chunk was active, as `[spans, chunks]`."""
         return self.counts / self.lengths[:, None]
 
 
@@ -43,22 +43,25 @@ class Speed:
     """Tokens a second between readings. The steps of one call are reported together, so only whole calls count."""
 
     def __init__(self, clock: Callable[[], float]) -> None:
-        self.clock, self.tokens, self.rate = clock, 0, 0.0
-        self.read = self.done = 0, clock()
+        self.clock, self.tokens_per_second = clock, 0.0
+        self.tokens_in_call = self.tokens_since_reading = 0
+        self.last_reading = self.last_call_ended = clock()
 
     def expect(self, calls: Iterable[range]) -> None:
-        """The calls whose steps `add` is about to hear of."""
+        """Take note of the calls whose steps `add` is about to get."""
         self.ends_call = (index == call[-1] for call in calls for index in call)
 
     def add(self, record: StepRecord) -> None:
-        self.tokens += record.targets
+        self.tokens_in_call += record.targets
         if next(self.ends_call):
-            self.done = self.tokens, self.clock()
+            self.tokens_since_reading += self.tokens_in_call
+            self.tokens_in_call, self.last_call_ended = 0, self.clock()
 
     def reading(self) -> float:
-        if self.done[1] > self.read[1]:
-            self.rate, self.read = (self.done[0] - self.read[0]) / (self.done[1] - self.read[1]), self.done
-        return round(self.rate, 1)
+        if self.last_call_ended > self.last_reading:
+            self.tokens_per_second = self.tokens_since_reading / (self.last_call_ended - self.last_reading)
+            self.tokens_since_reading, self.last_reading = 0, self.last_call_ended
+        return round(self.tokens_per_second, 1)
 
 
 class History:
@@ -69,7 +72,7 @@ class History:
         self.epoch = np.zeros(2)
         """The loss summed over this epoch's targets, and their number."""
         self.skipped = np.zeros(2, np.int64)
-        """Skipped steps: in a row up to the latest, and in all."""
+        """The number of skipped steps in a row up to the latest, and their number in all."""
 
     def add(self, record: StepRecord) -> None:
         self.activity.add(record)
@@ -83,12 +86,16 @@ class History:
 
     @property
     def epoch_loss(self) -> float:
-        """The mean over this epoch's targets so far, without those of skipped steps."""
+        """The mean loss over this epoch's targets so far, without those of skipped steps."""
         return float(self.epoch[0] / self.epoch[1]) if self.epoch[1] else math.nan
 
     @property
     def skipped_in_a_row(self) -> int:
         return int(self.skipped[0])
+
+    @property
+    def skipped_in_all(self) -> int:
+        return int(self.skipped[1])
 
     def arrays(self) -> dict[str, np.ndarray]:
         return {name: array.copy() for name, array in self._arrays.items()}

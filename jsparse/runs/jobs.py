@@ -30,12 +30,11 @@ from jsparse.layers.lora import merged
 from jsparse.layers.parallel import row_parts
 from jsparse.names import named_leaves, replace_leaves
 from jsparse.printable import Log, Verbatim
-from jsparse.runs.calibration import calibrated
+from jsparse.runs.hooks.sample import ProgressSample
 from jsparse.runs.learning_rate import TRIAL_TOKENS, RateSearch
-from jsparse.runs.other_text import other_text, trial_rows
-from jsparse.runs.progress_sample import ProgressSample
+from jsparse.runs.packaged_text import other_text, rehearsal_rows, trial_rows
 from jsparse.runs.pruned_source import check_zeros_stay
-from jsparse.runs.rehearsal import rehearsal_rows
+from jsparse.runs.pruning import calibrated
 from jsparse.runs.run_data import epochs_of, read_data, with_default_length
 from jsparse.runs.settings import Request
 from jsparse.runs.unlearnt_tokens import with_tuned_rows, with_tuned_tokens

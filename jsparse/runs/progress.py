@@ -18,7 +18,7 @@ _SECONDS_BETWEEN_LINES = 10
 
 @contextlib.contextmanager
 def waiting(label: str, *, quiet: bool) -> Iterator[Callable[..., None]]:
-    """A bar with the time so far, on a terminal only. It gives `show(label, completed=..., total=...)`."""
+    """Show a bar with the time so far, on a terminal only. This yields `show(label, completed=..., total=...)`."""
     # On a terminal or in Jupyter the bar takes over standard output, and a quiet one would swallow it.
     console = Console(stderr=True, quiet=quiet, force_terminal=False if quiet else None, force_jupyter=False)
     text = rich.progress.TextColumn("{task.description}", markup=False)
@@ -29,7 +29,7 @@ def waiting(label: str, *, quiet: bool) -> Iterator[Callable[..., None]]:
 
 
 class Progress:
-    """Shows loss, tokens a second and time left. Rates count from `start`, the steps done when it is entered."""
+    """Shows the loss, tokens a second and time left. `start` is the number of steps that were done before."""
 
     def __init__(
         self, label: str, start: int, steps: int, log: Callable[[str], None] = print, *, quiet: bool = False
@@ -60,7 +60,8 @@ class Progress:
         """Print a line that stays, above the bar."""
         self._log(printable(text))  # The bar takes over standard output while it is shown.
 
-    def update(self, record: StepRecord) -> None:
+    def update(self, record: StepRecord, *, may_print: bool = True) -> None:
+        """Move the bar. Without a terminal, a step that `may_print` gets a line, but only one in several seconds."""
         self.tokens += record.targets
         now = time.monotonic()
         elapsed = max(now - self.began, 1e-9)
@@ -69,6 +70,6 @@ class Progress:
         text = f"step {record.step}/{self.steps}  {loss}  {self.tokens / elapsed:,.0f} tokens/s  {left} left"
         if self.console.is_terminal:
             self.bar.update(self.task, completed=record.step, description=text)
-        elif now - self.last_line >= _SECONDS_BETWEEN_LINES or record.step == self.steps:
+        elif may_print and (now - self.last_line >= _SECONDS_BETWEEN_LINES or record.step == self.steps):
             self.last_line = now
             self.log(f"{self.label}  {text}")

@@ -7,8 +7,8 @@ from jsparse.data.batches import Examples, ShuffledEpochs, TextRows
 from jsparse.data.dataset import Dataset
 from jsparse.data.packing import Packed
 from jsparse.printable import Log
+from jsparse.runs.packaged_text import RehearsedEpochs
 from jsparse.runs.progress import waiting
-from jsparse.runs.rehearsal import RehearsedEpochs
 from jsparse.runs.settings import Request
 from jsparse.store.folder import RunRecord
 from jsparse.store.kept_tokens import run_dataset

@@ -16,7 +16,8 @@ from jsparse.runs.settings_file import read_toml
 from jsparse.store.folder import is_run, read_record, saved_steps
 from jsparse.store.sources import ModelSource, open_source
 
-KNOWN = {name: kind for name, kind in kinds(RunConfig).items() if name != "vocab_size"} | {"out": str, "resume": bool}
+_OF_THE_FOLDER = {"out": str, "resume": bool, "overwrite": bool}
+KNOWN = {name: kind for name, kind in kinds(RunConfig).items() if name != "vocab_size"} | _OF_THE_FOLDER
 """What `train` takes, and its type."""
 
 _DATA = "data", "val_data", "other_data"
@@ -68,6 +69,7 @@ class Request(NamedTuple):
     """The names of the settings that the caller gave for a new run."""
     source: ModelSource | None = None
     """The model of `init_from`. A run that resumes from a checkpoint does not open it, as it may be gone."""
+    overwrite: bool = False
 
 
 def with_file(given: Mapping[str, Any], known: Mapping[str, Any] = KNOWN) -> Settings:
@@ -104,6 +106,9 @@ def resolve(
     if own_model:
         _refuse(settings, _OF_TEXT, "your own model and batches; leave it out")
     out, resume = Path(settings.get("out", "")).expanduser(), settings.get("resume", False)
+    overwrite = settings.get("overwrite", False)
+    if resume and overwrite:
+        raise ValueError("`resume` continues a run, and `overwrite` replaces it; leave one of them out")
     if resume and is_run(out):
         before = flatten(read_record(out).config) | {"allow_changed_data": False}  # It was given for one change.
         config = updated(RunConfig(), layered(before, settings))
@@ -145,7 +150,7 @@ def resolve(
     length = tuning and not pruning and config.length.steps is None and config.length.epochs is None
     grows = "block_size" not in settings
     choices = chooses, intervals, tuning, rate, options, divides, length, grows
-    return Request(config, out, resume, objects, *choices, frozenset(settings), source)
+    return Request(config, out, resume, objects, *choices, frozenset(settings), source, overwrite)
 
 
 def _method_of_train(given: Settings, objects: Collection[str]) -> Settings:

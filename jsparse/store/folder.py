@@ -141,7 +141,10 @@ def claimed(folder: Path, *, resume: bool) -> Iterator[None]:
             if (folder / CONFIG).exists() and any(folder.glob("*.safetensors")):
                 raise ValueError(f"`out` {folder} holds a model, which the run would hide; give another folder")
         elif not resume and _has_results(folder):
-            raise ValueError(f"`out` {folder} holds a run; add `resume` to continue it, or give another folder")
+            raise ValueError(
+                f"`out` {folder} holds a run; add `resume` to continue it or `overwrite` to replace it, "
+                "or give another folder"
+            )
         yield
     finally:
         lock.release()

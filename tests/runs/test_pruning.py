@@ -14,7 +14,7 @@ from jsparse.data.tokenizers.loading import load_tokenizer
 from jsparse.io.parameters import stored_shapes
 from jsparse.io.weights import Header, write_weights
 from jsparse.models.sparse import SparseMatrix
-from jsparse.runs.calibration import input_norms, kept_cells
+from jsparse.runs.pruning import input_norms, kept_cells
 from jsparse.runs.settings import resolve
 from jsparse.store.sources import open_source
 from jsparse.tasks.pruned import PrunedTask

@@ -74,7 +74,7 @@ def test_odd_relative_paths_and_a_run_inside_its_data_resume_from_anywhere(start
     assert "run [red]\\x1b[2J" in first.ends_with(0).out
     run = run_at(home / out)
     rows = run.untimed_rows
-    assert [row["step"] for row in rows] == [1, 10, 13, 20, 26]
+    assert [row["step"] for row in rows] == [1, 2, 4, 8, 10, 13, 20, 26]
     assert rows[-1]["lr"] == pytest.approx(0.01)
     assert 0 < rows[-1]["val_loss"] < 20  # Of a single target.
     shutil.rmtree(run.checkpoint(26))

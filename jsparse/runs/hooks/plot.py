@@ -2,26 +2,42 @@
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
 
 from jsparse.atomic import atomic_write
 from jsparse.chunks.layout import ChunkLayout
+from jsparse.runs.loop import Hook, Loop
+from jsparse.runs.summary import headline
+from jsparse.store.folder import CHUNK_PLOT, LOSS_PLOT
+from jsparse.store.metrics import Row, read_rows
 
 
-def plot_losses(runs: Mapping[str, Sequence[Mapping[str, Any]]], path: Path, title: str) -> None:
-    """One curve for each run, from its rows of `metrics.jsonl`; dots are held-out losses."""
+class Plot(Hook):
+    def on_end(self, loop: Loop) -> None:
+        loop.check_folder()
+        try:
+            plot_losses({"loss": read_rows(loop.out)}, loop.out / LOSS_PLOT, headline(loop.job, loop.trainer))
+            layout = loop.trainer.method.chunk_layout
+            if layout is not None:
+                policy = "your policy" if "policy" in loop.job.record.objects else loop.config.sparsity.policy
+                shares = {policy: loop.history.activity.shares}
+                plot_activity(shares, layout, loop.trainer.steps, loop.out / CHUNK_PLOT)
+        except OSError as error:
+            loop.log(f"warning: the checkpoints are saved, but the plots could not be ({error})")
+
+
+def plot_losses(runs: Mapping[str, Sequence[Row]], path: Path, title: str) -> None:
+    """Draw a curve for each run from its rows of `metrics.jsonl`, with dots for the validation losses."""
     figure = Figure(figsize=(7, 3.8), layout="constrained")
     axes = figure.subplots()
     for name, rows in runs.items():
         steps, losses = _column(rows, "loss")
-        window = max(1, len(steps) // 50)
-        smooth = (
-            [losses[max(0, i - window) : i + window + 1].mean() for i in range(len(steps))] if window > 1 else losses
-        )
-        (curve,) = axes.plot(steps, smooth, linewidth=1.4, label=name)
+        radius = len(steps) // 50
+        if radius > 1:  # A long curve is smoothed with a moving mean.
+            losses = np.array([losses[max(0, i - radius) : i + radius + 1].mean() for i in range(len(steps))])
+        (curve,) = axes.plot(steps, losses, linewidth=1.4, label=name)
         axes.plot(*_column(rows, "val_loss"), "o", color=curve.get_color(), markersize=5)
     axes.set(xlabel="step", ylabel="loss (lines: training, dots: validation)")
     axes.set_title(title, fontsize=9, parse_math=False, wrap=True)
@@ -31,7 +47,7 @@ def plot_losses(runs: Mapping[str, Sequence[Mapping[str, Any]]], path: Path, tit
 
 
 def plot_activity(runs: Mapping[str, np.ndarray], layout: ChunkLayout, steps: int, path: Path) -> None:
-    """One panel for each run. Its array `[spans of steps, chunks]` says how often each chunk was active."""
+    """Draw a panel for each run. Its array `[spans of steps, chunks]` says how often each chunk was active."""
     figure = Figure(figsize=(1.5 + 4.5 * len(runs), 4.5), layout="constrained")
     starts = {_block(layer.weight): layout.offsets[i] for i, layer in reversed(list(enumerate(layout.layers)))}
     for axes, (name, activity) in zip(figure.subplots(1, len(runs), squeeze=False)[0], runs.items(), strict=True):
@@ -42,11 +58,11 @@ def plot_activity(runs: Mapping[str, np.ndarray], layout: ChunkLayout, steps: in
 
 
 def _block(weight: str) -> str:
-    """The first number in a weight's name. A layer outside any list stands for itself."""
+    """Return the first number in a weight's name. A layer outside any list stands for itself."""
     return next(filter(str.isdecimal, weight.split(".")), weight.rpartition(".")[0])
 
 
-def _column(rows: Sequence[Mapping[str, Any]], key: str) -> tuple[np.ndarray, np.ndarray]:
+def _column(rows: Sequence[Row], key: str) -> tuple[np.ndarray, np.ndarray]:
     pairs = np.array([(row["step"], row[key]) for row in rows if row.get(key) is not None]).reshape(-1, 2)
     return pairs[:, 0], pairs[:, 1]
 

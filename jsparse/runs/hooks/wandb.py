@@ -1,16 +1,15 @@
-"""A callback that sends a run's rows to Weights & Biases."""
+"""Sending a run's rows to Weights & Biases."""
 
-import contextlib
 import importlib.util
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from jsparse.atomic import atomic_write
-from jsparse.config.run import RunConfig
 from jsparse.config.settings import Settings, flatten
 from jsparse.data.hub import is_hub_name
+from jsparse.runs.loop import Loop
 from jsparse.store.folder import WANDB
 from jsparse.store.metrics import Row
 
@@ -34,19 +33,19 @@ def check_wandb() -> None:
         raise ValueError("`wandb` needs that package; install jsparse with its wandb extra")
 
 
-@contextlib.contextmanager
-def wandb_callback(out: Path, config: RunConfig, *, resumed: bool) -> Iterator[Callable[[Row], None]]:
-    """A resumed run goes on under its id. The step is a metric, since those after a checkpoint are taken again."""
+def wandb_callback(loop: Loop) -> Callable[[Row], None]:
+    """Start a run there, or go on under the earlier id, and return the function that sends a row."""
     import wandb
 
+    out = loop.out
     id_file = out / WANDB / "jsparse_run_id"
-    earlier = id_file.read_text() if resumed and id_file.is_file() else None
+    earlier = id_file.read_text() if loop.start and id_file.is_file() else None
     try:
         run = wandb.init(
             dir=out.resolve(),
             project=os.environ.get("WANDB_PROJECT", "jsparse"),
             name=os.environ.get("WANDB_NAME", out.resolve().name),
-            config=_without_folders(flatten(config)),
+            config=_without_folders(flatten(loop.config)),
             settings=wandb.Settings(**_SEND_NOTHING_ELSE),
             id=earlier,
             resume="allow" if earlier else None,
@@ -54,15 +53,15 @@ def wandb_callback(out: Path, config: RunConfig, *, resumed: bool) -> Iterator[C
         )
     except wandb.Error as error:
         raise ValueError(f"`wandb` could not start ({error}); run wandb login, or set WANDB_MODE=offline") from None
-    with run:
-        with atomic_write(id_file) as file:
-            file.write(run.id.encode())
-        run.define_metric("*", step_metric="step")
-        yield lambda row: run.log({name: value for name, value in row.items() if value is not None})
+    loop.resources.enter_context(run)
+    with atomic_write(id_file) as file:
+        file.write(run.id.encode())
+    run.define_metric("*", step_metric="step")  # Its own step could not go back, as a resumed run's does.
+    return lambda row: run.log({name: value for name, value in row.items() if value is not None})
 
 
 def _without_folders(settings: Settings) -> Settings:
-    """`settings` with only the last part of each local path."""
+    """Return `settings` with only the last part of each local path."""
 
     def shortened(value: Any) -> Any:
         if isinstance(value, tuple):

@@ -10,12 +10,33 @@ from jsparse.data.dataset import Dataset
 from jsparse.data.records.values import check_whole
 from jsparse.inference.generation import Generation, answer, continuation, prompt_ids, write
 from jsparse.names import replace_leaves
+from jsparse.printable import printable
+from jsparse.runs.loop import Hook, Loop
 
 _GREEDY = Generation(max_new_tokens=100, temperature=0)
 
 
+class Sample(Hook):
+    def __init__(self, loop: Loop) -> None:
+        self.interval = 0 if loop.job.sample is None else loop.config.reporting.eval_interval
+
+    def on_start(self, loop: Loop) -> None:
+        if loop.config.reporting.eval_at_start:
+            self._show(loop)
+
+    def on_step(self, loop: Loop) -> None:
+        if loop.is_due(self.interval):
+            self._show(loop)
+
+    def _show(self, loop: Loop) -> None:
+        if loop.job.sample is not None and not loop.quiet:
+            with loop.untimed():
+                text = loop.job.sample(loop.trainer.evaluation_model, loop.state.weights)
+            loop.log(f"step {loop.step}  sample: {printable(text)}")
+
+
 class ProgressSample:
-    """The prompt is a user's turn if the run trains on chats, and else the start of a text."""
+    """Writes for one prompt. The prompt is a user's turn if the run trains on chats, and else the start of a text."""
 
     def __init__(self, prompt: str, config: RunConfig, data: Dataset) -> None:
         if config.execution.tensor_parallel > 1 or config.execution.shard_weights:
@@ -35,11 +56,11 @@ class ProgressSample:
             raise ValueError(f"`sample_prompt`: {error}") from None
 
     def __call__(self, abstract: nnx.Module, weights: Mapping[str, Any]) -> str:
-        """From this process's first replica of `weights`, which is not copied."""
+        """Return the text from this process's first replica of `weights`, which is not copied."""
         graph, state = nnx.split(abstract)
         local = {name: weight.addressable_data(0) for name, weight in weights.items()}
         model: Any = nnx.merge(graph, replace_leaves(state, local))
         stop_ids = self.tokenizer.stop_ids if self.chat else self.tokenizer.end_ids
         (ids,) = write(model, self.tokenizer, [self.ids], _GREEDY, stop_ids)
         text = answer(self.tokenizer, ids) if self.chat else continuation(self.tokenizer, self.prompt, ids)
-        return text + " [cut off]" * (len(ids) == _GREEDY.max_new_tokens)
+        return f"{text} [cut off]" if len(ids) == _GREEDY.max_new_tokens else text

@@ -1,0 +1,27 @@
+"""What a run does between its steps."""
+
+from collections.abc import Callable
+
+from jsparse.parallel import hosts
+from jsparse.runs.hooks.divergence import WatchDivergence
+from jsparse.runs.hooks.evaluate import Evaluate, StopEarly
+from jsparse.runs.hooks.log import Callback, LogMetrics, MetricsFile
+from jsparse.runs.hooks.plot import Plot
+from jsparse.runs.hooks.sample import Sample
+from jsparse.runs.hooks.save import Save
+from jsparse.runs.hooks.wandb import wandb_callback
+from jsparse.runs.loop import Hook, Loop
+from jsparse.store.metrics import Row
+
+
+def hooks_for(loop: Loop, callback: Callable[[Row], object] | None) -> list[Hook]:
+    """Return a run's hooks in the order of their calls. Only the first process gets those that write or send."""
+    reporting = loop.config.reporting
+    writers: list[Hook] = []
+    if hosts.is_first():
+        writers += [MetricsFile(loop), Plot()]
+        if reporting.wandb and not loop.finished:
+            writers.append(Callback(wandb_callback(loop)))
+        if callback is not None:
+            writers.append(Callback(callback))
+    return [Evaluate(loop), LogMetrics(loop), Sample(loop), WatchDivergence(loop), StopEarly(), Save(loop), *writers]
