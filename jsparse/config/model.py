@@ -2,10 +2,10 @@
 
 import dataclasses
 import json
-from typing import Any, Literal
+import math
+from typing import Any, Literal, NamedTuple
 
 from jsparse.checks import check_choices, check_range, check_size, divisors
-from jsparse.config.rotary import Rotary, plain_frequencies, scaled_rotary
 
 VOCABULARY_MULTIPLE = 128
 MAX_LAYERS, MAX_WIDTH = 1024, 2**20
@@ -18,6 +18,15 @@ _NEEDS = {
     "sliding_window": "full_attention_layers rope_local_theta",
     "use_rope": "no_rope_layers rope_fraction rope_local_theta rope_scaling rope_attention_factor",
 }
+
+
+class Rotary(NamedTuple):
+    frequencies: tuple[float, ...]
+    """Radians a token, for each pair of features."""
+    amplitude: float = 1.0
+    long_frequencies: tuple[float, ...] = ()
+    """LongRoPE takes these for every token of a text that has more than `short_length`."""
+    short_length: int | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -147,12 +156,9 @@ class GPTConfig:
         check_range(self, "sae_k", 0, self.n_embd, ends="[]")
         if self.block_size > self.positions:
             raise ValueError(f"`block_size` {self.block_size} is more than the model's {self.positions} positions")
-        for part, whole in [("n_head", "n_embd")] * (self.head_dim is None) + [("n_kv_head", "n_head")]:
-            if getattr(self, whole) % (getattr(self, part) or 1):
-                raise ValueError(
-                    f"`{part}` {getattr(self, part)} does not divide `{whole}` {getattr(self, whole)}; "
-                    f"use one of {divisors(getattr(self, whole))}"
-                )
+        if self.head_dim is None:
+            self._check_divides("n_head", "n_embd")
+        self._check_divides("n_kv_head", "n_head")
         for needed, names in _NEEDS.items():
             for name in names.split():
                 if getattr(self, name) != getattr(GPTConfig, name) and not getattr(self, needed):
@@ -160,9 +166,15 @@ class GPTConfig:
         if self.intermediate_size and self.use_swiglu:
             raise ValueError("`intermediate_size` has no effect with `use_swiglu`; give `swiglu_intermediate_size`")
         for name in ("full_attention_layers", "no_rope_layers"):
-            if outside := [layer for layer in getattr(self, name) if layer not in range(self.n_layer)]:
+            outside = [layer for layer in getattr(self, name) if layer not in range(self.n_layer)]
+            if outside:
                 raise ValueError(f"`{name}` holds {outside[0]}, and the blocks are 0 to {self.n_layer - 1}")
         self._check_rotary()
+
+    def _check_divides(self, part: str, whole: str) -> None:
+        divisor, number = getattr(self, part), getattr(self, whole)
+        if number % (divisor or 1):
+            raise ValueError(f"`{part}` {divisor} does not divide `{whole}` {number}; use one of {divisors(number)}")
 
     def _check_rotary(self) -> None:
         if self.use_rope and (self.rotary_size % 2 or not self.rotary_size):
@@ -177,7 +189,8 @@ class GPTConfig:
             raise ValueError("`yarn_unused_keys` has no effect without `rope_scaling` yarn; add that, or drop it")
         pairs = self.rotary_size // 2 if self.rope_scaling == "longrope" else 0
         for name in ("rope_short_factors", "rope_long_factors"):
-            if len(factors := getattr(self, name)) != pairs or not all(factor > 0 for factor in factors):
+            factors = getattr(self, name)
+            if len(factors) != pairs or not all(factor > 0 for factor in factors):
                 raise ValueError(f"`{name}` must be {pairs} numbers above 0 with `rope_scaling` {self.rope_scaling}")
 
     @property
@@ -210,14 +223,14 @@ class GPTConfig:
     @property
     def rope_frequencies(self) -> tuple[float, ...] | None:
         """Radians a token for each pair of a head's rotated features, in a block without a sliding window."""
-        return scaled_rotary(self).frequencies if self.use_rope else None
+        return _scaled_rotary(self).frequencies if self.use_rope else None
 
     def rotary(self, layer: int) -> Rotary | None:
         if not self.use_rope or layer in self.no_rope_layers:
             return None
         if self.rope_local_theta and self.window(layer):
-            return Rotary(plain_frequencies(self.rope_local_theta, self.rotary_size))
-        return scaled_rotary(self)
+            return Rotary(_plain_frequencies(self.rope_local_theta, self.rotary_size))
+        return _scaled_rotary(self)
 
     def window(self, layer: int) -> int | None:
         return None if layer in self.full_attention_layers else self.sliding_window
@@ -241,6 +254,35 @@ class GPTConfig:
     def padded_vocab_size(self) -> int:
         """Rows of the embedding and the head. Tensor cores are much slower on an odd size."""
         return _round_up(self.vocab_size, VOCABULARY_MULTIPLE)
+
+
+def _plain_frequencies(theta: float, size: int) -> tuple[float, ...]:
+    return tuple(theta ** (-i / size) for i in range(0, size, 2))
+
+
+def _scaled_rotary(config: GPTConfig) -> Rotary:
+    plain = _plain_frequencies(config.rope_theta, config.rotary_size)
+    if config.rope_scaling == "longrope":
+        short, long = (
+            tuple(f / factor for f, factor in zip(plain, factors, strict=True))
+            for factors in (config.rope_short_factors, config.rope_long_factors)
+        )
+        return Rotary(short, config.rope_attention_factor, long, config.rope_original_positions)
+    shares = [min(max(share, 0), 1) for share in _stretched_shares(config, plain)]
+    blended = (f * (1 - share + share / config.rope_factor) for f, share in zip(plain, shares, strict=True))
+    return Rotary(tuple(blended), config.rope_attention_factor)
+
+
+def _stretched_shares(config: GPTConfig, plain: tuple[float, ...]) -> list[float]:
+    """From the short wavelength to the long, Llama 3's share rises with the frequency, and YaRN's with the index."""
+    if config.rope_scaling == "linear":
+        return [1] * len(plain)
+    low, high = (2 * math.pi / length for length in (config.rope_long_wavelength, config.rope_short_wavelength))
+    if config.rope_scaling == "llama3":
+        return [(high - frequency) / (high - low) for frequency in plain]
+    first, last = (-len(plain) * math.log(frequency, config.rope_theta) for frequency in (high, low))
+    first, last = max(math.floor(first), 0), min(math.ceil(last), config.rotary_size - 1)
+    return [(index - first) / (last - first or 1e-3) for index in range(len(plain))]
 
 
 def _round_up(number: int, multiple: int) -> int:

@@ -11,8 +11,7 @@ from flax import nnx
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jsparse.config.model import GPTConfig
-from jsparse.config.rotary import Rotary
+from jsparse.config.model import GPTConfig, Rotary
 from jsparse.kernels import dispatch, ragged_attention
 from jsparse.kernels.array_types import sum_dtype
 from jsparse.layers.linear import Linear, takes_fp8_input

@@ -11,13 +11,13 @@ from flax import nnx
 from jax import Array, lax
 
 from jsparse.kernels.array_types import like_varying, sum_dtype
-from jsparse.layers.spec import LayerSpec
+from jsparse.layers.spec import DEFAULT_LAYERS, LayerSpec
 
 
 class ConvolutionGate(nnx.Module):
     """`x[t] * sigmoid(W c[t])`, where `c[t]` is the sum over `k < window` of `kernel[:, k] * x[t - k]`."""
 
-    def __init__(self, width: int, window: int, *, layers: LayerSpec, rngs: nnx.Rngs) -> None:
+    def __init__(self, width: int, window: int, *, layers: LayerSpec = DEFAULT_LAYERS, rngs: nnx.Rngs) -> None:
         bound = window**-0.5
         self.kernel = nnx.Param(jax.random.uniform(rngs.params(), (width, window), jnp.float32, -bound, bound))
         self.gate = layers.dense_linear(width, width, use_bias=False, rngs=rngs)
@@ -37,7 +37,7 @@ class ConvolutionGate(nnx.Module):
 class SparseAutoencoder(nnx.Module):
     """`W_dec z`, where `z` keeps the `k` entries of `W_enc x[t]` with the largest magnitude."""
 
-    def __init__(self, width: int, k: int, *, layers: LayerSpec, rngs: nnx.Rngs) -> None:
+    def __init__(self, width: int, k: int, *, layers: LayerSpec = DEFAULT_LAYERS, rngs: nnx.Rngs) -> None:
         self.encode, self.decode = (layers.dense_linear(width, width, use_bias=False, rngs=rngs) for _ in range(2))
         self.k = k
 
@@ -59,7 +59,7 @@ class SlotMemory(nnx.Module):
     M = M * (1 - outer(a, sigmoid(W_erase h))) + outer(a, tanh(W_write h))
     """
 
-    def __init__(self, width: int, slots: int, *, layers: LayerSpec, rngs: nnx.Rngs) -> None:
+    def __init__(self, width: int, slots: int, *, layers: LayerSpec = DEFAULT_LAYERS, rngs: nnx.Rngs) -> None:
         self.initial = nnx.Param(0.02 * jax.random.normal(rngs.params(), (slots, width), jnp.float32))
         self.read = layers.dense_linear(width, slots, use_bias=False, rngs=rngs)
         self.erase, self.write = (layers.dense_linear(width, width, use_bias=False, rngs=rngs) for _ in range(2))

@@ -40,12 +40,12 @@ class Sampler:
     repetition_penalty: float = 1.0
 
     def penalised(self, logits: Array, seen: Array) -> Array:
-        """`logits` `[vocab_size]`, lowered for the ids that are `seen`."""
+        """Lower the `logits` `[vocab_size]` of the ids that are `seen`."""
         lowered = jnp.where(logits > 0, logits / self.repetition_penalty, logits * self.repetition_penalty)
         return jnp.where(seen, lowered, logits)
 
     def __call__(self, logits: Array, key: Array) -> Array:
-        """`[vocab_size]` -> one id."""
+        """Draw one id from `logits` `[vocab_size]`."""
 
         def draw(logits: Array) -> Array:
             top, ids = jax.lax.top_k(logits, min(self.top_k or len(logits), len(logits)))
@@ -70,7 +70,7 @@ def generate(
     stop_ids: Collection[int] = (),
     on_token: Callable[[list[list[int]]], object] | None = None,
 ) -> list[list[int]]:
-    """The ids that follow each of `prompts`, up to and without a stop id. A row with an empty prompt only pads.
+    """Generate the ids that follow each of `prompts`, up to and without a stop id. An empty prompt only pads.
 
     `on_token` hears the ids so far after every step.
 
@@ -81,39 +81,42 @@ def generate(
     graph, params = nnx.split(model)
     long_rope = model.config.rope_scaling == "longrope"
     decoder, context = _decoder(graph, dispatch.target()[0]), model.config.block_size
-    windows = [list(prompt[-context:]) for prompt in prompts]
+    texts = [list(prompt[-context:]) for prompt in prompts]
     written: list[list[int]] = [[] for _ in prompts]
     row_seeds = np.array([seed % 2**32 for seed in seeds], np.uint32)
     penalises = isinstance(sampler, Sampler) and sampler.repetition_penalty != 1
     seen = _seen(prompts, model.config.vocab_size) if penalises else None
 
     def room() -> int:
-        return min(context, max(_PIECE, 1 << max(map(len, windows)).bit_length()))
+        return min(context, max(_PIECE, 1 << max(map(len, texts)).bit_length()))
 
     def inputs() -> tuple[np.ndarray, np.ndarray, np.ndarray, Array | None, Sampler]:
-        last = np.array([window[-1:] or [0] for window in windows], np.int32)
-        return last, np.array([max(len(window) - 1, 0) for window in windows], np.int32), row_seeds, seen, sampler
+        last = np.array([text[-1:] or [0] for text in texts], np.int32)
+        return last, np.array([max(len(text) - 1, 0) for text in texts], np.int32), row_seeds, seen, sampler
 
+    size = room()
     with ThreadPoolExecutor(1) as thread:  # The two programs compile side by side.
-        thread.submit(decoder.draw.lower(params, decoder.empty(params, len(windows), room()), *inputs(), 0).compile)
-        cache = decoder.filled(params, windows, size := room())
+        thread.submit(decoder.draw.lower(params, decoder.empty(params, len(texts), size), *inputs(), 0).compile)
+        cache = decoder.filled(params, texts, size)
     for count in range(max_new_tokens):
-        if size < min(context, max(map(len, windows))):
-            cache = _grown(cache, size := room())
-        for row, window in enumerate(windows):
-            if len(window) > context:
-                del window[: -max(1, context // 2)]
-            elif not (count and long_rope and len(window) - 1 == model.config.rope_original_positions):
-                continue
-            cache = _with_row(cache, decoder.filled(params, [window], size), row)
+        if size < min(context, max(map(len, texts))):
+            size = room()
+            cache = _grown(cache, size)
+        for row, text in enumerate(texts):
+            turns_long = count and long_rope and len(text) - 1 == model.config.rope_original_positions
+            is_full = len(text) > context
+            if is_full:
+                del text[: -max(1, context // 2)]
+            if is_full or turns_long:
+                cache = _with_row(cache, decoder.filled(params, [text], size), row)
         tokens, cache, seen = decoder.draw(params, cache, *inputs(), count)
-        for window, ids, token in zip(windows, written, tokens.tolist(), strict=True):
-            if window and token not in stop_ids:
-                window.append(token)
+        for text, ids, token in zip(texts, written, tokens.tolist(), strict=True):
+            if text and token not in stop_ids:
+                text.append(token)
                 ids.append(token)
             else:
-                window.clear()
-        if not any(windows):
+                text.clear()
+        if not any(texts):
             break
         if on_token is not None:
             on_token(written)
@@ -121,7 +124,7 @@ def generate(
 
 
 def _seen(prompts: Sequence[Sequence[int]], vocab_size: int) -> Array:
-    """bool `[rows, vocab_size]`: the ids that each prompt holds."""
+    """Mark the ids that each prompt holds, `[rows, vocab_size]`."""
     seen = np.zeros((len(prompts), vocab_size), bool)
     for row, prompt in zip(seen, prompts, strict=True):
         row[list(prompt)] = True
@@ -136,7 +139,7 @@ class _Decoder:
             params: nnx.State, cache: Cache, tokens: Array, position: Array, total: Array | None = None
         ) -> tuple[Array, Cache]:
             model = nnx.merge(graph, params, copy=True)
-            model.traces_once = True
+            model.trace_once = True
             run = in_full_precision(model.extend) if model.dtype == jnp.float32 else model.extend
             return run(tokens[None], cache._replace(length=position), total=total)
 
@@ -146,7 +149,8 @@ class _Decoder:
             return jax.tree.map(lambda a: jnp.broadcast_to(a, (rows, *a.shape)), whole._replace(attention=attention))
 
         def read(params: nnx.State, cache: Cache, tokens: Array, total: Array, start: Array) -> Cache:
-            remembered, (_, new) = start < total - 1, extend(params, cache, tokens, start, total)
+            _, new = extend(params, cache, tokens, start, total)
+            remembered = start < total - 1
             return new._replace(extras=jax.tree.map(functools.partial(jnp.where, remembered), new.extras, cache.extras))
 
         def draw(
@@ -171,17 +175,17 @@ class _Decoder:
         self._read = jit(jax.vmap(read, (None, 0, 0, 0, None)))
         self.draw = jit(jax.vmap(draw, (None, 0, 0, 0, 0, 0, None, None)))
 
-    def filled(self, params: nnx.State, windows: Sequence[Sequence[int]], size: int) -> Cache:
-        """A cache of `size` tokens that is ready for the last token of each window.
+    def filled(self, params: nnx.State, texts: Sequence[Sequence[int]], size: int) -> Cache:
+        """Make a cache of `size` tokens that is ready for the last token of each text.
 
         Pieces are padded to a few widths. No token attends to a later one, and `draw` overwrites the padding's keys and
         values. An optional block's memory cannot be overwritten, so such a model reads one token at a time.
         """
-        cache, lengths = self.empty(params, len(windows), size), np.array([len(window) for window in windows])
-        tokens, longest = np.zeros((len(windows), size), np.int32), int(lengths.max())
-        for row, window in zip(tokens, windows, strict=True):
-            row[: len(window)] = window
-        width = max(_SHORTEST_PIECE, min(_PIECE // len(windows), 1 << (longest - 1).bit_length()))
+        cache, lengths = self.empty(params, len(texts), size), np.array([len(text) for text in texts])
+        tokens, longest = np.zeros((len(texts), size), np.int32), int(lengths.max())
+        for row, text in zip(tokens, texts, strict=True):
+            row[: len(text)] = text
+        width = max(_SHORTEST_PIECE, min(_PIECE // len(texts), 1 << (longest - 1).bit_length()))
         width = 1 if jax.tree.leaves(cache.extras) else width
         for start in range(0, longest, width):
             cache = self._read(params, cache, tokens[:, start : start + width], lengths, np.int32(start))

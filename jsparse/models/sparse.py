@@ -44,7 +44,7 @@ class SparseMatrix:
 
     @property
     def weight(self) -> str:
-        """Its name in the dense model."""
+        """The matrix's name in the dense model."""
         return f"{self.layer}.weight"
 
     @property
@@ -65,36 +65,36 @@ class SparseMatrix:
 
     @property
     def count(self) -> int:
-        """Of the cells that are not zero."""
+        """The number of cells that are not zero."""
         return count_at(self.density, self.grid)
 
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
-        """Of the arrays that stand in for `weight`."""
+        """The shapes of the arrays that stand in for `weight`."""
         return {self.values: (self.count, *self._cell), self.mask: (-(-self.cells // 8),)}
 
     def cut(self, matrix: Any) -> Any:
-        """`[out, in]` -> `[cells, block, block]`, or `[cells]` of single weights."""
+        """Cut `[out, in]` into `[cells, block, block]`, or into `[cells]` of single weights."""
         return matrix.reshape(self.grid[0], self.block, -1, self.block).swapaxes(1, 2).reshape(-1, *self._cell)
 
     def joined(self, cells: Any) -> Any:
-        """The inverse of `cut`."""
+        """Undo `cut`."""
         return cells.reshape(*self.grid, self.block, self.block).swapaxes(1, 2).reshape(self.shape)
 
     def spread(self, by_cell: Any) -> Any:
-        """`[cells]` -> `[out, in]`."""
+        """Repeat a value for each cell, `[cells]`, over the matrix `[out, in]`."""
         return by_cell.reshape(self.grid).repeat(self.block, axis=0).repeat(self.block, axis=1)
 
     def sizes(self, cells: Any) -> Any:
-        """`[n]`: what ranks `n` cells as their Euclidean norms do."""
+        """Return numbers `[n]` that rank `n` cells as their Euclidean norms do."""
         return abs(cells) if self.block == 1 else (cells * cells).sum(axis=(1, 2))
 
     def occupied(self, mask: Any) -> Any:
-        """bool `[cells]`, from the bits."""
+        """Unpack the bits into bool `[cells]`."""
         return _library(mask).unpackbits(mask, count=self.cells).astype(bool)
 
     def stored(self, matrix: Any, occupied: Any) -> dict[str, Any]:
-        """The values and the mask of the `count` cells of `matrix` that are `occupied`."""
+        """Return the values and the mask of the `count` cells of `matrix` that are `occupied`."""
         return {
             self.values: self.cut(matrix)[self.positions(occupied)],
             self.mask: _library(occupied).packbits(occupied),
@@ -104,7 +104,7 @@ class SparseMatrix:
         return np.flatnonzero(occupied) if _library(occupied) is np else jnp.flatnonzero(occupied, size=self.count)
 
     def dense(self, arrays: Mapping[str, Any]) -> Any:
-        """The matrix with its zeros, from the values and the mask among `arrays`."""
+        """Build the matrix with its zeros, from the values and the mask among `arrays`."""
         values, positions = arrays[self.values], self.positions(self.occupied(arrays[self.mask]))
         cells = _library(values).zeros_like(values, shape=(self.cells, *self._cell))
         if not isinstance(cells, np.ndarray):
@@ -122,11 +122,12 @@ class SparseMatrix:
 
 
 def sparse_matrices(shapes: Mapping[str, tuple[int, ...]], pruning: Pruning) -> list[SparseMatrix]:
-    """Those that `pruning` thins out, among the `shapes` of the dense model's parameters."""
+    """Find the matrices that `pruning` thins out, among the `shapes` of the dense model's parameters."""
     found = filter(None, (re.fullmatch(_LAYERS[pruning.sparse_layers], name) for name in shapes if pruning.prunes))
     matrices = [SparseMatrix(name[1], shapes[name[0]], pruning.weight_block, pruning.weight_density) for name in found]
     sides = sorted({side for matrix in matrices for side in matrix.shape})
-    if (common := math.gcd(*sides)) % pruning.weight_block:
+    common = math.gcd(*sides)
+    if common % pruning.weight_block:
         raise ValueError(
             f"`weight_block` {pruning.weight_block} does not divide the sides of the sparse matrices "
             f"({', '.join(map(str, sides))}); use one of {', '.join(str(b) for b in WEIGHT_BLOCKS if common % b == 0)}"
@@ -135,7 +136,7 @@ def sparse_matrices(shapes: Mapping[str, tuple[int, ...]], pruning: Pruning) -> 
 
 
 def sparse_linear(pruning: Pruning, in_features: int, out_features: int, **options: Any) -> nnx.Module:
-    """A layer of the right shapes for the `GPT`'s linear factory. Its `mask` and its pattern are yet to be filled."""
+    """Build a layer for the `GPT`'s linear factory. Its `mask` and its pattern are yet to be filled."""
     block, options = pruning.weight_block, options | {"density": pruning.weight_density}
     if block == 1:
         layer: Any = CSRLinear(in_features, out_features, **options)

@@ -29,20 +29,20 @@ class Axis:
         return tree if self.name is None else lax.psum(self.vary(tree), self.name)
 
     def stack(self, own: Array) -> Array:
-        """`[devices, ...]`. It is a sum, so that `shard_map` knows the result to be the same on all of them."""
+        """Stack the devices' arrays into `[devices, ...]`. It is a sum, so `shard_map` knows that all get the same."""
         places = jnp.arange(self.size).reshape(-1, *[1] * own.ndim)
         return self.sum(jnp.where(places == self.index(), own, 0))
 
     def gather(self, rows: Array) -> Array:
-        """The devices' `rows`, one under another. The gradient is summed, and each device takes its own rows of it."""
+        """Join the devices' `rows`. The gradient is summed, and each device takes its own rows of it."""
         return rows if self.size == 1 else lax.all_gather(rows, self.name, tiled=True)
 
     def scatter(self, array: Array) -> Array:
-        """This device's rows of the sum."""
+        """Sum over the devices, and return this device's rows."""
         return array if self.size == 1 else lax.psum_scatter(array, self.name, tiled=True)
 
     def own(self, array: Array) -> Array:
-        """This device's rows of what all hold."""
+        """Return this device's rows of an array that all hold."""
         rows = len(array) // self.size
         return array if self.size == 1 else lax.dynamic_slice_in_dim(array, self.index() * rows, rows)
 
@@ -58,7 +58,7 @@ class Axis:
         return x if self.name is None else _leave(self, x)
 
 
-# The two rules are spelt out, so they also hold where `check_vma` is off, as the Pallas interpreter needs it to be.
+# The two rules are written out, so they also hold where `check_vma` is off, as the Pallas interpreter needs it to be.
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))

@@ -62,22 +62,22 @@ class ShardChunks:
         self._copied_bias = self.local.per_chunk(copied).astype(np.int32)
 
     def selection(self, active: Array, capacity: int, shard: Array | None = None) -> Selection:
-        """A shard's part of the global choice `active`, bool `[chunks]`."""
+        """Return a shard's part of the global choice `active`, bool `[chunks]`."""
         return Selection.from_mask(self.local, active if self.axis.name is None else active[self._ids(shard)], capacity)
 
     def counted_lines(self) -> Array:
-        """`[local chunks]`: each chunk's lines that count in a norm. A copied bias counts on the first shard only."""
+        """Count each local chunk's lines in a norm. A copied bias counts on the first shard only."""
         return jnp.asarray(self.local.lines, jnp.int32) - self._copied_bias * (self.axis.index() > 0)
 
     def spread(self, local: Array) -> Array:
-        """`[local chunks, ...]` -> `[chunks, ...]`, with zeros for the chunks of other shards."""
+        """Spread `[local chunks, ...]` over `[chunks, ...]`, with zeros for the chunks of other shards."""
         if self.axis.name is None:
             return local
         zeros = jnp.zeros_like(local, shape=(self.layout.n_chunks, *local.shape[1:]))
         return zeros.at[self._ids()].set(local, unique_indices=True)
 
     def unsharded(self, lines: Lines, shard: Array | None = None) -> Lines:
-        """The lines of a shard's pool, by chunk id and by column of the whole weight."""
+        """Name the lines of a shard's pool by chunk id and by column of the whole weight."""
         own, whole = (
             jnp.asarray(self.local.per_chunk([layer.in_features for layer in layout.layers]), jnp.int32)[lines.chunk]
             for layout in (self.local, self.layout)
@@ -87,12 +87,12 @@ class ShardChunks:
         return Lines(self._ids(shard)[lines.chunk], column, lines.owned)
 
     def numbers_of(self, lines: Lines) -> Array:
-        """`[capacity]`: a number for each line that no other line of the model has, the same on every mesh."""
+        """Give each line a number that no other line of the model has, and that is the same on every mesh."""
         chunk, column, _ = self.unsharded(lines)
         return jnp.asarray(np.cumsum(self.layout.lines) - self.layout.lines, jnp.int32)[chunk] + column
 
     def directions(self, key: Array, rank: int) -> list[Array]:
-        """For each layer, this shard's columns of a `[rank, in]` matrix of random signs."""
+        """Draw, for each layer, this shard's columns of a `[rank, in]` matrix of random signs."""
         signs = jax.random.rademacher(key, (rank, int(self.layout.lines.max())), jnp.float32)
         return [
             lax.dynamic_slice_in_dim(signs, own.in_features * self.axis.index() % whole.in_features, own.in_features, 1)
@@ -100,7 +100,7 @@ class ShardChunks:
         ]
 
     def squared_norms_from(self, projections: Sequence[Array]) -> Array:
-        """`[chunks]`: unbiased estimates, from each layer's gradient times its `directions`."""
+        """Estimate the squared norms `[chunks]` without bias, from each layer's gradient times its `directions`."""
         rows = jnp.concatenate(projections)
         whole = self.axis.sum(self.spread(rows.reshape(self.local.n_chunks, -1)))
         return jnp.square(whole).sum(axis=1) / rows.shape[1]

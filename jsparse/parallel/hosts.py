@@ -62,7 +62,7 @@ def is_first() -> bool:
 
 
 def gather(number: int) -> list[int]:
-    """Every process's `number`, in order. It waits for all of them, and only the main thread may call it."""
+    """Return every process's `number`, in order. It waits for all of them, and only the main thread may call it."""
     return np.ravel(multihost_utils.process_allgather(np.int32(number))).tolist() if is_distributed() else [number]
 
 
@@ -128,12 +128,13 @@ def _check_equal_devices() -> None:
 
 
 def _bind_address(coordinator: str, *, serving: bool) -> str | None:
-    """Where process 0 listens: on a loopback address only there, else everywhere (`None`)."""
+    """Say where process 0 listens: on a loopback address only there, else everywhere (`None`)."""
     host, _, port = coordinator.rpartition(":")
     if not (host and port.isdecimal() and 0 < int(port) < 2**16):
         raise ValueError(f"`coordinator` {coordinator} is not HOST:PORT; give process 0's address and a free port")
+    host = host.strip("[]")
     try:
-        loopback = ipaddress.ip_address(host := host.strip("[]")).is_loopback
+        loopback = ipaddress.ip_address(host).is_loopback
     except ValueError:
         loopback = host == "localhost"
     if serving:  # JAX crashes if the port is taken.

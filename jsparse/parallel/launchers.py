@@ -18,19 +18,18 @@ class Launch(NamedTuple):
 
 
 def find_launch() -> Launch | None:
-    """The job, if a launcher started several processes."""
-    # Inside Slurm, mpirun starts its daemons with srun, and Slurm's variables describe those.
-    if (count := _number("OMPI_COMM_WORLD_SIZE")) is not None:
-        launch = _open_mpi(count)
-    else:  # SLURM_NTASKS is also set in a batch script, where a command without srun runs alone.
-        launch = _slurm(_number("SLURM_STEP_NUM_TASKS") or 1)
+    """Describe the job, if a launcher started several processes."""
+    # Inside Slurm, mpirun starts its daemons with srun, and Slurm's variables describe those. SLURM_NTASKS will not do,
+    # as it is also set in a batch script, where a command without srun runs alone.
+    count = _number("OMPI_COMM_WORLD_SIZE")
+    launch = _slurm(_number("SLURM_STEP_NUM_TASKS") or 1) if count is None else _open_mpi(count)
     if launch.num_processes != 1:
         return launch._replace(cards=None) if os.environ.get("JAX_LOCAL_DEVICE_IDS") else launch
     return Launch("gketpu") if "," in os.environ.get("TPU_WORKER_HOSTNAMES", "") else None
 
 
 def coordinator_detection(launch: Launch) -> str:
-    """The method by which JAX finds process 0 when it is not given the address."""
+    """Name the method by which JAX finds process 0 when it is not given the address."""
     if launch.launcher != "ompi" or "OMPI_MCA_orte_hnp_uri" in os.environ:
         return launch.launcher
     if os.environ.get("JAX_COORDINATOR_ADDRESS"):
@@ -58,7 +57,7 @@ def _slurm(count: int) -> Launch:
 
 
 def _cards(local_rank: int | None, per_node: int | None, *, allotted: int | None) -> list[int] | None:
-    """An equal share of the cards that are `allotted` to the node's `per_node` processes.
+    """Take an equal share of the cards that are `allotted` to the node's `per_node` processes.
 
     All processes need equally many, so each takes one unless all nodes are known to have `per_node`.
     """

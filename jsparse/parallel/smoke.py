@@ -22,7 +22,7 @@ GRADIENTS = ("dx", "da", "db", "hidden_bias", "output_bias")
 
 
 def smoke_report(seed: int, devices: Sequence[Any]) -> dict[str, Any]:
-    """Each shard count's loss, norms and errors against the unsplit MLP, on inputs drawn by NumPy from `seed`."""
+    """Compare each shard count with the unsplit MLP, on inputs that NumPy draws from `seed`."""
     rng = np.random.default_rng(seed)
     operands = [rng.standard_normal(shape) for shape in SHAPES.values()]
     target = rng.standard_normal(SHAPES["x"])
@@ -60,7 +60,7 @@ def smoke_report(seed: int, devices: Sequence[Any]) -> dict[str, Any]:
 
 
 def on_shards(mesh: Mesh, operands: Sequence[Any], target: Any) -> dict[str, np.ndarray]:
-    """Output, loss and gradients, and each shard's terms of the two sums: `partials` and `dx_parts`."""
+    """Compute the output, loss and gradients, and each shard's terms of the two sums: `partials` and `dx_parts`."""
     whole = _evaluate(lambda *arrays: megatron.megatron_mlp(*arrays, mesh=mesh), operands, target)
 
     def terms(g: Array, x: Array, *weights: Any) -> tuple[Array, Array]:
@@ -74,7 +74,7 @@ def on_shards(mesh: Mesh, operands: Sequence[Any], target: Any) -> dict[str, np.
 
 
 def wrong_split() -> Mapping[str, Array]:
-    """Why `a` is split by columns: split by rows, its terms would have to be summed before GELU."""
+    """Show why `a` is split by columns. Split by rows, its terms would have to be summed before GELU."""
     x, a = jnp.array([[[0.7, -1.2]]]), jnp.array([[1.1, -0.4], [0.6, 1.3]])
     parts = jnp.einsum("bsi,io->ibso", x, a)
     correct, wrong = gelu(parts.sum(axis=0)), gelu(parts).sum(axis=0)

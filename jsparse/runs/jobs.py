@@ -40,8 +40,7 @@ from jsparse.runs.settings import Request
 from jsparse.runs.unlearnt_tokens import with_tuned_rows, with_tuned_tokens
 from jsparse.store.folder import RunRecord, check_data
 from jsparse.store.metrics import read_rows
-from jsparse.tasks.custom import CustomTask
-from jsparse.tasks.custom_batches import CustomBatches
+from jsparse.tasks.custom import CustomBatches, CustomTask
 from jsparse.tasks.pruned import PrunedTask, language_task
 from jsparse.tasks.task import Task
 from jsparse.training.methods.choice import tuned_tokens

@@ -1,1 +1,1 @@
-"""The state, the step, the loop and the memory plan, for any model and any update rule."""
+"""The state, the step, the loop and the memory plan, for any model and any optimizer."""

@@ -1,16 +1,16 @@
 """Where the state lives on a mesh, and its unsharded form, which is the same for every mesh."""
 
+import functools
 import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import NamedSharding
+from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from jsparse.io.tensors import Tensors
-from jsparse.parallel.host_rows import HostRows
 from jsparse.parallel.mesh import AnyMesh, processes_of
 from jsparse.training.model_info import ModelInfo
 from jsparse.training.state import Storage, TrainState, Weights
@@ -28,6 +28,42 @@ def has_room(device: Any, arrays: Any) -> bool:
     memory = device.memory_stats() or {}
     room = _USABLE_MEMORY * (memory.get("bytes_limit") or math.inf) - memory.get("peak_bytes_in_use", 0)
     return device_bytes(arrays) <= room
+
+
+class HostRows:
+    """Under FSDP, `processes` hold equal runs of a matrix's rows on their hosts. With none, this one holds all."""
+
+    def __init__(self, processes: tuple[int, ...] = ()) -> None:
+        self._processes, self.parts = processes, max(len(processes), 1)
+
+    def own(self, rows: int) -> slice:
+        place, each = self._processes.index(jax.process_index()), rows // self.parts
+        return slice(place * each, (place + 1) * each)
+
+    def sent(self, own: np.ndarray, sharding: Any) -> jax.Array:
+        """Put the whole matrix on the devices. Every process gives its `own` rows."""
+        if self.parts == 1:
+            return jax.make_array_from_callback(own.shape, sharding, own.__getitem__)
+        return jax.make_array_from_process_local_data(sharding, own, (len(own) * self.parts, *own.shape[1:]))
+
+    def fetched(self, whole: Any) -> np.ndarray:
+        if self.parts == 1:
+            return np.asarray(whole)
+        shards = sorted(whole.addressable_shards, key=lambda shard: shard.index[0].start)
+        return np.concatenate([shard.data for shard in shards])
+
+    def to_store(self, own: np.ndarray) -> Any:
+        """Return the whole matrix, for a checkpoint to which every process writes its `own` rows."""
+        return own if self.parts == 1 else self.sent(own, self.on_hosts)
+
+    @functools.cached_property
+    def on_hosts(self) -> NamedSharding | None:
+        """A sharding over one CPU device of each process."""
+        if self.parts == 1:
+            return None
+        return NamedSharding(
+            Mesh([jax.local_devices(index, "cpu")[0] for index in self._processes], "hosts"), P("hosts")
+        )
 
 
 class Placement:

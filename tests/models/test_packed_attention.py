@@ -62,12 +62,11 @@ def test_a_packed_step_lowers_for_cuda_with_fused_attention(monkeypatch, card, m
     trainer = Trainer(
         LanguageTask(MODEL, max_segments=most), Sparsity(1), Optimizer(), execution, batch_size=2, steps=4
     )
-    monkeypatch.setattr(trainer, "_lowering_platforms", lambda: ("cuda",))
     monkeypatch.setattr(dispatch, "target", lambda: ("gpu", f"NVIDIA {card}"))
     monkeypatch.setattr("jsparse.models.attention.can_fuse", lambda *_: True)
     monkeypatch.setattr(cudnn, "check_cudnn_version", lambda: 91300)
     monkeypatch.setattr(cudnn, "check_compute_capability", lambda _: card == "H100")
-    program = trainer.lower(trainer.method.variant(0)).as_text()
+    program = trainer.trace(None).lower(lowering_platforms=("cuda",)).as_text()
     kernel = "fmhaSoftmax" if ragged else "fmhaScaleBiasSoftmax"
     assert set(re.findall(r"__cudnn\$(\w+)", program)) == {kernel, f"{kernel}Backward"}
     assert set(re.findall(r"max_seg_per_batch\\22: (\d+)", program)) == {str(most if ragged else 1)}

@@ -27,11 +27,14 @@ class HubSettings:
         return value
 
     def optional(self, name: str, kind: type, default: Any = None) -> Any:
-        """For a setting that null turns off."""
-        return self.take(name, kind()) if name in self.left else None if name in self._nulls else default
+        """Take a setting that null turns off."""
+        if name in self.left:
+            return self.take(name, kind())
+        return None if name in self._nulls else default
 
     def count(self, name: str, default: int) -> Any:
-        if not (value := self.take(name, float(default))) >= 1 or value % 1:
+        value = self.take(name, float(default))
+        if value < 1 or value % 1:
             raise ValueError(f"{name} must be a whole number of at least 1, not {value!r}")
         return int(value)
 
@@ -47,7 +50,8 @@ class HubSettings:
 
     def require(self, name: str, *allowed: Any) -> Any:
         """The first of `allowed` is the default."""
-        if (value := self.left.pop(name, allowed[0])) not in allowed:
+        value = self.left.pop(name, allowed[0])
+        if value not in allowed:
             raise ValueError(
                 f"{name} is {value!r:.80}, and jsparse reproduces only {' or '.join(map(repr, allowed)):.200}"
             )
@@ -76,7 +80,7 @@ class Family(NamedTuple):
 
     model_type: str
     name: str
-    """For messages."""
+    """The name that messages use."""
     architecture: str
     read: Callable[[HubSettings], GPTConfig]
     """Takes every key that it reproduces. Those that are left are refused or warned of."""

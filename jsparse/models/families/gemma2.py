@@ -15,7 +15,7 @@ LAYERS = common.LAYERS | {
 
 
 def read_shared(settings: HubSettings, *, period: int, **defaults: Any) -> dict[str, Any]:
-    """What Gemma 3 has too. The last block of every `period` has no window."""
+    """Read what Gemma 3 has too. The last block of every `period` has no window."""
     settings.left.pop("hidden_act", None)  # Transformers reads only hidden_activation.
     settings.require("use_bidirectional_attention", False)
     options = common.read_decoder(

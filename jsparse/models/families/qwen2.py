@@ -9,7 +9,7 @@ from jsparse.models.families.rotary import read_rotary, write_rotary
 
 
 def read_shared(settings: HubSettings, head_dim: int | None = None) -> dict[str, Any]:
-    """What Qwen 3 has too."""
+    """Read what Qwen 3 has too."""
     options = common.read_decoder(
         settings, vocab_size=151936, positions=32768, kv_heads=32, head_dim=head_dim, mlp_width=22016
     )

@@ -36,7 +36,7 @@ def read_rotary(
 def read_rope(
     values: Mapping[str, Any], options: Mapping[str, Any], *, partial: bool = False, types: Mapping[str, str] = _TYPES
 ) -> dict[str, Any]:
-    """One `rope_parameters` object. `types` gives the meaning of each `rope_type` that the family takes."""
+    """Read one `rope_parameters` object. `types` gives the meaning of each `rope_type` that the family takes."""
     rope, positions = HubSettings(values), options["block_size"]
     rope.left.setdefault("rope_type", rope.left.pop("type", "default"))
     kind, original = types[rope.require("rope_type", *types)], rope.count(_ORIGINAL, max(positions, 1))
@@ -46,7 +46,8 @@ def read_rope(
     }
 
     def positive(name: str, default: float = 0.0) -> float:
-        if not (number := rope.take(name, default)) > 0:
+        number = rope.take(name, default)
+        if number <= 0:
             raise ValueError(f"{kind} rotary scaling needs {name}, above 0")
         return number
 
@@ -78,7 +79,7 @@ def _unused_keys(rope: HubSettings) -> tuple[str, ...]:
 
 
 def write_rotary(config: GPTConfig, *, partial: bool = False) -> dict[str, Any]:
-    """The flat keys of the published models, which every program reads. Only some read `rope_parameters`."""
+    """Write the flat keys of the published models, which every program reads. Only some read `rope_parameters`."""
     scaling = _scaling(config)
     if scaling is not None and scaling["rope_type"] != "llama3":
         scaling["type"] = scaling["rope_type"]  # The older name, which Ollama reads.
@@ -107,11 +108,11 @@ def _scaling(config: GPTConfig) -> dict[str, Any] | None:
 
 
 def _wavelengths(context: int, fast: float, slow: float) -> dict[str, float]:
-    """Those that make `fast` and `slow` turns within `context`."""
+    """Return the wavelengths that make `fast` and `slow` turns within `context`."""
     return {"rope_short_wavelength": context / fast, "rope_long_wavelength": context / slow}
 
 
 def _amplitude(kind: str, factor: float, original: int) -> float:
-    """The default of `attention_factor`, for a context that is stretched by `factor`."""
+    """Return the default of `attention_factor`, for a context that is stretched by `factor`."""
     growth = math.log(max(factor, 1))
     return 1 + 0.1 * growth if kind == "yarn" else math.sqrt(1 + growth / math.log(max(original, 2)))
