@@ -28,12 +28,13 @@ def atomic_write(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
 
 @contextmanager
 def atomic_path(path: str | os.PathLike[str]) -> Iterator[Path]:
-    """`atomic_write` for a writer that wants a name. It gives that of an empty file."""
+    """Yield the path of an empty file that replaces `path` as in `atomic_write`, for a writer that needs a name."""
     target = Path(path).resolve()
     if target.exists() and not target.is_file():
         raise ValueError(f"{path} is a folder or a device; give the name of a file to write")
     with workspace(path) as folder:
-        (partial := folder / "new").touch()
+        partial = folder / "new"
+        partial.touch()
         yield partial
         with partial.open("rb+") as file:
             os.fsync(file.fileno())
@@ -42,12 +43,13 @@ def atomic_path(path: str | os.PathLike[str]) -> Iterator[Path]:
 
 @contextmanager
 def atomic_folder(path: Path) -> Iterator[Path]:
-    """An empty folder that takes the place of `path`, and of all that is in it, when the block ends."""
+    """Yield an empty folder that takes the place of `path`, and of all that is in it, when the block ends."""
     target = path.resolve()
     with workspace(path) as folder:
-        (partial := folder / "new").mkdir()
+        partial = folder / "new"
+        partial.mkdir()
         yield partial
-        old = folder.with_suffix(".old")  # Outside the workspace while it is the only copy.
+        old = folder.with_suffix(".old")  # It lies outside the workspace while it is the only copy.
         try:
             if target.exists():  # Only an empty folder can be renamed over.
                 target.rename(old)
@@ -59,14 +61,14 @@ def atomic_folder(path: Path) -> Iterator[Path]:
 
 @contextmanager
 def workspace(path: str | os.PathLike[str]) -> Iterator[Path]:
-    """A hidden folder beside `path`, until the block ends. An error in it names `path`, as a full disk names none."""
+    """Yield a hidden folder beside `path`, which is removed when the block ends. Errors in it name `path`."""
     parent, name = Path(path).resolve().parent, f".{uuid.uuid4().hex}"
     parent.mkdir(parents=True, exist_ok=True)
     for stale in {left.stem for ending in ("partial", "lock") for left in parent.glob(f"{_HIDDEN}.{ending}")}:
-        with suppress(OSError), _held(parent / stale, 0):  # A live writer's lock times out.
+        with suppress(OSError), _locked(parent / stale, 0):  # A live writer's lock times out.
             pass
     try:
-        with _held(parent / name, 60) as folder:
+        with _locked(parent / name, 60) as folder:
             folder.mkdir()
             yield folder
     except OSError as error:
@@ -76,8 +78,8 @@ def workspace(path: str | os.PathLike[str]) -> Iterator[Path]:
 
 
 @contextmanager
-def _held(stem: Path, wait: float) -> Iterator[Path]:
-    """The name of a workspace, which is removed at the end. The lock is the operating system's, so a kill frees it."""
+def _locked(stem: Path, wait: float) -> Iterator[Path]:
+    """Lock a workspace, and remove it at the end. The lock is the operating system's, so a kill frees it."""
     partial, lock = (stem.with_name(f"{stem.name}.{ending}") for ending in ("partial", "lock"))
     with filelock.FileLock(lock, timeout=wait):
         try:

@@ -1,7 +1,6 @@
 """Checks for settings. A message names a setting in backticks, which the command line spells as a flag."""
 
 import dataclasses
-import io
 import math
 import typing
 from typing import Any, Literal
@@ -13,12 +12,15 @@ def check_range(
     """Require the fields `names` (parted by blanks) to be `None` or to lie in the interval."""
     for name in names.split():
         value = getattr(config, name)
-        if value is None or low < value < high or (value, ends[0]) == (low, "[") or (value, ends[1]) == (high, "]"):
+        if value is None:
             continue
-        bound = f"be {'at least' if ends[0] == '[' else 'above'} {low}"
-        raise ValueError(
-            f"`{name}` must {bound if high == math.inf else f'lie in {ends[0]}{low}, {high}{ends[1]}'}, not {value}"
-        )
+        above = value >= low if ends[0] == "[" else value > low
+        below = value <= high if ends[1] == "]" else value < high
+        if above and below:
+            continue
+        if high < math.inf:
+            raise ValueError(f"`{name}` must lie in {ends[0]}{low}, {high}{ends[1]}, not {value}")
+        raise ValueError(f"`{name}` must be {'at least' if ends[0] == '[' else 'above'} {low}, not {value}")
 
 
 def check_size(config: Any, names: str, most: int) -> None:
@@ -42,13 +44,5 @@ def list_divisors(number: int) -> list[int]:
 
 
 def divisors(number: int) -> str:
-    """The divisors of `number`, for a message that offers values that would work."""
+    """Return the divisors of `number`, for a message that offers values that would work."""
     return ", ".join(map(str, list_divisors(number)))
-
-
-def check_encoding(encoding: str | None) -> None:
-    """Refuse a name that is not one of Python's text encodings."""
-    try:
-        io.TextIOWrapper(io.BytesIO(), "utf-8" if encoding is None else encoding)
-    except LookupError:
-        raise ValueError(f"`encoding` {encoding!r} is unknown; try cp1252, latin-1, shift_jis or utf-16-le") from None

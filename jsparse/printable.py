@@ -13,9 +13,9 @@ class Verbatim(str):
 
 
 def printable(text: str) -> str:
-    """`text` with control characters spelt out, but for line feeds and tabs.
+    """Escape control characters in `text`, other than line feeds and tabs.
 
-    So are a file name's stray bytes, and characters that the encoding of standard output lacks.
+    A file name's stray bytes are escaped too, and so are characters that the encoding of standard output lacks.
     """
     encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
     text = re.sub("[\0-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda found: ascii(found[0])[1:-1], text)
@@ -23,5 +23,5 @@ def printable(text: str) -> str:
 
 
 def format_size(size: float) -> str:
-    """A number of bytes."""
+    """Write a number of bytes in MiB or GiB."""
     return f"{size / 2**30:.1f} GiB" if size >= 2**30 else f"{size / 2**20:.1f} MiB"

@@ -1,16 +1,17 @@
 """The options that say which data to read, and how."""
 
+import io
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
-from jsparse.checks import check_encoding, check_range
+from jsparse.checks import check_choices, check_range
 
 CHAT_FIELDS = ("messages", "conversations", "conversation")
 MASK_FIELDS = ("completion_mask", "assistant_masks", "assistant_mask", "loss_mask")
 SYSTEM_FIELDS = ("system", "system_prompt", "system_message")
-SHAPES = (
+RECORD_FORMS = (
     ("text",),
     *((name,) for name in (*CHAT_FIELDS, "tokens", "input_ids")),
     ("prompt", "completion"),
@@ -18,7 +19,7 @@ SHAPES = (
 )
 """For each kind of record, the fields that it must have."""
 FIELDS = (
-    *(name for shape in SHAPES for name in shape),
+    *(name for form in RECORD_FORMS for name in form),
     *("input", "context", "response", "history", *SYSTEM_FIELDS, "tools", "functions", "chat_template_kwargs"),
     *("label", "kto_tag"),
     *("labels", *MASK_FIELDS, "attention_mask", "position_ids", "seq_lengths"),
@@ -28,14 +29,14 @@ FIELDS = (
 
 @dataclass(frozen=True)
 class SourceConfig:
-    """What decides the tokens."""
+    """The settings that decide which tokens some data becomes."""
 
     data: tuple[str, ...] = ()
     """Files, folders or globs of text, JSON, CSV, Parquet or Arrow; hf://datasets/OWNER/NAME; or prepared tokens."""
     tokenizer: str = "gpt2"
     """A hub name, a tokenizer.json or its folder, a tiktoken encoding, or `bytes`. A prepared folder has its own."""
     encoding: str | None = None
-    """The encoding of files that are not UTF-8 and have no byte-order mark, such as cp1252."""
+    """The encoding of files without a byte-order mark, such as cp1252. Default: UTF-8."""
     text_field: str = "text"
     """The field of a record that holds its text, or its list of token ids."""
     chat_template: str | None = None
@@ -57,7 +58,8 @@ class SourceConfig:
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "data", _paths(self.data, "`data`"))
-        check_encoding(self.encoding)
+        check_choices(self)
+        _check_encoding(self.encoding)
         if not self.tokenizer:
             raise ValueError("`tokenizer` is empty; give a name such as gpt2, or a tokenizer.json")
         if self.chat_template == "":
@@ -67,8 +69,6 @@ class SourceConfig:
         object.__setattr__(self, "columns", _pairs(self.columns))
         ignored = self.ignore_fields
         object.__setattr__(self, "ignore_fields", (ignored,) if isinstance(ignored, str) else tuple(ignored))
-        if self.prompt_format not in ("auto", "chat", "plain"):
-            raise ValueError(f"`prompt_format` is {self.prompt_format!r}; give auto, chat or plain")
         if self.parse_special_tokens and self.special_tokens_as_text:
             raise ValueError("`parse_special_tokens` and `special_tokens_as_text` contradict each other; give one")
         if self.text_field != "text" and "text" in self.renamed.values():
@@ -109,8 +109,15 @@ class DataConfig(SourceConfig):
             raise ValueError("`val_fraction` and `val_data` both choose the validation data; give one of them")
 
 
+def _check_encoding(encoding: str | None) -> None:
+    try:
+        io.TextIOWrapper(io.BytesIO(), "utf-8" if encoding is None else encoding)
+    except LookupError:
+        raise ValueError(f"`encoding` {encoding!r} is unknown; try cp1252, latin-1, shift_jis or utf-16-le") from None
+
+
 def _pairs(value: object) -> tuple[str, ...]:
-    """`columns`, from one pair, several or a mapping."""
+    """Return `columns` as a tuple of FIELD=NAME. It may be given as one pair, several or a mapping."""
     if isinstance(value, Mapping):
         value = [f"{field}={name}" for field, name in value.items()]
     pairs = tuple(map(str, value if isinstance(value, tuple | list) else [value]))
@@ -124,7 +131,7 @@ def _pairs(value: object) -> tuple[str, ...]:
 
 
 def _paths(value: object, flag: str) -> tuple[str, ...]:
-    """One path or several, as a tuple of strings."""
+    """Return one path or several, as a tuple of strings."""
     paths = value if isinstance(value, tuple | list) else [value]
     if not all(isinstance(path, str | os.PathLike) and path != "" for path in paths):
         raise ValueError(f"{flag} is {value!r}; give the paths of files or folders")

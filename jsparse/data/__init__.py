@@ -1,1 +1,1 @@
-"""Text readers, tokenizers, token files and batches."""
+"""From a user's files to batches. Imports point down: sources, tokens, tokenizers, chat, readers, records."""

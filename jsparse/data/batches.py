@@ -42,14 +42,14 @@ class Examples(Protocol):
         """For each row, the tokens after which it holds no target: int64 [len(self)]."""
 
     def take(self, indices: ArrayLike) -> Any:
-        """A `Batch` or a `PackedBatch` of the examples at `indices` [rows], which may be empty."""
+        """Return a `Batch` or a `PackedBatch` of the examples at `indices` [rows], which may be empty."""
 
 
 class BatchSource(Protocol):
-    """A pure function of the step, so the step is all that a checkpoint needs to find its place in the data."""
+    """A pure function of the step, so the step is all that a checkpoint lengths to find its place in the data."""
 
     def __call__(self, step: int, rows: slice = ALL_ROWS) -> Batch:
-        """The given rows of the batch of `step`. Other rows are not read."""
+        """Return the given rows of the batch of `step`. Other rows are not read."""
 
 
 class Spliced:
@@ -57,24 +57,24 @@ class Spliced:
 
     def __init__(self, tokens: np.ndarray, spans: np.ndarray) -> None:
         self._tokens, self._starts = tokens, spans[:, 0]
-        self._first_place = np.append(0, np.cumsum(spans[:, 1] - spans[:, 0]))
+        self._first_position = np.append(0, np.cumsum(spans[:, 1] - spans[:, 0]))
 
     def __len__(self) -> int:
-        return int(self._first_place[-1])
+        return int(self._first_position[-1])
 
-    def __getitem__(self, places: np.ndarray) -> np.ndarray:
-        span, within = _locate(self._first_place, places)
+    def __getitem__(self, positions: np.ndarray) -> np.ndarray:
+        span, within = _locate(self._first_position, positions)
         return self._tokens[self._starts[span] + within]
 
 
 class TextRows:
-    """Consecutive windows over `tokens` [n]. Every token but the first is a target once; the last window is padded."""
+    """Consecutive rows over `tokens` [n]. Every token but the first is a target once, and the last row is padded."""
 
     def __init__(self, tokens: np.ndarray | Spliced, block_size: int) -> None:
         self.tokens, self.length = tokens, block_size
 
     def __len__(self) -> int:
-        return int(_window_count(len(self.tokens), self.length))
+        return int(_row_count(len(self.tokens), self.length))
 
     @property
     def lengths(self) -> np.ndarray:
@@ -95,19 +95,18 @@ class Samples:
     def __init__(self, tokens: np.ndarray, offsets: ArrayLike, block_size: int, vocab_size: int) -> None:
         self.tokens, self.offsets = tokens, np.asarray(offsets, np.int64)
         self.length, self.vocab_size = block_size, vocab_size
-        self._first_row = np.append(0, np.cumsum(_window_count(np.diff(self.offsets), block_size)))
+        self._first_row = np.append(0, np.cumsum(_row_count(np.diff(self.offsets), block_size)))
 
     @classmethod
     def from_lists(cls, samples: Sequence[Sequence[int]], block_size: int, vocab_size: int) -> Self:
-        """Samples that are already in memory."""
         tokens = np.array([token for sample in samples for token in sample], np.int64)
         return cls(tokens, np.cumsum([0, *map(len, samples)]), block_size, vocab_size)
 
     def only(self, chosen: np.ndarray) -> Self:
-        """The samples for which `chosen` [samples] is true."""
-        some = copy.copy(self)
-        some._first_row = np.append(0, np.cumsum(np.diff(self._first_row) * chosen))
-        return some
+        """Return the samples for which `chosen` [samples] is true."""
+        subset = copy.copy(self)
+        subset._first_row = np.append(0, np.cumsum(np.diff(self._first_row) * chosen))
+        return subset
 
     def __len__(self) -> int:
         return int(self._first_row[-1])
@@ -121,9 +120,9 @@ class Samples:
         return _read_rows(self.tokens, *self._bounds(indices), self.length, self.vocab_size)
 
     def _bounds(self, indices: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
-        """Where each row begins, and where its sample ends."""
-        sample, window = _locate(self._first_row, indices)
-        return self.offsets[sample] + window * self.length, self.offsets[sample + 1]
+        """Return where each row begins, and where its sample ends."""
+        sample, row = _locate(self._first_row, indices)
+        return self.offsets[sample] + row * self.length, self.offsets[sample + 1]
 
 
 class Records:
@@ -135,19 +134,19 @@ class Records:
     def __init__(self, tokens: np.ndarray, offsets: ArrayLike, answers: np.ndarray, block_size: int) -> None:
         self.tokens, self.offsets, self.answers = tokens, np.asarray(offsets, np.int64), answers
         self.length = block_size
-        needs = last_answers(self.offsets, answers, block_size)
-        self._kept, self.lengths = np.flatnonzero(needs), needs[needs > 0]
+        lengths = last_answers(self.offsets, answers, block_size)
+        self._kept, self.lengths = np.flatnonzero(lengths), lengths[lengths > 0]
 
     def only(self, chosen: np.ndarray, length: int) -> Self:
-        """The records for which `chosen` [records] is true and which fit, in rows of `length`."""
-        some, kept = copy.copy(self), chosen[self._kept] & (self.lengths <= length)
-        some._kept, some.lengths, some.length = self._kept[kept], self.lengths[kept], length
-        return some
+        """Return the records for which `chosen` [records] is true and which fit, in rows of `length`."""
+        subset, kept = copy.copy(self), chosen[self._kept] & (self.lengths <= length)
+        subset._kept, subset.lengths, subset.length = self._kept[kept], self.lengths[kept], length
+        return subset
 
     def longer_than(self, length: int) -> Self:
-        some, kept = copy.copy(self), self.lengths > length
-        some._kept, some.lengths = self._kept[kept], self.lengths[kept]
-        return some
+        subset, kept = copy.copy(self), self.lengths > length
+        subset._kept, subset.lengths = self._kept[kept], self.lengths[kept]
+        return subset
 
     def __len__(self) -> int:
         return len(self._kept)
@@ -160,7 +159,7 @@ class Records:
 
 
 def last_answers(offsets: np.ndarray, answers: np.ndarray, limit: int = sys.maxsize) -> np.ndarray:
-    """For each record, the length of the row that holds its last answer token within `limit`; 0 if there is none."""
+    """Return the row length [records] that holds each record's last answer token within `limit`, or 0 if none does."""
     marks = np.asarray(answers)
     bounds = itertools.pairwise(map(int, np.asarray(offsets)))
     return np.fromiter((marks[start + 1 : stop][:limit].tobytes().rfind(1) + 1 for start, stop in bounds), np.int64)
@@ -201,12 +200,12 @@ class LengthGroups(Joined):
 
 
 def length_groups(examples: Examples) -> Sequence[Examples]:
-    """The parts of `examples` that never share a batch."""
+    """Return the parts of `examples` that never share a batch."""
     return examples.parts if isinstance(examples, LengthGroups) else [examples]
 
 
 def used_rows(examples: Examples, batch_size: int) -> list[int]:
-    """For each of `length_groups`, the rows of a batch that hold examples."""
+    """Count, for each of `length_groups`, the rows of a batch that hold examples."""
     if not isinstance(examples, LengthGroups):
         return [batch_size]
     tokens = batch_size * examples.budget
@@ -214,7 +213,7 @@ def used_rows(examples: Examples, batch_size: int) -> list[int]:
 
 
 def long_batches(batch_size: int, *sets: Examples | None) -> dict[int, Fraction]:
-    """The row lengths of all groups but the first, each with the share of a batch's rows that it uses."""
+    """Return the row lengths of all groups but the first, each with the share of a batch's rows that it uses."""
     shares: dict[int, Fraction] = {}
     for examples in filter(None, sets):
         for group, rows in zip(length_groups(examples)[1:], used_rows(examples, batch_size)[1:], strict=True):
@@ -228,7 +227,7 @@ def count_batches(examples: Examples, batch_size: int) -> int:
 
 
 class ShuffledEpochs:
-    """Every example once an epoch, each epoch in a new order. Its last batch is filled with rows that carry no loss."""
+    """Takes every example once an epoch, in a new order each time. Rows without a loss fill an epoch's last batch."""
 
     def __init__(self, examples: Examples, batch_size: int, seed: int) -> None:
         if not len(examples):
@@ -237,31 +236,31 @@ class ShuffledEpochs:
         self._groups, self._used = length_groups(examples), used_rows(examples, batch_size)
         self._first_batch = np.cumsum([0, *_batch_counts(examples, batch_size)])
         self.steps_per_epoch = int(self._first_batch[-1])
-        self._orders = functools.lru_cache(1)(self._draw_orders)
+        self._orders = functools.lru_cache(1)(self._epoch_orders)
 
     def __call__(self, step: int, rows: slice = ALL_ROWS) -> Batch:
-        epoch, place = divmod(int(step), self.steps_per_epoch)
-        of_examples, of_batches = self._orders(epoch)
-        group, batch = map(int, _locate(self._first_batch, of_batches[place]))
-        order = of_examples[group].__getitem__
+        epoch, position = divmod(int(step), self.steps_per_epoch)
+        example_orders, batch_order = self._orders(epoch)
+        group, batch = map(int, _locate(self._first_batch, batch_order[position]))
+        order = example_orders[group].__getitem__
         return _nth_batch(self._groups[group], order, batch, self._used[group], range(self.batch_size)[rows])
 
-    def _draw_orders(self, epoch: int) -> tuple[list[np.ndarray], np.ndarray]:
-        """The order of each group's examples, and that of the batches, which spreads each group over the epoch."""
+    def _epoch_orders(self, epoch: int) -> tuple[list[np.ndarray], np.ndarray]:
+        """Shuffle each group's examples, and order the batches so that each group is spread over the epoch."""
         generator = _generator(self._seed, epoch)
-        of_examples = [generator.permutation(len(group)) for group in self._groups]
+        example_orders = [generator.permutation(len(group)) for group in self._groups]
         times = [(np.arange(count) + 0.5) / max(count, 1) for count in np.diff(self._first_batch)]
-        return of_examples, np.argsort(np.concatenate(times), kind="stable")
+        return example_orders, np.argsort(np.concatenate(times), kind="stable")
 
 
 def mean_targets(examples: Examples) -> float:
-    """The tokens that carry a loss in a row, judged by up to 256 rows from all over `examples`."""
+    """Estimate how many tokens of a row carry a loss, from up to 256 rows from all over `examples`."""
     indices = np.unique(np.linspace(0, len(examples) - 1, 256).astype(np.int64))
     return np.count_nonzero(examples.take(indices).targets != IGNORE) / len(indices)
 
 
 def random_rows(tokens: np.ndarray, block_size: int, batch_size: int, seed: int) -> BatchSource:
-    """Full windows of `tokens` [n] at uniformly random offsets."""
+    """Return a source of full rows that start at uniformly random offsets in `tokens` [n]."""
     if len(tokens) <= block_size:
         raise ValueError(f"{len(tokens)} tokens do not fill a context of {block_size}; lower `block_size`")
 
@@ -273,14 +272,14 @@ def random_rows(tokens: np.ndarray, block_size: int, batch_size: int, seed: int)
 
 
 def in_order(examples: Examples, batch_size: int, rows: slice = ALL_ROWS) -> Iterator[Batch]:
-    """Every example once. The last batch of each length is filled with rows that carry no loss."""
+    """Yield every example once. The last batch of each length is filled with rows that carry no loss."""
     for group, used in zip(length_groups(examples), used_rows(examples, batch_size), strict=True):
         for batch in range(-(-len(group) // used)):
             yield _nth_batch(group, np.asarray, batch, used, range(batch_size)[rows])
 
 
 def prefetch(iterable: Iterable[Item], depth: int = 2) -> Generator[Item, None, None]:
-    """The items of `iterable`, made up to `depth` ahead by a thread. Errors are raised here; `close()` stops it."""
+    """Yield the items that a thread makes up to `depth` ahead. Its errors are raised here, and `close()` stops it."""
     ready: queue.SimpleQueue[tuple[Item] | BaseException | None] = queue.SimpleQueue()
     room, closed = threading.Semaphore(max(depth, 1)), threading.Event()
 
@@ -312,7 +311,7 @@ def prefetch(iterable: Iterable[Item], depth: int = 2) -> Generator[Item, None, 
 
 
 def row_length(tokens: int, block_size: int) -> int:
-    """The shortest row, of a few sizes, that holds as many of `tokens` as one of `block_size` would."""
+    """Round `tokens` up to one of a few row lengths, so that few are compiled, but not past `block_size`."""
     return min(-(-tokens // LENGTH_MULTIPLE) * LENGTH_MULTIPLE, block_size)
 
 
@@ -320,12 +319,12 @@ def _generator(seed: int, counter: int) -> np.random.Generator:
     return np.random.default_rng(np.random.SeedSequence(seed % 2**64, spawn_key=(counter,)))
 
 
-def _window_count(lengths: ArrayLike, block_size: int) -> np.ndarray:
+def _row_count(lengths: ArrayLike, block_size: int) -> np.ndarray:
     return -(-np.maximum(np.asarray(lengths) - 1, 0) // block_size)
 
 
 def _locate(first_row: np.ndarray, indices: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
-    """For groups that begin at `first_row` [groups + 1]: the group of each index, and its place in that group."""
+    """Return the group of each of `indices` [n] and its index there. Groups begin at `first_row` [groups + 1]."""
     rows = np.asarray(indices, np.int64)
     group = np.searchsorted(first_row, rows, side="right") - 1
     return group, rows - first_row[group]
@@ -334,11 +333,11 @@ def _locate(first_row: np.ndarray, indices: ArrayLike) -> tuple[np.ndarray, np.n
 def _read_rows(
     tokens: np.ndarray | Spliced, starts: np.ndarray, stops: ArrayLike, block_size: int, vocab_size: int = 2**31
 ) -> Batch:
-    """One row for each of `starts` [rows], padded from `stops` ([rows] or one for all) on."""
-    places = starts[:, None] + np.arange(block_size + 1)
-    inside = places < np.reshape(stops, (-1, 1))
-    ids = np.full(places.shape, IGNORE, np.int64)
-    ids[inside] = tokens[places[inside]]
+    """Return one row for each of `starts` [rows], padded from `stops` ([rows] or one for all) on."""
+    positions = starts[:, None] + np.arange(block_size + 1)
+    inside = positions < np.reshape(stops, (-1, 1))
+    ids = np.full(positions.shape, IGNORE, np.int64)
+    ids[inside] = tokens[positions[inside]]
     ids[(ids < 0) | (ids >= vocab_size)] = IGNORE
     return Batch(np.maximum(ids[:, :-1], 0).astype(np.int32), ids[:, 1:].astype(np.int32))
 
@@ -349,7 +348,7 @@ def _batch_counts(examples: Examples, batch_size: int) -> list[int]:
 
 
 def _widened(batch: Any, length: int) -> Any:
-    """`batch` with rows of `length`. What is added carries no loss, and belongs to a row's last segment."""
+    """Return `batch` with rows of `length`. What is added carries no loss, and belongs to a row's last segment."""
     padding = (0, 0), (0, length - batch.inputs.shape[1])
     wider = batch._make(np.pad(part, padding, "edge") for part in batch)
     return wider._replace(
@@ -360,10 +359,10 @@ def _widened(batch: Any, length: int) -> Any:
 def _nth_batch(
     examples: Examples, order: Callable[[np.ndarray], np.ndarray], batch: int, used: int, rows: range
 ) -> Batch:
-    """The given rows of one batch, whose first `used` hold examples. `order` maps a place in the epoch to one."""
-    places = batch * used + np.arange(rows.start, rows.stop, rows.step)
-    real = places < min((batch + 1) * used, len(examples))
-    found = examples.take(order(places[real]))
+    """Read `rows` of one batch, whose first `used` hold examples. `order` maps positions in the epoch to examples."""
+    positions = batch * used + np.arange(rows.start, rows.stop, rows.step)
+    real = positions < min((batch + 1) * used, len(examples))
+    found = examples.take(order(positions[real]))
     padding = (0, int(np.count_nonzero(~real))), (0, 0)
     return found._make(
         np.pad(part.astype(np.int32), padding, constant_values=IGNORE if name == "targets" else 0)

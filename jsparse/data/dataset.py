@@ -30,7 +30,7 @@ DEFAULT_MAX_VAL_TOKENS = 500_000
 
 @dataclass(frozen=True)
 class Dataset:
-    """`fingerprint` follows the tokens, answers, template, split and packing, not paths. `notes` are for the user."""
+    """A run's examples. `fingerprint` follows the tokens, answers, template, split and packing, and not the paths."""
 
     train: Examples
     validation: Examples | None
@@ -39,14 +39,14 @@ class Dataset:
     fingerprint: str
     notes: list[str]
     files: Sequence[TokenFile] = ()
-    """Those of training and of validation, each whole."""
+    """The token files of training and of validation, each whole."""
     block_size: int = 0
-    """The one that was asked for, or more if it has grown to hold the longest record."""
+    """The row length that was asked for, or more if it has grown to hold the longest record."""
     held_out: str = ""
-    """In words, what was taken from the training data for validation, if anything was."""
+    """A description of what was taken from the training data for validation, or an empty string."""
 
     def holds(self, ids: Collection[int]) -> list[int]:
-        """Those of `ids` that occur in the data, ascending."""
+        """Return those of `ids` that occur in the data, ascending."""
         wanted, found = np.array(list(ids), np.int64), set()
         for file in self.files if ids else ():
             for block in np.array_split(file.tokens, 1 + len(file.tokens) // 2**22):
@@ -63,7 +63,7 @@ def load_dataset(
     context: int | None = None,
     judges_ids: bool = True,
 ) -> Dataset:
-    """The data of a run, prepared into the cache if need be. `vocab_size` is the model's, else the tokenizer's.
+    """Load a run's data, which is tokenized into the cache if need be. `vocab_size` defaults to the tokenizer's.
 
     Records that pass `block_size` are cut there, unless a `context` is given up to which their rows may grow.
     """
@@ -81,37 +81,40 @@ def load_dataset(
         val_files += [file for file in files if file.path.name == "val.bin"]
         files = [file for file in files if file.path.name != "val.bin"]
     if val_files:
-        train, validation, taken = *_kept_apart(files, val_files, config, loader), ""
+        train, validation = _kept_apart(files, val_files, config, loader)
+        taken = ""
     else:
         train, validation, taken = _split(files, config, tokenizer.end_of_text)
     files += val_files
 
     short_block_size = min(config.short_block_size or block_size, block_size)
     rows = Rows(files, loader.block_size, short_block_size, loader.vocab_size)
-    training, checking = rows.of(train), rows.of(validation)
-    if not len(training):
-        raise ValueError(f"{in_memory.label(config.data[0], '`data` ')} leaves {_lack(files, loader.block_size)}")
-    if not len(checking) and config.val_fraction != 0:
+    train_rows, val_rows = rows.of(train), rows.of(validation)
+    if not len(train_rows):
+        raise ValueError(
+            f"{in_memory.label(config.data[0], '`data` ')} leaves {_what_is_missing(files, loader.block_size)}"
+        )
+    if not len(val_rows) and config.val_fraction != 0:
         loader.notes.append("too little data for validation, so there is none; raise `val_fraction` or give `val_data`")
     identity = _identity(train, validation, with_spans=by_content)
     if config.pack and loader.can_pack(files):
-        length = packed_length(training, short_block_size, config.pack_min_rows)
-        training, checking = pack_rows(training, length), pack_rows(checking, length)
+        length = packed_length(train_rows, short_block_size, config.pack_min_rows)
+        train_rows, val_rows = pack_rows(train_rows, length), pack_rows(val_rows, length)
         identity.append({"packed": length})
     if len(rows.lengths) > 1:
         identity.append({"lengths": rows.lengths})
-        loader.notes.append(_describe_groups(training))
+        loader.notes.append(_describe_groups(train_rows))
     fingerprint = hashlib.sha256(json.dumps(identity).encode()).hexdigest()
     return Dataset(
-        train=training,
-        validation=checking or None,
+        train=train_rows,
+        validation=val_rows or None,
         tokenizer=loader.tokenizer,
         vocab_size=loader.vocab_size,
         fingerprint=fingerprint,
         notes=loader.notes,
         files=files,
         block_size=loader.block_size,
-        held_out=taken if len(checking) else "",
+        held_out=taken if len(val_rows) else "",
     )
 
 
@@ -125,7 +128,7 @@ def load_examples(
     pack: bool = False,
     context: int | None = None,
 ) -> tuple[Examples, list[str]]:
-    """All of `config.data`, with nothing held out, in the tokens of `tokenizer`; and notes on what was skipped."""
+    """Return all of `config.data` in the tokens of `tokenizer`, with nothing held out, and the notes on it."""
     loader = Loader(config, block_size, tokenizer, vocab_size=vocab_size, progress=progress, context=context)
     files = loader.open(find_sources(config.data, "read"))
     if {"train.bin", "val.bin"} <= {file.path.name for file in files}:
@@ -133,7 +136,9 @@ def load_examples(
         loader.notes.append("train.bin is read, and val.bin is left out; name val.bin alone for the held-out loss")
     examples = Rows(files, loader.block_size, block_size, loader.vocab_size).of(list(map(Part.whole, files)))
     if not len(examples):
-        raise ValueError(f"{in_memory.label(config.data[0], '`data` ')} holds {_lack(files, loader.block_size)}")
+        raise ValueError(
+            f"{in_memory.label(config.data[0], '`data` ')} holds {_what_is_missing(files, loader.block_size)}"
+        )
     if pack and loader.can_pack(files):
         examples = pack_rows(examples, packed_length(examples, block_size))
     return examples, loader.notes
@@ -142,7 +147,7 @@ def load_examples(
 def open_files(
     config: SourceConfig, block_size: int, progress: Progress | None = None
 ) -> tuple[list[TokenFile], Tokenizer, list[str]]:
-    """The tokens of `config.data` as a run would get them, their tokenizer, and the notes."""
+    """Return the tokens of `config.data` as a run would get them, their tokenizer, and the notes."""
     sources = find_sources(config.data, "train")
     loader = Loader(config, block_size, _tokenizer_for(sources.tokens, config), progress=progress)
     return loader.open(sources), loader.tokenizer, loader.notes
@@ -151,7 +156,7 @@ def open_files(
 def prepare_folder(
     config: SourceConfig, out: Path, progress: Progress | None = None
 ) -> tuple[TokenFile, Tokenizer, list[str]]:
-    """The tokens of `config.data`, written to the folder `out`; their tokenizer; and notes on what was skipped."""
+    """Write the tokens of `config.data` to the folder `out`. Return them, their tokenizer and the notes."""
     sources = find_sources(config.data, "train")
     if sources.tokens:
         raise ValueError(f"{sources.tokens[0]} holds tokens already; give it to a run as it is, or prepare its text")
@@ -161,13 +166,13 @@ def prepare_folder(
 
 
 def _tokenizer_for(named: Sequence[Path], config: SourceConfig) -> Tokenizer:
-    """A prepared folder's own, unless another is named."""
+    """Return a prepared folder's own tokenizer, unless another is named."""
     own = next(filter(token_files.is_prepared, named), None)
     return load_tokenizer(own if own and config.tokenizer == SourceConfig.tokenizer else config.tokenizer)
 
 
 def _split(files: list[TokenFile], config: DataConfig, end_of_text: int | None) -> tuple[list[Part], list[Part], str]:
-    """The parts that train, those that are held out of `files`, and the latter in words."""
+    """Return the parts that train, those that are held out for validation, and a description of the latter."""
     fraction, total = config.val_fraction, sum(len(file.tokens) for file in files)
     if fraction is None:
         fraction = min(DEFAULT_VAL_FRACTION, DEFAULT_MAX_VAL_TOKENS / max(total, 1))
@@ -185,7 +190,7 @@ def _split(files: list[TokenFile], config: DataConfig, end_of_text: int | None) 
 def _kept_apart(
     files: list[TokenFile], val_files: list[TokenFile], config: DataConfig, loader: Loader
 ) -> tuple[list[Part], list[Part]]:
-    """The parts that train and those that validate. A record that both have leaves validation, unless all would."""
+    """Return the parts that train and those that validate. A record in both leaves validation, unless all would."""
     if config.val_fraction:
         loader.notes.append("`val_fraction` is not used, as the data has a validation split of its own")
     end_of_text = loader.tokenizer.end_of_text
@@ -209,7 +214,7 @@ def _kept_apart(
 
 
 def _identity(train: list[Part], validation: list[Part], *, with_spans: bool) -> list[object]:
-    """What tells one split of some tokens from any other. For a split by position, the counts of tokens do."""
+    """Return JSON that tells one split of some tokens from any other. A split by position needs only the counts."""
     identity: list[object] = [[(part.file.checksum, part.token_count) for part in side] for side in (train, validation)]
     identity += [part.file.chat_template for part in (*train, *validation) if part.file.chat_template]
     if with_spans:
@@ -223,7 +228,7 @@ def _describe_groups(training: Examples) -> str:
     return f"long records train whole in steps of their own, with these rows: {rows}"
 
 
-def _lack(files: Sequence[TokenFile], block_size: int) -> str:
+def _what_is_missing(files: Sequence[TokenFile], block_size: int) -> str:
     if any(file.answers is not None for file in files):
         return f"no answer within `block_size` {block_size}; raise that, or shorten the prompts"
     return "no two tokens in a row; give more data"
@@ -232,10 +237,10 @@ def _lack(files: Sequence[TokenFile], block_size: int) -> str:
 def read_documents(
     path: str | os.PathLike[str], *, encoding: str | None = None, text_field: str = "text"
 ) -> Iterator[str]:
-    """The documents of a file, folder or glob, one at a time.
+    """Yield the documents of a file, folder or glob, one at a time.
 
     A plain text is one document, and so is a record of JSON or a table. A literal `<|endoftext|>` parts documents,
-    and blank ones are left out. `encoding` is that of files that are not UTF-8 and have no byte-order mark.
+    and blank ones are left out. `encoding` is that of files without a byte-order mark, by default UTF-8.
     """
     sources = find_sources([path], "read", "path")
     if sources.tokens:

@@ -20,7 +20,7 @@ class Unavailable(ValueError):
 
 
 def cache_folder() -> Path:
-    """`$JSPARSE_CACHE_DIR`, else `jsparse` in the user's cache folder."""
+    """Return `$JSPARSE_CACHE_DIR`, else `jsparse` in the user's cache folder."""
     if chosen := os.environ.get("JSPARSE_CACHE_DIR"):
         return Path(chosen).expanduser()
     usual = "~/Library/Caches" if sys.platform == "darwin" else "~/.cache"
@@ -28,19 +28,21 @@ def cache_folder() -> Path:
 
 
 def private_folder(name: str) -> Path:
-    """A folder in the cache that no other user can enter, for what is made from a user's data."""
+    """Return a folder in the cache that no other user can enter, for what is made from a user's data."""
     folder = cache_folder().absolute() / name
     folder.parent.mkdir(0o700, parents=True, exist_ok=True)
     folder.mkdir(0o700, exist_ok=True)
-    if (mode := folder.stat().st_mode) & 0o077:
+    mode = folder.stat().st_mode
+    if mode & 0o077:
         with suppress(OSError):  # It may be another user's, which this one only reads.
             folder.chmod(mode & 0o700)
     return folder
 
 
 def local_copy(name: str) -> Path | None:
-    """The file `name` in `$JSPARSE_DATA_DIR`, if it is there."""
-    if not (chosen := os.environ.get("JSPARSE_DATA_DIR")):
+    """Return the file `name` in `$JSPARSE_DATA_DIR`, if it is there."""
+    chosen = os.environ.get("JSPARSE_DATA_DIR")
+    if not chosen:
         return None
     folder = Path(chosen).expanduser()
     if not folder.is_dir():
@@ -54,10 +56,11 @@ def check_online() -> None:
 
 
 def fetch(name: str, sha256: str, urls: Sequence[str]) -> bytes:
-    """The file `name` from the cache, else from the first of `urls` that gives the right checksum."""
+    """Return the file `name` from the cache, else from the first of `urls` that gives the right checksum."""
     cached = cache_folder() / name
     with suppress(OSError):
-        if hashlib.sha256(content := cached.read_bytes()).hexdigest() == sha256:
+        content = cached.read_bytes()
+        if hashlib.sha256(content).hexdigest() == sha256:
             return content
     check_online()
     reasons = []

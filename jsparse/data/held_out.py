@@ -31,24 +31,24 @@ class Part:
     def token_count(self) -> int:
         return int(np.diff(self.spans).sum())
 
-    def holds(self, places: np.ndarray) -> np.ndarray:
-        """For each of `places` [n], whether the token there is in this part."""
-        return np.searchsorted(self.spans.ravel(), places, side="right") % 2 == 1
+    def holds(self, positions: np.ndarray) -> np.ndarray:
+        """Tell for each of `positions` [n] whether the token there is in this part."""
+        return np.searchsorted(self.spans.ravel(), positions, side="right") % 2 == 1
 
     def rest(self) -> "Part":
-        """The other tokens of the file."""
+        """Return the other tokens of the file."""
         return _part(self.file, np.concatenate([[0], self.spans.ravel(), [len(self.file.tokens)]]).reshape(-1, 2))
 
 
 def record_bounds(file: TokenFile, end_of_text: int | None) -> np.ndarray:
-    """Where each of the user's records begins, and where the last ends. Bare ids may be far too many to search."""
+    """Return the bounds [records + 1] of the user's records. Bare ids count as one, being too many to search."""
     if file.source is None:
         return np.array([0, len(file.tokens)])
     return file.bounds(end_of_text) if file.records is None else np.asarray(file.records)
 
 
 def tail(file: TokenFile, fraction: float) -> Part:
-    """The last `fraction` of the tokens. Records stay whole, and a lone token is not held out."""
+    """Return the last `fraction` of the tokens. Records stay whole, and a lone token is not held out."""
     count = int(fraction * len(file.tokens))
     cut = len(file.tokens) - (count if count > 1 else 0)
     if file.offsets is not None:
@@ -58,7 +58,7 @@ def tail(file: TokenFile, fraction: float) -> Part:
 
 
 def drawn(files: Sequence[TokenFile], fraction: float, end_of_text: int | None) -> list[Part]:
-    """A `fraction` of the records, chosen by a hash of their tokens, so that equal records stay together.
+    """Draw a `fraction` of the records by a hash of their tokens, so that equal records stay together.
 
     Each of the user's files gives its share, rounded down where it can be, so a small one trains whole. A document
     that is longer than all that is to be held out gives its end instead, and so does the only one.
@@ -87,7 +87,7 @@ def drawn(files: Sequence[TokenFile], fraction: float, end_of_text: int | None) 
 
 
 def without_shared(files: Sequence[TokenFile], others: Sequence[TokenFile], end_of_text: int | None) -> list[Part]:
-    """`files` without the records whose very tokens are also a record of `others`."""
+    """Return `files` without the records whose very tokens are also a record of `others`."""
     spans = [_record_spans(file, end_of_text) for file in files]
     other_spans = [_record_spans(file, end_of_text) for file in others]
     lengths = np.intersect1d(np.diff(np.concatenate(spans)), np.diff(np.concatenate(other_spans)))
@@ -103,23 +103,23 @@ def without_shared(files: Sequence[TokenFile], others: Sequence[TokenFile], end_
 
 
 def count_records(parts: Sequence[Part], end_of_text: int | None) -> int:
-    """The records that begin in `parts`."""
+    """Count the records that begin in `parts`."""
     return sum(int(part.holds(record_bounds(part.file, end_of_text)[:-1]).sum()) for part in parts)
 
 
 def _is_long(spans: np.ndarray, fraction: float, budget: float) -> np.ndarray:
-    """For each document of a text, whether it gives its end in the place of being drawn whole."""
+    """Tell for each document in `spans` [n, 2] whether it gives its end instead of being drawn whole."""
     lengths = spans[:, 1] - spans[:, 0]
     return (len(spans) == 1) | ((lengths > budget) & (fraction * lengths >= SHORTEST_TAIL))
 
 
 def _choose(by_source: Sequence[np.ndarray], fraction: float) -> np.ndarray:
-    """A `fraction` of the distinct hashes, ascending: the lowest of each source, in proportion to its size."""
+    """Return a `fraction` of the distinct hashes, ascending: the lowest of each source, in proportion to its size."""
     count = int(round(fraction * len(_distinct(np.concatenate(by_source))), 6))
     lowest, shares = [], []
     for hashes in map(_distinct, by_source):
         lowest.append(hashes[:count].copy())
-        shares.append(np.arange(1, len(lowest[-1]) + 1) / max(len(hashes), 1))  # Of the source, with that record.
+        shares.append(np.arange(1, len(lowest[-1]) + 1) / max(len(hashes), 1))  # The share taken so far.
     candidates = np.concatenate(lowest)
     candidates = candidates[np.lexsort((candidates, np.concatenate(shares)))]
     _, first = np.unique(candidates, return_index=True)
@@ -127,20 +127,20 @@ def _choose(by_source: Sequence[np.ndarray], fraction: float) -> np.ndarray:
 
 
 def _distinct(hashes: np.ndarray) -> np.ndarray:
-    """Those that may be drawn, ascending."""
+    """Return the distinct `hashes` [n] that may be drawn, ascending."""
     hashes = np.sort(hashes)
     return hashes[(hashes != _NEVER_DRAWN) & np.append(True, hashes[1:] != hashes[:-1])[: len(hashes)]]
 
 
 def _among(hashes: np.ndarray, chosen: np.ndarray) -> np.ndarray:
-    """As `np.isin` for `chosen` in ascending order, with a fraction of its memory."""
+    """Compute `np.isin(hashes, chosen)` for `chosen` in ascending order, in a fraction of its memory."""
     if not len(chosen):
         return np.zeros(len(hashes), bool)
     return chosen.take(np.searchsorted(chosen, hashes), mode="clip") == hashes
 
 
 def _record_spans(file: TokenFile, end_of_text: int | None) -> np.ndarray:
-    """Each record's start and stop, as a view [records, 2]."""
+    """Return each record's start and stop, as a view [records, 2]."""
     bounds = record_bounds(file, end_of_text)
     return sliding_window_view(bounds, 2) if len(bounds) > 1 else np.zeros((0, 2), np.int64)
 
@@ -155,6 +155,6 @@ def _hashes(file: TokenFile, spans: np.ndarray) -> np.ndarray:
 
 
 def _part(file: TokenFile, spans: np.ndarray) -> Part:
-    """The part of `spans`, which may be empty and in any order."""
+    """Return the part that `spans` [k, 2] cover. They may be empty and in any order."""
     spans = spans[spans[:, 0] < spans[:, 1]]
     return Part(file, spans[np.argsort(spans[:, 0])].astype(np.int64))

@@ -14,10 +14,10 @@ _PROMPT_FILES = "tokenizer_config.json", "chat_template.jinja"
 
 
 def is_hub_name(source: str) -> bool:
-    """`owner/model` or `owner/model@revision`. A file or folder of that name wins."""
+    """Tell whether `source` is `owner/model` or `owner/model@revision`. A file or folder of that name wins."""
     if os.path.lexists(source) or source.lower().endswith(_FILE_ENDINGS):
         return False
-    from huggingface_hub.utils import validate_repo_id  # A slow import, which most commands are spared.
+    from huggingface_hub.utils import validate_repo_id  # Most commands are spared this slow import.
 
     try:
         validate_repo_id(source.partition("@")[0])
@@ -27,7 +27,7 @@ def is_hub_name(source: str) -> bool:
 
 
 def download(name: str, file: str, revision: str | None, *, pinned: bool = True) -> Path | None:
-    """A model's file, or `None` if it has none. A `pinned` revision is a commit, whose files never change.
+    """Return a model's file, or `None` if it has none. A `pinned` revision is a commit, whose files never change.
 
     The library retries, resumes, and falls back on its cache when the hub does not answer.
     """
@@ -49,32 +49,33 @@ def download(name: str, file: str, revision: str | None, *, pinned: bool = True)
     except errors.RemoteEntryNotFoundError:
         return None
     except Exception as error:  # Its HTTP library, and so the type of its errors, changes between releases.
-        named = isinstance(error, errors.RepositoryNotFoundError | errors.RevisionNotFoundError)
-        if not named and _status(error) == 404:  # A mirror's answer, without the header that says what is missing.
+        is_name_wrong = isinstance(error, errors.RepositoryNotFoundError | errors.RevisionNotFoundError)
+        if not is_name_wrong and _status(error) == 404:  # A mirror omits the header that says what is missing.
             _mark_absent(snapshot, file)
             return None
-        if snapshot and not is_refusal(error) and (whole := files_of(snapshot)) is not None and file not in whole:
+        all_files = files_of(snapshot) if snapshot and not is_refusal(error) else None
+        if all_files is not None and file not in all_files:
             return None
         cause = explain(error, "model", revision)
     raise ValueError(f"it is no folder or file, and its {file} could not be downloaded: {cause}")
 
 
 def cache_of(name: str, kind: str) -> Path:
-    """The folder of a model or a data set in Hugging Face's cache."""
+    """Return the folder of a model or a data set in Hugging Face's cache."""
     from huggingface_hub import constants
 
     return Path(constants.HF_HUB_CACHE, f"{kind}s--{name.replace('/', '--')}")
 
 
 def cached_snapshot(name: str, kind: str, revision: str) -> Path | None:
-    """The folder of the commit that `revision` meant when it was last downloaded."""
+    """Return the folder of the commit that `revision` meant when it was last downloaded."""
     reference = cache_of(name, kind) / "refs" / revision
     snapshot = cache_of(name, kind) / "snapshots" / (reference.read_text().strip() if reference.is_file() else revision)
     return snapshot if snapshot.is_dir() else None
 
 
 def files_of(snapshot: Path) -> set[str] | None:
-    """The names of all files of a commit, if the cache tells them. Only a whole download has .gitattributes."""
+    """Return the names of all files of a commit, if the cache tells them. Only a whole download has .gitattributes."""
     listed = _listed_files(snapshot)
     if listed is None and (snapshot / ".gitattributes").is_file():
         return {path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*") if path.is_file()}
@@ -82,7 +83,7 @@ def files_of(snapshot: Path) -> set[str] | None:
 
 
 def is_refusal(error: Exception) -> bool:
-    """Whether the hub has answered no, which is not the same as being out of reach."""
+    """Tell whether the hub has answered no, which is not the same as being out of reach."""
     return _status(error) in (401, 403, 404)
 
 
@@ -92,14 +93,14 @@ def _status(error: Exception) -> int | None:
 
 
 def _listed_files(snapshot: Path) -> set[str] | None:
-    """The list that the library stores when it downloads a snapshot."""
+    """Return the list that the library stores when it downloads a snapshot."""
     with suppress(OSError, ValueError, KeyError, TypeError):
         return set(json.loads((snapshot.parents[1] / "trees" / f"{snapshot.name}.json").read_bytes())["files"])
     return None
 
 
 def _would_mislead(snapshot: Path, file: str, *, is_listed: bool) -> bool:
-    """Whether taking a file that was never fetched for absent might change how the model is prompted."""
+    """Tell whether taking a file that was never fetched for absent might change how the model is prompted."""
     if file not in _PROMPT_FILES or is_listed:
         return file in _PROMPT_FILES
     settings = snapshot / _PROMPT_FILES[0]
@@ -116,7 +117,7 @@ def _mark_absent(snapshot: Path | None, file: str) -> None:
 
 
 def explain(error: Exception, kind: str, revision: str | None) -> str:
-    """Why a model or a data set could not be fetched, and what to do."""
+    """Say why a model or a data set could not be fetched, and what to do."""
     from huggingface_hub import errors
 
     log_in = "run hf auth login or set HF_TOKEN"
@@ -131,7 +132,9 @@ def explain(error: Exception, kind: str, revision: str | None) -> str:
 
 
 def offline_switch() -> str | None:
-    """The variable that forbids downloads, if one does."""
+    """Return the variable that forbids downloads, if one does."""
     from huggingface_hub import constants
 
-    return "JSPARSE_OFFLINE" if is_offline() else "HF_HUB_OFFLINE" if constants.HF_HUB_OFFLINE else None
+    if is_offline():
+        return "JSPARSE_OFFLINE"
+    return "HF_HUB_OFFLINE" if constants.HF_HUB_OFFLINE else None

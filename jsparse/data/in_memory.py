@@ -1,4 +1,9 @@
-"""Data as a Python program gives it. Records are copied to a file for a while, for the readers of files."""
+"""Data as a Python program gives it.
+
+A run's settings hold paths, so records are copied to a JSON Lines file that is named by their hash. The copy and its
+tokens lie in a folder of this process's own, which no other user can enter. They are removed once they have been read,
+or else when the process ends. What a killed process left, the next one removes.
+"""
 
 import atexit
 import contextlib
@@ -21,24 +26,23 @@ import numpy as np
 from jsparse.atomic import workspace
 from jsparse.data.downloads import cache_folder, private_folder
 
-COPIES = "records"
-"""The folder in the cache for records that were given in memory."""
+Data = str | os.PathLike[str] | Iterable[str | os.PathLike[str]] | Iterable[Mapping[str, Any]]
+"""A path, a glob, several of them, or records."""
 
+_CACHE_FOLDER = "records"
 _COPY_NAME = re.compile(r"(?P<digest>[0-9a-f]{32})\.(?P<setting>\w*data)\.(jsonl|tokens)")
-
-
-def copy_name(digest: str, setting: str) -> str:
-    """The name of the file for the records of the argument `setting`, whose hash is `digest`."""
-    return f"{digest[:32]}.{setting}.jsonl"
+_EXAMPLES = "such as {'text': ...}, {'messages': ...} or {'input_ids': ...}"
+# Prose has a line end or many blanks, or else a blank or a great length with no folder, wildcard or ending.
+_PROSE = re.compile(r".*[\n\0]|(?:[^ ]* ){9}|(?!.*(?:[/\\*]|\.\w+$))(?:.* |.{256})")
 
 
 def tokens_name(copy: str | Path) -> str:
-    """The name of the folder for the tokens of a copy."""
+    """Return the name of the folder for the tokens of a copy."""
     return Path(copy).with_suffix(".tokens").name
 
 
 def own_folder() -> Path:
-    """The folder for this process's copies."""
+    """Return the folder for this process's copies."""
     folder = _own_folder(cache_folder().absolute())
     if not folder.is_dir():  # The cache may be deleted at any time.
         _own_folder.cache_clear()
@@ -58,45 +62,40 @@ def removed_afterwards(paths: Iterable[str]) -> Iterator[None]:
 
 
 def is_copy(path: Path) -> bool:
-    """Whether `path` holds records that were given in memory, or their tokens."""
+    """Tell whether `path` holds records that were given in memory, or their tokens."""
     return _COPY_NAME.fullmatch(path.name) is not None
 
 
 def label(path: str | os.PathLike[str], prefix: str = "") -> str:
-    """What a message calls `path`: itself after `prefix`, or the argument whose records it holds."""
-    return f"`{copy['setting']}`" if (copy := _COPY_NAME.fullmatch(Path(path).name)) else f"{prefix}{path}"
+    """Return what a message calls `path`: itself after `prefix`, or the argument whose records it holds."""
+    copy = _COPY_NAME.fullmatch(Path(path).name)
+    return f"`{copy['setting']}`" if copy else f"{prefix}{path}"
 
 
 def identity(path: Path) -> str:
-    """Equal for two names of one file, and for the same records under two arguments."""
-    return copy["digest"] if (copy := _COPY_NAME.fullmatch(path.name)) else os.path.realpath(path)
+    """Return a key that is equal for two names of one file, and for the same records under two arguments."""
+    copy = _COPY_NAME.fullmatch(path.name)
+    return copy["digest"] if copy else os.path.realpath(path)
 
 
 @functools.cache
 def _own_folder(cache: Path) -> Path:
     stack = contextlib.ExitStack()
-    folder = stack.enter_context(workspace(private_folder(COPIES) / "copies"))
+    folder = stack.enter_context(workspace(private_folder(_CACHE_FOLDER) / "copies"))
     atexit.register(stack.close)
     return folder
 
 
-Data = str | os.PathLike[str] | Iterable[str | os.PathLike[str]] | Iterable[Mapping[str, Any]]
-"""A path, a glob, several of them, or records."""
-
-_EXAMPLES = "such as {'text': ...}, {'messages': ...} or {'input_ids': ...}"
-# Prose has a line end or many blanks, or else a blank or a great length with no folder, wildcard or ending.
-_PROSE = re.compile(r".*[\n\0]|(?:[^ ]* ){9}|(?!.*(?:[/\\*]|\.\w+$))(?:.* |.{256})")
-
-
 def as_paths(data: Data | None, setting: str) -> tuple[str, ...]:
-    """The paths in `data`, or that of a JSON Lines copy of its records. `None` and `()` mean that none is given.
+    """Return the paths in `data`, or that of a copy of its records. `None` and `()` mean that none is given.
 
     `setting` is the argument's name, for messages. An iterable is read once, and the same records give the same path.
     """
     if data is None or (isinstance(data, tuple) and not data):
         return ()
     items = _items(data, setting)
-    if not (head := list(itertools.islice(items, 1))):
+    head = list(itertools.islice(items, 1))
+    if not head:
         raise ValueError(f"`{setting}` is empty, or an iterator that is used up; give at least one path or record")
     numbered = enumerate(itertools.chain(head, items), 1)
     if not isinstance(head[0], str | os.PathLike):
@@ -148,7 +147,7 @@ def _line(record: Any, number: int, setting: str) -> bytes:
 
 
 def _plain(value: Any) -> Any:
-    """What JSON writes for a value that is not of its own types."""
+    """Return what JSON writes for a value that is not of its own types."""
     if hasattr(value, "tolist"):  # The scalars and arrays of NumPy, JAX and PyTorch.
         return value.tolist()
     if isinstance(value, Mapping):
@@ -169,7 +168,7 @@ def _copy(lines: Iterable[bytes], setting: str) -> Path:
                 with _cache_errors(setting):
                     while line:
                         line = line[file.write(line) :]
-        return Path(partial).replace(folder / copy_name(digest.hexdigest(), setting))
+        return Path(partial).replace(folder / f"{digest.hexdigest()[:32]}.{setting}.jsonl")
     finally:
         Path(partial).unlink(missing_ok=True)
 
@@ -180,6 +179,6 @@ def _cache_errors(setting: str) -> Iterator[None]:
         yield
     except OSError as error:
         raise ValueError(
-            f"cannot copy `{setting}` to {cache_folder() / COPIES} ({error.strerror}); "
+            f"cannot copy `{setting}` to {cache_folder() / _CACHE_FOLDER} ({error.strerror}); "
             "make room there, or set JSPARSE_CACHE_DIR to a folder that you can write to"
         ) from None

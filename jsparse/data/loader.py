@@ -20,7 +20,7 @@ _UNPACKED = "`pack` leaves plain text as it is: its documents already share rows
 
 
 def with_chosen_template(tokenizer: Tokenizer, config: SourceConfig) -> Tokenizer:
-    """`tokenizer` with the template of `chat_template`, if one is named."""
+    """Return `tokenizer` with the template of `chat_template`, if one is named."""
     return tokenizer.with_template(read_template(config.chat_template)) if config.chat_template else tokenizer
 
 
@@ -50,7 +50,7 @@ class Loader:
         self.notes: list[str] = []
 
     def open(self, sources: Sources, *, has_columns: bool = True) -> list[TokenFile]:
-        """Token files as they are, then one for all the text. With `has_columns` it must have all of `columns`."""
+        """Open the token files of `sources`, then one made of all its text. `has_columns` requires all of `columns`."""
         self.notes += sources.notes
         opened = [self._open_tokens(path) for path in sources.tokens]
         if sources.texts:
@@ -61,7 +61,7 @@ class Loader:
         return opened
 
     def can_pack(self, files: Sequence[TokenFile]) -> bool:
-        """Whether any of them holds records. A text fills its rows as it is."""
+        """Tell whether any of `files` holds records. A text fills its rows as it is."""
         for file in files:
             start = file.tokens[: 4 * self.block_size] if file.offsets is None else file.tokens[:0]
             if np.count_nonzero(start == self.tokenizer.end_of_text) > 4 and _UNPACKED not in self.notes:
@@ -71,7 +71,8 @@ class Loader:
     def _open_tokens(self, path: Path) -> TokenFile:
         if path.is_dir():
             return self._checked(token_files.open_folder(path), in_memory.label(path))
-        file, meta = self._checked(token_files.open_bin(path, self.tokenizer), str(path)), path.with_name("meta.pkl")
+        file = self._checked(token_files.open_bin(path, self.tokenizer), str(path))
+        meta = path.with_name("meta.pkl")
         is_narrow = path.name != "val.bin" and 10 * file.largest_id < self.tokenizer.vocab_size
         if meta.exists() and is_narrow and self._judges_ids:
             raise ValueError(
@@ -111,24 +112,25 @@ class Loader:
         return file
 
     def _fit_long(self, offsets: np.ndarray, answers: np.ndarray, origin: str) -> None:
-        needs = last_answers(offsets, answers)
-        if not (long := needs > self.block_size).any():
+        lengths = last_answers(offsets, answers)
+        long = lengths > self.block_size
+        if not long.any():
             return
         if self._context is None:
             skipped = np.count_nonzero(long & (last_answers(offsets, answers, self.block_size) == 0))
             self.notes.append(
                 f"records in {origin} longer than `block_size` {self.block_size}: {long.sum():,} of {len(long):,} "
                 f"({long.sum() - skipped:,} cut short, {skipped:,} skipped as no answer fits); "
-                f"the longest needs {needs.max():,}"
+                f"the longest needs {lengths.max():,}"
             )
-        elif too_long := np.count_nonzero(needs > self._context):
+        elif too_long := np.count_nonzero(lengths > self._context):
             raise ValueError(
-                f"{too_long:,} of the {len(needs):,} records in {origin} pass the model's context of "
-                f"{self._context:,} tokens, and the longest needs {needs.max():,}; shorten them, "
+                f"{too_long:,} of the {len(lengths):,} records in {origin} pass the model's context of "
+                f"{self._context:,} tokens, and the longest needs {lengths.max():,}; shorten them, "
                 f"or cut them there with `block_size` {self._context}"
             )
         else:
-            self.block_size = row_length(int(needs.max()), self._context)
+            self.block_size = row_length(int(lengths.max()), self._context)
 
     def _check_lists(self, tokens: np.ndarray, offsets: np.ndarray, origin: str) -> None:
         def count_outside(ids: np.ndarray) -> int:

@@ -24,7 +24,7 @@ class PackedBatch(NamedTuple):
 
 
 class Packed:
-    """Each of `examples` once and whole, in rows of `length`. Which share a row depends on their lengths alone."""
+    """Holds each of `examples` once and whole, in rows of `length`. Their lengths alone decide which share a row."""
 
     def __init__(self, examples: Examples, length: int) -> None:
         self.examples, self.length, self._lengths = examples, length, examples.lengths
@@ -33,7 +33,7 @@ class Packed:
         self._members, self._first_member = np.argsort(rows, kind="stable"), np.append(0, np.cumsum(counts))
         self._filled = filled.astype(np.int64)
         self.max_segments = int((counts + (filled < length)).max(initial=1))
-        """In any row, with its padding."""
+        """The most segments in any row. Its padding counts as one."""
 
     def __len__(self) -> int:
         return len(self._filled)
@@ -73,19 +73,19 @@ class PackedGroups(LengthGroups, Packed):
 
 
 def pack_rows(examples: Examples, length: int) -> Packed:
-    """`examples` in rows of `length`. A group that needs longer rows keeps its own."""
+    """Return `examples` in rows of `length`. A group that needs longer rows keeps its own."""
     parts = [Packed(group, max(group.length, length)) for group in length_groups(examples)]
     return PackedGroups(parts, examples.budget) if isinstance(examples, LengthGroups) else parts[0]
 
 
 def packed_length(examples: Examples, block_size: int, min_rows: int = 1) -> int:
-    """`block_size`, or less if the examples would then fill fewer than `min_rows`. Each still fits in a row."""
+    """Return `block_size`, or less if the examples would then fill fewer than `min_rows`. Each still fits in a row."""
     shortest = length_groups(examples)[0]
     return max(shortest.length, row_length(int(shortest.lengths.sum()) // min_rows, block_size))
 
 
 def max_segments(*sets: Examples | None) -> int | None:
-    """The most that a row of any of these has, or `None` if they are not packed."""
+    """Return the most segments in any row of `sets`, or `None` if they are not packed."""
     return max((examples.max_segments for examples in sets if isinstance(examples, Packed)), default=None)
 
 
@@ -95,7 +95,7 @@ def describe_packing(packed: Packed, batch_size: int) -> str:
 
 
 def assign_rows(lengths: np.ndarray, room: int) -> np.ndarray:
-    """The row of each of `lengths` [n], placed from the longest down.
+    """Return the row of each of `lengths` [n], placed from the longest down.
 
     Best fit needs the fewest rows, but leaves the shortest examples to themselves. Worst fit gives all rows about
     equally many, which keeps steps alike and attention's workspace small. It is taken if it needs few rows more.
@@ -103,21 +103,24 @@ def assign_rows(lengths: np.ndarray, room: int) -> np.ndarray:
     # Equal lengths are shuffled, or a file that is sorted by its answers would give rows of one answer.
     order = np.random.default_rng(0).permutation(len(lengths))
     order = order[np.argsort(-lengths[order], kind="stable")]
-    tight = _best_fit(falling := lengths[order].tolist(), room)
+    falling = lengths[order].tolist()
+    tight = _best_fit(falling, room)
     even = _worst_fit(falling, room, int((1 + _SPARE_ROWS) * (max(tight, default=0) + 1)))
     return np.array(even or tight, np.int64)[np.argsort(order)]
 
 
 def _best_fit(lengths: list[int], room: int) -> list[int]:
-    """Each in turn goes to the fullest row that can take it, or to a new one."""
+    """Put each length in turn into the fullest row that can take it, or into a new one. Return their rows."""
     rows, new_rows = [], itertools.count()
     rows_by_gap: dict[int, list[int]] = collections.defaultdict(list)
-    gaps: list[int] = []  # Those that some row has, in order.
+    gaps: list[int] = []  # These are the gaps that some row has, ascending.
     for length in lengths:
-        if (place := bisect.bisect_left(gaps, length)) == len(gaps):
+        place = bisect.bisect_left(gaps, length)
+        if place == len(gaps):
             row, gap = next(new_rows), room
         else:
-            row = rows_by_gap[gap := gaps[place]].pop()
+            gap = gaps[place]
+            row = rows_by_gap[gap].pop()
             if not rows_by_gap[gap]:
                 del gaps[place]
         if not rows_by_gap[gap - length]:
@@ -128,8 +131,8 @@ def _best_fit(lengths: list[int], room: int) -> list[int]:
 
 
 def _worst_fit(lengths: list[int], room: int, count: int) -> list[int]:
-    """Each in turn goes to the emptiest of `count` rows. Empty if one does not fit."""
-    heap, rows = list(range(count)), []  # Of `filled * count + row`.
+    """Put each length in turn into the emptiest of `count` rows. Return their rows, or [] if one does not fit."""
+    heap, rows = list(range(count)), []  # The heap holds `filled * count + row`.
     for length in lengths:
         if heap[0] // count + length > room:
             return []

@@ -18,7 +18,7 @@ class Record(NamedTuple):
 
 
 def records(files: Sequence[TokenFile], tokenizer: Tokenizer, block_size: int) -> Iterator[Record]:
-    """Each record, or document of a text. An instruction is cut as in training: a row predicts `block_size` tokens."""
+    """Yield each record, or each document of a text. An instruction is cut at `block_size` as in training."""
     for file in files:
         for start, stop in itertools.pairwise(map(int, file.bounds(tokenizer.end_of_text))):
             if file.answers is None:
@@ -33,7 +33,7 @@ def records(files: Sequence[TokenFile], tokenizer: Tokenizer, block_size: int) -
 
 
 def first_row(examples: Examples) -> Record:
-    """The first example as training reads it, up to its last target."""
+    """Return the first example as training reads it, up to its last target."""
     batch = (examples.examples if isinstance(examples, Packed) else examples).take([0])
     trained = batch.targets[0] != IGNORE
     length = len(np.trim_zeros(trained, "b"))
@@ -42,7 +42,7 @@ def first_row(examples: Examples) -> Record:
 
 
 def describe(record: Record, tokenizer: Tokenizer, limit: int) -> str:
-    """Its size, then a line for each run of tokens that train or do not. A run shows at most `limit` tokens."""
+    """Show a record's size, then a line of at most `limit` tokens for each stretch that trains or does not."""
     ids, loss = record
     lines = [f"{len(ids):,} tokens, {np.count_nonzero(loss):,} of them trained"]
 
@@ -53,7 +53,8 @@ def describe(record: Record, tokenizer: Tokenizer, limit: int) -> str:
 
     edges = [0, *(np.flatnonzero(np.diff(loss)) + 1).tolist(), len(ids)] if len(ids) else []
     for start, stop in itertools.pairwise(edges):
-        if (hidden := stop - start - limit // 2 * 2) > 0:
+        hidden = stop - start - limit // 2 * 2
+        if hidden > 0:
             shown = f"{text(start, start + limit // 2)} ... {hidden:,} tokens ... {text(stop - limit // 2, stop)}"
         else:
             shown = text(start, stop)

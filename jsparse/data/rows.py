@@ -21,27 +21,19 @@ class Rows:
     """
 
     def __init__(self, files: Sequence[TokenFile], block_size: int, short_block_size: int, vocab_size: int) -> None:
-        self._vocab_size, self._records = vocab_size, {}
-        short_needs, limit = [1], min(short_block_size, block_size)
+        self._vocab_size, self._budget = vocab_size, min(short_block_size, block_size)
+        self._records: dict[str, Records] = {}
+        text_needs = []
         for file in files:
             if file.offsets is None:
-                short_needs.append(limit)
+                text_needs.append(self._budget)
             elif file.answers is None:
-                short_needs.append(min(int(np.diff(file.offsets).max(initial=0)) - 1, limit))
+                text_needs.append(min(int(np.diff(file.offsets).max(initial=0)) - 1, self._budget))
             else:
                 self._records[file.checksum] = Records(file.tokens, file.offsets, file.answers, block_size)
-        self._budget = limit
-        needs = np.concatenate([short_needs, *(records.lengths for records in self._records.values())])
-        self.lengths: list[int] = []
+        needs = np.concatenate([text_needs, *(records.lengths for records in self._records.values())])
+        self.lengths = _group_lengths(needs, self._budget, block_size, has_text=bool(text_needs))
         """The length of each group's rows, ascending."""
-        needs = needs[1:] if len(needs) > 1 else needs
-        has_text = len(short_needs) > 1
-        while len(needs):
-            fit = needs <= limit
-            if 2 * np.count_nonzero(fit) >= len(needs) or (has_text and not self.lengths):
-                self.lengths.append(row_length(max(int(needs[fit].max()), 1), limit))
-                needs = needs[~fit]
-            limit = min(GROUP_RATIO * limit, block_size)
 
     def of(self, parts: Sequence[Part]) -> Examples:
         groups = []
@@ -49,18 +41,29 @@ class Rows:
             members = [part for part in parts if not shorter or part.file.answers is not None]
             found = [self._of_part(part, shorter, length) for part in members]
             groups.append(found[0] if len(found) == 1 else Joined(found))
-        return (
-            groups[0] if len(groups) == 1 else LengthGroups([group for group in groups if group.length], self._budget)
-        )
+        if len(groups) == 1:
+            return groups[0]
+        return LengthGroups([group for group in groups if group.length], self._budget)
 
     def _of_part(self, part: Part, shorter: int, length: int) -> Examples:
         file = part.file
         if file.offsets is None:
-            is_one_span = len(part.spans) == 1
-            return TextRows(
-                file.tokens[slice(*part.spans[0])] if is_one_span else Spliced(file.tokens, part.spans), length
-            )
+            tokens = file.tokens[slice(*part.spans[0])] if len(part.spans) == 1 else Spliced(file.tokens, part.spans)
+            return TextRows(tokens, length)
         chosen = part.holds(file.offsets[:-1])
         if file.answers is None:
             return Samples(file.tokens, file.offsets, length, self._vocab_size).only(chosen)
         return self._records[file.checksum].longer_than(shorter).only(chosen, length)
+
+
+def _group_lengths(needs: np.ndarray, limit: int, block_size: int, *, has_text: bool) -> list[int]:
+    """Group examples that need rows of `needs` [n]. A limit makes a group if half of the examples that are left fit."""
+    needs = needs if len(needs) else np.ones(1)
+    lengths: list[int] = []
+    while len(needs):
+        fit = needs <= limit
+        if 2 * np.count_nonzero(fit) >= len(needs) or (has_text and not lengths):
+            lengths.append(row_length(max(int(needs[fit].max()), 1), limit))
+            needs = needs[~fit]
+        limit = min(GROUP_RATIO * limit, block_size)
+    return lengths

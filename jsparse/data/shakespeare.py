@@ -32,7 +32,7 @@ class Corpus:
 def load_shakespeare(
     data: Path | None, block_size: int, *, tokenizer: str | None = None, encoding: str | None = None
 ) -> Corpus:
-    """The text of `data`, else Tiny Shakespeare from `$JSPARSE_DATA_DIR`, the cache or a download, in GPT-2's tokens.
+    """Tokenize `data`, or else Tiny Shakespeare from `$JSPARSE_DATA_DIR`, the cache or a download.
 
     Offline, Python's own help topics stand in for the text and bytes for the tokenizer, unless the caller named one.
     """
@@ -49,7 +49,8 @@ def load_shakespeare(
     parts = [part for text in documents for part in (chosen.separator, chosen.opening, chosen.encode(text))]
     tokens = np.concatenate(parts[1:])
     train, validation = np.split(tokens, [int(TRAIN_SHARE * len(tokens))])
-    if (shortest := min(len(train), len(validation))) <= block_size:
+    shortest = min(len(train), len(validation))
+    if shortest <= block_size:
         mend = f"lower `block_size` to {shortest - 1} or give" if shortest > 1 else "give"
         raise ValueError(
             f"{title} splits into {len(train):,} training and {len(validation):,} validation tokens, "
@@ -62,7 +63,7 @@ def load_shakespeare(
 
 
 def find_documents(data: Path | None, encoding: str | None = None) -> tuple[list[str], str]:
-    """The documents that `load_shakespeare` takes, and their title."""
+    """Return the documents that `load_shakespeare` takes, and their title."""
     if data:
         return _read(data, encoding), str(data)
     if local := downloads.local_copy(FILE):

@@ -196,7 +196,7 @@ def test_a_failed_preparation_leaves_no_token_file_and_a_killed_one_is_cleared(w
     with pytest.raises(ValueError, match="line 2"):
         prepare([write("a.jsonl", '{"text": "ab"}\n{')], DataConfig(), BYTES, out)
     assert not list(out.glob("[!.]*")) + list(out.glob("*.partial"))
-    for name in (".jsparse.lock", ".0123.partial", "offsets.bin"):
+    for name in (".jsparse.lock", f".{'0' * 32}.partial", "offsets.bin"):
         write(f"out/{name}", "left by a killed process")
     assert prepare([write("a.txt", "ab")], DataConfig(), BYTES, out).tokens.tolist() == [97, 98, 256]
     assert not list(out.glob("offsets.bin")) + list(out.glob("*.partial"))
@@ -231,7 +231,7 @@ def test_evaluation_takes_all_of_the_data_in_the_tokenizer_given(write):
 def test_a_newer_version_is_refused_by_name(tmp_path):
     manifest = Path(shutil.copytree(STORED / "stream_v1", tmp_path / "new")) / token_files.MANIFEST
     manifest.write_text('{"version": 4}')
-    with pytest.raises(ValueError, match="new has version 4, and this jsparse reads 1 and 2 and 3; upgrade"):
+    with pytest.raises(ValueError, match="new has version 4, and this jsparse reads up to 3; upgrade"):
         load(manifest.parent)
 
 

@@ -75,6 +75,14 @@ def test_preference_data_is_refused_by_name(read_as, beside):
         read_as([beside | {"chosen": "good", "rejected": "bad"}], skip_bad_records=True)
 
 
+def test_preference_data_is_never_told_to_name_a_text_field(read_as):
+    table = "question,chosen,rejected\nQ,good,bad"
+    with pytest.raises(ValueError, match="line 2: it is preference data"):
+        read_as(table, "a.csv")
+    with pytest.raises(ValueError, match=r"no field 'prompt', .*; name the right one, as in `columns` prompt="):
+        read_as(table, "a.csv", columns="completion=chosen")
+
+
 def test_the_chosen_answers_train_on_request(read_as):
     records = [{"prompt": "Q", "chosen": "good", "rejected": "bad"}]
     assert read_as(records, columns="completion=chosen", template=ARROWS)[0] == ["u>Q¶a>«good¶»"]

@@ -121,12 +121,12 @@ class _Worker:
 def _worker(process_id: int) -> _Worker:
     """Return the worker of this process. A forked child must not share its parent's pipes."""
     worker = _Worker()
-    atexit.register(lambda: os.getpid() == process_id and worker.stop())
+    atexit.register(lambda: worker.stop() if os.getpid() == process_id else None)
     return worker
 
 
 def _start() -> "subprocess.Popen[bytes]":
-    search_path = [str(Path(folder).absolute()) for folder in (*sys.path, Path(__file__).parents[3])]
+    search_path = [str(Path(folder).absolute()) for folder in (*sys.path, str(Path(__file__).parents[3]))]
     return subprocess.Popen(
         [sys.executable, "-P", "-m", __name__, str(MAX_SECONDS), str(MAX_MIB)],
         stdin=subprocess.PIPE,

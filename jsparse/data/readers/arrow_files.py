@@ -13,7 +13,7 @@ import numpy as np
 
 from jsparse.data.records.columns import Columns, folded
 from jsparse.data.records.parsing import WATCHED
-from jsparse.data.records.values import SpeltFloat
+from jsparse.data.records.values import VerbatimFloat
 
 BATCH_ROWS = 256
 UNREAD = "(not read)"
@@ -27,7 +27,7 @@ Table = tuple[list[str], Callable[[list[str]], Iterable[Any]]]
 
 
 def read_parquet(path: Path, encoding: str | None, columns: Columns, *_: object) -> Iterator[tuple[str, Any]]:
-    from pyarrow import parquet  # A slow import, which other data is spared.
+    from pyarrow import parquet  # Other data is spared this slow import.
 
     def open_table(file: Any) -> Table:
         table = parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True)
@@ -81,21 +81,22 @@ def _rows(path: Path, kind: str, open_table: Callable[[Any], Table], columns: Co
 
 
 def _values(column: Any) -> list[Any]:
-    """The values of a column, as JSON would hold them."""
+    """Return the values of a column, as JSON would hold them."""
     import pyarrow
 
-    if (plain := _without_times(column.type)) != column.type:
+    plain = _without_times(column.type)
+    if plain != column.type:
         column = column.cast(plain)
     values = column.to_pylist(maps_as_pydicts="strict")
     if pyarrow.types.is_float32(plain):
-        return [None if value is None else SpeltFloat(str(np.float32(value))) for value in values]
+        return [None if value is None else VerbatimFloat(str(np.float32(value))) for value in values]
     if pyarrow.types.is_decimal(plain):
-        return [None if value is None else SpeltFloat(str(value)) for value in values]
+        return [None if value is None else VerbatimFloat(str(value)) for value in values]
     return [_decoded(value, plain) for value in values] if _JSON in str(plain) else values
 
 
 def _without_times(type_: Any) -> Any:
-    """`type_` with text in the place of dates and times, not all of which Python can hold."""
+    """Return `type_` with text in the place of dates and times, not all of which Python can hold."""
     import pyarrow
 
     if pyarrow.types.is_temporal(type_):
@@ -109,7 +110,7 @@ def _without_times(type_: Any) -> Any:
 
 
 def _decoded(value: Any, type_: Any) -> Any:
-    """`value` with its parts of Arrow's JSON type parsed. `datasets` keeps uneven objects in that type."""
+    """Return `value` with its parts of Arrow's JSON type parsed. `datasets` keeps uneven objects in that type."""
     if isinstance(value, str) and str(type_) == _JSON:
         return json.loads(value)
     if isinstance(value, list):

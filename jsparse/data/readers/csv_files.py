@@ -21,22 +21,22 @@ def read(path: Path, encoding: str | None, columns: Columns, report: Report) -> 
     lines = (f"{line}\n" for line in decoding.read_lines(decoding.read_text(path, encoding), f"{path}, line"))
     head = list(itertools.islice(lines, HEADER_LINES))
     above, delimiter = _find_header(path, head, columns)
-    if titles := [line for line in head[:above] if line.strip(f'{_DELIMITERS}" \n') and not line.startswith("sep=")]:
+    titles = [line for line in head[:above] if line.strip(f'{_DELIMITERS}" \n') and not line.startswith("sep=")]
+    if titles:
         report.remark(f"lines above the header of {path} skipped: {len(titles)}, such as {titles[0].strip()[:40]!r}")
     csv.field_size_limit(max(csv.field_size_limit(), decoding.MAX_RECORD_CHARACTERS))
     spaced = f"{delimiter} " in head[above]  # As in a file that was typed.
-    header: list[str] = []
-    for place, row in _rows(itertools.chain(head[above:], lines), path, above, delimiter, spaced=spaced):
-        if not header:
-            header = _names(row)
-            known = [name.casefold() for name in header if columns.meaning(name)]
-            if twice := [name for name in known if known.count(name) > 1]:
-                raise ValueError(f"{place} has the column {twice[0]!r} twice; rename or remove one")
-        elif (width := len(cells := _names(row))) > len(header):
-            yield (
-                place,
-                ValueError(f"it has {width} cells, and the header {len(header)}; quote a cell with {delimiter!r}"),
-            )
+    rows = _rows(itertools.chain(head[above:], lines), path, above, delimiter, spaced=spaced)
+    place, row = next(rows)
+    header = _names(row)
+    known = [name.casefold() for name in header if columns.meaning(name)]
+    if twice := [name for name in known if known.count(name) > 1]:
+        raise ValueError(f"{place} has the column {twice[0]!r} twice; rename or remove one")
+    for place, row in rows:
+        cells = _names(row)
+        if len(cells) > len(header):
+            mend = f"quote a cell with {delimiter!r}"
+            yield place, ValueError(f"it has {len(cells)} cells, and the header {len(header)}; {mend}")
         elif cells and cells != header:  # Files joined by `cat` repeat their header.
             yield place, dict(itertools.zip_longest(header, row[: len(header)]))
 
@@ -44,14 +44,15 @@ def read(path: Path, encoding: str | None, columns: Columns, report: Report) -> 
 def _rows(
     lines: Iterator[str], path: Path, above: int, delimiter: str, *, spaced: bool
 ) -> Iterator[tuple[str, list[str]]]:
-    """Each row with its place, from the header on, which has `above` lines before it."""
+    """Yield each row with its place, from the header on, which has `above` lines before it."""
     lines, raw_lines = itertools.tee(lines)
     rows, header_tabs = csv.reader(lines, delimiter=delimiter, skipinitialspace=spaced, strict=True), None
     while True:
         first = above + rows.line_num + 1
         try:
-            if (row := next(rows, None)) is None:
-                return
+            row = next(rows)
+        except StopIteration:
+            return
         except csv.Error as error:  # Where the next row begins is then unknown.
             raise ValueError(
                 f"{path}, line {first} has a stray or unclosed quote ({error}); "
@@ -71,13 +72,13 @@ def _rows(
 
 
 def _is_whole_row(line: str, tabs: int) -> bool:
-    """Whether a line inside a quoted cell reads as a row. Indented code does not, nor a text with doubled quotes."""
+    """Tell whether a line inside a quoted cell reads as a row. Indented code and doubled quotes do not."""
     cells = line.removesuffix("\n").split("\t")
     return len(cells) == tabs + 1 and bool(cells[0].strip(' "')) and '""' not in line and line.count('"') < 2
 
 
 def _find_header(path: Path, lines: Sequence[str], columns: Columns) -> tuple[int, str]:
-    """The first line that has the most known columns, and the delimiter that parts them."""
+    """Return the first line that has the most known columns, and the delimiter that parts them."""
 
     def score(number: int, delimiter: str) -> tuple[int, int, int]:
         cells = _cells(lines[number], delimiter)
@@ -90,14 +91,11 @@ def _find_header(path: Path, lines: Sequence[str], columns: Columns) -> tuple[in
     best = max(itertools.product(range(len(lines)), _NO_DELIMITER + _DELIMITERS), key=lambda pair: score(*pair))
     if score(*best)[0]:
         return best
-    lack = (
-        f"{path} has no known column in its header, {next((line.strip() for line in lines if line.strip()), '')[:80]!r}"
-    )
+    first = next((line.strip() for line in lines if line.strip()), "")
+    mend = "name its columns, as in `columns` instruction=question output=answer or `columns` text=body"
     if columns.chosen:
-        raise ValueError(f"{lack}; give `columns` or `text_field` names that it has")
-    raise ValueError(
-        f"{lack}; name its columns, as in `columns` instruction=question output=answer or `columns` text=body"
-    )
+        mend = "give `columns` or `text_field` names that it has"
+    raise ValueError(f"{path} has no known column in its header, {first[:80]!r}; {mend}")
 
 
 def _cells(line: str, delimiter: str) -> list[str]:
@@ -105,7 +103,7 @@ def _cells(line: str, delimiter: str) -> list[str]:
 
 
 def _names(row: Sequence[str]) -> list[str]:
-    """The cells without blanks around them, and without empty ones at the end."""
+    """Return the cells without blanks around them, and without empty ones at the end."""
     cells = [cell.strip().lstrip("\ufeff") for cell in row]
     while cells and not cells[-1]:
         cells.pop()

@@ -9,7 +9,7 @@ from typing import Any
 
 from jsparse.data.in_memory import is_copy, label
 from jsparse.data.readers.decoding import check_length, read_lines, read_text
-from jsparse.data.records.values import SpeltFloat
+from jsparse.data.records.values import VerbatimFloat
 
 # An array of records, or an indented object. A line of token ids is neither.
 _NOT_LINES = re.compile(r'\s*(\[\s*[{["]|\{[ \t]*\n)')
@@ -18,7 +18,7 @@ _LIST_OF_TEXTS = re.compile(r'\s*\[[ \t]*".*\][ \t]*(\n|$)')
 _LIKE_RECORDS = re.compile(
     r'\s*(\[|\{.*\}\s*\n\{|\{(?s:.*?)"(text|messages|conversations|prompt|instruction)"\s*:\s*["[])'
 )
-_DECODER = json.JSONDecoder(parse_float=SpeltFloat)
+_DECODER = json.JSONDecoder(parse_float=VerbatimFloat)
 _GAP = re.compile(r"[\s,\ufeff]*")
 _LONGEST_WORD = 16  # An error this near the end of a piece may be a word, number or escape that the next completes.
 
@@ -27,8 +27,10 @@ def read(path: Path, encoding: str | None, *_: object) -> Iterator[tuple[str, An
     copy = is_copy(path)
     where = f"{label(path)}, {'record' if copy else 'line'}"
     pieces, head = read_text(path, None if copy else encoding), ""
-    while len(head.strip()) < 1024 and (piece := next(pieces, "")):
+    for piece in pieces:
         head += piece
+        if len(head.strip()) >= 1024:
+            break
     is_array = bool(_NOT_LINES.match(head))
     if listed := _LIST_OF_TEXTS.match(head):
         is_array = ".json" in map(str.lower, path.suffixes[-2:]) and not head[listed.end() :].lstrip().startswith("[")
@@ -36,7 +38,7 @@ def read(path: Path, encoding: str | None, *_: object) -> Iterator[tuple[str, An
 
 
 def may_hold_records(path: Path) -> bool:
-    """Whether a file begins with an array, with objects on two lines, or with one that has a record's field."""
+    """Tell whether a file begins with an array, with objects on two lines, or with one that has a record's field."""
     if not path.is_file():
         return False
     try:
@@ -57,7 +59,7 @@ def _lines(pieces: Iterator[str], where: str) -> Iterator[tuple[str, Any]]:
 
 
 def _items(pieces: Iterator[str], where: str) -> Iterator[tuple[str, Any]]:
-    """The items of the arrays at the top level, and the other values there. Only one is held at a time."""
+    """Yield the items of the arrays at the top level, and the other values there. Only one is held at a time."""
     decode = _DECODER.raw_decode
     text, at, line, number, inside, ended = "", 0, 1, 0, False, False
     while True:
@@ -81,5 +83,6 @@ def _items(pieces: Iterator[str], where: str) -> Iterator[tuple[str, Any]]:
             continue
         except (ValueError, RecursionError) as error:
             raise ValueError(f"{where} {line} is not JSON ({error}); mend the file") from None
-        yield f"{where} {line}, record {(number := number + 1)}", value
+        number += 1
+        yield f"{where} {line}, record {number}", value
         line, at = line + text.count("\n", at, end), end

@@ -13,7 +13,7 @@ from jsparse.data.records.values import as_text, check_nested, check_whole, from
 
 @dataclass(frozen=True)
 class Completion:
-    """`chat` is the pair as a chat, if the record has fields for which only a chat has a place: `chat_fields`."""
+    """A prompt and its completion. `chat` is the same as a chat, if only a chat has a place for `chat_fields`."""
 
     prompt: str
     completion: str
@@ -23,7 +23,7 @@ class Completion:
 
 @dataclass(frozen=True)
 class Conversation:
-    """`answers` are the places in `messages` of the turns that carry a loss. `variables` are for the template."""
+    """A chat. `answers` are the indices of the `messages` that carry a loss, and `variables` are for the template."""
 
     messages: list[Message]
     answers: list[int]
@@ -46,7 +46,7 @@ _OF_A_CHAT = (*SYSTEM_FIELDS, *_PASSAGES, "history", "tools", "functions")
 
 
 def parse_instruction(fields: dict[str, Any]) -> Completion | Conversation | None:
-    """A chat, or a prompt and its completion; `None` for a record of another kind."""
+    """Parse a chat, or a prompt and its completion. A record of another form gives `None`."""
     chat = next((name for name in CHAT_FIELDS if name in fields), None)
     if chat and ("text" not in fields or isinstance(from_json(fields[chat]), list)):
         return _conversation(fields, from_json(fields.pop(chat)), 0)
@@ -66,7 +66,7 @@ def parse_instruction(fields: dict[str, Any]) -> Completion | Conversation | Non
 
 
 def parse_alpaca(fields: dict[str, Any]) -> Conversation | None:
-    """An `instruction` with its answer, which Alpaca calls `output` and Dolly `response`."""
+    """Parse an `instruction` with its answer, which Alpaca calls `output` and Dolly `response`."""
     answer = next((name for name in ("output", "response") if name in fields), None)
     if "instruction" not in fields or answer is None:
         return None
@@ -74,7 +74,7 @@ def parse_alpaca(fields: dict[str, Any]) -> Conversation | None:
 
 
 def question_and_answer(question: str, answer: str, fields: dict[str, Any]) -> Conversation:
-    """The chat in which `input` and `context` follow the question, and `history` holds earlier pairs."""
+    """Return the chat in which `input` and `context` follow the question, and `history` holds earlier pairs."""
     texts = [question, *(_take_text(fields, name) for name in _PASSAGES)]
     history = from_json(fields.pop("history", None)) or []
     if not isinstance(history, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
@@ -89,13 +89,14 @@ def question_and_answer(question: str, answer: str, fields: dict[str, Any]) -> C
 
 
 def _take_text(fields: dict[str, Any], name: str) -> str:
-    if not isinstance(text := as_text(fields.pop(name, "")), str):
+    text = as_text(fields.pop(name, ""))
+    if not isinstance(text, str):
         raise ValueError(f"{name!r} is {shown(text)}, which is not text; mend or remove it")
     return text
 
 
 def _conversation(fields: dict[str, Any], chat: Any, first: int) -> Conversation:
-    """Turns before `first` carry no loss."""
+    """Parse `chat` with the record's system prompt and tools. Turns before `first` carry no loss."""
     messages, tools = clean_messages(chat), parse_tools(fields)
     for name in SYSTEM_FIELDS:
         if not (messages and fields.get(name)):
@@ -117,7 +118,8 @@ def _variables(fields: dict[str, Any]) -> dict[str, Any]:
     variables = from_json(fields.pop("chat_template_kwargs", None)) or {}
     if not isinstance(variables, dict):
         raise ValueError(f"'chat_template_kwargs' is {shown(variables)}; give an object")
-    check_nested([variables := without_nulls(variables)])
-    for name in sorted(variables.keys() & {"messages", "tools", "add_generation_prompt"}):
-        raise ValueError(f"'chat_template_kwargs' holds {name!r}, which is set from the record; remove it there")
+    variables = without_nulls(variables)
+    check_nested([variables])
+    if taken := variables.keys() & {"messages", "tools", "add_generation_prompt"}:
+        raise ValueError(f"'chat_template_kwargs' holds {min(taken)!r}, which is set from the record; remove it there")
     return variables

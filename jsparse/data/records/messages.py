@@ -1,4 +1,4 @@
-"""The turns of a chat, from OpenAI's, ShareGPT's and other spellings to the one that templates expect."""
+"""A chat's turns, tools and calls, from OpenAI's, ShareGPT's and other spellings to the one that templates expect."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -6,14 +6,16 @@ from typing import Any
 from jsparse.data.records.values import as_text, check_nested, from_json, shown, truth, without_nulls
 
 Message = dict[str, Any]
+Call = dict[str, Any]
 
 MAX_MESSAGES = 1000  # Finding the answers takes time that grows with the square of their number.
 ROLES = ("system", "developer", "user", "assistant", "tool", "function", "ipython")
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking", "thought")
 _TRAINING_MARKS = ("weight", "loss_weight", "train", "trainable", "training", "loss", "loss_mask")
 LOSS_MARKS = dict.fromkeys(_TRAINING_MARKS, True) | {"masked": False}
-"""Each with the value that lets a turn train."""
+"""The keys that say whether a turn trains, each with the value that lets it."""
 
+_VALUE_KEYWORDS = ("default", "const")  # Under these a schema may mean a null.
 _CALL_ROLES = ("function_call", "tool_call")
 _OTHER_SPELLINGS = (
     {"human": "user"}
@@ -23,7 +25,7 @@ _OTHER_SPELLINGS = (
 
 
 def clean_messages(messages: Any) -> list[Message]:
-    """Messages that have a known `role` and text as `content`. Their other fields are kept for the template."""
+    """Return messages that have a known `role` and text as `content`. Their other fields are kept for the template."""
     if not isinstance(messages, Sequence) or isinstance(messages, str):
         raise ValueError(
             f"the messages are {shown(messages)}; give a list of objects with 'role' and 'content', as JSON"
@@ -54,7 +56,7 @@ def is_marked_off(message: Message) -> bool:
 
 
 def is_answer(message: Message) -> bool:
-    """Whether the turn carries a loss."""
+    """Tell whether the turn carries a loss."""
     says = message["content"].strip() or "tool_calls" in message or reasoning_of(message)
     return message["role"] == "assistant" and bool(says) and not is_marked_off(message)
 
@@ -68,7 +70,8 @@ def _message(message: Message, given: Any) -> Message:
     role = role.strip().lower().replace("-", "_")
     if role in _CALL_ROLES:
         calls, content = calls + parse_calls(content, bare=True), None
-    if (role := _OTHER_SPELLINGS.get(role, role)) not in ROLES:
+    role = _OTHER_SPELLINGS.get(role, role)
+    if role not in ROLES:
         raise ValueError(f"has the role {shown(role)}; give system, user, assistant or tool")
     for mark in LOSS_MARKS:
         if role == "assistant" and mark in message and truth(message[mark]) is None:
@@ -77,15 +80,18 @@ def _message(message: Message, given: Any) -> Message:
 
 
 def _joined(content: Any) -> Message:
-    """The `content`, and the reasoning, of a text or a list of parts."""
+    """Return the `content`, and the reasoning, of a text or a list of parts."""
     joined = {"content": ""}
-    for part in [] if content is None else content if isinstance(content, list) else [content]:
+    if content is None:
+        return joined
+    for part in content if isinstance(content, list) else [content]:
         fields = without_nulls(part) if isinstance(part, Mapping) else {"text": part}
         key = fields["type"] if fields.get("type") in REASONING_KEYS else "content"
         text = fields.get("text", fields.get(key))
         if text is None and fields.get("type") in ("text", *REASONING_KEYS):
             text = fields.get("value")
-        if not isinstance(text := as_text(text), str):
+        text = as_text(text)
+        if not isinstance(text, str):
             raise ValueError(f"holds {shown(part)}, which is not text; mend or remove it")
         if is_marked_off(fields):
             raise ValueError("has a loss mark on a part of its content; mark whole turns")
@@ -93,25 +99,21 @@ def _joined(content: Any) -> Message:
     return joined
 
 
-Call = dict[str, Any]
-
-_VALUE_KEYWORDS = ("default", "const")  # Where a schema may mean a null.
-
-
 def parse_tools(fields: dict[str, Any]) -> list[Any] | None:
-    """The record's `tools` and `functions`, which are removed from `fields`."""
+    """Return the record's `tools` and `functions`, which are removed from `fields`."""
     tools = []
     for name in ("tools", "functions"):
         given = from_json(fields.pop(name, None)) or []
         if not isinstance(given, list):
             raise ValueError(f"{name!r} is {shown(given)}; give a list of objects")
-        check_nested([given := list(map(from_json, given))])
+        given = list(map(from_json, given))
+        check_nested([given])
         tools += [_schema(tool if name == "tools" else _wrapped(tool)) for tool in given]
     return tools or None
 
 
 def parse_calls(given: Any, *, bare: bool = False) -> list[Call]:
-    """One call or several. `bare` ones are only a function's name and arguments."""
+    """Parse one tool call or several. `bare` ones are only a function's name and arguments."""
     calls = from_json(given) or []
     parsed = []
     for call in map(from_json, calls if isinstance(calls, list) else [calls]):
@@ -125,7 +127,7 @@ def parse_calls(given: Any, *, bare: bool = False) -> list[Call]:
 
 
 def function_of(item: Any) -> Any:
-    """The part of a tool or a call that holds its name."""
+    """Return the part of a tool or a call that holds its name."""
     return item.get("function") or item if isinstance(item, Mapping) else item
 
 
@@ -153,7 +155,7 @@ def _wrapped(function: Any) -> dict[str, Any]:
 
 
 def _schema(value: Any, *, names: bool = False) -> Any:
-    """With `names`, the keys are those of properties, and so no keywords."""
+    """Drop the nulls that a table added to a schema. With `names`, its keys name properties and are no keywords."""
     if isinstance(value, list):
         return list(map(_schema, value))
     if not isinstance(value, dict):
@@ -169,6 +171,7 @@ def _schema(value: Any, *, names: bool = False) -> Any:
 def _declared(value: Any, schema: Any) -> Any:
     if isinstance(schema, dict) and isinstance(value, list):
         return [_declared(item, schema.get("items")) for item in value]
-    if isinstance(schema, dict) and isinstance(value, dict) and isinstance(known := schema.get("properties"), dict):
+    known = schema.get("properties") if isinstance(schema, dict) else None
+    if isinstance(value, dict) and isinstance(known, dict):
         return {key: _declared(item, known.get(key)) for key, item in value.items() if item is not None or key in known}
     return value

@@ -1,10 +1,13 @@
-"""From a record of any container to what it teaches: a text, token ids, or an instruction."""
+"""From a record to what it teaches: a text, token ids, or an instruction.
+
+A record is refused if its form has no place for a field that would change what it teaches.
+"""
 
 import re
 from collections.abc import Mapping
 from typing import Any
 
-from jsparse.config.data import CHAT_FIELDS, MASK_FIELDS, SHAPES, SYSTEM_FIELDS
+from jsparse.config.data import CHAT_FIELDS, MASK_FIELDS, RECORD_FORMS, SYSTEM_FIELDS
 from jsparse.data.records.columns import Columns, folded, is_filled
 from jsparse.data.records.instructions import (
     Completion,
@@ -21,84 +24,6 @@ from jsparse.data.report import Ambiguous, Report
 Content = str | list[int] | Instruction
 
 
-def parse_record(record: Any, columns: Columns, report: Report) -> list[Content]:
-    """One content; several for a packed row; none for a record that is labelled as a bad example."""
-    if not isinstance(record, dict):
-        return _text_or_ids(record, {}, "the record", ", and write one record on each line")
-    fields, others = columns.split(record)
-    check_preference(record, others)
-    nulls = [name for name in fields if fields[name] is None or (name in CHAT_FIELDS and fields[name] == "")]
-    given = {name: fields[name] for name in fields if name not in nulls}
-    fields = dict(given)
-    if not (contents := _take_contents(fields, columns.text_field)):
-        raise _lack(record, fields, nulls, columns.text_field)
-    if mark := _take_false_mark(fields, is_instruction=isinstance(contents[0], Instruction)):
-        report.counts[f"records whose {mark!r} is false skipped"] += 1
-        return []
-    unused = {name: record[name] for name in others} | {
-        name: fields[name] for name in fields if is_filled(fields[name])
-    }
-    if unused and not isinstance(contents[0], list | Labelled):
-        read = {name: given[name] for name in given if name not in fields}
-        check_unused(contents[0], unused, read, form_chosen=columns.decides_form)
-    report.note_unused(unused)
-    return contents
-
-
-def _take_false_mark(fields: dict[str, Any], *, is_instruction: bool) -> str | None:
-    """The field that marks the record as a bad example, if one does. A `label` that is a number may be a class."""
-    if is_instruction and str(fields.get("label")).strip().lower() in ("true", "false"):  # noqa: SIM102
-        if not truth(fields.pop("label")):
-            return "label"
-    if not is_filled(tag := fields.pop("kto_tag", None)):
-        return None
-    if truth(tag) is None:
-        raise ValueError(f"'kto_tag' is {shown(tag)}; give true or false")
-    return None if truth(tag) else "kto_tag"
-
-
-def _take_contents(fields: dict[str, Any], text_field: str) -> list[Content]:
-    """Removes from `fields` what it reads. Of several forms, that wins which says most about the loss."""
-    found = {name: as_ids(from_json(fields[name])) for name in ("tokens", "input_ids") if name in fields}
-    name, ids = next(((name, ids) for name, ids in found.items() if ids is not None), ("", None))
-    if ids and any(isinstance(from_json(fields.get(mark)), list) for mark in ("labels", *MASK_FIELDS)):
-        fields.pop("text", None)
-    elif instruction := parse_instruction(fields):
-        return [instruction]
-    elif alpaca := parse_alpaca(fields):
-        return [alpaca]
-    elif "text" in fields:
-        return _text_or_ids(fields.pop("text"), fields, f"the field {text_field!r}")
-    if ids is not None:
-        del fields[name]
-        return [*parse_tokens(fields, ids)]
-    for name in found:
-        raise ValueError(f"the field {name!r} is {shown(fields[name])}, not a list of token ids; mend or remove it")
-    return []
-
-
-def _text_or_ids(value: Any, fields: dict[str, Any], what: str, mend: str = "") -> list[Content]:
-    if (ids := as_ids(value)) is not None:
-        return [*parse_tokens(fields, ids)]
-    if not isinstance(value, str):
-        raise ValueError(f"{what} is {shown(value)}, neither text nor a list of token ids; mend or remove it{mend}")
-    check_whole(value)
-    return [value]
-
-
-def _lack(record: dict[str, Any], fields: dict[str, Any], nulls: list[str], text_field: str) -> ValueError:
-    """The error for a record of no known kind. The kind of which it has most is taken to be meant."""
-    shapes = [shape for shape in SHAPES if {*fields, *nulls}.intersection(shape)] or [("text",)]
-    missing = next(name for name in max(shapes, key=lambda s: len(fields.keys() & s)) if name not in fields)
-    name = text_field if missing == "text" else missing
-    if missing in nulls:
-        return ValueError(f"the field {name!r} is null; mend or remove it")
-    return ValueError(
-        f"there is no field {name!r}, only {[key[:40] for key in record if record[key] is not None][:10]}; "
-        "name the right one with `text_field`, or map them as in `columns` instruction=question output=answer"
-    )
-
-
 _PASSAGES = ("input", "context")
 _QUESTIONS = ("text", "question", "instruction")
 _TARGETS = ("label", "summary")
@@ -113,7 +38,89 @@ WATCHED = (*_TARGETS, *_ANSWERS, *_WEIGHTS, "question", "chosen", "rejected")
 """The fields without a meaning whose values these checks read."""
 
 
-def check_preference(record: Mapping[str, Any], others: list[str]) -> None:
+def parse_record(record: Any, columns: Columns, report: Report) -> list[Content]:
+    """Return what a record teaches. A packed row gives several contents, and a bad example gives none."""
+    if not isinstance(record, dict):
+        return _text_or_ids(record, {}, "the record", ", and write one record on each line")
+    fields, others = columns.split(record)
+    _check_preference(record, others)
+    nulls = [name for name in fields if fields[name] is None or (name in CHAT_FIELDS and fields[name] == "")]
+    given = {name: fields[name] for name in fields if name not in nulls}
+    fields = dict(given)
+    contents = _take_contents(fields, columns.text_field)
+    if not contents:
+        raise _missing_field(record, fields, nulls, columns.text_field)
+    if mark := _take_false_mark(fields, is_instruction=isinstance(contents[0], Instruction)):
+        report.counts[f"records whose {mark!r} is false skipped"] += 1
+        return []
+    unused = {name: record[name] for name in others}
+    unused |= {name: value for name, value in fields.items() if is_filled(value)}
+    if unused and not isinstance(contents[0], list | Labelled):
+        read = {name: given[name] for name in given if name not in fields}
+        _check_unused(contents[0], unused, read, form_chosen=columns.decides_form)
+    report.note_unused(unused)
+    return contents
+
+
+def _take_false_mark(fields: dict[str, Any], *, is_instruction: bool) -> str | None:
+    """Return the field that marks the record as a bad example, if any. A numeric `label` may be a class."""
+    has_verdict = is_instruction and str(fields.get("label")).strip().lower() in ("true", "false")
+    if has_verdict and not truth(fields.pop("label")):
+        return "label"
+    tag = fields.pop("kto_tag", None)
+    if not is_filled(tag):
+        return None
+    if truth(tag) is None:
+        raise ValueError(f"'kto_tag' is {shown(tag)}; give true or false")
+    return None if truth(tag) else "kto_tag"
+
+
+def _take_contents(fields: dict[str, Any], text_field: str) -> list[Content]:
+    """Parse `fields`, and remove those that are read. Of several forms, the one that says most about the loss wins."""
+    found = {name: as_ids(from_json(fields[name])) for name in ("tokens", "input_ids") if name in fields}
+    name, ids = next(((name, ids) for name, ids in found.items() if ids is not None), ("", None))
+    if ids and any(isinstance(from_json(fields.get(mark)), list) for mark in ("labels", *MASK_FIELDS)):
+        fields.pop("text", None)
+    elif instruction := parse_instruction(fields):
+        return [instruction]
+    elif alpaca := parse_alpaca(fields):
+        return [alpaca]
+    elif "text" in fields:
+        return _text_or_ids(fields.pop("text"), fields, f"the field {text_field!r}")
+    if ids is not None:
+        del fields[name]
+        return [*parse_tokens(fields, ids)]
+    if found:
+        name = next(iter(found))
+        raise ValueError(f"the field {name!r} is {shown(fields[name])}, not a list of token ids; mend or remove it")
+    return []
+
+
+def _text_or_ids(value: Any, fields: dict[str, Any], what: str, mend: str = "") -> list[Content]:
+    ids = as_ids(value)
+    if ids is not None:
+        return [*parse_tokens(fields, ids)]
+    if not isinstance(value, str):
+        raise ValueError(f"{what} is {shown(value)}, neither text nor a list of token ids; mend or remove it{mend}")
+    check_whole(value)
+    return [value]
+
+
+def _missing_field(record: dict[str, Any], fields: dict[str, Any], nulls: list[str], text_field: str) -> ValueError:
+    """Return the error for a record of no known form. The form of which it has most is taken to be meant."""
+    forms = [form for form in RECORD_FORMS if {*fields, *nulls}.intersection(form)] or [("text",)]
+    missing = next(name for name in max(forms, key=lambda s: len(fields.keys() & s)) if name not in fields)
+    name = text_field if missing == "text" else missing
+    if missing in nulls:
+        return ValueError(f"the field {name!r} is null; mend or remove it")
+    present = [key[:40] for key in record if record[key] is not None][:10]
+    mend = f"name the right one, as in `columns` {missing}=YOUR_NAME"
+    if missing == "text":
+        mend = "name the right one with `text_field`, or map them as in `columns` instruction=question output=answer"
+    return ValueError(f"there is no field {name!r}, only {present}; {mend}")
+
+
+def _check_preference(record: Mapping[str, Any], others: list[str]) -> None:
     """Refuse a record with a chosen and a rejected answer. `others` are its fields that have no meaning."""
     chosen, rejected = ([name for name in others if side in folded(name).split("_")] for side in ("chosen", "rejected"))
     if chosen and rejected and not isinstance(record[chosen[0]], bool | int | float):
@@ -124,10 +131,10 @@ def check_preference(record: Mapping[str, Any], others: list[str]) -> None:
         )
 
 
-def check_unused(
+def _check_unused(
     content: str | Completion | Conversation, unused: Mapping[str, Any], read: Mapping[str, Any], *, form_chosen: bool
 ) -> None:
-    """Refuse a text or an instruction that has such a field among `unused`. `read` are the fields that it uses."""
+    """Refuse a record if one of `unused` would change what it teaches. `read` are the fields that it uses."""
     needed = [*SYSTEM_FIELDS, *_PASSAGES, *(() if form_chosen else _TARGETS)]
     if isinstance(content, Conversation) and content.messages and content.messages[-1]["role"] == "user":
         needed += [*_ANSWERS, "chosen"]
@@ -161,7 +168,7 @@ def check_unused(
 
 
 def _is_topic(label: Any) -> bool:
-    """Whether a label sorts an answered record, as "billing" does. A number or a word such as "bad" may judge it."""
+    """Tell whether a label names a topic, as "billing" does. A number or a word such as "bad" may be a verdict."""
     if not isinstance(label, str):
         return False
     words = re.findall(r"[^\W\d_]+", label.casefold())
@@ -169,16 +176,17 @@ def _is_topic(label: Any) -> bool:
 
 
 def _further_questions(unused: Mapping[str, Any], read: Mapping[str, Any]) -> list[str]:
-    """The fields that may be a part of what a pair asks. One that quotes the question only writes the record out."""
-    if not isinstance(asked := read.get("instruction", read.get("prompt")), str):
+    """Return the fields that may be part of what a pair asks. One that quotes the question only repeats it."""
+    asked = read.get("instruction", read.get("prompt"))
+    if not isinstance(asked, str):
         return []
     texts = {folded(name): value for name, value in unused.items() if isinstance(value, str)}
     return [name for name in _QUESTIONS if name in texts and asked.strip() not in texts[name]]
 
 
 def _is_within(value: Any, read: Any) -> bool:
-    """Whether `value` is a text that the record repeats, as data sets keep the parts from which they built it."""
+    """Tell whether `value` is a text that the record repeats, as data sets keep the parts from which they built it."""
     if isinstance(read, str):
         return isinstance(value, str) and len(value.split()) > 1 and value.strip() in read
-    parts = read.values() if isinstance(read, Mapping) else read if isinstance(read, list) else ()
-    return any(part == value or _is_within(value, part) for part in parts)
+    parts = list(read.values()) if isinstance(read, Mapping) else read
+    return isinstance(parts, list) and any(part == value or _is_within(value, part) for part in parts)

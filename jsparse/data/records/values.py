@@ -11,7 +11,7 @@ MAX_DEPTH = 32
 _TRUTHS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
 
 
-class SpeltFloat(float):
+class VerbatimFloat(float):
     """A number that remembers how its file spells it, such as 2.50."""
 
     spelling: str
@@ -23,8 +23,8 @@ class SpeltFloat(float):
 
 
 def as_text(value: Any) -> Any:
-    """A number or a truth value as its file spells it. Any other value stays as it is."""
-    if isinstance(value, SpeltFloat):
+    """Return a number or a truth value as its file spells it. Any other value stays as it is."""
+    if isinstance(value, VerbatimFloat):
         return value.spelling
     if isinstance(value, int | float) and abs(value) < math.inf:
         return json.dumps(value)
@@ -32,7 +32,7 @@ def as_text(value: Any) -> Any:
 
 
 def check_whole(text: str) -> None:
-    """JSON can spell one half of a surrogate pair, which no tokenizer takes."""
+    """Refuse a lone surrogate, which JSON can spell and no tokenizer takes."""
     try:
         text.encode()
     except UnicodeEncodeError as error:
@@ -40,7 +40,7 @@ def check_whole(text: str) -> None:
 
 
 def check_nested(values: Iterable[Any], levels: int = MAX_DEPTH) -> None:
-    """`check_whole` for every text among `values`, which may nest `levels` deep."""
+    """Apply `check_whole` to every text among `values`, which may nest `levels` deep."""
     for value in values:
         if isinstance(value, str):
             check_whole(value)
@@ -51,12 +51,12 @@ def check_nested(values: Iterable[Any], levels: int = MAX_DEPTH) -> None:
 
 
 def shown(value: Any) -> str:
-    """The start of a value, for a message of one line."""
+    """Return the start of a value, for a message of one line."""
     return json.dumps(value, default=repr)[:40]
 
 
 def from_json(value: Any) -> Any:
-    """A list or an object that may be given as JSON text, as tables hold them. An empty cell gives `None`."""
+    """Parse a list or an object that is given as JSON text, as tables hold them. An empty cell gives `None`."""
     if isinstance(value, str):
         with contextlib.suppress(ValueError, RecursionError):
             return json.loads(value) if value.strip() else None
@@ -64,10 +64,10 @@ def from_json(value: Any) -> Any:
 
 
 def truth(value: Any) -> bool | None:
-    """What true, false, 1 or 0 means, also as text; `None` for any other value."""
+    """Read true, false, 1 or 0, also as text. Any other value gives `None`."""
     return _TRUTHS.get(str(value).strip().lower())
 
 
 def without_nulls(fields: Any) -> dict[str, Any]:
-    """A table gives each object the keys of all the others, as nulls."""
+    """Drop the nulls, with which a table gives each object the keys of all the others."""
     return {key: value for key, value in fields.items() if value is not None}

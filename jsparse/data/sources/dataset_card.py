@@ -20,7 +20,7 @@ class Subset(NamedTuple):
 
 
 def read_subsets(card: Path) -> list[Subset]:
-    """The subsets that the card declares, if any."""
+    """Return the subsets that the card declares, if any."""
     text = card.read_text("utf-8-sig", errors="replace").lstrip()
     header = text[3:].partition("\n---")[0]
     if not text.startswith("---") or "\nconfigs:" not in header:
@@ -37,7 +37,7 @@ def read_subsets(card: Path) -> list[Subset]:
 
 
 def card_layout(subsets: Sequence[Subset], files: Sequence[PurePath], choice: str = "") -> Layout | None:
-    """The layout of the default subset, or of `choice`: SUBSET, SPLIT or SUBSET/SPLIT. `None` if it names none."""
+    """Return the layout of `choice` (SUBSET, SPLIT or SUBSET/SPLIT) or the default, or `None` if it names none."""
     name, _, split = choice.partition("/")
     subset = next((subset for subset in subsets if subset.name == name), None)
     if subset is None:
@@ -109,7 +109,7 @@ def _files_of(subset: Subset, splits: Sequence[str], files: Sequence[PurePath]) 
 
 
 def _matches(parts: Sequence[str], glob: Sequence[str]) -> bool:
-    """Whether a path matches a glob, in which only `**` crosses folders."""
+    """Tell whether a path matches a glob, in which only `**` crosses folders."""
     if not parts or not glob:
         return not parts and not glob
     if glob[0] == "**":

@@ -22,7 +22,7 @@ _LISTED = 3
 
 @dataclass
 class Sources:
-    """`tokens` are prepared folders and `.bin` files, and `texts` all other files.
+    """The files to read: `tokens` are prepared folders and `.bin` files, and `texts` are all others.
 
     `validation` holds the files of the data's own validation split, and `name` is what messages call the texts.
     """
@@ -34,7 +34,7 @@ class Sources:
     notes: list[str] = field(default_factory=list)
 
     def without(self, validation: "Sources") -> "Sources":
-        """Leave out what `validation` holds, unless that is all."""
+        """Leave out the files that `validation` holds, unless that is all of them."""
         held_out = {in_memory.identity(path) for path in (*validation.tokens, *validation.texts)}
         files = [*self.tokens, *self.texts]
         shared = [path for path in files if in_memory.identity(path) in held_out]
@@ -47,7 +47,7 @@ class Sources:
 
 
 def find_sources(patterns: Sequence[str | os.PathLike[str]], purpose: Purpose, flag: str = "`data`") -> Sources:
-    """The files of `patterns`, each once. A file that is named by itself is read, whatever its name says."""
+    """Return the files of `patterns`, each once. A file that is named by itself is read, whatever its name says."""
     paths.expand(patterns, flag)  # A wrong path is named before anything is downloaded.
     finder = _Finder(purpose)
     for pattern in patterns:
@@ -97,7 +97,7 @@ class _Finder:
             self._add_layout(name, of_glob(matches), self._opened)
 
     def _opened(self, matches: Sequence[PurePath]) -> list[Path]:
-        """The files among a glob's `matches`, and the data in its folders."""
+        """Return the files among a glob's `matches`, and the data in its folders."""
         files = []
         for match in map(Path, matches):
             inner = _Finder("read" if self.purpose == "read" else "train")
@@ -144,7 +144,7 @@ class _Finder:
 
 
 def _without_settings(folder: Path, files: Sequence[PurePath]) -> list[PurePath]:
-    """`files` without the models that lie among them, and without JSON files that hold no records, if others do."""
+    """Leave out the models among `files`, and JSON files that hold no records if others do."""
     models = {file.parent for file in files if file.suffix == ".safetensors"} - {PurePath()}
     files = [file for file in files if file.parent not in models and not file.name.startswith("jsparse_")]
     rest = [file for file in files if suffix(file) != ".json" or json_files.may_hold_records(folder / file)]
@@ -162,7 +162,7 @@ def _listed(files: Sequence[PurePath]) -> str:
 
 
 def token_sources(path: Path) -> list[Path]:
-    """`path` if it is a prepared folder or a `.bin` file, or the pair in one of nanoGPT's data folders."""
+    """Return `path` if it is a prepared folder or a `.bin` file, or the pair in one of nanoGPT's data folders."""
     if token_files.is_prepared(path):
         return [path]
     if (path / token_files.LOCK).exists():

@@ -29,13 +29,14 @@ class HubDataset:
     """One commit of a data set, and the `path` in it that an address names. The caller's errors name the address."""
 
     def __init__(self, address: str) -> None:
-        if not (parts := _ADDRESS.fullmatch(address)):
+        parts = _ADDRESS.fullmatch(address)
+        if not parts:
             raise ValueError("it names no data set; write hf://datasets/OWNER/NAME, and after it any path or glob")
         self.name, self.path = parts["name"], parts["path"].rstrip("/")
         self.commit, self.names = list_files(self.name, unquote(parts["revision"] or "main"))
 
     def layout(self) -> Layout:
-        """What the path matches, or else the splits of the subset, the split or the folder that it names."""
+        """Return what the path matches, or else the splits of the subset, the split or the folder that it names."""
         if self.path in self.names:
             return Layout([PurePosixPath(self.path)], [], [])
         if matches := fnmatch.filter(self.names, self.path.replace("**/", "*")):
@@ -48,16 +49,14 @@ class HubDataset:
         return layout
 
     def fetch(self, files: Sequence[PurePath]) -> list[Path]:
-        """The paths of `files` in Hugging Face's cache, to which those that it lacks are downloaded."""
+        """Return the paths of `files` in Hugging Face's cache, to which those that it lacks are downloaded."""
         from huggingface_hub import snapshot_download
 
         folder = hub.cache_of(self.name, "dataset") / "snapshots" / self.commit
         if missing := [file.as_posix() for file in files if not (folder / file).is_file()]:
             if switch := hub.offline_switch():
-                raise ValueError(
-                    f"its {missing[0]}{f' and {len(missing) - 1:,} more files are' if missing[1:] else ' is'} "
-                    f"not in the Hugging Face cache, and {switch} is set; go online once"
-                )
+                what = f"{missing[0]} and {len(missing) - 1:,} more files are" if missing[1:] else f"{missing[0]} is"
+                raise ValueError(f"its {what} not in the Hugging Face cache, and {switch} is set; go online once")
             try:
                 patterns = list(map(glob.escape, missing))
                 snapshot_download(self.name, repo_type="dataset", revision=self.commit, allow_patterns=patterns)
@@ -83,7 +82,7 @@ class HubDataset:
 
 @functools.cache
 def list_files(name: str, revision: str) -> tuple[str, list[str]]:
-    """The commit of `revision` and the names of all its files. The list is stored for when the hub is out of reach."""
+    """Return the commit of `revision` and the names of its files, which are stored for use offline."""
     from huggingface_hub import HfApi
 
     stored = cache_folder() / "hub_datasets" / f"{quote(f'{name}@{revision}', safe='')}.json"
@@ -104,13 +103,14 @@ def list_files(name: str, revision: str) -> tuple[str, list[str]]:
         commit, names = json.loads(stored.read_bytes())
         return commit, names
     if snapshot := hub.cached_snapshot(name, "dataset", revision):
-        if (names := hub.files_of(snapshot)) is not None:
+        names = hub.files_of(snapshot)
+        if names is not None:
             return snapshot.name, sorted(names)
         cause = f"the Hugging Face cache may hold only a part of it; go online once, or name its files in {snapshot}"
     raise ValueError(cause)
 
 
 def _subset_of(file: PurePath) -> tuple[str, ...]:
-    """The words in the folders above the file's split. Folders that differ only in their numbers hold shards."""
+    """Return the words in the folders above the file's split. Folders that differ only in their numbers hold shards."""
     folders = itertools.takewhile(lambda name: not split_named(name), file.parent.parts)
     return tuple(word for name in folders for word in words(name))

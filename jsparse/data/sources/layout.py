@@ -22,6 +22,18 @@ _FILLERS = {"data", "dataset", "set", "split", "of", "part", "shard"}
 _VERSIONS = {"full", "all", "sample", "small", "mini", "tiny", "subset", "sft", "gen", "prefs", "raw", "clean"}
 SHARD = re.compile(r"(?P<name>.*)-(?P<number>\d+)-of-(?P<total>\d+).*")
 
+TEXT_SUFFIXES = (".txt", ".text", ".md", ".rst")
+
+_LINES = (".jsonl", ".ndjson")
+_FOLDER_OF_A_FORMAT = re.compile(rf"(?i)data|default|raw|original|train|.*({'|'.join(end[1:] for end in READERS)}).*")
+_OF_DATASETS = re.compile(r"(dataset_infos?|dataset_dict|state)\.json|cache-.*\.arrow|\..*", re.IGNORECASE)
+_ABOUT_NAMES = "readme|licen[cs]e|copying|notice|citation|changelog|requirements|authors"
+_ABOUT = re.compile(rf"({_ABOUT_NAMES})\b.*", re.IGNORECASE)
+_LIST = re.compile(
+    r"(?i)(.*[_.-])?(metadata|manifest|config|stats|statistics)|meta|index|list|catalog|info|settings|sample_submission"
+    f"|{_ABOUT_NAMES}"
+)
+
 
 class Layout(NamedTuple):
     """The files of each split."""
@@ -32,7 +44,7 @@ class Layout(NamedTuple):
 
 
 def by_split(files: Sequence[PurePath]) -> Layout:
-    """Sort `files`, which are relative to their data set. Those that name no split train, unless others say so."""
+    """Sort `files`, relative to their data set, into splits. Those that name none train, unless others say so."""
     splits = _splits(files)
     named = ("train", "validation", "test", None)
     train, validation, test, unnamed = ([file for file in files if splits[file] == split] for split in named)
@@ -63,7 +75,7 @@ def of_glob(files: Sequence[PurePath]) -> Layout:
 
 
 def split_named(name: str) -> Split | None:
-    """The split whose word is in the name of a file, a folder or a split."""
+    """Return the split whose word is in the name of a file, a folder or a split."""
     found = words(name)
     return next((split for split, word in _SPLIT_WORDS.items() if any(map(word.fullmatch, found))), None)
 
@@ -73,16 +85,17 @@ def words(name: str) -> list[str]:
 
 
 def stem(file: PurePath) -> str:
-    """The name of a file without the endings of its format and its compression."""
+    """Return the name of a file without the endings of its format and its compression."""
     ending = inner_suffix(file)
     return file.name[: file.name.lower().rindex(ending)] if ending else file.name
 
 
 def _exact_split(file: PurePath) -> Split | None:
-    """The split after which the file, or a folder above it, is named without any other word."""
+    """Return the split after which the file, or a folder above it, is named without any other word."""
     for name in _names(file):
         shard = SHARD.fullmatch(name)
-        if len(set(words(shard["name"] if shard else name)) - _FILLERS) == 1 and (split := split_named(name)):
+        split = split_named(name)
+        if split and len(set(words(shard["name"] if shard else name)) - _FILLERS) == 1:
             return split
     return None
 
@@ -112,7 +125,7 @@ def _splits_of_records(files: Sequence[PurePath]) -> dict[PurePath, Split | None
 
 
 def _splits_of_texts(files: Sequence[PurePath]) -> dict[PurePath, Split | None]:
-    """A word in the title of a text seldom names a split, so it counts only where the files leave no doubt."""
+    # A word in the title of a text seldom names a split, so it counts only where the files leave no doubt.
     splits = {file: _any_split(file) for file in files}
     titles = {file: tuple(word for word in words(stem(file)) if not split_named(word)) for file in files}
     trained = {titles[file] for file in files if splits[file] == "train"}
@@ -143,27 +156,14 @@ def _check_one_version(train: Sequence[PurePath]) -> None:
         )
 
 
-TEXT_SUFFIXES = (".txt", ".text", ".md", ".rst")
-
-_LINES = (".jsonl", ".ndjson")
-_FOLDER_OF_A_FORMAT = re.compile(rf"(?i)data|default|raw|original|train|.*({'|'.join(end[1:] for end in READERS)}).*")
-_OF_DATASETS = re.compile(r"(dataset_infos?|dataset_dict|state)\.json|cache-.*\.arrow|\..*", re.IGNORECASE)
-_ABOUT_NAMES = "readme|licen[cs]e|copying|notice|citation|changelog|requirements|authors"
-_ABOUT = re.compile(rf"({_ABOUT_NAMES})\b.*", re.IGNORECASE)
-_LIST = re.compile(
-    r"(?i)(.*[_.-])?(metadata|manifest|config|stats|statistics)|meta|index|list|catalog|info|settings|sample_submission"
-    f"|{_ABOUT_NAMES}"
-)
-
-
 def is_description(file: PurePath) -> bool:
-    """Whether it is one of the files that lie beside the records, such as a README."""
+    """Tell whether `file` only lies beside the records, as a README does."""
     is_about = inner_suffix(file) not in READERS and _ABOUT.fullmatch(file.name.replace("_", "-"))
     return bool(is_about or _OF_DATASETS.fullmatch(file.name))
 
 
 def find_layout(files: Sequence[PurePath], size: Callable[[PurePath], int] | None = None) -> Layout:
-    """Sort `files`, which are relative to the data set. `size` gives the bytes of one, if they are known."""
+    """Pick the data among `files`, relative to their data set, and sort it into splits. `size` gives a file's bytes."""
     known = [file for file in files if inner_suffix(file) in READERS or suffix(file) in TEXT_SUFFIXES]
     known = [file for file in known if not _OF_DATASETS.fullmatch(file.name)]
     data = [file for file in known if not is_description(file)]
@@ -189,7 +189,7 @@ def check_shards(files: Sequence[PurePath]) -> None:
 
 
 def _one_format(files: Sequence[PurePath], size: Callable[[PurePath], int] | None) -> list[PurePath]:
-    """`files` without those that repeat another in a second format, or that only list the texts beside them."""
+    """Return `files` without those that repeat another in a second format, or that only list the texts beside them."""
 
     def rank(file: PurePath) -> tuple[bool, int]:
         return suffix(file) != inner_suffix(file), list(READERS).index(inner_suffix(file))
@@ -213,9 +213,5 @@ def _one_format(files: Sequence[PurePath], size: Callable[[PurePath], int] | Non
     return [file for file in files if file not in repeated]
 
 
-def _is_lines(file: PurePath) -> bool:
-    return inner_suffix(file) in _LINES
-
-
 def _is_table(file: PurePath) -> bool:
-    return inner_suffix(file) in READERS and not _is_lines(file)
+    return inner_suffix(file) in READERS and inner_suffix(file) not in _LINES

@@ -12,7 +12,7 @@ RUN_RECORD, RUN_METRICS, RUN_CHECKPOINTS, RUN_TOKENS = "jsparse_run.json", "metr
 
 
 def expand(patterns: Sequence[str | os.PathLike[str]], flag: str = "`data`") -> list[Path]:
-    """The files and folders that `patterns` name. A path that exists is never taken for a glob.
+    """Return the files and folders that `patterns` name. A path that exists is never taken for a glob.
 
     Addresses on the hub give none, and nor do records that were given in memory and whose copy is gone.
     """
@@ -32,7 +32,7 @@ def expand(patterns: Sequence[str | os.PathLike[str]], flag: str = "`data`") -> 
 
 
 def files_below(folder: Path) -> list[Path]:
-    """The files below `folder` in order of name, without hidden ones."""
+    """Return the files below `folder` in order of name, without hidden ones."""
     return list(_walk(folder, set()))
 
 
@@ -44,7 +44,7 @@ def distinct(paths: Iterable[Path]) -> list[Path]:
 
 
 def _walk(folder: Path, seen: set[Path]) -> Iterator[Path]:
-    """`seen` ends a circle of links."""
+    """Yield the files below `folder`. The folders in `seen` are skipped, which ends a circle of links."""
     seen.add(folder.resolve())
     for path in sorted(folder.iterdir()):
         if path.name.startswith(".") or _is_run_output(path):
@@ -56,6 +56,6 @@ def _walk(folder: Path, seen: set[Path]) -> Iterator[Path]:
 
 
 def _is_run_output(path: Path) -> bool:
-    """A run whose folder lies among its data must not find its own files there when it resumes."""
+    """Tell whether a run wrote `path`. A run that lies among its data must not read its own files when it resumes."""
     names = (RUN_METRICS, RUN_CHECKPOINTS, RUN_TOKENS)
     return any(place.name in names and place.with_name(RUN_RECORD).is_file() for place in (path, *path.parents))

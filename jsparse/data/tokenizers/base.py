@@ -48,46 +48,47 @@ class Tokenizer(abc.ABC):
 
     @abc.abstractmethod
     def encode(self, text: str) -> np.ndarray:
-        """The ids of `text`, int32 [n], with nothing added before or after."""
+        """Return the ids of `text`, int32 [n], with nothing added before or after."""
 
     @abc.abstractmethod
     def decode(self, ids: ArrayLike) -> str:
-        """The text of `ids` [n]. Half a character, or an id without a token, reads as U+FFFD or as nothing."""
+        """Return the text of `ids` [n]. Half a character, or an id without a token, reads as U+FFFD or as nothing."""
 
     @abc.abstractmethod
     def _definition(self) -> dict[str, Any]:
-        """All that decides the ids, as JSON values."""
+        """Return all that decides the ids, as JSON values."""
 
     @abc.abstractmethod
     def _hub_content(self) -> dict[str, Any]:
-        """The content of a `tokenizer.json` that gives the same ids."""
+        """Return the content of a `tokenizer.json` that gives the same ids."""
 
     def _saved_form(self) -> dict[str, Any]:
         return self._definition()
 
     @functools.cached_property
     def ids(self) -> np.ndarray:
-        """All that have a token, ascending. There may be gaps."""
+        """The ids that have a token, ascending. There may be gaps."""
         return np.arange(self.vocab_size)
 
     @property
     def added_ids(self) -> frozenset[int]:
-        """Those of the special tokens, and of others that were added to the learned vocabulary."""
+        """The ids of the special tokens, and of others that were added to the learned vocabulary."""
         return frozenset(self.special_tokens.values())
 
     def _encode_parts(self, parts: Sequence[str]) -> np.ndarray:
-        """The ids of texts and special tokens, which take turns in `parts`."""
+        """Return the ids of texts and special tokens, which take turns in `parts`."""
         arrays = [[self.special_tokens[part]] if i % 2 else self.encode(part) for i, part in enumerate(parts)]
         return np.concatenate(arrays).astype(np.int32)
 
     def encode_spelled(self, text: str) -> np.ndarray:
-        """As `encode`, but a special token that `text` spells becomes its id."""
+        """Encode `text` such that a special token which it spells becomes its id."""
         return self._encode_parts(self.spellings.split(text))
 
     @functools.cached_property
     def spellings(self) -> re.Pattern[str]:
         """Matches any special token, as its one group."""
-        return re.compile(f"({'|'.join(map(re.escape, sorted(self.special_tokens, key=len, reverse=True))) or '(?!)'})")
+        alternatives = "|".join(map(re.escape, sorted(self.special_tokens, key=len, reverse=True)))
+        return re.compile(f"({alternatives or '(?!)'})")
 
     @functools.cached_property
     def opening(self) -> np.ndarray:
@@ -114,7 +115,7 @@ class Tokenizer(abc.ABC):
         return self.chat_template not in (None, self.plain_template)
 
     def marker_in(self, text: str, *, anywhere: bool = True) -> str | None:
-        """A special token which suggests that `text` has been through a template.
+        """Return a special token which suggests that `text` has been through a template.
 
         That is any at the start or the end of a line, and with `anywhere` one of the chat template's in any place.
         """
@@ -142,19 +143,20 @@ class Tokenizer(abc.ABC):
         return tuple(dict.fromkeys([*self.end_ids, *endings]))
 
     def encode_chat(self, messages: Sequence[Mapping[str, Any]]) -> np.ndarray:
-        """The ids of `messages` up to where the assistant's answer begins, int32 [n]."""
+        """Return the ids of `messages` up to where the assistant's answer begins, int32 [n]."""
         return self.chat.prompt(clean_messages(messages))
 
     def check_rows(self, ids: Sequence[int], rows: int, user: str) -> None:
-        """Refuse a token of ours among `ids` that lies past a model's `rows`. `user` names what holds them."""
-        if rows <= (largest := int(max(ids, default=0))) < self.vocab_size:
+        """Refuse a token among `ids` that lies past a model's `rows` of embeddings. `user` names what holds them."""
+        largest = int(max(ids, default=0))
+        if rows <= largest < self.vocab_size:
             raise ValueError(
                 f"{user} needs the token {self.decode([largest])!r:.40} of id {largest:,}, and the model has only "
                 f"{rows:,} ids; tune it with `grow_embeddings`, or give the `tokenizer` that it was trained with"
             )
 
     def with_template(self, chat_template: str | None) -> Self:
-        """A copy with another template. The fingerprint stays, as the ids mean the same."""
+        """Return a copy with another template. The fingerprint stays, as the ids mean the same."""
         changed = copy.copy(self)
         vars(changed).pop("chat", None)
         changed.chat_template = chat_template
@@ -177,7 +179,7 @@ class Tokenizer(abc.ABC):
             file.write(json.dumps(head | settings | self._saved_form()).encode())
 
     def hub_files(self, model_type: str | None = None) -> dict[str, bytes]:
-        """The files for Transformers' `AutoTokenizer` by name, to lie beside a model of that family."""
+        """Return the files for Transformers' `AutoTokenizer` by name, to lie beside a model of that family."""
         try:
             content = self._hub_content()
         except ValueError as error:
@@ -192,9 +194,11 @@ class Tokenizer(abc.ABC):
 
 
 def eos_ids(generation: Mapping[str, Any]) -> list[int]:
-    """Transformers takes one id, a list of them, or null."""
+    """Return the `eos_token_id` of a generation config, where it may be one id, a list of them, or null."""
     given = generation.get("eos_token_id")
-    ids = given if isinstance(given, list) else [] if given is None else [given]
+    if given is None:
+        return []
+    ids = given if isinstance(given, list) else [given]
     if not all(type(id_) is int for id_ in ids):
         raise ValueError(f"eos_token_id is {given!r:.40}, and must be an id or a list of ids")
     return ids

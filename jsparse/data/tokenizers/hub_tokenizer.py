@@ -29,14 +29,14 @@ _SPELL = {byte: character for character, byte in _UNSPELL.items()}
 
 
 class Settings(NamedTuple):
-    """`origin` is the name of the tokenizer of another kind from which jsparse made these files."""
+    """What lies beside a `tokenizer.json`. `origin` names the tokenizer of another kind that it was made from."""
 
     named_tokens: dict[str, str]
     chat_template: str | None
     origin: str | None = None
     added_tokens: Sequence[Mapping[str, Any]] = ()
     options: Mapping[str, Any] = {}
-    """Those that change no id, and are only handed on to exports."""
+    """The settings that change no id, and are only handed on to exports."""
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -53,7 +53,7 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def read_settings(folder: Path) -> Settings:
-    """As Transformers does: the older map of tokens wins, but is read only if the config lists no added tokens."""
+    """Read them as Transformers does: the map of tokens wins, but only if the config lists no added tokens."""
     config = read_json(folder / CONFIG) if (folder / CONFIG).is_file() else {}
     if _ADDED not in config and (folder / TOKEN_MAP).is_file():
         config |= read_json(folder / TOKEN_MAP)
@@ -65,7 +65,8 @@ def read_settings(folder: Path) -> Settings:
     config = {key: value for key, value in config.items() if value}
     named = {name: config[name] for name in _NAMES if name in config}
     named |= {key: token for key, token in config.items() if key.endswith("_token") and isinstance(token, str | dict)}
-    named |= extra if isinstance(extra := config.get(_EXTRA), dict) else {}
+    if isinstance(config.get(_EXTRA), dict):
+        named |= config[_EXTRA]
     given = config.get("chat_template")
     listed = given if isinstance(given, list) else [{"name": "default", "template": given}]
     templates = {str(entry.get("name")): entry.get("template") for entry in listed if isinstance(entry, dict)}
@@ -83,7 +84,7 @@ def read_settings(folder: Path) -> Settings:
 
 
 def read_sentencepiece(folder: Path) -> bytes | None:
-    """The `tokenizer.model` in `folder`, if it has one."""
+    """Return the `tokenizer.model` in `folder`, if it has one."""
     path = folder / SENTENCEPIECE
     if not path.is_file():
         return None
@@ -94,9 +95,10 @@ def read_sentencepiece(folder: Path) -> bytes | None:
 
 
 def with_added(content: dict[str, Any], tokens: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
-    """`content` with these added tokens and their flags. One that it lacks takes the next free id."""
+    """Return `content` with these added tokens and their flags. One that it lacks takes the next free id."""
     added, ids = {token["content"]: token for token in content.get("added_tokens") or ()}, content["model"]["vocab"]
-    if not (tokens := unlike(content, tokens)):
+    tokens = missing_tokens(content, tokens)
+    if not tokens:
         return content
     ids = ids if isinstance(ids, dict) else {piece: id_ for id_, (piece, _) in enumerate(ids)}
     ids = ids | {spelling: token["id"] for spelling, token in added.items()}
@@ -106,14 +108,14 @@ def with_added(content: dict[str, Any], tokens: Sequence[Mapping[str, Any]]) -> 
     return content | {"added_tokens": sorted(added.values(), key=lambda token: token["id"])}
 
 
-def unlike(content: dict[str, Any], tokens: Sequence[Mapping[str, Any]]) -> list[Mapping[str, Any]]:
-    """Those of `tokens` that `content` lacks, or has with other flags."""
+def missing_tokens(content: dict[str, Any], tokens: Sequence[Mapping[str, Any]]) -> list[Mapping[str, Any]]:
+    """Return those of `tokens` that `content` lacks, or has with other flags."""
     added = {token["content"]: token for token in content.get("added_tokens") or ()}
     return [token for token in tokens if not token.items() <= added.get(token["content"], {}).items()]
 
 
 def _added_tokens(config: Mapping[str, Any], path: Path) -> list[dict[str, Any]]:
-    """In the order of their ids, with every flag."""
+    """Return the config's added tokens in the order of their ids, with every flag."""
     tokens = []
     try:
         for _, entry in sorted((int(id_), entry) for id_, entry in config.get(_ADDED, {}).items()):
@@ -127,7 +129,7 @@ def _added_tokens(config: Mapping[str, Any], path: Path) -> list[dict[str, Any]]
 def files(
     content: dict[str, Any], settings: Settings, sentencepiece: bytes | None, model_type: str | None
 ) -> dict[str, bytes]:
-    """The config repeats the template and the added tokens, since Ollama and llama.cpp look for them only there."""
+    """Return the files by name. The config repeats the template and the added tokens for Ollama and llama.cpp."""
     custom = {name: token for name, token in settings.named_tokens.items() if name not in _NAMES}
     added = {
         str(token["id"]): {key: value for key, value in token.items() if key != "id"}
@@ -144,15 +146,16 @@ def files(
         **({"chat_template": settings.chat_template} if settings.chat_template else {}),
         _ADDED: added,
     }
-    if _PREFIX_SPACE in (words := content.get("pre_tokenizer") or {}):  # Transformers lets the config overrule it.
-        config[_PREFIX_SPACE] = words[_PREFIX_SPACE]
+    pre_tokenizer = content.get("pre_tokenizer") or {}
+    if _PREFIX_SPACE in pre_tokenizer:  # Transformers lets the config overrule it.
+        config[_PREFIX_SPACE] = pre_tokenizer[_PREFIX_SPACE]
     texts = {TOKENIZER: json.dumps(content), CONFIG: json.dumps(config, indent=2), TEMPLATE: settings.chat_template}
     written = {name: text.encode() for name, text in texts.items() if text is not None}
     return written if sentencepiece is None else written | {SENTENCEPIECE: sentencepiece}
 
 
 def _class_name(content: dict[str, Any], settings: Settings, model_type: str | None) -> str:
-    """The general class, as that of a family would replace parts of `tokenizer.json` with its own.
+    """Return the general class, as that of a family would replace parts of `tokenizer.json` with its own.
 
     Phi-4 is the exception, for llama.cpp tells it from Phi-3 by its class alone.
     """
@@ -163,12 +166,12 @@ def _class_name(content: dict[str, Any], settings: Settings, model_type: str | N
 
 
 def ranks_of(vocabulary: Mapping[str, int]) -> dict[bytes, int]:
-    """A byte-level vocabulary, with the bytes that its tokens spell."""
+    """Return a byte-level vocabulary, with the bytes that its tokens spell."""
     return {token.translate(_UNSPELL).encode("latin-1"): rank for token, rank in vocabulary.items()}
 
 
 def byte_level(ranks: Mapping[bytes, int], special: Mapping[str, int]) -> dict[str, Any]:
-    """The content of a `tokenizer.json` that cuts words as GPT-2 does, and merges their bytes as tiktoken does."""
+    """Return a `tokenizer.json` that cuts words as GPT-2 does, and merges their bytes as tiktoken does."""
 
     def spell(token: bytes) -> str:
         return token.decode("latin-1").translate(_SPELL)
@@ -187,7 +190,7 @@ def byte_level(ranks: Mapping[bytes, int], special: Mapping[str, int]) -> dict[s
 
 
 def _last_merge(token: bytes, ranks: Mapping[bytes, int]) -> list[bytes]:
-    """The two parts from which `token` comes about. No text can reach it by another pair."""
+    """Return the two parts from which `token` comes about. No text can reach it by another pair."""
     parts = [bytes([byte]) for byte in token]
     while len(parts) > 2:
         pairs = [(ranks[a + b], i) for i, (a, b) in enumerate(itertools.pairwise(parts)) if a + b in ranks]

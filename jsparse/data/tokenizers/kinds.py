@@ -107,7 +107,7 @@ class HuggingFaceTokenizer(Tokenizer):
         named_tokens: Mapping[str, str],
         added: Sequence[Mapping[str, Any]] = (),
     ) -> None:
-        self._sources = {"tokenizer": content, "added_tokens": hub_tokenizer.unlike(content, added)}
+        self._sources = {"tokenizer": content, "added_tokens": hub_tokenizer.missing_tokens(content, added)}
         content = hub_tokenizer.with_added(content, added)
         self.name, self._content, self._tokenizer = name, content, _compile(content)
         vocabulary = self._tokenizer.get_vocab()
@@ -148,12 +148,12 @@ class HuggingFaceTokenizer(Tokenizer):
         return self._definition() | self._sources
 
     def _hub_content(self) -> dict[str, Any]:
-        """Chats match a special token as it is spelled, and not as the normaliser would spell it."""
+        # Chats match a special token as it is spelled, and not as the normaliser would spell it.
         special = (t for t in self._content.get("added_tokens") or () if t["content"] in self.special_tokens)
         return hub_tokenizer.with_added(self._content, [token | {"normalized": False} for token in special])
 
     def _encode_parts(self, parts: Sequence[str]) -> np.ndarray:
-        """In one call, since the blanks and the start mark of a text can depend on the special tokens around it."""
+        # It takes one call, as the blanks and the start mark of a text can depend on the special tokens around it.
         tokenizer, aliases, true_ids = self._aliased
         return true_ids[self._ids(tokenizer, "".join(aliases[p] if i % 2 else p for i, p in enumerate(parts)))]
 
@@ -186,7 +186,7 @@ class HuggingFaceTokenizer(Tokenizer):
 
 @contextmanager
 def _library_errors(message: str = "{}") -> Iterator[None]:
-    """Before 1.0 `tokenizers` raises plain `Exception`, and a panic in either library's Rust is not even that."""
+    """Raise a `ValueError` for the plain `Exception` of `tokenizers`, and for a panic in either library's Rust."""
     try:
         yield
     except BaseException as error:
@@ -215,7 +215,7 @@ def _compile(content: dict[str, Any], added: Sequence[tokenizers.AddedToken] = (
 
 
 def _check_ids(ids: Iterable[int]) -> None:
-    """`tokenizers` makes a table as long as the largest id, and ends the process if that does not fit."""
+    # `tokenizers` makes a table as long as the largest id, and ends the process if that does not fit.
     if max(ids, default=0) >= MAX_VOCABULARY:
         raise ValueError(f"its ids pass the limit of {MAX_VOCABULARY:,}")
 

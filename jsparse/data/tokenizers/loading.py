@@ -17,18 +17,16 @@ from jsparse.data import downloads, hub
 from jsparse.data.records.values import check_whole
 from jsparse.data.tokenizers import hub_tokenizer
 from jsparse.data.tokenizers.base import SAVED_FILE, Tokenizer
-from jsparse.data.tokenizers.hub_tokenizer import ranks_of
 from jsparse.data.tokenizers.kinds import ByteTokenizer, HuggingFaceTokenizer, TiktokenTokenizer
 
 GPT2_FILE = "gpt2/vocab.json"
 GPT2_SHA256 = "196139668be63f3b5d6574427317ae82f612a97c5d1cdaf36ed2256dbf636783"
 GPT2_URL = "https://openaipublic.blob.core.windows.net/gpt-2/encodings/main/encoder.json"
-GPT2_PATTERN = r50k_pat_str
 HUB_URL = "https://huggingface.co"
 
 
-def gpt2_definition() -> dict[str, Any]:
-    """Arguments of `tiktoken.Encoding`: from `$JSPARSE_DATA_DIR`, the cache, OpenAI, or the model hub."""
+def _gpt2_arguments() -> dict[str, Any]:
+    """Return the arguments of GPT-2's `tiktoken.Encoding`, from `$JSPARSE_DATA_DIR`, the cache, OpenAI or the hub."""
     hub = (os.environ.get("HF_ENDPOINT") or HUB_URL).rstrip("/")
     urls = GPT2_URL, f"{hub}/openai-community/gpt2/resolve/main/vocab.json"
     local = downloads.local_copy(GPT2_FILE)
@@ -37,14 +35,14 @@ def gpt2_definition() -> dict[str, Any]:
         ids = json.loads(content)
         special = {ENDOFTEXT: ids.pop(ENDOFTEXT)}
         # GPT-2 numbers its tokens in the order of their merges, so the list of merges adds nothing.
-        ranks = ranks_of(ids)
+        ranks = hub_tokenizer.ranks_of(ids)
     except (ValueError, KeyError, TypeError, AttributeError):
         raise ValueError(f"{local} is not GPT-2's vocabulary; copy it again from openai-community/gpt2") from None
-    return {"pat_str": GPT2_PATTERN, "mergeable_ranks": ranks, "special_tokens": special}
+    return {"pat_str": r50k_pat_str, "mergeable_ranks": ranks, "special_tokens": special}
 
 
-def definition(name: str) -> dict[str, Any]:
-    """Arguments of `tiktoken.Encoding` for one of `tiktoken.list_encoding_names()`."""
+def _encoding_arguments(name: str) -> dict[str, Any]:
+    """Return arguments of `tiktoken.Encoding` for one of `tiktoken.list_encoding_names()`."""
     downloads.check_online()  # tiktoken's loader cannot be held to its cache.
     tiktoken.list_encoding_names()  # Fills the table of constructors.
     try:
@@ -55,7 +53,7 @@ def definition(name: str) -> dict[str, Any]:
 
 
 def load_tokenizer(name_or_path: str | os.PathLike[str]) -> Tokenizer:
-    """`bytes`, a tiktoken encoding, a `tokenizer.json` or its folder, a folder of `Tokenizer.save`, or a hub name.
+    """Load `bytes`, a tiktoken encoding, a `tokenizer.json` or its folder, a saved tokenizer, or a hub name.
 
     The first that fits is taken; write `./gpt2` for a folder of that name.
     """
@@ -83,9 +81,10 @@ def load_tokenizer(name_or_path: str | os.PathLike[str]) -> Tokenizer:
 
 
 def _download(source: str) -> Path:
-    """A model's `tokenizer.json`, with the settings of the same commit beside it."""
+    """Return a model's `tokenizer.json`, with the settings of the same commit beside it."""
     name, _, revision = source.partition("@")
-    if (file := hub.download(name, hub_tokenizer.TOKENIZER, revision or None, pinned=False)) is None:
+    file = hub.download(name, hub_tokenizer.TOKENIZER, revision or None, pinned=False)
+    if file is None:
         switch = hub.offline_switch()
         where = f"the Hugging Face cache, and {switch} is set" if switch else "a model of that name on the hub"
         raise ValueError(f"there is no {hub_tokenizer.TOKENIZER} in {where}")
@@ -100,10 +99,10 @@ def _load_encoding(name: str) -> Tokenizer:
     cached = downloads.cache_folder() / "tokenizers" / name
     try:
         if name == "gpt2":
-            return TiktokenTokenizer(name, **gpt2_definition())
+            return TiktokenTokenizer(name, **_gpt2_arguments())
         with suppress(ValueError, OSError):
             return _load_file(cached / SAVED_FILE)
-        tokenizer = TiktokenTokenizer(name, **definition(name))
+        tokenizer = TiktokenTokenizer(name, **_encoding_arguments(name))
     except downloads.Unavailable as error:
         raise downloads.Unavailable(
             f"`tokenizer` {name} is not in the cache and could not be downloaded ({error}); "
@@ -135,12 +134,12 @@ def _load_file(path: Path) -> Tokenizer:
 
 
 def _from_hub(name: str, content: dict[str, Any], settings: hub_tokenizer.Settings) -> Tokenizer:
-    """Files that `hub_files` made from another kind give that kind again, and so its fingerprint, unless edited."""
-    if settings.origin and not hub_tokenizer.unlike(content, settings.added_tokens):
+    """Build a tokenizer. Unedited files that `hub_files` made give the original kind, and so its fingerprint."""
+    if settings.origin and not hub_tokenizer.missing_tokens(content, settings.added_tokens):
         with suppress(ValueError):
             special = {token["content"]: token["id"] for token in content["added_tokens"]}
             ranks = hub_tokenizer.ranks_of({t: i for t, i in content["model"]["vocab"].items() if t not in special})
-            definition = {"pat_str": GPT2_PATTERN, "mergeable_ranks": ranks, "special_tokens": special}
+            definition = {"pat_str": r50k_pat_str, "mergeable_ranks": ranks, "special_tokens": special}
             origin = ByteTokenizer() if settings.origin == "bytes" else TiktokenTokenizer(settings.origin, **definition)
             if (origin._hub_content(), origin.named_tokens) == (content, settings.named_tokens):
                 return origin
@@ -148,7 +147,7 @@ def _from_hub(name: str, content: dict[str, Any], settings: hub_tokenizer.Settin
 
 
 def _name_of(path: Path) -> str:
-    """The file's name, its folder's if that says more, or the model's if it lies in Hugging Face's cache."""
+    """Return the file's name, its folder's if that says more, or the model's if it lies in Hugging Face's cache."""
     if cached := re.search(r"/models--([^/]+)/snapshots/[^/]+/[^/]+$", path.absolute().as_posix()):
         return cached[1].replace("--", "/")
     return path.absolute().parent.name if path.name == hub_tokenizer.TOKENIZER else path.name

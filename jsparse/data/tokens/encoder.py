@@ -14,7 +14,7 @@ from jsparse.data.chat.worker import PastLimit
 from jsparse.data.chat.writing import SPELLED
 from jsparse.data.readers.documents import Document, DocumentReader
 from jsparse.data.readers.formats import READERS, suffix
-from jsparse.data.records.instructions import Completion, Conversation, Labelled
+from jsparse.data.records.instructions import Completion, Conversation, Instruction, Labelled
 from jsparse.data.report import Ambiguous, Report
 from jsparse.data.tokenizers.kinds import USUAL_END_TOKENS
 from jsparse.data.tokenizers.loading import Tokenizer
@@ -31,16 +31,25 @@ _ENDED = "chats that get the end-of-text token after their last answer, which th
 _LONGEST_SPELLING = 256
 _MOST_UNANSWERED = 0.1
 
+CONTEXT = 256  # The characters on each side of a cut in a long text that are checked for its effect.
+MAX_UNCUT = 1_500_000  # Characters. The memory that a tokenizer takes grows with its longest word.
+
+# Before a space if there is one. Else before a line end or punctuation, but not inside "it's".
+_WORD_ENDS = (re.compile(r"\S(?= )"), re.compile(r"[^\W_](?=[^\w'])"))
+_TRIES = 8
+
 
 class DocumentEncoder:
-    """The pieces of all documents, which must be of one `kind`. `findings` is complete once they are used up."""
+    """Yields the pieces of all documents, which must be of one `kind`. After the last, `findings` is complete."""
 
     def __init__(self, files: Sequence[Path], config: SourceConfig, tokenizer: Tokenizer) -> None:
-        self._files, self._config, self.tokenizer, self._parses = files, config, tokenizer, config.parse_special_tokens
+        self._files, self._config, self.tokenizer = files, config, tokenizer
+        self._parses = config.parse_special_tokens
         self._report = Report(skip_bad_records=config.skip_bad_records)
         self._counts, self._reader = self._report.counts, DocumentReader(files, config, self._report)
         self._documents = iter(self._reader)
-        if (first := next(self._documents, None)) is None:
+        first = next(self._documents, None)
+        if first is None:
             mend = "records that are" if in_memory.is_copy(files[0]) else "`data` a file that is"
             raise self._empty("there is no text in {}", f"give {mend} not empty")
         self._first, self.kind, self.findings = first, first.kind, Findings()
@@ -97,7 +106,7 @@ class DocumentEncoder:
             yield Piece(np.array([token if 0 <= token < 2**31 else -1 for token in content], np.int32))
         elif isinstance(content, Iterator):
             yield from map(Piece, self._text(content, document))
-        elif not (content.completion.strip() if isinstance(content, Completion) else _has_answer(content)):
+        elif not _has_answer(content):
             self._counts[_UNANSWERED] += 1
             self._first_unanswered = self._first_unanswered or document.place
         elif isinstance(content, Labelled):
@@ -144,12 +153,12 @@ class DocumentEncoder:
             )
 
     def _opening(self, ids: np.ndarray) -> np.ndarray:
-        """The start token, unless the text has spelled it."""
+        """Return the start token, unless the text has spelled it."""
         opening = self.tokenizer.opening
         return opening[:0] if self._parses and shared_length(ids, opening) else opening
 
     def _ending(self, text: str) -> np.ndarray:
-        """The end token, unless `text` has spelled one."""
+        """Return the end token, unless `text` has spelled one."""
         tokenizer = self.tokenizer
         if self._parses:
             ends = {*USUAL_END_TOKENS, *tokenizer.chat.endings, tokenizer.named_tokens.get("eos_token")}
@@ -164,7 +173,7 @@ class DocumentEncoder:
         return [self._ended(*record) for record in records]
 
     def _ended(self, ids: np.ndarray, answers: np.ndarray) -> Piece:
-        """A chat whose template ends no answer with a special token gets the end token, so the model learns to stop."""
+        """Add the end token to a chat whose answers end with no special token, so that the model learns to stop."""
         tokenizer = self.tokenizer
         if not set(ids[answers].tolist()).isdisjoint(tokenizer.special_tokens.values()):
             return Piece(ids, answers)
@@ -176,7 +185,7 @@ class DocumentEncoder:
         return Piece(np.append(ids[:stop], tokenizer.separator), np.append(answers[:stop], True))
 
     def _completion(self, record: Completion) -> Piece:
-        """The prompt keeps the ids that it has alone, as in sampling, unless that would change the text."""
+        """Encode a pair. The prompt keeps the ids that it has alone, as in sampling, unless that changes the text."""
         tokenizer, text = self.tokenizer, record.prompt + record.completion
         encode = tokenizer.encode_spelled if self._parses else tokenizer.encode
         self._counts[SPELLED] += not self._parses and bool(tokenizer.spellings.search(text))
@@ -186,40 +195,40 @@ class DocumentEncoder:
             ids = apart if tokenizer.decode(apart) == tokenizer.decode(ids) else ids
         asked = shared_length(prompt, ids)
         opening = self._opening(prompt)
-        opening = opening if asked or len(opening) else tokenizer.separator  # No first is a target.
+        if not asked and not len(opening):
+            opening = tokenizer.separator  # A row's first token is never a target, so something must stand before it.
         ids = np.concatenate([opening, ids, self._ending(record.completion)])
         return Piece(ids, np.arange(len(ids)) >= len(opening) + asked)
 
-    def _empty(self, lack: str, mend: str) -> ValueError:
-        """The error when nothing is left to train on. `lack` has a place for the files' name."""
+    def _empty(self, problem: str, mend: str) -> ValueError:
+        """Return the error when nothing is left to train on. `problem` has a place for the files' name."""
         files = self._files
         name = f"{files[0]} and {len(files) - 1:,} more" if len(files) > 1 else in_memory.label(files[0])
         if self._report.bad:
             return ValueError(
-                f"{lack.format(name)} once bad records are skipped, such as {self._report.bad[0]}; mend them"
+                f"{problem.format(name)} once bad records are skipped, such as {self._report.bad[0]}; mend them"
             )
-        return ValueError(f"{lack.format(name)}; {mend}")
+        return ValueError(f"{problem.format(name)}; {mend}")
 
 
-def _has_answer(record: Conversation | Labelled) -> bool:
+def _has_answer(record: Instruction) -> bool:
+    if isinstance(record, Completion):
+        return bool(record.completion.strip())
     return any(record.answers) if isinstance(record, Labelled) else bool(record.answers)
 
 
-CONTEXT = 256
-MAX_UNCUT = 1_500_000  # Characters. The memory that a tokenizer takes grows with its longest word.
-
-# Before a space if there is one. Else before a line end or punctuation, but not inside "it's".
-_WORD_ENDS = (re.compile(r"\S(?= )"), re.compile(r"[^\W_](?=[^\w'])"))
-_TRIES = 8
-
-
 def encode_pieces(tokenizer: Tokenizer, pieces: Iterable[str], *, parse_special: bool = False) -> Iterator[np.ndarray]:
-    """Arrays that join to `tokenizer.encode("".join(pieces))`, unless `MAX_UNCUT` characters pass with no word end."""
+    """Yield arrays that join to the ids of the whole text, unless `MAX_UNCUT` characters pass with no word end.
+
+    A cut is made at the end of a word, once the tokenizer has shown that what follows changes no token before it. The
+    next piece is encoded behind some of the text before the cut, as many tokenizers treat a text's start specially.
+    """
     encode = tokenizer.encode_spelled if parse_special else tokenizer.encode
     held, done = "", 0  # The first `done` tokens of `held` have been given already.
     for piece in pieces:
         start, held = len(held), held + piece
-        if start >= CONTEXT and (found := _find_cut(encode, held, start)):
+        found = _find_cut(encode, held, start) if start >= CONTEXT else None
+        if found:
             cut, context_tokens = found
             yield encode(held[:cut])[done:]
             held, done = held[cut - CONTEXT :], context_tokens
@@ -230,7 +239,7 @@ def encode_pieces(tokenizer: Tokenizer, pieces: Iterable[str], *, parse_special:
 
 
 def _find_cut(encode: Callable[[str], np.ndarray], text: str, start: int) -> tuple[int, int] | None:
-    """A safe place to cut after `start`, and the number of tokens in the context before it."""
+    """Return a safe place to cut after `start`, and the number of tokens in the context before it."""
     for word_end in _WORD_ENDS:
         for match in itertools.islice(word_end.finditer(text, start, len(text) - CONTEXT), _TRIES):
             cut = match.end()

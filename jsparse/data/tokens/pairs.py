@@ -21,7 +21,7 @@ _JOINING_BLANK = re.compile(r"\A (?! )")
 def with_pairs_as_chats(
     documents: Iterable[Document], config: SourceConfig, tokenizer: Tokenizer
 ) -> Iterator[Document]:
-    """`documents` of instructions, with a chat in the place of each pair that is one."""
+    """Yield `documents` of instructions, with a chat in the place of each pair that is one."""
     has_choice = config.prompt_format == "auto" and tokenizer.has_own_template
     for _, of_file in itertools.groupby(documents, lambda document: document.path):
         head = list(itertools.islice(of_file, SAMPLE))
@@ -46,7 +46,7 @@ def with_pairs_as_chats(
 
 
 def _are_questions(head: Sequence[Document], config: SourceConfig, tokenizer: Tokenizer) -> bool:
-    """Whether the pairs are chats. Those that are meant to be joined have a blank where they meet."""
+    """Tell whether the pairs are chats. Those that are meant to be joined have a blank where they meet."""
     pairs = [document.content for document in head if isinstance(document.content, Completion)]
     pairs = [pair for pair in pairs if pair.completion.strip() and not _is_written_out(pair, config, tokenizer)]
     joined = sum(pair.chat is None and _is_continued(pair) for pair in pairs)
@@ -60,7 +60,7 @@ def _are_questions(head: Sequence[Document], config: SourceConfig, tokenizer: To
 
 
 def _is_continued(pair: Completion) -> bool:
-    """Whether the two meet at a blank. After a question that says nothing, nor at the end of a prompt's sentence."""
+    """Tell whether the two meet at a blank. One after a question, or at the end of a sentence, says nothing."""
     if pair.prompt.rstrip()[-1] in "?\N{FULLWIDTH QUESTION MARK}":
         return False
     end = pair.prompt.rstrip(" ")[-1]
@@ -68,7 +68,7 @@ def _is_continued(pair: Completion) -> bool:
 
 
 def _is_written_out(pair: Completion, config: SourceConfig, tokenizer: Tokenizer) -> bool:
-    """Whether the pair asks nothing, or the user may have applied a template to it already."""
+    """Tell whether the pair asks nothing, or the user may have applied a template to it already."""
     if not pair.prompt.strip():
         return True
     return not config.special_tokens_as_text and tokenizer.marker_in(pair.prompt + pair.completion) is not None

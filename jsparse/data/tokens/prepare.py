@@ -1,4 +1,4 @@
-"""From files of text, token lists or instructions to a prepared folder, once."""
+"""From files of text, token lists or instructions to a prepared folder, and the cache of such folders."""
 
 import functools
 import hashlib
@@ -28,8 +28,11 @@ from jsparse.data.tokens.token_files import LOCK, Piece, TokenFile
 Progress = Callable[[int], None]
 """Called now and then with the number of tokens written so far."""
 
-READING = 3
+READER_VERSION = 3
 """Raise this when records come to be read otherwise, so that their cached tokens are made anew."""
+
+DEFAULT_CACHE_GIB = 50
+_LEASES, _LOCK = "token_leases", "tokens.lock"
 
 
 def prepare(
@@ -39,7 +42,7 @@ def prepare(
     out: Path | None = None,
     progress: Progress | None = None,
 ) -> TokenFile:
-    """The tokens of `files`, written to `out` or the cache unless they are there. A second process waits."""
+    """Return the tokens of `files`, written to `out` or the cache unless they are there. A second process waits."""
     source = _source_hash(files, config, tokenizer)
     encoder = functools.partial(DocumentEncoder, files, config, tokenizer)
     if out is not None:
@@ -52,7 +55,7 @@ def prepare(
         )
     else:
         folder = cache_entry(source)
-        prepared = leased(folder, lambda: _filled(folder, source, encoder, progress, own=False))
+        prepared = _leased(folder, lambda: _filled(folder, source, encoder, progress, own=False))
     return _with_names(prepared, files)
 
 
@@ -63,9 +66,10 @@ def check_columns(absent: Sequence[str]) -> None:
 
 
 def _with_names(prepared: TokenFile, files: Sequence[Path]) -> TokenFile:
-    """The notes name `files`, though the tokens may have been made from the same bytes under other names."""
+    """Make the notes name `files`, as the tokens may have been made from the same bytes under other names."""
     names = {prepared.named_files.get(str(place), ""): str(path) for place, path in enumerate(files)}
-    if not (earlier := sorted(filter(None, names), key=len, reverse=True)):
+    earlier = sorted(filter(None, names), key=len, reverse=True)
+    if not earlier:
         return prepared
     named = re.compile(rf"(?<!\S)(?:{'|'.join(map(re.escape, earlier))})(?=[ ,:])")
     return replace(prepared, notes=tuple(named.sub(lambda found: names[found[0]], note) for note in prepared.notes))
@@ -74,7 +78,7 @@ def _with_names(prepared: TokenFile, files: Sequence[Path]) -> TokenFile:
 def _filled(
     folder: Path, source: str, encoder: Callable[[], DocumentEncoder], progress: Progress | None, *, own: bool
 ) -> TokenFile:
-    """`folder`, written unless it holds `source` already. `own` is a folder of the user's, and not of the cache."""
+    """Open `folder`, which is written unless it holds `source`. With `own` it is the user's, and not the cache's."""
     if ready := _finished(folder, source, replace=not own):
         return ready
     try:
@@ -87,7 +91,8 @@ def _filled(
             return ready
         _clear(folder)
         try:
-            _write(folder, documents := encoder(), source, progress)
+            documents = encoder()
+            _write(folder, documents, source, progress)
             if own:
                 check_columns(documents.findings.absent_columns)
         except BaseException:
@@ -97,12 +102,14 @@ def _filled(
 
 
 def _source_hash(files: Sequence[Path], config: SourceConfig, tokenizer: Tokenizer) -> str:
-    """A hash of all that decides the tokens. Names and times are not part of it, so moved files are not read anew."""
+    """Hash all that decides the tokens. Names and times are left out, so moved files are not read again."""
     choices = {field.name: getattr(config, field.name) for field in fields(SourceConfig)}
     choices |= {"data": list(map(suffix, files)), "tokenizer": [tokenizer.fingerprint, tokenizer.named_tokens]}
     has_records = any(suffix(path) in READERS for path in files)
     choices["chat_template"] = (tokenizer.chat_template or tokenizer.plain_template) if has_records else None
-    digest = hashlib.sha256(json.dumps([migrations.TOKEN_FILES.version, READING, choices], sort_keys=True).encode())
+    digest = hashlib.sha256(
+        json.dumps([migrations.TOKEN_FILES.version, READER_VERSION, choices], sort_keys=True).encode()
+    )
     for path in files:
         with path.open("rb") as file:
             digest.update(hashlib.file_digest(file, "sha256").digest())
@@ -110,29 +117,33 @@ def _source_hash(files: Sequence[Path], config: SourceConfig, tokenizer: Tokeniz
 
 
 def _check_free(out: Path) -> None:
-    """A folder with our lock in it is one that another process is filling, or was when it died."""
+    """Refuse a folder with other files. One with our lock is being filled, or was when its process died."""
     names = {path.name for path in out.iterdir()} if out.is_dir() else set()
     if names and not names & {LOCK, token_files.MANIFEST}:
         raise ValueError(f"`out` {out} holds other files; give a new or empty folder")
 
 
 def _finished(folder: Path, source: str, *, replace: bool) -> TokenFile | None:
-    """What `folder` holds, if that is sound and made from `source`. Anything else is an error unless `replace`."""
+    """Open `folder` if it is sound and made from `source`. Other tokens there are an error unless `replace`."""
     if not token_files.is_prepared(folder):
         return None
-    with suppress(*[ValueError] if replace else []):
-        if (found := token_files.open_folder(folder)).source == source:
-            return found
+    try:
+        found = token_files.open_folder(folder)
+    except ValueError:
+        if replace:
+            return None
+        raise
+    if found.source != source and not replace:
         raise ValueError(
             f"`out` {folder} was prepared from other data or settings, or by an earlier jsparse; "
             "delete it or give a new folder"
         )
-    return None
+    return found if found.source == source else None
 
 
 def _clear(folder: Path) -> None:
-    for path in [*(folder / name for name in token_files.FILES), *filter(Path.is_file, folder.glob(".*.partial"))]:
-        path.unlink(missing_ok=True)
+    for name in token_files.FILES:
+        (folder / name).unlink(missing_ok=True)
 
 
 def _write(folder: Path, encoder: DocumentEncoder, source: str, progress: Progress | None) -> None:
@@ -149,18 +160,13 @@ def _write(folder: Path, encoder: DocumentEncoder, source: str, progress: Progre
     )
 
 
-DEFAULT_GIB = 50
-
-_LEASES, _LOCK = "token_leases", "tokens.lock"
-
-
 def cache_entry(source: str) -> Path:
-    """The folder for the tokens with this hash."""
+    """Return the folder for the tokens with this hash."""
     return cache_folder() / "tokens" / source[:32]
 
 
-def leased(folder: Path, fill: Callable[[], TokenFile]) -> TokenFile:
-    """`fill()`, whose `folder` is not evicted while any view of its tokens lives. Others go if the cache is too large.
+def _leased(folder: Path, fill: Callable[[], TokenFile]) -> TokenFile:
+    """Return `fill()`, and keep `folder` while any view of its tokens lives. Evict others if the cache is too large.
 
     A lease is a lock of the operating system's, so it ends with its process.
     """
@@ -173,9 +179,9 @@ def leased(folder: Path, fill: Callable[[], TokenFile]) -> TokenFile:
     try:
         file = fill()
     except BaseException:
-        _end(lease)
+        _release(lease)
         raise
-    weakref.finalize(file.tokens, _end, lease)
+    weakref.finalize(file.tokens, _release, lease)
     with suppress(OSError), filelock.FileLock(root / _LOCK):
         os.utime(folder)
         _evict(root, limit)
@@ -183,14 +189,14 @@ def leased(folder: Path, fill: Callable[[], TokenFile]) -> TokenFile:
 
 
 def _limit() -> float:
-    given = os.environ.get("JSPARSE_TOKEN_CACHE_GIB") or DEFAULT_GIB
+    given = os.environ.get("JSPARSE_TOKEN_CACHE_GIB") or DEFAULT_CACHE_GIB
     with suppress(ValueError):
         if float(given) >= 0:
             return float(given) * 2**30
     raise ValueError(f"JSPARSE_TOKEN_CACHE_GIB is {given!r}; set it to a number of GiB, or to inf")
 
 
-def _end(lease: filelock.BaseFileLock) -> None:
+def _release(lease: filelock.BaseFileLock) -> None:
     lease.release()
     with suppress(OSError):
         Path(lease.lock_file).unlink()
@@ -201,7 +207,7 @@ def _evict(root: Path, limit: float) -> None:
     used = set()
     for path in list((root / _LEASES).iterdir()):
         try:
-            _end(filelock.FileLock(path, blocking=False).acquire().lock)
+            _release(filelock.FileLock(path, blocking=False).acquire().lock)
         except OSError:  # Also its time-out.
             used.add(path.stem)
     entries = sorted((root / "tokens").glob("[0-9a-f]" * 32), key=lambda folder: folder.stat().st_mtime_ns)

@@ -49,17 +49,16 @@ class TokenFile:
     records: np.ndarray | None = None  # [records + 1]: where each document begins, or the samples of each chat
     file_starts: tuple[int, ...] = (0,)  # Where the tokens of each of the user's files begin.
     absent_columns: tuple[str, ...] = ()  # The names in `columns` that no record had.
-    named_files: Mapping[str, str] = field(
-        default_factory=dict
-    )  # The paths in `notes`, by their place among the files.
+    named_files: Mapping[str, str] = field(default_factory=dict)  # The paths in `notes`, by their index.
 
     def mapped_anew(self) -> np.ndarray:
-        """The tokens in a map of their own. What is read through it counts as memory in use only while it lives."""
+        """Map the tokens again. What is read through the new map counts as memory in use only while it lives."""
         return np.asarray(_map(self.path / TOKENS if self.path.is_dir() else self.path, self.tokens.dtype))
 
     def bounds(self, end_of_text: int | None) -> np.ndarray:
-        """Where each sample begins, or in a stream each document, and where the last ends: int64 [records + 1]."""
-        if (known := self.records if self.offsets is None else self.offsets) is not None:
+        """Return the bounds of the samples, or of a stream's documents: int64 [records + 1]."""
+        known = self.records if self.offsets is None else self.offsets
+        if known is not None:
             return np.asarray(known)
         blocks = range(0, len(self.tokens), _BLOCK)
         ends = [np.flatnonzero(self.tokens[at : at + _BLOCK] == end_of_text) + at + 1 for at in blocks]
@@ -86,7 +85,7 @@ class Findings:
 
 
 def is_prepared(path: Path) -> bool:
-    """Whether `path` is a folder that `write_folder` has completed."""
+    """Tell whether `path` is a folder that `write_folder` has completed."""
     return (path / MANIFEST).is_file()
 
 
@@ -128,23 +127,24 @@ def write_folder(
 
 
 def open_folder(folder: Path) -> TokenFile:
-    """A prepared folder, after holding its content against its checksum."""
+    """Open a prepared folder, and check its content against its checksum."""
     with migrations.reporting_damage(folder, "delete it and run jsparse prepare again"):
         manifest = json.loads(read_whole(folder / MANIFEST, MAX_MANIFEST_CHARACTERS))
         return _open_described(folder, migrations.TOKEN_FILES.upgraded(manifest, folder))
 
 
 def open_bin(path: Path, tokenizer: Tokenizer) -> TokenFile:
-    """A file of bare ids, as nanoGPT writes it, of the type that fits the vocabulary."""
+    """Open a file of bare ids, as nanoGPT writes it, in the type that fits the vocabulary."""
     dtype = _stream_type(tokenizer)
     tokens = _map(path, dtype)
-    if len(start := tokens[:4096]) >= 64 and start.any() and not start[1::2].any():
+    start = tokens[:4096]
+    if len(start) >= 64 and start.any() and not start[1::2].any():
         raise ValueError(f"every second id of {path} is 0, so it holds a wider type; write the ids as {dtype.name}")
     return TokenFile(path, tokens, None, None, *_scan(path, dtype))
 
 
 def count_answers(folder: Path) -> int:
-    """The tokens of a prepared folder that are marked as answers."""
+    """Count the tokens of a prepared folder that are marked as answers."""
     with (folder / ANSWERS).open("rb") as file:
         return sum(block.count(1) for block in iter(lambda: file.read(_BLOCK), b""))
 
@@ -187,7 +187,7 @@ def _open_described(folder: Path, manifest: dict[str, Any]) -> TokenFile:
 
 
 def _falls(path: Path) -> bool:
-    """Whether any of the offsets in the file is less than the one before."""
+    """Tell whether any of the offsets in the file is less than the one before."""
     rows = _BLOCK // _OFFSET_TYPE.itemsize
     blocks = (np.fromfile(path, _OFFSET_TYPE, rows + 1, offset=at) for at in range(0, path.stat().st_size, _BLOCK))
     return any((block[1:] < block[:-1]).any() for block in blocks)
@@ -211,7 +211,7 @@ def _map(path: Path, dtype: np.dtype) -> np.ndarray:
 
 
 def _scan(path: Path, dtype: np.dtype, others: Sequence[Path] = ()) -> tuple[int, str]:
-    """The largest id, and the SHA-256 of all files in turn. Reading through the map would count as memory in use."""
+    """Return the largest id and the SHA-256 of all files. They are not mapped, as that counts as memory in use."""
     largest, digest = 0, hashlib.sha256()
     for source in (path, *others):
         with source.open("rb") as file:
