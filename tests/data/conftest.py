@@ -20,12 +20,6 @@ WORDS = "the they there then it's don't King thing nothing a an and 12 2024 ... 
 GAPS = [" "] * 8 + ["", "  ", "\n", "\n\n", " \n ", "\t", ", ", ".\n", "。", "'"]
 
 
-@pytest.fixture(autouse=True)
-def _offline(monkeypatch):
-    monkeypatch.setenv("JSPARSE_OFFLINE", "1")
-    monkeypatch.setenv("TIKTOKEN_CACHE_DIR", "")
-
-
 @pytest.fixture(scope="session")
 def prose():
     """`prose(seed, words)`: words of several scripts, with every kind of gap between them."""

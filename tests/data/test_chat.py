@@ -15,11 +15,10 @@ from jsparse.data.chat.template import ChatTemplate
 from jsparse.data.chat.writing import ChatWriter
 from jsparse.data.records.instructions import Conversation, parse_instruction
 from jsparse.data.tokenizers.loading import TiktokenTokenizer, load_tokenizer
+from tests.data.samples import BYTES, CHATS, exported
 
-CHATS = Path(__file__).parent / "chats"
 REFERENCES = json.loads((CHATS / "references.json").read_text())
 REAL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-BYTES = load_tokenizer("bytes")
 CALL = {"role": "assistant", "content": None, "tool_calls": [{"function": {"name": "add", "arguments": {"a": "<2>"}}}]}
 
 
@@ -181,12 +180,6 @@ def test_a_folder_gives_its_template_and_named_tokens_and_saving_keeps_them(tmp_
         assert (tokenizer.chat_template, tokenizer.begin_of_text) == (wanted, 0)
         assert tokenizer.named_tokens == {"bos_token": "<s>", "eos_token": "</s>", "pad_token": "<|eot|>"}
         assert tokenizer.fingerprint == load_tokenizer(CHATS / "metaspace").fingerprint
-
-
-def exported(tokenizer, folder):
-    for name, content in tokenizer.hub_files().items():
-        (folder / name).write_bytes(content)
-    return folder
 
 
 @pytest.mark.parametrize("name", ["bytes", "gpt2", CHATS / "metaspace"], ids=["bytes", "gpt2", "hugging face"])

@@ -18,9 +18,7 @@ from jsparse.data.readers import decoding
 from jsparse.data.tokenizers.loading import TiktokenTokenizer, load_tokenizer
 from jsparse.data.tokens import token_files
 from jsparse.data.tokens.prepare import prepare
-
-STORED = Path(__file__).parent / "stored"
-BYTES = load_tokenizer("bytes")
+from tests.data.samples import BYTES, STORED
 
 
 def load(*data, vocab_size=None, **options):

@@ -2,7 +2,6 @@
 
 import json
 import random
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,6 +9,7 @@ import pytest
 from jsparse.config.data import DataConfig
 from jsparse.data.batches import IGNORE, ShuffledEpochs, in_order, long_batches
 from jsparse.data.dataset import load_dataset, prepare_folder
+from tests.data.samples import STORED
 
 FORMS = {
     "pairs": lambda text: {"prompt": "q", "completion": f"<{text}>"},
@@ -135,6 +135,6 @@ def test_a_record_past_the_context_is_refused_and_cut_only_on_request(write):
 
 
 def test_stored_token_files_of_version_3_know_their_records_and_files():
-    (file,) = load(Path(__file__).parent / "stored" / "records_v3").files
+    (file,) = load(STORED / "records_v3").files
     assert bytes(file.tokens[file.tokens < 256].tolist()) == b"1qa3qaqb1qc"
     assert (file.offsets.tolist(), file.records.tolist(), file.file_starts) == ([0, 5, 14, 19], [0, 14, 19], (0, 14))

@@ -40,7 +40,8 @@ def test_paths_come_back_as_strings(tmp_path, monkeypatch):
 
 
 def test_records_give_the_tokens_of_a_file_that_holds_them(tmp_path):
-    (file := tmp_path / "a.jsonl").write_text("".join(json.dumps(record) + "\n" for record in TEXTS))
+    file = tmp_path / "a.jsonl"
+    file.write_text("".join(json.dumps(record) + "\n" for record in TEXTS))
     assert dataset(iter(TEXTS), encoding="utf-16-le").fingerprint == dataset(file).fingerprint
     assert as_paths(TEXTS, "data") == as_paths(iter(TEXTS), "data") != as_paths(TEXTS[1:], "data")
 

@@ -1,7 +1,6 @@
 import json
 import random
 import re
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,13 +11,11 @@ from jsparse.data.batches import IGNORE, in_order
 from jsparse.data.dataset import load_dataset, load_examples
 from jsparse.data.tokenizers.loading import load_tokenizer
 from jsparse.data.tokens.prepare import prepare
+from tests.data.samples import ARROWS, BYTES, CHATS, STORED, TINY
 
-HERE = Path(__file__).parent
-BYTES = load_tokenizer("bytes")
 END = "<|endoftext|>"
 USER, ANSWER = {"role": "user", "content": "hi"}, {"role": "assistant", "content": "yo"}
 CHAT = {"messages": [USER, ANSWER]}
-ARROWS = "{% for m in messages %}{{ m.role[0] }}>{{ m.content }}{{ eos_token }}{% endfor %}"
 
 
 @pytest.fixture
@@ -163,7 +160,7 @@ def test_rows_are_as_long_as_the_longest_needs_in_both_parts(write, kind, need, 
 
 
 def test_a_stream_among_records_keeps_the_whole_context(write):
-    data = load(HERE / "stored" / "stream_v1", write(CHAT))
+    data = load(STORED / "stream_v1", write(CHAT))
     assert (data.train.length, data.train.take([0, 1]).inputs.shape) == (200, (2, 200))
 
 
@@ -176,11 +173,11 @@ def test_the_validation_split_keeps_records_whole_with_their_answers(write):
 
 
 def test_a_start_token_opens_documents_and_prompts_and_is_not_doubled_in_chats(write):
-    options = {"tokenizer": str(HERE / "chats" / "byte_level")}
+    options = {"tokenizer": TINY}
     data = load(write("ab", "cd"), **options)
     assert data.tokenizer.decode(data.train.tokens) == "<s>ab</s><s>cd</s>"
     records = write({"prompt": "a", "completion": "b"}, {"prompt": "", "completion": "c"}, CHAT)
-    data = load(records, chat_template=str(HERE / "chats" / "brackets.jinja"), prompt_format="plain", **options)
+    data = load(records, chat_template=str(CHATS / "brackets.jinja"), prompt_format="plain", **options)
     assert rows(data.train, data.tokenizer) == [
         ("<s>a", "b</s>"),
         ("<s>", "c</s>"),
@@ -190,7 +187,7 @@ def test_a_start_token_opens_documents_and_prompts_and_is_not_doubled_in_chats(w
 
 @pytest.mark.parametrize(("name", "keeps_prompt"), [("byte_level", True), ("metaspace", False)])
 def test_a_word_across_prompt_and_completion_changes_no_text(write, name, keeps_prompt):
-    data = load(write({"prompt": "the wo", "completion": "rd"}), tokenizer=str(HERE / "chats" / name))
+    data = load(write({"prompt": "the wo", "completion": "rd"}), tokenizer=str(CHATS / name))
     assert data.tokenizer.decode(data.train.tokens).replace("<s> ", "<s>") == "<s>the word</s>"
     assert (rows(data.train, data.tokenizer) == [("<s>the wo", "rd</s>")]) == keeps_prompt
 
@@ -248,9 +245,9 @@ def test_a_bad_template_is_named(write, template, tmp_path, source, message):
 
 
 def test_stored_token_files_of_version_2_open_with_their_answers_and_template():
-    data = load_dataset(DataConfig((HERE / "stored" / "records_v2",), val_fraction=0.0), 64)
+    data = load_dataset(DataConfig((STORED / "records_v2",), val_fraction=0.0), 64)
     assert rows(data.train) == [("2+2=", "4" + END), (f"u>hi{END}a>", "yo" + END)]
-    assert data.tokenizer.chat_template == load_tokenizer(HERE / "stored" / "records_v2").chat_template == ARROWS
+    assert data.tokenizer.chat_template == load_tokenizer(STORED / "records_v2").chat_template == ARROWS
 
 
 def test_tokenized_records_keep_their_labels_and_lose_their_padding(write):

@@ -7,6 +7,7 @@ import pytest
 from jsparse.config.data import SourceConfig
 from jsparse.data.dataset import prepare_folder
 from jsparse.data.tokenizers.loading import load_tokenizer
+from tests.data.samples import CHATS, exported
 
 TOOL = {"type": "function", "function": {"name": "f", "parameters": {"properties": {"a": {"type": "integer"}}}}}
 USER, RESULT, DONE = ({"role": r, "content": c} for r, c in [("user", "q"), ("tool", "R"), ("assistant", "ok")])
@@ -198,7 +199,7 @@ def test_text_that_a_template_drops_beside_a_call_is_counted(read_as):
 
 @pytest.mark.parametrize("in_files", [False, True])
 def test_a_chat_with_tools_takes_the_template_for_them_and_an_export_keeps_both(read_as, tmp_path, in_files):
-    folder = Path(shutil.copytree(Path(__file__).parent / "chats" / "byte_level", tmp_path / "model"))
+    folder = Path(shutil.copytree(CHATS / "byte_level", tmp_path / "model"))
     sources = {"default": f"\n{template()}  \n", "tool_use": f"\n{CALLS}\n"}
     records = [chat(DONE), chat(calling({}), tools=[TOOL])]
     wanted = [
@@ -214,8 +215,6 @@ def test_a_chat_with_tools_takes_the_template_for_them_and_an_export_keeps_both(
         (folder / "chat_template.jinja").unlink()
         listed = [{"name": name, "template": source} for name, source in sources.items()]
         (folder / "tokenizer_config.json").write_text(json.dumps({"chat_template": listed}))
-    (export := tmp_path / "export").mkdir()
-    for name, content in load_tokenizer(folder).hub_files().items():
-        (export / name).write_bytes(content)
+    export = exported(load_tokenizer(folder), tmp_path / "export")
     assert read_as(records, tokenizer=str(folder))[0] == read_as(records, tokenizer=str(export))[0] == wanted
     assert read_as(tmp_path / "earlier", tokenizer=str(folder))[0] == wanted[:1]

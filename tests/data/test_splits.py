@@ -9,9 +9,7 @@ import pytest
 from jsparse.config.data import DataConfig
 from jsparse.data.batches import IGNORE
 from jsparse.data.dataset import load_dataset, load_examples
-from jsparse.data.tokenizers.loading import load_tokenizer
-
-BYTES = load_tokenizer("bytes")
+from tests.data.samples import BYTES
 
 
 @pytest.fixture

@@ -10,9 +10,8 @@ import pytest
 
 from jsparse.cli.main import main
 from jsparse.data.chat import worker
-from jsparse.data.tokenizers.loading import load_tokenizer
+from tests.data.samples import BYTES
 
-BYTES = load_tokenizer("bytes")
 TURNS = [{"role": "user", "content": "Name a colour."}, {"role": "assistant", "content": "Red."}]
 ECHO = "{% for m in messages %}{{ m.content }}{% endfor %}"
 LOOPS = "{% for i in range(99999) %}{% for j in range(99999) %}{% endfor %}{% endfor %}"
@@ -28,33 +27,49 @@ def running():
 
 
 @pytest.fixture
-def low_caps(monkeypatch):
-    monkeypatch.setattr(worker, "MAX_SECONDS", 0.3)
-    monkeypatch.setattr(worker, "MAX_MIB", 100)
+def lower(monkeypatch):
+    """`lower(name, value)` changes a cap, for which the worker must start again."""
     running().stop()
-    yield
+    yield lambda name, value: monkeypatch.setattr(worker, name, value)
     running().stop()
+
+
+def assert_stopped_in_a_thread(source, limit):
+    with ThreadPoolExecutor(1) as pool, pytest.raises(ValueError, match=f"went past its limit of {limit}"):
+        pool.submit(written, source).result()
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        LOOPS,
+        "{% macro f(d) %}{% if d %}{{ f(d - 1) }}{{ f(d - 1) }}{% endif %}{% endmacro %}{{ f(60) }}",
+        "{{ 10 ** (10 ** 10) }}",
+    ],
+    ids=["loops", "recursion", "power"],
+)
+def test_a_slow_template_is_stopped(lower, source):
+    lower("MAX_SECONDS", 0.1)
+    assert_stopped_in_a_thread(source, "0.1 seconds")
 
 
 @pytest.mark.parametrize(
     ("source", "limit"),
     [
-        (LOOPS, "0.3 seconds"),
-        ("{% macro f(d) %}{% if d %}{{ f(d - 1) }}{{ f(d - 1) }}{% endif %}{% endmacro %}{{ f(60) }}", "0.3 seconds"),
-        ("{{ 10 ** (10 ** 10) }}", "0.3 seconds"),
         ("{{ 'a' * 10 ** 10 }}", "100 MiB"),
         ("{{ 'a'|center(10 ** 11 + messages|length) }}", "100 MiB"),
         ("{% set n = namespace(v='x') %}{% for i in range(60) %}{% set n.v = n.v ~ n.v %}{% endfor %}", "100 MiB"),
         (SWELLS, r"1,0\d\d,\d{3} characters"),
     ],
-    ids=["loops", "recursion", "power", "repetition", "filter", "doubling", "padding"],
+    ids=["repetition", "filter", "doubling", "padding"],
 )
-def test_a_template_is_stopped_at_the_cap_from_any_thread(low_caps, source, limit):
-    with ThreadPoolExecutor(1) as pool, pytest.raises(ValueError, match=f"went past its limit of {limit}"):
-        pool.submit(written, source).result()
+def test_a_swelling_template_is_stopped(lower, source, limit):
+    lower("MAX_MIB", 100)
+    assert_stopped_in_a_thread(source, limit)
 
 
-def test_the_cap_holds_though_the_caller_ignores_the_timer_and_the_next_template_works(low_caps):
+def test_the_cap_holds_though_the_caller_ignores_the_timer_and_the_next_template_works(lower):
+    lower("MAX_SECONDS", 0.1)
     handler = signal.signal(signal.SIGPROF, signal.SIG_IGN)
     try:
         with pytest.raises(ValueError, match="went past its limit"):

@@ -1,8 +1,12 @@
+"""Each format and encoding of file gives back its text, or is refused with its place."""
+
 import csv
 import gzip
 import io
 import json
+import os
 import random
+import re
 import tracemalloc
 
 import pyarrow as pa
@@ -10,7 +14,8 @@ import pytest
 from pyarrow import feather, parquet
 
 from jsparse import read_documents
-from jsparse.data.readers import decoding
+from jsparse.data.readers import arrow_files, decoding
+from jsparse.data.readers.formats import READERS
 
 PAIRS = [{"prompt": 'Größe, "x";\n\ny', "completion": " 007"}, {"prompt": "NA", "completion": "羅\u2028\t|]"}]
 WANTED = [f"{pair['prompt']}«{pair['completion']}¶»" for pair in PAIRS]
@@ -24,14 +29,14 @@ def as_csv(records, header=None, **dialect):
 
 
 def as_parquet(records):
-    parquet.write_table(pa.Table.from_pylist(records), out := io.BytesIO(), row_group_size=100)
+    parquet.write_table(pa.Table.from_pylist(records), out := io.BytesIO(), row_group_size=25)
     return out.getvalue()
 
 
 def as_arrow(records, new=pa.ipc.new_stream):
     table = pa.Table.from_pylist(records)
     with new(out := io.BytesIO(), table.schema) as writer:
-        writer.write_table(table, max_chunksize=300)
+        writer.write_table(table, max_chunksize=30)
     return out.getvalue()
 
 
@@ -78,12 +83,13 @@ def test_values_of_arrows_json_type_are_parsed_and_other_texts_are_not(read_as, 
 @pytest.mark.parametrize("name", ["a.csv", "a.parquet", "a.arrow", "a.json"])
 def test_a_container_is_never_whole_in_memory(tmp_path, name, monkeypatch):
     monkeypatch.setattr(decoding, "PIECE_BYTES", 1 << 14)
+    monkeypatch.setattr(arrow_files, "BATCH_ROWS", 8)
     rng = random.Random(0)
-    content = WRITERS[name]([{"text": rng.randbytes(1000).hex()} for _ in range(4000)])
+    content = WRITERS[name]([{"text": rng.randbytes(4000).hex()} for _ in range(400)])
     (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
     tracemalloc.start()
     try:
-        assert sum(1 for _ in read_documents(tmp_path / name)) == 4000
+        assert sum(1 for _ in read_documents(tmp_path / name)) == 400
         assert tracemalloc.get_traced_memory()[1] < len(content) / 2
     finally:
         tracemalloc.stop()
@@ -241,6 +247,16 @@ def test_a_saved_data_set_gives_its_training_split_alone(read_as, tmp_path):
     assert read_as(tmp_path / "set" / "test") == (WANTED[1:], [])
 
 
+def test_a_new_format_needs_only_its_reader_and_a_line_in_the_table(read_as, tmp_path, monkeypatch):
+    def read_pairs(path, encoding, *_):
+        yield str(path), dict(zip(("prompt", "completion"), path.read_text(encoding).split("|"), strict=True))
+
+    monkeypatch.setitem(READERS, ".pair", read_pairs)
+    for split in ("train", "test"):
+        (tmp_path / f"{split}.pair").write_text(f"{split}|ing")
+    assert read_as(tmp_path)[0] == ["train«ing¶»"]
+
+
 def test_a_table_beside_texts_stays_out_of_a_folder(read_as, tmp_path):
     (tmp_path / "a.txt").write_text("a book")
     (tmp_path / "list.csv").write_text("text\na title")
@@ -257,3 +273,137 @@ def test_an_arrow_stream_that_claims_an_absurd_length_is_named(tmp_path):
     (tmp_path / "a.arrow").write_bytes(batch.schema.serialize().to_pybytes() + claiming)
     with pytest.raises(ValueError, match=r"a\.arrow is damaged, or has a batch too large"):
         list(read_documents(tmp_path / "a.arrow"))
+
+
+TEXT = "Größe “eins”\n\n羅生門 😀 <b>\u2028ende"
+
+
+@pytest.fixture(params=[7, 1 << 18], ids=["tiny pieces", "one piece"])
+def read(request, tmp_path, monkeypatch):
+    monkeypatch.setattr(decoding, "PIECE_BYTES", request.param)
+
+    def write_and_read(content, name="a.txt", **options):
+        (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
+        return list(read_documents(tmp_path / name, **options))
+
+    return write_and_read
+
+
+@pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be"])
+def test_marks_line_ends_and_gzip_change_nothing(read, encoding, line_end):
+    def saved(text):
+        return ("\ufeff" + text.replace("\n", line_end)).encode(encoding)
+
+    assert read(saved(TEXT)) == read(gzip.compress(saved(TEXT)), "a.txt.gz") == [TEXT]
+    records = f'{json.dumps({"text": TEXT}, ensure_ascii=False)}\n\n  \n\ufeff{{"id": 1, "text": "007"}}'
+    assert read(saved(records), "a.jsonl") == read(gzip.compress(saved(records)), "A.JSON.GZ") == [TEXT, "007"]
+
+
+@pytest.mark.parametrize(
+    ("content", "offset"),
+    [
+        ("ééé, schön".encode() + b"\xe4 x", 14),
+        (b"123456\xe4 x", 6),
+        (b"\xef\xbb\xbfabc\x93", 6),
+        ("cut 門".encode()[:-1], 4),
+    ],
+)
+def test_another_encoding_is_named_by_file_offset_and_flag(read, content, offset):
+    with pytest.raises(ValueError, match=rf"a\.txt: byte offset {offset} .*`encoding`"):
+        read(content)
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [("“Größe” \u2013 x", "cp1252"), ("羅生門", "shift_jis"), ("羅生門", "iso-2022-jp"), ("plain", "utf-16-le")],
+)
+def test_a_named_encoding_is_used_unless_the_file_has_a_mark(read, text, encoding):
+    for saved in (encoding, "utf-8-sig", "utf-16"):
+        assert read(text.encode(saved), encoding=encoding) == [text]
+
+
+@pytest.mark.parametrize("saved", ["utf-16-le", "utf-16-be", "utf-32"])
+def test_wide_text_without_the_mark_of_utf_16_is_refused_and_not_misread(tmp_path, saved):
+    (tmp_path / "a.txt").write_text("ab", saved)
+    with pytest.raises(ValueError, match=r"a\.txt is full of control characters.*`encoding`"):
+        list(read_documents(tmp_path / "a.txt"))
+
+
+@pytest.mark.parametrize("encoding", ["klingon", "hex", "ascii"])
+def test_a_wrong_encoding_is_refused(read, encoding):
+    with pytest.raises(ValueError, match="`encoding`"):
+        read(b"sch\xf6n", encoding=encoding)
+
+
+def test_the_marker_parts_documents_wherever_a_piece_ends(read):
+    rng = random.Random(0)
+    for _ in range(100):
+        text = "".join(rng.choices(["<|endoftext|>", "<|endof", "<", "|>", "word", "\n", " " * 9], k=12))
+        assert read(text) == [piece for piece in text.split("<|endoftext|>") if piece.strip()]
+
+
+@pytest.mark.parametrize(
+    ("record", "cause"),
+    [
+        ('{"text": "cut', "not JSON"),
+        ("[" * 100_000, "not JSON"),
+        ("[", "one whole record on each line"),
+        ('{"body": "x"}', "only ['body']; name the right one with `text_field`"),
+        ('{"text": null}', "is null"),
+        ('{"text": 7}', "is 7"),
+        ('[{"text": "x"}]', "one record on each line"),
+        ("[1, 2.5]", "neither text nor"),
+        ("[1, 2]", "token ids"),
+        ('{"text": "\\ud83d"}', "half a character"),
+    ],
+    ids=lambda value: value[:20],
+)
+def test_a_bad_record_is_named_by_file_and_line(read, record, cause):
+    with pytest.raises(ValueError, match=rf"a\.jsonl, line 3\b.*{re.escape(cause)}"):
+        read(f'{{"text": "fine"}}\n\n{record}\n', "a.jsonl")
+
+
+def test_a_record_past_the_limit_is_refused(read, monkeypatch):
+    monkeypatch.setattr(decoding, "MAX_RECORD_CHARACTERS", 20)
+    with pytest.raises(ValueError, match="line 1 passes 20 characters"):
+        read(json.dumps({"text": "x" * 50}), "a.jsonl")
+
+
+def test_a_named_field_is_read(read):
+    assert read('{"text": "no", "body": "yes"}', "a.jsonl", text_field="body") == ["yes"]
+
+
+def test_documents_come_before_the_rest_of_the_file_is_read(tmp_path):
+    (tmp_path / "a.txt").write_bytes(b"first<|endoftext|>" + b"x" * 3 * decoding.PIECE_BYTES + b"\xff")
+    found = read_documents(tmp_path / "a.txt")
+    assert next(found) == "first"
+    with pytest.raises(ValueError, match="byte offset"):
+        next(found)
+
+
+def test_cut_off_gzip_and_other_archives_are_refused_by_name(read):
+    with pytest.raises(ValueError, match=r"a\.gz is a damaged or cut-off gzip"):
+        read(gzip.compress(TEXT.encode())[:-6], "a.gz")
+    with pytest.raises(ValueError, match=r"a\.zip is an archive; unpack"):
+        read(b"PK\x03\x04\0\0", "a.zip", encoding="latin-1")
+
+
+def test_folders_and_globs_give_each_file_once_in_order_whatever_their_names(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    folder = tmp_path / "my [books] $(x); é*"
+    (folder / "b").mkdir(parents=True)
+    for name in ("c.md", "a.TXT", "b/-d.txt", "e.py", ".hidden.txt"):
+        (folder / name).write_text(name)
+    (folder / "b" / "circle").symlink_to(folder)
+    (folder / "z.txt").symlink_to(folder / "c.md")
+    assert list(read_documents(folder.name)) == ["a.TXT", "b/-d.txt", "c.md"]
+    assert list(read_documents("my*/*.py")) == ["e.py"]
+
+
+def test_a_path_without_text_is_refused_by_name(tmp_path):
+    (tmp_path / "bare").mkdir()
+    os.mkfifo(tmp_path / "pipe")
+    for name, cause in {"gone": "does not exist", "bare": "holds no file", "pipe": "is a pipe"}.items():
+        with pytest.raises(ValueError, match=f"{name} {cause}"):
+            list(read_documents(tmp_path / name))
