@@ -14,8 +14,8 @@ from jsparse.data.tokenizers.loading import Tokenizer
 if TYPE_CHECKING:
     from jsparse.models.gpt import GPT
 
-_SEED_STRIDE = 0x9E3779B9  # Odd and large, so that the lists of neighbouring seeds share no draws.
-_OF_THE_MODEL = "temperature", "top_k", "top_p", "min_p", "repetition_penalty"
+_SEED_STRIDE = 0x9E3779B9  # Odd and large, so that the lists of neighbouring seeds share no random numbers.
+_SAMPLER_SETTINGS = "temperature", "top_k", "top_p", "min_p", "repetition_penalty"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,7 +38,7 @@ class Generation:
                 continue
             kind: Any = numbers.Integral if whole else numbers.Real
             if not isinstance(value, kind):
-                raise ValueError(f"`{field.name}` is {value!r}; give a {'whole ' * whole}number")
+                raise ValueError(f"`{field.name}` is {value!r}; give a {'whole number' if whole else 'number'}")
             # Another type of number would be compiled for again.
             object.__setattr__(self, field.name, int(value) if whole else float(value))
         check_range(self, "max_new_tokens batch_size", 1, 2**31)
@@ -50,11 +50,11 @@ class Generation:
 
 
 def generation_for(published: Mapping[str, Any], given: Mapping[str, Any]) -> Generation:
-    """The `given` settings, over those that are `published` in the model's `generation_config.json`."""
+    """Return the `given` settings, over those that are `published` in the model's `generation_config.json`."""
     known = [field.name for field in dataclasses.fields(Generation)]
     if unknown := [name for name in given if name not in known]:
         raise ValueError(f"`{unknown[0]}` is not a setting of generation; use {', '.join(known)}")
-    own = {name: published[name] for name in _OF_THE_MODEL if published.get(name) is not None}
+    own = {name: published[name] for name in _SAMPLER_SETTINGS if published.get(name) is not None}
     if own.get("top_k") == -1:  # So vLLM turns it off.
         del own["top_k"]
     if published.get("do_sample") is True:
@@ -69,25 +69,27 @@ def generation_for(published: Mapping[str, Any], given: Mapping[str, Any]) -> Ge
 
 
 def prompt_ids(tokenizer: Tokenizer, text: str, *, parse: bool = False, as_text: bool = False) -> list[int]:
-    """The ids of a document that begins with `text`. If it spells a template's tokens, say how to read them."""
+    """Encode the start of a document. If `text` spells a template's tokens, `parse` or `as_text` must be given."""
     if not isinstance(text, str):
         raise ValueError(f"it is of type {type(text).__name__}; give a text or a list of texts")
     check_whole(text)
-    if not (parse or as_text) and (marker := tokenizer.marker_in(text)):
+    marker = None if parse or as_text else tokenizer.marker_in(text)
+    if marker:
         raise ValueError(
             f"it spells the special token {marker}; if you have applied a template yourself, give "
             "`parse_special_tokens`, and to have it read as letters `special_tokens_as_text`"
         )
-    ids, opening = (tokenizer.encode_spelled if parse else tokenizer.encode)(text).tolist(), tokenizer.opening.tolist()
+    encode = tokenizer.encode_spelled if parse else tokenizer.encode
+    ids, opening = encode(text).tolist(), tokenizer.opening.tolist()
     if not (parse and ids[:1] == opening):
         ids = opening + ids
-    if ids := ids or tokenizer.separator.tolist():
-        return ids
+    if ids or len(tokenizer.separator):
+        return ids or tokenizer.separator.tolist()
     raise ValueError("it is empty, and this tokenizer has no token that begins a document; give some text")
 
 
 def continuation(tokenizer: Tokenizer, text: str, written: Sequence[int]) -> str:
-    """What `written` adds to `text`. They are decoded together, since some tokenizers drop a leading blank."""
+    """Return what `written` adds to `text`. They are decoded together, since some tokenizers drop a leading blank."""
     ids = tokenizer.encode(text).tolist()
     head, whole = tokenizer.decode(ids), tokenizer.decode([*ids, *written])
     # With byte fallback, a stray byte also garbles the bytes before it.
@@ -95,12 +97,12 @@ def continuation(tokenizer: Tokenizer, text: str, written: Sequence[int]) -> str
 
 
 def answer(tokenizer: Tokenizer, written: Sequence[int]) -> str:
-    """Without the blank that parts it from the generation prompt."""
+    """Decode an answer without the blank that parts it from the generation prompt."""
     return tokenizer.decode(written).removeprefix(" ")
 
 
 class AnswerStream:
-    """Hands `stream` each piece of an answer once it is certain. A character can take several tokens."""
+    """It hands `stream` each piece of an answer once that is certain, since a character can take several tokens."""
 
     def __init__(self, tokenizer: Tokenizer, stream: Callable[[str], object]) -> None:
         self._tokenizer, self._stream, self._shown = tokenizer, stream, ""
@@ -122,9 +124,9 @@ def write(
     stop_ids: Collection[int],
     on_token: Callable[[list[list[int]]], object] | None = None,
 ) -> list[list[int]]:
-    """The ids that follow each prompt, all of which the tokenizer has. `on_token` hears a batch's ids so far.
+    """Return the ids that follow each prompt, all known to the tokenizer. `on_token` gets a batch's ids so far.
 
-    Batches are padded to a few sizes, and each prompt has draws of its own.
+    Batches are padded to a few sizes, and each prompt has random numbers of its own.
     """
     import jax.numpy as jnp
 
@@ -132,7 +134,7 @@ def write(
 
     known = np.isin(np.arange(model.config.vocab_size), tokenizer.ids)
     allowed = None if known.all() else jnp.asarray(known)
-    sampler = Sampler(allowed=allowed, **{name: getattr(settings, name) for name in _OF_THE_MODEL})
+    sampler = Sampler(allowed=allowed, **{name: getattr(settings, name) for name in _SAMPLER_SETTINGS})
     written: list[list[int]] = []
     rows = min(settings.batch_size, 1 << (len(prompts) - 1).bit_length())
     for start in range(0, len(prompts), rows):

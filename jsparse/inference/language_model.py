@@ -40,7 +40,7 @@ def load(
     device: str = "auto",
     log: Log | None = None,
 ) -> "LanguageModel":
-    """The model in a run's folder, an export, a delta or a Hugging Face folder, or of that name on the hub.
+    """Load the model in a run's folder, an export, a delta or a Hugging Face folder, or of that name on the hub.
 
     `step` names a run's checkpoint: a number, "best" for the lowest validation loss, or "last". By default it is the
     best of a run that has ended, and else the last. `base` is where a delta's base is now, if it has moved. `dtype` is
@@ -49,7 +49,8 @@ def load(
     standard error.
     """
     loaded = LanguageModel(source, step=step, base=base, dtype=dtype, tokenizer=tokenizer, device=device, log=log)
-    loaded._find_and_check()
+    loaded._tokenizer_if_any()
+    loaded._source.weights(log=loaded._log)
     return loaded
 
 
@@ -119,7 +120,7 @@ class LanguageModel:
         special_tokens_as_text: bool = False,
         **settings: Any,
     ) -> str | list[str]:
-        """The text that follows `prompt`, up to the end of the document. A list of prompts gives a list.
+        """Return the text that follows `prompt`, up to the end of the document. A list of prompts gives a list.
 
         The settings are `max_new_tokens` (200), `seed` (0), `batch_size` (32), which is the most prompts that are
         continued at once, and `temperature` (0 takes the likeliest token), `top_k`, `top_p`, `min_p` and
@@ -146,7 +147,7 @@ class LanguageModel:
     def chat(
         self, messages: Messages | Sequence[Messages], *, stream: Callable[[str], object] | None = None, **settings: Any
     ) -> str | list[str]:
-        """The assistant's answer to `messages`, which are dicts with `role` and `content`, under the chat template.
+        """Return the assistant's answer to `messages`, dicts with `role` and `content`, under the chat template.
 
         A list of conversations gives a list. The settings are those of `generate`. `stream` is called with each piece
         of one conversation's answer as it is written.
@@ -188,7 +189,7 @@ class LanguageModel:
         tensor_parallel: int = Execution.tensor_parallel,
         data_parallel: int | None = None,
     ) -> Evaluation:
-        """The `loss` and `perplexity` on `data`: paths, globs or records, and by default a run's validation data.
+        """Return the `loss` and `perplexity` on `data`: paths, globs or records, by default a run's validation data.
 
         It scores the stored weights, not `model`, and they are on the devices only during the call.
         """
@@ -231,20 +232,14 @@ class LanguageModel:
             Path(path).expanduser(),
             format,
             self._log,
-            tokenizer=self.tokenizer if self._has_tokenizer else None,
+            tokenizer=self._tokenizer_if_any(),
             base=None if base is None else os.fspath(base),
             dtype=None if dtype is None else _type_name(dtype),
         )
 
-    @property
-    def _has_tokenizer(self) -> bool:
+    def _tokenizer_if_any(self) -> Tokenizer | None:
         """A model that has none is refused only by what needs one."""
-        return bool(self._given_tokenizer or self._source.own_tokenizer)
-
-    def _find_and_check(self) -> None:
-        if self._has_tokenizer:
-            _ = self.tokenizer
-        self._source.weights(log=self._log)
+        return self.tokenizer if self._given_tokenizer or self._source.own_tokenizer else None
 
     def _build(self, dtype: "DTypeLike | None", matrix_dtype: "DTypeLike | None" = None) -> "GPT":
         from jsparse.io.parameters import build_model, default_dtype
@@ -265,7 +260,8 @@ class LanguageModel:
         if not prompts:
             return []
         self.tokenizer.check_rows(list(map(max, prompts)), self._config.vocab_size, "the prompt")
-        if (longest := max(map(len, prompts))) > context:
+        longest = max(map(len, prompts))
+        if longest > context:
             which = "prompt" if len(prompts) == 1 else "longest prompt"
             raise ValueError(f"the {which} has {longest:,} tokens, and the model's context is {context:,}; shorten it")
         with self._on_device():
@@ -285,7 +281,8 @@ def _encoded(encode: Callable[[Any], list[int]], items: Sequence[Any], argument:
         try:
             encoded.append(encode(item))
         except ValueError as error:
-            raise ValueError(f"`{argument}`{f', item {number}' if len(items) > 1 else ''}: {error}") from None
+            which = f", item {number}" if len(items) > 1 else ""
+            raise ValueError(f"`{argument}`{which}: {error}") from None
     return encoded
 
 
@@ -300,8 +297,10 @@ def _out_of_cycles(merged: "GPT") -> "GPT":
 
 
 def _type_name(dtype: Any) -> str:
+    if dtype is None or isinstance(dtype, str):
+        return "auto" if dtype is None else dtype
     try:
-        return "auto" if dtype is None else dtype if isinstance(dtype, str) else np.dtype(dtype).name
+        return np.dtype(dtype).name
     except TypeError:  # Such as PyTorch's, which `Execution` then refuses.
         return str(dtype)
 

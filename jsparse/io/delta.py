@@ -16,7 +16,7 @@ import numpy as np
 
 from jsparse import migrations
 from jsparse.io.tensors import Safetensors, Tensors, float_type, spooled, write_safetensors
-from jsparse.io.weights import Header, open_export
+from jsparse.io.weights import Header
 
 _KEY = "jsparse_delta"
 _ROUNDINGS = (["float32"], ["bfloat16"], ["bfloat16", "float32"])
@@ -34,7 +34,7 @@ class Base(NamedTuple):
     """The type of each tensor, where it is on record. A delta needs none, as it always has its base."""
 
     def checked(self) -> "Base":
-        """This base, if a file gave it values of the right kinds."""
+        """Return this base, if a file gave it values of the right types."""
         named = isinstance(self.name, str) and re.fullmatch("[0-9a-f]*", self.fingerprint)
         if not named or not isinstance(self.step, int | None):
             raise ValueError("its base is misspelt")
@@ -42,7 +42,7 @@ class Base(NamedTuple):
 
 
 def fingerprint(tensors: Mapping[str, np.ndarray]) -> str:
-    """A hash of names, shapes, types and values, however they are spread over files."""
+    """Hash the names, shapes, types and values of `tensors`, however they are spread over files."""
     digest = hashlib.sha256()
     for name in sorted(tensors):
         tensor = tensors[name]
@@ -59,17 +59,17 @@ def write_delta(
     header: Header,
     chunk_size: int,
 ) -> int:
-    """Write what `tensors` changed in `before`, the tensors of `base`. Gives the number of weights stored."""
+    """Write what `tensors` changed in `before`, the tensors of `base`. Return how many weights that is."""
     types = {}
 
     def changes(name: str) -> Iterator[tuple[str, np.ndarray]]:
         tensor, old = tensors[name], before[name]
         chunk_of_row = _chunk_of_row(tensor.shape, chunk_size)
-        options = [
-            (np.unique(chunk_of_row[(_bytes(tensor) != _bytes(_rounded(old, rounding))).any(axis=1)]), rounding)
-            for rounding in _ROUNDINGS
-            if rounding[-1] == tensor.dtype.name
-        ]
+        options = []
+        for rounding in _ROUNDINGS:
+            if rounding[-1] == tensor.dtype.name:
+                changed_rows = (_bytes(tensor) != _bytes(_rounded(old, rounding))).any(axis=1)
+                options.append((np.unique(chunk_of_row[changed_rows]), rounding))
         # A run in float32 that began from one in bfloat16 still holds the base as that one rounded it.
         chunks, types[name] = min(options, key=lambda option: len(option[0]))
         if len(chunks):
@@ -93,7 +93,7 @@ class Delta(NamedTuple):
     checksum: str
 
     def applied(self, before: Tensors) -> Tensors:
-        """The model. The caller has checked that `before` has the fingerprint of `base`."""
+        """Return the tuned weights. The caller has checked that `before` has the fingerprint of `base`."""
         if fingerprint(self.file) != self.checksum or self.types.keys() != before.keys():
             raise self._damaged("its tensors are not those that were written")
 
@@ -101,7 +101,8 @@ class Delta(NamedTuple):
             tensor = _rounded(before[name], self.types[name])
             if f"rows/{name}" in self.file:
                 changed = np.isin(_chunk_of_row(tensor.shape, self.chunk_size), self.file[f"chunks/{name}"])
-                if (rows := self.file[f"rows/{name}"]).shape != (changed.sum(), *tensor.shape[1:]):
+                rows = self.file[f"rows/{name}"]
+                if rows.shape != (changed.sum(), *tensor.shape[1:]):
                     raise self._damaged(f"the rows of {name} are not those of its chunks")
                 tensor[changed] = rows
             return tensor
@@ -112,12 +113,11 @@ class Delta(NamedTuple):
         return ValueError(f"{self.file.path} is damaged ({cause}); copy or export it again")
 
 
-def read_delta(path: Path) -> Delta | None:
-    """`None` for another kind of export."""
-    file = open_export(path)
-    values = None if file is None else file.header(_KEY, migrations.DELTA)
-    if file is None or values is None:
+def read_delta(file: Tensors) -> Delta | None:
+    """Return the delta in a file that `open_export` gave, or `None` if that is another kind of export."""
+    if not isinstance(file, Safetensors) or _KEY not in file.metadata:
         return None
+    values = file.header(_KEY, migrations.DELTA) or {}
     with file.reporting_damage():
         base = Base(**values.pop("base"), types={}).checked()
         delta = Delta(file, Header.from_json(values.pop("header")), base, **values)
@@ -139,5 +139,5 @@ def _rounded(tensor: np.ndarray, types: list[str]) -> np.ndarray:
 
 
 def _bytes(tensor: np.ndarray) -> np.ndarray:
-    """`[rows, bytes]`. Comparing these tells the two zeros apart."""
+    """Return the tensor as `[rows, bytes]`. Comparing bytes tells the two zeros apart."""
     return np.ascontiguousarray(tensor).view(np.uint8).reshape(len(tensor), -1)

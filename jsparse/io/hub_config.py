@@ -26,7 +26,7 @@ _UNSUPPORTED = (
 
 
 def parse_config(values: Any) -> tuple[str, GPTConfig]:
-    """The family and the model. What `GPT` cannot reproduce is refused; what Transformers ignores is warned of."""
+    """Return the family and the model. It refuses what `GPT` cannot reproduce, and warns of what nobody reads."""
     family, settings = _family(HubSettings(values))
     config = dataclasses.replace(family.read(settings), model_type=family.model_type)
     _refuse_code_and_quantisation(settings)
@@ -43,17 +43,18 @@ def parse_config(values: Any) -> tuple[str, GPTConfig]:
 
 
 def _family(settings: HubSettings) -> tuple[Family, HubSettings]:
-    """With the settings of its language model."""
-    if (kind := settings.left.get("model_type")) is None:
+    """Return the model's family, and the settings of its language model."""
+    kind = settings.left.get("model_type")
+    if kind is None:
         raise ValueError("model_type is missing")
-    if family := next((f for f in FAMILIES.values() if f.wrapper and f.wrapper.model_type == kind), None):
-        assert family.wrapper is not None
-        _refuse_code_and_quantisation(settings)
-        settings.require("architectures", [family.wrapper.architecture])
-        settings = HubSettings({"model_type": family.model_type} | family.wrapper.text_config(settings))
-    elif family := next((f for f in FAMILIES.values() if kind in list(f.aliases)), None):
-        settings.left["model_type"] = family.model_type
-    elif kind not in list(FAMILIES):
+    for family in FAMILIES.values():
+        if family.wrapper and family.wrapper.model_type == kind:
+            _refuse_code_and_quantisation(settings)
+            settings.require("architectures", [family.wrapper.architecture])
+            settings = HubSettings({"model_type": family.model_type} | family.wrapper.text_config(settings))
+        elif kind in list(family.aliases):  # A list is searched, since `kind` may be unhashable.
+            settings.left["model_type"] = family.model_type
+    if settings.left["model_type"] not in list(FAMILIES):
         _refuse_code_and_quantisation(settings)
     family = FAMILIES[settings.require("model_type", *FAMILIES)]
     settings.require("architectures", [family.architecture], *([name] for name in family.aliases.values()))
@@ -67,7 +68,7 @@ def _refuse_code_and_quantisation(settings: HubSettings) -> None:
 
 
 def hub_settings(config: GPTConfig) -> dict[str, Any]:
-    """The `config.json` that `parse_config` reads as `config`. Options that fit no family are refused by name."""
+    """Return the `config.json` that `parse_config` reads as `config`, or name the options that fit no family."""
     if config.model_type not in (None, *FAMILIES):
         raise ValueError(f"`model_type` is {config.model_type!r}; give one of {', '.join(FAMILIES)}")
     ours, attempts = _meaning(config), []
@@ -79,15 +80,17 @@ def hub_settings(config: GPTConfig) -> dict[str, Any]:
         except ValueError as error:
             attempts.append((math.inf, f"this model as {family.name}: {error}"))
             continue
-        if not (odd := [name for name in ours if name in theirs and ours[name] != theirs[name]]):
+        odd = [name for name in ours if name in theirs and ours[name] != theirs[name]]
+        if not odd:
             return settings
         held = ", ".join(f"`{name}` {ours[name]}" for name in odd)
         attempts.append((len(odd), f"{held}, as {family.name} has {', '.join(str(theirs[name]) for name in odd)}"))
-    raise ValueError(f"`format` hf cannot hold {min(attempts, key=lambda a: a[0])[1]}; give `format` safetensors")
+    _, nearest = min(attempts, key=lambda attempt: attempt[0])
+    raise ValueError(f"a Hugging Face folder cannot hold {nearest}; give `format` safetensors")
 
 
 def _nearest(config: GPTConfig) -> list[Family]:
-    """The families of whose traits `config` lacks the fewest."""
+    """Return the families of whose traits `config` lacks the fewest."""
 
     def lacking(family: Family) -> int:
         return sum(getattr(config, name) != value for name, value in family.traits.items())
@@ -97,7 +100,7 @@ def _nearest(config: GPTConfig) -> list[Family]:
 
 
 def _meaning(config: GPTConfig) -> dict[str, Any]:
-    """The options that decide the logits and that a family may lack, each in one spelling."""
+    """Return the options that decide the logits and that a family may lack, each in one spelling."""
     options: dict[str, Any] = dataclasses.asdict(config) | {"n_kv_head": config.kv_heads, "head_dim": config.head_size}
     options["use_head_bias"] &= not config.weight_tying
     options["attention_scale"] = float(f"{config.attention_scale or config.head_size**-0.5:.6g}")
@@ -108,7 +111,9 @@ def _meaning(config: GPTConfig) -> dict[str, Any]:
     # A family that reads the rest of the rotary settings at all reads them as they were written.
     idle = ["dropout", "attention_dropout", "block_size", "max_positions", "model_type", "rope_theta", "rope_factor"]
     idle += ["rope_short_wavelength", "rope_long_wavelength", "swiglu_intermediate_size", "yarn_unused_keys"]
-    idle += ["gelu"] * (config.use_swiglu and config.gate_activation == "silu")
-    idle += ["biased_layers"] * (not config.use_bias) + ["intermediate_size"] * config.use_swiglu
+    if config.use_swiglu:
+        idle += ["intermediate_size", "gelu"] if config.gate_activation == "silu" else ["intermediate_size"]
+    if not config.use_bias:
+        idle.append("biased_layers")
     options["intermediate_size"] = config.mlp_width
     return {name: value for name, value in options.items() if name not in idle}

@@ -12,7 +12,7 @@ from jsparse.atomic import atomic_folder, atomic_write
 from jsparse.config.model import GPTConfig
 from jsparse.io.hub_config import hub_settings
 from jsparse.io.hub_model import CONFIG, GENERATION, INDEX, TOKEN_IDS, WEIGHTS
-from jsparse.io.hub_names import source_of, with_prefix
+from jsparse.io.hub_names import pieces_of, with_prefix
 from jsparse.io.tensors import HELD_BYTES, write_safetensors
 
 MARKER = "jsparse_export.json"
@@ -27,7 +27,7 @@ def check_replaceable(folder: Path) -> None:
     if not folder.exists():
         return
     if not folder.is_dir():
-        raise ValueError(f"`path` {folder} is a file, and `format` hf writes a folder; give another name")
+        raise ValueError(f"`path` {folder} is a file, and a Hugging Face export is a folder; give another name")
     if Path.cwd().is_relative_to(folder.resolve()):
         raise ValueError(f"`path` {folder} holds the working folder, and would be replaced; give a new folder")
     try:
@@ -53,7 +53,7 @@ def write_hub_folder(
     stop_ids: Sequence[int],
     generation: Mapping[str, Any] | None = None,
 ) -> None:
-    """`tensors` have no padding, and keep their types. The host holds one shard at a time.
+    """Write unpadded `tensors` in their own types. The host holds one shard at a time.
 
     `generation` is the base's `generation_config.json`. Its own first token wins over `begin_id`.
     """
@@ -78,7 +78,7 @@ def write_hub_folder(
 
 
 def _write_shards(folder: Path, tensors: Mapping[str, np.ndarray], family: str, config: GPTConfig) -> str:
-    """Gives the type of the blocks' matrices, in which Transformers runs the model unless it is told otherwise."""
+    """Return the type of the layers' matrices, in which Transformers runs the model unless it is told otherwise."""
     shard: dict[str, np.ndarray] = {}
     written: list[list[str]] = []
     total, held = 0, 0
@@ -95,7 +95,8 @@ def _write_shards(folder: Path, tensors: Mapping[str, np.ndarray], family: str, 
             held = 0
         if name == "blocks.0.mlp.c_fc.weight":
             dtype = tensor.dtype.name
-        shard |= {with_prefix(n, family): t for n, t in source_of(name, family, config).pieces(tensor).items()}
+        for theirs, piece in pieces_of(name, family, config).split(tensor).items():
+            shard[with_prefix(theirs, family)] = piece
         total, held = total + tensor.nbytes, held + tensor.nbytes
     write()
 

@@ -15,7 +15,7 @@ from jsparse.data.hub import download, is_hub_name, offline_switch
 from jsparse.data.tokenizers.base import eos_ids
 from jsparse.data.tokenizers.hub_tokenizer import SENTENCEPIECE, SETTINGS_FILES
 from jsparse.io.hub_config import parse_config
-from jsparse.io.hub_names import source_of, without_prefix
+from jsparse.io.hub_names import pieces_of, without_prefix
 from jsparse.io.tensors import Safetensors, Shapes, Tensors
 from jsparse.models.families import FAMILIES
 
@@ -26,7 +26,6 @@ TOKEN_IDS = "bos_token_id", "eos_token_id", "pad_token_id"
 """The keys that both configs have."""
 
 _PROVENANCE = "_from_model_config", "transformers_version"
-_TABLES = "lm_head", "tok_emb"
 
 _Stored = dict[str, tuple[Safetensors, str]]
 """For each tensor's name without its prefixes, its file and its name there."""
@@ -48,25 +47,25 @@ class HubModel:
                 self._folder = _local_folder(self.source)
             settings = read_json(self._need(CONFIG, f"it has no {CONFIG}; give a folder that Transformers saved"))
             self.family, self.config = parse_config(settings)
-        if self.config.weight_tying:
-            with contextlib.suppress(ValueError, OSError):  # Faulty weights are named when they are read.
-                if self._has_own_head(self._stored(download=False)):
-                    self.config = dataclasses.replace(self.config, weight_tying=False)
-        self._ids = {
-            key: id_
-            for key, id_ in ((settings.get("text_config") or {}) | settings).items()
-            if key in TOKEN_IDS and id_ is not None
-        }
+        self._head = pieces_of("lm_head.weight", self.family, self.config).names[0]
+        self._embedding = pieces_of("tok_emb.weight", self.family, self.config).names[0]
+        self._head_is_a_copy = False
+        with contextlib.suppress(ValueError, OSError):  # Faulty weights are named when they are read.
+            if self.config.weight_tying and self._has_own_head(self._stored(self._present_files())):
+                self.config = dataclasses.replace(self.config, weight_tying=False)
+        settings = (settings.get("text_config") or {}) | settings
+        self._token_ids = {key: settings[key] for key in TOKEN_IDS if settings.get(key) is not None}
 
     def generation(self) -> dict[str, Any]:
-        """Its settings for generation, with the ids that those lack from `config.json`."""
+        """Return the model's settings for generation, with the token ids that they lack from `config.json`."""
         with self._named():
-            settings = {} if (path := self._find(GENERATION)) is None else read_json(path)
+            path = self._find(GENERATION)
+            settings = {} if path is None else read_json(path)
             if not isinstance(settings, dict):
                 raise ValueError(f"{GENERATION} holds no JSON object; fetch it again")
             own = {key: value for key, value in settings.items() if value is not None and key not in _PROVENANCE}
-            eos_ids(self._ids | own)
-        return self._ids | own
+            eos_ids(self._token_ids | own)
+        return self._token_ids | own
 
     def tokenizer_folder(self) -> str | None:
         """Return the local folder with the tokenizer's files, or `None` if the model has no tokenizer."""
@@ -80,62 +79,74 @@ class HubModel:
         return str(self._folder.resolve())
 
     def tensors(self, shapes: Shapes) -> Tensors:
-        """In their stored types. `shapes` are those of `config`, without padding, and are checked at once."""
-        sources = {name: source_of(name, self.family, self.config) for name in shapes}
+        """Return the weights in their stored types. `shapes` are the unpadded ones of `config`, and are checked now."""
+        pieces = {name: pieces_of(name, self.family, self.config) for name in shapes}
+        with self._named():
+            stored = self._stored(self._weight_files())
+            wanted = {piece: shape for name in shapes for piece, shape in pieces[name].shapes(shapes[name]).items()}
+            self._tie_head(stored)
+            self._check_fit(stored, wanted)
 
         def read(name: str) -> np.ndarray:
-            source = sources[name]
-            pieces = [file[theirs] for file, theirs in map(stored.__getitem__, source.names)]
-            return source.joined(pieces)
+            places = [stored[piece] for piece in pieces[name].names]
+            return pieces[name].joined([file[theirs] for file, theirs in places])
 
         def read_rows(name: str, rows: slice) -> np.ndarray:
-            if (source := sources[name]).transposed or source.heads > 1:
+            if pieces[name].transposed or pieces[name].heads > 1:
                 return read(name)[rows]
-            within = source.rows_within(shapes[name][0], rows)
-            return source.joined([stored[bare][0].rows(stored[bare][1], part) for bare, part in within.items()])
+            places = [(*stored[piece], part) for piece, part in pieces[name].rows_within(shapes[name][0], rows).items()]
+            return pieces[name].joined([file.rows(theirs, part) for file, theirs, part in places])
 
-        with self._named():
-            stored, (head, embedding) = self._stored(download=True), self._table_names()
-            if self.config.weight_tying and self._has_own_head(stored):
-                raise ValueError(
-                    "its weights, which have only now been downloaded, hold a head of their own against "
-                    f"tie_word_embeddings in {CONFIG}; try again, and that head is used"
-                )
-            if self.config.weight_tying and head in stored:
-                # It was stored twice, or alone: of tied tensors, safetensors keeps the name that sorts first.
-                stored.setdefault(embedding, stored.pop(head))
-            wanted = {n: s for name, source in sources.items() for n, s in source.shapes(shapes[name]).items()}
-            if missing := sorted(wanted.keys() - stored.keys()):
-                raise ValueError(_lacking(missing, stored, head))
-            for name, shape in wanted.items():
-                file, theirs = stored[name]
-                file.check_float(theirs)
-                if file.shapes[theirs] != shape:
-                    raise ValueError(f"the shape of {name} does not fit {CONFIG}; they do not belong together")
-            extra = {name for name in stored.keys() - wanted.keys() if not name.endswith(FAMILIES[self.family].buffers)}
-            if extra:
-                raise ValueError(
-                    f"its weights hold {min(extra)}, for which {CONFIG} has no place; they do not belong together"
-                )
         return Tensors(shapes, read, read_rows)
 
-    def _stored(self, *, download: bool) -> _Stored:
-        paths = self._weight_files() if download else self._present_files()
-        files = [Safetensors(path, "fetch it again") for path in paths]
-        found = [(bare, (f, name)) for f in files for name in f if (bare := without_prefix(name, self.family))]
-        if len(stored := dict(found)) < len(found):
-            raise ValueError("its weights hold a tensor twice; fetch them again")
+    def _tie_head(self, stored: _Stored) -> None:
+        """A tied head may be stored twice, or alone: of tied tensors, safetensors keeps the name that sorts first."""
+        if not self.config.weight_tying or self._head not in stored:
+            return
+        if not self._head_is_a_copy and self._has_own_head(stored):
+            raise ValueError(
+                "its weights, which have only now been downloaded, hold a head of their own against "
+                f"tie_word_embeddings in {CONFIG}; try again, and that head is used"
+            )
+        stored.setdefault(self._embedding, stored.pop(self._head))
+
+    def _check_fit(self, stored: _Stored, wanted: Shapes) -> None:
+        if missing := sorted(wanted.keys() - stored.keys()):
+            raise ValueError(_lacking(missing, stored, self._head))
+        for name, shape in wanted.items():
+            file, theirs = stored[name]
+            file.check_floats(theirs)
+            if file.shapes[theirs] != shape:
+                raise ValueError(f"the shape of {name} does not fit {CONFIG}; they do not belong together")
+        buffers = FAMILIES[self.family].buffers
+        if extra := [name for name in stored if name not in wanted and not name.endswith(buffers)]:
+            raise ValueError(
+                f"its weights hold {min(extra)}, for which {CONFIG} has no place; they do not belong together"
+            )
+
+    def _stored(self, paths: list[Path]) -> _Stored:
+        stored: _Stored = {}
+        for file in (Safetensors(path, "fetch it again") for path in paths):
+            for name in file:
+                bare = without_prefix(name, self.family)
+                if bare in stored:
+                    raise ValueError("its weights hold a tensor twice; fetch them again")
+                if bare:
+                    stored[bare] = file, name
         return stored
 
-    def _table_names(self) -> list[str]:
-        return [source_of(f"{table}.weight", self.family, self.config).names[0] for table in _TABLES]
-
     def _has_own_head(self, stored: _Stored) -> bool:
-        tables = [stored[name] for name in self._table_names() if name in stored]
-        return len(tables) == 2 and _differ(*((file.path, name, file.path.stat().st_mtime_ns) for file, name in tables))
+        if self._head not in stored or self._embedding not in stored:
+            return False
+        tables = stored[self._head], stored[self._embedding]
+        for file, name in tables:
+            file.check_floats(name)
+        head, embedding = (file[name] for file, name in tables)
+        self._head_is_a_copy = np.array_equal(head, embedding)
+        return not self._head_is_a_copy
 
     def _present_files(self) -> list[Path]:
-        """Those that are on this machine. Describing a model downloads no weights."""
+        """Return the files of weights that are on this machine, since opening a model downloads none."""
         whole = self._folder / WEIGHTS
         return [whole] if whole.is_file() else sorted(self._folder.glob("model-*-of-*.safetensors"))
 
@@ -206,19 +217,6 @@ def _local_folder(source: str) -> Path:
     if (folder / ADAPTER_CONFIG).exists():
         raise ValueError(f"it has {ADAPTER_CONFIG}, so it is a PEFT adapter; merge that into its model first")
     return folder
-
-
-@functools.cache
-def _differ(*tables: tuple[Path, str, int]) -> bool:
-    """Each table is its file, its name there, and the file's time. A command opens a model often, and compares once."""
-
-    def read(path: Path, name: str, _: int) -> np.ndarray:
-        file = Safetensors(path, "fetch it again")
-        file.check_float(name)
-        return file[name]
-
-    head, embedding = (read(*table) for table in tables)
-    return not np.array_equal(head, embedding)
 
 
 def _lacking(missing: list[str], stored: Collection[str], head: str) -> str:

@@ -12,11 +12,13 @@ from jsparse.models.families import FAMILIES
 _WRAPPERS = "_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"
 
 
-class Source(NamedTuple):
+class Pieces(NamedTuple):
+    """The tensors of a Hugging Face checkpoint that make up one of our parameters."""
+
     names: list[str]
-    """Without the optional prefix. Ours is these, row after row."""
+    """Their names, without the optional prefix. Our parameter is these tensors, row after row."""
     starts: list[int]
-    """The row of ours at which each but the first begins."""
+    """The row of our parameter at which each tensor but the first begins."""
     transposed: bool
     """Whether theirs is `[in, out]`."""
     heads: int = 1
@@ -27,8 +29,9 @@ class Source(NamedTuple):
         return {name: shape[::-1] if self.transposed else shape for name, shape in zip(self.names, shapes, strict=True)}
 
     def rows_within(self, total: int, rows: slice) -> dict[str, slice]:
-        """Where `rows` of our `total` lie in theirs, if those are neither transposed nor by head."""
-        (first, last, _), bounds = rows.indices(total), itertools.pairwise([0, *self.starts, total])
+        """Return where `rows` of our `total` lie in their tensors, which must be neither transposed nor by head."""
+        first, last, _ = rows.indices(total)
+        bounds = itertools.pairwise([0, *self.starts, total])
         return {
             name: slice(max(first, start) - start, min(last, stop) - start)
             for name, (start, stop) in zip(self.names, bounds, strict=True)
@@ -41,27 +44,24 @@ class Source(NamedTuple):
         whole = pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
         return np.ascontiguousarray(whole.T) if self.transposed else self._regrouped(whole, self.heads, 3)
 
-    def pieces(self, ours: np.ndarray) -> dict[str, np.ndarray]:
-        pieces = (
-            [np.ascontiguousarray(ours.T)]
-            if self.transposed
-            else np.split(self._regrouped(ours, 3, self.heads), self.starts)
-        )
-        return dict(zip(self.names, pieces, strict=True))
+    def split(self, ours: np.ndarray) -> dict[str, np.ndarray]:
+        whole = np.ascontiguousarray(ours.T) if self.transposed else self._regrouped(ours, 3, self.heads)
+        return dict(zip(self.names, np.split(whole, self.starts), strict=True))
 
     def _regrouped(self, rows: np.ndarray, outer: int, inner: int) -> np.ndarray:
         return rows if self.heads == 1 else rows.reshape(outer, inner, -1).swapaxes(0, 1).reshape(rows.shape)
 
 
-def source_of(name: str, model_type: str, config: GPTConfig) -> Source:
+def pieces_of(name: str, model_type: str, config: GPTConfig) -> Pieces:
     family, path = FAMILIES[model_type], name.split(".")
     block, path = (f"{family.blocks}.{path[1]}.", path[2:]) if path[0] == "blocks" else ("", path)
     layer, kind = ".".join(path[:-1]), path[-1]
     names = [f"{block}{theirs}.{kind}" for theirs in family.layers[layer]]
     queries, keys, _ = config.qkv_widths
-    starts = [] if len(names) == 1 else [config.mlp_width] if layer == "mlp.c_fc" else [queries, queries + keys]
+    starts = [config.mlp_width] if layer == "mlp.c_fc" else [queries, queries + keys]
     heads = config.n_head if family.qkv_by_head and layer == "attn.c_attn" else 1
-    return Source(names, starts, family.transposed and ".c_" in layer and kind == "weight", heads)
+    transposed = family.transposed and ".c_" in layer and kind == "weight"
+    return Pieces(names, starts if len(names) > 1 else [], transposed, heads)
 
 
 def with_prefix(name: str, model_type: str) -> str:
@@ -70,7 +70,7 @@ def with_prefix(name: str, model_type: str) -> str:
 
 
 def without_prefix(name: str, model_type: str) -> str | None:
-    """`None` for a tensor that is no part of the language model."""
+    """Return `None` for a tensor that is no part of the language model."""
     family = FAMILIES[model_type]
     name = ".".join(part for part in name.split(".") if part not in _WRAPPERS)
     name = name.removeprefix("module.")  # That of DistributedDataParallel.

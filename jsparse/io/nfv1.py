@@ -23,12 +23,12 @@ MAX_NAME_BYTES = 4096
 
 
 def read_nfv1(path: str | os.PathLike[str]) -> dict[str, np.ndarray]:
-    """The tensors of a file by name, in its order."""
+    """Return the tensors of a file by name, in its order."""
     return dict(open_nfv1(Path(path)))
 
 
 def open_nfv1(path: Path) -> Tensors:
-    """Checks every record, and reads no values yet."""
+    """Check every record of the file, and read no values yet."""
     if not path.is_file():
         raise ValueError(f"{path} does not exist or is not a file; give the path of an .nfv1 file")
     check_same, records = watch(path), _records(path)
@@ -43,7 +43,7 @@ def open_nfv1(path: Path) -> Tensors:
 
 
 def _records(path: Path) -> dict[str, tuple[int, tuple[int, ...]]]:
-    """Each tensor's first byte and shape. No length is believed before it is held against the file's size."""
+    """Return each tensor's first byte and shape. Every length is checked against the file's size before it is used."""
     size = path.stat().st_size
     tensors: dict[str, tuple[int, tuple[int, ...]]] = {}
 
@@ -59,14 +59,18 @@ def _records(path: Path) -> dict[str, tuple[int, tuple[int, ...]]]:
         return struct.unpack(f"<{count}I", file.read(present(4 * count)))
 
     def bounded(what: str, limit: int) -> int:
-        if (value := integers(1)[0]) > limit:
+        (value,) = integers(1)
+        if value > limit:
             raise refuse(f"tensor {len(tensors) + 1} has a {what} of {value}, and the limit is {limit}")
         return value
 
     with path.open("rb") as file:
         if file.read(4) not in MAGICS:
             raise ValueError(f"{path} does not begin with LMH2 or LMH1; give a whole .nfv1 file")
-        while file.tell() < size and (length := bounded("name length", MAX_NAME_BYTES)):
+        while file.tell() < size:
+            length = bounded("name length", MAX_NAME_BYTES)
+            if not length:
+                break
             name = file.read(present(length)).decode(errors="surrogateescape")
             shape = integers(bounded("rank", MAX_RANK))
             (count,) = integers(1)

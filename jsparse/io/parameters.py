@@ -18,14 +18,17 @@ from jsparse.models.sparse import sparse_matrices
 from jsparse.names import named_leaves, replace_leaves
 
 
-def stored_shapes(config: GPTConfig) -> Shapes:
-    """As files hold them: without the rows that pad the vocabulary."""
-    held = held_shapes(config)
-    return {n: (config.vocab_size, *s[1:]) if n.split(".")[0] in config.tables else s for n, s in held.items()}
-
-
 def held_shapes(config: GPTConfig) -> Shapes:
+    """Return the shape of each parameter as the model holds it, with the rows that pad the vocabulary."""
     return {name: leaf.shape for name, leaf in named_leaves(nnx.state(abstract_model(config, "float32"))).items()}
+
+
+def stored_shapes(config: GPTConfig) -> Shapes:
+    """Return the shape of each parameter as files hold it, without the padding."""
+    return {
+        name: (config.vocab_size, *shape[1:]) if _has_a_row_for_each_token(name, config) else shape
+        for name, shape in held_shapes(config).items()
+    }
 
 
 def count_weights(config: GPTConfig, pruning: Pruning | None = None) -> int:
@@ -54,14 +57,17 @@ def check_fit(tensors: Tensors, config: GPTConfig, source: str) -> None:
 
 
 def padded(tensors: Tensors, config: GPTConfig) -> Tensors:
-    """Stored tensors as the model holds them."""
-    longer = {name: shape for name, shape in held_shapes(config).items() if shape != tensors.shapes[name]}
-    return tensors.replaced(longer, lambda name: resized(tensors[name], longer[name][0]))
+    """Return stored tensors as the model holds them, and in its order."""
+    held = held_shapes(config)
+    longer = {name: shape for name, shape in held.items() if shape != tensors.shapes[name]}
+    result = tensors.replaced(longer, lambda name: resized(tensors[name], longer[name][0]))
+    return Tensors(held, result.__getitem__, result.rows)
 
 
 def grown(tensors: Tensors, config: GPTConfig) -> Tensors:
-    """Stored tensors with rows for all ids of `config`. A new row is the mean of the old, so it upsets no text."""
-    short = {n for n, s in tensors.shapes.items() if n.split(".")[0] in config.tables and s[:1] < (config.vocab_size,)}
+    """Return stored tensors with rows for all ids of `config`. A new row is the mean of the old, so it does no harm."""
+    tables = [name for name in tensors if _has_a_row_for_each_token(name, config)]
+    short = [name for name in tables if tensors.shapes[name][:1] < (config.vocab_size,)]
 
     def read(name: str) -> np.ndarray:
         tensor = tensors[name]
@@ -78,7 +84,7 @@ def build_model(
     *,
     matrix_dtype: DTypeLike | None = None,
 ) -> GPT:
-    """The model with `padded` weights on the default device. By default matrices take the type of the activations."""
+    """Put `padded` weights on the default device as a model. By default matrices take the type of the activations."""
     abstract = abstract_model(config, jnp.dtype(default_dtype() if dtype is None else dtype).name)
     graph, params = nnx.split(abstract)
     matrix_type = abstract.dtype if matrix_dtype is None else jnp.dtype(matrix_dtype)
@@ -93,5 +99,9 @@ def build_model(
 
 @functools.lru_cache(4)
 def abstract_model(config: GPTConfig, dtype: str) -> GPT:
-    """Tracing thirty blocks takes a second, and loading a model asks several times."""
+    """It is cached, since tracing thirty layers takes a second and loading a model asks several times."""
     return nnx.eval_shape(lambda: GPT(config, dtype=dtype, rngs=nnx.Rngs(0)))
+
+
+def _has_a_row_for_each_token(name: str, config: GPTConfig) -> bool:
+    return name.split(".")[0] in config.tables

@@ -31,7 +31,7 @@ _CHECKSUMS = "checksums.jsparse"
 
 
 class Tensors(Mapping[str, np.ndarray]):
-    """Every access reads anew, and nothing is kept, so a model need not fit the host."""
+    """Tensors by name. Every access reads anew and nothing is kept, so a model need not fit in the host's memory."""
 
     def __init__(
         self,
@@ -41,10 +41,10 @@ class Tensors(Mapping[str, np.ndarray]):
     ) -> None:
         self.shapes, self._read = shapes, read
         self.rows = read_rows or (lambda name, rows: read(name)[rows])
-        """`self[name][rows]`, without reading the other rows where the source allows that."""
+        """It gives `self[name][rows]`, without reading the other rows where the file allows that."""
 
     def replaced(self, shapes: Shapes, read: Callable[[str], np.ndarray]) -> "Tensors":
-        """With the tensors of `shapes` added, or in place of those that have their names."""
+        """Return these tensors with those of `shapes` added, or put in the place of those of the same names."""
         others = Tensors(shapes, read)
         return Tensors(
             {**self.shapes, **shapes},
@@ -52,9 +52,10 @@ class Tensors(Mapping[str, np.ndarray]):
             lambda name, rows: (others if name in others else self).rows(name, rows),
         )
 
-    def mapped(self, change: Callable[[str, np.ndarray], np.ndarray]) -> "Tensors":
-        """Return the tensors as `change(name, tensor)` gives them when they are read."""
-        return Tensors(self.shapes, lambda name: change(name, self[name]))
+    def mapped(self, change: Callable[[str, np.ndarray], np.ndarray], *, by_rows: bool = False) -> "Tensors":
+        """Return the tensors as `change(name, tensor)` gives them. With `by_rows` it may be given just some rows."""
+        read_rows = (lambda name, rows: change(name, self.rows(name, rows))) if by_rows else None
+        return Tensors(self.shapes, lambda name: change(name, self[name]), read_rows)
 
     def __getitem__(self, name: str) -> np.ndarray:
         if name not in self.shapes:
@@ -72,10 +73,10 @@ class Tensors(Mapping[str, np.ndarray]):
 
 
 class Safetensors(Tensors):
-    """The file is opened for each read, which gives its mapped pages back. `mend` ends every complaint."""
+    """A safetensors file. It is opened for each read, which gives its mapped pages back. `advice` ends every error."""
 
-    def __init__(self, path: Path, mend: str) -> None:
-        self.path, self._mend, self._check_same = path, mend, watch(path)
+    def __init__(self, path: Path, advice: str) -> None:
+        self.path, self._advice, self._check_same = path, advice, watch(path)
         with self._open() as file:
             self.metadata: dict[str, str] = file.metadata() or {}
             slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
@@ -83,9 +84,12 @@ class Safetensors(Tensors):
             shapes = {name: tuple(piece.get_shape()) for name, piece in slices.items()}
         super().__init__(shapes, self._tensor, self._tensor_rows)
 
-    def check_float(self, name: str) -> None:
-        if self._types[name] not in _FLOATS:
-            raise ValueError(f"{self.path}: {name} has type {self._types[name]}; use the model before it was quantised")
+    def check_floats(self, *names: str) -> None:
+        for name in names:
+            if self._types[name] not in _FLOATS:
+                raise ValueError(
+                    f"{self.path}: {name} has type {self._types[name]}; use the model before it was quantised"
+                )
 
     def header(self, key: str, format: migrations.Format) -> dict[str, Any] | None:
         """Return the JSON object that `write_safetensors` stored under `key`, in the present version of `format`."""
@@ -95,12 +99,12 @@ class Safetensors(Tensors):
             return format.upgraded(json.loads(self.metadata[key]), self.path)
 
     def reporting_damage(self) -> contextlib.AbstractContextManager[None]:
-        return migrations.reporting_damage(self.path, self._mend, "is damaged or from a newer jsparse")
+        return migrations.reporting_damage(self.path, self._advice, "is damaged or from a newer jsparse")
 
     def _tensor(self, name: str) -> np.ndarray:
         tensor = self._opened(lambda file: file.get_tensor(name))
         if name in self._checksums and self._checksums[name] != _checksum(tensor):
-            raise ValueError(f"{self.path} is damaged, as {name} is not what was written; {self._mend}")
+            raise ValueError(f"{self.path} is damaged, as {name} is not what was written; {self._advice}")
         return tensor
 
     def _tensor_rows(self, name: str, rows: slice) -> np.ndarray:
@@ -116,11 +120,12 @@ class Safetensors(Tensors):
 
     @functools.cached_property
     def _checksums(self) -> dict[str, str]:
-        """Empty for a file of another program, or of a release that wrote none."""
-        if (header := self.header(_CHECKSUMS, migrations.CHECKSUMS)) is None:
+        """They are optional, since other programs write none."""
+        header = self.header(_CHECKSUMS, migrations.CHECKSUMS)
+        if header is None:
             return {}
         if header.get("metadata") != _metadata_checksum(self.metadata) or not isinstance(header.get("tensors"), dict):
-            raise ValueError(f"{self.path} is damaged, as its header is not what was written; {self._mend}")
+            raise ValueError(f"{self.path} is damaged, as its header is not what was written; {self._advice}")
         return header["tensors"]
 
     def _open(self) -> Any:
@@ -128,11 +133,11 @@ class Safetensors(Tensors):
         try:
             return safetensors.safe_open(self.path, "numpy")
         except safetensors.SafetensorError as error:
-            raise ValueError(f"{self.path} is cut off or is not safetensors ({error}); {self._mend}") from None
+            raise ValueError(f"{self.path} is cut off or is not safetensors ({error}); {self._advice}") from None
 
 
 def write_safetensors(path: Path, tensors: Mapping[str, np.ndarray], metadata: dict[str, str]) -> None:
-    """Atomically, and with one copy of `tensors` on the host."""
+    """Write the file atomically, with a checksum of each tensor."""
     contiguous = {name: np.ascontiguousarray(tensor) for name, tensor in tensors.items()}
     sums = {name: _checksum(tensor) for name, tensor in contiguous.items()}
     checksums = {"version": migrations.CHECKSUMS.version, "metadata": _metadata_checksum(metadata), "tensors": sums}
@@ -179,10 +184,10 @@ def _sort_metadata(path: Path) -> None:
 
 
 def rounded_stochastically(name: str, tensor: np.ndarray) -> np.ndarray:
-    """float32 `tensor` as one of its two neighbours in bfloat16, with the chances that keep its mean.
+    """Round each float32 value to one of its two neighbours in bfloat16, with the chances that keep its mean.
 
     A small update leaves most weights nearest to where they began, so rounding to the nearest would undo it. What never
-    trained is exact either way. The draws depend only on `name`, so the result is always the same.
+    trained is exact either way. The noise depends only on `name`, so the result is always the same.
     """
     noise = np.random.default_rng(zlib.crc32(name.encode())).integers(2**16, size=tensor.shape, dtype=np.uint16)
     noise[~np.isfinite(tensor)] = 0
@@ -197,19 +202,19 @@ def bfloat16() -> np.dtype:
 
 
 def float_type(name: str) -> np.dtype:
-    """The type that one of `FLOAT_TYPES` names."""
+    """Return the type that one of `FLOAT_TYPES` names."""
     return bfloat16() if name == "bfloat16" else np.dtype(name)
 
 
 def resized(tensor: np.ndarray, rows: int) -> np.ndarray:
-    """`tensor` cut to `rows`, or padded with zeros."""
+    """Cut `tensor` to `rows`, or pad it with zeros."""
     if rows <= len(tensor):
         return tensor[:rows]
     return np.concatenate([tensor, np.zeros((rows - len(tensor), *tensor.shape[1:]), tensor.dtype)])
 
 
 def watch(path: Path) -> Callable[[], None]:
-    """A check that the file is still the present one, for a reader that opens it again for each tensor."""
+    """Return a check that the file has not changed since now, for a reader that opens it again for each tensor."""
     first = _identity(path)
 
     def check() -> None:
@@ -226,7 +231,7 @@ def _checksum(tensor: np.ndarray) -> str:
 
 
 def _metadata_checksum(metadata: Mapping[str, str]) -> str:
-    """Of our own entries, since other programs add theirs."""
+    """It covers only our own entries, since other programs add theirs."""
     ours = {key: value for key, value in metadata.items() if key.startswith("jsparse")}
     return hashlib.sha256(json.dumps(ours, sort_keys=True).encode()).hexdigest()
 

@@ -22,7 +22,7 @@ class Header(NamedTuple):
 
     model: GPTConfig
     tokenizer: str
-    """Its name."""
+    """The tokenizer's name."""
     tokenizer_fingerprint: str
     saved_tokenizer: dict[str, Any] | None = None
     """What `Tokenizer.save` writes, where the name is not enough to load it."""
@@ -43,37 +43,8 @@ def write_weights(path: Path, tensors: Mapping[str, np.ndarray], header: Header)
     write_safetensors(path, spooled(tensors.items(), path), metadata)
 
 
-def read_weights(path: Path) -> Tensors:
-    """The tensors by name. The file's first bytes tell its format."""
-    if (file := open_export(path)) is None:
-        return open_nfv1(path)
-    for name in file:
-        file.check_float(name)
-    return file
-
-
-def read_header(path: Path) -> Header | None:
-    """`None` for a file that has no room for one, or that another program wrote."""
-    file = open_export(path)
-    values = None if file is None else file.header(_KEY, migrations.WEIGHTS)
-    if file is None or values is None:
-        return None
-    with file.reporting_damage():
-        return Header.from_json(values)
-
-
-def is_export(path: Path) -> bool:
-    """Whether jsparse wrote the file, as weights or as a delta."""
-    try:
-        if (file := open_export(path)) is None:
-            return "blocks.0.attn.c_attn.weight" in open_nfv1(path)
-        return any(key.startswith(_KEY) for key in file.metadata)
-    except ValueError:
-        return False
-
-
-def open_export(path: Path) -> Safetensors | None:
-    """`None` for an `.nfv1` file."""
+def open_export(path: Path) -> Tensors:
+    """Open a file of weights or a delta. Its first bytes tell its format."""
     if not path.is_file():
         raise ValueError(
             f"{path} does not exist; give a run, an export, a Hugging Face folder or a name such as "
@@ -85,4 +56,24 @@ def open_export(path: Path) -> Safetensors | None:
         raise ValueError(
             f"{path} is a GGUF file, which jsparse cannot read; give the Hugging Face model that it was made from"
         )
-    return None if magic in MAGICS else Safetensors(path, "give a file from jsparse export")
+    return open_nfv1(path) if magic in MAGICS else Safetensors(path, "give a file from jsparse export")
+
+
+def read_header(file: Tensors) -> Header | None:
+    """Return `None` for a file that has no room for a header, or that another program wrote."""
+    if not isinstance(file, Safetensors):
+        return None
+    values = file.header(_KEY, migrations.WEIGHTS)
+    with file.reporting_damage():
+        return None if values is None else Header.from_json(values)
+
+
+def is_export(path: Path) -> bool:
+    """Return whether jsparse wrote the file, as weights or as a delta."""
+    try:
+        file = open_export(path)
+    except ValueError:
+        return False
+    if isinstance(file, Safetensors):
+        return any(key.startswith(_KEY) for key in file.metadata)
+    return "blocks.0.attn.c_attn.weight" in file

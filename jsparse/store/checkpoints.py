@@ -59,7 +59,7 @@ _READ_BYTES = 4 << 20  # Each read takes the GIL back from the training loop, so
 
 
 class Checkpoints:
-    """Those of one run folder. With several processes, all call `write` and `read`, on a shared file system.
+    """The checkpoints of one run. With several processes, all call `write` and `read`, on a shared file system.
 
     `check_own` is called before anything is written or removed, and raises if the folder is no longer this run's.
     """
@@ -74,10 +74,11 @@ class Checkpoints:
         return saved_steps(self.folder.parent)
 
     def newest(self, log: Callable[[str], None]) -> int | None:
-        """The newest step whose files are sound, or `None` if none was ever completed."""
+        """Return the newest step whose files are sound, or `None` if no checkpoint was ever completed."""
         steps = self.steps()
         for step in reversed(steps):
-            if not (fault := self.fault(step)):
+            fault = self.fault(step)
+            if not fault:
                 return step
             log(f"the checkpoint of step {step} is damaged ({fault}), and is passed over")
         if steps:
@@ -93,7 +94,7 @@ class Checkpoints:
             path.rename(path.with_suffix(f".damaged-{uuid.uuid4().hex[:8]}"))
 
     def write(self, step: int, arrays: Mapping[str, Any]) -> None:
-        """It runs no collective on a device, so a thread may call it while training goes on.
+        """Write a checkpoint. This runs no collective on a device, so a thread may call it while training goes on.
 
         NumPy arrays are written from where they lie, and must not change meanwhile.
         """
@@ -132,14 +133,16 @@ class Checkpoints:
 
     def prune(self, kept: Callable[[list[int]], Collection[int]]) -> None:
         """Remove all but `kept(steps)` and those that are pinned."""
-        steps = self.steps() if hosts.is_first() else []
-        for step in sorted(set(steps).difference(kept(steps))) if steps else []:
+        steps = self.steps()
+        if not steps or not hosts.is_first():
+            return
+        for step in sorted(set(steps).difference(kept(steps))):
             self._check_own()
             if not (self.path(step) / PIN).exists():
                 shutil.rmtree(self.path(step).rename(self.path(step).with_suffix(".partial")))
 
     def read(self, step: int, wanted: Mapping[str, Any], optional: Collection[str] = ()) -> dict[str, Any]:
-        """The arrays that `wanted` describes: on their sharding where they have one, else in NumPy.
+        """Return the arrays that `wanted` describes: on their sharding where they have one, else in NumPy.
 
         Those that are `optional` and not stored are left out.
         """
@@ -163,7 +166,7 @@ class Checkpoints:
         return {name: arrays[name] if like.size else np.zeros(like.shape, like.dtype) for name, like in wanted.items()}
 
     def _complete(self, step: int, partial: Path) -> None:
-        """TensorStore flushes its own files, but Orbax flushes neither its metadata nor the folders."""
+        """Add the manifest, and rename. TensorStore flushes its files, but Orbax neither its metadata nor folders."""
         paths = sorted(partial.rglob("*"))
         files = [path for path in paths if path.is_file()]
         with ThreadPoolExecutor(_THREADS) as threads:
@@ -181,7 +184,7 @@ class Checkpoints:
         _flush(partial.parent / "..")
 
     def fault(self, step: int) -> str | None:
-        """What is damaged, if anything. It reads every file."""
+        """Say what is damaged, if anything. This reads every file."""
         path = self.path(step)
         try:
             sums = migrations.CHECKPOINT.upgraded(json.loads((path / MANIFEST).read_bytes()), path)["sha256"]
@@ -197,14 +200,14 @@ class Checkpoints:
 
 
 def _cause(error: Exception) -> str:
-    """The operating system's words, which TensorStore buries among paths of its own."""
+    """Return the operating system's words, which TensorStore buries among paths of its own."""
     if found := re.search(r"os_error_code='(\d+)'", str(error)):
         return os.strerror(int(found[1]))
     return getattr(error, "strerror", None) or re.sub(r" \[\w[\w ]*='.*", "", str(error), flags=re.DOTALL)
 
 
 def _with_orbax(action: Callable[[ocp.Checkpointer], Any]) -> Any:
-    """In a thread of its own, since Orbax unsets or patches the event loop of the thread that calls it."""
+    """Run `action` in a thread of its own, since Orbax unsets or patches the event loop of the calling thread."""
 
     def act() -> Any:
         with contextlib.closing(_checkpointer()) as checkpointer:
@@ -231,9 +234,9 @@ def _checkpointer() -> ocp.Checkpointer:
 
 @contextlib.contextmanager
 def _wherever_it_goes(folder: Path) -> Iterator[Path]:
-    """A name that stays with `folder` if that is moved, so that a long save cannot land in another run of its name.
+    """Yield a path that follows `folder` if that is moved, so that a long save cannot land in another run of its name.
 
-    Only Linux has such names. Elsewhere it is `folder`.
+    Only Linux has such paths. Elsewhere it is `folder`.
     """
     if sys.platform != "linux":
         yield folder
@@ -248,12 +251,13 @@ def _wherever_it_goes(folder: Path) -> Iterator[Path]:
 
 @contextlib.contextmanager
 def _plainly_named(folder: Path) -> Iterator[Path]:
-    """`folder`, or a link to it. Orbax takes a path for a glob: under `[a]` it saves, silently, what it cannot read."""
+    """Yield `folder`, or a link to it. Orbax takes a path for a glob, and cannot read what it saved under `[a]`."""
     if re.fullmatch(r"[\w/. -]+", str(folder)):
         yield folder
         return
     with tempfile.TemporaryDirectory() as temporary:
-        (link := Path(temporary, folder.name)).symlink_to(folder)
+        link = Path(temporary, folder.name)
+        link.symlink_to(folder)
         yield link
 
 
@@ -269,8 +273,8 @@ def _checksum(path: Path) -> str:
 
 def _trim_heap() -> None:
     """Give back the pages that TensorStore's many threads have freed. glibc would keep more of them with each save."""
-    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):  # musl has none.
-        trim(ctypes.c_size_t(0))
+    if sys.platform == "linux" and hasattr(ctypes.CDLL(None), "malloc_trim"):  # musl has none.
+        ctypes.CDLL(None).malloc_trim(ctypes.c_size_t(0))
 
 
 def _flush(path: Path) -> None:

@@ -78,7 +78,8 @@ def _files(patterns: Sequence[str], reading: Reading) -> list[Path]:
 def _files_on_hub(address: str) -> list[Path]:
     dataset = hub_datasets.HubDataset(address)
     names, path = dataset.names, dataset.path
-    if matches := [path] if path in names else fnmatch.filter(names, path.replace("**/", "*")):
+    matches = [path] if path in names else fnmatch.filter(names, path.replace("**/", "*"))
+    if matches:
         return dataset.fetch(list(map(PurePosixPath, matches)))
     inside = [name.relative_to(path) for name in map(PurePosixPath, names) if name.is_relative_to(path)]
     return dataset.fetch([PurePosixPath(path, file) for file in _tables(inside)])
@@ -92,7 +93,7 @@ def _tables(files: Sequence[PurePath]) -> list[PurePath]:
 
 
 def _cached(files: Sequence[Path], source: DataConfig, tokenizer: Tokenizer, reading: Reading, _: Path) -> Path:
-    """The entry of the cache in which the release put the tokens of `files`."""
+    """Return the entry of the cache in which the release put the tokens of `files`."""
     are_json = [suffix(path) in _JSON for path in files]
     template = [tokenizer.chat_template or tokenizer.plain_template, tokenizer.named_tokens]
     settings = [2, tokenizer.fingerprint, source.encoding, source.text_field, *(template if any(are_json) else [])]
@@ -104,7 +105,8 @@ def _cached(files: Sequence[Path], source: DataConfig, tokenizer: Tokenizer, rea
     if reading.reads_tables and (any(readers) or source.parse_special_tokens or source.encoding):
         choices = [source.renamed, source.parse_special_tokens, source.skip_bad_records]
         digest.update(json.dumps([2, readers, template, choices], sort_keys=True).encode())
-    if not token_files.is_prepared(entry := cache_entry(digest.hexdigest())):
+    entry = cache_entry(digest.hexdigest())
+    if not token_files.is_prepared(entry):
         raise FileNotFoundError(entry)
     return entry
 
@@ -112,7 +114,7 @@ def _cached(files: Sequence[Path], source: DataConfig, tokenizer: Tokenizer, rea
 def _prepared_anew(
     files: Sequence[Path], source: DataConfig, tokenizer: Tokenizer, reading: Reading, scratch: Path
 ) -> Path:
-    """The tokens of copies of `files` that hold only what the release read in them."""
+    """Tokenize copies of `files` that hold only what the release read in them."""
     scratch.mkdir()
     rewritten = []
     for number, path in enumerate(files):
@@ -135,7 +137,7 @@ def _reads_as_text(path: Path, source: DataConfig) -> bool:
 
 
 def _records(path: Path, source: DataConfig, reading: Reading) -> Iterator[Any]:
-    """The records of a file. One that the release did not know as records, such as a table, is one text."""
+    """Yield the records of a file. One that the release did not know as records, such as a table, is one text."""
     columns, found = Columns(dataclasses.replace(source, ignore_fields=_NEW_FIELDS)), False
     if suffix(path) in (READERS if reading.reads_tables else _JSON):
         with suppress(ValueError):
@@ -165,8 +167,10 @@ def _fields_read(fields: dict[str, Any], reading: Reading) -> dict[str, Any]:
     elif "text" in fields:
         unread |= {"instruction", "output", "prompt", "completion", "label", *CHAT_FIELDS}
     fields = {name: value for name, value in fields.items() if name not in unread}
-    for name in ("completion", "prompt") if is_pair else (str(chat),) if is_chat else ():
-        if isinstance(turns := fields[name] if is_pair else from_json(fields[name]), list):
+    chat_fields = [str(chat)] if is_chat else []
+    for name in ["completion", "prompt"] if is_pair else chat_fields:
+        turns = fields[name] if is_pair else from_json(fields[name])
+        if isinstance(turns, list):
             fields[name] = [_without(from_json(turn), reading.unread_marks) for turn in turns]
             first = fields[name][0] if turns and isinstance(fields[name][0], dict) else {}
             if str(first.get("role", first.get("from"))).strip().lower() == "system":

@@ -23,7 +23,7 @@ from jsparse.io.weights import Header, is_export, write_weights
 from jsparse.printable import Log
 from jsparse.store import bases, carried_tokenizer
 from jsparse.store.folder import absolute_source
-from jsparse.store.sources import DeltaSource, ModelSource, base_weights, open_base, open_source
+from jsparse.store.sources import DeltaSource, ModelSource, open_base, open_source
 
 ExportType = Literal["bfloat16", "float16", "float32"]
 Format = Literal["safetensors", "hf", "delta", "nfv1"]
@@ -191,7 +191,7 @@ def as_in_base(tensors: Tensors, base: Base, config: GPTConfig, log: Log, *, rou
     def originals() -> Tensors | None:
         try:
             source = open_base(base, config)
-            before, earlier = base_weights(source, config), source.tuned_from()
+            before, earlier = source.unpadded_weights(config), source.tuned_from()
             return before if earlier is None else as_in_base(before, earlier, config, log, rounds_to=FLOAT_TYPES)
         except (ValueError, OSError) as error:
             log(f"the weights that never trained are exported as the run held them, since {error}")
@@ -259,6 +259,7 @@ def _write_delta(source: ModelSource, path: Path, tensors: Tensors, tokenizer: T
     origin = open_base(base, config)
     header = _header(config, tokenizer, origin.own_tokenizer)
     base = base._replace(name=with_commit(base.name))
-    written = write_delta(path, tensors, base_weights(origin, config), bases.shareable(base), header, chunk_size)
+    before = origin.unpadded_weights(config)
+    written = write_delta(path, tensors, before, bases.shareable(base), header, chunk_size)
     bases.remember(base)
     return written

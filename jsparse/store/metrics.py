@@ -18,11 +18,12 @@ _CLEARLY = 0.02
 
 
 def read_rows(run: Path) -> list[Row]:
-    """The rows of a run, without a line that a kill or a full disk cut short."""
+    """Return the rows of a run, without a line that a kill or a full disk cut short."""
     rows = []
     for line in (run / METRICS).read_bytes().splitlines() if (run / METRICS).exists() else []:
         with contextlib.suppress(ValueError, TypeError, KeyError, RecursionError):
-            if isinstance((row := json.loads(line))["step"], int):
+            row = json.loads(line)
+            if isinstance(row["step"], int):
                 _line(row)  # A number that is not finite could not be written again.
                 rows.append(row)
     return rows
@@ -37,7 +38,7 @@ def check_tensorboard() -> None:
 
 @contextlib.contextmanager
 def metrics_log(run: Path, start: int, *, tensorboard: bool) -> Iterator[Callable[[Row], None]]:
-    """A function that logs a row. Rows after step `start` are dropped first, as those steps will be taken again."""
+    """Yield a function that logs a row. Rows after step `start` are dropped, as those steps will be taken again."""
     rows = [row for row in read_rows(run) if start and row["step"] <= start]
     with atomic_write(run / METRICS) as file:
         file.writelines(map(_line, rows))
@@ -61,7 +62,7 @@ def metrics_log(run: Path, start: int, *, tensorboard: bool) -> Iterator[Callabl
 
 @contextlib.contextmanager
 def _board(folder: Path) -> Iterator[Callable[[Row], None]]:
-    """A new event file in place of the earlier ones, so that each step shows once there too."""
+    """Begin a TensorBoard event file in place of the earlier ones, so that each step shows once there too."""
     from tensorboard.compat.proto.event_pb2 import Event
     from tensorboard.summary.writer.event_file_writer import EventFileWriter
 
@@ -82,7 +83,7 @@ def _line(row: Row) -> bytes:
 
 
 class LossCurve:
-    """Made of the rows of `metrics.jsonl` alone, so a resumed run and a reader of its folder judge alike.
+    """A run's losses. They come from `metrics.jsonl` alone, so a resumed run and a reader of its folder judge alike.
 
     Gradual pruning raises the loss on purpose, so its rows count only if they are not finite, and the curve begins anew
     after the last of them.
@@ -90,7 +91,7 @@ class LossCurve:
 
     def __init__(self, rows: Iterable[Mapping[str, Any]] = ()) -> None:
         self.val_losses: dict[int, float] = {}
-        """By step, without step 0, which has no checkpoint. One that was not finite is infinite."""
+        """The validation loss by step, without step 0, which has no checkpoint. NaN counts as infinite."""
         self.lows: list[int] = []
         """The steps whose validation loss was the lowest until then."""
         self.untrained: float | None = None
@@ -117,8 +118,8 @@ class LossCurve:
             if val_loss is not None and (not self.lows or val_loss < self.val_losses[self.lows[-1]]):
                 self.lows.append(step)
             self.val_losses[step] = math.inf if val_loss is None else val_loss
-        before = None if pruning else loss if step else val_loss
-        if before is not None and (step <= 1 or self.first == -math.inf):
+        before = loss if step else val_loss
+        if before is not None and not pruning and (step <= 1 or self.first == -math.inf):
             self.first = max(self.first, before)
         if not step or (loss is None and not evaluated and "skipped" not in row):
             return
@@ -141,27 +142,27 @@ class LossCurve:
         return sum(step > (self.best_step or 0) for step in self.val_losses)
 
     def best_of(self, steps: Collection[int]) -> int | None:
-        scored = [(loss, step) for step in steps if (loss := self.val_losses.get(step, math.inf)) < math.inf]
-        return min(scored)[1] if scored else None
+        scored = [step for step in sorted(steps) if self.val_losses.get(step, math.inf) < math.inf]
+        return min(scored, key=self.val_losses.__getitem__, default=None)
 
     def covers(self, step: int) -> bool:
-        """Whether the rows reach back to `step`. If not, its checkpoint may be the best."""
+        """Return whether the rows reach back to `step`. If not, its checkpoint may be the best."""
         return step >= self.begins
 
     def is_broken(self, step: int) -> bool:
-        """Whether the run had diverged by `step`, and did not recover."""
+        """Return whether the run had diverged by `step`, and did not recover."""
         return self.bad_from is not None and step >= self.bad_from and (self.diverged or not self.finite)
 
     def last_good(self, saved: Collection[int]) -> int | None:
         return max((step for step in saved if self.bad_from is None or step < self.bad_from), default=None)
 
     def best_good(self, saved: Collection[int]) -> int | None:
-        """The best of the `saved` steps from before a divergence, or without validation losses the last of them."""
+        """Return the best `saved` step from before a divergence, or without validation losses the last one."""
         last = self.last_good(saved)
         return self.best_of([step for step in saved if step <= (last or 0)]) or last
 
     def advice(self, step: int, saved: Collection[int]) -> str | None:
-        """Which of the `saved` steps to take in place of `step`, if one is clearly better."""
+        """Say which of the `saved` steps to take in place of `step`, if one is clearly better."""
         latest = max((earlier for earlier in self.val_losses if earlier <= step), default=None)
         best, good = self.best_of(saved), self.last_good(saved)
         if best is not None and latest is not None and best != step and not (good and self.is_broken(best)):
@@ -181,7 +182,9 @@ class LossCurve:
 
 
 def format_loss(loss: float) -> str:
-    return "not finite" if not math.isfinite(loss) else f"{loss:.4f}" if abs(loss) < 1e6 else f"{loss:.2e}"
+    if not math.isfinite(loss):
+        return "not finite"
+    return f"{loss:.4f}" if abs(loss) < 1e6 else f"{loss:.2e}"
 
 
 def _number(value: Any) -> float | None:

@@ -16,21 +16,21 @@ _TOKENS_TO_HIDE_A_WRITE = 2**20
 
 
 def tuning_interval(steps: int, steps_per_epoch: int, val_batches: int, step_tokens: int, state_bytes: int) -> int:
-    """Steps between evaluations and saves: a tenth of the run or an epoch, as far as training stays the main cost."""
+    """Return the steps between saves and evaluations: a tenth of the run or an epoch, or more if they cost much."""
     hidden = _TOKENS_TO_HIDE_A_WRITE / step_tokens if state_bytes > _LARGE_BYTES else 0
     affordable = max(min(steps / 10, steps_per_epoch), 4 * val_batches, hidden, 5)
     return math.ceil(min(affordable, steps / 4, Reporting.eval_interval))
 
 
 def kept(saved: Sequence[int], curve: LossCurve, reporting: Reporting) -> set[int]:
-    """Which of the `saved` steps, in order, stay: the newest ones, the best, and one from before a divergence.
+    """Return the `saved` steps that stay: the newest ones, the best, and one from before a divergence.
 
     So do those whose rows of `metrics.jsonl` are lost, since any of them may be the best.
     """
     # One that was saved only for being the best takes no other's place, and goes when a better one has come.
     lows, interval = set(curve.lows), reporting.save_interval
     regular = [step for step in saved if step == saved[-1] or step not in lows or not interval or step % interval == 0]
-    count = reporting.keep_checkpoints + (not curve.finite)  # Nor do weights that give no finite loss.
+    count = reporting.keep_checkpoints + (0 if curve.finite else 1)  # Nor do weights that give no finite loss.
     best = curve.best_of(saved)
     good = best if best and curve.last_good([best]) else curve.last_good(saved)
     unknown = [step for step in saved if not curve.covers(step)]
@@ -38,24 +38,26 @@ def kept(saved: Sequence[int], curve: LossCurve, reporting: Reporting) -> set[in
 
 
 def disk_plan(run: Path, each: int, reporting: Reporting, steps: range, *, validates: bool) -> Iterator[str]:
-    """What checkpoints of `each` bytes take at the most while these `steps` are done. A disk too small is refused."""
-    intervals = {reporting.save_interval, reporting.eval_interval * validates} if reporting.save_interval else set()
+    """Say how much disk checkpoints of `each` bytes take during `steps` at most, and refuse one that is too small."""
+    intervals = {reporting.save_interval}
+    if reporting.save_interval and validates:  # A new best is saved too.
+        intervals.add(reporting.eval_interval)
     # The last step is saved once, though an interval may end there too.
     saves = 1 + sum((steps.stop - 2) // n - steps.start // n for n in intervals if n)
     present = sum(1 for _ in (run / CHECKPOINTS).glob("step_*[0-9]"))
-    beside = validates + 1  # The best checkpoint, and the one that is being written.
+    beside = 2 if validates else 1  # The best checkpoint, and the one that is being written.
     count = min(present + saves, reporting.keep_checkpoints + beside)
     free, needed = shutil.disk_usage(run).free, max(count - present, 1) * each
     total = f"{count} x {format_size(each)} = {format_size(count * each)}"
     if 0 < free < needed:  # A mounted bucket may report no size at all.
         room = free // each
-        mend = "make room"
-        if room and (keep := present + room - beside) >= 1:
-            mend = f"give `keep_checkpoints` {keep}, make room"
+        keep, advice = present + room - beside, "make room"
+        if room and keep >= 1:
+            advice = f"give `keep_checkpoints` {keep}, make room"
         elif room:
-            mend = "save only at the end with `save_interval` 0, make room"
+            advice = "save only at the end with `save_interval` 0, make room"
         raise ValueError(
             f"the checkpoints take up to {total}, which is {format_size(needed - free)} more than the disk has "
-            f"free; {mend}, or give an `out` on another disk"
+            f"free; {advice}, or give an `out` on another disk"
         )
     yield f"Disk for checkpoints: up to {total}, and {format_size(free)} is free"

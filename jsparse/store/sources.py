@@ -20,20 +20,11 @@ from jsparse.config.settings import flatten
 from jsparse.data.tokenizers.loading import Tokenizer, load_tokenizer
 from jsparse.io.delta import Base, Delta, fingerprint, read_delta
 from jsparse.io.hub_model import ADAPTER_CONFIG, CONFIG, TOKENIZER, HubModel, with_commit
-from jsparse.io.tensors import Tensors, rounded_stochastically, watch
-from jsparse.io.weights import Header, read_header, read_weights
+from jsparse.io.tensors import Safetensors, Tensors, rounded_stochastically, watch
+from jsparse.io.weights import Header, open_export, read_header
 from jsparse.printable import Log
-from jsparse.store import bases, carried_tokenizer
-from jsparse.store.folder import (
-    RECORD,
-    RunRecord,
-    absolute_source,
-    differences,
-    is_run,
-    read_record,
-    read_tokenizer,
-    saved_steps,
-)
+from jsparse.store import bases, carried_tokenizer, folder
+from jsparse.store.folder import RunRecord, absolute_source, is_run, saved_steps
 
 if TYPE_CHECKING:
     from jsparse.store.run_weights import Choice
@@ -74,14 +65,15 @@ def _opened(name: str, base: str | None, step: Step) -> "ModelSource":
     if not path.is_absolute():
         return HubSource(name)
     if not path.is_dir():
-        delta = read_delta(path)
-        return ExportSource(name, read_header(path)) if delta is None else DeltaSource(name, delta, base)
+        file = open_export(path)
+        delta = read_delta(file)
+        return ExportSource(name, file, read_header(file)) if delta is None else DeltaSource(name, delta, base)
     if is_run(path):
         return RunSource(name, step)
     if (path / CONFIG).is_file() or (path / ADAPTER_CONFIG).is_file():
         return HubSource(name)
     raise ValueError(
-        f"{name} is not a run or a Hugging Face model, as it has no {RECORD} and no {CONFIG}; "
+        f"{name} is not a run or a Hugging Face model, as it has no {folder.RECORD} and no {CONFIG}; "
         "give the folder that a run was trained into, or a folder that Transformers saved"
     )
 
@@ -99,10 +91,10 @@ class ModelSource:
     may_read_a_checkpoint = False
     """If so, every process must read the weights, since processes read a checkpoint together."""
     _tokenizer_fingerprint: str | None = None
+    _has_warned = False
 
     def __init__(self, name: str) -> None:
         self.name, self.path = name, Path(name)
-        self._logged: set[str] = set()
 
     def __str__(self) -> str:
         return self.name
@@ -140,7 +132,7 @@ class ModelSource:
     def load_tokenizer(self, given: str | None = None) -> Tokenizer:
         """Return the `given` tokenizer or the source's own, checked, and with the source's `generation`."""
         is_in_run = self.record is not None and not given
-        tokenizer = read_tokenizer(self.path) if is_in_run else load_tokenizer(self.tokenizer_name(given))
+        tokenizer = folder.read_tokenizer(self.path) if is_in_run else load_tokenizer(self.tokenizer_name(given))
         self._check_tokenizer(tokenizer, grow=False)
         return tokenizer.with_generation(self.generation) if given or self.kind == "hub" else tokenizer
 
@@ -156,7 +148,7 @@ class ModelSource:
         self._check_tokenizer(tokenizer, grow=grow)
         model = dataclasses.replace(model, vocab_size=self.model.vocab_size)
         fixed = {name: value for name, value in flatten(model).items() if name not in _FREE_SETTINGS}
-        if changed := differences(fixed, flatten(self.model)):
+        if changed := folder.differences(fixed, flatten(self.model)):
             raise ValueError(f"`init_from` {self} does not fit {changed}; leave that out")
         return dataclasses.replace(model, vocab_size=max(model.vocab_size, tokenizer.vocab_size)) if grow else model
 
@@ -164,48 +156,40 @@ class ModelSource:
         """Return the tensors as they are stored, without padding. Every call gives the same ones, or an error."""
         raise NotImplementedError
 
+    def unpadded_weights(self, config: GPTConfig) -> Tensors:
+        """Return `own_weights` checked against `config`. A source that describes its model gets rows for new ids."""
+        from jsparse.io.parameters import check_fit, grown
+
+        tensors = self.own_weights() if self.model is None else grown(self.own_weights(), config)
+        check_fit(tensors, config, self.name)
+        return tensors
+
     def weights(self, config: GPTConfig | None = None, log: Log | None = None, *, bfloat16: bool = False) -> Tensors:
         """Return the tensors of the model `config`, by default the source's own, padded and in their stored types.
 
         Names and shapes are checked at once, and values when they are read. `bfloat16` says that the caller will round
         the matrices to that type.
         """
-        from jsparse.io.parameters import held_shapes, padded
+        from jsparse.io.parameters import padded
 
         config = config or self.described_model()
-        for note in self._notes():
-            self._log_once(log, note)
-        tensors = self._fitted_weights(self.own_weights(), config)
+        self._log_notes(log)
+        tensors = self.unpadded_weights(config)
         if bfloat16 and self.record is not None and self.record.config.sparsity.lora:
-            tensors = _with_rounded_matrices(tensors)
+            tensors = tensors.mapped(_rounded_if_matrix)
 
         def checked(name: str, tensor: np.ndarray) -> np.ndarray:
             if not np.isfinite(tensor).all():
                 raise ValueError(f"{name} of {self} is not finite; give a model that has not diverged")
-            if fault := _divergence(name, tensor):
-                self._log_once(log, fault, topic="divergence")
-            return tensor
+            return self._watched(name, tensor, log, exporting=False)
 
-        in_model_order = {name: tensors.shapes[name] for name in held_shapes(config)}
-        checked_tensors = Tensors(
-            in_model_order,
-            lambda name: checked(name, tensors[name]),
-            lambda name, rows: checked(name, tensors.rows(name, rows)),
-        )
-        return padded(checked_tensors, config)
+        return padded(tensors.mapped(checked, by_rows=True), config)
 
     def weights_to_export(self, log: Log) -> Tensors:
-        """Return `own_weights` as a result to keep. Those of a broken or unfinished run need their `step`."""
-
-        def checked(name: str, tensor: np.ndarray) -> np.ndarray:
-            if fault := _divergence(name, tensor):
-                self._refuse_doubtful(fault)
-                self._log_once(log, fault, topic="divergence")
-            return tensor
-
-        for note in self._notes():
-            self._log_once(log, note)
-        return self._fitted_weights(self.own_weights(), self.described_model()).mapped(checked)
+        """Return the unpadded weights as a result to keep. Those of a broken or unfinished run need their `step`."""
+        self._log_notes(log)
+        tensors = self.unpadded_weights(self.described_model())
+        return tensors.mapped(functools.partial(self._watched, log=log, exporting=True))
 
     def tuned_from(self) -> Base | None:
         """Return the base of a tuned run or of a delta, and `None` for any other source."""
@@ -222,29 +206,22 @@ class ModelSource:
         digest = fingerprint(self.own_weights().mapped(with_type_noted))
         return Base(with_commit(self.name), digest, self.step, types)
 
-    def _at_steps(self, step: int | None) -> Iterator["ModelSource"]:
-        """Yield the source at `step`, or without one at every step that it has."""
-        yield self
+    def _log_notes(self, log: Log | None) -> None:
+        """Say once why these weights were chosen."""
 
-    def _notes(self) -> list[str]:
-        return []
+    def _refuse_unchosen(self, doubt: str) -> None:
+        """Refuse an export of doubtful weights if the user could have chosen others, and did not choose."""
 
-    def _refuse_doubtful(self, doubt: str) -> None:
-        """Raise if the user could have chosen other weights, and did not choose."""
-
-    def _log_once(self, log: Log | None, note: str, topic: str | None = None) -> None:
-        if log is not None and (topic or note) not in self._logged:
-            self._logged.add(topic or note)
-            log(note)
-
-    def _fitted_weights(self, tensors: Tensors, config: GPTConfig) -> Tensors:
-        """Check `tensors` against `config`. A source that describes its model gets rows for further token ids."""
-        from jsparse.io.parameters import check_fit, grown
-
-        if self.model is not None:
-            tensors = grown(tensors, config)
-        check_fit(tensors, config, self.name)
-        return tensors
+    def _watched(self, name: str, tensor: np.ndarray, log: Log | None, *, exporting: bool) -> np.ndarray:
+        """Return `tensor`, after a warning if it is the first whose values show divergence."""
+        if not (np.abs(tensor.flat[:_VALUES_SAMPLED].astype(np.float32)) < _HUGE_WEIGHT).all():
+            doubt = f"{name} holds values that are huge or not finite, so the model has likely diverged"
+            if exporting:
+                self._refuse_unchosen(doubt)
+            if log is not None and not self._has_warned:
+                self._has_warned = True
+                log(doubt)
+        return tensor
 
     def _check_tokenizer(self, tokenizer: Tokenizer, *, grow: bool) -> None:
         """Accept another template or end token, another library's copy of the vocabulary, and unused added tokens."""
@@ -300,14 +277,14 @@ class RunSource(ModelSource):
 
     def __init__(self, name: str, step: Step) -> None:
         super().__init__(name)
-        self.record = read_record(self.path)
+        self.record = folder.read_record(self.path)
         if "model" in self.record.objects:
             raise ValueError(
                 f"{name} holds a model of your own class; "
                 "the call that trained it puts its weights into that model, with `resume`"
             )
         self.model, self._tokenizer_fingerprint = self.record.config.model, self.record.tokenizer_fingerprint
-        self._given_step = step
+        self._given_step, self._has_logged_notes = step, False
 
     @property
     def step(self) -> int:
@@ -334,7 +311,7 @@ class RunSource(ModelSource):
 
     def weights_to_export(self, log: Log) -> Tensors:
         if self._choice.doubt:
-            self._refuse_doubtful(f"{self} {self._choice.doubt}")
+            self._refuse_unchosen(f"{self} {self._choice.doubt}")
         return super().weights_to_export(log)
 
     def tuned_from(self) -> Base | None:
@@ -350,21 +327,16 @@ class RunSource(ModelSource):
         # A checkpoint has the types of training, so a tuned run hands on those of its own base.
         return base if earlier is None else base._replace(types=earlier.types)
 
-    def _at_steps(self, step: int | None) -> Iterator[ModelSource]:
-        saved = saved_steps(self.path)
-        if step is not None and step not in saved:
-            raise ValueError(f"it has no checkpoint of step {step}")
-        for candidate in reversed(saved) if step is None else [step]:
-            source = RunSource(self.name, candidate)
-            with contextlib.suppress(ValueError):  # Choosing a damaged checkpoint raises.
-                if source.step == candidate:
-                    yield source
-
-    def _notes(self) -> list[str]:
+    def _log_notes(self, log: Log | None) -> None:
         step, doubt, notes = self._choice
-        return [*notes, f"{self} {doubt}, and its step {step} is taken"] if doubt else notes
+        if log is not None and not self._has_logged_notes:
+            self._has_logged_notes = True
+            for note in notes:
+                log(note)
+            if doubt:
+                log(f"{self} {doubt}, and its step {step} is taken")
 
-    def _refuse_doubtful(self, doubt: str) -> None:
+    def _refuse_unchosen(self, doubt: str) -> None:
         if self._given_step is None:
             raise ValueError(f"{doubt}; to export it all the same, give `step` {self.step} or another")
 
@@ -384,23 +356,21 @@ class ExportSource(ModelSource):
 
     kind = "export"
 
-    def __init__(self, name: str, header: Header | None) -> None:
+    def __init__(self, name: str, file: Tensors, header: Header | None) -> None:
         super().__init__(name)
-        self._header = header
+        self._file, self._header = file, header
         if header is not None:
             self.model, self._tokenizer_fingerprint = header.model, header.tokenizer_fingerprint
             self.is_pretrained = header.model.model_type is not None
 
     @functools.cached_property
     def own_tokenizer(self) -> str | None:
-        return None if self._header is None else carried_tokenizer.unpack(self.path, self._header, None)
+        return None if self._header is None else carried_tokenizer.unpack(self.path, self._header, lambda: None)
 
     def own_weights(self) -> Tensors:
-        return self._tensors
-
-    @functools.cached_property
-    def _tensors(self) -> Tensors:
-        return read_weights(self.path)
+        if isinstance(self._file, Safetensors):
+            self._file.check_floats(*self._file)
+        return self._file
 
 
 class DeltaSource(ModelSource):
@@ -415,12 +385,10 @@ class DeltaSource(ModelSource):
 
     @functools.cached_property
     def own_tokenizer(self) -> str:
-        header = self.delta.header
-        inherited = self._base_source.own_tokenizer if carried_tokenizer.is_partial(header) else None
-        return carried_tokenizer.unpack(self.path, header, inherited)
+        return carried_tokenizer.unpack(self.path, self.delta.header, lambda: self._base_source.own_tokenizer)
 
     def own_weights(self) -> Tensors:
-        return self.delta.applied(base_weights(self._checked_base, self.delta.header.model))
+        return self.delta.applied(self._checked_base.unpadded_weights(self.delta.header.model))
 
     def tuned_from(self) -> Base:
         return self.delta.base._replace(name=self._base_source.name)
@@ -448,20 +416,29 @@ def open_base(base: Base, config: GPTConfig | None = None) -> ModelSource:
     """Open `base`, and check that its weights fit `config` and still have its fingerprint. This reads all of them."""
     advice = "give the one that the run began from with `base`"
     try:
-        for source in open_source(base.name)._at_steps(base.step):
-            tensors = source.own_weights()
+        for source in _candidates(base):
             if config is not None:
-                source._fitted_weights(tensors, config)
-            if fingerprint(tensors) == base.fingerprint:
+                source.unpadded_weights(config)
+            if fingerprint(source.own_weights()) == base.fingerprint:
                 return source
     except ValueError as error:
         raise ValueError(f"{base.name} cannot be the base; {advice} ({error})") from None
     raise ValueError(f"{base.name} is the wrong base, or its weights have changed; {advice}")
 
 
-def base_weights(base: ModelSource, config: GPTConfig) -> Tensors:
-    """Return the unpadded weights of `base` with the vocabulary of `config`, as a run began from them."""
-    return base._fitted_weights(base.own_weights(), config)
+def _candidates(base: Base) -> Iterator[ModelSource]:
+    """Of a run, yield the checkpoint on record, whichever is its best by now, or without one on record each in turn."""
+    path = Path(base.name)
+    if not is_run(path):
+        yield open_source(base.name)
+        return
+    if base.step not in (None, *saved_steps(path)):
+        raise ValueError(f"it has no checkpoint of step {base.step}")
+    for step in reversed(saved_steps(path)) if base.step is None else [base.step]:
+        source = RunSource(absolute_source(path), step)
+        with contextlib.suppress(ValueError):  # A damaged checkpoint is passed over.
+            source.own_weights()
+            yield source
 
 
 @contextlib.contextmanager
@@ -482,13 +459,7 @@ def finding_base(source: ModelSource | None) -> Iterator[Future[Base | None]]:
     base.result()
 
 
-def _with_rounded_matrices(tensors: Tensors) -> Tensors:
+def _rounded_if_matrix(name: str, tensor: np.ndarray) -> np.ndarray:
     """Round LoRA's merged matrices as an export does. Rounding to the nearest would undo much of what it learnt."""
-    matrices = {name: shape for name, shape in tensors.shapes.items() if name.startswith("blocks.") and len(shape) == 2}
-    return tensors.replaced(matrices, lambda name: rounded_stochastically(name, np.asarray(tensors[name], np.float32)))
-
-
-def _divergence(name: str, tensor: np.ndarray) -> str | None:
-    if (np.abs(tensor.flat[:_VALUES_SAMPLED].astype(np.float32)) < _HUGE_WEIGHT).all():
-        return None
-    return f"{name} holds values that are huge or not finite, so the model has likely diverged"
+    is_matrix = name.startswith("blocks.") and tensor.ndim == 2
+    return rounded_stochastically(name, np.asarray(tensor, np.float32)) if is_matrix else tensor

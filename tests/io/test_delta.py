@@ -9,7 +9,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from jsparse import GPTConfig
-from jsparse.io.delta import Base, fingerprint, read_delta, write_delta
+from jsparse.io.delta import Base, fingerprint, write_delta
 from jsparse.io.hub_export import write_hub_folder
 from jsparse.io.parameters import stored_shapes
 from jsparse.io.tensors import Tensors, bfloat16
@@ -39,7 +39,7 @@ def test_a_delta_holds_just_the_changed_chunks_and_gives_every_bit_back(base_typ
     stored = load_file(tmp_path / "d")
     assert (stored.keys(), stored["chunks/m"].tolist()) == ({"chunks/m", "rows/m", "chunks/v", "rows/v"}, [0, 5])
     before = Tensors({name: tensor.shape for name, tensor in base.items()}, base.get)
-    assert bits(read_delta(tmp_path / "d").applied(before)) == bits(after)
+    assert bits(open_source(tmp_path / "d").delta.applied(before)) == bits(after)
 
 
 def test_a_wrong_base_is_refused_though_it_differs_in_one_bit(tmp_path):

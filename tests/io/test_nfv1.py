@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from jsparse import read_nfv1, write_nfv1
-from jsparse.io.weights import is_export, read_weights
+from jsparse.io.weights import is_export, open_export
 
 TINY = (Path(__file__).parents[1] / "golden" / "tiny.nfv1").read_bytes()
 
@@ -116,7 +116,7 @@ def test_an_export_is_read_one_tensor_at_a_time_and_never_from_two_files(tmp_pat
     write_nfv1(path, {large: np.ones(2**20), "small": [1, 2]})
     tracemalloc.start()
     try:
-        ours, small = is_export(path), (tensors := read_weights(path))["small"]
+        ours, small = is_export(path), (tensors := open_export(path))["small"]
         _, peak = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()

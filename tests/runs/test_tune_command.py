@@ -7,7 +7,6 @@ import pytest
 
 import jsparse
 from jsparse.config.settings import updated
-from jsparse.io.delta import read_delta
 from jsparse.runs.jobs import language_job
 from jsparse.runs.planning import planned
 from jsparse.runs.settings import resolve
@@ -150,7 +149,7 @@ def test_every_export_holds_the_runs_weights(tuned, kind, tmp_path):
 def test_a_delta_holds_the_blocks_matrices_and_nothing_frozen(tuned, tmp_path):
     jsparse.load(tuned.path).export(tmp_path / "tuned.delta")
     layers = "attn.c_attn", "attn.c_proj", "mlp.c_fc", "mlp.c_proj"
-    stored = {name for name in read_delta(tmp_path / "tuned.delta").file if name.startswith("rows/")}
+    stored = {name for name in open_source(tmp_path / "tuned.delta").delta.file if name.startswith("rows/")}
     assert stored == {f"rows/blocks.{block}.{layer}.weight" for block in (0, 1) for layer in layers}
 
 

@@ -11,7 +11,7 @@ import pytest
 
 import jsparse
 from jsparse.config.training import Execution, Optimizer, Sparsity
-from jsparse.io.delta import Base, fingerprint, read_delta
+from jsparse.io.delta import Base, fingerprint
 from jsparse.io.tensors import Tensors, bfloat16
 from jsparse.runs.jobs import language_job
 from jsparse.runs.pruned_source import check_zeros_stay
@@ -119,7 +119,7 @@ def test_the_checkpoint_that_is_a_base_stays_and_serves_when_another_becomes_the
     base = run_at(shutil.copytree(tuned.first, tmp_path / "first"))
     delta = export(tuned.second, tmp_path / "my.delta", "--base", base.path)
     step = min((row["val_loss"], row["step"]) for row in base.rows if row["step"])[1]
-    assert read_delta(delta).base.step == step
+    assert open_source(delta).delta.base.step == step
     shutil.copytree(base.checkpoint(3 - step), base.checkpoint(3))
     with (base.path / "metrics.jsonl").open("a") as file:
         file.write('{"step": 3, "loss": 1.0, "val_loss": 1.0}\n')

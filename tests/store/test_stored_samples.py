@@ -8,7 +8,6 @@ import pytest
 
 import jsparse
 from jsparse import migrations
-from jsparse.io.delta import read_delta
 from jsparse.io.tensors import bfloat16
 from jsparse.store.bases import read_base
 from jsparse.store.sources import open_source
@@ -85,7 +84,7 @@ def test_the_delta_of_version_3_and_the_base_record_of_version_2_name_a_runs_ste
     expected = weights_of(STORED / "run_v1") | {"ln_f.weight": np.full(4, 7, "float32")}
     assert bits(weights_of(STORED / "of_a_run_v3.delta")) == bits(expected)
     base = read_base(STORED / "base_v2")
-    assert (base.step, base.fingerprint) == (2, read_delta(STORED / "of_a_run_v3.delta").base.fingerprint)
+    assert (base.step, base.fingerprint) == (2, open_source(STORED / "of_a_run_v3.delta").delta.base.fingerprint)
     assert base.types == dict.fromkeys(expected, "float32")
 
 

@@ -170,13 +170,17 @@ class Tokenizer(abc.ABC):
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write one file into `folder`, from which `load_tokenizer(folder)` gives this tokenizer without a network."""
+        with atomic_write(Path(folder) / SAVED_FILE) as file:
+            file.write(json.dumps(self.as_json()).encode())
+
+    def as_json(self) -> dict[str, Any]:
+        """Return what `save` writes."""
         head = {"version": migrations.TOKENIZER.version, "name": self.name}
         settings: dict[str, Any] = {"named_tokens": self.named_tokens, "chat_template": self.chat_template}
         settings |= {"options": self.options, "generation": self.generation}
         if self.sentencepiece is not None:
             settings["sentencepiece"] = base64.b64encode(self.sentencepiece).decode()
-        with atomic_write(Path(folder) / SAVED_FILE) as file:
-            file.write(json.dumps(head | settings | self._saved_form()).encode())
+        return head | settings | self._saved_form()
 
     def hub_files(self, model_type: str | None = None) -> dict[str, bytes]:
         """Return the files for Transformers' `AutoTokenizer` by name, to lie beside a model of that family."""
