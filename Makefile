@@ -29,7 +29,8 @@ wheel: setup
 	.ci/check_wheel $(BIN)/python
 
 interface: setup
-	$(BIN)/python tests/test_interface.py
+	$(BIN)/python scripts/write_reference.py
+	$(BIN)/python -m tests.test_interface
 
 setup: $(VENV)/installed
 

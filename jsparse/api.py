@@ -1,10 +1,14 @@
 """The library's verbs. Each verb of the command line is a few lines over one of them."""
 
+import inspect
 import numbers
 import os
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, TypeVar, Unpack, get_args
 
+from jsparse.config.keywords import TrainSettings, TuneSettings
+from jsparse.config.recipes import Verb
+from jsparse.config.settings import Settings
 from jsparse.data.sources import paths
 from jsparse.inference.language_model import LanguageModel, load
 from jsparse.printable import printable
@@ -17,11 +21,25 @@ if TYPE_CHECKING:
 
 __all__ = ["LanguageModel", "load", "plan", "prune", "train", "tune"]
 
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def _with_settings(function: Function) -> Function:
+    """List the settings in the signature of `function`, where notebooks and `help` look. Editors read `Unpack`."""
+    signature = inspect.signature(function)
+    *parameters, settings = signature.parameters.values()
+    (keywords,) = get_args(settings.annotation)
+    for name, kind in keywords.__annotations__.items():
+        parameters.append(inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=..., annotation=kind))
+    function.__signature__ = signature.replace(parameters=[*parameters, settings])  # type: ignore[attr-defined]
+    return function
+
 
 def show(message: str) -> None:
     print(printable(message), flush=True)
 
 
+@_with_settings
 def train(
     *,
     data: Any = None,
@@ -30,13 +48,13 @@ def train(
     loss: Callable[[Any, Any], Any] | None = None,
     callback: Callable[[dict[str, Any]], object] | None = None,
     log: Callable[[str], None] | None = show,
-    **settings: Any,
+    **settings: Unpack[TrainSettings],
 ) -> Run:
     """Train into the folder `out`, as `jsparse train` does. The `settings` have the names of its flags.
 
-    `data` and `val_data` are paths, globs, or any iterable of records. `optimizer` may also be an optax rule, or a
-    function such as `optax.lion` that makes one from the scheduled rate; `policy` may also be a `Policy`.
-    `callback(row)` hears each row of `metrics.jsonl`. `log` is called with each line of progress; `None` shows nothing.
+    `data` and `val_data` are paths, globs, or any iterable of records. `optimizer` may also be an optax optimizer,
+    or a function such as `optax.lion` that makes one from the learning rate; `policy` may also be a `Policy`.
+    `callback` is called with each row of `metrics.jsonl`, and `log` with each line of progress; `None` shows nothing.
 
     With `model` and `loss`, your own NNX model trains, and has the trained weights afterwards. `loss(model, batch)` is
     the mean over a batch, which is a pytree of arrays. `data` is then a list of batches, an iterator of them, or a
@@ -46,9 +64,10 @@ def train(
     exception in `callback` stops the run in the same way, and is raised after the save. `overwrite=True` replaces a run
     that is in `out`, so that a notebook's cell can run twice.
     """
-    return _run(model, loss, data, callback, log, settings | ({} if out is None else {"out": out}), tuning=False)
+    return _run("train", _with_arguments(settings, data=data, out=out), model, loss, callback, log)
 
 
+@_with_settings
 def tune(
     model: "str | os.PathLike[str] | nnx.Module | None" = None,
     *,
@@ -57,20 +76,17 @@ def tune(
     loss: Callable[[Any, Any], Any] | None = None,
     callback: Callable[[dict[str, Any]], object] | None = None,
     log: Callable[[str], None] | None = show,
-    **settings: Any,
+    **settings: Unpack[TuneSettings],
 ) -> Run:
-    """`train` with the fine-tuning recipe: Muon on a moving window of each matrix's columns, or LoRA with `lora=RANK`.
+    """Fine-tune `model` as `train` would, with Muon on a moving window of columns, or with LoRA if `lora` is a rank.
 
     `model` is anything that `load` takes, or with `loss` your own NNX model. A run that is resumed needs no source.
     """
-    settings |= {} if out is None else {"out": out}
-    if isinstance(model, str | os.PathLike):
-        if "init_from" in settings:
-            raise ValueError("`init_from` is the first argument of tune; give the model once")
-        model, settings = None, settings | {"init_from": model}
-    return _run(model, loss, data, callback, log, settings, tuning=True)
+    source, module = (model, None) if isinstance(model, str | os.PathLike) else (None, model)
+    return _run("tune", _with_arguments(settings, model=source, data=data, out=out), module, loss, callback, log)
 
 
+@_with_settings
 def prune(
     model: str | os.PathLike[str] | None = None,
     *,
@@ -79,7 +95,7 @@ def prune(
     out: str | os.PathLike[str] | None = None,
     callback: Callable[[dict[str, Any]], object] | None = None,
     log: Callable[[str], None] | None = show,
-    **settings: Any,
+    **settings: Unpack[TrainSettings],
 ) -> PrunedRun:
     """Keep the share `density` of the MLPs' weights in `model`, and `train` what is left on `data` to recover.
 
@@ -90,12 +106,8 @@ def prune(
         raise ValueError(f"`model` is of type {type(model).__name__}; give a path or a name on the hub")
     if density is not None and not (isinstance(density, numbers.Real) and 0 < float(density) < 1):
         raise ValueError(f"`density` must lie in (0, 1), not {density!r:.80}")
-    for argument, name, value in (("model", "init_from", model), ("density", "weight_density", density)):
-        if value is not None and name in settings:
-            raise ValueError(f"`{name}` is the same as `{argument}`; give one of them")
-    given = {"init_from": model, "weight_density": density, "out": out}
-    settings |= {name: value for name, value in given.items() if value is not None}
-    run = _run(None, None, data, callback, log, settings, tuning=True, pruning=True)
+    given = _with_arguments(settings, model=model, density=density, data=data, out=out)
+    run = _run("prune", given, None, None, callback, log)
 
     from jsparse.parallel import hosts
     from jsparse.runs.pruning import assessed
@@ -104,26 +116,25 @@ def prune(
         return assessed(run, log if log and hosts.is_first() else lambda text: None)
 
 
+@_with_settings
 def plan(
     model: str | os.PathLike[str] | None = None,
     *,
+    data: Any = None,
+    out: str | os.PathLike[str] | None = None,
     tuning: bool = True,
     num_processes: int = 1,
     log: Callable[[str], None] | None = show,
-    **settings: Any,
+    **settings: Unpack[TrainSettings],
 ) -> Plan:
-    """What `tune` would take with these `settings`, or without `tuning` what `train` would. This is `--dry_run`.
+    """Return what `tune` would take with these `settings`, or without `tuning` what `train` would, as `--dry_run` does.
 
-    It reads no weights and no data, and writes nothing. `data_parallel` times `tensor_parallel` is the number of cards,
-    which need not be there, and `device_memory` the GiB to count on for each.
+    It reads no weights and no `data`, and writes nothing to `out`. `data_parallel` times `tensor_parallel` is the
+    number of cards, which need not be there, and `device_memory` the GiB to count on for each.
     """
     if not isinstance(num_processes, numbers.Integral) or num_processes < 1:
         raise ValueError(f"`num_processes` must be a whole number from 1, not {num_processes!r:.80}")
-    if model is not None:
-        if "init_from" in settings:
-            raise ValueError("`init_from` is the first argument of plan; give the model once")
-        settings |= {"init_from": model}
-    request = resolve(settings, tuning=tuning, dry=True)
+    request = resolve(_with_arguments(settings, model=model), "tune" if tuning else "train", dry=True)
     if tuning and request.config.init.init_from is None:
         raise ValueError("the model to tune is missing; give a hub name, or a folder with its config.json")
 
@@ -132,35 +143,36 @@ def plan(
     return dry_run(request, num_processes, log or (lambda text: None))
 
 
-def _run(
-    model: Any,
-    loss: Any,
-    data: Any,
-    callback: Any,
-    log: Any,
-    settings: dict[str, Any],
-    *,
-    tuning: bool,
-    pruning: bool = False,
-) -> Run:
+def _with_arguments(settings: Mapping[str, Any], **arguments: Any) -> Settings:
+    """Return `settings` with those of a verb's own `arguments` that are given, under their names as settings."""
+    merged = dict(settings)
+    for argument, value in arguments.items():
+        name = {"model": "init_from", "density": "weight_density"}.get(argument, argument)
+        if value is not None and name in settings:
+            raise ValueError(f"`{name}` is the same as the argument `{argument}`; give it once")
+        if value is not None:
+            merged[name] = value
+    return merged
+
+
+def _run(verb: Verb, settings: Settings, model: Any, loss: Any, callback: Any, log: Any) -> Run:
     for name, function in (("loss", loss), ("callback", callback), ("log", log)):
         if not (function is None or callable(function)):
             raise ValueError(f"`{name}` must be a function, not {function!r:.80}")
     if model is not None or loss is not None:
         _check_own(model, loss)
-    request = resolve(settings | {"data": data}, tuning=tuning, own_model=model is not None, pruning=pruning)
+    request = resolve(settings, verb, own_model=model is not None)
     if model is None:
         paths.expand(request.config.dataset.data)  # A wrong path is named before JAX loads.
-        if tuning and request.config.init.init_from is None:
-            verb = "prune" if pruning else "tune"
+        if verb != "train" and request.config.init.init_from is None:
             raise ValueError(f"the model to {verb} is missing; give a hub name, a folder, a run or an export first")
-    if pruning and not request.config.pruning.stores_sparse:
+    if verb == "prune" and not request.config.pruning.stores_sparse:
         raise ValueError("prune takes the weights out at once; for `weight_schedule` gradual or a dense run, use train")
 
     from jsparse.runs import training
     from jsparse.runs.jobs import OwnModel
 
-    own = None if model is None else OwnModel(model, loss, data, settings.get("val_data"))
+    own = None if model is None else OwnModel(model, loss, settings.get("data"), settings.get("val_data"))
     with releasing_arrays():
         return training.train(request, own, log, callback)
 

@@ -95,9 +95,21 @@ def _run_record_2_to_3(record: Content) -> Content:
     return record | {"settings": settings, "earlier_readings": readings}
 
 
+def _run_record_3_to_4(record: Content) -> Content:
+    """Name the method. Version 3 spelt dense training and LoRA as chunks of which all are active."""
+    settings = record["settings"]
+    method = settings.get("method", "chunks")
+    if settings.get("lora"):
+        method = "lora"
+    elif method == "chunks" and settings.get("active_fraction", 1) >= 0.999:
+        method = "full"
+    return record | {"settings": settings | {"method": method}}
+
+
 RUN_RECORD = Format(
     _with_defaults(objects=[], model_fingerprint=""),
     _run_record_2_to_3,
+    _run_record_3_to_4,
 )
 BASE_RECORD = Format(_with_defaults(step=None, types={}))
 CHECKPOINT = Format()

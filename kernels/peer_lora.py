@@ -22,7 +22,7 @@ from jsparse.cli.flags import given_flags
 from jsparse.cli.main import one_line_errors
 from jsparse.config.data import DataConfig
 from jsparse.config.run import Initialisation, RunLength
-from jsparse.config.settings import flatten, updated
+from jsparse.config.settings import flatten, settings_of, updated
 from jsparse.config.training import Optimizer
 from jsparse.data.batches import IGNORE, Batch, Examples, ShuffledEpochs, in_order
 from jsparse.data.dataset import load_dataset
@@ -148,9 +148,9 @@ def _targets(batch: Batch) -> int:
 
 
 def main(words: list[str]) -> None:
-    given = given_flags(
-        Options(), words, prog="peer_lora.py", hidden=["init_from", "base", "bias_correction", "optimizer"]
-    )
+    unused = "bias_correction", "optimizer", "input_scaling"
+    settings = {name: setting for name, setting in settings_of(Options).items() if name not in unused}
+    given = given_flags(settings, words, prog="peer_lora.py", description=Options.__doc__)
     name = given.get("model", Options.model)
     source = open_source(name)
     if source.kind not in ("hub", "delta"):

@@ -1,21 +1,22 @@
-"""The public names and flags, held against `interface.txt`. Run this file to write that anew: `make interface`."""
+"""The public names and flags, which `interface.txt` lists. Run this file to write that anew: `make interface`."""
 
-import contextlib
 import dataclasses
 import importlib
 import inspect
-import io
 import re
 import typing
 from pathlib import Path
 
+import pytest
 from flax import nnx
 
 import jsparse
 from jsparse.cli import main, megatron, shakespeare
-from jsparse.config.settings import flatten, kinds
+from jsparse.cli.run_flags import defaults_of_verb, settings_of_verb
+from jsparse.config.settings import settings_of
+from scripts.write_reference import generated_files
 
-PINNED = Path(__file__).with_name("interface.txt")
+LISTED = Path(__file__).with_name("interface.txt")
 API = Path(__file__).parents[1] / "docs" / "api.md"
 
 
@@ -30,6 +31,7 @@ def signature_lines(name, function):
     """One for each parameter, with its place if it has one, so that adding a parameter changes no other line."""
     yield name
     parameters = [p for p in inspect.signature(function).parameters.values() if p.name not in ("self", "cls")]
+    parameters = [p for p in parameters if p.default is not ...]  # Those are settings, which are listed as flags.
     for place, parameter in enumerate(parameters, 1):
         text = str(parameter.replace(annotation=parameter.empty, default=parameter.empty))
         text += "" if parameter.default is parameter.empty else f"={spelt(parameter.default)}"
@@ -56,34 +58,45 @@ def choices(kind):
     return [choice for inner in typing.get_args(kind) for choice in choices(inner)]
 
 
-def flag_lines(prog, options, run):
-    with contextlib.redirect_stdout(shown := io.StringIO()), contextlib.suppress(SystemExit):
-        run([*prog.split()[1:], "--help"])
-    offered = set(re.findall(r"--(\w+)", shown.getvalue()))
-    fields = dataclasses.fields(options)
-    required = [f.name for f in fields if f.default is f.default_factory is dataclasses.MISSING]
-    defaults = {f.name: f.default for f in fields} if required else flatten(options())
-    yield " ".join([prog, *(f"--{name} VALUE" if name in offered else "ARGUMENT" for name in required)])
-    for name, kind in kinds(options).items():
-        if name in offered and name not in required:
-            yield f"{prog} --{name}, by default {spelt(defaults[name])}"
-            yield from (f"{prog} --{name} {choice}" for choice in choices(kind))
+def flag_lines(prog, settings, defaults):
+    required = [name for name, setting in settings.items() if setting.default is dataclasses.MISSING]
+    yield " ".join([prog, *(name.upper() for name in required)])
+    for name, setting in settings.items():
+        if name not in required:
+            yield f"{prog} --{name}, by default {spelt(defaults.get(name, setting.default))}"
+            yield from (f"{prog} --{name} {choice}" for choice in choices(setting.kind))
 
 
 def interface():
     lines = set(name_lines())
     for verb, (module, _) in main.VERBS.items():
-        options = importlib.import_module(f"jsparse.cli.{module}").Options
-        lines.update(flag_lines(f"jsparse {verb}", options, main.main))
+        if module == "train":
+            lines.update(flag_lines(f"jsparse {verb}", settings_of_verb(verb), defaults_of_verb(verb)))
+        else:
+            options = importlib.import_module(f"jsparse.cli.{module}").Options
+            lines.update(flag_lines(f"jsparse {verb}", settings_of(options), {}))
     for script in (shakespeare, megatron):
-        lines.update(flag_lines(script.PROG, script.Options, script.main))
+        lines.update(flag_lines(script.PROG, settings_of(script.Options), {}))
     return lines
 
 
-def test_the_public_names_and_flags_are_those_that_were_promised():
-    pinned, now = set(PINNED.read_text().splitlines()), interface()
-    assert not pinned - now, "programs rely on these; bring them back:\n" + "\n".join(sorted(pinned - now))
-    assert not now - pinned, "new; promise them with `make interface`:\n" + "\n".join(sorted(now - pinned))
+def test_the_list_of_public_names_and_flags_is_current():
+    """So a change of the interface shows in the diff, where a removal needs its step in CHANGELOG.md."""
+    listed, now = set(LISTED.read_text().splitlines()), interface()
+    changes = [f"- {line}" for line in sorted(listed - now)] + [f"+ {line}" for line in sorted(now - listed)]
+    assert not changes, "record these with `make interface`:\n" + "\n".join(changes)
+
+
+def test_the_reference_of_settings_and_the_typed_keywords_are_current():
+    stale = [path.name for path, text in generated_files().items() if path.read_text() != text]
+    assert not stale, "write them anew with `make interface`"
+
+
+@pytest.mark.parametrize("verb", ["train", "tune", "prune"])
+def test_a_notebook_finds_every_flag_of_a_verb_among_its_keywords(verb):
+    of_the_command_alone = {"dry_run", "coordinator", "num_processes", "process_id"}
+    keywords = inspect.signature(getattr(jsparse, verb)).parameters
+    assert settings_of_verb(verb).keys() - keywords.keys() <= of_the_command_alone
 
 
 def test_the_api_page_has_one_row_for_each_public_name():
@@ -91,4 +104,4 @@ def test_the_api_page_has_one_row_for_each_public_name():
 
 
 if __name__ == "__main__":
-    PINNED.write_text("".join(f"{line}\n" for line in sorted(interface())))
+    LISTED.write_text("".join(f"{line}\n" for line in sorted(interface())))

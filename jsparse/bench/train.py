@@ -10,7 +10,8 @@ import jax
 import numpy as np
 
 from jsparse.bench.shapes import Shape
-from jsparse.config.recipes import tune_recipe
+from jsparse.config.methods import Window, method_asked_for
+from jsparse.config.recipes import recipe
 from jsparse.config.run import RunConfig
 from jsparse.config.settings import Settings, updated
 from jsparse.data.batches import Batch
@@ -36,13 +37,15 @@ class Timing(NamedTuple):
 def bench_trainer(shape: Shape, settings: Settings, mesh: AnyMesh | None = None) -> Trainer:
     """Return the trainer of a long run at `shape`, with the `settings` of `jsparse train`."""
     config = updated(RunConfig(model=shape.model), settings)
-    task, length = language_task(config.pruning, config.model), {"batch_size": shape.batch_size, "steps": _RUN_STEPS}
-    return Trainer(task, config.sparsity, config.optimizer, config.execution, **length, mesh=mesh)
+    task, rows = language_task(config.pruning, config.model), shape.batch_size
+    return Trainer(
+        task, config.method, config.optimizer, config.execution, batch_size=rows, steps=_RUN_STEPS, mesh=mesh
+    )
 
 
 def tuning_trainer(shape: Shape, settings: Settings, mesh: AnyMesh | None = None) -> Trainer:
     """Return `bench_trainer` with the defaults of `jsparse tune`."""
-    return bench_trainer(shape, tune_recipe(settings) | settings, mesh)
+    return bench_trainer(shape, recipe("tune", method_asked_for(settings, Window)) | settings, mesh)
 
 
 def random_batches(trainer: Trainer) -> Any:

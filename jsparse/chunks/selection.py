@@ -12,9 +12,9 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jsparse.chunks.layout import ChunkLayout, Selection
+from jsparse.config.methods import DENSE_FROM
 
 SCORE_DECAY = 0.95
-DENSE_FROM = 0.999  # At this fraction or above, every chunk is active.
 
 
 class Evidence(NamedTuple):

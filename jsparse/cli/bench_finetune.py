@@ -54,7 +54,7 @@ def run(options: Options) -> None:
         "window": {"method": "window", "active_fraction": options.active_fraction},
         "sparse": {"method": "chunks", "active_fraction": options.active_fraction},
         "lora": {"lora": options.rank},
-        "dense": {"method": "chunks", "active_fraction": 1.0},
+        "dense": {"method": "full"},
     }
     shared = {name: getattr(options, name) for name in ("remat", "device", "implementation", "precision")}
     shared["data_parallel"] = 1

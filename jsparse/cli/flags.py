@@ -1,20 +1,16 @@
-"""Flags from dataclasses."""
+"""Flags from dataclasses, which tyro parses."""
 
-import contextlib
 import dataclasses
-import difflib
-import io
+import inspect
 import itertools
-from collections.abc import Collection, Sequence
-from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin, get_type_hints
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any, Literal, TypeVar, get_args
 
 import tyro
 
-from jsparse.config.settings import Settings, flatten, kinds
+from jsparse.config.settings import Setting, Settings, flatten, help_texts, settings_of, suggestion, updated
 
 Options = TypeVar("Options")
-
-_WANTED = {bool: "it without a value", int: "a whole number", float: "a number"}
 
 Step = Annotated[
     int | Literal["best", "last"] | None,
@@ -25,19 +21,59 @@ Step = Annotated[
 ]
 
 
-def parse(options: type[Options], argv: Sequence[str], *, prog: str, default: Any = None) -> Options:
-    """Fill `options` from flags. Nested dataclasses add no prefix, and `--n-layer` means `--n_layer`."""
-    return _rebuilt(options, _read(_unchecked(options, ()), argv, prog, default))
+def parse(options: type[Options], argv: Sequence[str], *, prog: str, default: Options | None = None) -> Options:
+    """Fill the dataclass `options` from flags, over the values of `default` if that is given."""
+    given = given_flags(settings_of(options), argv, prog=prog, description=inspect.getdoc(options))
+    return options(**given) if default is None else updated(default, given)
 
 
-def given_flags(options: Any, argv: Sequence[str], *, prog: str, hidden: Collection[str] = ()) -> Settings:
-    """The settings that `argv` names, not yet checked against each other. `options` holds the defaults for --help.
+def given_flags(
+    settings: Mapping[str, Setting],
+    argv: Sequence[str],
+    *,
+    prog: str,
+    description: str | None,
+    shown_defaults: Mapping[str, str] | None = None,
+    grouped: bool = True,
+) -> Settings:
+    """Return the `settings` that `argv` gives, unchecked. `--n-layer` means `--n_layer`.
 
-    A positional argument counts as named if it differs from its default.
+    The help shows `shown_defaults` in place of the settings' own, and if `grouped` a section for each dataclass.
     """
-    values, defaults = flatten(_read(_unchecked(type(options), hidden), argv, prog, options)), flatten(options)
-    named = set(_flag_names(argv))
-    return {name: value for name, value in values.items() if {name, f"no_{name}"} & named or value != defaults[name]}
+    fields: list[Any] = []  # tyro gets copies without checks, whose errors it would word in its own way.
+    for group, members in itertools.groupby(settings.items(), key=lambda item: item[1].group):
+        described: list[Any] = [_field(name, setting, (shown_defaults or {}).get(name)) for name, setting in members]
+        if grouped and fields:
+            section = dataclasses.make_dataclass("Section", described, namespace={"__doc__": group.__doc__})
+            described = [(group.__name__.removesuffix("Config").lower() + "_settings", section)]
+        fields += described
+    flags: type[Any] = dataclasses.make_dataclass("Flags", fields, kw_only=True)
+    parsed, unknown = tyro.cli(
+        flags,
+        args=argv,
+        prog=prog,
+        description=description,
+        use_underscores=True,
+        return_unknown_args=True,
+        config=(tyro.conf.OmitArgPrefixes, *([tyro.conf.DisallowNone] if asks_for_help(argv) else [])),
+    )
+    if unknown:
+        word = next((word for word in unknown if word.startswith("--")), unknown[0])
+        advice = next((suggestion(name, settings, "--") for name in _flag_names([word])), None)
+        raise ValueError(f"{word!r:.80} is not an argument of this command; {advice or '--help lists the flags'}")
+    values, named = flatten(parsed), _flag_names(argv)
+    for name, value in values.items():
+        if isinstance(value, tuple) and named.count(name) > 1:
+            raise ValueError(f"--{name} is given twice, and only the last would count; list all its values after one")
+    return {
+        name: value
+        for name, value in values.items()
+        if name in named or f"no_{name}" in named or value != settings[name].default  # The last finds a positional.
+    }
+
+
+def asks_for_help(argv: Sequence[str]) -> bool:
+    return "--help" in argv or "-h" in argv
 
 
 def fields_for(config: type[Options], options: Any, **others: Any) -> Options:
@@ -46,83 +82,18 @@ def fields_for(config: type[Options], options: Any, **others: Any) -> Options:
     return config(**{name: getattr(options, name) for name in names if hasattr(options, name)} | others)
 
 
-def _read(options: type, argv: Sequence[str], prog: str, default: Any) -> Any:
-    default = tyro.MISSING_NONPROP if default is None else _rebuilt(options, default)
-    try:
-        parsed, unknown = _tyro(options, argv, prog=prog, default=default)
-    except SystemExit as stop:
-        if not stop.code:
-            raise
-        raise ValueError(_bad_value(options, argv) or _missing(options, argv)) from None
-    if unknown:
-        word = next((word for word in unknown if word.startswith("--")), unknown[0])
-        close = [name for flag in _flag_names([word]) for name in difflib.get_close_matches(flag, kinds(options), 1)]
-        mend = f"did you mean --{close[0]}?" if close and close != _flag_names([word]) else "--help lists the flags"
-        raise ValueError(f"{word!r:.80} is not an argument of this command; {mend}")
-    named = _flag_names(argv)
-    for name, value in flatten(parsed).items():
-        if isinstance(value, tuple) and named.count(name) > 1:
-            raise ValueError(f"--{name} is given twice, and only the last would count; list all its values after one")
-    return parsed
-
-
-def _tyro(options: type, argv: Sequence[str], **settings: Any) -> tuple[Any, list[str]]:
-    config = (tyro.conf.OmitArgPrefixes,)
-    with contextlib.redirect_stderr(io.StringIO()):  # It draws a box around an error, despite `console_outputs`.
-        return tyro.cli(options, args=argv, use_underscores=True, return_unknown_args=True, config=config, **settings)
-
-
-def _bad_value(options: type, argv: Sequence[str]) -> str | None:
-    """The complaint about the first flag that does not parse on its own."""
-    known, starts = kinds(options), [place for place, word in enumerate(argv) if word.startswith("--")]
-    for words in (argv[start:end] for start, end in itertools.pairwise([*starts, len(argv)])):
-        if kind := known.get(name := _flag_names(words)[0]):
-            field = (name, kind, False) if kind is bool else (name, kind)  # Only with a default is it a switch.
-            try:
-                _tyro(dataclasses.make_dataclass("Flag", [field]), words)
-            except SystemExit:
-                return f"{' '.join(words):.80} is not understood; give {_wanted(kind)}"
-    return None
-
-
-def _missing(options: type, argv: Sequence[str]) -> str:
-    needed = [
-        field.name.upper() if tyro.conf.Positional in get_args(field.type) else f"--{field.name}"
-        for field in dataclasses.fields(options)
-        if field.default is field.default_factory is dataclasses.MISSING and field.name not in _flag_names(argv)
-    ]
-    return f"{' or '.join(needed) or 'an argument'} is missing or wrong; --help says what to give"
-
-
-def _wanted(kind: Any) -> str:
-    if get_origin(kind) is Literal:
-        return "one of " * (len(get_args(kind)) > 1) + ", ".join(map(str, get_args(kind)))
-    if parts := [part for part in get_args(kind) if part not in (type(None), ...)]:
-        return " or ".join(dict.fromkeys(map(_wanted, parts)))
-    return _WANTED.get(kind, "it a value")
+def _field(name: str, setting: Setting, shown_default: str | None) -> tuple[str, Any, Any]:
+    hint = "" if setting.default in (None, (), "") else None  # With `None`, tyro shows the default itself.
+    metavar = "VALUE ..." if setting.kind == tuple[str, ...] else None
+    if tyro.conf.Positional in get_args(setting.kind):
+        metavar = name.upper()
+    flag = tyro.conf.arg(
+        help=help_texts(setting.group).get(name) or None,
+        help_behavior_hint=hint if shown_default is None else f"(default: {shown_default})",
+        metavar=metavar,
+    )
+    return name, Annotated[setting.kind, flag], dataclasses.field(default=setting.default)
 
 
 def _flag_names(argv: Sequence[str]) -> list[str]:
     return [word[2:].partition("=")[0].replace("-", "_") for word in argv if word.startswith("--")]
-
-
-def _unchecked(options: type, hidden: Collection[str]) -> type:
-    """A subclass without checks, whose errors tyro would keep to itself, and in which `hidden` fields are no flags."""
-    hints = get_type_hints(options)
-    fields: list[tuple[str, Any, Any]] = []
-    for field in dataclasses.fields(options):
-        default = field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
-        if dataclasses.is_dataclass(default):
-            nested = _unchecked(hints[field.name], hidden)
-            fields.append((field.name, nested, _rebuilt(nested, default)))
-        elif field.name in hidden:
-            fields.append((field.name, Annotated[hints[field.name], tyro.conf.Suppress], default))
-    namespace = {"__post_init__": lambda self: None, "__doc__": options.__doc__}
-    return dataclasses.make_dataclass(options.__name__, fields, bases=(options,), namespace=namespace, frozen=True)
-
-
-def _rebuilt(options: type[Options], source: Any) -> Options:
-    """An instance of `options` with the values of `source`, in nested dataclasses too."""
-    hints = get_type_hints(options)
-    values = {field.name: getattr(source, field.name) for field in dataclasses.fields(source)}
-    return options(**{n: _rebuilt(hints[n], v) if dataclasses.is_dataclass(v) else v for n, v in values.items()})

@@ -15,12 +15,12 @@ from typing import NoReturn
 import jsparse
 from jsparse.cli.spelling import spelt
 
-# Each module has a dataclass `Options` and a function `run(options)`, and may have its own `parse_options`.
-# Only the chosen one is imported.
+# Each verb's module has a dataclass `Options` and a function `run(options)`, but `train`, which serves three
+# verbs, has `main(words, prog)`. Only the chosen one is imported.
 VERBS = {
-    "tune": ("tune", "Fine-tune a pretrained model on text, instructions or chats."),
+    "tune": ("train", "Fine-tune a pretrained model on text, instructions or chats."),
     "train": ("train", "Train a language model on text files."),
-    "prune": ("prune", "Make a model's matrices sparse, and train it to recover."),
+    "prune": ("train", "Make a model's matrices sparse, and train it to recover."),
     "eval": ("evaluate", "Give a model's loss and perplexity on a text."),
     "sample": ("sample", "Write text with a model."),
     "chat": ("chat", "Talk with a model in the terminal."),
@@ -64,12 +64,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     for verb, (name, _) in VERBS.items():
         length = len(verb.split())
         if words[:length] == verb.split():
-            from jsparse.cli.flags import parse
-
-            with one_line_errors(prog := f"jsparse {verb}"):
-                module = importlib.import_module(f"jsparse.cli.{name}")
-                read = getattr(module, "parse_options", functools.partial(parse, module.Options))
-                return module.run(read(words[length:], prog=prog))
+            return _run_verb(f"jsparse {verb}", name, words[length:])
     if words == ["--version"]:
         print(jsparse.__version__)
     elif set(words) <= {"bench", "-h", "--help"}:
@@ -77,6 +72,17 @@ def main(argv: Sequence[str] | None = None) -> None:
         print("\n".join(f"  {verb:<16}{summary}" for verb, (_, summary) in VERBS.items()))
     else:
         _refuse("jsparse", f"unknown command {' '.join(words[:2])!r}; choose from: {', '.join(VERBS)}")
+
+
+def _run_verb(prog: str, module_name: str, words: Sequence[str]) -> None:
+    from jsparse.cli.flags import parse
+
+    with one_line_errors(prog):
+        module = importlib.import_module(f"jsparse.cli.{module_name}")
+        if module_name == "train":
+            module.main(words, prog)
+        else:
+            module.run(parse(module.Options, words, prog=prog))
 
 
 @contextlib.contextmanager

@@ -1,8 +1,9 @@
 """`jsparse preview`."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+import tyro
 from rich.console import Console
 
 from jsparse.checks import check_range
@@ -11,6 +12,7 @@ from jsparse.config.data import SourceConfig
 from jsparse.data import preview
 from jsparse.data.dataset import open_files
 from jsparse.printable import Verbatim
+from jsparse.store.sources import open_source
 
 SHOWN_TOKENS = 1000
 _UNCUT = 2**62
@@ -20,6 +22,8 @@ _UNCUT = 2**62
 class Options(SourceConfig):
     """Show records as the model will see them, with the tokens that train marked, and the lengths of all."""
 
+    model: tyro.conf.Positional[str | None] = None
+    """The model whose tokenizer and chat template apply, in place of --tokenizer."""
     records: int = 3
     """How many to show, from the first."""
     block_size: int | None = None
@@ -34,6 +38,8 @@ class Options(SourceConfig):
 
 
 def run(options: Options) -> None:
+    if options.model is not None and options.tokenizer == SourceConfig.tokenizer:
+        options = replace(options, tokenizer=open_source(options.model).tokenizer_name())
     block_size = options.block_size or _UNCUT
     with Console(stderr=True).status("Reading") as status:
         files, tokenizer, notes = open_files(options, block_size, lambda count: status.update(f"{count:,} tokens"))

@@ -12,8 +12,9 @@ from jsparse.atomic import atomic_write
 from jsparse.checks import check_range
 from jsparse.cli.flags import fields_for, parse
 from jsparse.cli.main import one_line_errors
+from jsparse.config.methods import Chunks, updated_method
 from jsparse.config.model import GPTConfig
-from jsparse.config.training import MODES, PLAIN_ADAM, Execution, Mode, Sparsity
+from jsparse.config.training import MODES, PLAIN_ADAM, Execution, Mode
 from jsparse.implementations import ImplementationOrAuto
 
 if TYPE_CHECKING:
@@ -110,7 +111,7 @@ def run(options: Options) -> None:
     check_range(options, "steps batch_size", 1)
     if not options.modes:
         raise ValueError(f"--modes is empty; name some of {', '.join(MODES)}")
-    model, sparsity = fields_for(GPTConfig, options), fields_for(Sparsity, options)
+    model, chunks = fields_for(GPTConfig, options), fields_for(Chunks, options)
     execution = fields_for(Execution, options, data_parallel=1)
 
     from jsparse.bench.shakespeare import run_mode
@@ -124,7 +125,7 @@ def run(options: Options) -> None:
     model = dataclasses.replace(model, vocab_size=corpus.tokenizer.vocab_size)
     sizes = {"batch_size": options.batch_size, "steps": options.steps}
     trainers: dict[str, Trainer] = {
-        mode: Trainer(LanguageTask(model), dataclasses.replace(sparsity, **MODES[mode]), PLAIN_ADAM, execution, **sizes)  # type: ignore[arg-type]
+        mode: Trainer(LanguageTask(model), updated_method(chunks, MODES[mode]), PLAIN_ADAM, execution, **sizes)  # type: ignore[arg-type]
         for mode in options.modes
     }
     try:
@@ -134,9 +135,9 @@ def run(options: Options) -> None:
     device = trainers[options.modes[0]].device_kind
     print(f"Data: {corpus.description}")
     print(f"Model: {model.n_layer} layers, width {model.n_embd}, batches of {options.batch_size} x {model.block_size}")
-    print(f"Sparsity: {sparsity.active_fraction:.0%} of the {sparsity.budget}, by {sparsity.policy}; device: {device}")
+    print(f"Sparsity: {chunks.active_fraction:.0%} of the {chunks.budget}, by {chunks.policy}; device: {device}")
 
-    steady = sparsity.warmup_steps + sparsity.anneal_steps
+    steady = chunks.warmup_steps + chunks.anneal_steps
     timed_from = max(steady, 1) if steady < options.steps else 1  # The first step loads the program.
     print("Compiling", flush=True)
     with ThreadPoolExecutor() as threads:

@@ -4,11 +4,12 @@ import dataclasses
 from typing import Literal
 
 from jsparse.checks import check_choices, check_range, check_size
-from jsparse.config.training import Execution, Sparsity
+from jsparse.config.methods import Full, MethodConfig
+from jsparse.config.training import Execution
 
 WEIGHT_BLOCKS = 1, 16, 32, 64, 128
 
-_IDLE = {
+_UNUSED_BY_SCHEDULE = {
     "rigl": "",
     "set": "",
     "gradual": "regrow_share calibration_rows",
@@ -52,7 +53,7 @@ class Pruning:
                 continue
             if not self.prunes:
                 raise ValueError(f"`{name}` has no effect without a `weight_density` under 1; add that, or drop it")
-            if name in _IDLE[self.weight_schedule].split():
+            if name in _UNUSED_BY_SCHEDULE[self.weight_schedule].split():
                 raise ValueError(f"`{name}` has no effect with `weight_schedule` {self.weight_schedule}; leave it out")
 
     @property
@@ -64,14 +65,10 @@ class Pruning:
         """Whether the state holds only the non-zeros. Gradual pruning changes their number, so it holds the zeros."""
         return self.prunes and self.weight_schedule != "gradual"
 
-    def check_beside(self, sparsity: Sparsity, execution: Execution) -> None:
-        """Refuse what needs dense matrices."""
-        clashes = {
-            "`lora`": sparsity.lora,
-            "`method` window": sparsity.method == "window",
-            "an `active_fraction` under 1": sparsity.active_fraction < 1,
-            "`tensor_parallel`": execution.tensor_parallel > 1,
-        }
-        for name, clashing in clashes.items():
-            if self.prunes and clashing:
-                raise ValueError(f"{name} needs dense matrices; leave it out, or give `weight_density` 1")
+    def check_beside(self, method: MethodConfig, execution: Execution) -> None:
+        """Refuse the settings that need dense matrices."""
+        advice = "needs dense matrices; leave it out, or give `weight_density` 1"
+        if self.prunes and not isinstance(method, Full):
+            raise ValueError(f"{method.title} {advice}")
+        if self.prunes and execution.tensor_parallel > 1:
+            raise ValueError(f"`tensor_parallel` {advice}")

@@ -7,12 +7,31 @@ from typing import Any
 
 from jsparse.checks import check_range, check_size
 from jsparse.config.data import DataConfig
+from jsparse.config.methods import Full, MethodConfig
 from jsparse.config.model import GPTConfig
 from jsparse.config.pruning import Pruning
 from jsparse.config.settings import Settings, flatten
-from jsparse.config.training import Execution, Optimizer, Sparsity
+from jsparse.config.training import Execution, Optimizer
 
 _ALTERNATIVES = ({"steps": None, "epochs": None}, {"val_fraction": None, "val_data": ()})
+
+
+@dataclasses.dataclass(frozen=True)
+class Launch:
+    """Where the run goes. These settings concern one call, and are not stored."""
+
+    out: str = ""
+    """The run's folder, for its settings, metrics, checkpoints and plots."""
+    config: str | None = None
+    """A TOML file of these settings. Flags win over it."""
+    resume: bool = False
+    """Continue the run in --out with its stored settings, or start it if there is none."""
+    overwrite: bool = False
+    """Replace the run in --out, once the new one is ready for its first step."""
+
+    def __post_init__(self) -> None:
+        if self.resume and self.overwrite:
+            raise ValueError("`resume` continues a run, and `overwrite` replaces it; leave one of them out")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,10 +39,9 @@ class RunLength:
     """How long the run is."""
 
     steps: int | None = None
-    """Updates in the whole run."""
+    """Optimizer steps in the whole run."""
     epochs: float | None = None
-    """Passes over the data, in place of --steps. Without either, the run is one pass, or several for a small
-    fine-tuning set."""
+    """Passes over the data, in place of --steps. Without either it is one; auto is more for a small set."""
     batch_size: int = 8
     """Sequences in a step, over all devices and micro-batches."""
 
@@ -106,14 +124,14 @@ class RunConfig:
     length: RunLength = dataclasses.field(default_factory=RunLength)
     init: Initialisation = dataclasses.field(default_factory=Initialisation)
     model: GPTConfig = dataclasses.field(default_factory=GPTConfig)
-    sparsity: Sparsity = dataclasses.field(default_factory=lambda: Sparsity(active_fraction=1.0))
+    method: MethodConfig = dataclasses.field(default_factory=Full)
     optimizer: Optimizer = dataclasses.field(default_factory=Optimizer)
     execution: Execution = dataclasses.field(default_factory=Execution)
     reporting: Reporting = dataclasses.field(default_factory=Reporting)
     pruning: Pruning = dataclasses.field(default_factory=Pruning)
 
     def __post_init__(self) -> None:
-        self.pruning.check_beside(self.sparsity, self.execution)
+        self.pruning.check_beside(self.method, self.execution)
 
     @property
     def fixed(self) -> Settings:

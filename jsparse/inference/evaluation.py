@@ -5,8 +5,9 @@ import math
 from typing import NamedTuple
 
 from jsparse.config.data import SourceConfig
+from jsparse.config.methods import Full
 from jsparse.config.model import GPTConfig
-from jsparse.config.training import Execution, Optimizer, Sparsity
+from jsparse.config.training import Execution, Optimizer
 from jsparse.data import in_memory
 from jsparse.data.batches import Examples, TextRows, length_groups, long_batches
 from jsparse.data.dataset import load_examples
@@ -88,6 +89,6 @@ def mean_loss(weights: Tensors, config: GPTConfig, examples: Examples, execution
     from jsparse.training.trainer import Trainer
 
     task = LanguageTask(config, examples.length, max_segments(examples), (), long_batches(batch_size, examples))
-    dense = Sparsity(active_fraction=1)
+    dense = Full()
     trainer = Trainer(task, dense, Optimizer(), execution, batch_size=batch_size, steps=1, quick_start=True)
     return trainer.evaluate(trainer.place(weights), examples)

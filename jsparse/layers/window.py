@@ -29,7 +29,7 @@ _SLACK = 0.03
 
 
 @dataclasses.dataclass(frozen=True)
-class Window:
+class ColumnWindow:
     """The columns of a matrix lie in groups of `span`. In each group, `width` neighbours train.
 
     A matrix is one group, unless tensor parallelism may cut its columns. Then every shard holds whole groups, so all
@@ -40,7 +40,7 @@ class Window:
     width: int
 
     @classmethod
-    def of(cls, in_features: int, fraction: float, groups: int = 1) -> "Window":
+    def of(cls, in_features: int, fraction: float, groups: int = 1) -> "ColumnWindow":
         """Take `fraction` of the columns, or a round number of them that is within 3% of that.
 
         It is never rounded down so far that it needs one more turn, which would train nearly the same columns twice.
@@ -84,7 +84,7 @@ def count_turns(fraction: float) -> int:
     return math.ceil(round(1 / fraction, 2))
 
 
-def window_starts(windows: Mapping[str, Window], turns: Any) -> dict[str, Any]:
+def window_starts(windows: Mapping[str, ColumnWindow], turns: Any) -> dict[str, Any]:
     """Return each window's first column in a group, at `turns` `[windows]`. The last two places may overlap."""
     span, width, places = np.array([(w.span, w.width, w.turns) for w in windows.values()], np.int32).T
     starts = (turns % places * width).clip(max=span - width)
@@ -96,7 +96,7 @@ def window_starts(windows: Mapping[str, Window], turns: Any) -> dict[str, Any]:
 def window_value_and_grad(
     loss_fn: Callable[[Any], Any],
     model: nnx.Module,
-    windows: Mapping[str, Window],
+    windows: Mapping[str, ColumnWindow],
     starts: Mapping[str, Array],
     *,
     has_aux: bool = False,
@@ -139,7 +139,7 @@ class WindowTap(Tap):
 
     keeps_input = False
 
-    def __init__(self, window: Window, start: Array, sink: Array, meter: InputMeter | None) -> None:
+    def __init__(self, window: ColumnWindow, start: Array, sink: Array, meter: InputMeter | None) -> None:
         self.window, self.start, self.sink = nnx.static(window), nnx.Variable(start), nnx.Variable(sink)
         self.meter = meter
 
@@ -159,12 +159,12 @@ class WindowTap(Tap):
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _keeping(window: Window, x: Array, start: Array) -> tuple[Array, Array]:
+def _keeping(window: ColumnWindow, x: Array, start: Array) -> tuple[Array, Array]:
     """Return `x` and its window."""
     return lax.optimization_barrier((x, window.take(x, start)))
 
 
 @_keeping.defjvp
-def _keeping_jvp(window: Window, primals: tuple[Array, Array], tangents: tuple[Array, Any]) -> tuple[Any, Any]:
+def _keeping_jvp(window: ColumnWindow, primals: tuple[Array, Array], tangents: tuple[Array, Any]) -> tuple[Any, Any]:
     x, kept = _keeping(window, *primals)
     return (x, kept), (tangents[0], jnp.zeros_like(kept))

@@ -12,7 +12,7 @@ from jsparse.data.tokenizers.loading import load_tokenizer
 from jsparse.io.parameters import count_weights
 from jsparse.parallel.mesh import abstract_mesh, count_replicas, find_devices
 from jsparse.printable import Log, format_size
-from jsparse.runs.planning import fit_to_devices, make_trainer
+from jsparse.runs.device_fit import fit_to_devices, make_trainer
 from jsparse.runs.result import Plan
 from jsparse.runs.settings import Request
 from jsparse.store.saver import checkpoint_bytes
@@ -33,7 +33,7 @@ class _Card(NamedTuple):
 
 
 def dry_run(request: Request, processes: int, log: Log) -> Plan:
-    """It makes the run's own choices. The cards are of this machine's kind, or else H100s."""
+    """Make the choices that the run would make, on cards of this machine's kind or else on H100s, and report them."""
     config, card = _with_vocabulary(request), _local_card(request.config)
     execution, rows = config.execution, config.length.batch_size
     shards = execution.tensor_parallel
@@ -44,19 +44,18 @@ def dry_run(request: Request, processes: int, log: Log) -> Plan:
     config = updated(config, {"device_memory": execution.device_memory or card.memory})
     task, mesh = language_task(config.pruning, config.model), abstract_mesh(replicas, shards, card.kind)
     log(f"{count_weights(config.model, config.pruning):,} parameters on {replicas} x {shards} {card.kind}")
-    build = functools.partial(make_trainer, task, _STEPS_PER_EPOCH, request, mesh)
+    build = functools.partial(make_trainer, task, _STEPS_PER_EPOCH, request.objects, mesh)
     fractions = window_fractions(config.model.n_embd, config.length.count_steps(_STEPS_PER_EPOCH))
-    config, trainer = fit_to_devices(config, build, request, fractions, log)
+    config, trainer = fit_to_devices(config, request.auto, build, fractions, log)
     memory, sent, refusal = plan_memory(trainer), communication(trainer), why_too_large(trainer)
     host, limit = _host_bytes(trainer, processes), (config.execution.device_memory or 0) * GIB
-    fp8 = ", products in fp8" * trainer.layers.format.fp8_matmul
+    fp8 = ", matmuls in fp8" if trainer.layers.format.fp8_matmul else ""
+    stored, on_host = checkpoint_bytes(trainer), [f"{name} {format_size(size)}" for name, size in host.items() if size]
     log(f"A step takes {rows} x {task.tokens_in_row} tokens; {trainer.method.describe()}{fp8}")
     log(f"Memory for each card: {format_size(memory.total)} of {format_size(limit)} ({memory})")
-    log(
-        f"Memory for each process on its host: {', '.join(f'{name} {format_size(n)}' for name, n in host.items() if n)}"
-    )
-    log(f"Each card sends {format_size(sum(sent))} in a step" + f" ({sent})" * any(sent))
-    log(f"A checkpoint takes {format_size(stored := checkpoint_bytes(trainer))}")
+    log(f"Memory for each process on its host: {', '.join(on_host)}")
+    log(f"Each card sends {format_size(sum(sent))} in a step" + (f" ({sent})" if any(sent) else ""))
+    log(f"A checkpoint takes {format_size(stored)}")
     log("It fits" if refusal is None else f"It does not fit: {refusal}")
     return Plan(refusal is None, memory.total, sum(host.values()), sum(sent), stored)
 

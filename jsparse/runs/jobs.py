@@ -11,15 +11,16 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
+from jsparse.config.methods import LoRA
 from jsparse.config.run import RunConfig
 from jsparse.config.settings import updated
 from jsparse.data import preview
 from jsparse.data.batches import (
     BatchSource,
     Examples,
+    ShuffledEpochs,
     count_batches,
     long_batches,
-    mean_targets,
 )
 from jsparse.data.dataset import Dataset
 from jsparse.data.packing import Packed, describe_packing, max_segments
@@ -31,11 +32,10 @@ from jsparse.layers.parallel import row_parts
 from jsparse.names import named_leaves, replace_leaves
 from jsparse.printable import Log, Verbatim
 from jsparse.runs.hooks.sample import ProgressSample
-from jsparse.runs.learning_rate import TRIAL_TOKENS, RateSearch
-from jsparse.runs.packaged_text import other_text, rehearsal_rows, trial_rows
+from jsparse.runs.learning_rate import RateSearch
+from jsparse.runs.packaged_text import RehearsedEpochs, other_text, rehearsal_rows
 from jsparse.runs.pruned_source import check_zeros_stay
 from jsparse.runs.pruning import calibrated
-from jsparse.runs.run_data import epochs_of, read_data, with_default_length
 from jsparse.runs.settings import Request
 from jsparse.runs.unlearnt_tokens import with_tuned_rows, with_tuned_tokens
 from jsparse.store.folder import RunRecord, check_data
@@ -43,39 +43,43 @@ from jsparse.store.metrics import read_rows
 from jsparse.tasks.custom import CustomBatches, CustomTask
 from jsparse.tasks.pruned import PrunedTask, language_task
 from jsparse.tasks.task import Task
-from jsparse.training.methods.choice import tuned_tokens
 
 _NO_EPOCHS = 2**31
 _SHOWN_TOKENS = 60
 
 
 class Job(NamedTuple):
+    """A task with its data, and what the loop needs to know of both."""
+
     record: RunRecord
     task: Task
     source: BatchSource
     steps_per_epoch: int
     validation: Any
-    """What the task's `batches` takes, or `None`."""
+    """The held-out data in the form that the task's `batches` takes, or `None`."""
     parameters: int
     batches: str
-    """In words."""
+    """A description of the batches, for the run's first line."""
     tokenizer: Tokenizer | None = None
     first_weights: Callable[[], Mapping[str, Any]] = dict
-    """Those that replace the task's own."""
+    """It returns the weights that replace the task's random ones."""
     receive: Callable[[Mapping[str, Any]], None] | None = None
-    """Hears the parameters that the run stands for, when it ends or stops."""
+    """It is called with the parameters that the run stands for, when the run ends or stops."""
     val_batches: int = 0
     sample: ProgressSample | None = None
     other: Examples | None = None
     """The text on which a pretrained model's forgetting is measured."""
     rate_search: RateSearch | None = None
-    """`None` unless the run is to find its learning rate."""
+    """It is `None` unless the run is to find its learning rate."""
     source_weights: Callable[[], Mapping[str, Any]] | None = None
     """The dense weights that a new run begins from, if it has a source."""
 
     @property
     def evaluates(self) -> bool:
         return self.validation is not None or self.other is not None
+
+    def with_config(self, config: RunConfig) -> "Job":
+        return self._replace(record=self.record._replace(config=config))
 
 
 class OwnModel(NamedTuple):
@@ -85,9 +89,9 @@ class OwnModel(NamedTuple):
     val_data: Any
 
 
-def language_job(request: Request, saved: RunRecord | None, log: Log, *, quiet: bool) -> Job:
-    out, init, origin = request.out, request.config.init, request.source
-    config, data = read_data(request, saved, log, quiet=quiet)
+def language_job(request: Request, saved: RunRecord | None, data: Dataset, log: Log) -> Job:
+    """Return the job of training a GPT on `data`."""
+    config, out, init, origin = request.config, request.out, request.config.init, request.source
     config = updated(config, {"vocab_size": data.vocab_size if saved is None else saved.config.model.vocab_size})
     if saved is None and origin is not None:
         model = origin.fitted(config.model, data.tokenizer, grow=init.grow_embeddings)
@@ -97,15 +101,14 @@ def language_job(request: Request, saved: RunRecord | None, log: Log, *, quiet: 
     spare = [id_ for id_ in data.tokenizer.added_ids if id_ >= config.model.vocab_size]
     data.tokenizer.check_rows(data.holds(spare), config.model.vocab_size, "the `data`")
     config = with_tuned_tokens(config, origin, data, log) if saved is None else config
-    tuned = tuned_tokens(config.sparsity)
+    tuned = config.method.tuned_tokens
     rehearsed = rehearsal_rows(config, data)
     source = epochs_of(config, data, rehearsed, log)
-    config = with_default_length(config, source.steps_per_epoch, log) if request.choose_length else config
     record = RunRecord(config, data.fingerprint, data.tokenizer.fingerprint)
     for note in data.notes + ([] if saved is None else check_data(out, record, saved)):
         log(f"note: {note}")
     batch_size, length = config.length.batch_size, data.train.length
-    if request.show_record:
+    if request.verb != "train":
         shown = preview.describe(preview.first_row(data.train), data.tokenizer, _SHOWN_TOKENS)
         log(Verbatim(f"The first record: {shown}"))
     if isinstance(data.train, Packed):
@@ -121,8 +124,8 @@ def language_job(request: Request, saved: RunRecord | None, log: Log, *, quiet: 
     @functools.cache
     def source_weights() -> Tensors:
         assert origin is not None
-        rounded = (config.sparsity.lora or config.sparsity.method == "window") and config.execution.dtype != "float32"
-        return origin.weights(config.model, log, bfloat16=bool(rounded))
+        in_bfloat16 = config.method.freezes_matrices and config.execution.dtype != "float32"
+        return origin.weights(config.model, log, bfloat16=in_bfloat16)
 
     def first_weights() -> Mapping[str, Any]:
         if init.init_from is None:
@@ -146,33 +149,41 @@ def language_job(request: Request, saved: RunRecord | None, log: Log, *, quiet: 
         val_batches=sum(count_batches(rows, batch_size) for rows in (data.validation, other) if rows is not None),
         sample=None if (prompt := config.reporting.sample_prompt) is None else ProgressSample(prompt, config, data),
         other=other,
-        rate_search=_rate_search(config, data, source.steps_per_epoch) if request.choose_rate else None,
         source_weights=source_weights if saved is None and init.init_from is not None else None,
     )
 
 
 def _measures_forgetting(config: RunConfig, resumed: Path | None) -> bool:
-    """The packaged sample's loss says something only beside that before the first step."""
+    """Say whether the run scores other text. The packaged sample's loss needs that of step 0 to compare with."""
     if config.reporting.other_data:
         return True
-    if rows := [] if resumed is None else read_rows(resumed):
+    rows = [] if resumed is None else read_rows(resumed)
+    if rows:
         return "other_loss" in rows[0]
     return config.init.init_from is not None and config.reporting.eval_at_start
 
 
-def _rate_search(config: RunConfig, data: Dataset, steps_per_epoch: int) -> RateSearch | None:
-    """`None`, which leaves the recipe's rate, if the tokenizer makes nothing to learn of English text."""
-    if not (rows := trial_rows(config, data, TRIAL_TOKENS)):
-        return None
-    targets = len(data.train) * mean_targets(data.train) / steps_per_epoch
-    epochs = config.length.count_steps(steps_per_epoch) / steps_per_epoch
-    return RateSearch(rows, isinstance(data.train, Packed), targets, epochs)
+def epochs_of(
+    config: RunConfig, data: Dataset, rehearsed: Examples | None, log: Log
+) -> ShuffledEpochs | RehearsedEpochs:
+    """Return the batches of the run, with the `rehearsed` chats among them."""
+    batch_size, init = config.length.batch_size, config.init
+    if rehearsed is None:
+        return ShuffledEpochs(data.train, batch_size, init.seed)
+    source = RehearsedEpochs(data.train, rehearsed, init.rehearsal, batch_size, init.seed)
+    log(
+        f"An epoch adds {source.added:,} rows of ordinary chats to the data's {len(data.train):,}, so that the model "
+        "keeps its other answers; give `rehearsal` 0 if all of them are meant to change"
+    )
+    return source
 
 
 def custom_job(request: Request, saved: RunRecord | None, own: OwnModel) -> Job:
+    """Return the job of training the caller's own model on their batches."""
     source, held_out = CustomBatches(own.data, "data"), None
     if own.val_data is not None:
-        if not (held_out := CustomBatches(own.val_data, "val_data")).steps_per_epoch:
+        held_out = CustomBatches(own.val_data, "val_data")
+        if not held_out.steps_per_epoch:
             raise ValueError("`val_data` is read at every evaluation; give a list of batches")
         if held_out.shapes != source.shapes:
             raise ValueError(
@@ -201,7 +212,7 @@ def custom_job(request: Request, saved: RunRecord | None, own: OwnModel) -> Job:
         held_out,
         sum(np.size(leaf) for leaf in named_leaves(nnx.state(own.model, nnx.Param)).values()),
         f"{source.batch_size} rows",
-        receive=functools.partial(_update, own.model, merge=bool(config.sparsity.lora)),
+        receive=functools.partial(_update, own.model, merge=isinstance(config.method, LoRA)),
         val_batches=0 if held_out is None else held_out.steps_per_epoch or 0,
     )
 

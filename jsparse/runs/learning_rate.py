@@ -1,7 +1,7 @@
 """The window's default learning rate, found from what one step does to the model at hand.
 
 A trial step on a few paragraphs lowers the loss on those same paragraphs. How far it does says how strongly the model
-answers to a step, whatever the run's data is, and the best rate was measured to be about inversely proportional to it.
+answers to a step, whatever the run's data is, and the best learning rate is about inversely proportional to it.
 """
 
 import math
@@ -9,8 +9,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jsparse.data.batches import Examples, in_order
-from jsparse.data.packing import PackedBatch
+from jsparse.config.run import RunConfig
+from jsparse.data.batches import Examples, in_order, mean_targets
+from jsparse.data.dataset import Dataset
+from jsparse.data.packing import Packed, PackedBatch
+from jsparse.runs.packaged_text import trial_rows
 from jsparse.training.state import TrainState
 from jsparse.training.trainer import Trainer
 from jsparse.training.trial_step import TrialStep
@@ -30,16 +33,26 @@ class RateSearch(NamedTuple):
     """What `find_rate` needs to know of a run."""
 
     rows: Examples
-    """Those of the trial step."""
+    """The rows that the trial step trains on."""
     packed: bool
-    """Whether the run's batches are."""
+    """Whether the run's batches are packed."""
     targets: float
     """The tokens that carry a loss in one of the run's steps."""
     epochs: float
 
 
+def learning_rate_search(config: RunConfig, data: Dataset, steps_per_epoch: int) -> RateSearch | None:
+    """Prepare the search. If the tokenizer makes nothing to learn of English, there is none, and the recipe's stays."""
+    rows = trial_rows(config, data, TRIAL_TOKENS)
+    if not rows:
+        return None
+    targets = len(data.train) * mean_targets(data.train) / steps_per_epoch
+    epochs = config.length.count_steps(steps_per_epoch) / steps_per_epoch
+    return RateSearch(rows, isinstance(data.train, Packed), targets, epochs)
+
+
 def find_rate(trainer: Trainer, trial: TrialStep, state: TrainState, search: RateSearch) -> tuple[TrainState, float]:
-    """The rate, to which the trainer is set, and `state` as it was. The given one is donated."""
+    """Set the trainer's learning rate, and return a copy of the donated `state` with that learning rate."""
     whole: Any = next(in_order(search.rows, trainer.batch_size))
     if search.packed:
         whole = PackedBatch(whole.inputs, whole.targets, np.zeros_like(whole.inputs))
@@ -54,7 +67,7 @@ def find_rate(trainer: Trainer, trial: TrialStep, state: TrainState, search: Rat
 
 
 def trial_effect(before: np.ndarray, after: np.ndarray) -> float:
-    """The nats that the trial step gains, from each token's loss before and after it."""
+    """Return the nats that the trial step gains, from each token's loss before and after it."""
     # A loss cannot fall below zero, so its logarithm is what falls in proportion to the step.
     gain = before.mean() * math.log(max(before.mean(), 1e-6) / max(after.mean(), 1e-6))
     # A step that overshoots gains little or nothing, but changes the tokens' losses all the more.
@@ -64,7 +77,7 @@ def trial_effect(before: np.ndarray, after: np.ndarray) -> float:
 
 
 def rate_for(effect: float, targets: float, steps: int, epochs: float) -> float:
-    """Steps with few targets are noisier, and many steps or epochs add up, so each of those lowers the rate."""
+    """Return the learning rate. Few targets make a step noisy, and many steps or epochs add up, so all lower it."""
     if not math.isfinite(effect):
         raise ValueError("a trial step made the model's loss infinite; give a lower `learning_rate` than 0.01")
     of_model = TRIAL_RATE * EFFECT / max(effect, TRIAL_RATE * EFFECT / MOST_RATE)

@@ -1,6 +1,7 @@
 """The check of bfloat16 and 8 bits on the model at hand, before a run trusts them."""
 
 from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,9 @@ from jsparse.config.run import RunConfig
 from jsparse.config.settings import Settings
 from jsparse.config.training import Execution
 from jsparse.data.batches import IGNORE, BatchSource
-from jsparse.training.memory import format_settings
+from jsparse.parallel import hosts
+from jsparse.runs.jobs import Job
+from jsparse.training.memory import check_memory, format_settings
 from jsparse.training.rounding_error import EightBits, RoundingError, Tokens, rounding_error
 from jsparse.training.trainer import Trainer
 
@@ -26,7 +29,7 @@ FALLBACKS: dict[str, tuple[str, Settings]] = {
 
 
 def needs_check(trainer: Trainer, chosen: Execution) -> bool:
-    """Whether the trainer rounds anything that the user did not ask for. `chosen` are the user's settings."""
+    """Say whether the trainer rounds anything that the user did not ask for. `chosen` are the user's settings."""
     in_bfloat16 = trainer.model_info.roles.compute_dtype.itemsize == 2
     if in_bfloat16 and (chosen.dtype == "auto" or not chosen.float32_logits):
         return True
@@ -34,8 +37,22 @@ def needs_check(trainer: Trainer, chosen: Execution) -> bool:
     return chosen.precision != "fp8" and (matmuls or (weights and chosen.resting_precision == "auto"))
 
 
+def measure_while_tracing(job: Job, trainer: Trainer, *, by_all_processes: bool) -> RoundingError:
+    """Return the first process's errors. The check rarely fails, so the step is traced and compiled meanwhile."""
+    assert job.source_weights is not None
+    check_memory(trainer)
+    weights = job.source_weights()
+    with ThreadPoolExecutor(1, "jsparse-check") as thread:
+        takes_part = hosts.is_first() or by_all_processes
+        check = thread.submit(measure, job.record.config, trainer, weights, job.source) if takes_part else None
+        trainer.begin_compiling(trainer.first_steps(0), evaluation=job.evaluates)
+    sizes = np.array(RoundingError(0, 0, 0) if check is None else check.result(), np.float32)
+    firsts = [hosts.gather(bits)[0] for bits in sizes.view(np.int32).tolist()]
+    return RoundingError(*np.array(firsts, np.int32).view(np.float32).tolist())
+
+
 def measure(config: RunConfig, trainer: Trainer, weights: Mapping[str, Any], source: BatchSource) -> RoundingError:
-    """The errors on the beginning of the run's first batch. Those of bfloat16 are zero in a float32 run."""
+    """Return the errors on the beginning of the run's first batch. Those of bfloat16 are zero in a float32 run."""
     batch = source(0)
     length = min(batch.inputs.shape[1], TOKENS)
     real = np.maximum.accumulate(batch.targets[:, ::-1], axis=1)[:, ::-1] != IGNORE
@@ -46,10 +63,11 @@ def measure(config: RunConfig, trainer: Trainer, weights: Mapping[str, Any], sou
 
 
 def safer_settings(error: RoundingError, chosen: Execution, log: Callable[[str], None]) -> Settings:
-    """The changes that avoid every error above its limit. What the user has named stays as it is."""
+    """Return the changes that avoid every error above its limit. What the user has named stays as it is."""
     safer: Settings = {}
     for kind, size in error._asdict().items():
-        if not size <= getattr(LIMITS, kind) and (changes := _unasked(chosen, kind)):
+        changes = _unasked(chosen, kind)
+        if changes and not size <= getattr(LIMITS, kind):  # An error that is not a number is above every limit.
             taken, cause = format_settings(changes), FALLBACKS[kind][0]
             log(f"The run takes {taken}, as {cause} move this model's predictions by {size:.2g} nats")
             safer |= changes
@@ -61,7 +79,7 @@ def _eight_bits(trainer: Trainer) -> EightBits:
 
 
 def _unasked(chosen: Execution, kind: str) -> Settings:
-    """Those of the fallback's settings that are left to the run."""
+    """Return those of the fallback's settings that the user has left to the run."""
     if kind == "eight_bits" and chosen.precision == "fp8":
         return {}
     return {name: value for name, value in FALLBACKS[kind][1].items() if getattr(chosen, name) in ("auto", False)}

@@ -1,222 +1,132 @@
-"""From what a caller gives to the settings of a run. This needs no JAX."""
+"""From what a caller gives to the settings of a run, with the names of those that are left to its plan.
+
+The caller's settings win over a TOML file's. Those win over the run that is resumed, or else over the source's and the
+recipe's. This needs no JAX.
+"""
 
 import os
 from collections.abc import Collection, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from jsparse.config.recipes import LEAST_RELATIVE_RATE, PRUNE, train_recipe, tune_recipe
-from jsparse.config.run import RunConfig, layered
-from jsparse.config.settings import Settings, flatten, kinds, typed, updated
-from jsparse.config.training import MEMORY_OPTIONS
+from jsparse.config.methods import (
+    COMPACT_RECIPE,
+    METHODS,
+    TUNING_LEARNING_RATE,
+    Chunks,
+    Full,
+    LoRA,
+    MethodConfig,
+    Window,
+    method_asked_for,
+)
+from jsparse.config.recipes import AUTO, LEAST_RELATIVE_RATE, PLANNED, Verb, auto_by_default, recipe
+from jsparse.config.run import Launch, RunConfig, layered
+from jsparse.config.settings import Setting, Settings, flatten, settings_of, typed, updated
 from jsparse.data.in_memory import as_paths
 from jsparse.runs.settings_file import read_toml
 from jsparse.store.folder import is_run, read_record, saved_steps
 from jsparse.store.sources import ModelSource, open_source
 
-_OF_THE_FOLDER = {"out": str, "resume": bool, "overwrite": bool}
-KNOWN = {name: kind for name, kind in kinds(RunConfig).items() if name != "vocab_size"} | _OF_THE_FOLDER
-"""What `train` takes, and its type."""
+SETTINGS: dict[str, Setting] = {
+    name: setting._replace(kind=setting.kind | Literal["auto"]) if name in PLANNED else setting
+    for name, setting in (settings_of(Launch) | settings_of(RunConfig)).items()
+    if name != "vocab_size"
+}
+"""All that `train` takes."""
+KINDS = {name: setting.kind for name, setting in SETTINGS.items()}
 
 _DATA = "data", "val_data", "other_data"
-_OF_A_RULE = "learning_rate warmup_ratio lr_min_ratio"
-_OF_OUR_RULES = "weight_decay adam_beta1 adam_beta2 adam_eps bias_correction"
-_OF_CHUNKS = "chunk_size anneal_steps policy budget sparse_dx optimizer_state"
-_OF_TEXT = [
-    *flatten(RunConfig().dataset),
-    *flatten(RunConfig().model),
-    *flatten(RunConfig().pruning),
-    "init_from",
-    "base",
-    "grow_embeddings",
-    "train_tokens",
-    "sample_prompt",
-    "other_data",
-    "rehearsal",
-    "float32_logits",
-    "train_unlearnt_tokens",
-    "dtype",
-    "remat",
-    "batch_size",
-]
+_OF_THE_SCHEDULE = "learning_rate", "warmup_ratio", "lr_min_ratio"
+_OF_OUR_OPTIMIZERS = "weight_decay", "adam_beta1", "adam_beta2", "adam_eps", "bias_correction"
+_OF_A_LANGUAGE_MODEL = (
+    *(name for part in (RunConfig().dataset, RunConfig().model, RunConfig().pruning) for name in flatten(part)),
+    *("init_from", "base", "grow_embeddings", "train_tokens", "train_unlearnt_tokens", "rehearsal"),
+    *("sample_prompt", "other_data", "dtype", "float32_logits", "remat", "batch_size"),
+)
 
 
 class Request(NamedTuple):
+    """A run as the caller has asked for it."""
+
     config: RunConfig
+    """The settings in `auto` have only provisional values here."""
     out: Path
     resume: bool
+    overwrite: bool
     objects: dict[str, Any]
-    """`optimizer` and `policy`, where they are no names."""
-    choose_fraction: bool
-    """Whether `active_fraction` is only the most that may be taken."""
-    choose_intervals: tuple[str, ...] = ()
-    """Those that are fitted to the run's length."""
-    show_record: bool = False
-    """Whether to show one as the model will see it."""
-    choose_rate: bool = False
-    """Whether `learning_rate` is found on the model at hand."""
-    choose_memory_options: tuple[str, ...] = ()
-    """Those of `MEMORY_OPTIONS` that may be raised until the run fits."""
-    choose_sharding: bool = False
-    """Whether `shard_weights` may be turned on for that."""
-    choose_length: bool = False
-    """Whether a small set gets several epochs, and keeps all its records for them."""
-    choose_block_size: bool = False
-    """Whether `block_size` grows to hold the longest record."""
+    """`optimizer` and `policy`, where the caller gave objects and not names."""
+    auto: frozenset[str] = frozenset()
+    """The settings whose values the plan chooses. A run that is resumed has none."""
     given: frozenset[str] = frozenset()
-    """The names of the settings that the caller gave for a new run."""
+    """The settings that the caller gave for a new run."""
     source: ModelSource | None = None
     """The model of `init_from`. A run that resumes from a checkpoint does not open it, as it may be gone."""
-    overwrite: bool = False
+    verb: Verb = "train"
+    """Whose recipe a new run follows. That of `train` on a pretrained model is `tune`."""
 
 
-def with_file(given: Mapping[str, Any], known: Mapping[str, Any] = KNOWN) -> Settings:
-    """`given` over the settings in the TOML file that it names as `config`."""
+def with_file(given: Mapping[str, Any], kinds: Mapping[str, Any] = KINDS) -> Settings:
+    """Return `given` over the settings in the TOML file that it names as `config`."""
     rest = {name: value for name, value in given.items() if name != "config"}
-    return rest if given.get("config") is None else layered(read_toml(Path(given["config"]).expanduser(), known), rest)
+    if given.get("config") is None:
+        return rest
+    of_a_file = {name: kind for name, kind in kinds.items() if name != "config"}
+    return layered(read_toml(Path(given["config"]).expanduser(), of_a_file), rest)
 
 
-def resolve(
-    given: Mapping[str, Any], *, tuning: bool, own_model: bool = False, pruning: bool = False, dry: bool = False
-) -> Request:
-    """What is given wins over the file, and that over the run that is resumed, or over the recipe and the source.
-
-    `pruning` is `tuning` with the recipe of `prune`. A `dry` run needs no folder, no data and no tokenizer.
-    """
-    objects = {name: given[name] for name in ("optimizer", "policy") if not isinstance(given.get(name), str | None)}
-    plain = {name: _plain(name, value) for name, value in given.items() if name not in (*objects, *_DATA)}
-    settings = typed(plain, KNOWN | {"config": str | None})  # First, so that a slip does not use up an iterator.
-    data = {
-        name: as_paths(given[name], name) for name in _DATA if given.get(name) is not None and not (own_model or dry)
-    }
-    settings = with_file(settings | data)
-    if own_model and given.get("other_data") is not None:
-        settings["other_data"] = ()  # So that it is refused below.
-    if not (settings.get("out") or dry):
+def resolve(arguments: Mapping[str, Any], verb: Verb, *, own_model: bool = False, dry: bool = False) -> Request:
+    """Check the `arguments` of `verb`, and add the defaults. A `dry` run needs no folder, no data and no tokenizer."""
+    objects = {n: arguments[n] for n in ("optimizer", "policy") if not isinstance(arguments.get(n), str | None)}
+    settings = _typed_settings(arguments, objects, reads_data=not (own_model or dry))
+    asked_auto = {name for name in PLANNED if settings.get(name) == AUTO}
+    given = {name: value for name, value in settings.items() if name not in asked_auto}
+    launch = updated(Launch(), given)
+    if not (launch.out or dry):
         raise ValueError("`out` is missing; give a folder for the run")
     if "optimizer" in objects:
-        idle = _OF_OUR_RULES if callable(objects["optimizer"]) else f"{_OF_A_RULE} {_OF_OUR_RULES}"
-        _refuse(
-            settings,
-            idle.split(),
-            "an optax rule as `optimizer`; set it there, as in optimizer=lambda rate: optax.lion(rate, b1=0.95)",
-        )
+        unused = _OF_OUR_OPTIMIZERS if callable(objects["optimizer"]) else _OF_THE_SCHEDULE + _OF_OUR_OPTIMIZERS
+        advice = "set it there, as in optimizer=lambda learning_rate: optax.lion(learning_rate, b1=0.95)"
+        _refuse(given, unused, f"an optax optimizer as `optimizer`; {advice}")
     if own_model:
-        _refuse(settings, _OF_TEXT, "your own model and batches; leave it out")
-    out, resume = Path(settings.get("out", "")).expanduser(), settings.get("resume", False)
-    overwrite = settings.get("overwrite", False)
-    if resume and overwrite:
-        raise ValueError("`resume` continues a run, and `overwrite` replaces it; leave one of them out")
-    if resume and is_run(out):
-        before = flatten(read_record(out).config) | {"allow_changed_data": False}  # It was given for one change.
-        config = updated(RunConfig(), layered(before, settings))
-        begins_anew = config.init.init_from is not None and not saved_steps(out)
-        source = open_source(config.init.init_from or "", config.init.base) if begins_anew else None
-        return Request(config, out, resume, objects, False, source=source)
-    if pruning and settings.get("weight_density", 1) == 1:
-        raise ValueError("`density` is missing; give the share of the weights that stays, such as 0.5")
-    if tuning and not pruning and settings.get("weight_density", 1) < 1:
-        raise ValueError("tune keeps a model's matrices dense; leave out `weight_density`, or use prune")
-    source = None if settings.get("init_from") is None else open_source(settings["init_from"], settings.get("base"))
-    if not tuning and source is not None and source.is_pretrained and settings.get("weight_density", 1) == 1:
-        tuning, settings = True, _method_of_train(settings, objects) | settings
-    defaults = dict(_defaults(settings, source, tuning=tuning, pruning=pruning, dry=dry))  # Recipes are shared.
-    if "block_size" in settings:  # Then that is the length of a packed row.
-        defaults.pop("pack_min_rows", None)
-    if own_model:
-        # Under `shard_map` its batch statistics would depend on the number of devices.
-        defaults |= {"train_embeddings": not settings.get("lora"), "data_parallel": 1}
+        named = [*given, "other_data"] if arguments.get("other_data") is not None else given
+        _refuse(named, _OF_A_LANGUAGE_MODEL, "your own model and batches; leave it out")
+    request = Request(RunConfig(), Path(launch.out).expanduser(), launch.resume, launch.overwrite, objects)
+    if request.resume and is_run(request.out):
+        return _resumed(request, given)
+
+    _check_density(verb, given)
+    source = None if given.get("init_from") is None else open_source(given["init_from"], given.get("base"))
+    verb, method = _verb_and_method(verb, given | objects, source)
+    _refuse_other_methods(given | objects, method)
+    defaults = _defaults(verb, method, given, source)
+    if source is not None and source.model is not None and not dry:
+        defaults["tokenizer"] = source.tokenizer_name(given.get("tokenizer"))
+    if own_model:  # Under `shard_map` its batch statistics would depend on the number of devices.
+        defaults |= {"train_embeddings": method is not LoRA, "data_parallel": 1}
     if "optimizer" in objects and not callable(objects["optimizer"]):
-        defaults |= {"relative_rate": False}
-    config = updated(RunConfig(), layered(defaults, settings))
-    if config.sparsity.lora or config.sparsity.method == "window":
-        method = "`lora`" if config.sparsity.lora else "a window"
-        _refuse(settings, ["warmup_steps"], f"{method}; the learning rate's warm-up is `warmup_ratio`")
-        _refuse(settings, _OF_CHUNKS.split(), f"{method}; leave it out, or give `method` chunks and no `lora`")
-        _refuse(settings, ["reselect_interval"] if config.sparsity.lora else [], "`lora`; leave it out")
-    if config.pruning.prunes:
-        _refuse(settings, ["warmup_steps"], "sparse weights; the learning rate's warm-up is `warmup_ratio`")
-        _refuse(settings, _OF_CHUNKS.split(), "sparse weights; leave it out")
-        _refuse(settings, ["reselect_interval"], "sparse weights; their pattern follows `prune_interval`")
-        _refuse(settings, [] if config.init.init_from else ["calibration_rows"], "random weights; leave it out")
-    _check_rate(config, settings)
-    chooses = tuning and config.sparsity.method == "window" and "active_fraction" not in settings
-    intervals = tuple(name for name in ("eval_interval", "save_interval") if tuning and name not in settings)
-    rate = tuning and config.sparsity.relative_rate and "learning_rate" not in settings
-    options = tuple(name for name in MEMORY_OPTIONS if tuning and name not in settings)
-    divides = tuning and "shard_weights" not in settings and config.reporting.sample_prompt is None
-    length = tuning and not pruning and config.length.steps is None and config.length.epochs is None
-    grows = "block_size" not in settings
-    choices = chooses, intervals, tuning, rate, options, divides, length, grows
-    return Request(config, out, resume, objects, *choices, frozenset(settings), source, overwrite)
+        defaults["relative_rate"] = False
+    config = updated(RunConfig(), layered(defaults, given))
+    if config.pruning.prunes and source is None:
+        _refuse(given, ["calibration_rows"], "random weights; leave it out")
+    _check_learning_rate(config, given)
+    auto = _auto(config, auto_by_default(verb, method) - given.keys(), asked_auto)
+    return request._replace(config=config, auto=auto, given=frozenset(given), source=source, verb=verb)
 
 
-def _method_of_train(given: Settings, objects: Collection[str]) -> Settings:
-    """In `train`, a setting of chunks asks for chunks, and an `active_fraction` of 1 for dense training."""
-    named = {*given, *objects} & {*_OF_CHUNKS.split(), "warmup_steps"}
-    return {"method": "chunks"} if named or given.get("active_fraction") == 1 else {}
-
-
-def _check_rate(config: RunConfig, given: Settings) -> None:
-    rate = given.get("learning_rate", LEAST_RELATIVE_RATE)
-    if config.sparsity.relative_rate and rate < LEAST_RELATIVE_RATE and "relative_rate" not in given:
-        raise ValueError(
-            f"`learning_rate` {rate:g} would train almost nothing, as a window's rate is a share of each matrix's root "
-            "mean square and is usually near 0.01; leave it out, and the run finds one for this model. To keep yours, "
-            "say what it means: `relative_rate` for such a share, or turn that off for a plain rate"
-        )
-
-
-def _defaults(given: Settings, source: ModelSource | None, *, tuning: bool, pruning: bool, dry: bool) -> Settings:
-    pretrained = source is not None and source.is_pretrained
-    if tuning and not pruning and (rank := _lora_to_go_on(given, source)):
-        return _defaults(given | {"lora": rank}, source, tuning=True, pruning=False, dry=dry) | {"lora": rank}
-    recipe = PRUNE if pruning else tune_recipe(given) if tuning else train_recipe(given, pretrained=pretrained)
-    if source is None or source.model is None:
-        return recipe
-    if source.record is not None:
-        before = source.record.config
-        inherited = flatten(before.sparsity) | flatten(before.optimizer)
-        if not tuning and given.get("weight_density", 1) < 1:
-            # The rates of a window or of adapters would not suit whole matrices.
-            whole = before.sparsity.method == "chunks" and not before.sparsity.lora
-            recipe = (flatten(before.optimizer) if whole else {}) | _pattern_of(before, given)
-        elif not tuning and all(given.get(name, inherited[name]) == inherited[name] for name in ("method", "lora")):
-            # A recipe that the run already followed must not undo its changes to it.
-            same = before.sparsity.optimizer_state == "compact" or given.keys() & {"method", "lora"}
-            recipe = inherited if same else inherited | recipe
-            recipe = recipe | ({} if "weight_density" in given else _pattern_of(before, given))
-        # With the same seed it would take the same batches and the same chunks again.
-        recipe = {"eval_at_start": before.reporting.eval_at_start} | recipe | {"seed": before.init.seed + 1}
-    tokenizer = {} if dry else {"tokenizer": source.tokenizer_name(given.get("tokenizer"))}
-    return recipe | flatten(source.model) | _usual_rows(source) | tokenizer
-
-
-def _usual_rows(source: ModelSource) -> Settings:
-    """The rows of a run that grew them for a few long records are no default for the next run."""
-    usual = source.record and source.record.config.dataset.short_block_size
-    return {"block_size": usual, "max_positions": source.described_model().positions} if usual else {}
-
-
-def _lora_to_go_on(given: Settings, source: ModelSource | None) -> int | None:
-    """The rank of the LoRA run that is tuned further, unless the `given` settings say what trains."""
-    if source is None or source.record is None or given.keys() & {"lora", "method", "active_fraction"}:
-        return None
-    return source.record.config.sparsity.lora
-
-
-def _pattern_of(before: RunConfig, given: Settings) -> Settings:
-    """What a run takes over from the sparse one that it begins from. A schedule goes with its own settings."""
-    settings = flatten(before.pruning)
-    if given.get("weight_schedule", settings["weight_schedule"]) == settings["weight_schedule"]:
-        return settings
-    return {name: settings[name] for name in ("weight_density", "weight_block", "sparse_layers")}
+def _typed_settings(arguments: Mapping[str, Any], objects: Collection[str], *, reads_data: bool) -> Settings:
+    """Return the arguments that are plain settings, over those of the TOML file."""
+    plain = {name: _plain(name, value) for name, value in arguments.items() if name not in (*objects, *_DATA)}
+    settings = typed(plain, KINDS)  # This comes first, so that a slip does not use up an iterator of records.
+    if reads_data:
+        settings |= {name: as_paths(arguments[name], name) for name in _DATA if arguments.get(name) is not None}
+    return with_file(settings)
 
 
 def _plain(name: str, value: Any) -> Any:
-    """A path, a NumPy number or a type as the flags spell it."""
+    """Return a path, a NumPy number or a type as the flags spell it."""
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     if name == "dtype" and isinstance(value, type | np.dtype):
@@ -224,7 +134,141 @@ def _plain(name: str, value: Any) -> Any:
     return value.item() if isinstance(value, np.generic) else value
 
 
-def _refuse(settings: Settings, names: Collection[str], beside: str) -> None:
+def _resumed(request: Request, given: Settings) -> Request:
+    stored = read_record(request.out).config
+    method = method_asked_for(given, type(stored.method))
+    _refuse_other_methods(given, method)
+    # `allow_changed_data` was given for one change of the data.
+    config = updated(stored, layered({"method": method.name, "allow_changed_data": False}, given))
+    if config.init.init_from is None or saved_steps(request.out):
+        return request._replace(config=config)
+    return request._replace(config=config, source=open_source(config.init.init_from, config.init.base))
+
+
+def _check_density(verb: Verb, given: Settings) -> None:
+    if verb == "prune" and not _prunes(given):
+        raise ValueError("`density` is missing; give the share of the weights that stays, such as 0.5")
+    if verb == "tune" and _prunes(given):
+        raise ValueError("tune keeps a model's matrices dense; leave out `weight_density`, or use prune")
+
+
+def _prunes(given: Settings) -> bool:
+    return given.get("weight_density", 1) < 1
+
+
+def _verb_and_method(verb: Verb, given: Settings, source: ModelSource | None) -> tuple[Verb, type[MethodConfig]]:
+    """Return whose recipe applies, and the method that is given, or else that suits the verb and the source."""
+    before = None if source is None or source.record is None else type(source.record.config.method)
+    default: type[MethodConfig]
+    if _prunes(given):
+        default = Full
+    elif verb == "tune":
+        default = LoRA if before is LoRA and not given.keys() & {"lora", "active_fraction"} else Window
+    elif source is not None and source.is_pretrained:
+        of_chunks_alone = Chunks.setting_names() - Window.setting_names()
+        verb, default = (
+            "tune",
+            Chunks if given.keys() & of_chunks_alone or given.get("active_fraction") == 1 else Window,
+        )
+    else:
+        default = before or Full
+    return verb, method_asked_for(given, default)
+
+
+def _refuse_other_methods(given: Settings, method: type[MethodConfig]) -> None:
+    """Refuse a setting that only another method has, unless it is off."""
+    for other in METHODS.values():
+        for name in sorted(other.setting_names() - method.setting_names()):
+            if given.get(name) is None or given[name] is False:
+                continue
+            advice = f"leave it out, or train with `method` {other.name}"
+            if name == "warmup_steps":
+                advice = "the learning rate's warm-up is `warmup_ratio`"
+            raise ValueError(f"`{name}` has no effect with {method.title}; {advice}")
+
+
+def _defaults(verb: Verb, method: type[MethodConfig], given: Settings, source: ModelSource | None) -> Settings:
+    """Return the recipe, with what the `given` settings imply and what the source brings."""
+    defaults = recipe(verb, method)
+    if verb == "train":
+        if method.freezes_matrices:  # Random embeddings must not stay as they are.
+            defaults["train_embeddings"] = source is None
+        if given.get("optimizer_state") == "compact":
+            defaults |= COMPACT_RECIPE
+        if source is not None and source.is_pretrained:
+            defaults["learning_rate"] = TUNING_LEARNING_RATE
+    elif method is Window and given.get("relative_rate") is False:
+        defaults["learning_rate"] = TUNING_LEARNING_RATE  # As an absolute one, the window's would wreck the model.
+    if "block_size" in given:  # Then that is the length of a packed row.
+        defaults.pop("pack_min_rows", None)
+    if source is None or source.model is None:
+        return defaults
+    defaults |= flatten(source.model)
+    return defaults if source.record is None else _after_run(source.record.config, verb, defaults, given)
+
+
+def _after_run(before: RunConfig, verb: Verb, defaults: Settings, given: Settings) -> Settings:
+    """Return `defaults` with what a run takes over from the run that it begins from."""
+    method = METHODS[defaults["method"]]
+    is_same_method = isinstance(before.method, method) and given.get("lora") in (
+        None,
+        flatten(before.method).get("lora"),
+    )
+    # The learning rate of a window or of adapters would not suit whole matrices.
+    both_train_matrices = not (method.freezes_matrices or before.method.freezes_matrices)
+    inherited: Settings = {}
+    if verb == "train" and (is_same_method or both_train_matrices):
+        inherited = flatten(before.optimizer)
+        # A run that turns to compact state takes that recipe, and not the settings of full state.
+        turns_compact = "optimizer_state" in defaults and flatten(before.method).get("optimizer_state") != "compact"
+        inherited |= flatten(before.method) if is_same_method and not turns_compact else {}
+    elif verb == "tune" and isinstance(before.method, LoRA) and method is LoRA:
+        inherited = {"lora": before.method.lora}
+    if verb == "train" and (_prunes(given) or (inherited and "weight_density" not in given)):
+        inherited |= _sparse_pattern(before, given)
+    if before.dataset.short_block_size:  # Rows that grew for a few long records are no default for the next run.
+        inherited |= {"block_size": before.dataset.short_block_size, "max_positions": before.model.positions}
+    # With the same seed it would take the same batches and the same chunks again.
+    return {"eval_at_start": before.reporting.eval_at_start, **defaults, **inherited, "seed": before.init.seed + 1}
+
+
+def _sparse_pattern(before: RunConfig, given: Settings) -> Settings:
+    """Return the settings of a run's sparse weights. Those of its schedule go only with that schedule."""
+    settings = flatten(before.pruning)
+    if given.get("weight_schedule", settings["weight_schedule"]) == settings["weight_schedule"]:
+        return settings
+    return {name: settings[name] for name in ("weight_density", "weight_block", "sparse_layers")}
+
+
+def _has_relative_rate(config: RunConfig) -> bool:
+    return isinstance(config.method, Window) and config.method.relative_rate
+
+
+def _check_learning_rate(config: RunConfig, given: Settings) -> None:
+    learning_rate = given.get("learning_rate", LEAST_RELATIVE_RATE)
+    if _has_relative_rate(config) and learning_rate < LEAST_RELATIVE_RATE and "relative_rate" not in given:
+        raise ValueError(
+            f"`learning_rate` {learning_rate:g} would train almost nothing, as a window's is a share of each matrix's "
+            "root mean square and is usually near 0.01; leave it out, and the run finds one for this model. To keep "
+            "yours, say what it means: `relative_rate` for such a share, or turn that off for an absolute one"
+        )
+
+
+def _auto(config: RunConfig, by_default: set[str], asked: set[str]) -> frozenset[str]:
+    """Return the settings that the plan is to choose, and refuse an `asked` one that it cannot."""
+    needs = {
+        "active_fraction": None if isinstance(config.method, Window) else "a window",
+        "learning_rate": None if _has_relative_rate(config) else "a window with `relative_rate`",
+        "epochs": None if config.length.steps is None else "a run without `steps`",
+        "shard_weights": None if config.reporting.sample_prompt is None else "a run without `sample_prompt`",
+    }
+    for name in sorted(asked):
+        if needs.get(name):
+            raise ValueError(f"`{name}` auto needs {needs[name]}; give a value, or leave it out")
+    return frozenset(name for name in by_default | asked if not needs.get(name))
+
+
+def _refuse(given: Collection[str], names: Collection[str], beside: str) -> None:
     for name in names:
-        if name in settings:
+        if name in given:
             raise ValueError(f"`{name}` has no effect with {beside}")

@@ -3,10 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
-from jsparse.config.run import RunConfig
 from jsparse.store.metrics import LossCurve, Row, format_loss
-from jsparse.training.methods.base import Method
-from jsparse.training.methods.chunks import warm_up_note
 from jsparse.training.trainer import Trainer
 
 if TYPE_CHECKING:
@@ -25,13 +22,6 @@ def headline(job: "Job", trainer: Trainer) -> str:
         f"{job.parameters:,} parameters, {trainer.method.describe()}{fp8}; "
         f"{trainer.steps:,} steps of {job.batches}; {mesh} {trainer.device_kind}"
     )
-
-
-def notes(config: RunConfig, method: Method, steps: int) -> Iterator[str]:
-    """Yield notes on settings that were likely meant otherwise."""
-    if note := warm_up_note(config.sparsity, steps):
-        yield note
-    yield from method.notes(steps)
 
 
 def ending(rows: Sequence[Row], steps: int, last: int, best: int) -> Iterator[str]:

@@ -11,10 +11,10 @@ from jsparse.runs import overwrite, summary
 from jsparse.runs.hooks import hooks_for
 from jsparse.runs.hooks.divergence import check_finite, check_recovered
 from jsparse.runs.hooks.wandb import check_wandb
-from jsparse.runs.jobs import OwnModel, custom_job, language_job
+from jsparse.runs.jobs import OwnModel
 from jsparse.runs.learning_rate import find_rate
 from jsparse.runs.loop import Loop
-from jsparse.runs.planning import planned
+from jsparse.runs.plan import plan
 from jsparse.runs.progress import waiting
 from jsparse.runs.result import Interrupted, Run
 from jsparse.runs.settings import Request
@@ -49,9 +49,8 @@ def train(request: Request, own: OwnModel | None, log: Log | None, callback: Cal
         saved = run_folder.read_record(out) if request.resume and run_folder.is_run(out) else None
         if saved is not None:
             run_folder.check_settings(out, config, objects, saved)
-        job = language_job(request, saved, show, quiet=quiet) if own is None else custom_job(request, saved, own)
-        config, trainer = planned(job, request, show, quiet=quiet)
-        job = job._replace(record=job.record._replace(config=config, objects=objects))
+        job, trainer = plan(request, saved, own, show, quiet=quiet)
+        job = job._replace(record=job.record._replace(objects=objects))
         check_folder()
         newest = Checkpoints(out).newest(show) if request.resume and hosts.is_first() else None
         # An optax optimizer that is no function of the schedule has a learning rate of its own.
@@ -110,7 +109,7 @@ def _announce(loop: Loop) -> None:
     """Say what the run will do and take, and refuse it if the devices or the disk are too small."""
     steps = loop.trainer.steps
     loop.log(summary.headline(loop.job, loop.trainer))
-    for note in summary.notes(loop.config, loop.trainer.method, steps):
+    for note in loop.trainer.method.notes(steps):
         loop.log(f"note: {note}")
     if loop.start and not loop.curve.covers(loop.start):
         lost = f"{run_folder.METRICS} has lost its rows up to step {loop.start:,}"
@@ -147,7 +146,7 @@ def _load_and_compile(loop: Loop) -> None:
     if trial is not None and job.rate_search is not None:
         loop.state, found = find_rate(trainer, trial, loop.state, job.rate_search)
         loop.log(f"`learning_rate` is {found:g} of each matrix's size, as found from a trial step on this model")
-        loop.job = job._replace(record=job.record._replace(config=updated(loop.config, {"learning_rate": found})))
+        loop.job = job.with_config(updated(loop.config, {"learning_rate": found}))
 
 
 def restore(loop: Loop, step: int) -> None:

@@ -11,7 +11,6 @@ from jsparse.io.tensors import Tensors
 from jsparse.layers.parallel import TUNED_ROWS
 from jsparse.printable import Log
 from jsparse.store.sources import ModelSource
-from jsparse.training.methods.choice import freezes_embeddings
 
 TWIN_COSINE, TWINS = 0.98, 2
 NEGLIGIBLE = 0.05
@@ -21,12 +20,12 @@ _ROWS_AT_ONCE, _NAMED = 4096, 5
 
 def with_tuned_tokens(config: RunConfig, source: ModelSource | None, data: Dataset, log: Log) -> RunConfig:
     """`config` with the `train_tokens` of a run that begins. Every process must call this."""
-    sparsity, model = config.sparsity, config.model
-    if outside := [id_ for id_ in sparsity.train_tokens if id_ not in range(model.vocab_size)]:
+    method, model = config.method, config.model
+    if outside := [id_ for id_ in method.train_tokens if id_ not in range(model.vocab_size)]:
         raise ValueError(f"`train_tokens` holds {outside[0]}, and the model's ids are 0 to {model.vocab_size - 1}")
-    if sparsity.train_tokens and source is None:
+    if method.train_tokens and source is None:
         raise ValueError("`train_tokens` has no effect without `init_from`; add that, or drop it")
-    if sparsity.train_tokens or source is None or not freezes_embeddings(sparsity):
+    if method.train_tokens or source is None or not method.freezes_embeddings:
         return config
     if not (used := data.holds(data.tokenizer.added_ids)):
         return config
@@ -35,7 +34,7 @@ def with_tuned_tokens(config: RunConfig, source: ModelSource | None, data: Datas
     rows = min([model.vocab_size, *(weights.shapes[name][0] for name in tables)])
     old, new = [id_ for id_ in used if id_ < rows], [id_ for id_ in used if id_ >= rows]
     found = sorted({id_ for name in tables if old for id_ in unlearnt(weights[name], old)})
-    chosen = found + new if sparsity.train_unlearnt_tokens else new
+    chosen = found + new if method.train_unlearnt_tokens else new
 
     def named(ids: Sequence[int]) -> str:
         more = f" and {len(ids) - _NAMED:,} more" * (len(ids) > _NAMED)
@@ -43,7 +42,7 @@ def with_tuned_tokens(config: RunConfig, source: ModelSource | None, data: Datas
 
     if chosen:
         log(f"note: the model never learnt {named(chosen)}, whose rows of the embedding and the head train too")
-    if found and not sparsity.train_unlearnt_tokens:
+    if found and not method.train_unlearnt_tokens:
         log(
             f"note: the model never learnt {named(found)}, and can hardly learn that while its embeddings are frozen; "
             "add `train_unlearnt_tokens`"

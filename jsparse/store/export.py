@@ -10,6 +10,7 @@ from typing import Literal, NamedTuple, get_args
 
 import numpy as np
 
+from jsparse.config.methods import Chunks
 from jsparse.config.model import GPTConfig
 from jsparse.data.tokenizers.base import eos_ids
 from jsparse.data.tokenizers.loading import Tokenizer
@@ -254,7 +255,8 @@ def _write_delta(source: ModelSource, path: Path, tensors: Tensors, tokenizer: T
         chunk_size = source.delta.chunk_size
     else:
         assert source.record is not None
-        chunk_size = source.record.config.sparsity.chunk_size
+        method = source.record.config.method
+        chunk_size = method.chunk_size if isinstance(method, Chunks) else Chunks.chunk_size
     config = source.described_model()
     origin = open_base(base, config)
     header = _header(config, tokenizer, origin.own_tokenizer)

@@ -211,7 +211,7 @@ def differences(now: Mapping[str, Any], before: Mapping[str, Any]) -> str:
         # Once the folder `models/base` is deleted, its spelling passes for a hub name.
         return Path(value).resolve() if name == "init_from" and value else value
 
-    changed = [name for name in now if meaning(name, now[name]) != meaning(name, before[name])]
+    changed = [name for name in now if name in before and meaning(name, now[name]) != meaning(name, before[name])]
     return ", ".join(f"`{name}` {shown(now[name])} (it was {shown(before[name])})" for name in changed)
 
 

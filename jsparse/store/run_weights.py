@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 import jax
 import numpy as np
 
+from jsparse.config.methods import LoRA
 from jsparse.config.run import RunConfig
 from jsparse.io.parameters import abstract_model, held_shapes, stored_shapes
 from jsparse.io.tensors import Tensors, resized
@@ -18,7 +19,6 @@ from jsparse.optim.schedules import warmup_cosine
 from jsparse.store.checkpoints import Checkpoints
 from jsparse.store.folder import METRICS, saved_steps
 from jsparse.store.metrics import LossCurve, Row, format_loss, read_rows
-from jsparse.training.methods.choice import tuned_tokens
 
 # Opening a checkpoint costs more than reading a small tensor, so neighbours up to this many weights come together.
 _WEIGHTS_PER_READ = 2**27
@@ -128,10 +128,10 @@ def run_weights(run: Path, config: RunConfig, step: int) -> Tensors:
     LoRA's adapters are merged into their matrices, which makes those float32. Tuned rows go into their embedding
     tables, and sparse matrices get their zeros.
     """
-    model, rank = config.model, config.sparsity.lora
+    model, rank = config.model, config.method.lora if isinstance(config.method, LoRA) else 0
     held, shapes = held_shapes(model), stored_shapes(model)
     adapted = row_parts(abstract_model(model, "float32")) if rank else {}
-    tuned_ids = list(tuned_tokens(config.sparsity))
+    tuned_ids = list(config.method.tuned_tokens)
     tuned_rows = {f"{table}.weight": f"{table}.{TUNED_ROWS}" for table in model.tables if tuned_ids}
     sparse = {matrix.weight: matrix for matrix in sparse_matrices(held, config.pruning) if config.pruning.stores_sparse}
 
@@ -139,7 +139,7 @@ def run_weights(run: Path, config: RunConfig, step: int) -> Tensors:
         """Return the shapes of the checkpoint's arrays from which the weight `name` is made."""
         arrays = dict(sparse[name].shapes) if name in sparse else {name: held[name]}
         if name in adapted:
-            arrays |= adapter_shapes(name, held[name], adapted[name], rank or 0)
+            arrays |= adapter_shapes(name, held[name], adapted[name], rank)
         if name in tuned_rows:
             arrays[tuned_rows[name]] = (len(tuned_ids), model.n_embd)
         return arrays

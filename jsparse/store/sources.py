@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
+from jsparse.config.methods import LoRA
 from jsparse.config.model import GPTConfig
 from jsparse.config.settings import flatten
 from jsparse.data.tokenizers.loading import Tokenizer, load_tokenizer
@@ -175,7 +176,7 @@ class ModelSource:
         config = config or self.described_model()
         self._log_notes(log)
         tensors = self.unpadded_weights(config)
-        if bfloat16 and self.record is not None and self.record.config.sparsity.lora:
+        if bfloat16 and self.record is not None and isinstance(self.record.config.method, LoRA):
             tensors = tensors.mapped(_rounded_if_matrix)
 
         def checked(name: str, tensor: np.ndarray) -> np.ndarray:

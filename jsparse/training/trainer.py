@@ -13,7 +13,8 @@ from flax import nnx
 from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
-from jsparse.config.training import Execution, Optimizer, Sparsity
+from jsparse.config.methods import MethodConfig
+from jsparse.config.training import Execution, Optimizer
 from jsparse.layers.spec import LayerSpec
 from jsparse.optim.factory import CustomOptimizer, OptimizerFactory
 from jsparse.optim.schedules import warmup_cosine
@@ -54,7 +55,7 @@ class Trainer:
     def __init__(
         self,
         task: Task,
-        sparsity: Sparsity,
+        config: MethodConfig,
         optimizer: Optimizer,
         execution: Execution,
         *,
@@ -81,7 +82,7 @@ class Trainer:
         sharded = task.shardable and (mesh is not None or self.mesh.shape[MODEL] > 1)
         shards = Axis(MODEL, self.mesh.shape[MODEL]) if sharded else SINGLE
 
-        config = sparsity if policy is None else with_policy(sparsity, policy)
+        config = config if policy is None else with_policy(config, policy)
         method = method_class(config, task)
         with self.target():
             weight_format = choose_format(task, method, execution, self.mesh)

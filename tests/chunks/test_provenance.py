@@ -6,7 +6,7 @@ import pytest
 from flax import nnx
 
 from jsparse import ChunkLinear, Selection, apply_sparse_updates, chunk_layout, sparse_value_and_grad
-from jsparse.layers.window import Window, window_value_and_grad
+from jsparse.layers.window import ColumnWindow, window_value_and_grad
 
 X = np.random.default_rng(0).standard_normal((5, 4)).astype("float32")
 
@@ -156,7 +156,7 @@ def test_a_window_refuses_a_changed_weight_and_follows_a_changed_bias():
         return lambda model: nnx.remat(lambda m: jnp.square(change(m)(X)).sum())(model)
 
     names = "a.weight", "b.weight"
-    windows = dict.fromkeys(names, Window(4, 2)), dict.fromkeys(names, jnp.int32(1))
+    windows = dict.fromkeys(names, ColumnWindow(4, 2)), dict.fromkeys(names, jnp.int32(1))
     with pytest.raises(ValueError, match=r"changes a\.weight"):
         jax.eval_shape(lambda: window_value_and_grad(loss_after(scale), Pair(), *windows))
     _, got, _ = jax.jit(lambda: window_value_and_grad(loss_after(mask_bias), Pair(), *windows))()

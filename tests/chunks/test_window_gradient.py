@@ -10,12 +10,15 @@ import pytest
 from flax import nnx
 from jax.extend.core import jaxprs_in_params
 
-from jsparse.layers.window import Window, window_starts, window_value_and_grad
+from jsparse.layers.window import ColumnWindow, window_starts, window_value_and_grad
 from jsparse.models.mlp import MLP
 from jsparse.names import named_leaves, replace_leaves
 
 NAMES = "layers.0.weight", "layers.1.weight"
-WINDOWS, STARTS = dict(zip(NAMES, [Window(20, 5), Window(28, 7)], strict=True)), dict.fromkeys(NAMES, np.int32(1))
+WINDOWS, STARTS = (
+    dict(zip(NAMES, [ColumnWindow(20, 5), ColumnWindow(28, 7)], strict=True)),
+    dict.fromkeys(NAMES, np.int32(1)),
+)
 
 
 def random_mlp(widths, rng, activation=jnp.tanh):
@@ -37,14 +40,14 @@ def dense_gradient(weights, x):
 def test_a_window_is_near_its_share_and_gets_round_all_columns_in_the_fewest_turns():
     spans = [*range(1, 40), 576, 688, 1000, 2048, 4736]
     for span, groups, fraction in itertools.product(spans, (1, 3, 8), (1, 0.7, 1 / 3, 0.25, 0.16667, 0.1, 0.08333)):
-        window = Window.of(span * groups, fraction, groups)
+        window = ColumnWindow.of(span * groups, fraction, groups)
         assert abs(window.width - fraction * span) <= max(1, 0.03 * fraction * span)
         assert window.turns <= math.ceil(1 / fraction - 0.001)
 
 
 @pytest.mark.parametrize("width", [1, 4, 5, 12])
 def test_from_any_place_a_round_of_turns_meets_every_column(width):
-    window = Window(12, width)
+    window = ColumnWindow(12, width)
     for first in range(window.turns):
         starts = [int(window_starts({"w": window}, np.int32([first + i]))["w"]) for i in range(window.turns)]
         assert {column for start in starts for column in range(start, start + width)} == set(range(12))
@@ -55,7 +58,9 @@ def test_the_gradient_is_the_windows_slice_of_the_dense_one_at_every_place(seed)
     rng = np.random.default_rng(seed)
     groups, spans = rng.integers(1, 4, 2).tolist(), rng.integers(1, 24, 2).tolist()
     widths = [groups[0] * spans[0], groups[1] * spans[1], int(rng.integers(1, 9))]
-    windows = {n: Window.of(width, rng.uniform(0.05, 1), g) for n, width, g in zip(NAMES, widths, groups, strict=False)}
+    windows = {
+        n: ColumnWindow.of(width, rng.uniform(0.05, 1), g) for n, width, g in zip(NAMES, widths, groups, strict=False)
+    }
     (weights, build), x = random_mlp(widths, rng), np.float32(rng.normal(size=(2, 3, widths[0])[seed % 3 :]))
     forward, want = nnx.remat(MLP.__call__) if seed % 2 else MLP.__call__, dense_gradient(weights, x)
 

@@ -55,8 +55,9 @@ def test_other_errors_are_not_taken_for_a_lack_of_memory(capsys):
 
 @pytest.mark.parametrize("prog", LESS_MEMORY)
 def test_the_advice_names_only_flags_that_the_command_has(capsys, prog):
+    flag = "--help_all" if prog.removeprefix("jsparse ") in ("tune", "train", "prune") else "--help"
     with contextlib.suppress(SystemExit):
-        (shakespeare.main if prog == shakespeare.PROG else main)([*prog.split()[1:], "--help"])
+        (shakespeare.main if prog == shakespeare.PROG else main)([*prog.split()[1:], flag])
     assert set(re.findall(r"--\w+", LESS_MEMORY[prog])) <= set(re.findall(r"--\w+", capsys.readouterr().out))
 
 

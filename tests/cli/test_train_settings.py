@@ -6,10 +6,11 @@ from pathlib import Path
 
 import pytest
 
-from jsparse.cli.train import Options, parse_options
-from jsparse.config.settings import flatten
+from jsparse.cli.run_flags import parse_settings
+from jsparse.config.methods import Chunks, Full, LoRA, Window
+from jsparse.config.run import RunConfig
+from jsparse.config.settings import flatten, updated
 from jsparse.runs.settings import resolve
-from jsparse.training.methods.chunks import warm_up_note
 
 TOML = """# Bücher
 out = "run"
@@ -25,7 +26,7 @@ use_rope = true
 
 
 def request_of(*words):
-    return resolve(parse_options(words, prog="train"), tuning=False)
+    return resolve(parse_settings("train", words), "train")
 
 
 @pytest.fixture
@@ -42,10 +43,10 @@ def test_the_default_is_dense_and_every_setting_has_a_name_of_its_own():
     def count(config):
         return sum(count(v) if dataclasses.is_dataclass(v) else 1 for v in vars(config).values())
 
-    options = Options()
-    assert request_of("--out", "run").config == options.run
-    assert options.run.sparsity.active_fraction == 1
-    assert len(flatten(options)) == count(options)
+    assert request_of("--out", "run").config == RunConfig(method=Full())
+    for method in (Full(), LoRA(1), Window(), Chunks()):
+        config = RunConfig(method=method)
+        assert len(flatten(config).keys() - {"method"}) == count(config)
 
 
 def test_flags_win_over_the_file_even_when_they_repeat_a_default(parse):
@@ -63,6 +64,7 @@ def test_a_file_reads_the_same_however_it_was_saved(parse, encoding, newline):
     ("toml", "message"),
     [
         ("n_layers = 2", "'n_layers' is not a setting; did you mean n_layer"),
+        ("model = 'gpt2'", "'model' is not a setting; did you mean init_from"),
         ("vocab_size = 2", "'vocab_size' is not a setting"),
         ("steps = '2'", "steps is '2'; give a whole number"),
         ("steps = 2.5", "give a whole number"),
@@ -96,11 +98,11 @@ def test_a_pretrained_model_is_tuned_with_the_window_unless_a_setting_asks_for_c
     def chosen(toml, *words):
         return [parse(f"out = 'run'\n{toml}", *words)[name] for name in names]
 
-    assert chosen("") == ["full", 1, "predicted_magnitude", 50, 5e-4]
+    assert chosen("active_fraction = 0.5") == ["full", 0.5, "predicted_magnitude", 50, 5e-4]
     assert chosen("optimizer_state = 'compact'") == ["compact", 0.25, "importance", 0, 5e-4]
     assert chosen("", *base, "--method", "chunks") == ["compact", 0.25, "importance", 0, 2e-4]
     assert [parse("out = 'run'", *base)[name] for name in ("method", "optimizer")] == ["window", "muon"]
-    assert parse("out = 'run'", *base, "--active_fraction", "1")["method"] == "chunks"
+    assert parse("out = 'run'", *base, "--active_fraction", "1")["method"] == "full"
     assert chosen("policy = 'random'", *base, "--active_fraction", "0.5") == ["compact", 0.5, "random", 0, 2e-4]
 
 
@@ -119,14 +121,43 @@ def test_a_repeated_flag_for_several_values_is_refused(parse):
 
 
 @pytest.mark.parametrize(
-    ("flags", "note"),
+    ("flags", "method"),
     [
-        ("", "None"),
-        ("--active_fraction 0.1", "None"),
-        ("--warmup_steps 10", "a run without chunks has no `warmup_steps`"),
-        ("--active_fraction 0.1 --warmup_steps 60", "every step is dense"),
-        ("--optimizer_state compact --warmup_steps 10", "the state holds every chunk"),
+        ("", Full()),
+        ("--method full", Full()),
+        ("--active_fraction 1 --chunk_size 16 --warmup_steps 0", Full()),
+        ("--active_fraction 0.5 --chunk_size 16", Chunks(0.5, 16)),
+        ("--method chunks", Chunks(0.1)),
+        ("--method window", Window(0.25, train_embeddings=True)),
+        ("--lora 4", LoRA(4, train_embeddings=True)),
     ],
 )
-def test_warmup_steps_that_were_likely_meant_for_the_learning_rate_get_a_note(flags, note):
-    assert note in str(warm_up_note(request_of("--out", "run", *flags.split()).config.sparsity, 60))
+def test_the_flags_name_or_imply_one_of_four_methods(flags, method):
+    config = request_of("--out", "run", *flags.split()).config
+    assert config.method == method
+    assert updated(RunConfig(), flatten(config)) == config
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--warmup_steps 10", "no effect with dense training; the learning rate's warm-up is `warmup_ratio`"),
+        ("--chunk_size 16", "`chunk_size` has no effect with dense training"),
+        ("--method full --active_fraction 0.5", "`active_fraction` has no effect with dense training"),
+        ("--active_fraction 0.5 --relative_rate", "`relative_rate` has no effect with chunk-sparse training"),
+        ("--active_fraction auto", "`active_fraction` auto needs a window"),
+    ],
+)
+def test_a_setting_that_the_method_does_not_have_is_refused(flags, message):
+    with pytest.raises(ValueError, match=message):
+        request_of("--out", "run", *flags.split())
+
+
+def test_auto_hands_a_setting_to_the_plan_and_a_value_takes_it_back(tmp_path):
+    (tmp_path / "run.toml").write_text("out = 'run'\ngrad_accum = 2\nremat = 'auto'")
+    assert request_of("--config", str(tmp_path / "run.toml")).auto == {"block_size", "remat"}
+    request = request_of(
+        "--config", str(tmp_path / "run.toml"), *["--grad_accum", "auto", "--remat", "--block_size", "8"]
+    )
+    assert request.auto == {"grad_accum"}
+    assert (request.config.execution.grad_accum, request.config.execution.remat) == (1, True)

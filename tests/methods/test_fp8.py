@@ -9,8 +9,8 @@ import pytest
 from jax.sharding import AbstractDevice, AbstractMesh, AxisType
 
 from jsparse import GPTConfig
-from jsparse.config.recipes import COMPACT_RECIPE
-from jsparse.config.training import Execution, Optimizer, Sparsity
+from jsparse.config.methods import COMPACT_RECIPE, Chunks, Full, LoRA, Window
+from jsparse.config.training import Execution, Optimizer
 from jsparse.data.batches import TextRows
 from jsparse.kernels import dispatch
 from jsparse.ops.linear import linear
@@ -18,10 +18,10 @@ from jsparse.tasks.language import LanguageTask
 from jsparse.training.trainer import Trainer
 
 METHODS = {
-    "dense": Sparsity(1),
-    "chunks": Sparsity(**COMPACT_RECIPE),
-    "window": Sparsity(0.125, method="window"),
-    "lora": Sparsity(1, lora=16),
+    "dense": Full(),
+    "chunks": Chunks(**COMPACT_RECIPE),
+    "window": Window(0.125),
+    "lora": LoRA(16),
 }
 
 
@@ -74,21 +74,21 @@ def test_zeros_stay_zeros_and_a_value_that_is_not_finite_is_not_hidden():
 
 @pytest.mark.parametrize("sharded", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_a_step_is_the_exact_one_but_for_rounding_and_the_held_out_loss_is_exact(trained, reference, sharded):
-    run = trained(Sparsity(1), "adam", 1, sharded=sharded, precision="fp8")
+    run = trained(Full(), "adam", 1, sharded=sharded, precision="fp8")
     loss, grads = reference.loss_and_gradient(first := run.states[0].params, 0)
     assert 1e-5 < abs(run.records[0].loss - loss) < 0.02 * loss
     assert not run.fused
     for name in reference.parts:
         assert 0.02 < np.linalg.norm(run.first_gradient(name) - grads[name]) / np.linalg.norm(grads[name]) < 0.3
 
-    text, plain = TextRows(np.arange(25) % 23, 6), trained(Sparsity(1), "adam", 0).trainer
+    text, plain = TextRows(np.arange(25) % 23, 6), trained(Full(), "adam", 0).trainer
     held_out = [trainer.evaluate(trainer.place(first), text) for trainer in (run.trainer, plain)]
     assert held_out[0] == pytest.approx(held_out[1], rel=1e-6)
 
 
 @pytest.mark.parametrize(
     "sparsity",
-    [Sparsity(0.5, 4, 0, 0), Sparsity(0.5, method="window"), Sparsity(1, lora=2)],
+    [Chunks(0.5, 4, 0, 0), Window(0.5), LoRA(2)],
     ids=["chunks", "window", "lora"],
 )
 @pytest.mark.slow
@@ -128,4 +128,4 @@ def test_on_an_h100_xla_casts_the_operands_that_no_kernel_rounds_and_the_weights
     ],
 )
 def test_auto_needs_a_card_with_fp8_and_a_wide_model(card, width, precision, taken):
-    assert trainer_on(f"NVIDIA {card}", Sparsity(1), width, precision).layers.format.fp8_matmul == taken
+    assert trainer_on(f"NVIDIA {card}", Full(), width, precision).layers.format.fp8_matmul == taken

@@ -9,7 +9,8 @@ import pytest
 from scipy.special import expit, ndtr
 
 from jsparse import GPTConfig
-from jsparse.config.training import Execution, Optimizer, Sparsity
+from jsparse.config.methods import Chunks, Full, LoRA, Window
+from jsparse.config.training import Execution, Optimizer
 from jsparse.layers.linear import takes_fp8_input
 from jsparse.names import named_leaves
 from jsparse.ops.fp8 import FP8Activation, Quantized, quantize_by_token
@@ -21,8 +22,8 @@ from jsparse.training.trainer import Trainer
 
 E4M3, E5M2 = ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2
 LLAMA = GPTConfig(23, 6, 2, 4, 16, dropout=0, use_rope=True, use_swiglu=True, swiglu_intermediate_size=24, norm="rms")
-WINDOW, LORA = Sparsity(0.5, method="window"), Sparsity(1, lora=2)
-CHUNKS = Sparsity(0.5, chunk_size=4, warmup_steps=0, anneal_steps=0, policy="random")
+WINDOW, LORA = Window(0.5), LoRA(2)
+CHUNKS = Chunks(0.5, chunk_size=4, warmup_steps=0, anneal_steps=0, policy="random")
 MESH = {"data_parallel": 2, "tensor_parallel": 2, "remat": True, "shard_weights": True}
 WIDTHS = [24, 4100, *(pytest.param(width, marks=pytest.mark.gpu) for width in (2048, 14336))]
 
@@ -108,8 +109,8 @@ def first_gradient(model, sparsity, source, **execution):
                 (LORA, {}, MESH),
                 (WINDOW, {"gate_activation": "gelu", "gelu": "tanh"}, {}),
                 (CHUNKS, {}, MESH | {"shard_weights": False}),
-                (Sparsity(1), {"norm": "layer", "parallel_residual": True}, MESH),
-                (Sparsity(1), {"norm_placement": "post"}, {"implementation": "triton"}),
+                (Full(), {"norm": "layer", "parallel_residual": True}, MESH),
+                (Full(), {"norm_placement": "post"}, {"implementation": "triton"}),
             ]
         ),
     ],

@@ -7,13 +7,13 @@ import pytest
 
 from jsparse.bench.shapes import LLAMAS
 from jsparse.bench.train import tuning_trainer
-from jsparse.config.training import Sparsity
+from jsparse.config.methods import Full, LoRA, Window
 from jsparse.parallel.mesh import abstract_mesh
 from jsparse.training.communication import communication
 from jsparse.training.methods import window
 
-WINDOW = Sparsity(0.3, method="window", reselect_interval=2, relative_rate=True, train_embeddings=True)
-METHODS = {"window": (WINDOW, "muon", 8), "dense": (Sparsity(1), "adam", 2), "lora": (Sparsity(1, lora=2), "muon", 3)}
+WINDOW = Window(0.3, reselect_interval=2, relative_rate=True, train_embeddings=True)
+METHODS = {"window": (WINDOW, "muon", 8), "dense": (Full(), "adam", 2), "lora": (LoRA(2), "muon", 3)}
 METHODS["strips"] = dataclasses.replace(WINDOW, active_fraction=0.29), "muon", 4
 MESH = {"data_parallel": 2, "tensor_parallel": 2}
 

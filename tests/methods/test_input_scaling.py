@@ -6,14 +6,14 @@ import pytest
 from flax import nnx
 
 from jsparse import GPT
-from jsparse.config.training import Sparsity
+from jsparse.config.methods import LoRA, Window
 from jsparse.layers.linear import ChunkLinear
 from jsparse.layers.window import window_starts
 from jsparse.names import named_leaves, replace_leaves
 from jsparse.training.trial_step import TrialStep
 
-WINDOW = Sparsity(0.3, method="window", reselect_interval=2)
-LORA = Sparsity(1, lora=2)
+WINDOW = Window(0.3, reselect_interval=2)
+LORA = LoRA(2)
 DIVIDED = {"data_parallel": 2, "tensor_parallel": 2, "shard_weights": True}
 EIGHT_BITS = {"precision": "fp8", "grad_accum": 2}
 

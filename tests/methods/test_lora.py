@@ -5,13 +5,13 @@ import itertools
 import numpy as np
 import pytest
 
-from jsparse.config.training import Sparsity
+from jsparse.config.methods import LoRA
 from jsparse.layers.lora import merged
 
 RANK = 3
 RUNS = {
-    "adam": ((Sparsity(1, lora=RANK), "adam", 3), {}),
-    "muon on a mesh": ((Sparsity(1, lora=RANK, train_embeddings=True), "muon", 3), {"sharded": True}),
+    "adam": ((LoRA(RANK), "adam", 3), {}),
+    "muon on a mesh": ((LoRA(RANK, train_embeddings=True), "muon", 3), {"sharded": True}),
 }
 
 

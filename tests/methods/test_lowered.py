@@ -6,7 +6,8 @@ import pytest
 from jax.sharding import AbstractDevice, AbstractMesh, AxisType
 
 from jsparse import GPTConfig
-from jsparse.config.training import Execution, Optimizer, Sparsity
+from jsparse.config.methods import Full, LoRA, Window
+from jsparse.config.training import Execution, Optimizer
 from jsparse.tasks.language import LanguageTask
 from jsparse.training.trainer import Trainer
 
@@ -16,7 +17,7 @@ WEIGHTS = {(1024, 3072), (1024, 1024), (1024, 4096), (640, 1032)}  # The head's 
 
 @pytest.mark.parametrize(
     ("sparsity", "whole"),
-    [(Sparsity(1), WEIGHTS), (Sparsity(0.125, method="window"), set()), (Sparsity(1, lora=16), set())],
+    [(Full(), WEIGHTS), (Window(0.125), set()), (LoRA(16), set())],
     ids=["dense", "window", "lora"],
 )
 def test_all_take_the_fused_kernels_and_only_dense_training_sums_a_whole_gradient_over_tokens(sparsity, whole):

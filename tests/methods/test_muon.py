@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 from jsparse import GPTConfig
-from jsparse.config.training import Execution, Optimizer, Sparsity
+from jsparse.config.methods import Chunks, Full
+from jsparse.config.training import Execution, Optimizer
 from jsparse.optim.muon import Matrix, orthogonalize
 from jsparse.tasks.language import LanguageTask
 from jsparse.training.trainer import Trainer
@@ -59,7 +60,7 @@ def test_in_bfloat16_an_update_is_finite_and_close_for_any_spectrum(reference, d
 
 
 def test_dense_training_on_a_mesh_takes_muons_steps_on_the_matrices_and_adams_on_the_rest(trained, reference):
-    run = trained(Sparsity(1), "muon", 3, sharded=True)
+    run = trained(Full(), "muon", 3, sharded=True)
     rules = {
         n: reference.muon(reference.parts[n]) if n in reference.parts else reference.adam()
         for n in run.states[0].params
@@ -75,7 +76,7 @@ def test_dense_training_on_a_mesh_takes_muons_steps_on_the_matrices_and_adams_on
 
 @pytest.mark.slow
 def test_each_active_chunk_takes_muons_step_with_the_momentum_of_its_own_active_steps(trained, reference):
-    run, rules = trained(Sparsity(**CHUNKS), "muon", 4), {}
+    run, rules = trained(Chunks(**CHUNKS), "muon", 4), {}
     chunks = [(name, slice(row, row + 8)) for name, parts in reference.parts.items() for row in range(0, sum(parts), 8)]
     for step, (old, new) in enumerate(zip(run.states, run.states[1:], strict=False)):
         _, grads = reference.loss_and_gradient(old.params, step)
@@ -89,7 +90,7 @@ def test_each_active_chunk_takes_muons_step_with_the_momentum_of_its_own_active_
 
 @pytest.mark.slow
 def test_with_compact_state_each_held_chunk_takes_muons_steps_at_a_rising_rate(trained, reference):
-    run = trained(Sparsity(**CHUNKS, optimizer_state="compact", reselect_interval=4), "muon", 4)
+    run = trained(Chunks(**CHUNKS, optimizer_state="compact", reselect_interval=4), "muon", 4)
     chunks = [(name, slice(row, row + 8)) for name, parts in reference.parts.items() for row in range(0, sum(parts), 8)]
     grads = [reference.loss_and_gradient(state.params, step)[1] for step, state in enumerate(run.states[:-1])]
     for (name, rows), active in zip(chunks, run.records[0].active, strict=True):
@@ -103,7 +104,7 @@ def test_with_compact_state_each_held_chunk_takes_muons_steps_at_a_rising_rate(t
 def test_chunks_with_muon_refuse_tensor_parallelism_and_name_what_works():
     task, muon = LanguageTask(GPTConfig(n_layer=1, n_head=2, n_embd=16)), Optimizer(optimizer="muon")
     with pytest.raises(ValueError, match="`optimizer` adam, or `method` window"):
-        Trainer(task, Sparsity(**CHUNKS), muon, Execution("cpu", tensor_parallel=2), batch_size=1, steps=1)
+        Trainer(task, Chunks(**CHUNKS), muon, Execution("cpu", tensor_parallel=2), batch_size=1, steps=1)
 
 
 @pytest.mark.parametrize(("rows", "columns", "strip"), [(40, 12, None), (40, 20, 8), (6, 24, None)])

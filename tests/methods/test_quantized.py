@@ -11,11 +11,12 @@ import optax
 import pytest
 
 from jsparse import GPTConfig
-from jsparse.config.training import Execution, Optimizer, Sparsity
+from jsparse.config.methods import Full, LoRA, Window
+from jsparse.config.training import Execution, Optimizer
 from jsparse.data.batches import Batch
 from jsparse.layers.formats import FP8Format
 from jsparse.layers.lora import merged
-from jsparse.layers.window import Window
+from jsparse.layers.window import ColumnWindow
 from jsparse.ops.fp8 import Quantized
 from jsparse.ops.linear import linear
 from jsparse.store.checkpoints import Checkpoints
@@ -29,7 +30,7 @@ from jsparse.training.quantized import COPY_THREADS
 from jsparse.training.trainer import Trainer
 
 BF16, E4M3 = ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn
-WINDOW, LORA = Sparsity(0.3, method="window", reselect_interval=2), Sparsity(1, lora=2)
+WINDOW, LORA = Window(0.3, reselect_interval=2), LoRA(2)
 MODEL = GPTConfig(vocab_size=23, block_size=6, n_layer=1, n_head=4, n_kv_head=2, n_embd=16, dropout=0)
 BLIND = optax.stateless_with_tree_map(lambda grad, weight: jnp.round(weight * 64) / 1000 + 0 * jnp.sign(grad))
 """A rule that takes the same steps whatever the forward pass rounds."""
@@ -141,12 +142,12 @@ def test_the_gradient_is_that_of_the_rounded_weights_and_resuming_is_exact(
     state = run.train(trainer.init(0), 3)
     held, names = jax.tree.map(np.float64, state.params), list(reference.parts)
     weights = held | {name: held[name] * held[f"{name}_scale"] for name in names}
-    weights |= {name: merged(name, weights, reference.parts[name]) for name in names if sparsity.lora}
+    weights |= {name: merged(name, weights, reference.parts[name]) for name in names if sparsity is LORA}
     loss, grads = reference.loss_and_gradient(weights, 3)
     found = jax.jit(trainer.method.gradient, static_argnums=2)(state._replace(host_copies=None), run.source(3), None)
     assert found.loss == pytest.approx(loss, rel=tolerance / 10)
     name = "blocks.0.mlp.c_fc.weight"
-    if sparsity.lora:
+    if sparsity is LORA:
         want, name = grads[name] @ held["blocks.0.mlp.c_fc.lora_a"].T, "blocks.0.mlp.c_fc.lora_b"
     else:
         want = grads[name][:, int(found.extra[0][name]) :][:, :5]
@@ -162,7 +163,7 @@ def test_the_gradient_is_that_of_the_rounded_weights_and_resuming_is_exact(
 def test_originals_follow_a_plain_matrix_and_stand_still_while_a_checkpoint_reads_them(seed):
     rng = np.random.default_rng(seed)
     span, groups, turn = rng.integers(1, 12), rng.integers(1, 3), rng.integers(100)
-    window = Window(span, rng.integers(1, span + 1))
+    window = ColumnWindow(span, rng.integers(1, span + 1))
     truth = rng.normal(size=(3, groups * span)).astype(BF16)
     host_copies, lent = HostCopies({"w": truth.copy()}, {"w": window}, np.array([turn])), None
 
@@ -226,9 +227,9 @@ def test_the_plan_counts_one_byte_on_the_device_and_two_on_the_host(wide, narrow
 def test_auto_follows_the_products_where_it_can_and_fp8_is_refused_where_it_cannot():
     assert trainer_for("auto", precision="fp8").quantized.names
     assert not trainer_for("auto").quantized.names
-    assert not trainer_for("auto", Sparsity(1), precision="fp8").quantized.names
+    assert not trainer_for("auto", Full(), precision="fp8").quantized.names
     with pytest.raises(ValueError, match="`resting_precision` fp8 needs `method` window or `lora`"):
-        trainer_for("fp8", Sparsity(1))
+        trainer_for("fp8", Full())
 
 
 @pytest.mark.parametrize("quantized", ["bf16", "fp8"])

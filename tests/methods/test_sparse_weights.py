@@ -12,8 +12,9 @@ import scipy.stats
 from flax import nnx
 
 from jsparse import GPT, GPTConfig
+from jsparse.config.methods import Full
 from jsparse.config.pruning import Pruning
-from jsparse.config.training import Execution, Optimizer, Sparsity
+from jsparse.config.training import Execution, Optimizer
 from jsparse.data.batches import Batch
 from jsparse.names import named_leaves, replace_leaves
 from jsparse.tasks.pruned import PrunedTask
@@ -36,7 +37,7 @@ def trainer(block, schedule="rigl", optimizer="adam", **execution):
     moving = {} if schedule == "gradual" else {"regrow_share": 0.6}
     task = PrunedTask(Pruning(0.375, block, weight_schedule=schedule, prune_interval=2, **moving), MODEL)
     rule, how = dataclasses.replace(OPTIMIZER, optimizer=optimizer), Execution(**{"data_parallel": 1} | execution)
-    return Trainer(task, Sparsity(1), rule, dataclasses.replace(how, dtype="float32"), batch_size=4, steps=STEPS)
+    return Trainer(task, Full(), rule, dataclasses.replace(how, dtype="float32"), batch_size=4, steps=STEPS)
 
 
 def trained(trainer, stop, state=None):
@@ -175,7 +176,7 @@ def test_the_step_and_the_move_lower_for_two_cards_without_a_call_to_the_host(bl
     card = jax.sharding.AbstractDevice("NVIDIA H100", None, "gpu")
     mesh = jax.sharding.AbstractMesh((2, 1), ("data", "model"), (jax.sharding.AxisType.Auto,) * 2, abstract_device=card)
     task = PrunedTask(Pruning(0.25, block), dataclasses.replace(MODEL, n_embd=128, block_size=128, use_bias=True))
-    run = Trainer(task, Sparsity(1), OPTIMIZER, Execution(steps_per_call=1), batch_size=4, steps=1000, mesh=mesh)
+    run = Trainer(task, Full(), OPTIMIZER, Execution(steps_per_call=1), batch_size=4, steps=1000, mesh=mesh)
     assert run.programs(100) == [MOVE, None]
     for program in run.programs(100):
         text = run.lower(program).as_text()

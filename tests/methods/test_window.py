@@ -10,7 +10,8 @@ import numpy as np
 import pytest
 
 from jsparse import GPTConfig
-from jsparse.config.training import Execution, Optimizer, Sparsity
+from jsparse.config.methods import Window
+from jsparse.config.training import Execution, Optimizer
 from jsparse.layers.window import window_starts
 from jsparse.names import named_leaves
 from jsparse.tasks.language import LanguageTask
@@ -18,7 +19,7 @@ from jsparse.training.methods.window import WindowState
 from jsparse.training.trainer import MOVE, Trainer
 
 HOLD, STEPS = 2, 8
-FROZEN = Sparsity(0.3, method="window", reselect_interval=HOLD)
+FROZEN = Window(0.3, reselect_interval=HOLD)
 EVERYTHING = dataclasses.replace(FROZEN, relative_rate=True, train_embeddings=True)
 WIDTHS = {"attn.c_attn": (16, 5), "attn.c_proj": (8, 2), "mlp.c_fc": (16, 5), "mlp.c_proj": (32, 10)}
 """The columns in a group, and in its window. Two shards could cut the columns of each `c_proj`."""
@@ -137,14 +138,14 @@ def test_every_column_has_changed_after_one_round(frozen, reference):
 @pytest.mark.parametrize("fraction", [0.25, 1 / 6, 0.1])
 def test_by_default_a_run_of_a_hundred_steps_gets_round_all_columns(fraction):
     model = GPTConfig(vocab_size=23, n_layer=1, n_head=32, n_kv_head=8, n_embd=2048, **LLAMA)
-    method = planned(model, Sparsity(fraction, method="window"), steps=100).method
+    method = planned(model, Window(fraction), steps=100).method
     places = 1 + sum(map(method.moves, range(100)))
     assert all(places * window.width >= window.span for window in method.windows.values())
 
 
 def test_only_the_windows_have_masters_and_muon_has_one_moment_for_them():
     model = GPTConfig(vocab_size=23, n_layer=1, n_head=2, n_embd=64, swiglu_intermediate_size=128, **LLAMA)
-    trainer = planned(model, Sparsity(0.25, method="window"))
+    trainer = planned(model, Window(0.25))
     state, windows = trainer.abstract_state, [(64, 16), (64, 32), (192, 16), (256, 16)]
     for part in (state.method_state.master, state.opt_state):
         assert sorted(leaf.shape for leaf in jax.tree.leaves(part) if leaf.size > len(windows)) == windows

@@ -9,7 +9,8 @@ from flax import nnx
 from jax.sharding import AbstractDevice, AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
 
 from jsparse import GPT, GPTConfig
-from jsparse.config.training import Execution, Optimizer, Sparsity
+from jsparse.config.methods import Chunks, Full
+from jsparse.config.training import Execution, Optimizer
 from jsparse.data.batches import Batch
 from jsparse.kernels import dispatch
 from jsparse.ops import fused
@@ -19,7 +20,7 @@ from jsparse.training.loop import advance
 from jsparse.training.trainer import Trainer
 
 SPARSE = {"active_fraction": 0.3, "warmup_steps": 0, "anneal_steps": 0, "policy": "random"}
-MODES = {"dense": Sparsity(1), "exact": Sparsity(**SPARSE), "sparse_dx": Sparsity(**SPARSE, sparse_dx=True)}
+MODES = {"dense": Full(), "exact": Chunks(**SPARSE), "sparse_dx": Chunks(**SPARSE, sparse_dx=True)}
 
 
 def first_step(model, sparsity, batch_size, **execution):

@@ -9,7 +9,8 @@ import pytest
 from flax import nnx
 
 from jsparse import GPT, GPTConfig
-from jsparse.config.training import Execution, Optimizer, Sparsity
+from jsparse.config.methods import Full
+from jsparse.config.training import Execution, Optimizer
 from jsparse.kernels import dispatch, ragged_attention
 from jsparse.kernels.jax_private import cudnn
 from jsparse.models.segments import Segments
@@ -59,9 +60,7 @@ def test_the_offsets_lead_cudnn_to_each_sequence_and_its_shared_keys(monkeypatch
 def test_a_packed_step_lowers_for_cuda_with_fused_attention(monkeypatch, card, most, ragged):
     """JAX lowers cuDNN's attention only for real devices, so the CPU stands in for the card."""
     execution = Execution("cpu", dtype="bfloat16", implementation="xla", data_parallel=1)
-    trainer = Trainer(
-        LanguageTask(MODEL, max_segments=most), Sparsity(1), Optimizer(), execution, batch_size=2, steps=4
-    )
+    trainer = Trainer(LanguageTask(MODEL, max_segments=most), Full(), Optimizer(), execution, batch_size=2, steps=4)
     monkeypatch.setattr(dispatch, "target", lambda: ("gpu", f"NVIDIA {card}"))
     monkeypatch.setattr("jsparse.models.attention.can_fuse", lambda *_: True)
     monkeypatch.setattr(cudnn, "check_cudnn_version", lambda: 91300)

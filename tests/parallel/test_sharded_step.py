@@ -12,7 +12,8 @@ from jax.sharding import Mesh
 from jsparse import GPTConfig
 from jsparse.bench.shapes import SHAPES
 from jsparse.bench.train import bench_trainer
-from jsparse.config.training import Execution, Optimizer, Sparsity
+from jsparse.config.methods import Chunks, Full
+from jsparse.config.training import Execution, Optimizer
 from jsparse.data.batches import Batch, TextRows
 from jsparse.parallel.mesh import abstract_mesh
 from jsparse.tasks.language import LanguageTask
@@ -27,7 +28,7 @@ EVERYTHING = GPTConfig(
     **{"use_rope": True, "use_swiglu": True, "swiglu_intermediate_size": 48, "use_qk_norm": True, "weight_tying": True},
     **{"causal_window_size": 2, "sae_k": 40, "ntm_memory_slots": 2, "use_bridge": True},
 )
-DENSE, SPARSE = Sparsity(1), Sparsity(0.3, 8, warmup_steps=1, anneal_steps=0)
+DENSE, SPARSE = Full(), Chunks(0.3, 8, warmup_steps=1, anneal_steps=0)
 ADAMW = Optimizer(learning_rate=0.003, adam_eps=1e-4, grad_clip=0.5, warmup_ratio=0)
 HELD_OUT = TextRows(np.random.default_rng(0).integers(131, size=77), 6)
 
@@ -133,7 +134,7 @@ def test_weights_and_moments_are_created_split_and_fall_as_one_over_the_shards()
 )
 def test_a_mesh_that_does_not_fit_is_refused_with_sizes_that_would(options, message):
     with pytest.raises(ValueError, match=message):
-        Trainer(LanguageTask(PLAIN), Sparsity(0.1, 16), ADAMW, Execution("cpu", **options), batch_size=4, steps=1)
+        Trainer(LanguageTask(PLAIN), Chunks(0.1, 16), ADAMW, Execution("cpu", **options), batch_size=4, steps=1)
 
 
 def test_by_default_as_many_replicas_are_used_as_the_batch_allows():

@@ -20,7 +20,8 @@ from jax.sharding import AbstractDevice, AbstractMesh, AxisType
 
 import jsparse
 from jsparse import GPT, GPTConfig, load_pretrained
-from jsparse.config.training import Execution, Optimizer, Sparsity
+from jsparse.config.methods import Full
+from jsparse.config.training import Execution, Optimizer
 from jsparse.data.batches import Batch
 from jsparse.io.hub_config import hub_settings, parse_config
 from jsparse.io.hub_model import HubModel
@@ -135,9 +136,7 @@ def test_the_gradient_on_a_mesh_is_that_of_the_logits(name, monkeypatch):
     hub, (tokens, targets) = HubModel(HERE / name), np.random.default_rng(0).integers(37, size=(2, 2, 40), dtype="i4")
     weights = padded(hub.tensors(stored_shapes(hub.config)), hub.config)
     execution = Execution(device="cpu", data_parallel=2, tensor_parallel=2, remat=True)
-    trainer = Trainer(
-        LanguageTask(hub.config, 40), Sparsity(1), Optimizer(grad_clip=0), execution, batch_size=2, steps=1
-    )
+    trainer = Trainer(LanguageTask(hub.config, 40), Full(), Optimizer(grad_clip=0), execution, batch_size=2, steps=1)
     state = advance(trainer, trainer.init(0, weights), lambda _, rows: Batch(tokens[rows], targets[rows]), 1, id)
     moments = named_leaves(jax.jit(trainer.placement.to_unsharded)(state).opt_state)
 
@@ -188,7 +187,7 @@ def test_attention_that_cudnn_cannot_take_holds_no_array_of_tokens_by_tokens(opt
     mesh = AbstractMesh(
         (1, 1), ("data", "model"), (AxisType.Auto,) * 2, abstract_device=AbstractDevice("NVIDIA H100", 1, "gpu")
     )
-    trainer = Trainer(LanguageTask(config), Sparsity(1), Optimizer(), Execution(), batch_size=1, steps=1, mesh=mesh)
+    trainer = Trainer(LanguageTask(config), Full(), Optimizer(), Execution(), batch_size=1, steps=1, mesh=mesh)
     shapes = re.findall(r"tensor<([\dx]+)x[a-z]", trainer.lower(None).as_text())
     assert max(np.prod(list(map(int, shape.split("x")))) for shape in shapes) < 2560**2 / 2
 

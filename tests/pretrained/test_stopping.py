@@ -11,7 +11,8 @@ from safetensors.numpy import load_file
 
 import jsparse
 from jsparse import GPTConfig
-from jsparse.config.training import Execution, Optimizer, Sparsity
+from jsparse.config.methods import LoRA
+from jsparse.config.training import Execution, Optimizer
 from jsparse.data.batches import Batch
 from jsparse.io.hub_export import write_hub_folder
 from jsparse.io.hub_model import HubModel
@@ -132,7 +133,7 @@ def test_on_a_mesh_tuned_rows_get_the_gradient_that_the_whole_table_would(tied, 
         LanguageTask(hub.config, 8, tuned_tokens=ids),
         Execution(device="cpu", data_parallel=2, tensor_parallel=2),
     )
-    trainer = Trainer(task, Sparsity(1, lora=2), Optimizer(grad_clip=0, weight_decay=0), mesh, batch_size=2, steps=1)
+    trainer = Trainer(task, LoRA(2), Optimizer(grad_clip=0, weight_decay=0), mesh, batch_size=2, steps=1)
     state = trainer.init(0, with_tuned_rows(weights, hub.config.tables, ids))
     state = advance(trainer, state, lambda _, rows: Batch(tokens[rows], targets[rows]), 1, id)
     moments = named_leaves(jax.jit(trainer.placement.to_unsharded)(state).opt_state)

@@ -94,7 +94,7 @@ def contents(run):
 
 def trial(folder, kills, seed=0, flags=()):
     context, rng = multiprocessing.get_context("forkserver"), random.Random(seed)
-    context.set_forkserver_preload(["jsparse.runs.training", "jsparse.cli.tune"])
+    context.set_forkserver_preload(["jsparse.runs.training", "jsparse.cli.train"])
 
     def run(*words, moment=None):
         arguments = list(map(str, words)), moment, rng.random()

@@ -178,13 +178,13 @@ def test_a_misspelt_setting_leaves_an_iterator_of_records_unread(tmp_path):
 
 def test_one_call_changes_no_default_of_the_next(tmp_path):
     def defaults():
-        return [resolve({"out": tmp_path, "data": "text"}, tuning=tuning).config for tuning in (False, True)]
+        return [resolve({"out": tmp_path, "data": "text"}, verb).config for verb in ("train", "tune")]
 
     before = defaults()
     with pytest.raises(ValueError, match="`data` is empty"):
         jsparse.tune(nnx.Dropout(0.5), loss=print, data=[], out=tmp_path, optimizer=optax.sgd(0.1))
     assert defaults() == before
-    assert before[1].sparsity.relative_rate and not before[1].sparsity.train_embeddings
+    assert before[1].method.relative_rate and not before[1].method.train_embeddings
 
 
 def test_a_second_call_does_not_overwrite_a_run(base, run_at):

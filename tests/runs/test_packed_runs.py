@@ -64,7 +64,7 @@ def test_packed_rows_on_a_mesh_give_the_losses_and_gradients_of_one_record_a_row
 
 def test_only_tune_packs_unasked_and_it_keeps_enough_rows_unless_their_length_is_given():
     def packing(tuning, **given):
-        data = resolve({"out": "run", **given}, tuning=tuning).config.dataset
+        data = resolve({"out": "run", **given}, "tune" if tuning else "train").config.dataset
         return data.pack, data.pack_min_rows
 
     assert [packing(False), packing(True), packing(True, lora=4)] == [(False, 1), (True, 512), (True, 512)]

@@ -160,7 +160,7 @@ def test_a_run_resumed_just_before_a_move_ends_bit_for_bit_as_the_unbroken_one(s
 
 def test_a_run_from_a_sparse_one_stays_sparse_unless_it_is_told_otherwise(sparse):
     def pruning(tuning=False, **given):
-        return resolve({"init_from": sparse, "out": "new", **given}, tuning=tuning).config.pruning
+        return resolve({"init_from": sparse, "out": "new", **given}, "tune" if tuning else "train").config.pruning
 
     assert pruning() == Pruning(0.5, 16, prune_interval=3, regrow_share=0.9)
     assert pruning(weight_schedule="fixed") == Pruning(0.5, 16, weight_schedule="fixed")

@@ -11,8 +11,8 @@ import tokenizers
 from jsparse.config.run import RunConfig
 from jsparse.config.settings import updated
 from jsparse.data.dataset import load_dataset
+from jsparse.runs.jobs import epochs_of
 from jsparse.runs.packaged_text import packaged, rehearsal_rows
-from jsparse.runs.run_data import epochs_of
 
 CHATS = packaged("rehearsal.json")
 TEMPLATE = (

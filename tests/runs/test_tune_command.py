@@ -7,10 +7,9 @@ import pytest
 
 import jsparse
 from jsparse.config.settings import updated
-from jsparse.runs.jobs import language_job
-from jsparse.runs.planning import planned
+from jsparse.runs.device_fit import make_trainer
+from jsparse.runs.plan import plan as plan_run
 from jsparse.runs.settings import resolve
-from jsparse.runs.summary import notes
 from jsparse.store.folder import read_record
 from jsparse.store.sources import open_source
 from jsparse.tasks.language import LanguageTask
@@ -40,9 +39,9 @@ LEANEST = {"resting_precision": "fp8", "grad_accum": 4, "remat": True}
 def window(start, bases, text, tmp_path_factory, run_at):
     """A run on a device that has just room for a window of a sixth."""
     out, settings = tmp_path_factory.mktemp("window") / "run", SHORT | {"reselect_interval": 2, "learning_rate": 0.2}
-    config = resolve(settings | {"out": out, "init_from": bases / "gpt2"}, tuning=True).config
+    config = resolve(settings | {"out": out, "init_from": bases / "gpt2"}, "tune").config
     config = updated(config, {"active_fraction": SIXTH, "data_parallel": 1, "device": "cpu"})
-    parts = LanguageTask(config.model), config.sparsity, config.optimizer, config.execution
+    parts = LanguageTask(config.model), config.method, config.optimizer, config.execution
     plan = plan_memory(Trainer(*parts, batch_size=4, steps=12))
     settings |= {"device_memory": (plan.total + (MARGIN - 1) * plan.activations + 1) / 2**30, "grad_accum": 1}
     settings |= {"resting_precision": "bf16"}
@@ -85,7 +84,7 @@ def test_it_shows_a_record_before_it_starts(window):
 
 def test_the_fraction_is_the_largest_that_fits_and_is_said_and_stored(window):
     assert f"--active_fraction is {SIXTH}, the largest up to 0.25 that fits" in window.printed
-    assert read_record(window.path).config.sparsity.active_fraction == SIXTH
+    assert read_record(window.path).config.method.active_fraction == SIXTH
 
 
 @pytest.mark.parametrize(
@@ -105,8 +104,9 @@ def test_it_accumulates_rematerialises_and_takes_one_byte_as_little_as_fits_befo
 ):
     def plan(**changes):
         settings = SHORT | {"data": text, "out": tmp_path, "init_from": bases / "gpt2", "data_parallel": 1}
-        request, lines = resolve(settings | given | changes, tuning=True), []
-        return *planned(language_job(request, None, print, quiet=True), request, lines.append), lines
+        request, lines = resolve(settings | given | changes, "tune"), []
+        job, trainer = plan_run(request, None, None, lines.append)
+        return job.record.config, trainer, lines
 
     wanted, trainer, _ = plan(**room_for)
     needs = plan_memory(trainer)
@@ -164,13 +164,15 @@ def test_the_model_that_samples_holds_each_weight_plus_the_products_of_its_adapt
 @pytest.mark.parametrize(
     ("words", "message"),
     [
-        ("--lora 2 --method window", "--lora trains adapters in place of the matrices"),
-        ("--lora 2 --active_fraction 0.1", "--lora trains adapters in place of the matrices"),
-        ("--lora 2 --reselect_interval 5", "--reselect_interval has no effect with --lora"),
-        ("--lora 2 --chunk_size 4", "--chunk_size has no effect with --lora"),
+        ("--lora 2 --method window", "--lora and --method window are two methods"),
+        ("--lora 2 --active_fraction 0.1", "--active_fraction has no effect with LoRA"),
+        ("--lora 2 --reselect_interval 5", "--reselect_interval has no effect with LoRA"),
+        ("--lora 2 --chunk_size 4", "--chunk_size has no effect with LoRA"),
         ("--lora 2 --relative_rate", "--relative_rate has no effect"),
         ("--lora 0", "--lora"),
-        ("--policy random", "--policy has no effect with a window; leave it out, or give --method chunks"),
+        ("--policy random", "--policy has no effect with a window; leave it out, or train with --method chunks"),
+        ("--method lora", "--method lora needs a rank"),
+        ("--lora 2 --learning_rate auto", "--learning_rate auto needs a window"),
         ("--sparse_dx", "--sparse_dx has no effect with a window"),
         ("--optimizer_state compact", "--optimizer_state has no effect with a window"),
         ("--warmup_steps 50", "the learning rate's warm-up is --warmup_ratio"),
@@ -188,16 +190,24 @@ def test_a_missing_model_is_named(refusal, text, tmp_path):
     assert "the model to tune is missing" in refusal("tune", "--data", text, "--out", tmp_path)
 
 
-def notes_on(bases, steps, *, tuning, **settings):
-    return list(notes(resolve(settings | {"out": "run", "init_from": bases / "gpt2"}, tuning=tuning).config, steps))
+def notes_on(bases, steps, **settings):
+    config = resolve(settings | {"out": "run", "init_from": bases / "gpt2"}, "tune").config
+    return list(make_trainer(LanguageTask(config.model), steps, {}, None, config).method.notes(steps))
 
 
 def test_a_run_that_is_too_short_to_get_round_says_so(bases):
-    assert "only 3 of its 4 places" in notes_on(bases, 30, tuning=True, reselect_interval=10)[0]
-    assert not notes_on(bases, 31, tuning=True, reselect_interval=10)
+    assert "only 3 of its 4 places" in notes_on(bases, 30, reselect_interval=10)[0]
+    assert not notes_on(bases, 31, reselect_interval=10)
+
+
+def test_warmup_steps_of_chunks_that_were_likely_meant_for_the_learning_rate_get_a_note(bases):
+    chunks = {"method": "chunks", "chunk_size": 4}
+    assert not notes_on(bases, 60, **chunks)
+    assert "every step is dense" in notes_on(bases, 60, **chunks, warmup_steps=60)[0]
+    assert "the state holds every chunk" in notes_on(bases, 60, **chunks, warmup_steps=10)[0]
 
 
 def test_the_default_relative_rate_is_not_taken_for_an_absolute_one(bases):
     settings = {"out": "run", "init_from": bases / "gpt2"}
-    relative, absolute = (resolve(settings | {"relative_rate": on}, tuning=True).config for on in (True, False))
+    relative, absolute = (resolve(settings | {"relative_rate": on}, "tune").config for on in (True, False))
     assert absolute.optimizer.learning_rate < relative.optimizer.learning_rate

@@ -15,9 +15,8 @@ from jsparse.config.recipes import default_epochs, window_fractions
 from jsparse.config.settings import flatten
 from jsparse.layers.window import count_turns
 from jsparse.runs import precision_check
-from jsparse.runs.jobs import language_job
 from jsparse.runs.learning_rate import rate_for, trial_effect
-from jsparse.runs.planning import planned
+from jsparse.runs.plan import plan
 from jsparse.runs.settings import resolve
 from jsparse.store.folder import read_record
 from jsparse.store.sources import open_source
@@ -59,9 +58,10 @@ def plain(tune, bases):
 
 
 def job_and_plan(model, tmp_path, **settings):
-    request = resolve({"init_from": model, "out": tmp_path, "data_parallel": 1, **settings}, tuning=True)
-    job, lines = language_job(request, None, print, quiet=True), []
-    return job, *planned(job, request, lines.append), lines
+    request = resolve({"init_from": model, "out": tmp_path, "data_parallel": 1, **settings}, "tune")
+    lines = []
+    job, trainer = plan(request, None, None, lines.append)
+    return job, job.record.config, trainer, lines
 
 
 def test_a_small_set_is_taught_whole_in_several_epochs(plain):
@@ -146,14 +146,14 @@ def test_a_habitual_rate_is_refused_until_its_meaning_is_given(refusal, bases, t
         assert "--learning_rate 2e-05 would train almost nothing" in message
     for meaning in ({"relative_rate": True}, {"relative_rate": False}, {"lora": 4}):
         settings = {"init_from": bases / "gpt2", "out": "run", "learning_rate": 2e-5}
-        assert resolve(settings | meaning, tuning=True).config.optimizer.learning_rate == 2e-5
+        assert resolve(settings | meaning, "tune").config.optimizer.learning_rate == 2e-5
 
 
 def test_train_and_tune_have_one_recipe_for_a_pretrained_model_and_its_export(bases, tmp_path):
     jsparse.load(bases / "gpt2").export(tmp_path / "model.safetensors")
     for source in (bases / "gpt2", tmp_path / "model.safetensors"):
-        train, tune = (resolve({"init_from": source, "out": "run"}, tuning=tuning) for tuning in (False, True))
-        assert train == tune
+        train, tune = (resolve({"init_from": source, "out": "run"}, verb) for verb in ("train", "tune"))
+        assert train._replace(source=None) == tune._replace(source=None)
         assert flatten(train.config)["input_scaling"]
 
 

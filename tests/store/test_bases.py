@@ -10,7 +10,8 @@ import numpy as np
 import pytest
 
 import jsparse
-from jsparse.config.training import Execution, Optimizer, Sparsity
+from jsparse.config.methods import Window
+from jsparse.config.training import Execution, Optimizer
 from jsparse.io.delta import Base, fingerprint
 from jsparse.io.tensors import Tensors, bfloat16
 from jsparse.runs.jobs import language_job
@@ -98,7 +99,7 @@ def test_a_lora_run_has_its_exports_matrices_when_it_is_sampled_or_tuned_further
     exported = weights_of(folder)[name]
     assert (exported != weights_of(tuned.lora)[name].astype(bfloat16())).any()
     sampled = jsparse.load(tuned.lora, dtype="bfloat16").model.blocks[0].mlp.c_proj.weight[...]
-    request = resolve({"init_from": tuned.lora, "data": text, "out": tmp_path / "run"}, tuning=True)
+    request = resolve({"init_from": tuned.lora, "data": text, "out": tmp_path / "run"}, "tune")
     for matrix in (sampled, language_job(request, None, print, quiet=True).first_weights()[name]):
         np.testing.assert_array_equal(np.asarray(matrix, np.float32), np.float32(exported))
 
@@ -153,7 +154,7 @@ def test_no_export_replaces_the_last_copy_of_a_base_that_deltas_need(tuned, tmp_
 
 def test_dtype_float32_keeps_a_float32_base_unrounded_and_asks_for_full_products():
     def trainer(dtype):
-        sparsity = Sparsity(0.25, method="window")
+        sparsity = Window(0.25)
         execution = Execution(device="cpu", dtype=dtype, data_parallel=1)
         return Trainer(LanguageTask(LLAMA, 16), sparsity, Optimizer(), execution, batch_size=1, steps=8)
 
@@ -176,11 +177,11 @@ def test_a_float32_run_of_an_earlier_release_goes_on_with_its_matrices_in_bfloat
 
 def test_tune_of_a_lora_run_goes_on_with_lora_unless_it_is_told_otherwise(tuned):
     def config(source=tuned.lora, **given):
-        return resolve({"init_from": source, "out": "new", **given}, tuning=True).config
+        return resolve({"init_from": source, "out": "new", **given}, "tune").config
 
     assert config() == config(lora=2)
-    assert (config().sparsity.lora, config(lora=4).sparsity.lora) == (2, 4)
-    assert config(method="window").sparsity == config(tuned.first).sparsity
+    assert (config().method.lora, config(lora=4).method.lora) == (2, 4)
+    assert config(method="window").method == config(tuned.first).method
 
 
 def two_of_four(name, tensor):
@@ -211,7 +212,7 @@ def test_a_sparse_run_is_refused_too_and_a_layer_that_begins_at_zero_is_not(text
     assert "would fill in its zeros" in refusal("tune", run, "--data", text, "--out", tmp_path / "run")
     fresh = write_base(tmp_path / "base", "float32", lambda name, tensor: tensor * ("c_proj" not in name))
     for source, given in ((fresh, {}), (run, {"weight_density": 1})):
-        request = resolve({"init_from": source, "out": "new", **given}, tuning=False)
+        request = resolve({"init_from": source, "out": "new", **given}, "train")
         assert not request.config.pruning.prunes
         check_zeros_stay(request.config, request.source, request.given)
 

@@ -16,7 +16,8 @@ import numpy as np
 import pytest
 
 from jsparse import GPTConfig
-from jsparse.config.training import Execution, Optimizer, Sparsity
+from jsparse.config.methods import Full
+from jsparse.config.training import Execution, Optimizer
 from jsparse.store.checkpoints import MANIFEST, Checkpoints
 from jsparse.store.saver import Saver
 from jsparse.tasks.language import LanguageTask
@@ -156,7 +157,7 @@ print([name for name, value in settings().items() if value != before[name]])
 
 def test_the_state_is_copied_on_the_device_only_if_there_is_room(tmp_path):
     model = GPTConfig(vocab_size=10, block_size=4, n_layer=1, n_head=1, n_embd=4)
-    trainer = Trainer(LanguageTask(model), Sparsity(1), Optimizer(), Execution(data_parallel=1), batch_size=1, steps=1)
+    trainer = Trainer(LanguageTask(model), Full(), Optimizer(), Execution(data_parallel=1), batch_size=1, steps=1)
     saver = Saver(trainer, Checkpoints(tmp_path))
     size = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(trainer.abstract_state))
     for used, fits in ((7, True), (8, False)):

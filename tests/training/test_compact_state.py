@@ -12,8 +12,8 @@ import pytest
 from jax.sharding import AbstractDevice, AbstractMesh, AxisType
 
 from jsparse import GPTConfig
-from jsparse.config.recipes import COMPACT_RECIPE
-from jsparse.config.training import Execution, Optimizer, Sparsity
+from jsparse.config.methods import COMPACT_RECIPE, Chunks, Full
+from jsparse.config.training import Execution, Optimizer
 from jsparse.data.batches import Batch
 from jsparse.optim.rounding import round_stochastically
 from jsparse.tasks.language import LanguageTask
@@ -23,7 +23,7 @@ from jsparse.training.trainer import MOVE, Trainer
 
 MODEL = GPTConfig(vocab_size=23, block_size=8, n_layer=1, n_head=2, n_embd=16, dropout=0)
 LLAMA = dataclasses.replace(MODEL, use_swiglu=True, swiglu_intermediate_size=32, use_rope=True, dropout=0.2)
-COMPACT = Sparsity(**COMPACT_RECIPE | {"active_fraction": 0.4}, chunk_size=8, reselect_interval=3)
+COMPACT = Chunks(**COMPACT_RECIPE | {"active_fraction": 0.4}, chunk_size=8, reselect_interval=3)
 ADAMW = Optimizer(learning_rate=0.003, adam_eps=1e-4, grad_clip=0.2, warmup_ratio=0, lr_min_ratio=1)
 
 
@@ -199,7 +199,7 @@ def test_neither_program_makes_a_gradient_of_a_whole_matrix():
         shapes.append((model.padded_vocab_size, model.n_embd + 8))  # The head's, with the columns for its bias.
         return results & {f"{a}x{b}" for shape in shapes for a, b in (shape, shape[::-1])}
 
-    assert len(matrix_products(Sparsity(1), 0)) >= 5
+    assert len(matrix_products(Full(), 0)) >= 5
     assert not matrix_products(COMPACT, 0) | matrix_products(COMPACT, 1)
 
 

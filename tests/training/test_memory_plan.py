@@ -6,15 +6,15 @@ import pytest
 
 from jsparse import GPTConfig
 from jsparse.bench.train import peak_bytes
-from jsparse.config.recipes import COMPACT_RECIPE, WINDOW
-from jsparse.config.training import Execution, Optimizer, Sparsity
+from jsparse.config.methods import COMPACT_RECIPE, Chunks, Full, Window
+from jsparse.config.training import Execution, Optimizer
 from jsparse.kernels import dispatch
 from jsparse.tasks.language import LanguageTask
 from jsparse.training.memory import GIB, MARGIN, check_memory, plan_memory
 from jsparse.training.trainer import Trainer
 
 MODEL = GPTConfig(vocab_size=256, block_size=64, n_layer=2, n_head=2, n_embd=128, dropout=0)
-DENSE, COMPACT = Sparsity(1), Sparsity(**COMPACT_RECIPE | {"active_fraction": 0.1})
+DENSE, COMPACT = Full(), Chunks(**COMPACT_RECIPE | {"active_fraction": 0.1})
 
 
 def trainer_for(sparsity=DENSE, model=MODEL, batch_size=8, **execution):
@@ -28,7 +28,7 @@ def trainer_for(sparsity=DENSE, model=MODEL, batch_size=8, **execution):
     )
 
 
-@pytest.mark.parametrize("sparsity", [COMPACT, Sparsity(**WINDOW)], ids=["compact", "window"])
+@pytest.mark.parametrize("sparsity", [COMPACT, Window()], ids=["compact", "window"])
 @pytest.mark.slow
 def test_the_plan_knows_the_state_that_xla_sees_and_is_at_most_a_tenth_over_the_whole(sparsity):
     trainer = trainer_for(sparsity, GPTConfig(64, 16, n_layer=3, n_head=1, n_embd=64, dropout=0), batch_size=64)
@@ -37,7 +37,7 @@ def test_the_plan_knows_the_state_that_xla_sees_and_is_at_most_a_tenth_over_the_
     arguments = compiled.memory_analysis().argument_size_in_bytes
     assert plan.weights + plan.optimizer == pytest.approx(arguments - batch_count_and_schedule, abs=64)
     assert plan.total <= 1.1 * peak_bytes(compiled)
-    if sparsity.method == "window":  # `tune` chooses its fraction by this.
+    if isinstance(sparsity, Window):  # `tune` chooses its fraction by this.
         assert peak_bytes(compiled) <= plan.total + (MARGIN - 1) * plan.activations
 
 

@@ -8,14 +8,15 @@ import pytest
 from jax.sharding import AbstractDevice, AbstractMesh, AxisType
 
 from jsparse import GPTConfig
-from jsparse.config.training import Execution, Optimizer, Sparsity
+from jsparse.config.methods import Chunks, Full
+from jsparse.config.training import Execution, Optimizer
 from jsparse.data.batches import Batch
 from jsparse.tasks.language import LanguageTask
 from jsparse.training.loop import advance
 from jsparse.training.trainer import Trainer
 
 MODEL = GPTConfig(vocab_size=23, block_size=8, n_layer=1, n_head=2, n_embd=16, dropout=0.2, attention_dropout=0.1)
-DENSE, SPARSE = Sparsity(1), Sparsity(0.3, 8, warmup_steps=0, anneal_steps=0)
+DENSE, SPARSE = Full(), Chunks(0.3, 8, warmup_steps=0, anneal_steps=0)
 ADAMW = Optimizer(learning_rate=0.01, adam_eps=1e-4, grad_clip=0.2, warmup_ratio=0)
 
 
@@ -120,7 +121,7 @@ def test_the_bfloat16_copies_are_always_the_rounded_masters(implementation):
 
 @pytest.mark.parametrize(("warmup", "anneal", "budget"), [(50, 200, "chunks"), (0, 7, "weights"), (3, 0, "chunks")])
 def test_a_whole_run_needs_at_most_three_steps_and_each_pool_is_large_enough(warmup, anneal, budget):
-    plan = trainer_for(Sparsity(0.1, 64, warmup, anneal, budget=budget), GPTConfig()).method.plan
+    plan = trainer_for(Chunks(0.1, 64, warmup, anneal, budget=budget), GPTConfig()).method.plan
     capacities = [plan.capacity(step) for step in range(1000)]
     assert len(set(capacities)) <= 3
     for step, capacity in enumerate(capacities[:300]):
@@ -130,7 +131,7 @@ def test_a_whole_run_needs_at_most_three_steps_and_each_pool_is_large_enough(war
 
 
 def test_a_call_never_spans_two_executables():
-    trainer = trainer_for(Sparsity(0.1, 8, warmup_steps=4, anneal_steps=3), steps_per_call=3)
+    trainer = trainer_for(Chunks(0.1, 8, warmup_steps=4, anneal_steps=3), steps_per_call=3)
     assert [list(call) for call in trainer.calls(1, 11)] == [[1, 2, 3], [4], [5, 6], [7, 8, 9], [10]]
 
 

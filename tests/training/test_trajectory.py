@@ -7,7 +7,8 @@ import pytest
 from flax import nnx
 
 from jsparse import GPT, GPTConfig
-from jsparse.config.training import PLAIN_ADAM, Execution, Sparsity
+from jsparse.config.methods import Chunks
+from jsparse.config.training import PLAIN_ADAM, Execution
 from jsparse.data.batches import Batch
 from jsparse.names import named_leaves, replace_leaves
 from jsparse.tasks.language import LanguageTask
@@ -61,7 +62,7 @@ class OneBatch:
 )
 def test_losses_masks_and_weights_follow_the_reference(data, mode, implementation):
     sparse = mode != "dense_baseline"
-    sparsity = Sparsity(0.15 if sparse else 1, 8, warmup_steps=2, anneal_steps=5, sparse_dx=mode.endswith("sparse_dX"))
+    sparsity = Chunks(0.15 if sparse else 1, 8, warmup_steps=2, anneal_steps=5, sparse_dx=mode.endswith("sparse_dX"))
     execution = Execution(dtype="float32", implementation=implementation or "auto", data_parallel=1)
     trainer = Trainer(LanguageTask(CONFIG), sparsity, PLAIN_ADAM, execution, batch_size=4, steps=12)
     trainer.compile(range(12))

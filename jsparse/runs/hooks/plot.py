@@ -21,7 +21,7 @@ class Plot(Hook):
             plot_losses({"loss": read_rows(loop.out)}, loop.out / LOSS_PLOT, headline(loop.job, loop.trainer))
             layout = loop.trainer.method.chunk_layout
             if layout is not None:
-                policy = "your policy" if "policy" in loop.job.record.objects else loop.config.sparsity.policy
+                policy = "your policy" if "policy" in loop.job.record.objects else loop.trainer.method.config.policy
                 shares = {policy: loop.history.activity.shares}
                 plot_activity(shares, layout, loop.trainer.steps, loop.out / CHUNK_PLOT)
         except OSError as error:

@@ -112,6 +112,10 @@ class Method(abc.ABC):
         """Point out settings that were likely meant otherwise."""
         return iter(())
 
+    def chosen_settings(self) -> dict[str, Any]:
+        """Return the settings that the method has chosen itself, so that the run stores them."""
+        return {}
+
     def initial_weights(self, seed: int) -> Mapping[str, np.ndarray]:
         """Return the first values of the parameters that `adapt_layers` has added."""
         return {}

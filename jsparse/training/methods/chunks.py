@@ -1,6 +1,6 @@
 """Training the chunks of rows that a policy picks, with optimizer state for all of them."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -10,8 +10,8 @@ from jax import Array
 
 from jsparse.chunks.layout import ChunkLayout, Selection
 from jsparse.chunks.pool import add_pool
-from jsparse.chunks.selection import DENSE_FROM, Selector, as_policy
-from jsparse.config.training import HELD_STEPS, Sparsity
+from jsparse.chunks.selection import Selector, as_policy
+from jsparse.config.methods import HELD_STEPS, Chunks
 from jsparse.layers.chunks import chunk_layout, project_gradients, sparse_value_and_grad
 from jsparse.optim.adam import count_slices
 from jsparse.optim.factory import OptimizerFactory
@@ -44,7 +44,7 @@ class ChunkPlan:
     Compact state is a pool too, so it has one size for the whole run: that of the first step.
     """
 
-    def __init__(self, layout: ChunkLayout, config: Sparsity, shard: ShardChunks) -> None:
+    def __init__(self, layout: ChunkLayout, config: Chunks, shard: ShardChunks) -> None:
         self.layout, self.config, self.shard = layout, config, shard
         self.policy, self.compact = as_policy(config.policy), config.optimizer_state == "compact"
         self.selector = Selector(layout, self.policy, config.budget)
@@ -115,7 +115,7 @@ class ChunkMethod(Method):
     A step's variant is the size of its pool in lines, or `None` if every chunk is active.
     """
 
-    def __init__(self, config: Sparsity, objective: Objective, optimizer: OptimizerFactory) -> None:
+    def __init__(self, config: Chunks, objective: Objective, optimizer: OptimizerFactory) -> None:
         super().__init__(config, objective, optimizer)
         self.require_block_layers()
         info = self.model_info
@@ -128,6 +128,14 @@ class ChunkMethod(Method):
         self.plan = ChunkPlan(layout, config, ShardChunks(layout, info.splits, info.axis))
         self.storage, self.interval, self.steady_from = info.storage(), self.plan.interval, self.plan.steady_from
         self.matrices = {layer.weight: Matrix() for layer in layout.layers}
+
+    def notes(self, steps: int) -> Iterator[str]:
+        """Other trainers mean the learning rate's warm-up by `warmup_steps`, and so may the user."""
+        dense, other = self.config.warmup_steps, "`warmup_ratio` sets the learning rate's warm-up"
+        if dense >= steps:
+            yield f"every step is dense, as `warmup_steps` is {dense:,}; {other}"
+        elif dense and self.config.optimizer_state == "compact":
+            yield f"`warmup_steps` {dense:,} are dense, so the state holds every chunk; {other}"
 
     def describe(self) -> str:
         if self.plan.selector.allowance(self.config.active_fraction) == 1:
@@ -247,18 +255,6 @@ class ChunkMethod(Method):
             i = layer_of[name]
             places.append(where.start + shard.ids[:, slice(*shard.local.offsets[i : i + 2])] - layout.offsets[i])
         return np.hstack(places).ravel(), where.stop
-
-
-def warm_up_note(sparsity: Sparsity, steps: int) -> str | None:
-    """For a user who may have meant the learning rate's warm-up, as other trainers do by that flag."""
-    dense, other = sparsity.warmup_steps, "`warmup_ratio` sets the learning rate's warm-up"
-    if sparsity.active_fraction >= DENSE_FROM or sparsity.method == "window":
-        return None if dense in (0, Sparsity.warmup_steps) else f"a run without chunks has no `warmup_steps`; {other}"
-    if dense >= steps:
-        return f"every step is dense, as `warmup_steps` is {dense:,}; {other}"
-    if dense and sparsity.optimizer_state == "compact":
-        return f"`warmup_steps` {dense:,} are dense, so the state holds every chunk; {other}"
-    return None
 
 
 METHOD = ChunkMethod

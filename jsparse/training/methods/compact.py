@@ -12,7 +12,7 @@ from jax import Array
 
 from jsparse.chunks.layout import ChunkLayout, Compact, Selection
 from jsparse.chunks.pool import read_pool, write_pool
-from jsparse.config.training import Sparsity
+from jsparse.config.methods import Chunks
 from jsparse.optim.adam import ChunkedAdamState
 from jsparse.optim.factory import OptimizerFactory
 from jsparse.optim.muon import Matrix
@@ -32,7 +32,7 @@ class CompactChunkMethod(ChunkMethod):
 
     smaller_state = "a lower `active_fraction`"
 
-    def __init__(self, config: Sparsity, objective: Objective, optimizer: OptimizerFactory) -> None:
+    def __init__(self, config: Chunks, objective: Objective, optimizer: OptimizerFactory) -> None:
         super().__init__(config, objective, optimizer)
         layout, capacity = self.plan.layout, self.plan.unsharded_capacity
         frozen = () if config.train_embeddings else self.model_info.roles.embeddings

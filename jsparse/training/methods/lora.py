@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from flax import nnx
 
-from jsparse.config.training import Sparsity
+from jsparse.config.methods import LoRA
 from jsparse.layers.input_squares import InputMeter, InputScaling, squares_sink
 from jsparse.layers.lora import ADAPTERS, LoRALinear, initial_adapters
 from jsparse.layers.spec import LayerSpec
@@ -24,7 +24,7 @@ class LoRAMethod(FullMethod):
     quantizable = True
     smaller_state = "a lower `lora`"
 
-    def __init__(self, config: Sparsity, objective: Objective, optimizer: OptimizerFactory) -> None:
+    def __init__(self, config: LoRA, objective: Objective, optimizer: OptimizerFactory) -> None:
         super().__init__(config, objective, optimizer)
         self.require_block_layers()
         info, shapes = self.model_info, self.model_info.shapes
@@ -36,7 +36,7 @@ class LoRAMethod(FullMethod):
         self.matrices = self.scaling.placed(self.matrices)
 
     @classmethod
-    def adapt_layers(cls, config: Sparsity, layers: LayerSpec) -> LayerSpec:
+    def adapt_layers(cls, config: LoRA, layers: LayerSpec) -> LayerSpec:
         return dataclasses.replace(layers, lora_rank=config.lora)
 
     def describe(self) -> str:

@@ -10,10 +10,10 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from jsparse.config.training import HELD_STEPS, Sparsity
+from jsparse.config.methods import HELD_STEPS, Window
 from jsparse.kernels.array_types import sum_dtype
 from jsparse.layers.input_squares import InputScaling
-from jsparse.layers.window import Window, count_turns, window_starts, window_value_and_grad
+from jsparse.layers.window import ColumnWindow, count_turns, window_starts, window_value_and_grad
 from jsparse.ops.slices import unstack
 from jsparse.optim.factory import OptimizerFactory
 from jsparse.optim.muon import Matrix, strip_width
@@ -58,7 +58,7 @@ class WindowMethod(Method):
     smaller_state = "a lower `active_fraction`"
     moves_reset_state = True
 
-    def __init__(self, config: Sparsity, objective: Objective, optimizer: OptimizerFactory) -> None:
+    def __init__(self, config: Window, objective: Objective, optimizer: OptimizerFactory) -> None:
         super().__init__(config, objective, optimizer)
         self.require_block_layers()
         info = self.model_info
@@ -66,7 +66,7 @@ class WindowMethod(Method):
         for name in info.row_parts:
             in_features, shards_cut_columns = info.shapes[name].shape[1], name in self.splits and self.splits[name].dim
             groups = info.roles.most_shards if shards_cut_columns else 1
-            self.windows[name] = Window.of(in_features, config.active_fraction, groups)
+            self.windows[name] = ColumnWindow.of(in_features, config.active_fraction, groups)
             columns[name] = self.windows[name].columns(in_features)
             if shards_cut_columns:
                 self.splits[name] = Split(1, (columns[name],))
@@ -89,6 +89,9 @@ class WindowMethod(Method):
         moving = f" that moves every {self.interval} steps" if self.turns > 1 else ""
         frozen = "" if self.config.train_embeddings else ", embeddings frozen"
         return f"a window of {100 * self.config.active_fraction:.3g}% of the columns{moving}{frozen}"
+
+    def chosen_settings(self) -> dict[str, Any]:
+        return {"reselect_interval": self.interval}
 
     def notes(self, steps: int) -> Iterator[str]:
         places, turns = -(-steps // self.interval), count_turns(self.config.active_fraction)

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jax import Array
 
-from jsparse.layers.window import Window, window_starts
+from jsparse.layers.window import ColumnWindow, window_starts
 from jsparse.parallel.split import Split
 from jsparse.training.placement import Placement, has_room
 from jsparse.training.quantized import COPY_THREADS, HOST_DTYPE, Arrays, QuantizedWeights
@@ -19,7 +19,7 @@ from jsparse.training.state import TrainState
 class QuantizedWindows(QuantizedWeights):
     """Carries the windows between the devices and a state's `HostCopies`. `splits` cut the windows among shards."""
 
-    def __init__(self, placement: Placement, windows: Mapping[str, Window], splits: Mapping[str, Split]) -> None:
+    def __init__(self, placement: Placement, windows: Mapping[str, ColumnWindow], splits: Mapping[str, Split]) -> None:
         super().__init__(placement)
         self.windows, self._splits = windows, splits
         self.overlaps: bool | None = None
@@ -94,7 +94,7 @@ class HostCopies:
     written from the matrices, the windows that leave wait beside them, so a slow disk holds up no move.
     """
 
-    def __init__(self, matrices: Arrays, windows: Mapping[str, Window], turns: np.ndarray) -> None:
+    def __init__(self, matrices: Arrays, windows: Mapping[str, ColumnWindow], turns: np.ndarray) -> None:
         self._matrices, self._windows, self._turns = matrices, windows, turns
         self._waiting: list[tuple[np.ndarray, Arrays]] = []
         self._thread = ThreadPoolExecutor(1, "jsparse-host")

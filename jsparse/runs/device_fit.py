@@ -1,0 +1,87 @@
+"""Choosing the window and the memory options with which a run fits its devices."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
+from typing import Any
+
+from jsparse.config.run import RunConfig
+from jsparse.config.settings import Settings, flatten, updated
+from jsparse.config.training import MEMORY_OPTIONS
+from jsparse.parallel import hosts
+from jsparse.parallel.mesh import AnyMesh
+from jsparse.printable import Log
+from jsparse.tasks.task import Task
+from jsparse.training.memory import activation_bytes, fits_with_margin, format_settings, memory_options
+from jsparse.training.trainer import Trainer
+
+Build = Callable[[RunConfig], Trainer]
+
+
+def make_trainer(
+    task: Task, steps_per_epoch: int, objects: Mapping[str, Any], mesh: AnyMesh | None, config: RunConfig
+) -> Trainer:
+    return Trainer(
+        task,
+        config.method,
+        config.optimizer,
+        config.execution,
+        batch_size=config.length.batch_size,
+        steps=config.length.count_steps(steps_per_epoch),
+        mesh=mesh,
+        custom_optimizer=objects.get("optimizer"),
+        policy=objects.get("policy"),
+        quick_start=True,
+    )
+
+
+def fit_to_devices(
+    asked: RunConfig, auto: Set[str], build: Build, fractions: Sequence[float], log: Log
+) -> tuple[RunConfig, Trainer]:
+    """Change the `auto` settings until the run fits, and return them with their trainer.
+
+    Gradient accumulation and checkpointing come before a narrower window, as they do not change what is learnt.
+    """
+    if not auto & {"active_fraction", "shard_weights", *MEMORY_OPTIONS}:
+        return asked, build(asked)
+    free_options = tuple(name for name in MEMORY_OPTIONS if name in auto)
+    for candidate in _candidates(asked, auto, build, fractions):
+        config, trainer = candidate
+        ways = [{}, *memory_options(trainer, free_options)]
+        options = _first_that_fits(trainer, ways)
+        if options is not None:
+            reason = f"the largest up to {fractions[0]:g} that fits the devices"
+            break
+    else:
+        options = min(ways, key=lambda way: activation_bytes(trainer, way))
+        reason = "the smallest that is tried, as none leaves the devices room to spare"
+    if "active_fraction" in auto:
+        log(f"`active_fraction` is {flatten(config.method)['active_fraction']:g}, {reason}")
+    before = flatten(asked.execution)
+    taken = {name: value for name, value in flatten(config.execution).items() if value != before[name]} | options
+    if taken:
+        log(f"The run takes {format_settings(taken)} to fit the devices")
+    if options:
+        config = updated(config, options)
+        trainer = build(config)
+    return config, trainer
+
+
+def _first_that_fits(trainer: Trainer, ways: Sequence[Settings]) -> Settings | None:
+    return next((way for way in ways if all(hosts.gather(fits_with_margin(trainer, way)))), None)
+
+
+def _candidates(
+    config: RunConfig, auto: Set[str], build: Build, fractions: Sequence[float]
+) -> Iterator[tuple[RunConfig, Trainer]]:
+    """Yield settings from the most state to the least. FSDP and then 8-bit weights come before a narrower window."""
+    may_quantize = bool(auto & {"active_fraction", *MEMORY_OPTIONS})
+    for window in [{"active_fraction": fraction} for fraction in fractions] if "active_fraction" in auto else [{}]:
+        config = updated(config, window)
+        trainer = build(config)
+        yield config, trainer
+        if "shard_weights" in auto and trainer.may_shard:
+            config = updated(config, {"shard_weights": True})
+            trainer = build(config)
+            yield config, trainer
+        if may_quantize and config.execution.resting_precision == "auto" and trainer.may_quantize:
+            config = updated(config, {"resting_precision": "fp8"})
+            yield config, build(config)
