@@ -137,15 +137,11 @@ class Records:
         lengths = last_answers(self.offsets, answers, block_size)
         self._kept, self.lengths = np.flatnonzero(lengths), lengths[lengths > 0]
 
-    def only(self, chosen: np.ndarray, length: int) -> Self:
-        """Return the records for which `chosen` [records] is true and which fit, in rows of `length`."""
-        subset, kept = copy.copy(self), chosen[self._kept] & (self.lengths <= length)
+    def only(self, chosen: np.ndarray, longer_than: int, length: int) -> Self:
+        """Return, in rows of `length`, the `chosen` [records] that fit those and are `longer_than` some length."""
+        kept = chosen[self._kept] & (self.lengths > longer_than) & (self.lengths <= length)
+        subset = copy.copy(self)
         subset._kept, subset.lengths, subset.length = self._kept[kept], self.lengths[kept], length
-        return subset
-
-    def longer_than(self, length: int) -> Self:
-        subset, kept = copy.copy(self), self.lengths > length
-        subset._kept, subset.lengths = self._kept[kept], self.lengths[kept]
         return subset
 
     def __len__(self) -> int:

@@ -61,7 +61,7 @@ def load_dataset(
     vocab_size: int | None = None,
     progress: Progress | None = None,
     context: int | None = None,
-    judges_ids: bool = True,
+    checks_ids: bool = True,
 ) -> Dataset:
     """Load a run's data, which is tokenized into the cache if need be. `vocab_size` defaults to the tokenizer's.
 
@@ -74,7 +74,7 @@ def load_dataset(
         val_sources = find_sources(config.val_data, "validate", "`val_data`")
     tokenizer = _tokenizer_for([*sources.tokens, *val_sources.tokens], config)
     loader = Loader(
-        config, block_size, tokenizer, vocab_size=vocab_size, progress=progress, context=context, judges_ids=judges_ids
+        config, block_size, tokenizer, vocab_size=vocab_size, progress=progress, context=context, checks_ids=checks_ids
     )
     files, val_files = loader.open(sources.without(val_sources)), loader.open(val_sources, has_columns=False)
     if not config.val_data and len(files) > 1:

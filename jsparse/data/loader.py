@@ -27,7 +27,7 @@ def with_chosen_template(tokenizer: Tokenizer, config: SourceConfig) -> Tokenize
 class Loader:
     """Opens data and gathers the notes.
 
-    With a `context`, `block_size` grows up to it to hold every record; without, it cuts them. `judges_ids` may be
+    With a `context`, `block_size` grows up to it to hold every record; without, it cuts them. `checks_ids` may be
     false for tokens that are known to be those of a run.
     """
 
@@ -40,12 +40,12 @@ class Loader:
         vocab_size: int | None = None,
         progress: Progress | None = None,
         context: int | None = None,
-        judges_ids: bool = True,
+        checks_ids: bool = True,
     ) -> None:
         if block_size < 1:
             raise ValueError(f"`block_size` is {block_size}; give at least 1")
         self.config, self.block_size, self.vocab_size = config, block_size, vocab_size or tokenizer.vocab_size
-        self._progress, self._context, self._judges_ids = progress, context, judges_ids
+        self._progress, self._context, self._checks_ids = progress, context, checks_ids
         self.tokenizer = with_chosen_template(tokenizer, config)
         self.notes: list[str] = []
 
@@ -74,7 +74,7 @@ class Loader:
         file = self._checked(token_files.open_bin(path, self.tokenizer), str(path))
         meta = path.with_name("meta.pkl")
         is_narrow = path.name != "val.bin" and 10 * file.largest_id < self.tokenizer.vocab_size
-        if meta.exists() and is_narrow and self._judges_ids:
+        if meta.exists() and is_narrow and self._checks_ids:
             raise ValueError(
                 f"{path} has no id above {file.largest_id}, so it is in the vocabulary of {meta}, which is a pickle "
                 f"and is not read, and not in {self.tokenizer.name}'s; give the text itself, or its `tokenizer`"
@@ -145,7 +145,7 @@ class Loader:
             raise ValueError(
                 f"every target in {origin} is outside the vocabulary of {self.vocab_size}; give the right `tokenizer`"
             )
-        if foreign and self._judges_ids and not self.config.skip_bad_records:
+        if foreign and self._checks_ids and not self.config.skip_bad_records:
             raise ValueError(
                 f"{foreign:,} of the {len(tokens):,} ids in {origin} are outside the vocabulary of "
                 f"{self.vocab_size:,}; give the `tokenizer` that made them, or pass over them with `skip_bad_records`"

@@ -53,7 +53,7 @@ class Rows:
         chosen = part.holds(file.offsets[:-1])
         if file.answers is None:
             return Samples(file.tokens, file.offsets, length, self._vocab_size).only(chosen)
-        return self._records[file.checksum].longer_than(shorter).only(chosen, length)
+        return self._records[file.checksum].only(chosen, shorter, length)
 
 
 def _group_lengths(needs: np.ndarray, limit: int, block_size: int, *, has_text: bool) -> list[int]:

@@ -52,7 +52,7 @@ def run_dataset(
         block_size=model.block_size,
         progress=progress,
         context=context if grow else None,
-        judges_ids=takes_any_tokens,
+        checks_ids=takes_any_tokens,
     )
     with (
         reading(source.data, out, writes=writes, replace=takes_any_tokens) as data,

@@ -1,1 +1,1 @@
-"""Readers turn a file into rows."""
+"""Readers turn a file into records and documents."""
