@@ -1,4 +1,4 @@
-"""The programs in `examples/` learn what they say. `sparse_mlp.py` runs in `layers/test_regrow.py`."""
+"""The programs in `examples/` learn what they say. `sparse_mlp.py` runs in `sparse/test_regrow.py`."""
 
 import math
 import runpy

@@ -1,4 +1,3 @@
-import dataclasses
 import json
 import types
 from pathlib import Path
@@ -14,33 +13,25 @@ from jsparse.cli.main import main
 from jsparse.io.parameters import count_weights
 from jsparse.training.trainer import MOVE
 
-SMALL = dataclasses.replace(LLAMAS["llama-tiny"].model, n_embd=32, swiglu_intermediate_size=24, block_size=8)
 
-
-@pytest.mark.slow
-def test_each_timed_burst_holds_one_selection_with_its_probe(monkeypatch):
-    settings = {"method": "chunks", "active_fraction": 0.1, "chunk_size": 8, "reselect_interval": 7}
-    trainer, programs = tuning_trainer(Shape(SMALL, 2), settings | {"device": "cpu", "data_parallel": 1}), []
+def test_each_timed_burst_holds_one_move(monkeypatch):
+    settings = {"method": "window", "active_fraction": 0.5, "reselect_interval": 7, "device": "cpu", "data_parallel": 1}
+    trainer, programs = tuning_trainer(Shape(GPTConfig(23, 8, 1, 1, 16), 2), settings), []
     run = trainer._run
     monkeypatch.setattr(trainer, "_run", lambda program, *args: programs.append(program) or run(program, *args))
-    timing = time_step(trainer)
-    assert (programs.count(MOVE), len(programs)) == (1 + 3, 4 + 5 + 3 * 7)
-    assert 0.05 < timing.active_weights <= 0.1
+    assert time_step(trainer).active_weights == 0.5
+    moves = [step for step in range(5 + 3 * 7) if trainer.method.moves(step)]
+    assert moves[-3:] == [7, 14, 21]
+    assert (programs.count(MOVE), len(programs)) == (len(moves), len(moves) + 5 + 3 * 7)
 
 
-def test_bench_finetune_counts_the_adapters_as_peft_does(capsys):
-    main(["bench", "finetune", "--model", "llama-tiny", "--methods", "lora", "--device", "cpu", "--json"])
-    result = json.loads(capsys.readouterr().out)["results"]["lora"]
-    layers = [(256, 256), (256, 64), (256, 64), (256, 256), (256, 128), (256, 128), (128, 256)]
-    assert result["active_weights"] == pytest.approx(16 * np.sum(layers) / np.prod(layers, axis=1).sum())
-
-
-@pytest.mark.slow
-def test_bench_finetune_takes_a_familys_config(capsys):
+def test_bench_finetune_takes_a_familys_config_and_counts_the_adapters_as_peft_does(capsys):
     config = Path(__file__).parents[1] / "pretrained" / "families" / "gemma3_vision" / "config.json"
-    words = ["--methods", "window", "--active_fraction", "0.5", "--batch_size", "1", "--device", "cpu", "--json"]
+    words = ["--methods", "lora", "--rank", "2", "--batch_size", "1", "--device", "cpu", "--json"]
     main(["bench", "finetune", "--config", str(config), *words])
-    assert json.loads(capsys.readouterr().out)["results"]["window"]["active_weights"] == 0.5
+    result = json.loads(capsys.readouterr().out)["results"]["lora"]
+    layers = [(16, 32), (16, 16), (16, 16), (32, 16), (16, 24), (16, 24), (24, 16)]
+    assert result["active_weights"] == pytest.approx(2 * np.sum(layers) / np.prod(layers, axis=1).sum())
 
 
 @pytest.mark.parametrize(("name", "published"), [("qwen3-1.7b", 1_720_574_976), ("gemma3-1b", 999_885_952)])

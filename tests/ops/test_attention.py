@@ -10,14 +10,14 @@ from jsparse import GPT, GPTConfig
 from jsparse.kernels import dispatch
 from jsparse.kernels.mosaic import attention as kernels
 from jsparse.ops import attention
+from tests.ops.helpers import skip_without_mosaic
 
 pytestmark = pytest.mark.usefixtures("quick_mosaic_interpreter")
 
 
 @pytest.fixture(autouse=True)
 def _hopper_or_no_card():
-    if not (dispatch.interpreted() or dispatch.on_hopper()):
-        pytest.skip("needs a Hopper card, or none")
+    skip_without_mosaic()
 
 
 def reach_of(batch, tokens, longest, window):

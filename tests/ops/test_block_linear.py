@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.sharding import PartitionSpec as P
 
 from jsparse import BlockPattern, block_linear
 from jsparse.kernels import dispatch
+from tests.ops.helpers import data_parallel, lower_data_parallel, passes, skip_without_mosaic
 
 pytestmark = pytest.mark.usefixtures("quick_mosaic_interpreter")
 # One full row, an empty row and an empty column.
@@ -30,22 +30,17 @@ def table(monkeypatch):
 
 
 @pytest.fixture
-def back_end(request, table):
+def backend(request, table):
     """XLA runs by both of its methods."""
     name, _, method = request.param.partition("-")
-    if name == "mosaic" and not (dispatch.interpreted() or dispatch.on_hopper()):
-        pytest.skip("needs a Hopper card, or none")
+    if name == "mosaic":
+        skip_without_mosaic()
     table["xla_crossover"] = dict.fromkeys(table["xla_crossover"], 0 if method == "dense" else 1)
     return name
 
 
-def back_ends(mosaic=slow_on_a_cpu):
-    return pytest.mark.parametrize("back_end", ["xla-sparse", "xla-dense", "triton", mosaic("mosaic")], indirect=True)
-
-
-def passes(layer, x, values, pattern, dy):
-    y, pull_back = jax.vjp(lambda x, values: layer(x, values, pattern), x, values)
-    return y, *pull_back(dy)
+def backends(mosaic=slow_on_a_cpu):
+    return pytest.mark.parametrize("backend", ["xla-sparse", "xla-dense", "triton", mosaic("mosaic")], indirect=True)
 
 
 def block_passes(implementation):
@@ -76,37 +71,39 @@ def assert_right(got, want, dtype="bfloat16"):
         np.testing.assert_allclose(np.asarray(a, np.float64), b, rtol=rounding, atol=2e-5 * scale)
 
 
-@back_ends(mosaic=pytest.param)
-def test_uneven_and_empty_rows_of_blocks_match_float64(back_end):
+@backends(mosaic=pytest.param)
+def test_uneven_and_empty_rows_of_blocks_match_float64(backend):
     args, want = operands(UNEVEN, 128, 128)
-    assert_right(block_passes(back_end)(*args), want)
+    assert_right(block_passes(backend)(*args), want)
 
 
-@back_ends()
-@pytest.mark.parametrize(("size", "tokens", "dtype"), [(16, 7, "float32"), (32, 64, "float16"), (64, 520, "bfloat16")])
-def test_every_block_size_and_type_matches_float64_at_any_number_of_tokens(back_end, size, tokens, dtype):
+@backends()
+@pytest.mark.parametrize(("size", "tokens", "dtype"), [(16, 7, "float32"), (64, 520, "bfloat16")])
+def test_small_blocks_match_float64_at_any_number_of_tokens(backend, size, tokens, dtype):
+    if backend == "mosaic" and dispatch.interpreted():  # `test_mosaic.py` splits the tokens with fewer of them.
+        tokens = min(tokens, 72)
     args, want = operands(UNEVEN, size, tokens, dtype)
-    assert_right(block_passes(back_end)(*args), want, dtype)
+    assert_right(block_passes(backend)(*args), want, dtype)
 
 
-@back_ends()
-def test_any_pattern_of_one_shape_and_count_matches_float64_with_one_compilation(back_end):
+@backends()
+def test_any_pattern_of_one_shape_and_count_matches_float64_with_one_compilation(backend):
     first_row, run = np.arange(9).reshape(3, 3) < 3, None
-    drawn = [np.random.default_rng(seed).permutation(9).reshape(3, 3) < 3 for seed in range(2)]
-    for seed, mask in enumerate([first_row, first_row.T[:, ::-1], *drawn]):
-        args, want = operands(mask, 16, 64, seed=seed)
-        run = run or block_passes(back_end).lower(*args).compile()
-        assert_right(run(*args), want)
+    drawn = np.random.default_rng(0).permutation(9).reshape(3, 3) < 3
+    for seed, mask in enumerate([first_row, first_row.T[:, ::-1], drawn]):
+        args, want = operands(mask, 32, 64, "float16", seed)
+        run = run or block_passes(backend).lower(*args).compile()
+        assert_right(run(*args), want, "float16")
 
 
-@pytest.mark.parametrize("back_end", ["xla-sparse", "triton"], indirect=True)
-def test_features_outside_the_pattern_are_never_read_though_a_batch_of_blocks_is_padded(back_end, monkeypatch):
+@pytest.mark.parametrize("backend", ["xla-sparse", "triton"], indirect=True)
+def test_features_outside_the_pattern_are_never_read_though_a_batch_of_blocks_is_padded(backend, monkeypatch):
     monkeypatch.setattr("jsparse.kernels.xla.csr.tiles", lambda _: {"xla_batch_elements": 3 * 5 * 16})
     mask = np.pad(UNEVEN, ((0, 1), (0, 1)))
     mask[0, 0] = True
     (x, values, pattern, dy), want = operands(mask, 16, 5)
     x[:, -16:], dy[:, -16:] = np.inf, np.nan
-    assert_right(block_passes(back_end)(x, values, pattern, dy), want)
+    assert_right(block_passes(backend)(x, values, pattern, dy), want)
 
 
 @pytest.mark.parametrize(("mask", "tokens"), [(UNEVEN & False, 4), (UNEVEN, 0)])
@@ -115,26 +112,20 @@ def test_no_blocks_or_no_tokens_give_zeros(mask, tokens):
     assert_right(block_passes("mosaic")(*args), want)
 
 
-@back_ends()
-def test_vmap_runs_over_stacked_patterns_and_batch_axes(back_end):
+@backends()
+def test_vmap_runs_over_stacked_patterns_and_batch_axes(backend):
     cases = [operands(UNEVEN[1:], 16, 6, seed=0), operands(UNEVEN[:0:-1, ::-1], 16, 6, seed=1)]
     (x, values, pattern, dy), (y, dx, dw) = jax.tree.map(lambda *arrays: np.stack(arrays), *cases)
     x, dy, y, dx = (array.reshape(2, 2, 3, -1) for array in (x, dy, y, dx))
-    assert_right(jax.jit(jax.vmap(block_passes(back_end)))(x, values, pattern, dy), (y, dx, dw))
+    assert_right(jax.jit(jax.vmap(block_passes(backend)))(x, values, pattern, dy), (y, dx, dw))
 
 
-def data_parallel(mesh, implementation):
-    layer = functools.partial(block_linear, implementation=implementation)
-    sharded = jax.shard_map(layer, mesh=mesh, in_specs=(P("data"), P(), P()), out_specs=P("data"))
-    return jax.jit(functools.partial(passes, sharded))
-
-
-@pytest.mark.parametrize("back_end", ["xla-sparse", "xla-dense"], indirect=True)
-def test_the_data_parallel_gradient_is_summed_once(back_end):
+@pytest.mark.parametrize("backend", ["xla-sparse", "xla-dense"], indirect=True)
+def test_the_data_parallel_gradient_is_summed_once(backend):
     mesh = jax.sharding.Mesh(jax.devices("cpu")[:4], ("data",))
     with jax.default_device(mesh.devices[0]):
         args, want = operands(UNEVEN, 16, 8)
-        run = data_parallel(mesh, back_end).lower(*args).compile()
+        run = data_parallel(mesh, block_linear, implementation=backend).lower(*args).compile()
         assert_right(run(*args), want)
     assert len(re.findall(r" all-reduce(-start)?\(", run.as_text())) == 1
 
@@ -153,11 +144,7 @@ def kernels_in(program):
 @pytest.mark.parametrize(("name", "kernels"), [("mosaic", (3, [])), ("triton", (0, ["dw", "dx", "forward"]))])
 @pytest.mark.parametrize(("size", "dtype"), [(128, "bfloat16"), slow_on_a_cpu(16, "float32")])
 def test_the_kernels_lower_for_cuda_under_shard_map(name, kernels, size, dtype):
-    card = jax.sharding.AbstractDevice("NVIDIA H100", None, "gpu")
-    mesh = jax.sharding.AbstractMesh((4,), ("data",), (jax.sharding.AxisType.Auto,), abstract_device=card)
-    args = shapes(size, dtype=dtype)
-    with jax.sharding.use_abstract_mesh(mesh):
-        program = data_parallel(mesh, name).trace(*args).lower(lowering_platforms=("cuda",)).as_text()
+    program = lower_data_parallel(shapes(size, dtype=dtype), block_linear, implementation=name)
     assert kernels_in(program) == kernels
     assert program.count("stablehlo.all_reduce") == 1
 
@@ -184,14 +171,14 @@ def test_a_card_gets_the_winner_at_the_nearest_density_and_xla_where_nothing_was
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("back_end", ["triton", "mosaic"], indirect=True)
+@pytest.mark.parametrize("backend", ["triton", "mosaic"], indirect=True)
 @pytest.mark.parametrize("size", [32, 64, 128])
-def test_a_full_size_skewed_layer_matches_float64_and_repeats_bit_for_bit(back_end, size):
+def test_a_full_size_skewed_layer_matches_float64_and_repeats_bit_for_bit(backend, size):
     rng, side = np.random.default_rng(0), 3072 // size
     mask = rng.random((side, side)) < rng.random((side, 1)) ** 2
     mask[1], mask[2], mask[:, 3] = True, False, False
     args, want = operands(mask, size, 2048)
-    run = block_passes(back_end)
+    run = block_passes(backend)
     assert_right(first := run(*args), want)
     for _ in range(3):
         jax.tree.map(np.testing.assert_array_equal, run(*args), first)

@@ -1,6 +1,4 @@
 import functools
-import math
-import os
 
 import chex
 import jax
@@ -10,14 +8,30 @@ import pytest
 
 from jsparse import chunk_linear
 from jsparse.kernels import dispatch
+from tests.ops.helpers import on_each_backend, skip_without_mosaic
+
+pytestmark = pytest.mark.usefixtures("quick_mosaic_interpreter")
+BACKENDS = "xla", "triton", "mosaic"
+on_every_backend = on_each_backend("", [()], backends=BACKENDS)
 
 
-@pytest.fixture(params=["xla", "triton", "mosaic", pytest.param(None, id="gpu", marks=pytest.mark.gpu)])
-def implementation(request, quick_mosaic_interpreter):
-    """Mosaic too, since these are the only operations in which it differs from the others."""
-    if request.param == "mosaic" and not (dispatch.interpreted() or dispatch.on_hopper()):
-        pytest.skip("needs a Hopper card, or none")
-    return request.param
+@pytest.fixture(autouse=True)
+def _mosaic_needs_a_hopper_card_or_none(request):
+    if "mosaic" in request.node.name:
+        skip_without_mosaic()
+
+
+@pytest.fixture(autouse=True)
+def _few_programs(monkeypatch):
+    """An interpreter runs one program after another, so it gets a few where the tiles ask for one on each core."""
+    tiles = dispatch.tiles
+
+    def limited(operation):
+        table = tiles(operation)
+        launches = [name for name, entry in table.items() if isinstance(entry, dict) and "programs" in entry]
+        return table | {name: table[name] | {"programs": 3} for name in launches if dispatch.interpreted()}
+
+    monkeypatch.setattr(dispatch, "tiles", limited)
 
 
 @functools.partial(jax.jit, static_argnames=["chunk_size", "sparse_dx", "implementation"])
@@ -27,7 +41,7 @@ def value_and_gradients(x, weight, bias, active, g, **options):
 
 
 def by_hand(x, weight, bias, active, g, *, sparse_dx):
-    """The same four arrays from dense float64 products."""
+    """Compute the same four arrays by dense float64 matmuls."""
     x, weight, g = (np.asarray(array, np.float64) for array in (x, weight, g))
     kept = g * np.repeat(active, len(weight) // len(active))
     flat = kept.reshape(-1, len(weight))
@@ -38,10 +52,8 @@ def by_hand(x, weight, bias, active, g, *, sparse_dx):
 
 def draw(seed, tokens, n_in, n_out, dtype):
     rng = np.random.default_rng(seed)
-    x, g = (jnp.asarray(rng.standard_normal((*tokens, n)), dtype) for n in (n_in, n_out))
-    weight, bias = (
-        jnp.asarray(rng.standard_normal(shape), dtype).astype("float32") for shape in [(n_out, n_in), n_out]
-    )
+    x, g = (rng.standard_normal((*tokens, n)).astype(jnp.dtype(dtype)) for n in (n_in, n_out))
+    weight, bias = (rng.standard_normal(shape).astype(x.dtype).astype("float32") for shape in [(n_out, n_in), n_out])
     return x, weight, bias, g
 
 
@@ -51,9 +63,14 @@ def assert_relative_error_below(got, want, bound):
         assert np.linalg.norm(np.asarray(a, np.float64) - b) <= bound * np.linalg.norm(b)
 
 
-@pytest.mark.parametrize("mode", ["full_dx", "sparse_dx"])
-@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-5), ("float64", 1e-12)])
-def test_matches_the_reference(golden, implementation, mode, dtype, tolerance):
+@on_each_backend(
+    "mode dtype",
+    [("full_dx", "float32"), ("sparse_dx", "float64")],
+    gpu_only=[("sparse_dx", "float32"), ("full_dx", "float64")],
+    backends=BACKENDS,
+)
+def test_matches_the_reference(golden, implementation, mode, dtype):
+    tolerance = 1e-5 if dtype == "float32" else 1e-12
     if dtype == "float64" and (
         implementation == "mosaic" or (implementation == "triton" and not dispatch.interpreted())
     ):
@@ -70,25 +87,34 @@ def test_matches_the_reference(golden, implementation, mode, dtype, tolerance):
             assert not np.asarray(got[2])[np.repeat(~active, 8)].any()
 
 
-@pytest.mark.parametrize(
-    ("tokens", "n_in", "chunk_size", "chunks", "dtype", "use_bias", "sparse_dx"),
-    [
-        ((1,), 1, 1, 3, "float32", True, True),
-        ((), 5, 3, 2, "float32", True, False),
-        ((3, 49), 147, 24, 7, "float32", True, True),
-        ((1000,), 130, 200, 3, "float32", False, True),
-        ((2, 333), 300, 16, 21, "bfloat16", True, True),
-        ((512,), 256, 64, 5, "bfloat16", False, False),
-        ((512,), 256, 64, 5, "bfloat16", True, True),
-    ],
-)
-def test_matches_dense_products_at_any_size(
-    implementation, tokens, n_in, chunk_size, chunks, dtype, use_bias, sparse_dx
-):
-    hurry = implementation == "mosaic" and dispatch.interpreted() and "JSPARSE_SLOW" not in os.environ
-    if hurry and chunk_size % 64 and math.prod(tokens) > 64:
-        pytest.skip("takes Mosaic's interpreter minutes; set JSPARSE_SLOW=1")
-    for seed in [1] if hurry else range(3):
+# Tokens, inputs, chunk size, chunks, type, whether there is a bias, and whether dX is sparse.
+SMALL = [
+    ((), 1, 1, 3, "float32", True, True),
+    ((3, 23), 67, 24, 4, "float32", False, True),
+    ((135,), 130, 80, 2, "bfloat16", True, True),
+    ((128,), 128, 64, 3, "bfloat16", True, True),
+]
+FURTHER = [
+    ((), 5, 3, 2, "float32", True, False),
+    ((1,), 1, 1, 3, "float32", True, True),
+    ((3, 49), 147, 24, 7, "float32", True, True),
+    ((1000,), 130, 200, 3, "float32", False, True),
+    ((2, 333), 300, 16, 21, "bfloat16", True, True),
+    ((512,), 256, 64, 5, "bfloat16", False, False),
+    ((512,), 256, 64, 5, "bfloat16", True, True),
+]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("case", FURTHER)
+def test_mosaic_matches_dense_matmuls_at_further_sizes(case):
+    test_matches_dense_matmuls_at_any_size("mosaic", case)
+
+
+@on_each_backend("case", [[case] for case in SMALL], gpu_only=[[case] for case in FURTHER], backends=BACKENDS)
+def test_matches_dense_matmuls_at_any_size(implementation, case):
+    tokens, n_in, chunk_size, chunks, dtype, use_bias, sparse_dx = case
+    for seed in [1] if implementation == "mosaic" and dispatch.interpreted() else range(3):
         x, weight, bias, g = draw(seed, tokens, n_in, chunk_size * chunks, dtype)
         bias = bias if use_bias else None
         active = np.random.default_rng(seed).random(chunks) < 0.3 * (seed + 1)
@@ -100,31 +126,29 @@ def test_matches_dense_products_at_any_size(
         assert_relative_error_below(got[2:], want[2:], 1e-5)
 
 
+@on_every_backend
 def test_long_bfloat16_sums_stay_exact(implementation):
-    x, g = jnp.ones((4099, 16), jnp.bfloat16), jnp.ones((4099, 32), jnp.bfloat16)
-    operands = x, jnp.ones((32, 16)), jnp.ones(32), np.array([False, True]), g
+    tokens = 515 if dispatch.interpreted() else 4099  # In bfloat16, 256 + 1 is 256.
+    x, g = np.ones((tokens, 16), jnp.bfloat16), np.ones((tokens, 32), jnp.bfloat16)
+    operands = x, np.ones((32, 16), "f"), np.ones(32, "f"), np.array([False, True]), g
     *_, dw, db = value_and_gradients(*operands, chunk_size=16, implementation=implementation)
-    chex.assert_trees_all_equal((dw[16:], db[16:]), (np.full((16, 16), 4099, "f"), np.full(16, 4099, "f")))
+    chex.assert_trees_all_equal((dw[16:], db[16:]), (np.full((16, 16), tokens, "f"), np.full(16, tokens, "f")))
 
 
-def test_inactive_chunks_are_never_read(implementation):
-    x, weight, bias, g = draw(0, (20,), 12, 24, "float32")
-    active = np.array([True, False, True])
-    poisoned = weight.at[8:16].set(jnp.nan), bias, active, g.at[:, 8:16].set(jnp.nan)
-    got = value_and_gradients(x, *poisoned, chunk_size=8, sparse_dx=True, implementation=implementation)
-    assert_relative_error_below(got[1:], by_hand(x, weight, bias, active, g, sparse_dx=True)[1:], 1e-5)
-
-
-def test_vmap_gives_each_example_its_own_mask_and_gradient(implementation):
-    x, weight, bias, g = draw(0, (2, 20), 12, 24, "float32")
-    active = np.array([[True, False, True], [False, True, False]])
+@on_every_backend
+def test_vmap_gives_each_example_its_own_mask_and_inactive_chunks_are_never_read(implementation):
+    x, weight, bias, g = draw(0, (2, 20), 12, 32, "float32")
+    active = np.array([[True, False, True, False], [False, True, False, False]])
+    rows = np.repeat(active, 8, axis=1)
+    poisoned = np.where(rows.any(axis=0)[:, None], weight, np.nan), bias, active, np.where(rows[:, None], g, np.nan)
     run = functools.partial(value_and_gradients, chunk_size=8, sparse_dx=True, implementation=implementation)
-    got = jax.vmap(run, (0, None, None, 0, 0))(x, weight, bias, active, g)
+    y, *gradients = jax.device_get(jax.vmap(run, (0, None, None, 0, 0))(x, *poisoned))
     for i in range(2):
-        want = by_hand(x[i], weight, bias, active[i], g[i], sparse_dx=True)
-        assert_relative_error_below([array[i] for array in got], want, 1e-5)
+        want_y, *want = by_hand(x[i], weight, bias, active[i], g[i], sparse_dx=True)
+        assert_relative_error_below([y[i, :, :24], *(array[i] for array in gradients)], [want_y[:, :24], *want], 1e-5)
 
 
+@on_every_backend
 def test_no_tokens_give_zero_gradients(implementation):
     x, weight, bias, g = draw(0, (0,), 4, 8, "float32")
     y, _, dw, _ = value_and_gradients(x, weight, bias, np.ones(2, bool), g, chunk_size=4, implementation=implementation)
@@ -180,10 +204,8 @@ def test_bfloat16_weights_are_widened_one_at_a_time_and_give_the_same_numbers():
         return jax.grad(loss)(x)
 
     rng = np.random.default_rng(0)
-    x, weights = (
-        rng.standard_normal((8, 256), "f"),
-        list((rng.standard_normal((8, 256, 256)) / 16).astype(jnp.bfloat16)),
-    )
+    x = rng.standard_normal((8, 256), "f")
+    weights = list((rng.standard_normal((8, 256, 256)) / 16).astype(jnp.bfloat16))
     x[0, 0] = np.nan
     x = jax.device_put(x, jax.devices("cpu")[0])
     program = jax.jit(dx).lower(x, weights).compile()

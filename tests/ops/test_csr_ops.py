@@ -8,16 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import scipy.sparse
-from jax.sharding import PartitionSpec as P
 
 from jsparse import CSRPattern, csr_from_scipy, csr_linear, sddmm, spmm
+from jsparse.kernels import dispatch
+from tests.ops.helpers import data_parallel, lower_data_parallel, on_each_backend, passes
 
 both_methods = pytest.mark.parametrize("method", ["sparse", "dense"])
-
-
-def passes(layer, x, values, pattern, dy):
-    y, pull_back = jax.vjp(lambda x, values: layer(x, values, pattern), x, values)
-    return y, *pull_back(dy)
 
 
 @functools.cache
@@ -45,9 +41,16 @@ def assert_close(got, want, tolerance=1e-5):
         np.testing.assert_allclose(np.asarray(a, np.float64), b, rtol=0, atol=tolerance * np.abs(b).max(initial=1))
 
 
-@both_methods
-@pytest.mark.parametrize("case", ["thin", "thick"])
-@pytest.mark.parametrize("kind", ["f32", "bf16"])
+@on_each_backend(
+    "method case kind",
+    [("sparse", "thin", "f32"), ("sparse", "thick", "bf16"), ("dense", "thin", "bf16"), ("dense", "thick", "f32")],
+    gpu_only=[
+        ("sparse", "thin", "bf16"),
+        ("sparse", "thick", "f32"),
+        ("dense", "thin", "f32"),
+        ("dense", "thick", "bf16"),
+    ],
+)
 def test_matches_the_reference_program(golden, implementation, method, case, kind):
     data = {key.removeprefix(f"{case}/").removeprefix(f"{kind}/"): a for key, a in golden("csr_linear").items()}
     matrix = scipy.sparse.csr_array((data["values"], data["columns"], data["crow"]), shape=tuple(data["shape"]))
@@ -63,10 +66,20 @@ def test_matches_the_reference_program(golden, implementation, method, case, kin
         np.testing.assert_allclose(np.asarray(got, np.float32), want, rtol=1e-5 if kind == "f32" else 2**-7, atol=atol)
 
 
-@both_methods
-@pytest.mark.parametrize(
-    ("shape", "tokens", "density"),
-    [((1, 1), 1, 1), ((1, 147), 1000, 0.9), ((147, 1000), 1, 0.02), ((1000, 1), 147, 0.3), ((33, 147), 1100, 0.1)],
+ODD_SIZES = [
+    ((1, 1), 1, 1),
+    ((1, 147), 1000, 0.9),
+    ((147, 1000), 1, 0.02),
+    ((1000, 1), 147, 0.3),
+    ((33, 147), 1100, 0.1),
+]
+
+
+# Only the sparse method has tiles of tokens. The dense one has a path for patterns with a bitmap, and one without.
+@on_each_backend(
+    "method shape tokens density",
+    [("sparse", *size) for size in ODD_SIZES] + [("dense", *size) for size in ODD_SIZES[:3]],
+    gpu_only=[("dense", *size) for size in ODD_SIZES[3:]],
 )
 def test_sizes_that_fit_no_tile_match_float64(implementation, method, shape, tokens, density):
     args, want = operands(random_mask(shape, density), tokens)
@@ -77,7 +90,7 @@ def test_sizes_that_fit_no_tile_match_float64(implementation, method, shape, tok
 def test_any_pattern_of_one_shape_and_count_matches_float64_with_one_compilation(implementation, method):
     shape, nnz = (150, 200), 600
     run = None
-    for seed in range(12):
+    for seed in (0, 1, 3, 4, 7, 10) if dispatch.interpreted() else range(12):
         rng = np.random.default_rng(seed)
         # From even to so skewed that a few rows and columns are full and most are empty.
         odds = np.outer(*(rng.random(size) ** (seed**2) for size in shape)) + 1e-200
@@ -110,16 +123,16 @@ def test_no_entries_or_no_tokens_give_zeros(implementation, method, density, tok
     assert_close([sddmm(dy.T, x.T, pattern, implementation=implementation, method=method)], want[2:], tolerance=0)
 
 
-@both_methods
-def test_long_bfloat16_sums_stay_exact(implementation, method):
-    # In bfloat16, 256 + 1 is 256. Here y, dX and dValues each add up 1024 or more ones.
-    mask = np.zeros((1024, 1024), bool)
+@on_each_backend("method side", [("sparse", 272), ("dense", 272)], gpu_only=[("sparse", 1024), ("dense", 1024)])
+def test_long_bfloat16_sums_stay_exact(implementation, method, side):
+    # In bfloat16, 256 + 1 is 256. Here y, dX and dValues each add up more ones than that.
+    mask = np.zeros((side, side), bool)
     mask[0], mask[:, 0] = True, True
-    pattern, ones = CSRPattern.from_mask(mask), np.ones((1031, 1024), jnp.bfloat16)
+    pattern, ones = CSRPattern.from_mask(mask), np.ones((side + 7, side), jnp.bfloat16)
     y, dx, dvalues = jitted_passes(implementation, method)(ones, np.ones(pattern.nnz, np.float32), pattern, ones)
     for got in (y, dx):
         np.testing.assert_array_equal(np.asarray(got, np.float32), np.broadcast_to(mask.sum(0), got.shape))
-    np.testing.assert_array_equal(dvalues, 1031)
+    np.testing.assert_array_equal(dvalues, side + 7)
 
 
 def test_sparse_method_never_touches_features_outside_the_pattern(implementation):
@@ -130,8 +143,9 @@ def test_sparse_method_never_touches_features_outside_the_pattern(implementation
     assert_close(jitted_passes(implementation, "sparse")(x, values, pattern, dy), want)
 
 
-@both_methods
-@pytest.mark.parametrize("feature_major", [False, True])
+@on_each_backend(
+    "method feature_major", [("sparse", True), ("dense", False)], gpu_only=[("sparse", False), ("dense", True)]
+)
 def test_takes_any_batch_axes_in_both_layouts(implementation, method, feature_major):
     (x, values, pattern, dy), (y, dx, dvalues) = operands(random_mask((9, 14), 0.3), 6)
 
@@ -142,7 +156,7 @@ def test_takes_any_batch_axes_in_both_layouts(implementation, method, feature_ma
     assert_close(got, (fold(y), fold(dx), dvalues))
 
 
-@both_methods
+@on_each_backend("method", [["sparse"]], gpu_only=[["dense"]])
 def test_vmap_gives_each_example_its_own_gradient(implementation, method):
     mask = random_mask((9, 140), 0.6)
     (x, values, pattern, dy), (y, dx, _) = operands(mask, 3)
@@ -175,31 +189,20 @@ def test_spmm_and_sddmm_and_their_gradients_match_float64(implementation, method
     assert_close(run(x.T, dy.T, values), (y.T, dx.T, dvalues, dvalues, y.T, dx.T))
 
 
-def data_parallel(mesh, **options):
-    layer = functools.partial(csr_linear, **options)
-    return functools.partial(
-        passes, jax.shard_map(layer, mesh=mesh, in_specs=(P("data"), P(), P()), out_specs=P("data"))
-    )
-
-
 @both_methods
 def test_data_parallel_gradient_is_summed_once(method):
     mesh = jax.sharding.Mesh(jax.devices("cpu")[:4], ("data",))
     with jax.default_device(mesh.devices[0]):
         args, want = operands(random_mask((9, 140), 0.6), 8)
-        run = jax.jit(data_parallel(mesh, implementation="xla", method=method)).lower(*args).compile()
+        run = data_parallel(mesh, csr_linear, implementation="xla", method=method).lower(*args).compile()
         assert_close(run(*args), want)
     assert len(re.findall(r" all-reduce(-start)?\(", run.as_text())) == 1
 
 
 @both_methods
 def test_triton_kernels_lower_for_cuda_under_shard_map(method):
-    card = jax.sharding.AbstractDevice("NVIDIA H100", None, "gpu")
-    mesh = jax.sharding.AbstractMesh((4,), ("data",), (jax.sharding.AxisType.Auto,), abstract_device=card)
     args, _ = operands(random_mask((9, 140), 0.6), 8)
-    with jax.sharding.use_abstract_mesh(mesh):
-        traced = jax.jit(data_parallel(mesh, implementation="triton", method=method)).trace(*args)
-        text = traced.lower(lowering_platforms=("cuda",)).as_text()
+    text = lower_data_parallel(args, csr_linear, implementation="triton", method=method)
     assert ("csr_spmm_sddmm" if method == "sparse" else "csr_densify") in text
     assert text.count("stablehlo.all_reduce") == 1
 

@@ -1,4 +1,4 @@
-"""What is special about the Mosaic kernels. `test_chunk_linear.py` runs on them too."""
+"""What is special about the Mosaic kernels. `test_chunk_linear.py` and `test_block_linear.py` run on them too."""
 
 import functools
 import re
@@ -12,12 +12,13 @@ from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 from scipy.stats import norm
 
-from jsparse import chunk_linear
+from jsparse import BlockPattern, chunk_linear
 from jsparse.chunks.layout import ChunkedLayer, ChunkLayout, Selection
 from jsparse.kernels import dispatch
-from jsparse.kernels.mosaic import chunk as kernels
-from jsparse.kernels.mosaic import gelu, launch
+from jsparse.kernels.mosaic import block, gelu, launch
+from jsparse.kernels.mosaic import chunk as chunk_kernels
 from jsparse.kernels.mosaic.chunk import dx_with_tiles
+from tests.ops.helpers import skip_without_mosaic
 
 pytestmark = pytest.mark.usefixtures("quick_mosaic_interpreter")
 
@@ -25,8 +26,7 @@ pytestmark = pytest.mark.usefixtures("quick_mosaic_interpreter")
 @pytest.fixture
 def without_races(monkeypatch):
     """`without_races(f, *args)` gives the result, after the race detector has watched each of the launches."""
-    if not (dispatch.interpreted() or dispatch.on_hopper()):
-        pytest.skip("needs a Hopper card, or none")
+    skip_without_mosaic()
     found, clean_up = [], gpu_callbacks._clean_up_shared_memory
 
     def look_and_clean_up(*args, **kwargs):
@@ -63,10 +63,10 @@ def second_layer(size, n_in, active):
 def test_dw_adds_exactly_the_active_chunks_with_or_without_split_tokens(
     without_races, monkeypatch, size, tokens, plan, masks
 ):
-    monkeypatch.setattr(kernels, "best_splits", lambda *_: np.array(plan))
-    monkeypatch.setattr(kernels, "_SUM_WAVES", 1)
+    monkeypatch.setattr(chunk_kernels, "best_splits", lambda *_: np.array(plan))
+    monkeypatch.setattr(chunk_kernels, "_SUM_WAVES", 1)
     g, x = integers(0, tokens, size * len(masks[0])), integers(1, tokens, 64)
-    run = functools.partial(kernels.dw_with_tiles, bias=True, rows=128, columns=64, programs=2, stages=2)
+    run = functools.partial(chunk_kernels.dw_with_tiles, bias=True, rows=128, columns=64, programs=2, stages=2)
     gradient = np.column_stack([x.astype("f"), np.ones(tokens)]).T @ g.astype("f")
     for active in masks:
         selection = second_layer(size, 64, active)
@@ -85,12 +85,32 @@ def test_dx_is_exact_over_several_jobs_and_zero_without_active_chunks(without_ra
         np.testing.assert_array_equal(got, (g.astype("f") * np.repeat(active, 128)) @ weight.astype("f"))
 
 
+MASK = np.array([[0, 1], [0, 0], [1, 1]], bool)
+
+
+@pytest.mark.parametrize(("tokens", "turned", "programs"), [(128, False, 2), (64, True, 4)])
+def test_every_job_of_the_blocks_is_done_once_in_rounds_that_go_back_and_forth(without_races, tokens, turned, programs):
+    pattern, values, x = BlockPattern.from_mask(MASK, 64), integers(0, 3, 64, 64), integers(1, 2 * tokens, 128)
+    tiles = {"tokens": tokens, "turned": turned, "programs": programs, "stages": 2}
+    got = without_races(functools.partial(block.matmul_with_tiles, transpose=False, **tiles), pattern, values, x)
+    np.testing.assert_array_equal(got, x.astype("f") @ pattern.to_scipy(values).T)
+
+
+@pytest.mark.parametrize(("size", "programs"), [(128, 2), (32, 4)])
+def test_the_last_round_of_the_blocks_dw_is_split_over_the_tokens(without_races, monkeypatch, size, programs):
+    monkeypatch.setattr(block, "best_splits", lambda *_: [2])
+    pattern, dy, x = BlockPattern.from_mask(MASK.T, size), integers(0, 192, 2 * size), integers(1, 192, 3 * size)
+    run = functools.partial(block.sampled_with_tiles, programs=programs, stages=2)
+    cells = (dy.astype("f").T @ x.astype("f")).reshape(2, size, 3, size).swapaxes(1, 2)
+    np.testing.assert_array_equal(without_races(run, pattern, dy, x), cells[MASK.T])
+
+
 def assert_close_to_rounding(got, want):
     """bfloat16 has eight bits. The rest is the fit's error, and that of the card's tanh."""
     np.testing.assert_allclose(got, want, rtol=2**-8, atol=3e-4)
 
 
-def test_the_fused_products_match_the_exact_gelu_over_several_jobs(without_races):
+def test_the_fused_matmuls_match_the_exact_gelu_over_several_jobs(without_races):
     rng = np.random.default_rng(0)
     x, weight, bias = integers(0, 256, 128), integers(1, 128, 128) / 4, rng.standard_normal(128, "float32")
     tiles, weight = {"columns": 64, "programs": 2, "stages": 2}, weight.astype(x.dtype)
@@ -121,7 +141,7 @@ def test_on_a_card_the_fused_gelu_and_its_slope_are_right_for_every_number(witho
 
 def test_few_tiles_split_the_tokens_and_many_do_not():
     tiles = np.array([0, 3, 63, 132, 2000])
-    splits = kernels.best_splits(tiles, rows=128, columns=256, steps=128, programs=132)
+    splits = chunk_kernels.best_splits(tiles, rows=128, columns=256, steps=128, programs=132)
     assert splits[1] >= 8
     assert splits[[0, 2, 3, 4]].tolist() == [1, 2, 1, 1]
 

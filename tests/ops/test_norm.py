@@ -1,9 +1,9 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
-import pytest
 
 from jsparse.ops.norm import norm_and_bypass
+from tests.ops.helpers import on_each_backend
 
 
 def plain(x, weight, bias):
@@ -16,11 +16,14 @@ def values_and_gradients(function, operands, cotangents):
     return values, pull_back(cotangents)
 
 
-@pytest.mark.parametrize(
-    ("shape", "centred", "dtype"),
-    [((3, 49, 147), True, "float32"), ((2200, 768), True, "bfloat16"), ((1, 5, 3, 16), False, "float32")],
+@on_each_backend(
+    "shape centred dtype",
+    [((3, 49, 147), True, "float32"), ((27, 768), True, "bfloat16"), ((1, 5, 3, 16), False, "float32")],
+    gpu_only=[((2200, 768), True, "bfloat16")],
 )
-def test_values_and_gradients_match_autodiff_in_float64(implementation, shape, centred, dtype):
+def test_values_and_gradients_match_autodiff_in_float64(monkeypatch, implementation, shape, centred, dtype):
+    if implementation == "triton":  # So that a few rows give each program several turns, the last of them not full.
+        monkeypatch.setattr("jsparse.kernels.triton.norm._WARPS_IN_ALL", 24)
     rng = np.random.default_rng(0)
     x, g, bypass = (rng.normal(0.5, 1, shape).astype(jnp.dtype(dtype)) for _ in range(3))
     weight, bias = rng.standard_normal((2, shape[-1]), "float32")
@@ -30,6 +33,5 @@ def test_values_and_gradients_match_autodiff_in_float64(implementation, shape, c
     with jax.enable_x64():
         want = jax.device_get(run(plain, *jax.tree.map(lambda array: array.astype("float64"), arguments)))
     for a, b in zip(jax.tree.leaves(got), jax.tree.leaves(want), strict=True):
-        assert np.linalg.norm(np.asarray(a, "float64") - b) < (1e-5 if a.dtype == "float32" else 5e-3) * np.linalg.norm(
-            b
-        )
+        tolerance = 1e-5 if a.dtype == "float32" else 5e-3
+        assert np.linalg.norm(np.asarray(a, "float64") - b) < tolerance * np.linalg.norm(b)

@@ -30,16 +30,17 @@ def assert_takes_numpy(function, *shapes):
         np.testing.assert_allclose(ours, theirs, atol=1e-5)
 
 
-@pytest.mark.parametrize("method", ["sparse", "dense"])
-@pytest.mark.parametrize("name", CALLS)
-def test_the_csr_products(name, method):
+@pytest.mark.parametrize(
+    ("name", "method"), [*((name, "sparse") for name in CALLS), ("csr_linear", "dense"), ("sddmm", "dense")]
+)
+def test_the_csr_matmuls(name, method):
     function, *shapes = CALLS[name]
     assert_takes_numpy(functools.partial(function, method=method), *shapes)
 
 
 @pytest.mark.parametrize("sparse_dx", [False, True])
-def test_the_chunk_product(sparse_dx):
-    def product(x, weight, bias):
+def test_the_chunk_matmul(sparse_dx):
+    def matmul(x, weight, bias):
         return jsparse.chunk_linear(x, weight, bias, np.array([True, False]), chunk_size=4, sparse_dx=sparse_dx)
 
-    assert_takes_numpy(product, SQUARE, SQUARE, (8,))
+    assert_takes_numpy(matmul, SQUARE, SQUARE, (8,))

@@ -78,7 +78,7 @@ def test_inactive_rows_stay_bit_identical_under_weight_decay():
 
 def test_without_bias_correction_the_first_step_is_the_bare_ratio_of_moments():
     optimizer = chunked_adam(1.0, chunk_size=4, bias_correction=False)
-    updates, _ = optimizer.update(draw(1), optimizer.init(draw(0)))
+    updates, _ = jax.jit(lambda grads: optimizer.update(grads, optimizer.init(grads)))(draw(1))
     chex.assert_trees_all_close(updates["b"], -np.sign(draw(1)["b"]) * 0.1 / np.sqrt(0.001), rtol=1e-4)
 
 

@@ -22,7 +22,7 @@ def by_name(params):
     return jax.tree.map_with_path(lambda path, _: "slow" if path[0].key == "b" else "fast", params)
 
 
-RULES = {
+OPTIMIZERS = {
     "adam": optax.adam(optax.linear_schedule(0.1, 0.01, 3)),
     "adamw_callable": optax.adamw(0.1, weight_decay=0.3, mask=lambda p: {k: v.ndim > 1 for k, v in p.items()}),
     "adamw_tree": optax.adamw(0.1, weight_decay=0.3, mask={"w": False, "b": True, "table": True, "gain": False}),
@@ -70,24 +70,24 @@ def assert_same_bits(got, want):
         assert np.asarray(a).tobytes() == np.asarray(b).tobytes()
 
 
-@pytest.mark.parametrize("name", RULES)
-def test_each_chunk_follows_the_plain_rule_on_its_active_steps_and_rests_in_the_others(name):
-    rule, start = RULES[name], draw(0)
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_each_chunk_follows_the_plain_optimizer_on_its_active_steps_and_rests_in_the_others(name):
+    inner, start = OPTIMIZERS[name], draw(0)
     start["w"][4, 0] = -0.0
-    plain, wanted = stepper(rule), []
+    plain, wanted = stepper(inner), []
     for chunk in range(6):
         params = chunk_of(start, chunk)
-        state = rule.init(params)
+        state = inner.init(params)
         for i in np.flatnonzero(HISTORY[:, chunk]):
             params, state = plain(params, state, chunk_of(draw(i + 1), chunk))
         wanted.append(params)
     want = chunk_of(start, 0)
-    state = rule.init(want)
+    state = inner.init(want)
     for i in range(len(HISTORY)):
         want, state = plain(want, state, chunk_of(draw(i + 1), 0))
     want |= {key: np.concatenate([params[key] for params in wanted]) for key in "wb"}
 
-    optimizer = chunked(rule, chunk_size=2)
+    optimizer = chunked(inner, chunk_size=2)
     step, first = stepper(optimizer), optimizer.init(start)
     for form in (masked, compacted):
         params, state = start, first
@@ -117,15 +117,15 @@ def test_clipping_before_it_sees_the_whole_compact_gradient():
     assert np.sqrt(sum(np.square(params[name] - old).sum() for name, old in draw(0).items())) == pytest.approx(1, 1e-5)
 
 
-def test_with_nothing_cut_it_is_the_rule_itself():
-    rule = optax.chain(optax.clip_by_global_norm(1.0), optax.polyak_sgd(), optax.trace(0.9))
-    optimizer = chunked(rule, chunk_size=1, chunked=())
+def test_with_nothing_cut_it_is_the_optimizer_itself():
+    inner = optax.chain(optax.clip_by_global_norm(1.0), optax.polyak_sgd(), optax.trace(0.9))
+    optimizer = chunked(inner, chunk_size=1, chunked=())
     params, state = stepper(optimizer)(draw(0), optimizer.init(draw(0)), draw(1), value=0.3)
-    chex.assert_trees_all_close((params, state.dense), stepper(rule)(draw(0), rule.init(draw(0)), draw(1), value=0.3))
+    chex.assert_trees_all_close((params, state.dense), stepper(inner)(draw(0), inner.init(draw(0)), draw(1), value=0.3))
 
 
 @pytest.mark.parametrize(
-    ("rule", "message"),
+    ("inner", "message"),
     [
         (optax.lbfgs(), "needs the loss"),
         (optax.polyak_sgd(), "needs the loss"),
@@ -135,9 +135,9 @@ def test_with_nothing_cut_it_is_the_rule_itself():
         (optax.adam, "must be an optax transformation"),
     ],
 )
-def test_a_rule_that_cannot_be_chunk_sparse_is_refused_in_one_line(rule, message):
+def test_an_optimizer_that_cannot_be_chunk_sparse_is_refused_in_one_line(inner, message):
     with pytest.raises(ValueError, match=message) as caught:
-        chunked(rule, chunk_size=2).init(draw(0))
+        chunked(inner, chunk_size=2).init(draw(0))
     assert "\n" not in str(caught.value)
 
 

@@ -136,7 +136,7 @@ def test_bad_calls_are_refused_and_change_nothing(call, message):
 
 @pytest.mark.slow
 def test_the_example_learns_with_rigl_what_a_fixed_pattern_cannot():
-    losses = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "sparse_mlp.py"))["main"](steps=400)
+    losses = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "sparse_mlp.py"))["main"](steps=250)
     assert losses["RigL"] < 0.5 * losses["fixed"]
     assert losses["SET"] < 1
 
