@@ -60,7 +60,9 @@ def chunk_backend(kernel: ChunkKernel, problem: Problem, implementation: str | N
 
 
 def mosaic_tiles(kernel: ChunkKernel, problem: Problem) -> dict[str, Any]:
-    return dispatch.one_a_core(_measured(kernel, problem).get("mosaic") or dispatch.tiles("chunk")[f"mosaic_{kernel}"])
+    return dispatch.limit_programs(
+        _measured(kernel, problem).get("mosaic") or dispatch.tiles("chunk")[f"mosaic_{kernel}"]
+    )
 
 
 def _measured(kernel: ChunkKernel, problem: Problem) -> dict[str, Any]:
@@ -100,7 +102,7 @@ def block_tiles(backend: str, kernel: BlockKernel, block_size: int, dtype: np.dt
     table, name = dispatch.tiles("block"), f"{backend}_{kernel}"
     variant = block_size if dtype.itemsize == 2 else "float32"  # That takes more shared memory, and is not tuned.
     tiles = table.get(f"{name}_{variant}", table[name])
-    return dispatch.one_a_core(tiles) if backend == "mosaic" else tiles
+    return dispatch.limit_programs(tiles) if backend == "mosaic" else tiles
 
 
 def choose_method(

@@ -86,7 +86,7 @@ def partitioned(x: Array) -> bool:
     return any(size > 1 and axis not in mesh.manual_axes for mesh in meshes for axis, size in mesh.shape.items())
 
 
-def one_a_core(tiles: dict[str, Any]) -> dict[str, Any]:
+def limit_programs(tiles: dict[str, Any]) -> dict[str, Any]:
     """Limit Mosaic's `tiles` to as many programs as the target has cores, which differ among the cards of one name."""
     cores = getattr(_local_target(), "core_count", None)
     return tiles | {"programs": min(tiles["programs"], cores)} if cores else tiles

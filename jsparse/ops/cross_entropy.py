@@ -168,7 +168,7 @@ def _losses_and_fp8_grad(
 ) -> tuple[Array, Array | FP8Activation]:
     """XLA computes only as much of the unquantised gradient as is read, which is none of it for a frozen head."""
     kernels = rounding_kernels("softmax", implementation, logits)
-    losses, values, normaliser = kernels.losses_and_rounded_grad(logits, targets, E5M2, _GRAD_SCALE)
+    losses, values, normaliser = kernels.losses_and_fp8_grad(logits, targets, E5M2, _GRAD_SCALE)
     grad = softmax.grad(logits, normaliser, targets, targets >= 0)
     return losses, FP8Activation(grad, Quantized(values, jnp.float32(_GRAD_SCALE)))
 

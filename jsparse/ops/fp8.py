@@ -18,7 +18,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jsparse.kernels import dispatch
 from jsparse.kernels.array_types import like_varying
-from jsparse.kernels.xla.rows import Rounding
+from jsparse.kernels.xla.quantize import RowQuantizer
 
 E4M3 = jnp.float8_e4m3fn
 """The type of weights and activations."""
@@ -84,12 +84,12 @@ def quantize_activation(
 def quantize_by_token(x: Array, implementation: str | None = None) -> FP8Activation:
     """Quantise each token with its own scale, in one pass. It pays where XLA can fuse the scaling of the result."""
     rows, how = lax.stop_gradient(x).reshape(-1, x.shape[-1]), by_token(lambda row: [[row]], E4M3, "round_tokens")
-    values, scale = rounding_kernels("rows", implementation, x).round_rows(how, [rows], x.shape[-1])
+    values, scale = rounding_kernels("quantize", implementation, x).quantize_rows(how, [rows], x.shape[-1])
     return FP8Activation(x, Quantized(lax.optimization_barrier(values), scale))
 
 
-def by_token(function: Callable, dtype: DTypeLike, name: str, *, keeps: bool = False) -> Rounding:
-    return Rounding(function, keeps, dtype, functools.partial(_scale_over, dtype=dtype), name)
+def by_token(function: Callable, dtype: DTypeLike, name: str, *, keeps: bool = False) -> RowQuantizer:
+    return RowQuantizer(function, keeps, dtype, functools.partial(_scale_over, dtype=dtype), name)
 
 
 def rounding_kernels(operation: str, implementation: str | None, x: Array) -> ModuleType:

@@ -50,30 +50,30 @@ class Activation(NamedTuple):
 
 def fp8_activation(x: FP8Activation, kind: Activation, implementation: str | None = None) -> FP8Activation:
     """Activate a layer's result, whose input was marked `quantizes_gradient`. Each token gets its own scale."""
-    return _activated(kind, rounding_kernels("rows", implementation, x.array).round_rows, x)
+    return _activated(kind, rounding_kernels("quantize", implementation, x.array).quantize_rows, x)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _activated(kind: Activation, round_rows: Callable, x: FP8Activation) -> FP8Activation:
-    return _forward(kind, round_rows, x)[0]
+def _activated(kind: Activation, quantize_rows: Callable, x: FP8Activation) -> FP8Activation:
+    return _forward(kind, quantize_rows, x)[0]
 
 
-def _forward(kind: Activation, round_rows: Callable, x: FP8Activation) -> tuple[FP8Activation, list[Array]]:
+def _forward(kind: Activation, quantize_rows: Callable, x: FP8Activation) -> tuple[FP8Activation, list[Array]]:
     def forward(*parts: Array) -> list[list[Array]]:
         results = gate_and_result(*parts) if kind.keeps_gate else [kind.of(*parts).astype(parts[0].dtype)]
         return [[result] for result in results]
 
     rows, width = x.array.reshape(-1, x.array.shape[-1]), x.array.shape[-1] // (1 + kind.gated)
-    values, scale, *kept = round_rows(by_token(forward, E4M3, "activation", keeps=kind.keeps_result), [rows], width)
+    values, scale, *kept = quantize_rows(by_token(forward, E4M3, "activation", keeps=kind.keeps_result), [rows], width)
     y = kept[-1] if kept else forward(*jnp.split(rows, 1 + kind.gated, axis=-1))[0][0]  # XLA computes what is read.
     quantized, kept = jax.lax.optimization_barrier((Quantized(values, scale), kept))
     return FP8Activation(y.reshape(*x.array.shape[:-1], width), quantized), kept if kind.keeps_gate else [rows]
 
 
-def _backward(kind: Activation, round_rows: Callable, saved: list[Array], cotangent: FP8Activation) -> tuple:
+def _backward(kind: Activation, quantize_rows: Callable, saved: list[Array], cotangent: FP8Activation) -> tuple:
     how = by_token(lambda *parts: [kind.gradients(parts[:-1], parts[-1])], E5M2, "activation_gradient", keeps=True)
     *leading, width = cotangent.array.shape
-    *quantized, dx = round_rows(how, [*saved, cotangent.array.reshape(-1, width)], width)
+    *quantized, dx = quantize_rows(how, [*saved, cotangent.array.reshape(-1, width)], width)
     return (FP8Activation(dx.reshape(*leading, -1), Quantized(*quantized)),)
 
 

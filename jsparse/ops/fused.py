@@ -83,7 +83,7 @@ _through_gelu.defvjp(lambda y, hidden, weight: (y, (hidden, weight)), _pull_back
 def _gelu_kernel(name: str, *arrays: Array) -> Any:
     from jsparse.kernels.mosaic import gelu
 
-    return getattr(gelu, name)(*like_varying(arrays), **dispatch.one_a_core(dispatch.tiles("gelu")[name]))
+    return getattr(gelu, name)(*like_varying(arrays), **dispatch.limit_programs(dispatch.tiles("gelu")[name]))
 
 
 @jax.custom_jvp

@@ -38,7 +38,7 @@ def losses_and_grad(logits: Array, targets: Array) -> tuple[Array, Array]:
     return losses, grad
 
 
-def losses_and_rounded_grad(logits: Array, targets: Array, dtype: DTypeLike, scale: float) -> tuple[Array, ...]:
+def losses_and_fp8_grad(logits: Array, targets: Array, dtype: DTypeLike, scale: float) -> tuple[Array, ...]:
     def kernel(logits: Ref, targets: Ref, losses: Ref, grad: Ref, normalisers: Ref) -> None:
         normalisers[pl.program_id(0)] = _write_grad(logits, targets, losses, grad, 1 / scale)
 

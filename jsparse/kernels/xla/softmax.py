@@ -21,7 +21,7 @@ def losses_and_grad(logits: Array, targets: Array) -> tuple[Array, Array]:
     return _from_normaliser(logits, targets, logsumexp(logits))
 
 
-def losses_and_rounded_grad(logits: Array, targets: Array, dtype: DTypeLike, scale: float) -> tuple[Array, ...]:
+def losses_and_fp8_grad(logits: Array, targets: Array, dtype: DTypeLike, scale: float) -> tuple[Array, ...]:
     """Return the losses, the gradient as `dtype` in units of `scale`, and the `logsumexp`."""
     normaliser = logsumexp(logits)
     losses, gradient = _from_normaliser(logits, targets, normaliser)
