@@ -2,7 +2,9 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-PYTEST := $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
+PYTEST := $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder --durations 10
+# `make test MARKS=` runs the slow tests too.
+MARKS ?= not slow
 
 # CUDA 13 needs driver 580 and compute capability 7.5 on every card. Others get CUDA 12, and no card gets neither.
 DRIVER := $(shell nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null | grep -oE '^[0-9]+' | head -n 1)
@@ -15,7 +17,7 @@ train: setup
 	$(BIN)/python scripts/train_shakespeare.py $(ARGS)
 
 test: setup
-	$(PYTEST) -m 'not slow' $(ARGS)
+	$(PYTEST) -m '$(MARKS)' $(ARGS)
 
 test-slow: setup
 	$(PYTEST) -m slow $(ARGS)

@@ -1,5 +1,6 @@
 """Devices, the cache of compiled programs, fixtures and the `gpu` marker for all tests."""
 
+import gc
 import hashlib
 import os
 import platform
@@ -10,6 +11,8 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
+
+pytest_plugins = ["tests.commands"]
 
 
 def _main_checkout() -> Path:
@@ -49,6 +52,7 @@ def _share_compiled_programs() -> None:
 # The tests' programs are tiny, so nearly all their time would go to LLVM's optimiser. Subprocesses inherit this.
 if not shutil.which("nvidia-smi"):
     flags = "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"
+    flags += " --xla_cpu_parallel_codegen_split_count=1"
     if jax.__version_info__ < (0, 11):  # The older emitters compile sooner, and XLA aborts on a flag that it lacks.
         flags += " --xla_cpu_use_fusion_emitters=false"
     os.environ.setdefault("XLA_FLAGS", flags)
@@ -63,6 +67,14 @@ def pytest_collection_modifyitems(items):
         for item in items:
             if item.get_closest_marker("gpu"):
                 item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU"))
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _quick_garbage_collection():
+    """Hide the objects of imports and earlier modules from the collector, which every run and most traces call."""
+    gc.collect()
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 @pytest.fixture(autouse=True)

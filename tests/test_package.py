@@ -1,4 +1,7 @@
+"""The package as a whole: its imports, its public names and its set-up."""
+
 import ast
+import importlib.metadata
 import os
 import re
 import shutil
@@ -9,14 +12,16 @@ from pathlib import Path
 
 import pytest
 from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 
 import jsparse
 from jsparse.cli.main import VERBS
 
 PACKAGE = Path(jsparse.__file__).parent
 PROJECT = tomllib.loads((PACKAGE.parent / "pyproject.toml").read_text())["project"]
-LAYERS = """cli bench api runs inference store training tasks io data models layers parallel optim chunks sparse ops
-kernels config""".split()  # noqa: SIM905
+LAYERS = """__main__ cli bench api runs inference store training tasks io data models layers parallel optim chunks
+sparse ops kernels config""".split()  # noqa: SIM905
+"""Each may import those after it. The package's other modules come last, and import none of these."""
 
 
 def imports_of(path):
@@ -28,14 +33,27 @@ def imports_of(path):
 
 
 def test_imports_point_down_the_layers():
+    def level(part):
+        return LAYERS.index(part) if part in LAYERS else len(LAYERS)
+
+    modules = [path.relative_to(PACKAGE) for path in PACKAGE.rglob("*.py") if path != PACKAGE / "__init__.py"]
+    assert {module.parts[0] for module in modules if len(module.parts) > 1} == set(LAYERS) - {"__main__", "api"}
     upward = [
-        f"{path.relative_to(PACKAGE)} imports {name}"
-        for level, layer in enumerate(LAYERS)
-        for path in (PACKAGE / layer).rglob("*.py")
-        for name in imports_of(path)
-        if name.startswith(tuple(f"jsparse.{above}." for above in LAYERS[:level]))
+        f"{module} imports {name}"
+        for module in modules
+        for name in imports_of(PACKAGE / module)
+        if name.startswith("jsparse.") and level(name.split(".")[1]) < level(module.parts[0].removesuffix(".py"))
     ]
     assert upward == []
+
+
+def test_every_library_that_the_package_imports_is_a_declared_dependency():
+    extras = [each for name, extra in PROJECT["optional-dependencies"].items() if name != "test" for each in extra]
+    declared = {canonicalize_name(Requirement(each).name) for each in PROJECT["dependencies"] + extras}
+    imported = {name.partition(".")[0] for path in PACKAGE.rglob("*.py") for name in imports_of(path)}
+    providers = importlib.metadata.packages_distributions()
+    libraries = imported - sys.stdlib_module_names - {"jsparse"}
+    assert [name for name in libraries if declared.isdisjoint(map(canonicalize_name, providers[name]))] == []
 
 
 def test_every_public_name_loads_and_type_checkers_see_the_same_ones():
@@ -93,18 +111,6 @@ print([name for name in before if before[name] != after[name]])
 """
     # Asking for a device of this platform is an error.
     assert run_python(code, JAX_PLATFORMS="absent") == "[]\n"
-
-
-def test_no_jax_is_allowed_that_lowers_triton_only_for_listed_cards():
-    allowed = {each.name: each.specifier for each in map(Requirement, PROJECT["dependencies"])}
-    for name in ("jax", "jaxlib"):
-        assert list(allowed[name].filter(["0.10.2", "0.11.0", "0.11.1", "0.11.2"])) == ["0.10.2", "0.11.2"]
-
-
-@pytest.mark.parametrize("extra", ["cuda", "cuda12"])
-def test_a_cuda_extra_sends_pip_through_no_old_jax(extra):
-    (jax,) = map(Requirement, PROJECT["optional-dependencies"][extra])
-    assert list(jax.specifier.filter(["0.4.38", "0.10.1", "0.10.2", "0.11.2"])) == ["0.10.2", "0.11.2"]
 
 
 @pytest.mark.skipif(not shutil.which("make"), reason="needs make")

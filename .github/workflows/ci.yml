@@ -29,4 +29,13 @@ jobs:
         with:
           python-version: ${{ matrix.python }}
           cache: pip
+      - uses: actions/cache@v4
+        with:
+          # Compiled programs are keyed by their content, so those of any earlier run are safe. A new pyproject.toml
+          # starts afresh, which keeps the cache from growing for ever.
+          path: |
+            .test_cache
+            .mypy_cache
+          key: checks-${{ matrix.python }}-${{ hashFiles('pyproject.toml') }}-${{ github.run_id }}
+          restore-keys: checks-${{ matrix.python }}-${{ hashFiles('pyproject.toml') }}-
       - run: .ci/run

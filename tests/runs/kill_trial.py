@@ -6,6 +6,7 @@ python tests/runs/kill_trial.py --kills 100 [--seed N] [more flags of jsparse tu
 import argparse
 import collections
 import contextlib
+import gc
 import io
 import itertools
 import json
@@ -35,6 +36,7 @@ MOMENTS = ("anywhere", "in a move", "in a save", "while the best is replaced")
 
 def child(words, moment, seed):
     jax.config.update("jax_platforms", "cpu")
+    gc.freeze()
     rng = random.Random(seed)
 
     def kill_in(owner, name, seconds, counts=lambda *_: True, most=3):
@@ -137,6 +139,6 @@ if __name__ == "__main__":
     options, more = parser.parse_known_args()
     with tempfile.TemporaryDirectory() as scratch:
         os.environ["JSPARSE_CACHE_DIR"] = scratch
-        os.environ["JAX_COMPILATION_CACHE_DIR"] = str(Path(scratch, "compiled"))
+        os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(Path(scratch, "compiled")))
         os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
         trial(Path(scratch), options.kills, options.seed, more)

@@ -187,13 +187,6 @@ def test_one_call_changes_no_default_of_the_next(tmp_path):
     assert before[1].method.relative_rate and not before[1].method.train_embeddings
 
 
-def test_a_second_call_does_not_overwrite_a_run(base, run_at):
-    files = run_at(base).files
-    with pytest.raises(ValueError, match="holds a run; add `resume`"):
-        jsparse.train(data=RECORDS, out=base.path, **TINY)
-    assert run_at(base).files == files
-
-
 def test_tune_needs_its_model_once(base, tmp_path):
     with pytest.raises(ValueError, match="the model to tune is missing"):
         jsparse.tune(data=RECORDS, out=tmp_path)

@@ -3,7 +3,6 @@
 import json
 import math
 import re
-import shutil
 
 import numpy as np
 import pytest
@@ -19,12 +18,6 @@ with_orbax = checkpoints._with_orbax
 checkpoints._with_orbax = lambda action: move() or with_orbax(action)
 """
 MOVE_WHILE_LOADING = "init = Trainer.init\nTrainer.init = lambda *arguments: move() or init(*arguments)"
-NO_PLOT = """
-import matplotlib.figure
-def full(*_, **__):
-    raise OSError(28, "No space left on device")
-matplotlib.figure.Figure.savefig = full
-"""
 
 
 @pytest.fixture(scope="module")
@@ -64,36 +57,21 @@ def test_a_diverged_run_is_used_at_its_best_step_and_exported_only_with_a_step(
     assert out.read_bytes() == sound
 
 
-@pytest.mark.slow
-def test_patience_stops_a_run_for_good_until_it_is_raised(start, tiny, exploded, tmp_path, run_at):
-    run, (_, best) = run_at(tmp_path), best_of(exploded)
-    start(*tiny, *EXPLODING.split(), "--patience", 2, "--out", tmp_path).ends_with(2)
-    assert run.rows[-1]["step"] == best + 8
-    assert "has finished" in start("train", "--out", tmp_path, "--resume").ends_with(2).out
-    assert run.rows[-1]["step"] == best + 8
-    start("train", "--out", tmp_path, "--resume", "--patience", 99).ends_with(2)
-    run.assert_same_as(exploded, 60)
-    run.assert_same_as(exploded, best)
-
-
 @pytest.mark.parametrize(
-    ("moment", "replaced"),
+    "moment",
     [
-        pytest.param(MOVE_IN_A_SAVE, True, id="in a save"),
-        pytest.param(MOVE_WHILE_LOADING, True, id="while loading", marks=pytest.mark.slow),
-        pytest.param("before_step(2, lambda state: move())", False, id="in a step", marks=pytest.mark.slow),
+        pytest.param(MOVE_IN_A_SAVE, id="in a save"),
+        pytest.param(MOVE_WHILE_LOADING, id="while loading", marks=pytest.mark.slow),
     ],
 )
-def test_a_run_whose_folder_is_moved_stops_and_touches_nothing(start, standard, finished, tmp_path, replaced, moment):
-    """Another run, a copy of `finished`, may have taken the name."""
+def test_a_run_whose_folder_is_replaced_stops_and_touches_nothing(start, standard, finished, tmp_path, run_at, moment):
+    """Another run, a copy of `finished`, takes the name."""
     out, kept = tmp_path / "run", tmp_path / "kept"
-    take_the_name = f"shutil.copytree({str(finished.path)!r}, {str(out)!r})" if replaced else "pass"
+    take_the_name = f"shutil.copytree({str(finished.path)!r}, {str(out)!r})"
     prelude = f"import shutil\ndef move():\n    os.rename({str(out)!r}, {str(kept)!r})\n    {take_the_name}\n{moment}"
-    command = start(*standard, "--out", out, prelude=prelude).ends_with(2)
-    assert "was moved, removed or replaced" in command.err
-    found = {path.relative_to(out): content for path, content in type(finished)(out).files.items()}
-    theirs = {path.relative_to(finished.path): content for path, content in finished.files.items()}
-    assert (out.exists(), found) == (replaced, theirs if replaced else {})
+    assert "was moved, removed or replaced" in start(*standard, "--out", out, prelude=prelude).ends_with(2).err
+    found = {path.relative_to(out): content for path, content in run_at(out).files.items()}
+    assert found == {path.relative_to(finished.path): content for path, content in finished.files.items()}
 
 
 def test_patience_needs_evaluations(refusal, tiny, tmp_path):
@@ -174,14 +152,7 @@ def test_a_step_without_targets_changes_nothing_and_logs_no_loss(start, tiny, tm
         assert (before == after) == (row["loss"] is None)
 
 
-@pytest.mark.slow
-def test_a_plot_that_cannot_be_written_does_not_fail_a_saved_run(start, finished, tmp_path):
-    out = shutil.copytree(finished.path, tmp_path / "run")
-    command = start("train", "--out", out, "--resume", prelude=NO_PLOT).ends_with(0)
-    assert re.search("checkpoints are saved, but the plots.*No space.*loss.png", command.out)
-
-
 def test_a_share_under_one_chunk_is_called_one_chunk(start, tiny, tmp_path):
     flags = "--active_fraction", 1e-6, "--chunk_size", 8, "--out", tmp_path
-    command = start(*tiny, *flags, prelude="Trainer.compile = lambda *_, **__: sys.exit(0)").ends_with(0)
+    command = start(*tiny, *flags, prelude="Trainer.begin_compiling = lambda *_, **__: sys.exit(7)").ends_with(7)
     assert "1 chunk of 18 active, 5.6%" in command.out

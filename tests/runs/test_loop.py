@@ -14,6 +14,7 @@ from jsparse.config.run import Reporting, RunConfig
 from jsparse.runs import hooks, progress, training
 from jsparse.runs.loop import Hook, Loop
 from jsparse.runs.result import Interrupted
+from jsparse.store.folder import LOCK, own_folder_check
 from jsparse.store.metrics import read_rows
 from jsparse.training.step import Metrics
 
@@ -82,6 +83,7 @@ class StubRun:
 
     def __init__(self, out):
         self.out, self.lines, self.received, self.plotted = out, [], [], []
+        self.check_folder = lambda: None
 
     def train(self, steps, *, loss=lambda step: 5 / step, val_loss=None, before_step=bool, callback=None, **reporting):
         job = SimpleNamespace(
@@ -97,7 +99,7 @@ class StubRun:
             job.sample = None
         start = max(self.checkpoints, default=0)
         trainer = StubTrainer(steps, loss, val_loss, before_step)
-        self.loop = loop = Loop(job, trainer, self.out, lambda: None, self.lines.append, False, start)
+        self.loop = loop = Loop(job, trainer, self.out, self.check_folder, self.lines.append, False, start)
         loop.saver, loop.state = StubSaver(loop.checkpoints), State(0, 0, 0)
         if start:
             training.restore(loop, start)
@@ -236,6 +238,8 @@ def test_ten_skipped_steps_in_a_row_end_a_run_that_keeps_its_last_good_checkpoin
     assert [(row["loss"], row["skipped"]) for row in run.rows[-10:]] == [(None, n) for n in range(1, 11)]
     assert (run.checkpoints, run.received) == ([8] if save_interval == 4 else [], [])
     assert run.plotted[-1]["step"] == 19
+    run.train(30, loss=lambda step: 5, log_interval=1)
+    assert (run.steps_with("skipped"), run.steps_with("loss")[-22:]) == ([], list(range(9, 31)))
 
 
 def test_fewer_skipped_steps_are_counted_and_left_out_of_the_epochs_loss(run):
@@ -254,11 +258,9 @@ def test_an_exploding_loss_is_warned_of_once_and_fails_the_run_after_its_best_we
     assert (run.received, len(run.plotted)) == ([8], 1)
 
 
-def test_a_plot_that_cannot_be_written_does_not_fail_a_saved_run(run, monkeypatch):
-    def full(*arguments):
-        raise OSError(28, "No space left on device")
-
-    monkeypatch.setattr(hooks.plot, "plot_losses", full)
-    run.train(3)
-    assert re.search("checkpoints are saved, but the plots.*No space", run.printed)
-    assert run.checkpoints == [3]
+def test_a_run_whose_folder_is_moved_stops_at_its_next_row_and_makes_no_new_folder(run):
+    (run.out / LOCK).touch()
+    run.check_folder = own_folder_check(run.out)
+    with pytest.raises(ValueError, match="was moved, removed or replaced"):
+        run.train(30, before_step=lambda step: step == 2 and run.out.rename(f"{run.out}_moved"))
+    assert not run.out.exists()

@@ -14,20 +14,19 @@ pytestmark = [
     pytest.mark.skipif("Open MPI" not in VERSION, reason="needs Open MPI's mpirun (Debian's openmpi-bin)"),
 ]
 
-SETTINGS = "--block_size 16 --batch_size 4 --steps 12 --log_interval 1 --save_interval 5 --reselect_interval 2"
-RANK_1_DIES_AFTER_A_SAVE = """
-import os, signal, sys, time
+SETTINGS = """--block_size 16 --batch_size 4 --steps 12 --log_interval 1 --save_interval 7 --eval_interval 0
+--reselect_interval 2"""
+DIE_IN_THE_LAST_SAVE = """
+import os, signal, sys
 from jsparse.cli.main import main
-from jsparse.training.trainer import Trainer
+from jsparse.store.checkpoints import Checkpoints
 
-def take_steps(self, state, batches, indices, original=Trainer.take_steps):
-    if 7 in indices and os.environ["OMPI_COMM_WORLD_RANK"] == "1":
-        while not os.path.exists(os.path.join(sys.argv[-1], "checkpoints", "step_00000005")):
-            time.sleep(0.01)
+def complete(self, step, partial, original=Checkpoints._complete):
+    if step == 12:
         os.kill(os.getpid(), signal.SIGKILL)
-    return original(self, state, batches, indices)
+    original(self, step, partial)
 
-Trainer.take_steps = take_steps
+Checkpoints._complete = complete
 main(sys.argv[1:])
 """
 
@@ -42,23 +41,22 @@ def mpirun(*words):
     else:
         environment |= {"JAX_COORDINATOR_ADDRESS": f"127.0.0.1:{port}"}
     launcher = ["mpirun", "-n", "2", "--oversubscribe", "--bind-to", "none", "--timeout", "600"]
-    command = [*launcher, *["--allow-run-as-root"] * (os.geteuid() == 0), sys.executable, *map(str, words)]
+    if os.geteuid() == 0:
+        launcher.append("--allow-run-as-root")
+    command = [*launcher, sys.executable, *map(str, words)]
     return subprocess.run(command, env=environment, stdin=subprocess.DEVNULL, capture_output=True, text=True)
 
 
 def test_a_tune_that_loses_a_process_resumes_and_ends_bit_for_bit_like_an_unbroken_one(bases, text, tmp_path, run_at):
-    tune = "tune", bases / "gpt2", "--data", text, *SETTINGS.split(), "--resume", "--out"
-    unbroken, broken = run_at(tmp_path / "unbroken"), run_at(tmp_path / "broken")
-    whole = mpirun("-m", "jsparse", *tune, unbroken.path)
-    assert whole.returncode == 0, whole.stderr
-    assert whole.stdout.count("2 x 1 cpu") == 1
+    run = run_at(tmp_path / "run")
+    tune = "tune", bases / "gpt2", "--data", text, *SETTINGS.split(), "--resume", "--out", run.path
+    killed = mpirun("-c", DIE_IN_THE_LAST_SAVE, *tune)
+    assert killed.returncode != 0
+    assert run.checkpoints == ["12.partial", "7"], killed.stderr
+    unbroken = run.as_if_finished(12)
     assert unbroken.rows[-1]["val_loss"] < unbroken.rows[0]["val_loss"]
 
-    killed = mpirun("-c", RANK_1_DIES_AFTER_A_SAVE, *tune, broken.path)
-    assert killed.returncode != 0
-    assert broken.checkpoint(5).exists() and not broken.checkpoint(10).exists(), killed.stderr
-
-    resumed = mpirun("-m", "jsparse", *tune, broken.path)
+    resumed = mpirun("-m", "jsparse", *tune)
     assert resumed.returncode == 0, resumed.stderr
-    assert "Resuming after step" in resumed.stdout
-    broken.assert_same_as(unbroken, 12)
+    assert "Resuming after step 7" in resumed.stdout and resumed.stdout.count("2 x 1 cpu") == 1
+    run.assert_same_as(unbroken, 12)

@@ -87,7 +87,7 @@ def test_a_dense_run_follows_a_plain_loop_with_clipping_and_batch_statistics(tmp
     assert run.best_step is None
 
 
-def test_a_policy_picks_the_rows_that_a_rule_trains_at_the_scheduled_rate(tmp_path):
+def test_a_policy_picks_the_rows_that_an_optimizer_trains_at_the_scheduled_learning_rate(tmp_path):
     model, turns = sparse_net(), np.array([1.0, 0, 0, 1, 1, 0, 0, 1])
     run = jsparse.train(
         model=model,
@@ -110,8 +110,8 @@ def test_a_policy_picks_the_rows_that_a_rule_trains_at_the_scheduled_rate(tmp_pa
     assert rates[0] == pytest.approx(0.2) and rates[-1] < 0.05
     rule = optax.sgd(lambda count: rates[count], momentum=0.9)
     assert_follows(run, model, *by_hand(rule, 6, lambda step: masks))
-    quantized = masks["up", "kernel"] == 0
-    np.testing.assert_array_equal(arrays(model)["up.kernel"][:, quantized], arrays(Net())["up.kernel"][:, quantized])
+    frozen = masks["up", "kernel"] == 0
+    np.testing.assert_array_equal(arrays(model)["up.kernel"][:, frozen], arrays(Net())["up.kernel"][:, frozen])
 
 
 def test_a_window_trains_a_quarter_of_the_inputs_and_then_the_next(tmp_path):
@@ -216,8 +216,9 @@ def test_resuming_a_finished_run_puts_its_weights_into_a_new_model(unbroken, tmp
 @pytest.mark.slow
 def test_ctrl_c_saves_a_chunk_sparse_run_that_resumes_exactly_with_its_objects(tmp_path, run_at):
     def train(name, **more):
-        rule, policy = optax.lion(0.01), jsparse.Policy(lambda evidence: -evidence.scores)
-        settings = {"steps": 12, "optimizer": rule, "policy": policy, "data": itertools.cycle(BATCHES[:3])}
+        optimizer = optax.noisy_sgd(0.1, key=0)  # Its state holds a random key.
+        policy = jsparse.Policy(lambda evidence: -evidence.scores)
+        settings = {"steps": 12, "optimizer": optimizer, "policy": policy, "data": itertools.cycle(BATCHES[:3])}
         return jsparse.train(model=sparse_net(), loss=loss, out=tmp_path / name, **settings | CHUNKS | QUIET | more)
 
     handlers = [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)]
@@ -227,14 +228,6 @@ def test_ctrl_c_saves_a_chunk_sparse_run_that_resumes_exactly_with_its_objects(t
     with pytest.raises(ValueError, match="its `optimizer` was an object of your own; give it again"):
         train("stopped", resume=True, optimizer="adam")
     run_at(train("stopped", resume=True)).assert_same_as(run_at(train("unbroken")), 12)
-
-
-@pytest.mark.slow
-def test_a_rule_whose_state_holds_a_random_key_resumes_exactly(tmp_path, run_at):
-    settings = {"loss": loss, "data": BATCHES, "save_interval": 2, "optimizer": optax.noisy_sgd(0.1, key=0)} | QUIET
-    run = jsparse.train(model=Net(), out=tmp_path / "unbroken", **settings)
-    shutil.rmtree(run_at(shutil.copytree(run, tmp_path / "cut")).checkpoint(4))
-    run_at(jsparse.train(model=Net(), out=tmp_path / "cut", resume=True, **settings)).assert_same_as(run_at(run), 4)
 
 
 def refuse(row):

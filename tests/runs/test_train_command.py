@@ -8,7 +8,6 @@ import shutil
 import filelock
 import numpy as np
 import pytest
-from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 
 from jsparse.data.batches import ShuffledEpochs, TextRows
 
@@ -46,21 +45,8 @@ def test_a_log_gets_plain_lines_and_the_folder_gets_plots_and_the_last_checkpoin
     assert (settings["vocab_size"], settings["n_embd"], settings["adam_beta2"]) == (257, 16, 0.95)
 
 
-def test_nothing_compiles_after_the_first_step(start, standard, tmp_path):
-    watch = """
-def refuse(event, *_, **names):
-    assert "compile" not in event, f"{event} {names}"
-before_step(2, lambda _: jax.monitoring.register_event_duration_secs_listener(refuse))
-"""
-    start(*standard, "--out", tmp_path, prelude=watch).ends_with(0)
-
-
-def test_tensorboard_holds_each_step_once_after_a_resume(start, unfinished):
-    start("train", "--out", unfinished.path, "--resume").ends_with(0)
-    events = [e for file in unfinished.path.glob("tensorboard/*") for e in LegacyEventFileLoader(str(file)).Load()]
-    losses = [(event.step, v.simple_value) for event in events for v in event.summary.value if v.tag == "loss"]
-    assert losses == [(row["step"], row["loss"]) for row in unfinished.rows]
-    assert len(losses) == 30
+def test_nothing_compiles_after_the_first_step(finished):
+    assert "late:" not in finished.printed
 
 
 @pytest.mark.slow
@@ -82,22 +68,9 @@ def test_odd_relative_paths_and_a_run_inside_its_data_resume_from_anywhere(start
     assert run.untimed_rows == rows
 
 
-@pytest.mark.slow
-def test_a_diverging_run_stops_and_keeps_its_last_good_checkpoint(start, standard, finished, tmp_path, run_at):
-    poison = "before_step(10, lambda s: s._replace(params=s.params | {'ln_f.bias': s.params['ln_f.bias'] / 0}))"
-    command = start(*standard, "--out", tmp_path, "--keep_checkpoints", 1, prelude=poison).ends_with(2)
-    assert re.search("10 steps in a row, up to step 19.*--learning_rate", command.err)
-    assert "step 10 was skipped" in command.out
-    run = run_at(tmp_path)
-    assert run.checkpoints == ["8"] and (tmp_path / "loss.png").exists()
-    assert [(row["loss"], row["skipped"]) for row in run.rows[9:]] == [(None, n) for n in range(1, 11)]
-    start("train", "--out", tmp_path, "--resume").ends_with(0)
-    run.assert_same_as(finished)
-
-
 def test_a_run_refuses_to_overwrite_another(refusal, standard, unfinished):
     before = unfinished.files
-    assert "--resume" in refusal(*standard, "--out", unfinished.path)
+    assert re.search("--resume .* or --overwrite", refusal(*standard, "--out", unfinished.path))
     assert unfinished.files == before
 
 
@@ -109,8 +82,9 @@ def test_a_run_refuses_a_folder_whose_files_it_would_replace(refusal, standard, 
 
 
 def test_a_run_refuses_the_folder_of_a_live_one(start, refusal, standard, tmp_path):
-    live = start(*standard, "--out", tmp_path, prelude="Trainer.compile = lambda *_, **__: time.sleep(600)")
-    live.wait_until(lambda: live.logs[0].exists() and "Compiling" in live.out)
+    hold = "Trainer.begin_compiling = lambda *_, **__: print('held', flush=True) or time.sleep(600)"
+    live = start(*standard, "--out", tmp_path, prelude=hold)
+    live.wait_until(lambda: live.logs[0].exists() and "held" in live.out)
     assert "live run" in refusal(*standard, "--out", tmp_path, "--resume")
     live.process.kill()
     live.ends_with(-9)

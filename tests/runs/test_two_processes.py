@@ -31,32 +31,24 @@ def assert_close(run, other):
 
 
 @pytest.mark.slow
-def test_two_processes_match_one_and_only_the_first_logs(start_two, standard, finished, tmp_path, run_at):
-    run = run_at(tmp_path / "run [2]")
-    first, second = (command.ends_with(0) for command in start_two(*standard, "--out", run.path))
-    assert "2 x 1 cpu" in first.out and "step 30/30" in first.out
-    assert all(line.startswith("[Gloo]") for line in second.out.splitlines())
-    assert_close(run_at(run.path.rename(tmp_path / "run")), finished)
-
-
-@pytest.mark.slow
 def test_a_run_outlives_a_killed_process_and_a_signal_and_moves_between_meshes(
     start, start_two, standard, finished, tmp_path, run_at
 ):
-    run = run_at(tmp_path)
-    first, second = start_two(*standard, "--out", tmp_path, second=DIE_AFTER_A_SAVE)
+    run = run_at(tmp_path / "run [2]")
+    first, second = start_two(*standard, "--out", run.path, second=DIE_AFTER_A_SAVE)
     second.ends_with(-9)
     assert re.search("error: process 0 lost another process.*--resume", first.ends_with(2).err)
-    assert run.checkpoints == ["4", "8"]
+    assert run.checkpoints == ["4", "8"] and "2 x 1 cpu" in first.out
 
-    first, second = start_two("train", "--out", tmp_path, "--resume", "--tensor_parallel", 2, second=ASK_TO_STOP)
+    first, second = start_two("train", "--out", run.path, "--resume", "--tensor_parallel", 2, second=ASK_TO_STOP)
     first.ends_with(143), second.ends_with(130)
     assert "1 x 2 cpu" in first.out and "Resuming after step 8" in first.out
+    assert all(line.startswith("[Gloo]") for line in second.out.splitlines())  # Only the first process logs.
     stopped = re.search(r"saved after step (\d+)", first.out)[1]
 
-    alone = start("train", "--out", tmp_path, "--resume", "--tensor_parallel", 1).ends_with(0)
+    alone = start("train", "--out", run.path, "--resume", "--tensor_parallel", 1).ends_with(0)
     assert "1 x 1 cpu" in alone.out and f"Resuming after step {stopped}" in alone.out
-    assert_close(run, finished)
+    assert_close(run_at(run.path.rename(tmp_path / "run")), finished)
 
 
 @pytest.mark.slow

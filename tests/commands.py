@@ -1,4 +1,4 @@
-"""Whole runs of the command line, each in a real process of its own on one CPU device.
+"""Fixtures for whole runs of the command line, each in a real process of its own on one CPU device.
 
 The processes are forked from one that has only imported the trainer.
 """
@@ -13,21 +13,22 @@ import time
 from pathlib import Path
 
 import numpy as np
-import orbax.checkpoint as ocp
 import pytest
 import tokenizers
 
 from jsparse.cli.main import main
 
-SAMPLES = Path(__file__).parents[1] / "pretrained"
+SAMPLES = Path(__file__).parent / "pretrained"
 PATIENCE = 300
 TINY = "--tokenizer bytes --n_layer 1 --n_embd 16 --n_head 2 --block_size 16 --batch_size 4 --learning_rate 0.01"
 SPARSE = "--active_fraction 0.4 --chunk_size 8 --warmup_steps 3 --anneal_steps 0"
 LENGTH = "--steps 30 --log_interval 1 --eval_interval 10 --save_interval 4 --warmup_ratio 0"
 
 CHILD = """
-import os, signal, sys, time
+import gc, os, signal, sys, time
 import jax
+gc.freeze()
+gc.set_threshold(50_000)
 for stream, path in enumerate(logs, 1):
     os.dup2(os.open(path, os.O_WRONLY | os.O_CREAT), stream)
 os.environ.clear()
@@ -50,6 +51,12 @@ try:
     main(words)
 finally:
     jax.distributed.shutdown()
+"""
+NAME_LATE_COMPILES = """
+def name(event, *_, **details):
+    if "compile" in event:
+        print("late:", event, details)
+before_step(2, lambda _: jax.monitoring.register_event_duration_secs_listener(name))
 """
 
 
@@ -86,7 +93,7 @@ class Command:
 @pytest.fixture(scope="session")
 def start(tmp_path_factory):
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["jsparse.runs.training", "jsparse.cli.train"])
+    context.set_forkserver_preload(["jsparse.runs.training", "jsparse.cli.tune", "matplotlib.backends.backend_agg"])
     shared, commands = tmp_path_factory.mktemp("commands"), []
 
     def start(*words, prelude="", folder=shared):
@@ -164,7 +171,7 @@ def standard(tiny):
 def finished(start, standard, tmp_path_factory):
     """The standard run, unbroken. Tests only read it."""
     out = tmp_path_factory.mktemp("finished") / "run"
-    command = start(*standard, "--out", out, "--tensorboard").ends_with(0)
+    command = start(*standard, "--out", out, "--tensorboard", prelude=NAME_LATE_COMPILES).ends_with(0)
     return Run(out, command.out)
 
 
@@ -207,10 +214,18 @@ class Run:
         return {path: path.read_bytes() for path in self.path.rglob("*") if path.is_file() and path.suffix != ".lock"}
 
     def arrays(self, step):
+        import orbax.checkpoint as ocp  # It is slow to import, and most tests do not need it.
+
         with ocp.PyTreeCheckpointer() as checkpointer:
             names = checkpointer.metadata(self.checkpoint(step) / "arrays").item_metadata.tree
             how = {name: ocp.RestoreArgs(restore_type=np.ndarray) for name in names}
             return checkpointer.restore(self.checkpoint(step) / "arrays", restore_args=how)
+
+    def as_if_finished(self, step):
+        """Return a copy of a run that was killed just before its last checkpoint, that of `step`, got its name."""
+        copy = Run(shutil.copytree(self.path, self.path.with_name(f"{self.path.name}_unbroken")))
+        copy.checkpoint(step).with_suffix(".partial").rename(copy.checkpoint(step))
+        return copy
 
     def assert_same_as(self, other, step=30):
         """Bit for bit: the log, weights, moments, scores, key, and the selection of every step."""
