@@ -8,15 +8,18 @@ from pathlib import Path
 
 import pytest
 
-from jsparse.cli import train
-from jsparse.cli.flags import given_flags, parse
+from jsparse.bench.quality import parse_recipe
+from jsparse.cli.flags import parse
 from jsparse.cli.main import VERBS
+from jsparse.cli.run_flags import parse_settings, settings_of_verb
 from jsparse.config.settings import kinds
+from jsparse.runs.settings import KINDS
 from jsparse.runs.settings_file import read_toml
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
-DOWNLOADS = re.compile(r"""load_pretrained\(["'][\w.-]+/[\w.-]+["']""")
+MANUAL = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [*MANUAL, ROOT / "CHANGELOG.md"]
+RUN_VERBS = "train", "tune", "prune"
 COMMAND = re.compile(rf"\bjsparse ({'|'.join(VERBS)})\b(.*)")
 
 
@@ -25,13 +28,17 @@ def blocks(page, language):
 
 
 def pages_with(language):
-    pages = [page for page in PAGES if (found := blocks(page, language)) and not DOWNLOADS.search("".join(found))]
+    pages = [page for page in PAGES if blocks(page, language)]
     assert pages
     return pytest.mark.parametrize("page", pages, ids=lambda page: page.name)
 
 
 def options_of(verb):
     return importlib.import_module(f"jsparse.cli.{VERBS[verb][0]}").Options
+
+
+def flags_of(verb):
+    return {"help", *([*settings_of_verb(verb), "help_all"] if verb in RUN_VERBS else kinds(options_of(verb)))}
 
 
 @pages_with("python")
@@ -51,10 +58,12 @@ def test_a_pages_commands_parse(page):
             words = words[: min(words.index(end) for end in (";", "|", ">", ">>", "&&", "&") if end in words)]
             if "--help" in words:
                 continue
-            if command[1] in ("train", "tune"):  # Their own parsers would go on to open the TOML file.
-                assert given_flags(options_of(command[1])(), words, prog=line)
-            else:
-                parse(options_of(command[1]), words, prog=line)
+            if command[1] in RUN_VERBS:
+                assert parse_settings(command[1], words)
+                continue
+            options = parse(options_of(command[1]), words, prog=line)
+            if command[1] == "bench quality":
+                assert all(map(parse_recipe, options.recipes))
 
 
 def test_commands_within_sentences_name_real_flags():
@@ -63,17 +72,17 @@ def test_commands_within_sentences_name_real_flags():
         (page, command[1], flag.replace("-", "_"))
         for page, span in spans
         if (command := COMMAND.match(" ".join(span.split())))
-        for flag in re.findall(r" --(?!help)(?:no[-_])?([\w-]+)", command[2])
+        for flag in re.findall(r" --(?:no[-_])?([\w-]+)", command[2])
     ]
     assert named
-    assert [(page, verb, flag) for page, verb, flag in named if flag not in kinds(options_of(verb))] == []
+    assert [(page, verb, flag) for page, verb, flag in named if flag not in flags_of(verb)] == []
 
 
 @pages_with("toml")
 def test_a_pages_settings_are_read(page, tmp_path):
     for block in blocks(page, "toml"):
         (tmp_path / "run.toml").write_text(block)
-        assert read_toml(tmp_path / "run.toml", kinds(train.Options))
+        assert read_toml(tmp_path / "run.toml", KINDS)
 
 
 def test_every_link_leads_to_a_file_and_a_heading():
@@ -89,3 +98,25 @@ def test_every_link_leads_to_a_file_and_a_heading():
         if not (target := page.parent / (name or page.name)).exists() or (anchor and anchor not in anchors(target))
     ]
     assert broken == []
+
+
+def test_every_flag_that_a_page_names_exists():
+    """The changelog is left out, as it names the flags that are gone."""
+    flags = {flag for verb in VERBS for flag in flags_of(verb)}
+    spans = [(page.name, span) for page in MANUAL for span in re.findall(r"`(--[^`]+)`", page.read_text())]
+    named = [(page, flag) for page, span in spans for flag in re.findall(r"--(?:no_)?(\w+)", span)]
+    assert named
+    assert [(page, flag) for page, flag in named if not {flag, f"no_{flag}"} & flags] == []
+
+
+def test_every_path_that_a_page_names_exists():
+    pattern = re.compile(r"(?<![\w/.])(?:jsparse|kernels|scripts|examples|tests)/[\w/.]*[\w/]")
+    paths = [(page.name, path) for page in MANUAL for path in pattern.findall(page.read_text())]
+    assert paths
+    assert [(page, path) for page, path in paths if not (ROOT / path).exists()] == []
+
+
+def test_the_readme_leads_to_every_page_and_every_image_is_shown():
+    readme, text = (ROOT / "README.md").read_text(), "".join(page.read_text() for page in MANUAL)
+    assert [page.name for page in (ROOT / "docs").glob("*.md") if f"(docs/{page.name}" not in readme] == []
+    assert [image.name for image in (ROOT / "docs" / "img").iterdir() if f"img/{image.name})" not in text] == []
