@@ -79,7 +79,7 @@ def measure_blocks(
     """Time patterns of one shape with random float32 values. `detail` adds each back end that the device has."""
     shape = patterns[0].shape
     dy, x = (normal((tokens, features), dtype, seed) for seed, features in enumerate(shape, 1))
-    contenders: dict[str, str | None] = {"block_linear": None}
+    contenders: dict[str, Any] = {"block_linear": None}
     if detail:
         contenders |= {name: name for name in ("xla", *kernel_backends())}
     jobs = [Job(_dense_passes, (dy, x, normal(shape, dtype)))]
