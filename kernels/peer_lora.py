@@ -36,7 +36,7 @@ class Options:
     model: str = "HuggingFaceTB/SmolLM2-135M"
     """A name on the Hugging Face Hub, or a folder."""
     rank: int = 16
-    """Of the adapters, which sit on every linear layer of the blocks. 0 trains all weights instead."""
+    """The rank of the adapters, which sit on every linear layer of the blocks. 0 trains all weights instead."""
     alpha: float | None = None
     """The adapters are scaled by alpha / rank. Default: the rank."""
     block_size: int = PRETRAINED_BLOCK_SIZE

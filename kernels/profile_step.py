@@ -44,7 +44,7 @@ class Options:
     recipe: str = "window,active_fraction=0.1"
     """Settings of jsparse tune, written as in jsparse bench quality, such as lora=16."""
     precision: Literal["auto", "bf16", "fp8"] = "fp8"
-    """Of the forward and dX matmuls."""
+    """The precision of the forward and dX matmuls."""
     implementation: ImplementationOrAuto = "auto"
     """Back end of the kernels; xla uses none of jsparse's own."""
     steps: int = 10

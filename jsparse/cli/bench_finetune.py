@@ -23,7 +23,7 @@ class Options:
     active_fraction: float = 0.1
     """Share of the blocks' weights that trains in a sparse step."""
     rank: int = 16
-    """Of LoRA's adapters."""
+    """The rank of LoRA's adapters."""
     remat: bool = False
     """Recompute each block in the backward pass, to save memory."""
     device: str = "auto"
@@ -35,7 +35,7 @@ class Options:
     optimizer: Literal["adam", "muon"] | None = None
     """The optimizer of every method. Default: muon for the window, and adam for the others."""
     precision: Literal["auto", "bf16", "fp8"] = "bf16"
-    """Of the forward and dX matmuls, in every run that is compared."""
+    """The precision of the forward and dX matmuls, in every run that is compared."""
     config: str | None = None
     """In place of --model: any family's config.json, its folder or its hub name, on 8 x 1024 tokens."""
     batch_size: int | None = None

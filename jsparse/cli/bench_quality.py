@@ -20,7 +20,7 @@ from jsparse.checks import check_range
 from jsparse.cli.spelling import note
 from jsparse.implementations import ImplementationOrAuto
 
-FROM_SCRATCH = ("optimizer=adam", "optimizer=muon", "window,optimizer=muon")
+FROM_SCRATCH = ("full", "full,optimizer=muon", "window,optimizer=muon")
 TUNING = ("window", "lora=16", "lora=64", "lora=64,optimizer=muon")
 _PASSED_ON = "warmup_ratio", "device", "batch_size", "block_size", "other_data", "precision", "implementation"
 
@@ -33,7 +33,7 @@ class Options:
     """Each is settings of jsparse train or tune, such as lora=64,optimizer=muon. A bare word is the method, as in
     window,active_fraction=0.1. Default: a few."""
     seconds: float = 20.0
-    """Of training, for each recipe, learning rate and seed."""
+    """The training time for each recipe, learning rate and seed."""
     steps: int | None = None
     """Give each recipe this many steps, in place of --seconds."""
     rates: tuple[float, ...] = ()
@@ -46,7 +46,7 @@ class Options:
     data: tuple[str, ...] = ()
     """The text to train on from scratch. Default: the Python files of the installed packages."""
     tokenizer: str = "gpt2"
-    """As in jsparse train."""
+    """The tokenizer for training from scratch, as in jsparse train."""
     model: str | None = None
     """Compare the recipes in fine-tuning this model."""
     tune: bool = False
@@ -54,7 +54,7 @@ class Options:
     tune_data: tuple[str, ...] = ()
     """The data to fine-tune on. Default: the C and C++ files of the installed packages."""
     pretrain_seconds: float = 60.0
-    """Of pretraining, with --tune."""
+    """The time of pretraining, with --tune."""
     pretrain_rate: float = 5e-4
     """The peak learning rate of pretraining."""
     warmup_ratio: float = 0.2
@@ -66,7 +66,7 @@ class Options:
     other_data: tuple[str, ...] = ()
     """Other text, whose loss before and after shows what a model forgets."""
     precision: Literal["auto", "bf16", "fp8"] = "bf16"
-    """Of the forward and dX matmuls, in every run that is compared."""
+    """The precision of the forward and dX matmuls, in every run that is compared."""
     device: str = "auto"
     """cpu, gpu, cuda or tpu; auto takes the best that is present."""
     implementation: ImplementationOrAuto = "auto"

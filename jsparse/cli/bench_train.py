@@ -32,7 +32,7 @@ class Options:
     active_fraction: float = 0.1
     """Share of the blocks' weights that trains in a sparse step."""
     optimizer_state: Literal["full", "compact"] = "full"
-    """Of the sparse steps. The embeddings train with either."""
+    """How the sparse steps hold their optimizer state. The embeddings train with either."""
     device: str = "auto"
     """cpu, gpu, cuda or tpu; auto takes the best that is present."""
     implementation: ImplementationOrAuto = "auto"
@@ -42,13 +42,13 @@ class Options:
     json: bool = False
     """Print one JSON object instead of the table."""
     precision: Literal["auto", "bf16", "fp8"] = "bf16"
-    """Of the forward and dX matmuls, in every run that is compared."""
+    """The precision of the forward and dX matmuls, in every run that is compared."""
     weight_density: float = 1.0
     """Under 1, also time the model with sparse MLPs, and the dense one with narrower MLPs of as many weights."""
     weight_block: int = 1
     """The side of their blocks; 1 is single weights."""
     weight_schedule: Literal["rigl", "set", "gradual", "fixed"] = "rigl"
-    """As in jsparse train. A change of the pattern in 100 steps is timed with them."""
+    """How the pattern changes, as in jsparse train. One change in 100 steps is timed with them."""
 
 
 def run(options: Options) -> None:

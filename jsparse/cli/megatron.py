@@ -19,7 +19,7 @@ class Options:
     smoke: bool = False
     """Run the check. Required."""
     seed: int = 7
-    """For the inputs."""
+    """The seed of the inputs."""
 
 
 def main(argv: Sequence[str] | None = None) -> None:

@@ -81,7 +81,7 @@ class Options:
     out: Path = Path("out/shakespeare")
     """Folder for metrics.jsonl, results.json and the plots; earlier ones there are replaced."""
     seed: int = 42
-    """For the weights, the batches, dropout and selection."""
+    """The seed of the weights, the batches, dropout and selection."""
     device: str = "auto"
     """cpu, gpu, cuda or tpu; auto takes the best that is present."""
     implementation: ImplementationOrAuto = "auto"

@@ -92,7 +92,7 @@ def _fractions(fraction: float | Mapping[str, float], layers: dict[Path, SparseL
 
 
 def _side(layer: SparseLinear) -> int:
-    """Of what moves as one. Positions count in such squares, and a single weight is a square of side 1."""
+    """Return the side of the squares that move as one, and in which positions count. A single weight has side 1."""
     return getattr(layer.pattern, "block_size", 1)
 
 
@@ -105,7 +105,7 @@ def _count_to_move(layer: SparseLinear, fraction: float) -> int:
 
 
 def _moment_owners(opt_state: Any, layers: dict[Path, SparseLinear]) -> list[Path | None]:
-    """For each leaf of the state, the layer whose values it mirrors. Optax nests copies of the parameter tree."""
+    """Find the layer whose values each leaf of the state mirrors. Optax nests copies of the parameter tree."""
     endings = {
         path: "".join(f"/{part}" for part in (*path, "values")) for path in sorted(layers, key=len, reverse=True)
     }
@@ -156,7 +156,7 @@ def _probe_gradients(loss: Any, graph: Any, probes: Any, rest: Any, batch: Seque
 def _steepest_positions(
     model: nnx.Module, loss: Any, batch: Sequence[Any], counts: dict[Path, int]
 ) -> dict[Path, np.ndarray]:
-    """The empty positions with the largest gradients. A large layer takes several passes, a band of rows in each."""
+    """Find the empty positions with the largest gradients. A large layer takes a pass for each band of rows."""
     probed = nnx.clone(model)
     layers = _sparse_layers(probed)
     shapes = {path: layer.pattern.shape for path, layer in layers.items()}
@@ -184,7 +184,7 @@ def _steepest_positions(
 def _best_so_far(
     best: tuple[np.ndarray, np.ndarray], scores: np.ndarray, first: int, taken: np.ndarray, count: int
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The `count` best positions and their scores, after a band of `scores` that starts at position `first`."""
+    """Return the `count` best positions and their scores, after a band of `scores` that starts at `first`."""
     scores[taken[(taken >= first) & (taken < first + len(scores))] - first] = -1
     top = largest(scores, count)
     positions, scores = np.append(best[0], first + top), np.append(best[1], scores[top])
@@ -207,7 +207,7 @@ def rewire(positions: Any, magnitudes: Any, grown: Any, count: Any) -> tuple[Any
 
 
 def _rewire(layer: SparseLinear, grown: np.ndarray) -> np.ndarray:
-    """Put `grown` in place of the smallest weights. Returns each entry's old index, or their count if it had none."""
+    """Put `grown` in place of the smallest weights. Return each entry's old index, or their count if it had none."""
     old, values, side = layer.pattern, np.asarray(layer.values[...]), _side(layer)
     magnitudes = block_norms(values.reshape(-1, side), side).ravel()
     positions, sources = rewire(old.positions(), magnitudes, grown, len(grown))
@@ -221,5 +221,5 @@ def _carry(array: Array, sources: np.ndarray) -> Array:
 
 
 def _placed_like(new: Any, old: Any) -> Array:
-    """On the devices of `old`, and as free to move as it was: a jitted step would be compiled again otherwise."""
+    """Put `new` on the devices of `old`, as free to move as that was, or a jitted step would be compiled again."""
     return jax.device_put(new, old.sharding if getattr(old, "committed", False) else None)
