@@ -36,7 +36,7 @@ class GPTConfig:
     vocab_size: int = 50257
     """Token ids."""
     block_size: int = 256
-    """Context, in tokens."""
+    """Most tokens in a row. auto is the model's context up to 1024 (256 from scratch), or what a record needs."""
     n_layer: int = 6
     """Transformer blocks."""
     n_head: int = 8

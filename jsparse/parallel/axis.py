@@ -46,9 +46,6 @@ class Axis:
         rows = len(array) // self.size
         return array if self.size == 1 else lax.dynamic_slice_in_dim(array, self.index() * rows, rows)
 
-    def max(self, x: Array) -> Array:
-        return x if self.name is None else lax.pmax(x, self.name)
-
     def enter(self, x: Array) -> Array:
         """Megatron's f: every shard takes `x` as it is, and their gradients are summed."""
         return x if self.name is None else _enter(self, x)

@@ -13,7 +13,7 @@ from jsparse.data.batches import IGNORE, BatchSource
 from jsparse.parallel import hosts
 from jsparse.runs.jobs import Job
 from jsparse.training.memory import check_memory, format_settings
-from jsparse.training.rounding_error import EightBits, RoundingError, Tokens, rounding_error
+from jsparse.training.rounding_error import RoundingError, Tokens, rounding_error
 from jsparse.training.trainer import Trainer
 
 LIMITS = RoundingError(activations=0.03, logits=0.002, eight_bits=0.1)
@@ -33,7 +33,7 @@ def needs_check(trainer: Trainer, chosen: Execution) -> bool:
     in_bfloat16 = trainer.model_info.roles.compute_dtype.itemsize == 2
     if in_bfloat16 and (chosen.dtype == "auto" or not chosen.float32_logits):
         return True
-    matmuls, weights = _eight_bits(trainer)
+    matmuls, weights = trainer.layers.format.fp8_matmul, trainer.layers.format.quantized
     return chosen.precision != "fp8" and (matmuls or (weights and chosen.resting_precision == "auto"))
 
 
@@ -58,7 +58,7 @@ def measure(config: RunConfig, trainer: Trainer, weights: Mapping[str, Any], sou
     real = np.maximum.accumulate(batch.targets[:, ::-1], axis=1)[:, ::-1] != IGNORE
     arrays = batch.inputs, getattr(batch, "segment_ids", np.zeros_like(batch.inputs)), real
     tokens = Tokens(*(array[: TOKENS // length, :length] for array in arrays))
-    error = rounding_error(config.model, weights, tokens, _eight_bits(trainer), trainer.mesh.local_devices[0])
+    error = rounding_error(config.model, weights, tokens, trainer.layers.format, trainer.mesh.local_devices[0])
     return error if trainer.model_info.roles.compute_dtype.itemsize == 2 else error._replace(activations=0, logits=0)
 
 
@@ -72,10 +72,6 @@ def safer_settings(error: RoundingError, chosen: Execution, log: Callable[[str],
             log(f"The run takes {taken}, as {cause} move this model's predictions by {size:.2g} nats")
             safer |= changes
     return safer
-
-
-def _eight_bits(trainer: Trainer) -> EightBits:
-    return EightBits(trainer.layers.format.fp8_matmul, bool(trainer.model_info.scales))
 
 
 def _unasked(chosen: Execution, kind: str) -> Settings:

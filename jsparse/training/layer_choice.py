@@ -3,6 +3,7 @@
 import math
 
 from jsparse.checks import divisors
+from jsparse.config.methods import MethodConfig
 from jsparse.config.training import Execution
 from jsparse.kernels import dispatch
 from jsparse.layers.formats import FP8Format, WeightFormat
@@ -16,10 +17,10 @@ LEAST_FP8_WIDTH = 1152
 _OWN_MODEL = "cannot serve your own model, which may read its weights outside its layers"
 
 
-def choose_format(task: Task, method: type[Method], execution: Execution, mesh: AnyMesh) -> WeightFormat:
+def choose_format(task: Task, config: MethodConfig, execution: Execution, mesh: AnyMesh) -> WeightFormat:
     """Resolve `precision` and `resting_precision` for the device that is being traced for."""
     fp8_matmul = takes_fp8(execution, task)
-    obstacle = why_not_quantized(task, method, mesh, fsdp=execution.shard_weights)
+    obstacle = why_not_quantized(task, config, mesh, fsdp=execution.shard_weights)
     if execution.resting_precision == "fp8" and obstacle:
         raise ValueError(f"`resting_precision` fp8 {obstacle}; leave it out")
     wanted = execution.resting_precision == "fp8" or (execution.resting_precision == "auto" and fp8_matmul)
@@ -32,9 +33,9 @@ def takes_fp8(execution: Execution, task: Task) -> bool:
     return task.matmul_width >= LEAST_FP8_WIDTH and execution.dtype != "float32" and dispatch.has_fp8()
 
 
-def why_not_quantized(task: Task, method: type[Method], mesh: AnyMesh, *, fsdp: bool) -> str | None:
+def why_not_quantized(task: Task, config: MethodConfig, mesh: AnyMesh, *, fsdp: bool) -> str | None:
     """Say what keeps the devices from holding the blocks' matrices in 8 bits, if anything does."""
-    if not method.quantizable:
+    if not config.freezes_matrices:
         return "needs `method` window or `lora`"
     if task.user_built:
         return _OWN_MODEL

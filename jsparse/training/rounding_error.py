@@ -13,7 +13,7 @@ from jax import Array, lax
 
 from jsparse.config.model import GPTConfig
 from jsparse.kernels import dispatch
-from jsparse.layers.formats import PLAIN, FP8Format, WeightFormat
+from jsparse.layers.formats import PLAIN, WeightFormat
 from jsparse.layers.spec import LayerSpec
 from jsparse.models.attention import KeysValues
 from jsparse.models.gpt import GPT, Block
@@ -33,13 +33,6 @@ class Tokens(NamedTuple):
     """False for padding."""
 
 
-class EightBits(NamedTuple):
-    """What a run would round to 8 bits."""
-
-    matmuls: bool
-    weights: bool
-
-
 class RoundingError(NamedTuple):
     """Each is the mean Kullback-Leibler divergence of a token's predictions, in nats."""
 
@@ -52,9 +45,9 @@ class RoundingError(NamedTuple):
 
 
 def rounding_error(
-    config: GPTConfig, weights: Mapping[str, np.ndarray], tokens: Tokens, eight_bits: EightBits, device: Any
+    config: GPTConfig, weights: Mapping[str, np.ndarray], tokens: Tokens, weight_format: WeightFormat, device: Any
 ) -> RoundingError:
-    """Run the model in float32, in bfloat16 and in 8 bits side by side. Each weight is read once."""
+    """Run the model in float32, in bfloat16 and in `weight_format` side by side. Each weight is read once."""
     jit = functools.partial(
         jax.jit, static_argnums=0, compiler_options=dispatch.compiler_options(device.platform, tuned=False)
     )
@@ -63,8 +56,8 @@ def rounding_error(
         outside = jax.device_put({name: weights[name] for name in ends[0].names}, device)
         streams = jit(_embedded)(ends, outside, tokens)
         formats = [PLAIN, PLAIN]
-        if any(eight_bits):
-            formats.append((FP8Format if eight_bits.weights else WeightFormat)(eight_bits.matmuls))
+        if weight_format != PLAIN:
+            formats.append(weight_format)
             streams.append(streams[1])
         through_block = jit(functools.partial(_through_block, config=config, formats=formats))
         kinds: dict[Any, tuple[_Part, ...]] = {}

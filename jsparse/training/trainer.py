@@ -79,18 +79,18 @@ class Trainer:
             raise ValueError("an optax rule as `optimizer` would see only a shard's piece; leave out `tensor_parallel`")
         mapped = mesh is not None or self.mesh.size > 1 or execution.shard_weights
         data = Axis(DATA, self.mesh.shape[DATA]) if mapped else SINGLE
-        sharded = task.shardable and (mesh is not None or self.mesh.shape[MODEL] > 1)
+        sharded = task.shardable and (isinstance(mesh, Mesh) or self.mesh.shape[MODEL] > 1)
         shards = Axis(MODEL, self.mesh.shape[MODEL]) if sharded else SINGLE
 
         config = config if policy is None else with_policy(config, policy)
         method = method_class(config, task)
         with self.target():
-            weight_format = choose_format(task, method, execution, self.mesh)
+            weight_format = choose_format(task, config, execution, self.mesh)
         layers = LayerSpec(weight_format, shards=shards, replicas=data if execution.shard_weights else SINGLE)
         self.layers = method.adapt_layers(config, layers)
         model = self._build(self.layers)
         roles = task.roles(model)
-        if method.quantizable and execution.rests_in_float32 and not task.user_built:
+        if config.freezes_matrices and execution.rests_in_float32 and not task.user_built:
             roles = roles._replace(frozen_dtype=np.dtype(np.float32))
         self.model_info = ModelInfo(model, roles, self.layers)
         self.objective = Objective(task, self.model_info, data, execution)
@@ -120,12 +120,12 @@ class Trainer:
         if replicas == 1 or self.execution.shard_weights or why_not_fsdp(self.method, replicas):
             return False
         must_quantize = self.execution.resting_precision == "fp8"
-        return not (must_quantize and why_not_quantized(self.task, type(self.method), self.mesh, fsdp=True))
+        return not (must_quantize and why_not_quantized(self.task, self.method.config, self.mesh, fsdp=True))
 
     @property
     def may_quantize(self) -> bool:
         """Whether `resting_precision` fp8 would save memory."""
-        obstacle = why_not_quantized(self.task, type(self.method), self.mesh, fsdp=self.execution.shard_weights)
+        obstacle = why_not_quantized(self.task, self.method.config, self.mesh, fsdp=self.execution.shard_weights)
         return not (self.layers.format.quantized or obstacle)
 
     @functools.cached_property

@@ -6,6 +6,7 @@ import pytest
 from flax import nnx
 
 from jsparse import ChunkLinear, Selection, apply_sparse_updates, chunk_layout, sparse_value_and_grad, sparsify
+from jsparse.layers.spec import LayerSpec
 from jsparse.names import named_leaves
 
 X = np.random.default_rng(0).standard_normal((2, 3, 4)).astype("float32")
@@ -80,6 +81,19 @@ def test_the_sharding_of_a_kernel_is_transposed_with_it():
     init = nnx.with_partitioning(NORMAL, (None, "model"), eager_sharding=False)
     for kind in (ChunkLinear, nnx.Linear):
         assert sparsify(kind(4, 6, kernel_init=init, rngs=nnx.Rngs(0))).weight.out_sharding == ("model", None)
+
+
+def test_adapters_reach_a_users_layers_in_any_container_and_leave_the_model_as_it_is():
+    model = sparsify(Net())
+    model.more = nnx.data((ChunkLinear(2, 2, rngs=nnx.Rngs(0)),))
+    before = named_leaves(nnx.state(model)).keys()
+    adapted = LayerSpec(lora_rank=1).convert(model)
+    layers = "blocks.0", "blocks.1.layers.0", "heads.classes", "more.0"
+    added = {f"{layer}.lora_{part}" for layer in layers for part in "ab"}
+    assert named_leaves(nnx.state(adapted)).keys() == before | added
+    assert named_leaves(nnx.state(model)).keys() == before
+    assert adapted.blocks[0] is adapted.first
+    chex.assert_trees_all_close(*map(nnx.jit(lambda net: net(X)), (adapted, model)), atol=1e-6)
 
 
 def tied(rngs):

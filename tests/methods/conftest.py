@@ -1,4 +1,4 @@
-"""Trainers of one tiny GPT, and float64 references that share no code with the methods and rules."""
+"""Trainers of one tiny GPT, and float64 references that share no code with the methods and optimizers."""
 
 import functools
 import types
@@ -9,14 +9,9 @@ import pytest
 from flax import nnx
 
 from jsparse import GPT, GPTConfig
-from jsparse.config.training import Execution, Optimizer
-from jsparse.data.batches import Batch
+from jsparse.config.training import Optimizer
 from jsparse.names import named_leaves, replace_leaves
-from jsparse.ops import fused
-from jsparse.ops.activations import gelu
-from jsparse.tasks.language import LanguageTask
-from jsparse.training.loop import advance
-from jsparse.training.trainer import Trainer
+from tests.training.helpers import force_fused_paths, make_trainer, placed, train, uneven_batches, unsharded
 
 MODEL = GPTConfig(vocab_size=23, block_size=6, n_layer=1, n_head=4, n_kv_head=2, n_embd=16, dropout=0)
 PARTS = {
@@ -30,11 +25,7 @@ RATE, DECAY, EPS = 0.02, 0.1, 1e-4
 MESH = {"data_parallel": 2, "tensor_parallel": 2, "grad_accum": 2, "remat": True}
 
 
-def source(step, rows=slice(None)):
-    """Rows past the fourth repeat the first ones, which leaves the mean loss as it is."""
-    inputs, targets = np.random.default_rng(step).integers(23, size=(2, 4, 6), dtype="int32")
-    taken = np.arange(rows.start or 0, rows.stop or 4) % 4
-    return Batch(inputs[taken], np.where(np.arange(6) < [[6], [2], [3], [5]], targets, -1)[taken])
+source = uneven_batches(MODEL, [6, 2, 3, 5])
 
 
 @functools.cache
@@ -108,7 +99,9 @@ def assert_close(got, want, tolerance, name=""):
 @pytest.fixture(scope="session")
 def reference():
     functions = source, loss_and_gradient, newton_schulz, scaled_newton_schulz, adam, muon, assert_close
-    return types.SimpleNamespace(**{f.__name__: f for f in functions}, parts=PARTS, model=MODEL)
+    return types.SimpleNamespace(
+        **{f.__name__: f for f in functions}, parts=PARTS, model=MODEL, weights=first_weights()
+    )
 
 
 class Trained:
@@ -118,44 +111,47 @@ class Trained:
     that were taken are in `fused`.
     """
 
-    def __init__(self, sparsity, rule, steps, *, sharded=False, scaled=False, **execution):
+    def __init__(self, method, optimizer, steps, *, sharded=False, scaled=False, **execution):
         constant = {"warmup_ratio": 0, "lr_min_ratio": 1, "grad_clip": 0}
-        optimizer = Optimizer(RATE, DECAY, adam_eps=EPS, optimizer=rule, input_scaling=scaled, **constant)
-        execution = Execution(**{"device": "cpu", "data_parallel": 1, **(MESH if sharded else {}), **execution})
-        rows = max(4, execution.data_parallel)
-        self.trainer = Trainer(LanguageTask(MODEL), sparsity, optimizer, execution, batch_size=rows, steps=steps)
-        unsharded = jax.jit(self.trainer.placement.to_unsharded)
-        self.unsharded, self.fused = lambda state: unsharded(state._replace(host_copies=None)), set()
+        optimizer = Optimizer(RATE, DECAY, adam_eps=EPS, optimizer=optimizer, input_scaling=scaled, **constant)
+        execution = {"device": "cpu", **(MESH if sharded else {}), **execution}
+        rows = max(4, execution.get("data_parallel", 1))
+        self.trainer = make_trainer(MODEL, method, optimizer, batch_size=rows, steps=steps, **execution)
         with pytest.MonkeyPatch.context() as patch:
-            if sharded:
-                patch.setattr(fused, "_gelu_kernel", self._in_place_of_mosaic)
-                patch.setattr("jsparse.models.gpt.fuses_gelu", lambda *_: True)
-                patch.setattr(fused, "_splits_weight", lambda _: not self.fused.add("apart"))
-            self.states, self.records = self.go_on(self.trainer.init(0, first_weights()), steps)
+            self.fused = force_fused_paths(patch) if sharded else set()
+            self.states, self.records = self.go_on(self.first_state(), steps)
+
+    def first_state(self):
+        return self.trainer.init(0, first_weights())
 
     def go_on(self, state, stop):
-        states, records = [jax.tree.map(np.array, self.unsharded(state))], []
+        states, records = [unsharded(self.trainer, state)], []
         for step in range(int(state.step), stop):
-            state = advance(self.trainer, state, source, step + 1, records.append)
-            states.append(jax.tree.map(np.array, self.unsharded(state)))
+            state, new = train(self.trainer, source, step + 1, state)
+            states.append(unsharded(self.trainer, state))
+            records += new
         return states, records
 
     def placed(self, state):
-        """An unsharded `state` on the mesh."""
-        shardings = jax.tree.map(lambda leaf: leaf.sharding, self.trainer.placed_state)
-        return jax.jit(self.trainer.placement.to_sharded, out_shardings=shardings)(state)
+        return placed(self.trainer, state)
+
+    def assert_same_as(self, single, gradients=PARTS):
+        """Compare a run under FSDP with that of one device."""
+        held = self.trainer.placed_state.params["blocks.0.mlp.c_fc.weight"]
+        assert np.prod(held.sharding.shard_shape(held.shape)) * self.trainer.mesh.size == 64 * 16
+        for name in gradients:
+            assert_close(self.first_gradient(name), single.first_gradient(name), 1e-4, name)
+        for got, want in zip(self.records, single.records, strict=True):
+            assert got.loss == pytest.approx(want.loss, rel=2e-4)
+            assert got.grad_norm == pytest.approx(want.grad_norm, rel=2e-3)
+        for name, weight in single.states[-1].params.items():
+            assert_close(self.states[-1].params[name], np.float64(weight), 1e-3, name)
 
     def first_gradient(self, name):
         """From the first moment after one step."""
         moments = {p: leaf for p, leaf in named_leaves(self.states[1].opt_state).items() if p.endswith(name)}
         (gradient,) = [leaf * (10 if "mu." in path else 1) for path, leaf in moments.items() if "nu." not in path]
         return gradient
-
-    def _in_place_of_mosaic(self, name, left, weight, other):
-        self.fused.add(name)
-        if name == "backward":
-            return jax.vjp(gelu, other)[1](left @ weight)[0]
-        return (hidden := left @ weight.T + other), gelu(hidden)
 
 
 @functools.cache
@@ -173,5 +169,5 @@ def first_weights():
 
 @pytest.fixture(scope="session")
 def trained():
-    """`trained(sparsity, rule, steps, ...)` gives a `Trained`, which tests share and only read."""
+    """`trained(method, optimizer, steps, ...)` gives a `Trained`, which tests share and only read."""
     return functools.cache(Trained)

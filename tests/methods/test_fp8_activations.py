@@ -10,19 +10,18 @@ from scipy.special import expit, ndtr
 
 from jsparse import GPTConfig
 from jsparse.config.methods import Chunks, Full, LoRA, Window
-from jsparse.config.training import Execution, Optimizer
+from jsparse.config.training import Optimizer
 from jsparse.layers.linear import takes_fp8_input
 from jsparse.names import named_leaves
 from jsparse.ops.fp8 import FP8Activation, Quantized, quantize_by_token
 from jsparse.ops.fp8_activations import Activation, fp8_activation
 from jsparse.ops.norm import fp8_norm_and_bypass
-from jsparse.tasks.language import LanguageTask
-from jsparse.training.loop import advance
-from jsparse.training.trainer import Trainer
+from tests.training.helpers import make_trainer, train, unsharded
 
 E4M3, E5M2 = ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2
-LLAMA = GPTConfig(23, 6, 2, 4, 16, dropout=0, use_rope=True, use_swiglu=True, swiglu_intermediate_size=24, norm="rms")
-WINDOW, LORA = Window(0.5), LoRA(2)
+LLAMA = GPTConfig(23, 6, 1, 4, 16, dropout=0, use_rope=True, use_swiglu=True, swiglu_intermediate_size=24, norm="rms")
+# With the embeddings in training, every dX of the block is compared.
+WINDOW, LORA = Window(0.5, train_embeddings=True), LoRA(2, train_embeddings=True)
 CHUNKS = Chunks(0.5, chunk_size=4, warmup_steps=0, anneal_steps=0, policy="random")
 MESH = {"data_parallel": 2, "tensor_parallel": 2, "remat": True, "shard_weights": True}
 WIDTHS = [24, 4100, *(pytest.param(width, marks=pytest.mark.gpu) for width in (2048, 14336))]
@@ -88,17 +87,15 @@ def test_a_norms_scale_holds_a_token_that_is_all_in_one_feature(centred):
     np.testing.assert_allclose(y.quantized.widened(np.float32), y.array, rtol=2**-4, atol=1e-3)
 
 
-def first_gradient(model, sparsity, source, **execution):
+def first_gradient(model, method, source, **execution):
     """Ten times less, as Adam's first moment holds it."""
-    execution = Execution(**{"device": "cpu", "data_parallel": 1, **execution})
-    trainer = Trainer(LanguageTask(model), sparsity, Optimizer(grad_clip=0), execution, batch_size=4, steps=1)
-    state = advance(trainer, trainer.init(0), source, 1, lambda record: None)
-    moments = named_leaves(jax.jit(trainer.placement.to_unsharded)(state._replace(host_copies=None)).opt_state)
+    trainer = make_trainer(model, method, Optimizer(grad_clip=0), device="cpu", **execution)
+    moments = named_leaves(unsharded(trainer, train(trainer, source, 1)[0]).opt_state)
     return {name: np.float64(leaf) for name, leaf in moments.items() if "mu." in name and leaf.any()}
 
 
 @pytest.mark.parametrize(
-    ("sparsity", "changes", "execution"),
+    ("method", "changes", "execution"),
     [
         (WINDOW, {}, {}),
         *(
@@ -116,14 +113,14 @@ def first_gradient(model, sparsity, source, **execution):
     ],
 )
 def test_a_models_gradient_is_that_of_layers_that_round_their_own_operands(
-    reference, monkeypatch, sparsity, changes, execution
+    reference, monkeypatch, method, changes, execution
 ):
     """Scales are powers of two, so only values near underflow can tell one for each token from one for all."""
     model, answers = dataclasses.replace(LLAMA, **changes), []
-    folded = first_gradient(model, sparsity, reference.source, precision="fp8", **execution)
+    folded = first_gradient(model, method, reference.source, precision="fp8", **execution)
     for module in ("gpt", "attention"):
         monkeypatch.setattr(f"jsparse.models.{module}.takes_fp8_input", lambda *x: answers.append(takes_fp8_input(*x)))
-    apart = first_gradient(model, sparsity, reference.source, precision="fp8", **execution)
+    apart = first_gradient(model, method, reference.source, precision="fp8", **execution)
     assert any(answers)
     assert folded.keys() == apart.keys() != set()
     for name in apart:

@@ -14,7 +14,7 @@ from jsparse.training.trial_step import TrialStep
 
 WINDOW = Window(0.3, reselect_interval=2)
 LORA = LoRA(2)
-DIVIDED = {"data_parallel": 2, "tensor_parallel": 2, "shard_weights": True}
+FSDP = {"data_parallel": 2, "tensor_parallel": 2, "shard_weights": True}
 EIGHT_BITS = {"precision": "fp8", "grad_accum": 2}
 
 
@@ -23,11 +23,11 @@ def input_squares(reference, weights, step):
     model, batch = GPT(reference.model, dtype="float32", rngs=nnx.Rngs(0)), reference.source(step)
     nnx.update(model, replace_leaves(nnx.state(model), jax.tree.map(jax.numpy.float32, weights)))
     names = {id(layer): ".".join(map(str, (*path, "weight"))) for path, layer in nnx.iter_modules(model)}
-    squares, product = {}, ChunkLinear.matmul
+    squares, matmul = {}, ChunkLinear.matmul
 
     def recording(layer, x, bias):
         squares[names[id(layer)]] = np.square(np.float64(x))[batch.targets >= 0].sum(axis=0)
-        return product(layer, x, bias)
+        return matmul(layer, x, bias)
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(ChunkLinear, "matmul", recording)
@@ -35,17 +35,20 @@ def input_squares(reference, weights, step):
     return squares
 
 
+def scaled_window(trained, how):
+    """Only the run on one device goes on through a move."""
+    return trained(WINDOW, "muon", 1 if how else 3, scaled=True, **how)
+
+
 def stored_squares(run, step):
     (vector,) = [x for path, x in named_leaves(run.states[step].opt_state).items() if path.endswith("input_squares")]
     return {name: vector[matrix.inputs] for name, matrix in run.trainer.method.matrices.items() if matrix.inputs}
 
 
-@pytest.mark.parametrize(
-    "how", [{}, {"sharded": True}, DIVIDED, EIGHT_BITS], ids=["single", "sharded", "divided", "fp8"]
-)
+@pytest.mark.parametrize("how", [{}, {"sharded": True}, FSDP, EIGHT_BITS], ids=["single", "sharded", "fsdp", "fp8"])
 def test_a_windows_first_step_is_scaled_by_its_own_inputs_without_the_padding(trained, reference, how):
-    run, tolerance = trained(WINDOW, "muon", 3, scaled=True, **how), 0.15 if how is EIGHT_BITS else 2e-3
-    first, method = trained(WINDOW, "muon", 3, scaled=True).states[0], run.trainer.method
+    run, tolerance = scaled_window(trained, how), 0.15 if how is EIGHT_BITS else 2e-3
+    first, method = scaled_window(trained, {}).states[0], run.trainer.method
     wanted, starts = input_squares(reference, first.params, 0), window_starts(method.windows, first.opt_state.turns)
     for name, got in stored_squares(run, 1).items():
         squares = np.float64(method.windows[name].take(wanted[name], starts[name]))
@@ -58,7 +61,7 @@ def test_a_windows_first_step_is_scaled_by_its_own_inputs_without_the_padding(tr
 
 
 def test_the_squares_decay_during_a_hold_and_start_afresh_at_a_move(trained, reference):
-    run, name = trained(WINDOW, "muon", 3, scaled=True), "blocks.0.attn.c_attn.weight"  # Its input never changes.
+    run, name = scaled_window(trained, {}), "blocks.0.attn.c_attn.weight"  # Its input never changes.
 
     def of_step(step):
         start = window_starts(run.trainer.method.windows, run.states[step + 1].opt_state.turns)[name]
@@ -78,10 +81,11 @@ def test_loras_first_matrices_are_scaled_by_all_inputs(trained, reference, how):
     assert not got
 
 
-@pytest.mark.parametrize("how", [{}, DIVIDED, EIGHT_BITS], ids=["single", "divided", "fp8"])
+@pytest.mark.parametrize("how", [{}, FSDP, EIGHT_BITS], ids=["single", "fsdp", "fp8"])
 def test_a_trial_step_lowers_its_batchs_loss_and_leaves_the_state_as_it_was(trained, reference, how):
-    trainer = trained(WINDOW, "muon", 3, scaled=True, **how).trainer
-    state, batch, schedule = trainer.init(1), reference.source(0), trainer.schedule
+    run = scaled_window(trained, how)
+    trainer = run.trainer
+    state, batch, schedule = run.first_state(), reference.source(0), trainer.schedule
     fresh = jax.tree.map(np.array, state._replace(host_copies=None))
     before = trainer.losses(state.weights, batch)
     state, after = TrialStep(trainer, state).losses_after(state, 0.05, batch)

@@ -70,6 +70,20 @@ def test_it_takes_the_fused_paths(trained):
     assert trained(*arguments, **options).fused == {"apart", "forward", "backward"}
 
 
+@pytest.mark.slow
+def test_fsdp_trains_the_adapters_of_one_device(trained):
+    arguments, _ = RUNS["adam"]
+    trained(*arguments, shard_weights=True, data_parallel=4).assert_same_as(trained(*arguments), gradients=())
+
+
+@pytest.mark.slow
+def test_in_fp8_the_losses_stay_near_the_exact_ones(trained):
+    arguments, _ = RUNS["adam"]
+    losses = [[record.loss for record in trained(*arguments, **how).records] for how in ({"precision": "fp8"}, {})]
+    assert losses[0] != losses[1]
+    np.testing.assert_allclose(*losses, rtol=0.03)
+
+
 def test_merged_weights_keep_what_the_adapters_learnt(run, reference):
     params = run.states[-1].params
     for name, parts in reference.parts.items():

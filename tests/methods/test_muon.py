@@ -1,4 +1,4 @@
-"""Muon against Newton-Schulz in float64: alone, and as the rule of dense and chunk-sparse training."""
+"""Muon against Newton-Schulz in float64: alone, and as the optimizer of dense and chunk-sparse training."""
 
 import jax
 import jax.numpy as jnp
@@ -7,10 +7,9 @@ import pytest
 
 from jsparse import GPTConfig
 from jsparse.config.methods import Chunks, Full
-from jsparse.config.training import Execution, Optimizer
+from jsparse.config.training import Optimizer
 from jsparse.optim.muon import Matrix, orthogonalize
-from jsparse.tasks.language import LanguageTask
-from jsparse.training.trainer import Trainer
+from tests.training.helpers import make_trainer
 
 CHUNKS = {"active_fraction": 0.4, "chunk_size": 8, "warmup_steps": 0, "anneal_steps": 0, "policy": "random"}
 ANYWHERE = pytest.mark.parametrize("device", ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
@@ -101,10 +100,19 @@ def test_with_compact_state_each_held_chunk_takes_muons_steps_at_a_rising_rate(t
     assert run.records[0].active.any()
 
 
+@pytest.mark.slow
+def test_chunks_in_fp8_keep_near_the_exact_losses(trained):
+    losses = [
+        [r.loss for r in trained(Chunks(**CHUNKS), "muon", 4, **how).records] for how in ({"precision": "fp8"}, {})
+    ]
+    assert losses[0] != losses[1]
+    np.testing.assert_allclose(*losses, rtol=0.03)
+
+
 def test_chunks_with_muon_refuse_tensor_parallelism_and_name_what_works():
-    task, muon = LanguageTask(GPTConfig(n_layer=1, n_head=2, n_embd=16)), Optimizer(optimizer="muon")
+    model, muon = GPTConfig(n_layer=1, n_head=2, n_embd=16), Optimizer(optimizer="muon")
     with pytest.raises(ValueError, match="`optimizer` adam, or `method` window"):
-        Trainer(task, Chunks(**CHUNKS), muon, Execution("cpu", tensor_parallel=2), batch_size=1, steps=1)
+        make_trainer(model, Chunks(**CHUNKS), muon, device="cpu", tensor_parallel=2)
 
 
 @pytest.mark.parametrize(("rows", "columns", "strip"), [(40, 12, None), (40, 20, 8), (6, 24, None)])

@@ -1,4 +1,4 @@
-"""Resting weights in one byte: against the run that holds them in two, NumPy's rounding and float64 autodiff."""
+"""Quantised weights: against the run that holds them in two, NumPy's rounding and float64 autodiff."""
 
 import threading
 from concurrent.futures import Future
@@ -12,7 +12,7 @@ import pytest
 
 from jsparse import GPTConfig
 from jsparse.config.methods import Full, LoRA, Window
-from jsparse.config.training import Execution, Optimizer
+from jsparse.config.training import Optimizer
 from jsparse.data.batches import Batch
 from jsparse.layers.formats import FP8Format
 from jsparse.layers.lora import merged
@@ -21,24 +21,23 @@ from jsparse.ops.fp8 import Quantized
 from jsparse.ops.linear import linear
 from jsparse.store.checkpoints import Checkpoints
 from jsparse.store.saver import Saver, checkpoint_bytes
-from jsparse.tasks.language import LanguageTask
 from jsparse.training import memory
 from jsparse.training.loop import advance
 from jsparse.training.methods.window_offload import HostCopies
 from jsparse.training.placement import device_bytes
 from jsparse.training.quantized import COPY_THREADS
-from jsparse.training.trainer import Trainer
+from tests.training.helpers import make_trainer
 
 BF16, E4M3 = ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn
 WINDOW, LORA = Window(0.3, reselect_interval=2), LoRA(2)
 MODEL = GPTConfig(vocab_size=23, block_size=6, n_layer=1, n_head=4, n_kv_head=2, n_embd=16, dropout=0)
 BLIND = optax.stateless_with_tree_map(lambda grad, weight: jnp.round(weight * 64) / 1000 + 0 * jnp.sign(grad))
-"""A rule that takes the same steps whatever the forward pass rounds."""
+"""An optimizer that takes the same steps whatever the forward pass rounds."""
 
 
-def trainer_for(quantized, sparsity=WINDOW, rule=BLIND, **execution):
-    execution = Execution(**{"device": "cpu", "data_parallel": 1, "resting_precision": quantized, **execution})
-    return Trainer(LanguageTask(MODEL), sparsity, Optimizer(), execution, batch_size=4, steps=20, custom_optimizer=rule)
+def trainer_for(resting_precision, method=WINDOW, optimizer=BLIND, **execution):
+    execution |= {"device": "cpu", "resting_precision": resting_precision}
+    return make_trainer(MODEL, method, steps=20, custom_optimizer=optimizer, **execution)
 
 
 class Saved:
@@ -80,7 +79,9 @@ def narrow():
 @pytest.mark.parametrize("way", ["with a copy", "without", pytest.param("sharded", marks=pytest.mark.slow)])
 def test_checkpoints_hold_the_bits_of_a_run_in_two_bytes_and_the_device_their_rounding(wide, narrow, tmp_path, way):
     trainer = (
-        trainer_for("fp8", rule=None, data_parallel=2, tensor_parallel=2, remat=True) if way == "sharded" else narrow
+        trainer_for("fp8", optimizer=None, data_parallel=2, tensor_parallel=2, remat=True)
+        if way == "sharded"
+        else narrow
     )
     trainer.method.optimizer = narrow.method.optimizer  # It is elementwise, so a shard's piece will do.
     run = Saved(trainer, tmp_path, wide.source)
@@ -128,7 +129,7 @@ def test_a_run_may_change_between_one_byte_and_two_when_it_resumes(wide, narrow,
 
 
 @pytest.mark.parametrize(
-    ("sparsity", "precision", "tolerance"),
+    ("method", "precision", "tolerance"),
     [
         (WINDOW, "bf16", 1e-4),
         pytest.param(LORA, "bf16", 1e-4, marks=pytest.mark.slow),
@@ -136,18 +137,18 @@ def test_a_run_may_change_between_one_byte_and_two_when_it_resumes(wide, narrow,
     ],
 )
 def test_the_gradient_is_that_of_the_rounded_weights_and_resuming_is_exact(
-    reference, tmp_path, sparsity, precision, tolerance
+    reference, tmp_path, method, precision, tolerance
 ):
-    run = Saved(trainer := trainer_for("fp8", sparsity, None, precision=precision), tmp_path, reference.source)
+    run = Saved(trainer := trainer_for("fp8", method, None, precision=precision), tmp_path, reference.source)
     state = run.train(trainer.init(0), 3)
     held, names = jax.tree.map(np.float64, state.params), list(reference.parts)
     weights = held | {name: held[name] * held[f"{name}_scale"] for name in names}
-    weights |= {name: merged(name, weights, reference.parts[name]) for name in names if sparsity is LORA}
+    weights |= {name: merged(name, weights, reference.parts[name]) for name in names if method is LORA}
     loss, grads = reference.loss_and_gradient(weights, 3)
     found = jax.jit(trainer.method.gradient, static_argnums=2)(state._replace(host_copies=None), run.source(3), None)
     assert found.loss == pytest.approx(loss, rel=tolerance / 10)
     name = "blocks.0.mlp.c_fc.weight"
-    if sparsity is LORA:
+    if method is LORA:
         want, name = grads[name] @ held["blocks.0.mlp.c_fc.lora_a"].T, "blocks.0.mlp.c_fc.lora_b"
     else:
         want = grads[name][:, int(found.extra[0][name]) :][:, :5]
@@ -160,7 +161,7 @@ def test_the_gradient_is_that_of_the_rounded_weights_and_resuming_is_exact(
 
 
 @pytest.mark.parametrize("seed", range(20))
-def test_originals_follow_a_plain_matrix_and_stand_still_while_a_checkpoint_reads_them(seed):
+def test_host_copies_follow_a_plain_matrix_and_stand_still_while_a_checkpoint_reads_them(seed):
     rng = np.random.default_rng(seed)
     span, groups, turn = rng.integers(1, 12), rng.integers(1, 3), rng.integers(100)
     window = ColumnWindow(span, rng.integers(1, span + 1))
@@ -224,7 +225,7 @@ def test_the_plan_counts_one_byte_on_the_device_and_two_on_the_host(wide, narrow
         memory.check_memory(narrow)
 
 
-def test_auto_follows_the_products_where_it_can_and_fp8_is_refused_where_it_cannot():
+def test_auto_follows_the_matmuls_where_it_can_and_fp8_is_refused_where_it_cannot():
     assert trainer_for("auto", precision="fp8").quantized.names
     assert not trainer_for("auto").quantized.names
     assert not trainer_for("auto", Full(), precision="fp8").quantized.names
@@ -234,8 +235,8 @@ def test_auto_follows_the_products_where_it_can_and_fp8_is_refused_where_it_cann
 
 @pytest.mark.parametrize("quantized", ["bf16", "fp8"])
 def test_a_move_takes_over_the_memory_of_the_momentum_that_it_resets(quantized):
-    trainer = trainer_for(quantized, rule=None)
-    sizes = trainer.compile([2])["move"].memory_analysis()
+    trainer = trainer_for(quantized, optimizer=None)
+    sizes = trainer.lower("move").compile().memory_analysis()
     moving = trainer.quantized.moving(trainer.placed_state)
     assert sizes.alias_size_in_bytes >= device_bytes(moving)
 
@@ -243,10 +244,7 @@ def test_a_move_takes_over_the_memory_of_the_momentum_that_it_resets(quantized):
 def test_a_run_resumes_on_a_device_that_keeps_muons_momentum_in_another_type(tmp_path):
     muon, like = Optimizer(optimizer="muon"), np.random.default_rng(0).integers(23, size=(2, 4, 6), dtype=np.int32)
     wide, narrow = (
-        Trainer(
-            LanguageTask(MODEL), WINDOW, muon, Execution(device="cpu", data_parallel=1, dtype=d), batch_size=4, steps=9
-        )
-        for d in ("float32", "bfloat16")
+        make_trainer(MODEL, WINDOW, muon, steps=9, device="cpu", dtype=dtype) for dtype in ("float32", "bfloat16")
     )
     saved = Saved(wide, tmp_path, lambda step, rows: Batch(*like)).train(wide.init(0), 1)
     restored, _ = Saver(narrow, Checkpoints(tmp_path)).restore(1, {})
@@ -259,12 +257,12 @@ def test_a_run_resumes_on_a_device_that_keeps_muons_momentum_in_another_type(tmp
 @pytest.mark.parametrize("copy_fits", [True, False])
 @pytest.mark.slow
 def test_moves_and_saves_copy_in_the_same_threads_whose_arenas_would_else_each_keep_memory(
-    tmp_path, monkeypatch, copy_fits
+    narrow, tmp_path, monkeypatch, copy_fits
 ):
     started, start, like = [], threading.Thread.start, np.zeros((2, 4, 6), np.int32)
     monkeypatch.setattr(threading.Thread, "start", lambda thread: (started.append(thread.name), start(thread)))
-    run = Saved(trainer := trainer_for("fp8"), tmp_path, lambda step, rows: Batch(*like))
+    run = Saved(narrow, tmp_path, lambda step, rows: Batch(*like))
     run.saver.copy_fits = copy_fits
-    run.train(trainer.init(0), *range(2, 21, 2))
+    run.train(narrow.init(0), *range(2, 21, 2))
     counts = [sum(name.startswith(f"jsparse-{job}") for name in started) for job in ("copy", "transfer")]
     assert 0 < max(counts) <= COPY_THREADS

@@ -15,11 +15,11 @@ from jsparse import GPT, GPTConfig
 from jsparse.config.methods import Full
 from jsparse.config.pruning import Pruning
 from jsparse.config.training import Execution, Optimizer
-from jsparse.data.batches import Batch
 from jsparse.names import named_leaves, replace_leaves
+from jsparse.parallel.mesh import abstract_mesh
 from jsparse.tasks.pruned import PrunedTask
-from jsparse.training.loop import advance
 from jsparse.training.trainer import MOVE, Trainer
+from tests.training.helpers import train, uneven_batches
 
 MODEL = GPTConfig(vocab_size=23, block_size=6, n_layer=1, n_head=2, n_embd=32, dropout=0, use_bias=False)
 SHAPES = {"blocks.0.mlp.c_fc": (128, 32), "blocks.0.mlp.c_proj": (32, 128)}
@@ -27,9 +27,7 @@ OPTIMIZER = Optimizer(0.02, adam_eps=1e-4, grad_clip=0.1, warmup_ratio=0, lr_min
 STEPS = 8
 
 
-def source(step, rows=slice(None)):
-    inputs, targets = np.random.default_rng(step).integers(23, size=(2, 4, 6), dtype="int32")
-    return Batch(inputs[rows], targets[rows])
+source = uneven_batches(MODEL, [6] * 4)
 
 
 @functools.cache
@@ -41,7 +39,7 @@ def trainer(block, schedule="rigl", optimizer="adam", **execution):
 
 
 def trained(trainer, stop, state=None):
-    return advance(trainer, trainer.init(0) if state is None else state, source, stop, lambda record: None)
+    return train(trainer, source, stop, state)[0]
 
 
 def cells(params, layer, block):
@@ -173,10 +171,10 @@ def test_gradual_pruning_removes_the_smallest_along_a_cubic_and_they_stay_zero(b
 
 @pytest.mark.parametrize("block", [pytest.param(1, marks=pytest.mark.slow), 64])
 def test_the_step_and_the_move_lower_for_two_cards_without_a_call_to_the_host(block):
-    card = jax.sharding.AbstractDevice("NVIDIA H100", None, "gpu")
-    mesh = jax.sharding.AbstractMesh((2, 1), ("data", "model"), (jax.sharding.AxisType.Auto,) * 2, abstract_device=card)
     task = PrunedTask(Pruning(0.25, block), dataclasses.replace(MODEL, n_embd=128, block_size=128, use_bias=True))
-    run = Trainer(task, Full(), OPTIMIZER, Execution(steps_per_call=1), batch_size=4, steps=1000, mesh=mesh)
+    run = Trainer(
+        task, Full(), OPTIMIZER, Execution(steps_per_call=1), batch_size=4, steps=1000, mesh=abstract_mesh(2, 1)
+    )
     assert run.programs(100) == [MOVE, None]
     for program in run.programs(100):
         text = run.lower(program).as_text()

@@ -1,6 +1,7 @@
 """Training a moving window of columns, against a masked dense reference."""
 
 import dataclasses
+import functools
 import itertools
 
 import chex
@@ -11,12 +12,12 @@ import pytest
 
 from jsparse import GPTConfig
 from jsparse.config.methods import Window
-from jsparse.config.training import Execution, Optimizer
+from jsparse.config.training import Optimizer
 from jsparse.layers.window import window_starts
 from jsparse.names import named_leaves
-from jsparse.tasks.language import LanguageTask
 from jsparse.training.methods.window import WindowState
-from jsparse.training.trainer import MOVE, Trainer
+from jsparse.training.trainer import MOVE
+from tests.training.helpers import make_trainer, unsharded
 
 HOLD, STEPS = 2, 8
 FROZEN = Window(0.3, reselect_interval=HOLD)
@@ -57,9 +58,8 @@ def moved(run, state):
     return jax.tree.map(np.array, trainer.compile([HOLD])[MOVE](state, trainer.stack([batch])))
 
 
-def planned(model, sparsity, steps=1):
-    muon = Optimizer(optimizer="muon")
-    return Trainer(LanguageTask(model), sparsity, muon, Execution("cpu", data_parallel=1), batch_size=1, steps=steps)
+def planned(model, method, steps=1):
+    return make_trainer(model, method, Optimizer(optimizer="muon"), steps=steps, device="cpu")
 
 
 @pytest.mark.parametrize("which", ["single", "sharded", "frozen"])
@@ -114,6 +114,22 @@ def test_a_mesh_with_accumulation_and_rematerialisation_trains_the_weights_of_on
         reference.assert_close(np.float64(got.params[name]) - np.float64(start), change, 0.02, name)
 
 
+@pytest.mark.parametrize(
+    "mesh",
+    [{"data_parallel": 4}, pytest.param({"sharded": True}, marks=pytest.mark.slow)],
+    ids=["4x1", "2x2"],
+)
+def test_fsdp_trains_the_weights_of_one_device(trained, single, mesh):
+    trained(EVERYTHING, "muon", STEPS, shard_weights=True, **mesh).assert_same_as(single)
+
+
+@pytest.mark.slow
+def test_under_fsdp_muon_takes_the_same_strips_though_the_last_is_not_full(trained, monkeypatch):
+    monkeypatch.setattr("jsparse.training.methods.window.STRIP", 8)
+    run = functools.partial(trained, dataclasses.replace(EVERYTHING, active_fraction=0.29), "muon", 4)
+    run(shard_weights=True, data_parallel=8).assert_same_as(run())
+
+
 def test_a_state_from_the_middle_of_a_hold_goes_on_through_a_move_on_another_mesh(single, sharded, reference):
     states, _ = sharded.go_on(sharded.placed(single.states[HOLD + 1]), 2 * HOLD + 1)
     chex.assert_trees_all_equal(states[0], single.states[HOLD + 1])
@@ -156,7 +172,7 @@ def test_only_the_windows_have_masters_and_muon_has_one_moment_for_them():
 
 def test_moves_to_other_places_compile_nothing(single, reference, caplog):
     state = single.placed(single.states[-1])
-    single.unsharded(state)
+    unsharded(single.trainer, state)
     with jax.log_compiles():
         states, _ = single.go_on(state, STEPS + 2 * HOLD)
         assert "Compiling" not in caplog.text
@@ -186,6 +202,14 @@ def test_a_step_that_is_not_finite_changes_nothing(request, which):
     assert record.skipped
     before, after = (named_leaves(s._replace(step=None)) for s in (state, after))
     assert [name for name in before if after[name].tobytes() != before[name].tobytes()] == []
+
+
+@pytest.mark.slow
+def test_in_fp8_the_losses_stay_near_the_exact_ones(trained, frozen):
+    rough = trained(FROZEN, "adam", 4, precision="fp8")
+    losses = [[record.loss for record in run.records[:4]] for run in (rough, frozen)]
+    assert losses[0] != losses[1]
+    np.testing.assert_allclose(*losses, rtol=0.03)
 
 
 def test_a_relative_rate_moves_weights_of_any_size_by_the_same_share(single, reference):

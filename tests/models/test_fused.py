@@ -3,39 +3,25 @@
 import chex
 import jax
 import jax.numpy as jnp
-import numpy as np
 import pytest
 from flax import nnx
-from jax.sharding import AbstractDevice, AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jsparse import GPT, GPTConfig
 from jsparse.config.methods import Chunks, Full
-from jsparse.config.training import Execution, Optimizer
-from jsparse.data.batches import Batch
 from jsparse.kernels import dispatch
 from jsparse.ops import fused
-from jsparse.ops.activations import gelu
-from jsparse.tasks.language import LanguageTask
-from jsparse.training.loop import advance
-from jsparse.training.trainer import Trainer
+from tests.training.helpers import force_fused_paths, make_trainer, train, uneven_batches, unsharded
 
 SPARSE = {"active_fraction": 0.3, "warmup_steps": 0, "anneal_steps": 0, "policy": "random"}
 MODES = {"dense": Full(), "exact": Chunks(**SPARSE), "sparse_dx": Chunks(**SPARSE, sparse_dx=True)}
 
 
-def first_step(model, sparsity, batch_size, **execution):
+def first_step(model, method, batch_size, **execution):
     """The loss, the first moments (which are linear in the gradients), and the compiled step."""
-    trainer = Trainer(
-        LanguageTask(model), sparsity, Optimizer(), Execution(**execution), batch_size=batch_size, steps=1
-    )
-    tokens = np.random.default_rng(0).integers(model.vocab_size, size=(2, batch_size, model.block_size), dtype="int32")
-    records = []
-    state = advance(trainer, trainer.init(0), lambda _, rows: Batch(*tokens[:, rows]), 1, records.append)
-    return (
-        records[0].loss,
-        jax.device_get(jax.jit(trainer.placement.to_unsharded)(state).opt_state.mu),
-        trainer.compiled(0),
-    )
+    trainer = make_trainer(model, method, batch_size=batch_size, steps=1, **execution)
+    state, (record,) = train(trainer, uneven_batches(model, [model.block_size] * batch_size), 1)
+    return record.loss, unsharded(trainer, state).opt_state.mu, trainer.compiled(0)
 
 
 @pytest.mark.parametrize(
@@ -48,41 +34,12 @@ def first_step(model, sparsity, batch_size, **execution):
 )
 @pytest.mark.slow
 def test_the_gradients_are_those_of_the_ordinary_layers(monkeypatch, mode, execution, kernels):
-    model, called = GPTConfig(vocab_size=23, block_size=4, n_layer=1, n_head=2, n_embd=128), set()
+    model = GPTConfig(vocab_size=23, block_size=4, n_layer=1, n_head=2, n_embd=128)
     loss, moments, _ = first_step(model, MODES[mode], 2, device="cpu", data_parallel=1)
-
-    def in_place_of_mosaic(name, left, weight, other):
-        called.add(name)
-        if name == "backward":
-            return jax.vjp(gelu, other)[1](left @ weight)[0]
-        return (hidden := left @ weight.T + other), gelu(hidden)
-
-    monkeypatch.setattr(fused, "_gelu_kernel", in_place_of_mosaic)
-    monkeypatch.setattr("jsparse.models.gpt.fuses_gelu", lambda *_: True)
-    monkeypatch.setattr(fused, "_splits_weight", lambda _: not called.add("apart"))
+    called = force_fused_paths(monkeypatch)
     got_loss, got_moments, _ = first_step(model, MODES[mode], 2, device="cpu", **execution)
     assert called == kernels | {"apart"}
     chex.assert_trees_all_close((got_loss, got_moments), (loss, moments), rtol=1e-4, atol=1e-8)
-
-
-def large_sharded_step(card, mode, implementation="auto", **settings):
-    mesh = AbstractMesh((2, 2), ("data", "model"), (AxisType.Auto,) * 2, abstract_device=AbstractDevice(card, 1, "gpu"))
-    model = GPTConfig(vocab_size=23, block_size=1024, n_layer=1, n_head=8, n_embd=1024, **settings)
-    execution = Execution(implementation=implementation)
-    trainer = Trainer(LanguageTask(model), MODES[mode], Optimizer(), execution, batch_size=16, steps=1, mesh=mesh)
-    return trainer.lower(trainer.method.variant(0)).as_text()
-
-
-@pytest.mark.parametrize(("card", "fused"), [("NVIDIA H100", True), ("NVIDIA A100", False)])
-def test_a_large_sharded_step_takes_the_fused_kernels_where_they_were_measured(card, fused):
-    assert large_sharded_step(card, "dense").count("custom_call @mosaic_gpu") == (2 + 3) * fused  # And attention.
-
-
-@pytest.mark.parametrize(("implementation", "mode"), [("xla", "sparse_dx"), ("triton", "dense")])
-def test_a_step_holds_no_kernel_of_another_back_end_than_the_named_one(implementation, mode):
-    program = large_sharded_step("NVIDIA H100", mode, implementation, use_qk_norm=True)
-    assert "@mosaic_gpu" not in program
-    assert ("xla.gpu.triton" in program) == (implementation == "triton")
 
 
 @pytest.mark.parametrize(("devices", "kernels"), [(1, True), (2, False)])

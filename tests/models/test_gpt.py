@@ -18,17 +18,10 @@ from jsparse.parallel.axis import SINGLE
 BASE = GPTConfig(vocab_size=23, block_size=8, n_layer=1, n_head=4, n_embd=16, dropout=0)
 OPTIONS = {
     "plain": {},
-    "rope": {"use_rope": True},
-    "swiglu": {"use_swiglu": True, "swiglu_intermediate_size": 24},
-    "qk_norm": {"use_qk_norm": True},
-    "no_bias": {"use_bias": False, "use_head_bias": False, "gelu": "tanh"},
-    "tied": {"weight_tying": True},
-    "grouped": {"n_kv_head": 2},
-    "rms": {"norm": "rms"},
-    "conv": {"causal_window_size": 3},
-    "sae": {"sae_k": 5},
-    "memory": {"ntm_memory_slots": 3},
-    "bridge": {"use_bridge": True},
+    "llama": {"use_rope": True, "use_swiglu": True, "swiglu_intermediate_size": 24, "n_kv_head": 2, "norm": "rms"},
+    "tied": {"weight_tying": True, "use_qk_norm": True, "use_bridge": True},
+    "no_bias": {"use_bias": False, "use_head_bias": False, "gelu": "tanh", "sae_k": 5},
+    "remembering": {"causal_window_size": 3, "ntm_memory_slots": 3},
 }
 TOKENS, TARGETS = np.random.default_rng(0).integers(23, size=(2, 2, 8), dtype="int32")
 

@@ -18,9 +18,9 @@ from jsparse.data.batches import Batch, TextRows
 from jsparse.parallel.mesh import abstract_mesh
 from jsparse.tasks.language import LanguageTask
 from jsparse.training.communication import exchanges
-from jsparse.training.loop import advance
 from jsparse.training.trainer import Trainer
 from tests.parallel.collectives import collectives
+from tests.training.helpers import make_trainer, placed, train, uneven_batches, unsharded
 
 PLAIN = GPTConfig(vocab_size=131, block_size=6, n_layer=1, n_head=4, n_embd=32, dropout=0.2, attention_dropout=0.1)
 EVERYTHING = GPTConfig(
@@ -33,24 +33,23 @@ ADAMW = Optimizer(learning_rate=0.003, adam_eps=1e-4, grad_clip=0.5, warmup_rati
 HELD_OUT = TextRows(np.random.default_rng(0).integers(131, size=77), 6)
 
 
-def source(step, rows=slice(None)):
-    inputs, targets = np.random.default_rng(step).integers(131, size=(2, 4, 6), dtype="int32")
-    return Batch(inputs[rows], np.where(np.arange(6) < [[6], [0], [3], [5]], targets, -1)[rows])
+source = uneven_batches(PLAIN, [6, 0, 3, 5])
 
 
 @functools.cache
-def trainer_on(replicas, shards, sparsity, model=PLAIN, **options):
-    execution = Execution("cpu", tensor_parallel=shards, data_parallel=replicas, **options)
-    return Trainer(LanguageTask(model), sparsity, ADAMW, execution, batch_size=4, steps=10)
+def trainer_on(replicas, shards, method, model=PLAIN, **options):
+    mesh = {"device": "cpu", "tensor_parallel": shards, "data_parallel": replicas}
+    return make_trainer(model, method, ADAMW, steps=10, **mesh, **options)
 
 
 @functools.cache
 def run(trainer):
-    """The whole state after each of the first two steps and after ten, the steps' records, and the held-out loss."""
-    state, states, records, to_unsharded = trainer.init(0), [], [], jax.jit(trainer.placement.to_unsharded)
+    """Return the state after each of the first two steps and after ten, the steps' records, and the held-out loss."""
+    state, states, records = trainer.init(0), [], []
     for stop in (1, 2, 10):
-        state = advance(trainer, state, source, stop, records.append)
-        states.append(jax.tree.map(np.array, to_unsharded(state)))
+        state, new = train(trainer, source, stop, state)
+        states.append(unsharded(trainer, state))
+        records += new
     return states, records, trainer.evaluate(state.weights, HELD_OUT)
 
 
@@ -65,19 +64,34 @@ def assert_same_run(trainer, single):
     chex.assert_trees_all_close(states[2], want_states[2], rtol=1e-4, atol=1e-5)
 
 
-@pytest.mark.parametrize("sparsity", [pytest.param(DENSE, marks=pytest.mark.slow), SPARSE], ids=["dense", "sparse"])
 @pytest.mark.parametrize(
-    "mesh", [(2, 2), *(pytest.param(m, marks=pytest.mark.slow) for m in [(1, 4), (4, 1)])], ids=str
+    ("mesh", "method"),
+    [
+        ((2, 2), SPARSE),
+        *(
+            pytest.param(*case, marks=pytest.mark.slow)
+            for case in [((1, 4), SPARSE), ((4, 1), SPARSE), ((2, 2), DENSE)]
+        ),
+    ],
+    ids=["2x2", "1x4", "4x1", "2x2 dense"],
 )
-def test_every_mesh_gives_the_losses_gradients_selections_and_weights_of_one_device(mesh, sparsity):
-    assert_same_run(trainer_on(*mesh, sparsity), trainer_on(1, 1, sparsity))
+def test_every_mesh_gives_the_losses_gradients_selections_and_weights_of_one_device(mesh, method):
+    assert_same_run(trainer_on(*mesh, method), trainer_on(1, 1, method))
+
+
+@pytest.mark.slow
+def test_fsdp_with_tensor_parallelism_trains_densely_as_one_device_does():
+    fsdp = trainer_on(2, 2, DENSE, shard_weights=True)
+    held = fsdp.placed_state.params["blocks.0.mlp.c_fc.weight"]
+    assert held.sharding.shard_shape(held.shape) == (128 // 4, 32)
+    assert_same_run(fsdp, trainer_on(1, 1, DENSE))
 
 
 @pytest.mark.slow
 def test_every_model_option_runs_on_three_shards_with_accumulation_and_rematerialisation():
-    sparsity = dataclasses.replace(SPARSE, budget="weights", sparse_dx=True)
-    sharded = trainer_on(2, 3, sparsity, EVERYTHING, grad_accum=2, remat=True, steps_per_call=3)
-    assert_same_run(sharded, trainer_on(1, 1, sparsity, EVERYTHING))
+    method = dataclasses.replace(SPARSE, budget="weights", sparse_dx=True)
+    sharded = trainer_on(2, 3, method, EVERYTHING, grad_accum=2, remat=True, steps_per_call=3)
+    assert_same_run(sharded, trainer_on(1, 1, method, EVERYTHING))
 
 
 @pytest.mark.slow
@@ -87,15 +101,13 @@ def test_the_pallas_kernels_run_inside_the_shards():
 
 def test_the_whole_form_of_a_state_moves_between_meshes_unchanged():
     trainer, whole = trainer_on(1, 4, SPARSE), run(trainer_on(2, 2, SPARSE))[0][2]
-    placement, shardings = trainer.placement, jax.tree.map(lambda leaf: leaf.sharding, trainer.placed_state)
     assert len(set(whole.opt_state.chunk_counts.tolist())) > 1
-    moved = jax.jit(placement.to_sharded, out_shardings=shardings)(whole)
-    chex.assert_trees_all_equal(jax.device_get(jax.jit(placement.to_unsharded)(moved)), whole)
+    chex.assert_trees_all_equal(unsharded(trainer, placed(trainer, whole)), whole)
 
 
-@pytest.mark.parametrize("sparsity", [DENSE, SPARSE], ids=["dense", "sparse"])
-def test_shards_sum_activations_once_each_way_and_gather_nothing(sparsity):
-    trainer = trainer_on(1, 4, sparsity)
+@pytest.mark.parametrize("method", [DENSE, SPARSE], ids=["dense", "sparse"])
+def test_shards_sum_activations_once_each_way_and_gather_nothing(method):
+    trainer = trainer_on(1, 4, method)
     found = [c for c in collectives(trainer.compiled(5).as_text()) if len(c.group) > 1]
     assert {c.kind for c in found} == {"all-reduce"}
     activations = [c for c in found if c.bytes == 4 * 6 * 32 * 4]

@@ -13,6 +13,7 @@ import tokenizers
 import jsparse
 from jsparse.config.recipes import default_epochs, window_fractions
 from jsparse.config.settings import flatten
+from jsparse.layers.formats import FP8Format
 from jsparse.layers.window import count_turns
 from jsparse.runs import precision_check
 from jsparse.runs.learning_rate import rate_for, trial_effect
@@ -20,7 +21,7 @@ from jsparse.runs.plan import plan
 from jsparse.runs.settings import resolve
 from jsparse.store.folder import read_record
 from jsparse.store.sources import open_source
-from jsparse.training.rounding_error import EightBits, RoundingError, Tokens, rounding_error
+from jsparse.training.rounding_error import RoundingError, Tokens, rounding_error
 
 PAIRS = [{"prompt": f"{a}{b}{c}", "completion": f" {c}{a}"} for a in "abcdef" for b in "ghijk" for c in "lmnop"]
 
@@ -174,7 +175,7 @@ def test_the_streamed_check_gives_the_divergence_of_the_whole_models(bases):
     ids = np.random.default_rng(0).integers(30, size=(2, 16), dtype=np.int32)
     config, real = open_source(bases / "llama3").model, np.arange(16) < [[16], [9]]
     weights, tokens = open_source(bases / "llama3").weights(config), Tokens(ids, np.zeros_like(ids), real)
-    error = rounding_error(config, weights, tokens, EightBits(True, True), jax.devices("cpu")[0])
+    error = rounding_error(config, weights, tokens, FP8Format(fp8_matmul=True), jax.devices("cpu")[0])
     models = (jsparse.load(bases / "llama3", dtype=dtype, device="cpu").model for dtype in ("float32", "bfloat16"))
     exact, narrow = (np.float64(jax.nn.log_softmax(jax.jit(model)(ids))) for model in models)
     assert error.activations == pytest.approx((np.exp(exact) * (exact - narrow)).sum(axis=2)[real].mean(), rel=0.5)

@@ -7,37 +7,28 @@ import pytest
 from jsparse import GPTConfig
 from jsparse.bench.train import peak_bytes
 from jsparse.config.methods import COMPACT_RECIPE, Chunks, Full, Window
-from jsparse.config.training import Execution, Optimizer
 from jsparse.kernels import dispatch
-from jsparse.tasks.language import LanguageTask
 from jsparse.training.memory import GIB, MARGIN, check_memory, plan_memory
-from jsparse.training.trainer import Trainer
+from tests.training.helpers import make_trainer
 
 MODEL = GPTConfig(vocab_size=256, block_size=64, n_layer=2, n_head=2, n_embd=128, dropout=0)
 DENSE, COMPACT = Full(), Chunks(**COMPACT_RECIPE | {"active_fraction": 0.1})
 
 
-def trainer_for(sparsity=DENSE, model=MODEL, batch_size=8, **execution):
-    return Trainer(
-        LanguageTask(model),
-        sparsity,
-        Optimizer(),
-        Execution("cpu", data_parallel=1, **execution),
-        batch_size=batch_size,
-        steps=1,
-    )
+def trainer_for(method=DENSE, model=MODEL, batch_size=8, **execution):
+    return make_trainer(model, method, batch_size=batch_size, steps=1, device="cpu", **execution)
 
 
-@pytest.mark.parametrize("sparsity", [COMPACT, Window()], ids=["compact", "window"])
+@pytest.mark.parametrize("method", [COMPACT, Window()], ids=["compact", "window"])
 @pytest.mark.slow
-def test_the_plan_knows_the_state_that_xla_sees_and_is_at_most_a_tenth_over_the_whole(sparsity):
-    trainer = trainer_for(sparsity, GPTConfig(64, 16, n_layer=3, n_head=1, n_embd=64, dropout=0), batch_size=64)
+def test_the_plan_knows_the_state_that_xla_sees_and_is_at_most_a_tenth_over_the_whole(method):
+    trainer = trainer_for(method, GPTConfig(64, 16, n_layer=3, n_head=1, n_embd=64, dropout=0), batch_size=64)
     plan, compiled = plan_memory(trainer), trainer.compiled(0)
     batch_count_and_schedule = 2 * 64 * 16 * 4 + 4 + sum(leaf.nbytes for leaf in jax.tree.leaves(trainer.schedule))
     arguments = compiled.memory_analysis().argument_size_in_bytes
     assert plan.weights + plan.optimizer == pytest.approx(arguments - batch_count_and_schedule, abs=64)
     assert plan.total <= 1.1 * peak_bytes(compiled)
-    if isinstance(sparsity, Window):  # `tune` chooses its fraction by this.
+    if isinstance(method, Window):  # `tune` chooses its fraction by this.
         assert peak_bytes(compiled) <= plan.total + (MARGIN - 1) * plan.activations
 
 
@@ -72,7 +63,7 @@ def test_activations_that_do_not_fit_are_refused_with_flags_that_do(share, advic
     assert "weights" in check_memory(trainer_for(COMPACT, model, device_memory=memory, grad_accum=parts, remat=remat))
 
 
-@pytest.mark.parametrize(("sparsity", "advice"), [(DENSE, "`optimizer_state` compact"), (COMPACT, "`active_fraction`")])
-def test_a_state_larger_than_this_machine_is_refused_without_allocating_it(sparsity, advice):
+@pytest.mark.parametrize(("method", "advice"), [(DENSE, "`optimizer_state` compact"), (COMPACT, "`active_fraction`")])
+def test_a_state_larger_than_this_machine_is_refused_without_allocating_it(method, advice):
     with pytest.raises(ValueError, match=f"{advice}.*`tensor_parallel`"):
-        check_memory(trainer_for(sparsity, dataclasses.replace(MODEL, n_embd=2**16, n_layer=1, vocab_size=2**23)))
+        check_memory(trainer_for(method, dataclasses.replace(MODEL, n_embd=2**16, n_layer=1, vocab_size=2**23)))

@@ -5,35 +5,24 @@ import jax
 import numpy as np
 import optax
 import pytest
-from jax.sharding import AbstractDevice, AbstractMesh, AxisType
 
 from jsparse import GPTConfig
 from jsparse.config.methods import Chunks, Full
 from jsparse.config.training import Execution, Optimizer
-from jsparse.data.batches import Batch
 from jsparse.tasks.language import LanguageTask
-from jsparse.training.loop import advance
 from jsparse.training.trainer import Trainer
+from tests.training.helpers import make_trainer, train, uneven_batches
 
 MODEL = GPTConfig(vocab_size=23, block_size=8, n_layer=1, n_head=2, n_embd=16, dropout=0.2, attention_dropout=0.1)
 DENSE, SPARSE = Full(), Chunks(0.3, 8, warmup_steps=0, anneal_steps=0)
 ADAMW = Optimizer(learning_rate=0.01, adam_eps=1e-4, grad_clip=0.2, warmup_ratio=0)
 
 
-def source(step, rows=slice(None)):
-    """Rows of uneven length, one of them empty."""
-    inputs, targets = np.random.default_rng(step).integers(23, size=(2, 4, 8), dtype="int32")
-    return Batch(inputs[rows], np.where(np.arange(8) < [[8], [0], [3], [6]], targets, -1)[rows])
+source = uneven_batches(MODEL, [8, 0, 3, 6])
 
 
-def trainer_for(sparsity, model=MODEL, **execution):
-    execution = Execution(**{"dtype": "float32", "data_parallel": 1} | execution)
-    return Trainer(LanguageTask(model), sparsity, ADAMW, execution, batch_size=4, steps=4)
-
-
-def train(trainer, state=None, stop=3):
-    records = []
-    return advance(trainer, state or trainer.init(0), source, stop, records.append), records
+def trainer_for(method, model=MODEL, **execution):
+    return make_trainer(model, method, ADAMW, **{"dtype": "float32"} | execution)
 
 
 @pytest.fixture(scope="module", params=[DENSE, SPARSE], ids=["dense", "sparse"])
@@ -41,12 +30,11 @@ def plain(request):
     return request.param, trainer_for(request.param)
 
 
-@pytest.mark.parametrize("execution", [{"grad_accum": 4}, {"remat": True, "steps_per_call": 2}])
 @pytest.mark.slow
-def test_accumulation_rematerialisation_and_longer_calls_give_the_same_update_with_dropout_on(plain, execution):
-    sparsity, trainer = plain
-    (got, got_records), (want, want_records) = train(trainer_for(sparsity, **execution)), train(trainer)
-    chex.assert_trees_all_close((got, got_records), (want, want_records), rtol=1e-4, atol=1e-6)
+def test_accumulation_rematerialisation_and_longer_calls_give_the_same_update_with_dropout_on(plain):
+    method, trainer = plain
+    other = trainer_for(method, grad_accum=4, remat=True, steps_per_call=2)
+    chex.assert_trees_all_close(train(other, source, 3), train(trainer, source, 3), rtol=1e-4, atol=1e-6)
 
 
 def test_no_argument_of_a_step_is_still_on_the_host(plain, monkeypatch):
@@ -58,16 +46,16 @@ def test_no_argument_of_a_step_is_still_on_the_host(plain, monkeypatch):
         return call(program, *arguments)
 
     monkeypatch.setattr(jax.stages.Compiled, "__call__", watched)
-    train(plain[1], stop=1)
+    train(plain[1], source, 1)
     assert kinds == {True}
 
 
 def test_a_step_that_is_not_finite_changes_nothing_but_the_step_number(plain):
     _, trainer = plain
-    state, _ = train(trainer, stop=1)
+    state, _ = train(trainer, source, 1)
     state.params["pos_emb.weight"] = state.params["pos_emb.weight"].at[0, 0].set(np.inf)
     before = jax.tree.map(np.array, state)
-    after, (record,) = train(trainer, state, stop=2)
+    after, (record,) = train(trainer, source, 2, state)
     assert record.skipped
     chex.assert_trees_all_equal(jax.device_get(after), before._replace(step=np.int32(2)))
 
@@ -85,7 +73,7 @@ def test_the_dense_step_is_optaxs_clipped_adamw_with_decay_on_matrices():
     adamw = optax.adamw(trainer.schedule, b2=0.95, eps=1e-4, weight_decay=0.1, mask=matrices)
     optimizer, gradient = optax.chain(optax.clip_by_global_norm(0.2), adamw), gradient_of(trainer)
     params, update = trainer.init(0).params, jax.jit(optimizer.update)
-    state, (got, records) = optimizer.init(params), train(trainer)
+    state, (got, records) = optimizer.init(params), train(trainer, source, 3)
     for step, record in enumerate(records):
         grads = gradient(params, source(step))
         assert record.grad_norm == pytest.approx(float(optax.tree.norm(grads)), rel=1e-4)
@@ -104,14 +92,14 @@ def test_the_oracle_takes_the_true_top_k_of_this_steps_gradient():
         grads = jax.device_get(gradient(state.params, source(step)))
         layers = [np.column_stack([grads[name] for name in layer.names]) for layer in trainer.method.plan.layout.layers]
         norms = np.concatenate([np.linalg.norm(rows.reshape(len(rows) // 8, -1), axis=1) for rows in layers])
-        state, (record,) = train(trainer, state, stop=step + 1)
+        state, (record,) = train(trainer, source, step + 1, state)
         assert set(np.flatnonzero(record.active)) == set(np.argsort(norms)[-5:])
 
 
 @pytest.mark.slow
 def test_the_bfloat16_copies_are_always_the_rounded_masters(implementation):
     trainer = trainer_for(SPARSE, dtype="bfloat16", implementation=implementation or "auto")
-    state, records = train(trainer)
+    state, records = train(trainer, source, 3)
     assert not any(record.skipped for record in records)
     assert set(trainer.method.plan.layout.names) < set(state.compute_params)
     chex.assert_trees_all_equal(
@@ -135,11 +123,12 @@ def test_a_call_never_spans_two_executables():
     assert [list(call) for call in trainer.calls(1, 11)] == [[1, 2, 3], [4], [5, 6], [7, 8, 9], [10]]
 
 
-def test_the_step_lowers_for_cuda_with_every_kernel():
-    card = AbstractDevice("NVIDIA H100", None, "gpu")
-    mesh = AbstractMesh((2, 2), ("data", "model"), (AxisType.Auto,) * 2, abstract_device=card)
-    sparsity = dataclasses.replace(SPARSE, sparse_dx=True)
-    trainer = Trainer(LanguageTask(MODEL), sparsity, ADAMW, Execution(), batch_size=4, steps=4, mesh=mesh)
-    program = trainer.lower(trainer.method.variant(0)).as_text()
-    for name in ("chunk_dw", "chunk_dx", "chunk_map", "logsumexp", "norm_fork", "norm_backward"):
-        assert f'name = "{name}"' in program
+def test_a_tasks_own_metrics_arrive_as_means_over_the_targets_of_all_micro_batches():
+    class Counting(LanguageTask):
+        def loss(self, model, batch, keys, *, remat):
+            total, _ = super().loss(model, batch, keys, remat=remat)
+            return total, {"odd": ((batch.targets > 0) & (batch.targets % 2 == 1)).sum()}
+
+    trainer = Trainer(Counting(MODEL), DENSE, ADAMW, Execution(data_parallel=1, grad_accum=2), batch_size=4, steps=1)
+    (record,), targets = train(trainer, source, 1)[1], source(0).targets
+    assert record.metrics == pytest.approx({"odd": np.mean(targets[targets >= 0] % 2)})

@@ -7,7 +7,7 @@ import pytest
 from flax import nnx
 
 from jsparse import GPT, GPTConfig
-from jsparse.config.methods import Chunks
+from jsparse.config.methods import Chunks, Full
 from jsparse.config.training import PLAIN_ADAM, Execution
 from jsparse.data.batches import Batch
 from jsparse.names import named_leaves, replace_leaves
@@ -57,14 +57,25 @@ class OneBatch:
         return Batch(*(part[indices] for part in self.batch))
 
 
+MODES = "dense_baseline", "sparse_dW_full_dX", "sparse_dW_sparse_dX"
+
+
 @pytest.mark.parametrize(
-    "mode", ["dense_baseline", "sparse_dW_full_dX", pytest.param("sparse_dW_sparse_dX", marks=pytest.mark.slow)]
+    ("mode", "implementation"),
+    [
+        *((mode, "xla") for mode in MODES[:2]),
+        pytest.param(MODES[2], "xla", marks=pytest.mark.slow),
+        pytest.param(MODES[2], "triton", marks=pytest.mark.slow),  # It starts with dense steps, and runs every kernel.
+        (MODES[0], "triton"),
+        *(pytest.param(mode, "auto", marks=pytest.mark.gpu) for mode in MODES),
+    ],
 )
 def test_losses_masks_and_weights_follow_the_reference(data, mode, implementation):
     sparse = mode != "dense_baseline"
-    sparsity = Chunks(0.15 if sparse else 1, 8, warmup_steps=2, anneal_steps=5, sparse_dx=mode.endswith("sparse_dX"))
-    execution = Execution(dtype="float32", implementation=implementation or "auto", data_parallel=1)
-    trainer = Trainer(LanguageTask(CONFIG), sparsity, PLAIN_ADAM, execution, batch_size=4, steps=12)
+    chunks = Chunks(0.15, 8, warmup_steps=2, anneal_steps=5, sparse_dx=mode.endswith("sparse_dX"))
+    method = chunks if sparse else Full()
+    execution = Execution(dtype="float32", implementation=implementation, data_parallel=1)
+    trainer = Trainer(LanguageTask(CONFIG), method, PLAIN_ADAM, execution, batch_size=4, steps=12)
     trainer.compile(range(12))
     assert len({trainer.compiled(i) for i in range(12)}) == (3 if sparse else 1)
 

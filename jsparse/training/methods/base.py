@@ -2,7 +2,7 @@
 
 import abc
 from collections.abc import Iterator, Mapping
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -42,8 +42,6 @@ class Method(abc.ABC):
     `move` runs between two steps where `moves` says so. `init` sees the unsharded state, and the others one device's.
     """
 
-    quantizable: ClassVar[bool] = False
-    """Whether the blocks' matrices never are their own master weights, so that their format is free."""
     storage: Storage
     """A subclass sets it."""
     chunk_layout: ChunkLayout | None = None

@@ -115,6 +115,8 @@ class ChunkMethod(Method):
     A step's variant is the size of its pool in lines, or `None` if every chunk is active.
     """
 
+    config: Chunks
+
     def __init__(self, config: Chunks, objective: Objective, optimizer: OptimizerFactory) -> None:
         super().__init__(config, objective, optimizer)
         self.require_block_layers()

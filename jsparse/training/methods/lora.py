@@ -21,7 +21,7 @@ from jsparse.training.state import TrainState, Weights
 
 
 class LoRAMethod(FullMethod):
-    quantizable = True
+    config: LoRA
     smaller_state = "a lower `lora`"
 
     def __init__(self, config: LoRA, objective: Objective, optimizer: OptimizerFactory) -> None:

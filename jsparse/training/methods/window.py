@@ -54,7 +54,7 @@ class WindowState(NamedTuple):
 class WindowMethod(Method):
     """Only the windows have float32 masters, gradients and optimizer state. Each step writes them to the weights."""
 
-    quantizable = True
+    config: Window
     smaller_state = "a lower `active_fraction`"
     moves_reset_state = True
 

@@ -9,17 +9,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.sharding import AbstractDevice, AbstractMesh, AxisType
 
 from jsparse import GPTConfig
 from jsparse.config.methods import COMPACT_RECIPE, Chunks, Full
-from jsparse.config.training import Execution, Optimizer
-from jsparse.data.batches import Batch
+from jsparse.config.training import Optimizer
 from jsparse.optim.rounding import round_stochastically
-from jsparse.tasks.language import LanguageTask
-from jsparse.training.loop import advance
+from jsparse.parallel.mesh import abstract_mesh
 from jsparse.training.memory import plan_memory
-from jsparse.training.trainer import MOVE, Trainer
+from jsparse.training.trainer import MOVE
+from tests.training.helpers import make_trainer, placed, train, uneven_batches, unsharded
 
 MODEL = GPTConfig(vocab_size=23, block_size=8, n_layer=1, n_head=2, n_embd=16, dropout=0)
 LLAMA = dataclasses.replace(MODEL, use_swiglu=True, swiglu_intermediate_size=32, use_rope=True, dropout=0.2)
@@ -27,20 +25,12 @@ COMPACT = Chunks(**COMPACT_RECIPE | {"active_fraction": 0.4}, chunk_size=8, rese
 ADAMW = Optimizer(learning_rate=0.003, adam_eps=1e-4, grad_clip=0.2, warmup_ratio=0, lr_min_ratio=1)
 
 
-def source(step, rows=slice(None)):
-    inputs, targets = np.random.default_rng(step).integers(23, size=(2, 4, 8), dtype="int32")
-    return Batch(inputs[rows], np.where(np.arange(8) < [[8], [0], [3], [6]], targets, -1)[rows])
+source = uneven_batches(MODEL, [8, 0, 3, 6])
 
 
 @functools.cache
-def trainer_for(sparsity=COMPACT, model=MODEL, **execution):
-    execution = Execution(**{"dtype": "float32", "data_parallel": 1} | execution)
-    return Trainer(LanguageTask(model), sparsity, ADAMW, execution, batch_size=4, steps=300)
-
-
-def train(trainer, state, stop):
-    records = []
-    return advance(trainer, state, source, stop, records.append), records
+def trainer_for(method=COMPACT, model=MODEL, **execution):
+    return make_trainer(model, method, ADAMW, steps=300, dtype="float32", **execution)
 
 
 def chunks_of(layout, leaves):
@@ -66,7 +56,7 @@ def rounded(x):
 
 @functools.cache
 def dense_gradient():
-    model = trainer_for().objective
+    model = trainer_for(implementation="xla").objective
     gradient = jax.jit(jax.grad(lambda weights, batch: model.bind(weights).loss(*batch) / 17))
     return lambda weights, batch: jax.device_get(gradient(jax.tree.map(np.float32, weights), batch))
 
@@ -80,7 +70,7 @@ def test_the_step_is_adamw_on_masters_that_stay_come_and_go_with_their_chunks(im
         if step % 3 == 0:  # The selection alone, to see the weights that the step starts from.
             probed = trainer.compile([step])[MOVE](jax.tree.map(jnp.copy, state), trainer.stack([source(step)]))
         weights = jax.tree.map(np.array, (probed if step % 3 == 0 else state).params)
-        state, (record,) = train(trainer, state, step + 1)
+        state, (record,) = train(trainer, source, step + 1, state)
         active, after = set(np.flatnonzero(record.active)), chunks_of(layout, state.params)
         assert step % 3 == 0 or active == set(held)
         stayed += step % 3 == 0 and len(active & set(held))
@@ -122,7 +112,7 @@ def test_stochastic_rounding_keeps_the_mean_of_an_update_that_nearest_rounding_l
 
 
 def test_the_probe_estimates_every_chunks_gradient_norm_without_bias():
-    trainer = trainer_for()
+    trainer = trainer_for(implementation="xla")
     state, layout = trainer.init(0), trainer.method.plan.layout
     score = jax.jit(lambda step: trainer.method.scores(state._replace(step=step), source(0)))
     estimates = np.square([score(step) for step in range(200)])
@@ -140,9 +130,9 @@ def test_after_a_hundred_selections_every_chunk_has_trained_and_the_state_is_as_
         return len(array.devices()) == 1 and array.size
 
     trainer = trainer_for(implementation="xla")
-    train(trainer, trainer.init(0), 1)
+    train(trainer, source, 1)
     plan, before = plan_memory(trainer), held()
-    state, records = train(trainer, trainer.init(0), 300)
+    state, records = train(trainer, source, 300)
     active, shares = np.array([r.active for r in records]), [r.active_fraction for r in records]
     del records  # They are views of the devices' arrays.
     assert held() - before == plan.weights + plan.optimizer == sum(leaf.nbytes for leaf in jax.tree.leaves(state))
@@ -150,63 +140,59 @@ def test_after_a_hundred_selections_every_chunk_has_trained_and_the_state_is_as_
 
 
 @functools.cache
-def whole_run(sparsity, **execution):
-    trainer = trainer_for(sparsity, LLAMA, device="cpu", **execution)
-    state, records = train(trainer, trainer.init(0), 7)
-    return jax.device_get(jax.jit(trainer.placement.to_unsharded)(state)), records
+def whole_run(method, **execution):
+    trainer = trainer_for(method, LLAMA, device="cpu", **execution)
+    state, records = train(trainer, source, 7)
+    return unsharded(trainer, state), records
 
 
 @pytest.mark.parametrize("state", ["compact", "full"])
 @pytest.mark.slow
 def test_shards_replicas_accumulation_and_rematerialisation_change_nothing(state):
-    sparsity = dataclasses.replace(COMPACT, optimizer_state=state, train_embeddings=True)
+    method = dataclasses.replace(COMPACT, optimizer_state=state, train_embeddings=True)
     mesh = {"tensor_parallel": 2, "data_parallel": 2, "grad_accum": 2, "remat": True, "steps_per_call": 2}
-    (got, got_records), (want, want_records) = whole_run(sparsity, **mesh), whole_run(sparsity)
+    (got, got_records), (want, want_records) = whole_run(method, **mesh), whole_run(method)
     assert len({record.active.tobytes() for record in want_records}) == 3
     chex.assert_trees_all_close(got_records, want_records, rtol=1e-3)
     chex.assert_trees_all_close(got._replace(params={}), want._replace(params={}), rtol=1e-2, atol=2e-5)
     for name, leaf in want.params.items():  # A master that differs in its last bit may round the other way.
         assert np.isclose(np.float32(got.params[name]), np.float32(leaf), atol=2e-5).mean() > 0.99
 
-    trainer = trainer_for(sparsity, LLAMA, device="cpu", **mesh)
-    placement, shardings = trainer.placement, jax.tree.map(lambda leaf: leaf.sharding, trainer.placed_state)
-    moved = jax.jit(placement.to_sharded, out_shardings=shardings)(want)
-    chex.assert_trees_all_equal(jax.device_get(jax.jit(placement.to_unsharded)(moved)), want)
+    trainer = trainer_for(method, LLAMA, device="cpu", **mesh)
+    chex.assert_trees_all_equal(unsharded(trainer, placed(trainer, want)), want)
 
 
 def test_a_step_that_is_not_finite_keeps_the_pools():
     trainer = trainer_for(implementation="xla")
-    state, _ = train(trainer, trainer.init(0), 1)
+    state, _ = train(trainer, source, 1)
     state.params["ln_f.bias"] = state.params["ln_f.bias"].at[0].set(np.inf)
     before = jax.tree.map(np.array, state)
-    state, _ = train(trainer, state, 3)
+    state, _ = train(trainer, source, 3, state)
     chex.assert_trees_all_equal(jax.device_get(state), before._replace(step=np.int32(3)))
-    state, (record,) = train(trainer, state, 4)  # Its probe is not finite either.
+    state, (record,) = train(trainer, source, 4, state)  # Its probe is not finite either.
     assert record.skipped and 0.2 < record.active_fraction <= 0.4
     chex.assert_tree_all_finite((state.method_state.master, state.opt_state))
 
 
 def test_neither_program_makes_a_gradient_of_a_whole_matrix():
-    card = AbstractDevice("NVIDIA H100", None, "gpu")
-    mesh = AbstractMesh((2, 1), ("data", "model"), (AxisType.Auto,) * 2, abstract_device=card)
     model = dataclasses.replace(LLAMA, n_embd=40, swiglu_intermediate_size=56)
 
-    def matrix_products(sparsity, program):
-        trainer = Trainer(LanguageTask(model), sparsity, ADAMW, Execution(), batch_size=4, steps=4, mesh=mesh)
+    def matrix_matmuls(method, program):
+        trainer = make_trainer(model, method, ADAMW, mesh=abstract_mesh(2, 1))
         lines = trainer.lower(trainer.programs(0)[program]).as_text().splitlines()
         results = {line.rpartition("-> tensor<")[2].rpartition("x")[0] for line in lines if "dot_general" in line}
         shapes = [leaf.shape for leaf in trainer.model_info.shapes.values() if leaf.ndim == 2]
         shapes.append((model.padded_vocab_size, model.n_embd + 8))  # The head's, with the columns for its bias.
         return results & {f"{a}x{b}" for shape in shapes for a, b in (shape, shape[::-1])}
 
-    assert len(matrix_products(Full(), 0)) >= 5
-    assert not matrix_products(COMPACT, 0) | matrix_products(COMPACT, 1)
+    assert len(matrix_matmuls(Full(), 0)) >= 5
+    assert not matrix_matmuls(COMPACT, 0) | matrix_matmuls(COMPACT, 1)
 
 
 @pytest.mark.parametrize(("warmup", "anneal", "state"), [(0, 0, "compact"), (2, 7, "compact"), (4, 7, "full")])
 def test_a_held_selection_always_fits_its_pool_and_no_call_spans_two(warmup, anneal, state):
-    sparsity = dataclasses.replace(COMPACT, warmup_steps=warmup, anneal_steps=anneal, optimizer_state=state)
-    trainer = trainer_for(sparsity, steps_per_call=2)
+    method = dataclasses.replace(COMPACT, warmup_steps=warmup, anneal_steps=anneal, optimizer_state=state)
+    trainer = trainer_for(method, steps_per_call=2)
     plan, needed = trainer.method.plan, None
     for call in trainer.calls(0, 20):
         assert not any(map(plan.reselects, call[1:]))
