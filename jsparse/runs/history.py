@@ -17,8 +17,9 @@ def first_row(**losses: float) -> dict[str, Any]:
 
 
 def metrics_row(record: StepRecord, **more: float) -> dict[str, Any]:
-    """Return a row of `metrics.jsonl`. JSON has no NaN, so a number that is not finite is null."""
-    row = {name: getattr(record, name) for name in ("step", "loss", "lr", "active_fraction", "grad_norm")} | more
+    """Return a row of `metrics.jsonl`, with the task's own metrics. A number that is not finite is null in JSON."""
+    row = {name: getattr(record, name) for name in ("step", "loss", "lr", "active_fraction", "grad_norm")}
+    row |= (record.metrics or {}) | more
     return {name: value if math.isfinite(value) else None for name, value in row.items()}
 
 
@@ -65,7 +66,7 @@ class Speed:
 
 
 class History:
-    """The sums over steps that a checkpoint holds beside the training state."""
+    """Sums over the steps so far. A checkpoint holds them beside the training state."""
 
     def __init__(self, steps: int, steps_per_epoch: int, n_chunks: int) -> None:
         self.steps_per_epoch, self.activity = steps_per_epoch, Activity(steps, n_chunks)

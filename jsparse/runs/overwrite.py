@@ -11,6 +11,7 @@ from jsparse.data.sources import paths
 from jsparse.data.tokenizers.loading import SAVED_FILE
 from jsparse.io.delta import Base
 from jsparse.parallel import hosts
+from jsparse.runs.hooks.trackers import TENSORBOARD_FILES, WANDB_ID_FILE
 from jsparse.store import folder
 from jsparse.store.checkpoints import PIN
 
@@ -20,19 +21,20 @@ _RUN_FILES = (
     folder.METRICS,
     folder.LOSS_PLOT,
     folder.CHUNK_PLOT,
-    f"{folder.TENSORBOARD}/events.out.tfevents.*.jsparse",
-    f"{folder.WANDB}/jsparse_run_id",
+    TENSORBOARD_FILES,
+    WANDB_ID_FILE,
     SAVED_FILE,
     paths.RUN_TOKENS,
 )
-"""Globs for what is removed. The record and the base's file are written anew, so the folder never stops being a run."""
+"""These globs are removed. The record and the base's file are written anew, so the folder never stops being a run."""
 
 
 @contextlib.contextmanager
 def staging(out: Path, config: RunConfig) -> Iterator[Path]:
     """Refuse to replace a run that is still needed, and give a folder for the tokens that the new run keeps."""
     if folder.is_run(out):
-        _check_not_needed(out, config)
+        _check_holds_no_input(out, config)
+        _check_is_no_base(out)
     try:
         yield out / _STAGING
     finally:
@@ -45,6 +47,7 @@ def remove_run(out: Path, new_base: Base | None) -> None:
     if folder.is_run(out):
         if new_base is not None:  # That of a delta is known only once the delta has been read.
             _check_outside(out, Path(new_base.name), "the base of `init_from`")
+        _check_is_no_base(out)  # Another run may have begun while this one compiled.
         for pattern in _RUN_FILES:
             for path in sorted(out.glob(pattern)):
                 if path.is_dir() and not path.is_symlink():
@@ -56,7 +59,7 @@ def remove_run(out: Path, new_base: Base | None) -> None:
         shutil.copytree(tokens, out / paths.RUN_TOKENS, copy_function=shutil.move, dirs_exist_ok=True)
 
 
-def _check_not_needed(out: Path, config: RunConfig) -> None:
+def _check_holds_no_input(out: Path, config: RunConfig) -> None:
     settings = flatten(config)
     for name in ("init_from", "base", "tokenizer", "chat_template"):
         if settings[name] is not None:
@@ -64,6 +67,9 @@ def _check_not_needed(out: Path, config: RunConfig) -> None:
     for name in ("data", "val_data", "other_data"):
         for path in paths.expand(settings[name], f"`{name}`") if settings[name] else ():
             _check_outside(out, path, f"`{name}`")
+
+
+def _check_is_no_base(out: Path) -> None:
     if any(out.glob(f"{folder.CHECKPOINTS}/step_*/{PIN}")):
         raise ValueError(
             f"cannot `overwrite` {out}, as another run began from it, and that run's deltas need it as their base; "

@@ -13,7 +13,7 @@ import functools
 import importlib.resources
 import json
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -37,17 +37,18 @@ from jsparse.data.dataset import Dataset, load_examples
 from jsparse.data.packing import Packed
 from jsparse.data.records.instructions import Conversation
 from jsparse.data.tokenizers.loading import Tokenizer
+from jsparse.printable import Log
 from jsparse.store import kept_tokens
 
 _SAMPLE = "other_text.json"
 _TRIAL_PARAGRAPHS = 8
 _MOST_ROWS = 64
-"""Of the packaged sample. It fills no more unless rows are very short."""
+"""The packaged sample is cut to so many rows. It fills more only if they are very short."""
 _LEAST_CHARACTERS_A_TOKEN = 3
 
 
-def other_text(config: RunConfig, data: Dataset, out: Path, log: Callable[[str], None]) -> Examples | None:
-    """`other_data` as `evaluate` would read it, or else the packaged sample."""
+def other_text(config: RunConfig, data: Dataset, out: Path, log: Log) -> Examples | None:
+    """Return `other_data` as `evaluate` would read it, or else the packaged sample."""
     if not config.reporting.other_data:
         return _packaged_sample(config, data) or None
     model = config.model
@@ -67,7 +68,7 @@ def other_text(config: RunConfig, data: Dataset, out: Path, log: Callable[[str],
 
 
 def trial_rows(config: RunConfig, data: Dataset, tokens: int) -> Examples:
-    """At most one batch, with the beginnings of eight paragraphs: `tokens` in all, if it has the room."""
+    """Return at most one batch for the trial step: the beginnings of eight paragraphs, with up to `tokens` in all."""
     tokenizer, batch_size, length = data.tokenizer, config.length.batch_size, data.train.length
     texts = packaged(_SAMPLE)["prose"][:_TRIAL_PARAGRAPHS]
     paragraphs = [[*tokenizer.opening, *tokenizer.encode(text)] for text in texts]
@@ -77,13 +78,13 @@ def trial_rows(config: RunConfig, data: Dataset, tokens: int) -> Examples:
 
 
 def _packaged_sample(config: RunConfig, data: Dataset) -> Examples:
-    """Model-written prose and chats, in rows like those of `data`, so that one program scores both.
+    """Return model-written prose and chats, in rows like those of `data`.
 
     The chats are plain text unless the model has a template of its own. One that the run teaches would lower their
     loss, and hide what is forgotten.
     """
     content, tokenizer, length = packaged(_SAMPLE), data.tokenizer, data.train.length
-    texts, chats = content["prose"], chat_records(content["chats"], config, tokenizer, length)
+    texts, chats = content["prose"], _chat_records(content["chats"], config, tokenizer, length)
     if chats is None:
         texts += [f"{chat['question']}\n\n{chat['answer']}" for chat in content["chats"]]
     documents = [[*tokenizer.opening, *tokenizer.encode(text)] for text in texts]
@@ -91,11 +92,11 @@ def _packaged_sample(config: RunConfig, data: Dataset) -> Examples:
     if chats is not None:
         examples = Joined([examples, chats])
     chosen = np.linspace(0, len(examples) - 1, min(len(examples), _MOST_ROWS)).astype(np.int64)
-    return shaped_like(data.train, Selected(examples, chosen))
+    return _packed_like(data.train, _Selected(examples, chosen))
 
 
 def rehearsal_rows(config: RunConfig, data: Dataset) -> Examples | None:
-    """The packaged chats in rows like those of `data`, or `None` unless a chat model is tuned on chats."""
+    """Return the packaged chats in rows like those of `data`, or `None` unless a chat model is tuned on chats."""
     tokenizer, rows = data.tokenizer, length_groups(data.train)[0]
     if not (config.init.rehearsal and any(file.chat_template for file in data.files)):
         return None
@@ -108,15 +109,12 @@ def rehearsal_rows(config: RunConfig, data: Dataset) -> Examples | None:
     # A vocabulary that spells English letter by letter, or not at all, belongs to a model with no such chat to keep.
     if tokenizer.decode(ids).strip() != text or _LEAST_CHARACTERS_A_TOKEN * len(ids) > len(text):
         return None
-    records = chat_records(chats, config, tokenizer, rows.length)
-    return shaped_like(rows, records) if records else None
+    records = _chat_records(chats, config, tokenizer, rows.length)
+    return _packed_like(rows, records) if records else None
 
 
 class RehearsedEpochs:
-    """A `BatchSource` that adds to each epoch `share` as many rows of `chats` as `train` has, or else all of them.
-
-    Each epoch takes the next ones.
-    """
+    """A `BatchSource` that adds the next `share * len(train)` rows of `chats` to each epoch, at most all of them."""
 
     def __init__(self, train: Examples, chats: Examples, share: float, batch_size: int, seed: int) -> None:
         shortest, *longer = length_groups(train)
@@ -125,7 +123,7 @@ class RehearsedEpochs:
         @functools.lru_cache(1)
         def of_epoch(epoch: int) -> ShuffledEpochs:
             chosen = (epoch * self.added + np.arange(self.added)) % len(chats)
-            mixed: Examples = Joined([shortest, Selected(chats, chosen)])
+            mixed: Examples = Joined([shortest, _Selected(chats, chosen)])
             if isinstance(train, LengthGroups):
                 mixed = LengthGroups([mixed, *longer], train.budget)
             return ShuffledEpochs(mixed, batch_size, seed)
@@ -137,16 +135,16 @@ class RehearsedEpochs:
 
 
 def packaged(name: str) -> Any:
-    """The content of one of the package's JSON files."""
+    """Return the content of one of the package's JSON files."""
     return json.loads(importlib.resources.files(__package__).joinpath(name).read_bytes())
 
 
-def chat_records(
+def _chat_records(
     chats: Sequence[Mapping[str, str]], config: RunConfig, tokenizer: Tokenizer, length: int
 ) -> Records | None:
-    """Questions and answers in the template that the model came with. An answer's end of turn carries no loss.
+    """Return the chats in the template that the model came with. An answer's end of turn carries no loss.
 
-    It gives `None` if the run writes chats in another template, or if that one refuses such plain chats.
+    The result is `None` if the run writes chats in another template, or if that one refuses such plain chats.
     """
     if tokenizer.chat_template in (None, tokenizer.plain_template) or config.dataset.chat_template:
         return None
@@ -163,11 +161,11 @@ def chat_records(
     return Records(tokens, np.cumsum([0, *map(len, ids)]), answers, length)
 
 
-def shaped_like(train: Examples, examples: Examples) -> Examples:
+def _packed_like(train: Examples, examples: Examples) -> Examples:
     return Packed(examples, train.length) if isinstance(train, Packed) else examples
 
 
-class Selected:
+class _Selected:
     """The `chosen` rows of `examples`."""
 
     def __init__(self, examples: Examples, chosen: np.ndarray) -> None:
@@ -180,5 +178,5 @@ class Selected:
     def lengths(self) -> np.ndarray:
         return self.examples.lengths[self.chosen]
 
-    def take(self, indices: ArrayLike) -> Any:
+    def take(self, indices: ArrayLike) -> Batch:
         return self.examples.take(self.chosen[np.asarray(indices, np.int64)])

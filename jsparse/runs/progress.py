@@ -66,7 +66,9 @@ class Progress:
         now = time.monotonic()
         elapsed = max(now - self.began, 1e-9)
         left = datetime.timedelta(seconds=round(elapsed * (self.steps - record.step) / (record.step - self.start)))
-        loss = "skipped" if record.skipped else f"loss {record.loss:.4f}" if record.targets else "no targets"
+        loss = f"loss {record.loss:.4f}" if record.targets else "no targets"
+        if record.skipped:
+            loss = "skipped"
         text = f"step {record.step}/{self.steps}  {loss}  {self.tokens / elapsed:,.0f} tokens/s  {left} left"
         if self.console.is_terminal:
             self.bar.update(self.task, completed=record.step, description=text)

@@ -12,7 +12,7 @@ from jsparse.store.sources import ModelSource
 
 _DENSE = 0.91
 """A matrix with more of its weights than this counts as dense, since rounding and dead neurons leave some zeros."""
-_GLANCE, _FULL = 512, 0.99
+_FIRST_ROWS, _FULL = 512, 0.99
 """A matrix whose first rows are this full is not read further, which keeps the start short."""
 _LAYERS = {"mlp": ("mlp.c_fc", "mlp.c_proj"), "attention": ("attn.c_attn", "attn.c_proj")}
 
@@ -42,7 +42,7 @@ def check_zeros_stay(config: RunConfig, source: ModelSource, given: Collection[s
 
 
 def _pruning_of(source: ModelSource, config: RunConfig) -> Pruning:
-    """The other processes read weights only to refuse them too, or where a delta's base may be read together."""
+    """Return how `source` is pruned. Only the first process reads it, unless all must, or all are to refuse it."""
     if source.record is not None:
         return source.record.config.pruning
     reads = hosts.is_first() or source.may_read_a_checkpoint
@@ -53,12 +53,13 @@ def _pruning_of(source: ModelSource, config: RunConfig) -> Pruning:
 
 
 def _measured(source: ModelSource, config: RunConfig) -> Pruning:
-    """The settings that keep the zeros of `source`, going by its first, middle and last block."""
+    """Return the settings that keep the zeros of `source`, going by its first, middle and last layer."""
     weights, n_layer = source.weights(config.model), config.model.n_layer
     pruned: dict[str, list[tuple[float, int]]] = {}
     for group, layers in _LAYERS.items():
         names = [f"blocks.{index}.{layer}.weight" for index in {0, n_layer // 2, n_layer - 1} for layer in layers]
-        if all((weights.rows(n, slice(0, min(_GLANCE, weights.shapes[n][0]))) != 0).mean() > _FULL for n in names):
+        first_rows = (weights.rows(name, slice(0, min(_FIRST_ROWS, weights.shapes[name][0]))) for name in names)
+        if all((rows != 0).mean() > _FULL for rows in first_rows):
             continue
         patterns = [_pattern(weights[name] != 0) for name in names]
         patterns = [pattern for pattern in patterns if pattern[0] > 0]  # A new layer may begin at zero on purpose.
@@ -71,7 +72,7 @@ def _measured(source: ModelSource, config: RunConfig) -> Pruning:
 
 
 def _pattern(occupied: np.ndarray) -> tuple[float, int]:
-    """The density of a matrix, and the side of the largest squares that are each all full or all empty."""
+    """Return the density of bool `[outputs, inputs]`, and the side of the largest blocks that are full or empty."""
     rows, columns = occupied.shape
     for side in reversed(WEIGHT_BLOCKS[1:]):
         if rows % side == 0 and columns % side == 0:

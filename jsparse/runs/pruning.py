@@ -3,11 +3,10 @@
 A weight's score is its size times that of its input, as in Wanda.
 """
 
-import dataclasses
 import gc
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -18,7 +17,7 @@ from jax import Array
 from jax.experimental import multihost_utils
 
 from jsparse.config.run import RunConfig
-from jsparse.data.batches import BatchSource
+from jsparse.data.batches import Batch, BatchSource
 from jsparse.inference.evaluation import mean_loss
 from jsparse.io.parameters import build_model, count_weights, held_shapes
 from jsparse.io.tensors import Tensors
@@ -39,8 +38,13 @@ from jsparse.store.metrics import LossCurve, format_loss
 from jsparse.store.sources import open_source
 from jsparse.tasks.pruned import PrunedTask
 
+Norms = dict[str, np.ndarray]
+"""For each layer's name, an array `[inputs]`."""
+
 
 class _Recording(Linear):
+    """A linear layer that keeps its latest input."""
+
     def __call__(self, x: Array) -> Array:
         self.inputs = nnx.Intermediate(x)
         return super().__call__(x)
@@ -49,39 +53,42 @@ class _Recording(Linear):
 def calibrated(
     weights: Tensors, task: PrunedTask, config: RunConfig, source: BatchSource, examples: int, log: Log
 ) -> Tensors:
-    """`weights` pruned on the first rows of `source`, which has so many `examples`. Every process must call this."""
-    if not (count := min(config.pruning.calibration_rows, examples)):
+    """Prune `weights` by the first rows of `source`, which has so many `examples`. Every process must call this."""
+    count = min(config.pruning.calibration_rows, examples)
+    if not count:
         return pruned(weights, task.matrices, {})
     log(f"Measuring the activations on {count:,} rows")
     places = (divmod(number, config.length.batch_size) for number in range(count))
     rows = (source(step, slice(row, row + 1)) for step, row in places)
     device = next(d for d in find_devices(config.execution.device) if d.process_index == jax.process_index())
+    dtype = None if config.execution.dtype == "auto" else config.execution.dtype
     with jax.default_device(device):
-        norms = input_norms(weights, task, rows, None if (dtype := config.execution.dtype) == "auto" else dtype)
-    gc.collect()  # The dense model lies in cycles, and the training state needs its room.
+        norms = input_norms(weights, task, rows, dtype)
+    gc.collect()  # The dense model is in reference cycles, and the training state needs its room.
     if not all(np.isfinite(norm).all() for norm in norms.values()):
         raise ValueError(
             f"the activations of {config.init.init_from} are not finite; give a model that has not diverged"
         )
-    # Cards may round differently, and all replicas must prune alike.
-    return pruned(
-        weights, task.matrices, multihost_utils.broadcast_one_to_all(norms) if hosts.is_distributed() else norms
-    )
+    if hosts.is_distributed():  # Cards may round differently, and all replicas must prune alike.
+        norms = multihost_utils.broadcast_one_to_all(norms)
+    return pruned(weights, task.matrices, norms)
 
 
-def input_norms(weights: Tensors, task: PrunedTask, batches: Iterable[Any], dtype: Any) -> dict[str, np.ndarray]:
-    """For each sparse layer, `[in]`: the Euclidean norm of each input in the dense model, over all tokens."""
-    params = nnx.state(dense := build_model(task.config, weights, dtype))
+def input_norms(weights: Tensors, task: PrunedTask, batches: Iterable[Batch], dtype: str | None) -> Norms:
+    """Return the Euclidean norm of each input of each sparse layer, over all tokens, as the dense model has them."""
+    dense = build_model(task.config, weights, dtype)
+    params = nnx.state(dense)
     graph = nnx.graphdef(
         nnx.eval_shape(lambda: GPT(task.config, dtype=dense.dtype, linear=_Recording, rngs=nnx.Rngs(0)))
     )
 
     @jax.jit
-    def squares(params: Any, batch: Any) -> dict[str, Array]:
-        task.losses(model := nnx.merge(graph, params, copy=True), batch)
+    def squares(params: nnx.State, batch: Batch) -> dict[str, Array]:
+        model = nnx.merge(graph, params, copy=True)
+        task.losses(model, batch)
         inputs = named_leaves(nnx.state(model, nnx.Intermediate))
         # A prompt counts, though it has no targets. What follows the last target is padding.
-        real = (jax.lax.cummax(batch.targets, axis=1, reverse=True) >= 0)[..., None]
+        real = (jax.lax.cummax(jnp.asarray(batch.targets), axis=1, reverse=True) >= 0)[..., None]
         chosen = {matrix.layer: inputs[f"{matrix.layer}.inputs"].astype(jnp.float32) for matrix in task.matrices}
         return {layer: jnp.square(x).sum(axis=(0, 1), where=real) for layer, x in chosen.items()}
 
@@ -92,8 +99,8 @@ def input_norms(weights: Tensors, task: PrunedTask, batches: Iterable[Any], dtyp
     return {layer: np.sqrt(total).astype(np.float32) for layer, total in totals.items()}
 
 
-def pruned(weights: Tensors, matrices: Sequence[SparseMatrix], norms: Mapping[str, np.ndarray]) -> Tensors:
-    """`weights` with values and a mask for each of `matrices`. A layer without `norms` goes by its weights alone."""
+def pruned(weights: Tensors, matrices: Sequence[SparseMatrix], norms: Norms) -> Tensors:
+    """Replace each of `matrices` with its values and a mask. A layer without `norms` is scored by its weights alone."""
     owners = {name: matrix for matrix in matrices for name in matrix.shapes}
     latest: dict[str, np.ndarray] = {}
 
@@ -110,28 +117,32 @@ def pruned(weights: Tensors, matrices: Sequence[SparseMatrix], norms: Mapping[st
     return Tensors(dict(itertools.chain(rest, *(matrix.shapes.items() for matrix in matrices))), read)
 
 
-def kept_cells(matrix: SparseMatrix, weight: np.ndarray, norms: Any) -> np.ndarray:
-    """bool `[cells]`: the best of each row, in equal numbers, and what remains of the count for the best of the next.
+def kept_cells(matrix: SparseMatrix, weight: np.ndarray, norms: np.ndarray | int) -> np.ndarray:
+    """Return which cells of `weight` `[outputs, inputs]` stay, as bool `[cells]`. `norms` is `[inputs]`, or 1.
 
-    Cells that are zero already go first, so that a model that was pruned before keeps its pattern.
+    Each row keeps its best cells, in equal numbers, and what remains of the count goes to the best of the runners-up.
+    Cells that are zero already are dropped first, so that a model that was pruned before keeps its pattern.
     """
     scores = matrix.sizes(matrix.cut(weight * norms)).reshape(matrix.grid)
     ranks = np.empty(matrix.grid, np.int32)
     np.put_along_axis(ranks, np.argsort(-scores, axis=1, kind="stable"), np.arange(matrix.grid[1]), axis=1)
     ranks = ranks.ravel() + matrix.grid[1] * (matrix.sizes(matrix.cut(weight)) == 0)
-    kept = ranks < (last := np.partition(ranks, matrix.count - 1)[matrix.count - 1])
+    last = np.partition(ranks, matrix.count - 1)[matrix.count - 1]
+    kept = ranks < last
     rivals = np.flatnonzero(ranks == last)
     kept[rivals[largest(scores.ravel()[rivals], matrix.count - kept.sum())]] = True
     return kept
 
 
 def assessed(run: Run, log: Log) -> PrunedRun:
-    """A `run` that has ended, with its losses and sizes, which are also logged. Every process must call this."""
-    config, curve = (record := read_record(run.path)).config, LossCurve(run.metrics)
+    """Measure and log the losses and sizes of a `run` that has ended. Every process must call this."""
+    record = read_record(run.path)
+    config, curve = record.config, LossCurve(run.metrics)
     task = PrunedTask(config.pruning, config.model)
     model = nnx.eval_shape(lambda: task.build(DEFAULT_LAYERS, config.execution))
     result = PrunedRun(
-        **{field.name: getattr(run, field.name) for field in dataclasses.fields(run)},
+        run.path,
+        run.metrics,
         loss_before=_source_loss(run, record, log) if curve.val_losses else None,
         loss_pruned=curve.untrained,
         loss_recovered=curve.val_losses.get(curve.best_of(Checkpoints(run.path).steps()) or 0),
@@ -156,7 +167,8 @@ def _source_loss(run: Run, record: RunRecord, log: Log) -> float | None:
 
 def _lines(run: PrunedRun, config: RunConfig) -> Iterator[str]:
     losses = {"before pruning": run.loss_before, "after pruning": run.loss_pruned, "after recovery": run.loss_recovered}
-    if known := [f"{format_loss(loss)} {when}" for when, loss in losses.items() if loss is not None]:
+    known = [f"{format_loss(loss)} {when}" for when, loss in losses.items() if loss is not None]
+    if known:
         yield f"Validation loss: {', '.join(known)}"
     else:
         yield "note: the run has no validation data, so what pruning cost is not known"

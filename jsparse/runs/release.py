@@ -12,6 +12,7 @@ _PACKAGES = "jsparse", "jax", "orbax", "concurrent"
 
 @contextlib.contextmanager
 def releasing_arrays() -> Iterator[None]:
+    """Free the arrays that the enclosed code leaves behind, even if it raises."""
     try:
         yield
     except BaseException as error:
@@ -21,11 +22,11 @@ def releasing_arrays() -> Iterator[None]:
                     frame.clear()
         raise
     finally:
-        gc.collect()  # The trainer lies in cycles, and Python does not know what they hold on a device.
+        gc.collect()  # The trainer is in reference cycles, and Python does not know what they hold on a device.
 
 
 def _frames(error: BaseException | None) -> set[FrameType]:
-    """Those of `error` and of the errors before it, with their callers, which a traceback need not list."""
+    """Return the frames of `error` and of the errors before it, with their callers, which a traceback may omit."""
     frames: set[FrameType] = set()
     while error is not None:
         for frame, _ in traceback.walk_tb(error.__traceback__):

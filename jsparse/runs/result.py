@@ -32,10 +32,10 @@ class PrunedRun(Run):
     loss_before: float | None
     loss_pruned: float | None
     loss_recovered: float | None
-    """At the best checkpoint, which the run stands for."""
+    """This is the loss at the best checkpoint, which the run stands for."""
     bytes_before: int
     bytes_after: int
-    """Of the model in training: float32 weights, and the patterns."""
+    """Both sizes are those of the model in training, with float32 weights and the sparsity patterns."""
 
 
 class Interrupted(KeyboardInterrupt):
@@ -53,7 +53,7 @@ class Plan(NamedTuple):
     card: int
     """The memory for each card, which is an estimate."""
     host: int
-    """For each process, while it saves."""
+    """The host memory for each process, while it saves."""
     sent: int
-    """By each card in a step."""
+    """What each card sends in a step."""
     checkpoint: int

@@ -10,7 +10,7 @@ from jsparse.printable import Log
 from jsparse.runs import overwrite, summary
 from jsparse.runs.hooks import hooks_for
 from jsparse.runs.hooks.divergence import check_finite, check_recovered
-from jsparse.runs.hooks.wandb import check_wandb
+from jsparse.runs.hooks.trackers import check_installed
 from jsparse.runs.jobs import OwnModel
 from jsparse.runs.learning_rate import find_rate
 from jsparse.runs.loop import Loop
@@ -22,7 +22,7 @@ from jsparse.store import folder as run_folder
 from jsparse.store.bases import write_base
 from jsparse.store.checkpoints import Checkpoints
 from jsparse.store.folder import own_folder_check
-from jsparse.store.metrics import Row, check_tensorboard, read_rows
+from jsparse.store.metrics import Row, read_rows
 from jsparse.store.retention import disk_plan
 from jsparse.store.saver import Saver, checkpoint_bytes
 from jsparse.store.sources import ModelSource, finding_base
@@ -36,10 +36,7 @@ def train(request: Request, own: OwnModel | None, log: Log | None, callback: Cal
     objects = (*request.objects, "model") if own is not None else tuple(request.objects)
     quiet = log is None or not hosts.is_first()
     show: Log = (lambda text: None) if log is None or quiet else log
-    if config.reporting.tensorboard:
-        check_tensorboard()
-    if config.reporting.wandb:
-        check_wandb()
+    check_installed(config.reporting)
     with contextlib.ExitStack() as stack:
         if hosts.is_first():
             stack.enter_context(run_folder.claimed(out, resume=request.resume or request.overwrite))
@@ -55,7 +52,8 @@ def train(request: Request, own: OwnModel | None, log: Log | None, callback: Cal
         newest = Checkpoints(out).newest(show) if request.resume and hosts.is_first() else None
         # An optax optimizer that is no function of the schedule has a learning rate of its own.
         scheduled = "optimizer" not in request.objects or callable(request.objects["optimizer"])
-        loop = Loop(job, trainer, out, check_folder, show, quiet, hosts.gather(newest or 0)[0], scheduled)
+        start = hosts.gather(newest or 0)[0]
+        loop = Loop(job, trainer, out, check_folder, show, quiet=quiet, start=start, knows_learning_rate=scheduled)
         _prepare(loop, request.source, replaces_a_run=request.overwrite)
         run_loop(loop, callback)
     hosts.gather(0)
@@ -150,6 +148,7 @@ def _load_and_compile(loop: Loop) -> None:
 
 
 def restore(loop: Loop, step: int) -> None:
+    """Give the loop the state and the history of the checkpoint of `step`."""
     arrays = loop.history.arrays()
     try:
         loop.state, stored = loop.saver.restore(step, arrays)

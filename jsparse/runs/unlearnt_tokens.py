@@ -13,21 +13,24 @@ from jsparse.printable import Log
 from jsparse.store.sources import ModelSource
 
 TWIN_COSINE, TWINS = 0.98, 2
+"""A row says nothing if it has such a cosine with so many other rows."""
 NEGLIGIBLE = 0.05
-"""A share of the rows' median distance from their mean."""
+"""A row says nothing if it is this near to zero or the mean, as a share of the rows' median distance from that."""
 _ROWS_AT_ONCE, _NAMED = 4096, 5
 
 
 def with_tuned_tokens(config: RunConfig, source: ModelSource | None, data: Dataset, log: Log) -> RunConfig:
-    """`config` with the `train_tokens` of a run that begins. Every process must call this."""
+    """Return `config` with the `train_tokens` of a run that begins. Every process must call this."""
     method, model = config.method, config.model
-    if outside := [id_ for id_ in method.train_tokens if id_ not in range(model.vocab_size)]:
+    outside = [id_ for id_ in method.train_tokens if id_ not in range(model.vocab_size)]
+    if outside:
         raise ValueError(f"`train_tokens` holds {outside[0]}, and the model's ids are 0 to {model.vocab_size - 1}")
     if method.train_tokens and source is None:
         raise ValueError("`train_tokens` has no effect without `init_from`; add that, or drop it")
     if method.train_tokens or source is None or not method.freezes_embeddings:
         return config
-    if not (used := data.holds(data.tokenizer.added_ids)):
+    used = data.holds(data.tokenizer.added_ids)
+    if not used:
         return config
     weights = source.own_weights()
     tables = [f"{table}.weight" for table in model.tables if f"{table}.weight" in weights]
@@ -37,7 +40,7 @@ def with_tuned_tokens(config: RunConfig, source: ModelSource | None, data: Datas
     chosen = found + new if method.train_unlearnt_tokens else new
 
     def named(ids: Sequence[int]) -> str:
-        more = f" and {len(ids) - _NAMED:,} more" * (len(ids) > _NAMED)
+        more = f" and {len(ids) - _NAMED:,} more" if len(ids) > _NAMED else ""
         return ", ".join(repr(data.tokenizer.decode([id_])) for id_ in ids[:_NAMED]) + more
 
     if chosen:
@@ -51,7 +54,7 @@ def with_tuned_tokens(config: RunConfig, source: ModelSource | None, data: Datas
 
 
 def unlearnt(table: np.ndarray, ids: Sequence[int]) -> list[int]:
-    """Those of `ids` whose rows of `table` `[vocabulary, width]` say nothing of their own.
+    """Return those of `ids` whose rows of `table` `[vocabulary, width]` say nothing of their own.
 
     Tokens that never occur all get the same gradients, so their rows end up as twins, or decay to zero. Those that
     were added afterwards lie at the mean.
@@ -60,16 +63,16 @@ def unlearnt(table: np.ndarray, ids: Sequence[int]) -> list[int]:
     own = table[list(ids)].astype(np.float32)
     directions, twins, distances = _directions(own - mean), np.zeros(len(ids), int), []
     for start in range(0, len(table), _ROWS_AT_ONCE):
-        block = table[start : start + _ROWS_AT_ONCE].astype(np.float32) - mean
-        twins += (directions @ _directions(block).T > TWIN_COSINE).sum(axis=1)
-        distances.append(np.linalg.norm(block, axis=1))
+        rows = table[start : start + _ROWS_AT_ONCE].astype(np.float32) - mean
+        twins += (directions @ _directions(rows).T > TWIN_COSINE).sum(axis=1)
+        distances.append(np.linalg.norm(rows, axis=1))
     nearest = np.minimum(np.linalg.norm(own, axis=1), np.linalg.norm(own - mean, axis=1))
     blank = (twins > TWINS) | (nearest < NEGLIGIBLE * np.median(np.concatenate(distances)))  # Each is its own twin.
     return [id_ for id_, is_blank in zip(ids, blank, strict=True) if is_blank]
 
 
 def with_tuned_rows(weights: Tensors, tables: Sequence[str], ids: Sequence[int]) -> Mapping[str, np.ndarray]:
-    """`weights`, and the first values of the rows that train apart."""
+    """Return `weights` with a copy of the rows `ids` of each of the embedding `tables`, which train by themselves."""
     sources = {f"{table}.{TUNED_ROWS}": f"{table}.weight" for table in tables if ids}
     shapes = {name: (len(ids), weights.shapes[table][1]) for name, table in sources.items()}
     return weights.replaced(shapes, lambda name: weights[sources[name]][list(ids)])

@@ -46,7 +46,9 @@ class StubTrainer:
         self.before_step(step)
         loss = self.loss(step)
         values = loss, 8, 1.0, 0.1, not math.isfinite(loss), np.zeros(0, bool)
-        return State(step, step, step), Metrics(*(np.array([value]) for value in values), task={})
+        return State(step, step, step), Metrics(
+            *(np.array([value]) for value in values), task={"accuracy": np.array([step / 100])}
+        )
 
     def evaluate(self, weights, examples):
         return self.val_loss(weights)
@@ -164,6 +166,11 @@ def test_every_printed_step_has_a_row_and_so_have_early_steps_intervals_and_the_
     assert run.steps_with("step") == [0, 1, 2, 4, 8, 10, 14, 20, 25, 28, 30, 33]
     assert sorted({int(step) for step in re.findall(r"step (\d+)", run.printed)}) == run.steps_with("step")
     assert (run.steps_with("val_loss"), run.steps_with("epoch")) == ([0, 14, 28, 33], [25])
+
+
+def test_a_tasks_own_metrics_reach_the_rows(run):
+    run.train(3)
+    assert [row["accuracy"] for row in run.rows] == [0.01, 0.02, 0.03]
 
 
 def test_a_sample_is_shown_at_each_evaluation_without_control_characters(run):

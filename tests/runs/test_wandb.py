@@ -56,8 +56,9 @@ def test_the_settings_and_every_row_and_nothing_else_reach_wandb_under_one_id_ac
     assert not list(run.path.glob("wandb/offline-run-*/files/*"))
 
 
-def test_a_missing_wandb_is_named_before_anything_is_written(tmp_path, monkeypatch):
-    monkeypatch.setitem(sys.modules, "wandb", None)
-    with pytest.raises(ValueError, match="install jsparse with its wandb extra"):
-        jsparse.train(out=tmp_path / "run", wandb=True, **SETTINGS)
+@pytest.mark.parametrize("package", ["tensorboard", "wandb"])
+def test_a_missing_tracker_is_named_before_anything_is_written(tmp_path, monkeypatch, package):
+    monkeypatch.setitem(sys.modules, package, None)
+    with pytest.raises(ValueError, match=f"install jsparse with its {package} extra"):
+        jsparse.train(out=tmp_path / "run", **SETTINGS | {package: True})
     assert not (tmp_path / "run").exists()

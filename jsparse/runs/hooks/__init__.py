@@ -9,7 +9,7 @@ from jsparse.runs.hooks.log import Callback, LogMetrics, MetricsFile
 from jsparse.runs.hooks.plot import Plot
 from jsparse.runs.hooks.sample import Sample
 from jsparse.runs.hooks.save import Save
-from jsparse.runs.hooks.wandb import wandb_callback
+from jsparse.runs.hooks.trackers import TensorBoard, wandb_callback
 from jsparse.runs.loop import Hook, Loop
 from jsparse.store.metrics import Row
 
@@ -20,6 +20,8 @@ def hooks_for(loop: Loop, callback: Callable[[Row], object] | None) -> list[Hook
     writers: list[Hook] = []
     if hosts.is_first():
         writers += [MetricsFile(loop), Plot()]
+        if reporting.tensorboard:
+            writers.append(TensorBoard(loop))
         if reporting.wandb and not loop.finished:
             writers.append(Callback(wandb_callback(loop)))
         if callback is not None:

@@ -54,11 +54,10 @@ class LogMetrics(Hook):
 
 
 class MetricsFile(Hook):
-    """Writes `metrics.jsonl`."""
+    """Writes `metrics.jsonl`. It first drops the rows of the steps that a resumed run takes again."""
 
     def __init__(self, loop: Loop) -> None:
-        file = metrics_log(loop.out, loop.start, tensorboard=loop.config.reporting.tensorboard)
-        self.write = loop.resources.enter_context(file)
+        self.write = loop.resources.enter_context(metrics_log(loop.out, loop.start))
 
     def on_row(self, loop: Loop, row: Row) -> None:
         loop.check_folder()

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+import jax
 from flax import nnx
 
 from jsparse.config.run import RunConfig
@@ -45,9 +46,8 @@ class ProgressSample:
         self.prompt, self.tokenizer, self.chat = prompt, data.tokenizer, any(file.chat_template for file in data.files)
         try:
             check_whole(prompt)
-            turn = [{"role": "user", "content": prompt}]
             if self.chat:
-                self.ids = data.tokenizer.encode_chat(turn).tolist()
+                self.ids = data.tokenizer.encode_chat([{"role": "user", "content": prompt}]).tolist()
             else:
                 parse, as_text = config.dataset.parse_special_tokens, config.dataset.special_tokens_as_text
                 self.ids = prompt_ids(data.tokenizer, prompt, parse=parse, as_text=as_text)
@@ -55,7 +55,7 @@ class ProgressSample:
         except ValueError as error:
             raise ValueError(f"`sample_prompt`: {error}") from None
 
-    def __call__(self, abstract: nnx.Module, weights: Mapping[str, Any]) -> str:
+    def __call__(self, abstract: nnx.Module, weights: Mapping[str, jax.Array]) -> str:
         """Return the text from this process's first replica of `weights`, which is not copied."""
         graph, state = nnx.split(abstract)
         local = {name: weight.addressable_data(0) for name, weight in weights.items()}
