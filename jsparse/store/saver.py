@@ -28,16 +28,14 @@ class Saver:
     Where the devices have no room for a copy, the loop waits for the transfer instead, and frozen weights make it only
     once. `extras` are NumPy arrays that are stored beside the state. One save runs at a time.
 
-    In place of a matrix that rests in 8 bits, its original is stored, straight from the host.
+    A matrix that is quantised on the device is stored from its unquantised copy on the host.
     """
 
     def __init__(self, trainer: Trainer, checkpoints: Checkpoints) -> None:
         self.checkpoints, self._quantized, placement = checkpoints, trainer.quantized, trainer.placement
         shapes, placed = map(self._quantized.detached, (trainer.abstract_unsharded_state, trainer.placed_state))
-        self._device, self._shapes = (
-            trainer.mesh.local_devices[0],
-            placement.placed(shapes, placement.unsharded_specs(shapes)),
-        )
+        self._device = trainer.mesh.local_devices[0]
+        self._shapes = placement.placed(shapes, placement.unsharded_specs(shapes))
         unsharded = _shardings(self._shapes)
         copy = jax.jit(lambda state: jax.tree.map(jnp.copy, placement.to_unsharded(state)), out_shardings=unsharded)
         self._copy = copy.lower(placed).compile()
@@ -53,21 +51,20 @@ class Saver:
         """Seconds for which `save` has held up its caller."""
 
     def restore(self, step: int, extras: Mapping[str, np.ndarray]) -> tuple[TrainState, dict[str, np.ndarray]]:
-        """The state on this trainer's mesh, whichever saved it, and the arrays that are shaped like `extras`."""
+        """Return the state on this trainer's mesh, whichever mesh saved it, and the arrays shaped like `extras`."""
         quantized, model_info = self._quantized, self._quantized.model_info
-        # A run that took two bytes a weight until now has stored no scales.
+        # The scales are optional, since a run may be quantised only from this resume on.
         scales = {name: f"params.{scale}" for name, scale in model_info.scales.items()}
-        shapes, where = model_info.shapes, quantized.rows.on_hosts
-        wide = {
-            f"params.{name}": jax.ShapeDtypeStruct(shapes[name].shape, HOST_DTYPE, sharding=where) for name in scales
-        }
-        arrays = self.checkpoints.read(step, _stored(self._shapes) | wide | dict(extras), scales.values())
-        host_copies = {
-            name: quantized.host_copy(quantized.rows.fetched(arrays.pop(f"params.{name}"))) for name in scales
-        }
-        copies = {}
-        for name, original in host_copies.items():
-            made = quantized.working_copy(name, original, arrays.get(scales[name]))
+        wanted = _stored(self._shapes) | dict(extras)
+        for name in scales:
+            shape = model_info.shapes[name].shape
+            wanted[f"params.{name}"] = jax.ShapeDtypeStruct(shape, HOST_DTYPE, sharding=quantized.rows.on_hosts)
+        arrays = self.checkpoints.read(step, wanted, optional=scales.values())
+        host_copies, copies = {}, {}
+        for name in scales:
+            host_copies[name] = quantized.host_copy(quantized.rows.fetched(arrays.pop(f"params.{name}")))
+        for name, host_copy in host_copies.items():
+            made = quantized.working_copy(name, host_copy, arrays.get(scales[name]))
             copies[name], arrays[scales[name]] = made[name], made[model_info.scales[name]]
         leaves = {name: _as_held(arrays[_stored_name(name)], like) for name, like in named_leaves(self._shapes).items()}
         state = self._to_sharded(replace_leaves(self._shapes, leaves))
@@ -99,7 +96,7 @@ class Saver:
         return self._to_sharded(unsharded)
 
     def wait(self) -> None:
-        """Until the last save is on disk. Its error is raised here."""
+        """Wait until the last save is on disk, and raise its error if it failed."""
         pending, self._pending = self._pending, None
         if pending is not None:
             pending.result()
@@ -138,7 +135,7 @@ def _stored(state: TrainState) -> dict[str, Any]:
 
 
 def _as_stored(leaf: Any) -> Any:
-    """A random key, which a rule's state may hold, is stored as its raw data."""
+    """A random key, which an optimizer's state may hold, is stored as its raw data."""
     if not jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
         return leaf
     if isinstance(leaf, jax.Array):
@@ -147,7 +144,7 @@ def _as_stored(leaf: Any) -> Any:
 
 
 def _as_held(array: Any, like: Any) -> Any:
-    """Muon's momentum has the type of the products, which another device may choose otherwise."""
+    """Muon's momentum has the type of the matmuls, which another device may choose otherwise."""
     if jnp.issubdtype(like.dtype, jax.dtypes.prng_key):
         return jax.random.wrap_key_data(array)
     return array if array.dtype == like.dtype else array.astype(like.dtype)
@@ -165,7 +162,7 @@ def _shardings(state: TrainState) -> TrainState:
 def _in_place(
     convert: Callable[[TrainState], TrainState], before: TrainState, after: TrainState
 ) -> Callable[[TrainState], TrainState]:
-    """`convert` between states of these shapes, with its argument donated, so that it needs no room for a second one.
+    """Compile `convert` with its argument donated, so that it needs no room for a second state.
 
     A few leaves have another shape in each form. JAX would warn that it cannot reuse them, so they are not donated.
     """
@@ -185,7 +182,7 @@ def _in_place(
 
 
 def _move_to_host(arrays: dict[str, Any], for_each: Callable[..., Iterable[None]]) -> None:
-    """In place, so that a device's copy is freed as it goes. Orbax fetches the arrays that span hosts."""
+    """Replace each array by its host copy, so that the device's is freed. Orbax fetches those that span hosts."""
 
     def move(name: str) -> None:
         array = arrays[name]

@@ -14,7 +14,7 @@ from jsparse.store.sources import open_source
 from tests.store.samples import ONE_CPU, PRETRAINED, STORED, bits, checkpoint_weights, weights_of
 
 RUNS = sorted(path.parent.name for path in STORED.glob("*/jsparse_run.json"))
-QUICK = ("run_v1", "lora_v2", "splits_second_v2", "window_v2", "window_v3")
+QUICK = ("run_v1", "lora_v2", "lora_v4", "splits_second_v2", "window_v2", "window_v3")
 
 
 @pytest.fixture
