@@ -34,6 +34,7 @@ from jsparse.names import named_leaves
 from jsparse.tasks.language import LanguageTask
 from jsparse.training.loop import advance
 from jsparse.training.trainer import Trainer
+from tests.store.samples import bits
 
 HERE = Path(__file__).parent / "families"
 NAMES = sorted(path.name for path in HERE.iterdir())
@@ -151,7 +152,7 @@ def test_the_gradient_on_a_mesh_is_that_of_the_logits(name, monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", slow_but())
-def test_a_tuned_model_has_learnt_and_its_export_gives_its_logits(name, tmp_path):
+def test_a_tuned_model_has_learnt_and_its_export_is_the_same_model(name, tmp_path):
     """The recipes take turns, unless Transformers is there to check them all."""
     python, tokens = os.environ.get("TRANSFORMERS_PYTHON"), reference(name)["tokens"]
     vocabulary = {"type": "WordLevel", "vocab": {f"w{i}": i for i in range(37)}, "unk_token": "w0"}
@@ -172,10 +173,10 @@ def test_a_tuned_model_has_learnt_and_its_export_gives_its_logits(name, tmp_path
         tuned, out = jsparse.load(run.path, dtype="float32"), tmp_path / f"{name}-{recipe}"
         tuned.export(out, "hf", dtype="float32")
         exported = load_pretrained(out, dtype="float32")
-        assert exported.config == load_pretrained(HERE / name).config
-        logits = forward(tuned.model, tokens)
-        np.testing.assert_allclose(forward(exported, tokens), logits, atol=1e-6)
-        np.savez(out.with_suffix(".npz"), tokens=tokens, logits=logits)
+        assert exported.config == load_pretrained(HERE / name).config == tuned.model.config
+        assert bits(named_leaves(nnx.state(exported))) == bits(named_leaves(nnx.state(tuned.model)))
+        if python:
+            np.savez(out.with_suffix(".npz"), tokens=tokens, logits=forward(tuned.model, tokens))
     if python:
         exports = [tmp_path / f"{name}-{recipe}" for recipe in recipes]
         subprocess.run([python, HERE.with_name("make_families.py"), *exports], check=True)

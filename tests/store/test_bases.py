@@ -20,6 +20,7 @@ from jsparse.runs.settings import resolve
 from jsparse.store.checkpoints import Checkpoints
 from jsparse.store.export import as_in_base
 from jsparse.store.folder import read_record
+from jsparse.store.kept_tokens import run_dataset
 from jsparse.store.sources import open_source
 from jsparse.tasks.language import LanguageTask
 from jsparse.training.trainer import Trainer
@@ -100,7 +101,8 @@ def test_a_lora_run_has_its_exports_matrices_when_it_is_sampled_or_tuned_further
     assert (exported != weights_of(tuned.lora)[name].astype(bfloat16())).any()
     sampled = jsparse.load(tuned.lora, dtype="bfloat16").model.blocks[0].mlp.c_proj.weight[...]
     request = resolve({"init_from": tuned.lora, "data": text, "out": tmp_path / "run"}, "tune")
-    for matrix in (sampled, language_job(request, None, print, quiet=True).first_weights()[name]):
+    job = language_job(request, None, run_dataset(request.config, request.out, None), print)
+    for matrix in (sampled, job.first_weights()[name]):
         np.testing.assert_array_equal(np.asarray(matrix, np.float32), np.float32(exported))
 
 
