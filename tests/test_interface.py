@@ -11,9 +11,10 @@ import pytest
 from flax import nnx
 
 import jsparse
-from jsparse.cli import main, megatron, shakespeare
+from jsparse.cli import main
 from jsparse.cli.run_flags import defaults_of_verb, settings_of_verb
 from jsparse.config.settings import settings_of
+from scripts import megatron_mlp, train_shakespeare
 from scripts.write_reference import generated_files
 
 LISTED = Path(__file__).with_name("interface.txt")
@@ -75,7 +76,7 @@ def interface():
         else:
             options = importlib.import_module(f"jsparse.cli.{module}").Options
             lines.update(flag_lines(f"jsparse {verb}", settings_of(options), {}))
-    for script in (shakespeare, megatron):
+    for script in (train_shakespeare, megatron_mlp):
         lines.update(flag_lines(script.PROG, settings_of(script.Options), {}))
     return lines
 

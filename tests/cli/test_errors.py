@@ -12,8 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jsparse.cli import shakespeare
 from jsparse.cli.main import LESS_MEMORY, main, one_line_errors
+from scripts import train_shakespeare as shakespeare
 
 
 def raising(error):

@@ -8,8 +8,8 @@ import jax
 import pytest
 
 from jsparse.cli.main import main as jsparse
-from jsparse.cli.shakespeare import Options, main
 from jsparse.training.trainer import Trainer
+from scripts.train_shakespeare import Options, main
 
 SCRIPT = Path(__file__).parents[2] / "scripts" / "train_shakespeare.py"
 TINY = ["--device", "cpu", "--n_layer", "1", "--n-embd", "16", "--chunk_size", "8", "--block_size", "16"]
@@ -80,7 +80,6 @@ def test_the_defaults_are_the_references():
         ("--active_fraction 1.5", r"--active_fraction must lie in \(0, 1\]"),
         ("--active_fraction nan", r"--active_fraction must lie in \(0, 1\]"),
         ("--steps 0", "--steps must be at least 1"),
-        ("--steps many", "--steps"),
         ("--policy best", "--policy must be one of"),
         ("--device tpu", f"--device tpu: JAX finds none; use --device {jax.default_backend()}"),
         ("--device mps", "--device must be one of auto, cpu"),

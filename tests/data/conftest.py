@@ -109,7 +109,7 @@ def server(monkeypatch):
         monkeypatch.setenv("no_proxy", "127.0.0.1")
         monkeypatch.setenv("HF_ENDPOINT", url)
         monkeypatch.setattr("jsparse.data.tokenizers.loading.GPT2_URL", f"{url}/encoder.json")
-        monkeypatch.setattr("jsparse.data.shakespeare.URL", f"{url}/input.txt")
+        monkeypatch.setattr("scripts.shakespeare.corpus.URL", f"{url}/input.txt")
         threading.Thread(target=listener.serve_forever, args=(0.01,), daemon=True).start()
         yield SimpleNamespace(url=url, files=files, asked=asked)
         listener.shutdown()

@@ -2,8 +2,8 @@ import hashlib
 
 import pytest
 
-from jsparse.data import shakespeare
-from jsparse.data.shakespeare import load_shakespeare
+from scripts.shakespeare import corpus as shakespeare
+from scripts.shakespeare.corpus import load_shakespeare
 
 
 def text_of(corpus):

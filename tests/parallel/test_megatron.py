@@ -10,7 +10,7 @@ import pytest
 from jax.sharding import Mesh
 
 from jsparse import megatron_mlp
-from jsparse.parallel.smoke import SHAPES, on_shards, wrong_split
+from scripts.megatron_mlp import SHAPES, on_shards, wrong_split
 from tests.parallel.collectives import collectives
 
 GOOD = {name: np.random.default_rng(0).standard_normal(shape, "float32") for name, shape in SHAPES.items()}

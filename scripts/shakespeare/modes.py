@@ -4,11 +4,11 @@ import time
 from typing import Any, NamedTuple
 
 from jsparse.data.batches import TextRows, random_rows
-from jsparse.data.shakespeare import Corpus
 from jsparse.runs.history import Activity, metrics_row
 from jsparse.runs.progress import Progress
 from jsparse.training.loop import StepRecord, advance
 from jsparse.training.trainer import Trainer
+from scripts.shakespeare.corpus import Corpus
 
 
 class Outcome(NamedTuple):
