@@ -102,7 +102,7 @@ def without_last_checkpoint(run, folder):
 
 @pytest.fixture(scope="module")
 def base(tmp_path_factory):
-    """A model of GPT-2's form, trained in a thread on a list of records, with a rule of optax."""
+    """A model of GPT-2's form, trained in a thread on a list of records, with an optax optimizer."""
     form = {"use_head_bias": False, "weight_tying": True}
     settings = TINY | form | ONE_CPU | {"steps": 4, "save_interval": 2, "optimizer": optax.lion}
     with ThreadPoolExecutor(1) as thread:
@@ -119,7 +119,7 @@ def test_a_run_on_records_resumes_exactly_from_a_generator_of_them_and_not_from_
     run_at(run).assert_same_as(run_at(base), 4)
 
 
-def test_the_command_line_says_that_it_cannot_resume_a_run_with_a_rule_of_optax(base, refusal):
+def test_the_command_line_says_that_it_cannot_resume_a_run_with_an_optax_optimizer(base, refusal):
     assert "was an object of your own; give it again, from Python" in refusal("train", "--out", base.path, "--resume")
 
 
@@ -157,9 +157,9 @@ def test_tune_starts_from_the_weights_of_each_kind_of_export(tuned, text, tmp_pa
         ({"data": None}, "`data` is missing"),
         ({"callback": []}, "`callback` must be a function"),
         ({"optimizer": None}, "`optimizer` is None; give one of adam, muon"),
-        ({"optimizer": optax.lion(0.1), "learning_rate": 0.1}, "`learning_rate` has no effect with an optax rule"),
-        ({"optimizer": optax.lion, "weight_decay": 0.1}, "`weight_decay` has no effect with an optax rule"),
-        ({"policy": lambda evidence: evidence.scores}, "`policy` picks chunks, and this run has none"),
+        ({"optimizer": optax.lion(0.1), "learning_rate": 0.1}, "`learning_rate` has no effect with an optax optimizer"),
+        ({"optimizer": optax.lion, "weight_decay": 0.1}, "`weight_decay` has no effect with an optax optimizer"),
+        ({"policy": lambda evidence: evidence.scores}, "`policy` has no effect with dense training"),
         ({"batch_size": 3, "grad_accum": 2}, "`grad_accum`"),
     ],
 )
@@ -190,5 +190,5 @@ def test_one_call_changes_no_default_of_the_next(tmp_path):
 def test_tune_needs_its_model_once(base, tmp_path):
     with pytest.raises(ValueError, match="the model to tune is missing"):
         jsparse.tune(data=RECORDS, out=tmp_path)
-    with pytest.raises(ValueError, match="give the model once"):
+    with pytest.raises(ValueError, match="`init_from` is the same as the argument `model`; give it once"):
         jsparse.tune(base, init_from=base, data=RECORDS, out=tmp_path)

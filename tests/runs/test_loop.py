@@ -45,10 +45,8 @@ class StubTrainer:
         step = self.dispatched = indices.stop
         self.before_step(step)
         loss = self.loss(step)
-        values = loss, 8, 1.0, 0.1, not math.isfinite(loss), np.zeros(0, bool)
-        return State(step, step, step), Metrics(
-            *(np.array([value]) for value in values), task={"accuracy": np.array([step / 100])}
-        )
+        values = [np.array([value]) for value in (loss, 8, 1.0, 0.1, not math.isfinite(loss), np.zeros(0, bool))]
+        return State(step, step, step), Metrics(*values, task={"accuracy": np.array([step / 100])})
 
     def evaluate(self, weights, examples):
         return self.val_loss(weights)
