@@ -52,9 +52,8 @@ def _share_compiled_programs() -> None:
 # The tests' programs are tiny, so nearly all their time would go to LLVM's optimiser. Subprocesses inherit this.
 if not shutil.which("nvidia-smi"):
     flags = "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"
-    flags += " --xla_cpu_parallel_codegen_split_count=1"
-    if jax.__version_info__ < (0, 11):  # The older emitters compile sooner, and XLA aborts on a flag that it lacks.
-        flags += " --xla_cpu_use_fusion_emitters=false"
+    if jax.__version_info__ < (0, 11):  # These compile sooner still, but XLA aborts on a flag that it lacks.
+        flags += " --xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
     os.environ.setdefault("XLA_FLAGS", flags)
     _share_compiled_programs()
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")

@@ -1,6 +1,7 @@
 """Two real processes on loopback, and checkpoints that move between meshes."""
 
 import re
+import shutil
 
 import numpy as np
 import pytest
@@ -35,7 +36,8 @@ def test_a_run_outlives_a_killed_process_and_a_signal_and_moves_between_meshes(
     start, start_two, standard, finished, tmp_path, run_at
 ):
     run = run_at(tmp_path / "run [2]")
-    first, second = start_two(*standard, "--out", run.path, second=DIE_AFTER_A_SAVE)
+    shutil.copytree(finished.path, run.path)  # The new run replaces it.
+    first, second = start_two(*standard, "--out", run.path, "--overwrite", second=DIE_AFTER_A_SAVE)
     second.ends_with(-9)
     assert re.search("error: process 0 lost another process.*--resume", first.ends_with(2).err)
     assert run.checkpoints == ["4", "8"] and "2 x 1 cpu" in first.out
