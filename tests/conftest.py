@@ -6,6 +6,7 @@ import os
 import platform
 import re
 import shutil
+import tempfile
 from pathlib import Path
 
 import jax
@@ -76,9 +77,14 @@ def _quick_garbage_collection():
     gc.set_threshold(50_000)
 
 
+@pytest.fixture(scope="session")
+def _caches(tmp_path_factory):
+    return tmp_path_factory.mktemp("caches")
+
+
 @pytest.fixture(autouse=True)
-def _private_cache_and_no_downloads(monkeypatch, tmp_path_factory):
-    monkeypatch.setenv("JSPARSE_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+def _private_cache_and_no_downloads(monkeypatch, _caches):
+    monkeypatch.setenv("JSPARSE_CACHE_DIR", tempfile.mkdtemp(dir=_caches))  # `mktemp` would list all the earlier ones.
     monkeypatch.delenv("JSPARSE_DATA_DIR", raising=False)
     monkeypatch.setenv("JSPARSE_OFFLINE", "1")
     monkeypatch.setenv("TIKTOKEN_CACHE_DIR", "")
