@@ -76,7 +76,7 @@ class Trainer:
         )
         task.check_shards(self.mesh.shape[MODEL])
         if custom_optimizer is not None and self.mesh.shape[MODEL] > 1:
-            raise ValueError("an optax rule as `optimizer` would see only a shard's piece; leave out `tensor_parallel`")
+            raise ValueError("an optax `optimizer` would see only a shard's piece; leave out `tensor_parallel`")
         mapped = mesh is not None or self.mesh.size > 1 or execution.shard_weights
         data = Axis(DATA, self.mesh.shape[DATA]) if mapped else SINGLE
         sharded = task.shardable and (isinstance(mesh, Mesh) or self.mesh.shape[MODEL] > 1)

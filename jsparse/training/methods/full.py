@@ -38,7 +38,7 @@ class FullMethod(Method):
 
     def why_not_fsdp(self) -> str | None:
         if self.optimizer.custom is not None:
-            return "would show an optax rule as `optimizer` only a replica's rows"
+            return "would show an optax `optimizer` only a replica's rows"
         if not self.optimizer.is_adam:
             name = self.optimizer.config.optimizer
             return f"cannot serve dense training with `optimizer` {name}, which needs whole matrices"

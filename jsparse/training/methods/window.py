@@ -191,7 +191,7 @@ class WindowMethod(Method):
         return QuantizedWindows(placement, self.windows, self.splits)
 
     def why_not_fsdp(self) -> str | None:
-        return "would show an optax rule as `optimizer` only a replica's rows" if self.optimizer.custom else None
+        return "would show an optax `optimizer` only a replica's rows" if self.optimizer.custom else None
 
     @property
     def _scaled(self) -> list[str]:
