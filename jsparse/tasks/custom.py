@@ -3,7 +3,6 @@
 import hashlib
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
-from fractions import Fraction
 from typing import Any
 
 import jax
@@ -16,7 +15,7 @@ from jsparse.config.training import Execution
 from jsparse.data.batches import ALL_ROWS
 from jsparse.layers.spec import LayerSpec
 from jsparse.names import dotted, named_leaves
-from jsparse.tasks.task import Initializer, Roles
+from jsparse.tasks.task import Roles, Task
 
 _ADVICE = "give a list of batches, an iterator of them, or a function from the step to its batch"
 
@@ -84,7 +83,7 @@ class _Reader:
         )
 
 
-class CustomTask:
+class CustomTask(Task):
     """`loss(model, batch)` is the mean over the rows of a batch, which has the shapes of `example`."""
 
     shardable, user_built = False, True
@@ -112,9 +111,6 @@ class CustomTask:
         if shards > 1:
             raise ValueError("`tensor_parallel` cuts only jsparse's GPT; for your own model, give `data_parallel`")
 
-    def check_chunk_size(self, chunk_size: int, shards: int) -> None:
-        """The chunk layout checks each layer by itself."""
-
     def build(self, layers: LayerSpec, execution: Execution) -> nnx.Module:
         return layers.convert(self.model)
 
@@ -123,14 +119,8 @@ class CustomTask:
         embeddings = frozenset(dotted(*path, "embedding") for path in tables)
         return Roles(embeddings, frozenset(), jnp.dtype(jnp.float32), None, 1)
 
-    def initializers(self, model: nnx.Module) -> Iterable[Initializer]:
-        return ()
-
     def batch_shapes(self, rows: int) -> Any:
         return jax.tree.map(lambda x: jax.ShapeDtypeStruct((rows, *x.shape[1:]), x.dtype), self._example)
-
-    def used_share(self, batch: Any) -> Fraction:
-        return Fraction(1)
 
     def batches(self, held_out: CustomBatches, batch_size: int, rows: slice) -> Iterator[Any]:
         return (held_out(index, rows) for index in range(held_out.steps_per_epoch))
@@ -143,9 +133,6 @@ class CustomTask:
         model.eval()
         return jnp.full(len(jax.tree.leaves(batch)[0]), self._mean_loss(model, batch))
 
-    def real_tokens(self, batch: Any) -> None:
-        return None
-
     def _mean_loss(self, model: nnx.Module, batch: Any) -> Array:
         value = self._loss(model, batch)
         if not isinstance(value, Array) or value.shape:
@@ -155,7 +142,3 @@ class CustomTask:
 
     def count(self, batch: Any) -> Array:
         return jnp.int32(len(jax.tree.leaves(batch)[0]))
-
-    def activation_bytes(self, model: nnx.Module, rows: int, shards: int, *, remat: bool, inputs_kept: float) -> int:
-        """The activations of a user's model cannot be estimated."""
-        return 0

@@ -37,8 +37,9 @@ class Initializer(NamedTuple):
 
 
 class Task(Protocol):
-    """A batch is any pytree whose arrays have the batch's rows as their first axis."""
+    """A batch is any pytree whose arrays have the batch's rows as their first axis. A subclass gets the defaults."""
 
+    tokens_in_row: int
     shardable: bool
     """Whether the model takes a tensor-parallel axis."""
     user_built: bool
@@ -51,6 +52,7 @@ class Task(Protocol):
 
     def check_chunk_size(self, chunk_size: int, shards: int) -> None:
         """Refuse chunks that would lie across two matrices or two shards."""
+        return
 
     def build(self, layers: LayerSpec, execution: Execution) -> nnx.Module:
         """Build the model. This is only called under `nnx.eval_shape`."""
@@ -59,11 +61,13 @@ class Task(Protocol):
 
     def initializers(self, model: Any) -> Iterable[Initializer]:
         """Say how to make the parameters that the trainer is not given."""
+        return ()
 
     def batch_shapes(self, rows: int) -> Any: ...
 
     def used_share(self, batch: Any) -> Fraction:
         """Return the share of the rows of `batch` that may carry a loss. They come first."""
+        return Fraction(1)
 
     def batches(self, held_out: Any, batch_size: int, rows: slice) -> Iterable[Any]:
         """Yield the given `rows` of each batch of `held_out`."""
@@ -81,12 +85,11 @@ class Task(Protocol):
 
     def real_tokens(self, batch: Any) -> Array | None:
         """Mark what is not padding, along the leading axes of the layers' inputs. `None` means that all is real."""
+        return None
 
     def activation_bytes(self, model: Any, rows: int, shards: int, *, remat: bool, inputs_kept: float) -> int:
         """Estimate what the forward pass keeps, if the linear layers keep a share of their inputs."""
-
-    @property
-    def tokens_in_row(self) -> int: ...
+        return 0
 
     @property
     def weights(self) -> Mapping[str, Any]:
