@@ -114,19 +114,25 @@ def _cached(files: Sequence[Path], source: DataConfig, tokenizer: Tokenizer, rea
 def _prepared_anew(
     files: Sequence[Path], source: DataConfig, tokenizer: Tokenizer, reading: Reading, scratch: Path
 ) -> Path:
-    """Tokenize copies of `files` that hold only what the release read in them."""
+    """Tokenize copies of `files`, in UTF-8, that hold only what the release read in them."""
     scratch.mkdir()
     rewritten = []
     for number, path in enumerate(files):
-        if suffix(path) not in READERS and _reads_as_text(path, source):
-            rewritten.append(path)
-            continue
-        rewritten.append(scratch / f"{number}.jsonl")
-        with rewritten[-1].open("w") as file:
-            for record in _records(path, source, reading):
-                print(json.dumps(record, default=str), file=file)
+        own = dataclasses.replace(source, encoding=None if _is_utf8_beyond_ascii(path) else source.encoding)
+        is_text = suffix(path) not in READERS and _reads_as_text(path, own)
+        rewritten.append(scratch / f"{number}{suffix(path) if is_text else '.jsonl'}")
+        lines = (f"{json.dumps(record, default=str)}\n" for record in _records(path, own, reading))
+        with rewritten[-1].open("w", encoding="utf-8-sig") as file:
+            file.writelines(read_text(path, own.encoding) if is_text else lines)
     config = dataclasses.replace(source, columns=(), text_field="text", skip_bad_records=True)
     return prepare(rewritten, config, tokenizer, scratch / "tokens").path
+
+
+def _is_utf8_beyond_ascii(path: Path) -> bool:
+    """Such a file was read as UTF-8, whatever `encoding` said."""
+    with suppress(ValueError):
+        return sum(not piece.isascii() for piece in read_text(path)) > 0
+    return False
 
 
 def _reads_as_text(path: Path, source: DataConfig) -> bool:

@@ -13,7 +13,7 @@ from jsparse import migrations
 from jsparse.data.downloads import cache_folder
 from jsparse.data.tokenizers.loading import load_tokenizer
 from jsparse.data.tokens import token_files
-from jsparse.store.folder import RECORD, read_record, write_record
+from jsparse.store.folder import RECORD, check_data, read_record, write_record
 from jsparse.store.kept_tokens import run_dataset
 from tests.store.samples import STORED
 
@@ -29,7 +29,7 @@ def begun(tmp_path, monkeypatch):
     def write(case, release):
         for name, content in CASES[case]["files"].items():
             Path(name).parent.mkdir(exist_ok=True)
-            Path(name).write_bytes(content.encode())
+            Path(name).write_bytes(content.encode(errors="surrogateescape"))
         settings = {"tokenizer": "bytes", "block_size": 32} | ({"columns": []} if release == "2" else {})
         record = {"version": 2, "settings": settings | CASES[case]["settings"], "tokenizer_fingerprint": ""}
         (tmp_path / "run").mkdir()
@@ -75,6 +75,15 @@ def test_changed_files_are_not_taken_for_those_of_the_run(begun):
     run = begun("splits", "2")
     Path("d/test.jsonl").write_text('{"prompt": "c1?", "completion": "b"}')
     assert not goes_on(run)
+
+
+def test_a_run_whose_utf8_files_now_read_in_its_encoding_stops_if_its_tokens_cannot_be_made_again(begun):
+    run = begun("mixed_encodings", "2")
+    saved = read_record(run)._replace(earlier_readings=())
+    data = run_dataset(saved.config, run, saved)
+    assert "Größe".encode().decode("cp1252") in data.tokenizer.decode(data.files[0].tokens)
+    with pytest.raises(ValueError, match="the tokens are not those it was trained on"):
+        check_data(run, saved._replace(data_fingerprint=data.fingerprint), saved)
 
 
 def test_the_tokens_that_a_release_left_in_the_cache_serve_its_run(begun, monkeypatch):
