@@ -208,7 +208,9 @@ def tokenizer(rng, folder):
 
 def template(rng, folder):
     source = damaged(rng.choice(sorted(CHATS.glob("*.jinja"))).read_bytes(), rng).decode(errors="replace")
-    CappedWriter(source, {"eos_token": "."}, "(<s>)").prompt([ASK, {"role": "assistant", "content": "So."}, ASK])
+    CappedWriter(source, {"eos_token": "."}, "(<s>)").call(
+        "prompt", [ASK, {"role": "assistant", "content": "So."}, ASK]
+    )
 
 
 def export(rng, folder):

@@ -11,6 +11,7 @@ from jsparse.checks import check_choices, check_range
 CHAT_FIELDS = ("messages", "conversations", "conversation")
 MASK_FIELDS = ("completion_mask", "assistant_masks", "assistant_mask", "loss_mask")
 SYSTEM_FIELDS = ("system", "system_prompt", "system_message")
+PASSAGE_FIELDS = ("input", "context")
 RECORD_FORMS = (
     ("text",),
     *((name,) for name in (*CHAT_FIELDS, "tokens", "input_ids")),
@@ -20,7 +21,7 @@ RECORD_FORMS = (
 """For each kind of record, the fields that it must have."""
 FIELDS = (
     *(name for form in RECORD_FORMS for name in form),
-    *("input", "context", "response", "history", *SYSTEM_FIELDS, "tools", "functions", "chat_template_kwargs"),
+    *(*PASSAGE_FIELDS, "response", "history", *SYSTEM_FIELDS, "tools", "functions", "chat_template_kwargs"),
     *("label", "kto_tag"),
     *("labels", *MASK_FIELDS, "attention_mask", "position_ids", "seq_lengths"),
 )

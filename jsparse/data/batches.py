@@ -3,10 +3,10 @@
 import copy
 import functools
 import itertools
-import queue
 import sys
-import threading
+from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from fractions import Fraction
 from typing import Any, NamedTuple, Protocol, Self, TypeVar
 
@@ -46,7 +46,7 @@ class Examples(Protocol):
 
 
 class BatchSource(Protocol):
-    """A pure function of the step, so the step is all that a checkpoint lengths to find its place in the data."""
+    """A pure function of the step, so the step is all that a checkpoint needs to find its place in the data."""
 
     def __call__(self, step: int, rows: slice = ALL_ROWS) -> Batch:
         """Return the given rows of the batch of `step`. Other rows are not read."""
@@ -67,24 +67,6 @@ class Spliced:
         return self._tokens[self._starts[span] + within]
 
 
-class TextRows:
-    """Consecutive rows over `tokens` [n]. Every token but the first is a target once, and the last row is padded."""
-
-    def __init__(self, tokens: np.ndarray | Spliced, block_size: int) -> None:
-        self.tokens, self.length = tokens, block_size
-
-    def __len__(self) -> int:
-        return int(_row_count(len(self.tokens), self.length))
-
-    @property
-    def lengths(self) -> np.ndarray:
-        return np.minimum(len(self.tokens) - 1 - self.length * np.arange(len(self)), self.length)
-
-    def take(self, indices: ArrayLike) -> Batch:
-        starts = np.asarray(indices, np.int64) * self.length
-        return _read_rows(self.tokens, starts, len(self.tokens), self.length)
-
-
 class Samples:
     """Token lists of uneven length: sample i is `tokens[offsets[i] : offsets[i + 1]]`.
 
@@ -92,10 +74,11 @@ class Samples:
     the vocabulary carries no loss as a target, and is read as 0 as an input.
     """
 
-    def __init__(self, tokens: np.ndarray, offsets: ArrayLike, block_size: int, vocab_size: int) -> None:
+    def __init__(self, tokens: np.ndarray | Spliced, offsets: ArrayLike, block_size: int, vocab_size: int) -> None:
         self.tokens, self.offsets = tokens, np.asarray(offsets, np.int64)
         self.length, self.vocab_size = block_size, vocab_size
-        self._first_row = np.append(0, np.cumsum(_row_count(np.diff(self.offsets), block_size)))
+        targets = np.maximum(np.diff(self.offsets) - 1, 0)
+        self._first_row = np.append(0, np.cumsum(-(-targets // block_size)))
 
     @classmethod
     def from_lists(cls, samples: Sequence[Sequence[int]], block_size: int, vocab_size: int) -> Self:
@@ -123,6 +106,13 @@ class Samples:
         """Return where each row begins, and where its sample ends."""
         sample, row = _locate(self._first_row, indices)
         return self.offsets[sample] + row * self.length, self.offsets[sample + 1]
+
+
+class TextRows(Samples):
+    """Consecutive rows over `tokens` [n]. Every token but the first is a target once, and the last row is padded."""
+
+    def __init__(self, tokens: np.ndarray | Spliced, block_size: int) -> None:
+        super().__init__(tokens, [0, len(tokens)], block_size, vocab_size=2**31)
 
 
 class Records:
@@ -276,34 +266,15 @@ def in_order(examples: Examples, batch_size: int, rows: slice = ALL_ROWS) -> Ite
 
 def prefetch(iterable: Iterable[Item], depth: int = 2) -> Generator[Item, None, None]:
     """Yield the items that a thread makes up to `depth` ahead. Its errors are raised here, and `close()` stops it."""
-    ready: queue.SimpleQueue[tuple[Item] | BaseException | None] = queue.SimpleQueue()
-    room, closed = threading.Semaphore(max(depth, 1)), threading.Event()
-
-    def produce() -> None:
-        try:
-            room.acquire()
-            for item in iterable:
-                ready.put((item,))
-                room.acquire()
-                if closed.is_set():
-                    return
-            ready.put(None)
-        except BaseException as error:
-            ready.put(error)
-
-    thread = threading.Thread(target=produce, name="jsparse-prefetch", daemon=True)
-    thread.start()
+    items, end = iter(iterable), object()
+    thread = ThreadPoolExecutor(1, "jsparse-prefetch")
     try:
-        while (message := ready.get()) is not None:
-            if isinstance(message, BaseException):
-                raise message
-            room.release()
-            yield message[0]
+        ahead: deque[Future[Any]] = deque(thread.submit(next, items, end) for _ in range(depth))
+        while (item := ahead.popleft().result()) is not end:
+            ahead.append(thread.submit(next, items, end))
+            yield item
     finally:
-        closed.set()
-        room.release()
-        if not sys.is_finalizing():  # By then the thread can no longer run to its end.
-            thread.join()
+        thread.shutdown(cancel_futures=True)
 
 
 def row_length(tokens: int, block_size: int) -> int:
@@ -313,10 +284,6 @@ def row_length(tokens: int, block_size: int) -> int:
 
 def _generator(seed: int, counter: int) -> np.random.Generator:
     return np.random.default_rng(np.random.SeedSequence(seed % 2**64, spawn_key=(counter,)))
-
-
-def _row_count(lengths: ArrayLike, block_size: int) -> np.ndarray:
-    return -(-np.maximum(np.asarray(lengths) - 1, 0) // block_size)
 
 
 def _locate(first_row: np.ndarray, indices: ArrayLike) -> tuple[np.ndarray, np.ndarray]:

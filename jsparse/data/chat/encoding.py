@@ -31,7 +31,7 @@ def read_template(file: str) -> str:
     source = read_whole(path, MAX_TEMPLATE_CHARACTERS)
     if not source.strip():
         raise ValueError(f"`chat_template` {file} is empty; give a file that holds a Jinja template")
-    CappedWriter(source, {}, "", f"`chat_template` {file}").compile()
+    CappedWriter(source, {}, "", f"`chat_template` {file}").call("compile")
     return source
 
 
@@ -58,16 +58,16 @@ class ChatEncoder:
     @functools.cached_property
     def markers(self) -> frozenset[str]:
         """The special tokens that the template writes around the turns."""
-        return frozenset(self._writer.markers())
+        return frozenset(self._writer.call("markers"))
 
     @functools.cached_property
     def endings(self) -> frozenset[str]:
         """The special tokens with which the template ends an answer."""
-        return frozenset(self._writer.endings())
+        return frozenset(self._writer.call("endings"))
 
     def prompt(self, messages: list[Message]) -> np.ndarray:
         """Return the ids [n] up to where the next answer begins."""
-        return self._encode(self._writer.prompt(messages))
+        return self._encode(self._writer.call("prompt", messages))
 
     def encode(self, conversation: Conversation) -> MaskedIds:
         """Encode the whole chat as the template writes it."""
@@ -77,9 +77,9 @@ class ChatEncoder:
         self, conversation: Conversation, report: Report, *, parse_special: bool, whole: bool
     ) -> list[MaskedIds]:
         """Encode the records that `ChatWriter.write` makes of a chat."""
-        written = self._writer.write(conversation, parse_special=parse_special, whole=whole)
-        report.add(written.counts, written.unused)
-        return [self._masked(text, spans) for text, spans in written.records]
+        records, counts, unused = self._writer.call("write", vars(conversation), parse_special, whole)
+        report.add(counts, unused)
+        return [self._masked(text, spans) for text, spans in records]
 
     def _masked(self, text: str, spans: Sequence[Span]) -> MaskedIds:
         """Encode `text` and mask its `spans`. A token that lies across the start or the end of one belongs to it."""

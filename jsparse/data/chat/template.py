@@ -14,6 +14,7 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from jsparse.data.records.instructions import Conversation
+from jsparse.data.records.messages import REASONING_KEYS
 
 MAX_TEMPLATE_CHARACTERS = 1 << 20
 
@@ -97,7 +98,7 @@ def words_of(source: str) -> frozenset[str]:
 
 def knows_reasoning(words: frozenset[str]) -> bool:
     """Tell whether the template with these `words` is that of a reasoning model."""
-    return not words.isdisjoint({"think", "reasoning_content", "reasoning", "thinking", "thought"})
+    return not words.isdisjoint({"think", *REASONING_KEYS})
 
 
 def with_tool_template(default: str, for_tools: str) -> str:

@@ -17,12 +17,11 @@ import threading
 from collections.abc import Mapping
 from datetime import datetime
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from jsparse.data.chat.template import ChatTemplate, Span
-from jsparse.data.chat.writing import ChatWriter, WrittenChat
+from jsparse.data.chat.writing import ChatWriter
 from jsparse.data.records.instructions import Conversation
-from jsparse.data.records.messages import Message
 from jsparse.data.report import Ambiguous
 
 MAX_SECONDS = 5
@@ -47,23 +46,8 @@ class CappedWriter:
     ) -> None:
         self._definition = json.dumps([source, dict(variables), name, datetime.now().isoformat(), special_pattern])
 
-    def compile(self) -> None:
-        """Raise a `ValueError` unless the template is valid Jinja."""
-        self._call("compile")
-
-    def write(self, chat: Conversation, *, parse_special: bool, whole: bool) -> WrittenChat:
-        return WrittenChat(*self._call("write", vars(chat), parse_special, whole))
-
-    def prompt(self, messages: list[Message]) -> str:
-        return self._call("prompt", messages)
-
-    def markers(self) -> list[str]:
-        return self._call("markers")
-
-    def endings(self) -> list[str]:
-        return self._call("endings")
-
-    def _call(self, method: str, *arguments: object) -> Any:
+    def call(self, method: Literal["compile", "write", "prompt", "markers", "endings"], *arguments: object) -> Any:
+        """Return the result of a method of the `ChatWriter`, as JSON holds it. `compile` only builds the writer."""
         request = json.dumps([method, arguments], default=str, skipkeys=True)
         error, result = _worker(os.getpid()).ask(self._definition, request)
         if error:

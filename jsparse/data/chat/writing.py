@@ -6,7 +6,7 @@ import re
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 from jsparse.data.chat.answers import AnswerFinder
 from jsparse.data.chat.fitting import find_lost, fit_to_template, join_to_prompt, restore_reasoning
@@ -29,14 +29,8 @@ _BESIDE_CALL = "chats in which the template leaves out the text beside a tool ca
 
 MarkedText = tuple[str, list[Span]]
 """A text, and the span of each answer in it, with the special token that ends the answer."""
-
-
-class WrittenChat(NamedTuple):
-    """The records of one chat, and what it adds to a `Report`."""
-
-    records: list[MarkedText]
-    counts: dict[str, int]
-    unused: dict[str, bool]
+WrittenChat = tuple[list[MarkedText], dict[str, int], dict[str, bool]]
+"""The records of one chat, and the counts and unused fields that it adds to a `Report`."""
 
 
 def unescaped_specials(special_pattern: str) -> re.Pattern[str]:
@@ -80,7 +74,7 @@ class ChatWriter:
         report.counts[_NO_REASONING] += not (lost.reasoning - restored).isdisjoint(chat.answers)
         report.counts[_BESIDE_CALL] += bool(lost.text_beside_calls)
         report.counts[SPELLED] += ESCAPE in text
-        return WrittenChat(records, report.counts, report.unused)
+        return records, report.counts, report.unused
 
     def markers(self) -> list[str]:
         """Return the special tokens that the template writes around the turns."""

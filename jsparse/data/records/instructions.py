@@ -6,7 +6,7 @@ The parsers take a record's fields, without nulls, and remove those that they re
 from dataclasses import dataclass, field
 from typing import Any
 
-from jsparse.config.data import CHAT_FIELDS, SYSTEM_FIELDS
+from jsparse.config.data import CHAT_FIELDS, PASSAGE_FIELDS, SYSTEM_FIELDS
 from jsparse.data.records.messages import Message, clean_messages, is_answer, parse_tools, without_undeclared_nulls
 from jsparse.data.records.values import as_text, check_nested, check_whole, from_json, shown, without_nulls
 
@@ -41,8 +41,7 @@ class Labelled:
 
 Instruction = Completion | Conversation | Labelled
 
-_PASSAGES = ("input", "context")
-_OF_A_CHAT = (*SYSTEM_FIELDS, *_PASSAGES, "history", "tools", "functions")
+_OF_A_CHAT = (*SYSTEM_FIELDS, *PASSAGE_FIELDS, "history", "tools", "functions")
 
 
 def parse_instruction(fields: dict[str, Any]) -> Completion | Conversation | None:
@@ -75,7 +74,7 @@ def parse_alpaca(fields: dict[str, Any]) -> Conversation | None:
 
 def question_and_answer(question: str, answer: str, fields: dict[str, Any]) -> Conversation:
     """Return the chat in which `input` and `context` follow the question, and `history` holds earlier pairs."""
-    texts = [question, *(_take_text(fields, name) for name in _PASSAGES)]
+    texts = [question, *(_take_text(fields, name) for name in PASSAGE_FIELDS)]
     history = from_json(fields.pop("history", None)) or []
     if not isinstance(history, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
         raise ValueError(f"'history' is {shown(history)}; give a list of pairs, each a question and its answer")

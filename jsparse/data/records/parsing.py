@@ -7,7 +7,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from jsparse.config.data import CHAT_FIELDS, MASK_FIELDS, RECORD_FORMS, SYSTEM_FIELDS
+from jsparse.config.data import CHAT_FIELDS, MASK_FIELDS, PASSAGE_FIELDS, RECORD_FORMS, SYSTEM_FIELDS
 from jsparse.data.records.columns import Columns, folded, is_filled
 from jsparse.data.records.instructions import (
     Completion,
@@ -23,8 +23,6 @@ from jsparse.data.report import Ambiguous, Report
 
 Content = str | list[int] | Instruction
 
-
-_PASSAGES = ("input", "context")
 _QUESTIONS = ("text", "question", "instruction")
 _TARGETS = ("label", "summary")
 _ANSWERS = ("completion", "output", "response", "answer", "target", "highlights", "translation")
@@ -135,7 +133,7 @@ def _check_unused(
     content: str | Completion | Conversation, unused: Mapping[str, Any], read: Mapping[str, Any], *, form_chosen: bool
 ) -> None:
     """Refuse a record if one of `unused` would change what it teaches. `read` are the fields that it uses."""
-    needed = [*SYSTEM_FIELDS, *_PASSAGES, *(() if form_chosen else _TARGETS)]
+    needed = [*SYSTEM_FIELDS, *PASSAGE_FIELDS, *(() if form_chosen else _TARGETS)]
     if isinstance(content, Conversation) and content.messages and content.messages[-1]["role"] == "user":
         needed += [*_ANSWERS, "chosen"]
     elif any(folded(name) == "label" and _is_topic(value) for name, value in unused.items()):
