@@ -8,11 +8,13 @@ import dataclasses
 import os
 import re
 import sys
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
 from typing import Literal
 
 import jax
 
-from jsparse.bench.kernel_time import operation_microseconds
 from jsparse.bench.quality import parse_recipe
 from jsparse.bench.shapes import LLAMAS, SHAPES, shape_of
 from jsparse.bench.train import random_batches, tuning_trainer
@@ -103,6 +105,29 @@ def main(options: Options) -> None:
         print(f"| {part} | {ms:.2f} | {ms / times.total():.0%} |")
     for (part, kind), ms in times.most_common(options.longest):
         print(f"{ms:8.3f}  {part}: {kind[:100]}")
+
+
+def operation_microseconds(call: Callable[[], object], repeats: int) -> dict[str, float]:
+    """Measure the mean time of each operation in a `call`, by its name in the program.
+
+    `call` must wait for its results.
+
+    On a GPU it is that of the operation's kernels and copies. What belongs to no operation goes by its own name.
+    """
+    with tempfile.TemporaryDirectory() as folder:
+        with jax.profiler.trace(folder):
+            for _ in range(repeats):
+                call()
+        trace = jax.profiler.ProfileData.from_file(str(next(Path(folder).rglob("*.xplane.pb"))))
+    gpu, times = jax.default_backend() == "gpu", collections.defaultdict[str, float](float)
+    lines = (line for plane in trace.planes for line in plane.lines if not gpu or line.name.startswith("Stream"))
+    for event in (event for line in lines for event in line.events):
+        name = dict(event.stats).get("hlo_op", event.name if gpu else None)
+        if name:
+            times[name] += event.duration_ns / 1e3 / repeats
+    if not times:
+        raise RuntimeError("the profiler saw no operation; on a GPU it needs CUPTI")
+    return times
 
 
 if __name__ == "__main__":

@@ -49,7 +49,8 @@ def name_lines():
             continue
         yield from signature_lines(name, public.__init__) if f"`{name}(" in page else [name]
         for member in re.findall(rf"`{name}\.(\w+)`", page) + ["__call__"] * issubclass(public, nnx.Module):
-            value = None if member in inspect.get_annotations(public) else getattr(public, member)
+            is_field = any(member in inspect.get_annotations(owner) for owner in public.__mro__)
+            value = None if is_field else getattr(public, member)
             yield from signature_lines(f"{name}.{member}", value) if callable(value) else [f"{name}.{member}"]
 
 

@@ -1,14 +1,11 @@
 """How long the device works on one call."""
 
-import collections
 import functools
 import os
 import statistics
-import tempfile
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
@@ -70,26 +67,3 @@ def kernel_microseconds(function: Callable[..., Any], *args: Any, repeats: int =
 
     once()
     return 1e6 * statistics.median(once() for _ in range(repeats))
-
-
-def operation_microseconds(call: Callable[[], object], repeats: int) -> dict[str, float]:
-    """Measure the mean time of each operation in a `call`, by its name in the program.
-
-    `call` must wait for its results.
-
-    On a GPU it is that of the operation's kernels and copies. What belongs to no operation goes by its own name.
-    """
-    with tempfile.TemporaryDirectory() as folder:
-        with jax.profiler.trace(folder):
-            for _ in range(repeats):
-                call()
-        trace = jax.profiler.ProfileData.from_file(str(next(Path(folder).rglob("*.xplane.pb"))))
-    gpu, times = jax.default_backend() == "gpu", collections.defaultdict[str, float](float)
-    lines = (line for plane in trace.planes for line in plane.lines if not gpu or line.name.startswith("Stream"))
-    for event in (event for line in lines for event in line.events):
-        name = dict(event.stats).get("hlo_op", event.name if gpu else None)
-        if name:
-            times[name] += event.duration_ns / 1e3 / repeats
-    if not times:
-        raise RuntimeError("the profiler saw no operation; on a GPU it needs CUPTI")
-    return times

@@ -1,7 +1,7 @@
 """A block-sparse matrix as the kernels walk it."""
 
 import dataclasses
-from typing import Any, Protocol, Self
+from typing import Any, Self
 
 import jax
 from jax import Array
@@ -34,32 +34,38 @@ class BlockRows:
         return cls(*jax.tree.map(lambda array: array.astype("int32"), (spans, columns, permutation)))
 
 
-class Blocks(Protocol):
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Blocks:
     """What the kernels read of a `BlockPattern`."""
 
-    @property
-    def block_size(self) -> int: ...
+    rows: Array
+    """`[blocks]`: each block's row in the grid."""
+    by_row: BlockRows
+    by_column: BlockRows
+    block_size: int = dataclasses.field(metadata={"static": True})
 
     @property
-    def grid(self) -> tuple[int, int]: ...
+    def columns(self) -> Array:
+        """`[blocks]`: each block's column in the grid."""
+        return self.by_row.columns
 
     @property
-    def shape(self) -> tuple[int, int]: ...
+    def grid(self) -> tuple[int, int]:
+        """The shape, counted in blocks."""
+        return self.by_row.count, self.by_column.count
 
     @property
-    def n_blocks(self) -> int: ...
+    def shape(self) -> tuple[int, int]:
+        return self.grid[0] * self.block_size, self.grid[1] * self.block_size
 
     @property
-    def density(self) -> float: ...
+    def n_blocks(self) -> int:
+        return self.rows.shape[-1]
 
     @property
-    def rows(self) -> Array: ...
+    def nnz(self) -> int:
+        return self.n_blocks * self.block_size**2
 
     @property
-    def columns(self) -> Array: ...
-
-    @property
-    def by_row(self) -> BlockRows: ...
-
-    @property
-    def by_column(self) -> BlockRows: ...
+    def density(self) -> float:
+        return self.n_blocks / (self.grid[0] * self.grid[1])

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Sequence
-from typing import Any, Protocol, Self
+from typing import Any, Self
 
 import jax
 import numpy as np
@@ -131,27 +131,33 @@ class Bitmap:
         return cls(words.view(np.int32), starts)
 
 
-class Pattern(Protocol):
-    @property
-    def shape(self) -> tuple[int, int]: ...
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Pattern:
+    """What the kernels read of a `CSRPattern`."""
+
+    narrow_rows: Array
+    by_row: Rows
+    by_column: Rows
+    bitmap: Bitmap | None
 
     @property
-    def nnz(self) -> int: ...
+    def rows(self) -> Array:
+        """`[nnz]`, int32: each entry's row."""
+        return self.narrow_rows.astype(np.int32)
 
     @property
-    def density(self) -> float: ...
+    def columns(self) -> Array:
+        """`[nnz]`, int32: each entry's column."""
+        return self.by_row.columns.astype(np.int32)
 
     @property
-    def rows(self) -> Array: ...
+    def shape(self) -> tuple[int, int]:
+        return self.by_row.count, self.by_column.count
 
     @property
-    def columns(self) -> Array: ...
+    def nnz(self) -> int:
+        return self.by_row.nnz
 
     @property
-    def by_row(self) -> Rows: ...
-
-    @property
-    def by_column(self) -> Rows: ...
-
-    @property
-    def bitmap(self) -> Bitmap | None: ...
+    def density(self) -> float:
+        return self.nnz / (self.shape[0] * self.shape[1])

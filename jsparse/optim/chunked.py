@@ -1,14 +1,11 @@
 """Any optax optimizer, made to move only the active chunks."""
 
-import dataclasses
 import functools
-import math
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 from jax import Array, lax
 from jax.typing import ArrayLike
@@ -34,20 +31,8 @@ class ChunkedState(NamedTuple):
 
 
 @jax.tree_util.register_static
-@dataclasses.dataclass(frozen=True)
-class _Absent:
+class _Absent(jax.ShapeDtypeStruct):
     """Stands for a leaf that is left out. `jax.tree.map` skips it, like `None`, but a mask may still ask its shape."""
-
-    shape: tuple[int, ...]
-    dtype: np.dtype
-
-    @property
-    def ndim(self) -> int:
-        return len(self.shape)
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape)
 
 
 class _Subtrees:

@@ -1,6 +1,5 @@
 """Where the non-zero blocks of a matrix are. Their values live apart, in one array `[blocks, size, size]`."""
 
-import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,7 +10,7 @@ import scipy.sparse
 from jax import Array
 from numpy.typing import ArrayLike
 
-from jsparse.kernels.block_operands import BlockRows
+from jsparse.kernels.block_operands import BlockRows, Blocks
 from jsparse.kernels.xla.block import densify, sample
 from jsparse.sparse.pattern import checked_indices, checked_mask, checked_size, count_at, csr_from_scipy
 
@@ -21,46 +20,13 @@ MAX_NUMBERS = 2**31 - 1
 
 
 @jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class BlockPattern:
+class BlockPattern(Blocks):
     """The positions of a matrix's square blocks, sorted by row and then by column, and those of its transpose.
 
     A pattern is a pytree of int32 arrays whose shapes follow from `grid` and `n_blocks` alone. Pass it to a jitted
     function as an argument, and another pattern of the same shape and count compiles nothing new. Build one with the
     class methods or `blocks_from_scipy`. The class methods also work under `jit`, where they cannot check their input.
     """
-
-    rows: Array
-    """`[blocks]`: each block's row in the grid."""
-    by_row: BlockRows
-    by_column: BlockRows
-    block_size: int = dataclasses.field(metadata={"static": True})
-
-    @property
-    def columns(self) -> Array:
-        """`[blocks]`: each block's column in the grid."""
-        return self.by_row.columns
-
-    @property
-    def grid(self) -> tuple[int, int]:
-        """The shape, counted in blocks."""
-        return self.by_row.count, self.by_column.count
-
-    @property
-    def shape(self) -> tuple[int, int]:
-        return self.grid[0] * self.block_size, self.grid[1] * self.block_size
-
-    @property
-    def n_blocks(self) -> int:
-        return self.rows.shape[-1]
-
-    @property
-    def nnz(self) -> int:
-        return self.n_blocks * self.block_size**2
-
-    @property
-    def density(self) -> float:
-        return self.n_blocks / (self.grid[0] * self.grid[1])
 
     def __repr__(self) -> str:
         if not hasattr(self.rows, "shape"):  # JAX also fills pytrees with specs and axis numbers.

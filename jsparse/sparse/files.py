@@ -1,6 +1,7 @@
 """Sparse matrices on disk: Matrix Market, `.smtx` and scipy's `.npz`."""
 
 import codecs
+import functools
 import gzip
 import io
 import math
@@ -12,17 +13,18 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import scipy.io
 import scipy.sparse
 from jax import Array
 from numpy.typing import ArrayLike
 
 from jsparse.atomic import atomic_write
-from jsparse.sparse.matrix_market import read_matrix_market, write_matrix_market
+from jsparse.sparse.matrix_market import read_matrix_market
 from jsparse.sparse.pattern import MAX_NNZ, CSRPattern, check_pattern, checked_size, csr_from_scipy
 from jsparse.sparse.smtx import read_smtx, write_smtx
 
 _WRITERS: dict[str, Callable[[Any, scipy.sparse.csr_array], None]] = {
-    ".mtx": write_matrix_market,
+    ".mtx": functools.partial(scipy.io.mmwrite, symmetry="general"),
     ".smtx": write_smtx,
     ".npz": scipy.sparse.save_npz,
 }

@@ -6,10 +6,9 @@ first character that it does not expect without a word: it reads both `1,5` and 
 
 import re
 from collections.abc import Iterator
-from typing import BinaryIO, NamedTuple, TextIO
+from typing import NamedTuple, TextIO
 
 import numpy as np
-import scipy.io
 import scipy.sparse
 
 from jsparse.sparse.pattern import checked_size
@@ -49,10 +48,6 @@ def read_matrix_market(file: TextIO) -> scipy.sparse.coo_array:
         rows, columns = np.append(rows, columns[off_diagonal]), np.append(columns, rows[off_diagonal])
         values = np.append(values, header.mirror_sign * values[off_diagonal])
     return scipy.sparse.coo_array((values, (rows, columns)), shape=header.shape)
-
-
-def write_matrix_market(file: BinaryIO, matrix: scipy.sparse.csr_array) -> None:
-    scipy.io.mmwrite(file, matrix, symmetry="general")
 
 
 def _read_header(file: TextIO) -> tuple[_Header, int]:

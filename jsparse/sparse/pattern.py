@@ -1,6 +1,5 @@
 """Where the non-zeros of a sparse matrix are. Their values live apart, in one float32 array that can be trained."""
 
-import dataclasses
 import operator
 from collections.abc import Sequence
 from typing import Any
@@ -11,25 +10,19 @@ import scipy.sparse
 from jax import Array
 from numpy.typing import ArrayLike
 
-from jsparse.kernels.csr_operands import MAX_SIDE, Bitmap, Rows, smallest_indices
+from jsparse.kernels.csr_operands import MAX_SIDE, Bitmap, Pattern, Rows, smallest_indices
 
 MAX_NNZ = 2**30
 
 
 @jax.tree_util.register_pytree_with_keys_class
-@dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class CSRPattern:
+class CSRPattern(Pattern):
     """The positions of a matrix's entries, sorted by row and then by column, and those of its transpose.
 
     A pattern is a pytree of integer arrays whose shapes follow from `shape` and `nnz` alone. Pass it to a jitted
     function as an argument, and another pattern of the same shape and count compiles nothing new. Build one with the
     class methods or the `csr_from_*` functions, which check their input; the kernels trust it.
     """
-
-    narrow_rows: Array
-    by_row: Rows
-    by_column: Rows
-    bitmap: Bitmap | None
 
     def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], None]:
         """The keys are the names in checkpoints."""
@@ -42,28 +35,6 @@ class CSRPattern:
     @classmethod
     def tree_unflatten(cls, _: None, parts: Sequence[Any]) -> "CSRPattern":
         return cls(*parts)
-
-    @property
-    def rows(self) -> Array:
-        """`[nnz]`, int32: each entry's row."""
-        return self.narrow_rows.astype(np.int32)
-
-    @property
-    def columns(self) -> Array:
-        """`[nnz]`, int32: each entry's column."""
-        return self.by_row.columns.astype(np.int32)
-
-    @property
-    def shape(self) -> tuple[int, int]:
-        return self.by_row.count, self.by_column.count
-
-    @property
-    def nnz(self) -> int:
-        return self.by_row.nnz
-
-    @property
-    def density(self) -> float:
-        return self.nnz / (self.shape[0] * self.shape[1])
 
     def __repr__(self) -> str:
         if not hasattr(self.narrow_rows, "shape"):  # JAX also fills pytrees with specs and axis numbers.

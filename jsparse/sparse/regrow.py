@@ -69,13 +69,10 @@ def _sparse_layers(model: nnx.Module) -> dict[Path, SparseLinear]:
     layers = {path: node for path, node in nnx.iter_graph(model) if isinstance(node, SparseLinear)}
     if not layers:
         raise ValueError(f"model, a {type(model).__name__}, has no CSRLinear or BlockSparseLinear layer to prune")
-    if any(isinstance(layer.values[...], jax.core.Tracer) or _stacked(layer) for layer in layers.values()):
+    stacked = any(layer.pattern.by_row.columns.ndim != 1 for layer in layers.values())
+    if stacked or any(isinstance(layer.values[...], jax.core.Tracer) for layer in layers.values()):
         raise ValueError("prune_and_regrow runs on the host: call it outside jit, on layers that vmap has not stacked")
     return layers
-
-
-def _stacked(layer: SparseLinear) -> bool:
-    return layer.pattern.by_row.columns.ndim != 1
 
 
 def _fractions(fraction: float | Mapping[str, float], layers: dict[Path, SparseLinear]) -> dict[Path, float]:
