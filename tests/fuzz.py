@@ -221,7 +221,7 @@ def export(rng, folder):
     safetensors.numpy.save_file(tensors, path, {name: json.dumps(entry) for name, entry in entries.items()})
     source = open_source(path)
     if source.model is not None:
-        print(source.own_tokenizer)
+        _ = source.own_tokenizer  # The property unpacks it.
         dict(source.weights())
 
 
