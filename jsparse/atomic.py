@@ -3,6 +3,7 @@
 The writer works in a hidden folder beside the target, under a lock. What a killed writer left, the next one removes.
 """
 
+import json
 import os
 import shutil
 import uuid
@@ -24,6 +25,12 @@ def atomic_write(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
     """
     with atomic_path(path) as partial, partial.open("wb") as file:
         yield file
+
+
+def write_json(path: Path, content: object, *, sort_keys: bool = False) -> None:
+    """Write indented JSON atomically."""
+    with atomic_write(path) as file:
+        file.write(json.dumps(content, indent=2, sort_keys=sort_keys).encode() + b"\n")
 
 
 @contextmanager

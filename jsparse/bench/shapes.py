@@ -5,8 +5,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from jsparse.config.model import GPTConfig
+from jsparse.data.tokenizers.hub_tokenizer import read_json
 from jsparse.io.hub_config import parse_config
-from jsparse.io.hub_model import HubModel, read_json
+from jsparse.io.hub_model import HubModel
 
 
 class Shape(NamedTuple):

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from jsparse import migrations
-from jsparse.atomic import atomic_folder, atomic_write
+from jsparse.atomic import atomic_folder, atomic_write, write_json
 from jsparse.config.model import GPTConfig
 from jsparse.io.hub_config import hub_settings
 from jsparse.io.hub_model import CONFIG, GENERATION, INDEX, TOKEN_IDS, WEIGHTS
@@ -69,11 +69,11 @@ def write_hub_folder(
         for name, content in tokenizer_files.items():
             with atomic_write(partial / name) as file:
                 file.write(content)
-        # Transformers 4 has the longer name.
-        _write_json(partial / CONFIG, settings | ids | _VERSION_KEY | {"dtype": dtype, "torch_dtype": dtype})
-        _write_json(partial / GENERATION, generation)
+        types = {"dtype": dtype, "torch_dtype": dtype}  # Transformers 4 has the longer name.
+        write_json(partial / CONFIG, settings | ids | _VERSION_KEY | types, sort_keys=True)
+        write_json(partial / GENERATION, generation, sort_keys=True)
         files = sorted(path.name for path in partial.iterdir())
-        _write_json(partial / MARKER, {"version": migrations.HUB_EXPORT.version, "files": files})
+        write_json(partial / MARKER, {"version": migrations.HUB_EXPORT.version, "files": files})
         check_replaceable(folder)
 
 
@@ -106,7 +106,7 @@ def _write_shards(folder: Path, tensors: Mapping[str, np.ndarray], family: str, 
         (folder / str(number)).rename(folder / file)
     if count > 1:
         where = {name: file for file, names in zip(files, written, strict=True) for name in names}
-        _write_json(folder / INDEX, {"metadata": {"total_size": total}, "weight_map": where})
+        write_json(folder / INDEX, {"metadata": {"total_size": total}, "weight_map": where})
     return dtype
 
 
@@ -114,8 +114,3 @@ def _touched(path: Path) -> int:
     """A file that was moved in keeps its old modification time, but not its change time."""
     status = path.stat()
     return max(status.st_mtime_ns, status.st_ctime_ns)
-
-
-def _write_json(path: Path, content: dict[str, Any]) -> None:
-    with atomic_write(path) as file:
-        file.write(json.dumps(content, indent=2, sort_keys=True).encode() + b"\n")

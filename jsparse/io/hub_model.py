@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import functools
-import json
 import os
 from collections.abc import Collection, Iterator
 from pathlib import Path
@@ -13,7 +12,7 @@ import numpy as np
 
 from jsparse.data.hub import download, is_hub_name, offline_switch
 from jsparse.data.tokenizers.base import eos_ids
-from jsparse.data.tokenizers.hub_tokenizer import SENTENCEPIECE, SETTINGS_FILES
+from jsparse.data.tokenizers.hub_tokenizer import SENTENCEPIECE, SETTINGS_FILES, read_json
 from jsparse.io.hub_config import parse_config
 from jsparse.io.hub_names import pieces_of, without_prefix
 from jsparse.io.tensors import Safetensors, Shapes, Tensors
@@ -61,8 +60,6 @@ class HubModel:
         with self._named():
             path = self._find(GENERATION)
             settings = {} if path is None else read_json(path)
-            if not isinstance(settings, dict):
-                raise ValueError(f"{GENERATION} holds no JSON object; fetch it again")
             own = {key: value for key, value in settings.items() if value is not None and key not in _PROVENANCE}
             eos_ids(self._token_ids | own)
         return self._token_ids | own
@@ -155,7 +152,7 @@ class HubModel:
             return [whole]
         pickled = f"it has no {WEIGHTS}, and pickled weights (.bin) are never loaded; convert them to safetensors"
         index = read_json(self._need(INDEX, pickled))
-        if not isinstance(index, dict) or not isinstance(index.get("weight_map"), dict):
+        if not isinstance(index.get("weight_map"), dict):
             raise ValueError(f"{INDEX} has no weight_map; fetch it again")
         paths = []
         for name in sorted(set(map(str, index["weight_map"].values()))):
@@ -190,13 +187,6 @@ class HubModel:
 def with_commit(source: str) -> str:
     """Return a hub name as `NAME@COMMIT`, which means the same files for good. A path stays as it is."""
     return f"{source.partition('@')[0]}@{_snapshot(source).name}" if is_hub_name(source) else source
-
-
-def read_json(path: Path) -> Any:
-    try:
-        return json.loads(path.read_bytes())
-    except (ValueError, RecursionError) as error:
-        raise ValueError(f"{path.name} is not JSON ({error}); fetch it again") from None
 
 
 @functools.cache

@@ -10,7 +10,7 @@ import os
 from pathlib import Path
 
 from jsparse import migrations
-from jsparse.atomic import atomic_write
+from jsparse.atomic import atomic_write, write_json
 from jsparse.data.downloads import cache_folder
 from jsparse.io.delta import Base, Delta
 from jsparse.io.tensors import FLOAT_TYPES
@@ -25,8 +25,7 @@ def write_base(run: Path, base: Base | None) -> None:
         (run / BASE_FILE).unlink(missing_ok=True)
         return
     content = {"version": migrations.BASE_RECORD.version, **base._asdict()}
-    with atomic_write(run / BASE_FILE) as file:
-        file.write(json.dumps(content, indent=2).encode() + b"\n")
+    write_json(run / BASE_FILE, content)
 
 
 def read_base(run: Path) -> Base | None:

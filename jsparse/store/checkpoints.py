@@ -25,7 +25,7 @@ import jax
 import numpy as np
 
 from jsparse import migrations
-from jsparse.atomic import atomic_write
+from jsparse.atomic import write_json
 from jsparse.parallel import hosts
 from jsparse.store.folder import CHECKPOINTS, METRICS, saved_steps
 
@@ -173,9 +173,8 @@ class Checkpoints:
             list(threads.map(_flush, paths))
             names = (path.relative_to(partial).as_posix() for path in files)
             sums = dict(zip(names, threads.map(_checksum, files), strict=True))
-        with atomic_write(partial / MANIFEST) as file:
-            manifest = {"version": migrations.CHECKPOINT.version, "step": step, "sha256": sums}
-            file.write(json.dumps(manifest, indent=2).encode())
+        manifest = {"version": migrations.CHECKPOINT.version, "step": step, "sha256": sums}
+        write_json(partial / MANIFEST, manifest)
         _flush(partial)
         if (self.run / METRICS).exists():  # It says which checkpoint is the best.
             _flush(self.run / METRICS)

@@ -13,14 +13,14 @@ import filelock
 
 import jsparse
 from jsparse import migrations
-from jsparse.atomic import atomic_write
+from jsparse.atomic import write_json
 from jsparse.config.run import RunConfig
 from jsparse.config.settings import flatten, kinds, typed, updated
 from jsparse.data.hub import is_hub_name
 from jsparse.data.in_memory import is_copy
 from jsparse.data.sources import paths
 from jsparse.data.sources.hub_datasets import is_address
-from jsparse.data.tokenizers.loading import SAVED_FILE, Tokenizer, load_tokenizer
+from jsparse.data.tokenizers.loading import SAVED_FILE, Tokenizer
 from jsparse.io.hub_model import CONFIG
 
 RECORD, METRICS, CHECKPOINTS = paths.RUN_RECORD, paths.RUN_METRICS, paths.RUN_CHECKPOINTS
@@ -78,16 +78,9 @@ def write_record(folder: Path, record: RunRecord, tokenizer: Tokenizer | None) -
         "objects": record.objects,
         "model_fingerprint": record.model_fingerprint,
     }
-    with atomic_write(folder / RECORD) as file:
-        file.write(json.dumps(content, indent=2).encode() + b"\n")
+    write_json(folder / RECORD, content)
     if tokenizer is not None:
         tokenizer.save(folder)
-
-
-def read_tokenizer(folder: Path) -> Tokenizer:
-    if not (folder / SAVED_FILE).is_file():
-        raise ValueError(f"{folder} has no {SAVED_FILE}; copy the whole run")
-    return load_tokenizer(folder)
 
 
 def with_absolute_paths(config: RunConfig) -> RunConfig:

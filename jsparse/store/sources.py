@@ -18,7 +18,7 @@ import numpy as np
 from jsparse.config.methods import LoRA
 from jsparse.config.model import GPTConfig
 from jsparse.config.settings import flatten
-from jsparse.data.tokenizers.loading import Tokenizer, load_tokenizer
+from jsparse.data.tokenizers.loading import SAVED_FILE, Tokenizer, load_tokenizer
 from jsparse.io.delta import Base, Delta, fingerprint, read_delta
 from jsparse.io.hub_model import ADAPTER_CONFIG, CONFIG, TOKENIZER, HubModel, with_commit
 from jsparse.io.tensors import Safetensors, Tensors, rounded_stochastically, watch
@@ -132,8 +132,7 @@ class ModelSource:
 
     def load_tokenizer(self, given: str | None = None) -> Tokenizer:
         """Return the `given` tokenizer or the source's own, checked, and with the source's `generation`."""
-        is_in_run = self.record is not None and not given
-        tokenizer = folder.read_tokenizer(self.path) if is_in_run else load_tokenizer(self.tokenizer_name(given))
+        tokenizer = load_tokenizer(self.tokenizer_name(given))
         self._check_tokenizer(tokenizer, grow=False)
         return tokenizer.with_generation(self.generation) if given or self.kind == "hub" else tokenizer
 
@@ -293,6 +292,8 @@ class RunSource(ModelSource):
 
     @property
     def own_tokenizer(self) -> str:
+        if not (self.path / SAVED_FILE).is_file():
+            raise ValueError(f"{self} has no {SAVED_FILE}; copy the whole run")
         return self.name
 
     def own_weights(self) -> Tensors:

@@ -158,7 +158,7 @@ def test_a_setting_that_transformers_ignores_too_is_named_in_a_warning(copy_of):
             "cut off",
         ),
         ("gpt2", lambda f: change_weights(f, lambda ts: {n: t.astype("int8") for n, t in ts.items()}), "type I8"),
-        ("gpt2", lambda f: (f / "config.json").write_text("{"), "config.json is not JSON"),
+        ("gpt2", lambda f: (f / "config.json").write_text("{"), "config.json is damaged or is not JSON"),
         ("gpt2", lambda f: (f / "config.json").unlink(), "no config.json"),
         ("gpt2", shutil.rmtree, "does not exist"),
         ("llama3", lambda f: next(f.glob("model-00002*")).unlink(), "names model-00002"),

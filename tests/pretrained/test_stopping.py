@@ -78,7 +78,7 @@ def test_every_end_id_stops_a_sample(file, tmp_path):
 
 @pytest.mark.parametrize("generation", [[], {"eos_token_id": "2"}, {"eos_token_id": [1.5]}])
 def test_damaged_settings_for_generation_are_named(generation, tmp_path):
-    with pytest.raises(ValueError, match=r"base: (generation_config.json holds no|eos_token_id is)"):
+    with pytest.raises(ValueError, match=r"base: (.*generation_config.json is damaged|eos_token_id is)"):
         jsparse.load(write_base(tmp_path / "base", generation=generation))
 
 

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jsparse import migrations
-from jsparse.atomic import atomic_write
+from jsparse.atomic import atomic_write, write_json
 from jsparse.data.readers.decoding import read_whole
 from jsparse.data.readers.documents import Kind
 from jsparse.data.tokenizers.loading import SAVED_FILE, Tokenizer
@@ -122,8 +122,7 @@ def write_folder(
         "records_sha256": _scan(folder / RECORDS, _OFFSET_TYPE)[1],
         **vars(findings),
     }
-    with atomic_write(folder / MANIFEST) as file:
-        file.write(json.dumps(manifest, indent=2).encode() + b"\n")
+    write_json(folder / MANIFEST, manifest)
 
 
 def open_folder(folder: Path) -> TokenFile:
