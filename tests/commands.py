@@ -136,6 +136,12 @@ def refusal(capsys):
     return refusal
 
 
+@pytest.fixture
+def no_compiling(monkeypatch):
+    """For tests of planning alone, which begins to compile a step that they never take."""
+    monkeypatch.setattr("jsparse.training.trainer.Trainer.begin_compiling", lambda *_, **__: ())
+
+
 @pytest.fixture(scope="session")
 def text(tmp_path_factory):
     """774 tokens: 11 steps to an epoch, the last of them partly padding."""

@@ -100,12 +100,14 @@ def trial(folder, kills, seed=0, flags=()):
 
     def run(*words, moment=None):
         arguments = list(map(str, words)), moment, rng.random()
-        (process := context.Process(target=child, args=arguments)).start()
+        process = context.Process(target=child, args=arguments)
+        process.start()
         process.join()
         assert process.exitcode in ((0, -signal.SIGKILL) if moment else (0,))
         return bool(process.exitcode)
 
-    (text := folder / "text.txt").write_text(" ".join(str(number**3) for number in range(60)))
+    text = folder / "text.txt"
+    text.write_text(" ".join(str(number**3) for number in range(60)))
     run("train", "--data", text, *BASE.split(), "--out", folder / "base")
     words = "tune", folder / "base", "--data", text, *TUNE.split(), *flags, "--resume", "--out"
     run(*words, folder / "unbroken")

@@ -136,7 +136,8 @@ def test_tune_gives_the_command_lines_result_bit_for_bit(base, tuned, text, star
 
 @pytest.mark.parametrize("form", ["delta", "safetensors", "hf"])
 def test_tune_starts_from_the_weights_of_each_kind_of_export(tuned, text, tmp_path, form):
-    jsparse.load(tuned).export(source := tmp_path / "export", format=form)
+    source = tmp_path / "export"
+    jsparse.load(tuned).export(source, format=form)
     settings = {"steps": 1, "batch_size": 2, "tokenizer": "bytes", "learning_rate": 0.1}
     first, last = jsparse.tune(source, data=text, out=tmp_path / "run", **settings | ONE_CPU).metrics
     best = min(row["val_loss"] for row in tuned.metrics[1:] if "val_loss" in row)

@@ -13,6 +13,7 @@ TINY |= {"steps": 2, "val_fraction": 0, "device": "cpu", "data_parallel": 1, "lo
 RECORDS = [{"text": f"{n} green bottles"} for n in range(12)]
 
 
+@pytest.mark.slow
 def test_a_cell_runs_twice_and_only_the_earlier_runs_own_files_go(unfinished, run_at):
     out = unfinished.path
     theirs = [out / "notes.txt", out / "checkpoints" / "README", out / "wandb" / "their_run", out / "model.safetensors"]
@@ -34,6 +35,7 @@ def test_a_cell_runs_twice_and_only_the_earlier_runs_own_files_go(unfinished, ru
     jsparse.train(out=out, resume=True, log=None)  # It has the tokens of its records.
 
 
+@pytest.mark.slow
 def test_a_source_whose_weights_do_not_load_costs_no_run(unfinished, bases, text, tmp_path):
     source, before = shutil.copytree(bases / "gpt2", tmp_path / "source"), unfinished.files
     with (source / "model.safetensors").open("r+b") as file:
@@ -69,6 +71,7 @@ def test_a_slip_or_a_run_that_the_new_one_needs_is_refused(refusal, unfinished, 
     assert unfinished.files == before
 
 
+@pytest.mark.slow
 def test_a_run_that_another_began_from_stays_as_the_base_of_its_deltas(finished, text, tmp_path, run_at):
     base = run_at(shutil.copytree(finished.path, tmp_path / "base"))
     jsparse.train(init_from=base.path, data=text, out=tmp_path / "next", steps=1, data_parallel=1, log=None)

@@ -46,7 +46,8 @@ def arrays(model):
 
 
 def held_out_loss(model):
-    (copy := nnx.clone(model)).eval()
+    copy = nnx.clone(model)
+    copy.eval()
     return np.mean([nnx.jit(loss)(copy, batch) for batch in BATCHES])
 
 
@@ -55,15 +56,16 @@ def gradient(model, batch):
     return nnx.value_and_grad(loss)(model, batch)
 
 
-def by_hand(rule, steps, factors=lambda step: {}):
+def by_hand(optimizer, steps, factors=lambda step: {}):
     """A plain loop over Flax's own layers. `factors(step)` multiply some of the gradients, by name."""
     model, losses = Net(), []
-    state, update = rule.init(nnx.state(model, nnx.Param)), jax.jit(rule.update)
+    state, update = optimizer.init(nnx.state(model, nnx.Param)), jax.jit(optimizer.update)
     for step in range(steps):
         value, grads = gradient(model, BATCHES[step % len(BATCHES)])
         for (layer, name), factor in factors(step).items():
             grads[layer][name][...] *= factor
-        updates, state = update(grads, state, params := nnx.state(model, nnx.Param))
+        params = nnx.state(model, nnx.Param)
+        updates, state = update(grads, state, params)
         nnx.update(model, optax.apply_updates(params, updates))
         losses.append(value)
     return model, losses
@@ -77,11 +79,11 @@ def assert_follows(run, model, expected, losses):
 
 
 def test_a_dense_run_follows_a_plain_loop_with_clipping_and_batch_statistics(tmp_path):
-    model, rule = Net(), optax.adamw(0.02)
+    model, optimizer = Net(), optax.adamw(0.02)
     run = jsparse.train(
-        model=model, loss=loss, data=BATCHES, out=tmp_path, epochs=1.5, optimizer=rule, grad_clip=0.5, **QUIET
+        model=model, loss=loss, data=BATCHES, out=tmp_path, epochs=1.5, optimizer=optimizer, grad_clip=0.5, **QUIET
     )
-    assert_follows(run, model, *by_hand(optax.chain(optax.clip_by_global_norm(0.5), rule), 6))
+    assert_follows(run, model, *by_hand(optax.chain(optax.clip_by_global_norm(0.5), optimizer), 6))
     assert [(row["step"], row["epoch"]) for row in run.metrics if "epoch" in row] == [(4, 1)]
     assert {row["lr"] for row in run.metrics} == {None}
     assert run.best_step is None
@@ -108,15 +110,15 @@ def test_a_policy_picks_the_rows_that_an_optimizer_trains_at_the_scheduled_learn
     masks["down", "bias"] = masks["down", "kernel"]
     rates = jnp.array([row["lr"] for row in run.metrics])
     assert rates[0] == pytest.approx(0.2) and rates[-1] < 0.05
-    rule = optax.sgd(lambda count: rates[count], momentum=0.9)
-    assert_follows(run, model, *by_hand(rule, 6, lambda step: masks))
+    optimizer = optax.sgd(lambda count: rates[count], momentum=0.9)
+    assert_follows(run, model, *by_hand(optimizer, 6, lambda step: masks))
     frozen = masks["up", "kernel"] == 0
     np.testing.assert_array_equal(arrays(model)["up.kernel"][:, frozen], arrays(Net())["up.kernel"][:, frozen])
 
 
 def test_a_window_trains_a_quarter_of_the_inputs_and_then_the_next(tmp_path):
-    model, rule, batch_of = sparse_net(), optax.sgd(0.3), lambda step: BATCHES[step % 4]
-    settings = {"steps": 6, "reselect_interval": 3, "optimizer": rule, "grad_clip": 0}
+    model, optimizer, batch_of = sparse_net(), optax.sgd(0.3), lambda step: BATCHES[step % 4]
+    settings = {"steps": 6, "reselect_interval": 3, "optimizer": optimizer, "grad_clip": 0}
     run = jsparse.tune(model, loss=loss, data=batch_of, out=tmp_path, **settings | QUIET)
     first = {}
     for layer in ("up", "down"):
@@ -128,7 +130,7 @@ def test_a_window_trains_a_quarter_of_the_inputs_and_then_the_next(tmp_path):
         rise = (step % 3 + 1) / 5  # A window takes its whole rate from its fifth step on.
         return {(n, "kernel"): rise * np.roll(on, step // 3 * len(on) // 4)[:, None] for n, on in first.items()}
 
-    assert_follows(run, model, *by_hand(rule, 6, factors))
+    assert_follows(run, model, *by_hand(optimizer, 6, factors))
 
 
 @pytest.mark.slow
@@ -201,7 +203,8 @@ def test_a_callbacks_error_saves_the_run_which_then_resumes_exactly(unbroken, tm
     assert run_at(tmp_path).checkpoints == ["3", "6"]
     assert held_out_loss(model) == pytest.approx(unbroken[1].metrics[6]["val_loss"], rel=1e-4)
 
-    windowed(other := sparse_net(dropout=0.3, seed=1), tmp_path, resume=True)
+    other = sparse_net(dropout=0.3, seed=1)
+    windowed(other, tmp_path, resume=True)
     run_at(tmp_path).assert_same_as(run_at(unbroken[1].path), 12)
     np.testing.assert_equal(arrays(other), arrays(unbroken[0]))
 
@@ -278,7 +281,8 @@ def test_load_says_how_to_get_the_weights_of_ones_own_model(unbroken):
 
 
 def with_key():
-    (model := sparse_net()).key = jax.random.key(0)
+    model = sparse_net()
+    model.key = jax.random.key(0)
     return model
 
 

@@ -108,7 +108,8 @@ def test_each_row_keeps_its_cells_with_the_largest_weight_times_input_and_prunin
 @pytest.mark.slow
 def test_prune_keeps_numpys_choice_and_reports_the_losses_of_the_stored_models(base, text, tmp_path, capsys):
     (tmp_path / "held.txt").write_text("No green bottles hanging on a wall.\n" * 3)
-    words = ["--data", text, "--val_data", tmp_path / "held.txt", "--out", out := tmp_path / "run", "--steps", 6]
+    out = tmp_path / "run"
+    words = ["--data", text, "--val_data", tmp_path / "held.txt", "--out", out, "--steps", 6]
     words += ["--density", 0.25, "--learning_rate", 0.01, "--data_parallel", 1, "--device", "cpu"]
     main(list(map(str, ["prune", base[0], *words])))
     printed, weights = capsys.readouterr().out, open_source(out).own_weights()
@@ -117,7 +118,8 @@ def test_prune_keeps_numpys_choice_and_reports_the_losses_of_the_stored_models(b
     norms = llama_norms(base[1], LLAMA, np.split(tokens, range(16, len(tokens), 16)))
     one_shot = dict(base[1])
     for layer in (layer for layer in norms if ".mlp." in layer):
-        scores = abs(base[1][name := f"{layer}.weight"]) * norms[layer]
+        name = f"{layer}.weight"
+        scores = abs(base[1][name]) * norms[layer]
         kept = scores > np.quantile(scores, 0.75, axis=1, keepdims=True)
         np.testing.assert_array_equal(weights[name] != 0, kept)
         one_shot[name] = base[1][name] * kept

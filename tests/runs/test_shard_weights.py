@@ -1,4 +1,4 @@
-"""Runs whose weights are divided: who reads and keeps what, their checkpoints, and the plan of a dry run."""
+"""Runs with FSDP: who reads and keeps what, their checkpoints, and the plan of a dry run."""
 
 import json
 import re
@@ -17,7 +17,8 @@ from jsparse.io.tensors import Safetensors
 from jsparse.training.methods.window_offload import HostCopies
 
 def opened(self, read, original=Safetensors._opened):
-    print("read", (tensor := original(self, read)).size, file=sys.stderr)
+    tensor = original(self, read)
+    print("read", tensor.size, file=sys.stderr)
     return tensor
 
 def begin(self, matrices, *rest, original=HostCopies.__init__):
@@ -95,7 +96,7 @@ def test_a_dry_run_counts_on_the_cards_fused_attention_whose_memory_follows_the_
         ("--device_memory 0.3 --no_shard_weights --active_fraction 0.25", "It does not fit: .* give --shard_weights"),
     ],
 )
-def test_tune_divides_the_weights_if_they_do_not_fit_otherwise(llama, capsys, words, said):
+def test_tune_shards_the_weights_if_they_do_not_fit_otherwise(llama, capsys, words, said):
     main(["tune", str(llama), "--dry_run", "--data_parallel", "8", "--block_size", "64", *words.split()])
     assert re.search(said, capsys.readouterr().out, re.DOTALL)
 

@@ -139,7 +139,8 @@ def test_bad_settings_are_named_and_leave_the_folder_free(refusal, tiny, tmp_pat
 def test_a_run_on_chats_resumes_from_elsewhere_after_its_template_is_gone(start, tiny, text, tmp_path, run_at):
     chat = {"messages": [{"role": "user", "content": "hi"}, {"role": "assistant", "content": "ho"}]}
     (tmp_path / "chats.jsonl").write_text((json.dumps(chat) + "\n") * 20)
-    (template := tmp_path / "t.jinja").write_text("{% for m in messages %}{{ m.content }};{% endfor %}")
+    template = tmp_path / "t.jinja"
+    template.write_text("{% for m in messages %}{{ m.content }};{% endfor %}")
     words = ["chats.jsonl" if word == text else word for word in tiny]
     words += ["--chat_template", "t.jinja", "--steps", 3, "--out", "run"]
     send = "before_step(2, lambda state: os.kill(os.getpid(), signal.SIGTERM))"

@@ -100,7 +100,7 @@ def test_the_fraction_is_the_largest_that_fits_and_is_said_and_stored(window):
     ],
 )
 def test_it_accumulates_rematerialises_and_takes_one_byte_as_little_as_fits_before_it_narrows_the_window(
-    bases, text, tmp_path, given, room_for, said
+    bases, text, tmp_path, no_compiling, given, room_for, said
 ):
     def plan(**changes):
         settings = SHORT | {"data": text, "out": tmp_path, "init_from": bases / "gpt2", "data_parallel": 1}
@@ -115,6 +115,7 @@ def test_it_accumulates_rematerialises_and_takes_one_byte_as_little_as_fits_befo
     assert [line for line in lines if "to fit" in line] == [f"The run takes {said} to fit the devices"] * bool(said)
 
 
+@pytest.mark.slow
 def test_a_resumed_run_keeps_its_fraction_on_a_larger_device_and_ends_bit_for_bit_alike(start, window, stopped):
     command = start("tune", "--out", stopped.path, "--resume", "--device_memory", 100).ends_with(0)
     assert "Resuming after step 5" in command.out

@@ -182,7 +182,7 @@ def test_the_streamed_check_gives_the_divergence_of_the_whole_models(bases):
     assert error.eight_bits > 10 * error.activations > 0
 
 
-def test_large_logits_are_kept_in_float32_in_training_and_evaluation(bases, tmp_path):
+def test_large_logits_are_kept_in_float32_in_training_and_evaluation(bases, tmp_path, no_compiling):
     def shifted(name, tensor):
         """A shift of the last norm's result that is the same in all rows of the head raises all logits alike."""
         return tensor + 300 * name.endswith("ln_f.bias") if "wte" not in name else tensor - tensor.mean(1)[:, None] + 1
@@ -199,9 +199,10 @@ def test_large_logits_are_kept_in_float32_in_training_and_evaluation(bases, tmp_
     ("given", "gap", "in_fp8"),
     [({}, 0.01, True), ({}, 0.5, False), ({}, math.nan, False), ({"precision": "fp8"}, 0.5, True)],
 )
-def test_auto_gives_up_eight_bits_that_move_the_predictions(bases, tmp_path, monkeypatch, given, gap, in_fp8):
+def test_auto_gives_up_eight_bits_that_move_the_predictions(
+    bases, tmp_path, monkeypatch, no_compiling, given, gap, in_fp8
+):
     monkeypatch.setattr("jsparse.training.layer_choice.takes_fp8", lambda execution, _: execution.precision != "bf16")
-    monkeypatch.setattr("jsparse.training.trainer.Trainer.begin_compiling", lambda *_, **__: ())
     monkeypatch.setattr(precision_check, "rounding_error", lambda *_: RoundingError(0, 0, gap))
     _, config, trainer, _ = job_and_plan(bases / "llama3", tmp_path, data=PAIRS, **given)
     assert trainer.layers.format.fp8_matmul == bool(trainer.model_info.scales) == in_fp8

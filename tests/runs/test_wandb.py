@@ -21,7 +21,8 @@ def records(path):
     while start < len(content):
         _, length, kind = struct.unpack_from("<IHB", content, start)
         assert kind == 1
-        yield Record.FromString(content[start + 7 : (start := start + 7 + length)])
+        yield Record.FromString(content[start + 7 : start + 7 + length])
+        start += 7 + length
 
 
 def values(items):
@@ -35,7 +36,8 @@ def test_the_settings_and_every_row_and_nothing_else_reach_wandb_under_one_id_ac
         monkeypatch.setenv(f"WANDB_{name}", value)
     for name in ("CONFIG", "CACHE", "DATA"):
         monkeypatch.setenv(f"WANDB_{name}_DIR", str(tmp_path))
-    (data := tmp_path / "counting.txt").write_text("one two three " * 20)
+    data = tmp_path / "counting.txt"
+    data.write_text("one two three " * 20)
     settings = SETTINGS | {"data": data, "log": lambda line: print("on the console:", line)}
     with pytest.raises(ZeroDivisionError):
         jsparse.train(out=tmp_path / "run", wandb=True, callback=lambda row: 1 / (row["step"] - 1), **settings)
