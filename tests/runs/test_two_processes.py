@@ -11,7 +11,7 @@ def die(state):
     while not os.path.exists(os.path.join(words[words.index("--out") + 1], "checkpoints", "step_00000008")):
         time.sleep(0.01)
     os.kill(os.getpid(), signal.SIGKILL)
-before_step(11, die)
+before_step(10, die)  # That step is the best so far, and its save must not begin.
 """
 ASK_TO_STOP = """
 before_step(13, lambda state: os.kill(os.getpid(), signal.SIGINT))
