@@ -67,8 +67,9 @@ class Pruning:
 
     def check_beside(self, method: MethodConfig, execution: Execution) -> None:
         """Refuse the settings that need dense matrices."""
-        advice = "needs dense matrices; leave it out, or give `weight_density` 1"
         if self.prunes and not isinstance(method, Full):
-            raise ValueError(f"{method.title} {advice}")
+            raise ValueError(
+                f"{method.title} needs dense matrices; leave out `weight_density`, or train with `method` full"
+            )
         if self.prunes and execution.tensor_parallel > 1:
-            raise ValueError(f"`tensor_parallel` {advice}")
+            raise ValueError("`tensor_parallel` needs dense matrices; leave it out, or give `weight_density` 1")

@@ -181,7 +181,7 @@ def _refuse_other_methods(given: Settings, method: type[MethodConfig]) -> None:
         for name in sorted(other.setting_names() - method.setting_names()):
             if given.get(name) is None or given[name] is False:
                 continue
-            advice = f"leave it out, or train with `method` {other.name}"
+            advice = "leave it out" if _prunes(given) else f"leave it out, or train with `method` {other.name}"
             if name == "warmup_steps":
                 advice = "the learning rate's warm-up is `warmup_ratio`"
             raise ValueError(f"`{name}` has no effect with {method.title}; {advice}")
