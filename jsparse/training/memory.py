@@ -46,9 +46,9 @@ def plan_memory(trainer: Trainer, options: Mapping[str, Any] | None = None) -> M
     return MemoryPlan(weights, device_bytes(state) - weights, gradients, activation_bytes(trainer, options or {}))
 
 
-def fits_with_margin(trainer: Trainer, options: Mapping[str, Any]) -> bool:
+def fits_with_margin(trainer: Trainer, options: Mapping[str, Any], extra_bytes: int = 0) -> bool:
     plan, limit = plan_memory(trainer, options), _limit(trainer)
-    return limit is None or plan.total + (MARGIN - 1) * plan.activations <= limit
+    return limit is None or plan.total + (MARGIN - 1) * plan.activations + extra_bytes <= limit
 
 
 def memory_options(trainer: Trainer, free: Collection[str] = MEMORY_OPTIONS) -> Iterator[dict[str, Any]]:

@@ -7,19 +7,23 @@ import jax
 import numpy as np
 
 from jsparse.data.batches import IGNORE
+from jsparse.training.memory import fits_with_margin
 from jsparse.training.methods.base import RAMP_STEPS
+from jsparse.training.placement import device_bytes
 from jsparse.training.quantized import COPY_THREADS
 from jsparse.training.state import TrainState
 from jsparse.training.trainer import Trainer
 
 
 class TrialStep:
-    """Serves a window's first state. What a step changes waits on the host, so a trial needs no device memory."""
+    """Serves a window's first state. What a step changes is set aside: on the devices, or without room on the host."""
 
     def __init__(self, trainer: Trainer, state: TrainState) -> None:
         self.trainer = trainer
+        changing = jax.tree.leaves(self._changing(state))
+        copy = _on_devices if fits_with_margin(trainer, {}, device_bytes(changing)) else _to_host
         with ThreadPoolExecutor(COPY_THREADS) as threads:
-            self._shards = list(threads.map(_to_host, jax.tree.leaves(self._changing(state))))
+            self._shards = list(threads.map(copy, changing))
 
     def losses_after(self, state: TrainState, learning_rate: float, batch: Any) -> tuple[TrainState, np.ndarray]:
         """Return the losses of `batch` after the windows have taken one step of the full `learning_rate` on it.
@@ -42,15 +46,20 @@ class TrialStep:
     def _restored(self, state: TrainState) -> TrainState:
         leaves, structure = jax.tree.flatten(self._changing(state))
         restored = jax.tree.unflatten(structure, list(map(_in_place_of, leaves, self._shards)))
+        self._shards = []
         return restored._replace(params=state.params | restored.params, host_copies=state.host_copies)
 
 
-def _to_host(array: jax.Array) -> dict[Any, np.ndarray]:
+def _on_devices(array: jax.Array) -> dict[Any, Any]:
+    return {shard.device: jax.device_put(shard.data, may_alias=False) for shard in array.addressable_shards}
+
+
+def _to_host(array: jax.Array) -> dict[Any, Any]:
     """Copy this process's shards, by device. They are copies even on a CPU, since `array` will be donated."""
     return {shard.device: np.array(shard.data) for shard in array.addressable_shards}
 
 
-def _in_place_of(array: jax.Array, shards: dict[Any, np.ndarray]) -> jax.Array:
+def _in_place_of(array: jax.Array, shards: dict[Any, Any]) -> jax.Array:
     """Make an array of `shards` that is laid out like `array`, whose memory is freed first."""
     shape, sharding = array.shape, array.sharding
     array.delete()

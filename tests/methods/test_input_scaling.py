@@ -82,7 +82,9 @@ def test_loras_first_matrices_are_scaled_by_all_inputs(trained, reference, how):
 
 
 @pytest.mark.parametrize("how", [{}, FSDP, EIGHT_BITS], ids=["single", "fsdp", "fp8"])
-def test_a_trial_step_lowers_its_batchs_loss_and_leaves_the_state_as_it_was(trained, reference, how):
+@pytest.mark.parametrize("room", [True, False], ids=["kept on the devices", "kept on the host"])
+def test_a_trial_step_lowers_its_batchs_loss_and_leaves_the_state_as_it_was(trained, reference, monkeypatch, how, room):
+    monkeypatch.setattr("jsparse.training.trial_step.fits_with_margin", lambda *arguments: room)
     run = scaled_window(trained, how)
     trainer = run.trainer
     state, batch, schedule = run.first_state(), reference.source(0), trainer.schedule
