@@ -159,11 +159,13 @@ def _prunes(given: Settings) -> bool:
 def _verb_and_method(verb: Verb, given: Settings, source: ModelSource | None) -> tuple[Verb, type[MethodConfig]]:
     """Return whose recipe applies, and the method that is given, or else that suits the verb and the source."""
     before = None if source is None or source.record is None else type(source.record.config.method)
+    if before is LoRA and "lora" in given:  # The caller gives a rank, or `None` for no adapters.
+        before = None
     default: type[MethodConfig]
     if _prunes(given):
         default = Full
     elif verb == "tune":
-        default = LoRA if before is LoRA and not given.keys() & {"lora", "active_fraction"} else Window
+        default = LoRA if before is LoRA and "active_fraction" not in given else Window
     elif source is not None and source.is_pretrained:
         of_chunks_alone = Chunks.setting_names() - Window.setting_names()
         verb, default = (
@@ -219,9 +221,9 @@ def _after_run(before: RunConfig, verb: Verb, defaults: Settings, given: Setting
     inherited: Settings = {}
     if verb == "train" and (is_same_method or both_train_matrices):
         inherited = flatten(before.optimizer)
-        # A run that turns to compact state takes that recipe, and not the settings of full state.
-        turns_compact = "optimizer_state" in defaults and flatten(before.method).get("optimizer_state") != "compact"
-        inherited |= flatten(before.method) if is_same_method and not turns_compact else {}
+        inherited |= flatten(before.method) if is_same_method else {}
+        if given.get("optimizer_state") == "compact" and inherited.get("optimizer_state") != "compact":
+            inherited |= COMPACT_RECIPE
     elif verb == "tune" and isinstance(before.method, LoRA) and method is LoRA:
         inherited = {"lora": before.method.lora}
     if verb == "train" and (_prunes(given) or (inherited and "weight_density" not in given)):

@@ -11,6 +11,7 @@ from jsparse.config.methods import Chunks, Full, LoRA, Window
 from jsparse.config.run import RunConfig
 from jsparse.config.settings import flatten, updated
 from jsparse.runs.settings import resolve
+from tests.store.samples import STORED
 
 TOML = """# Bücher
 out = "run"
@@ -113,6 +114,16 @@ def test_a_run_from_a_run_keeps_its_recipe_and_takes_other_batches(parse):
     kept = "optimizer_state", "active_fraction", "chunk_size", "policy", "reselect_interval", "learning_rate"
     assert [settings[name] for name in kept] == [before[name] for name in kept]
     assert (settings["seed"], settings["weight_decay"]) == (before["seed"] + 1, 0.5)
+
+
+def test_a_run_from_a_run_can_turn_to_compact_state_or_drop_its_adapters():
+    def method(name, **given):
+        return resolve({"init_from": STORED / name, "out": "run", **given}, "train").config.method
+
+    compact = method("run_v1", optimizer_state="compact")
+    assert (compact.chunk_size, compact.policy, compact.warmup_steps) == (method("run_v1").chunk_size, "importance", 0)
+    assert compact.chunk_size != Chunks.chunk_size
+    assert method("lora_v2", lora=None) == Full()
 
 
 def test_a_repeated_flag_for_several_values_is_refused(parse):
