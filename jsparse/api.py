@@ -62,7 +62,7 @@ def train(
 
     Ctrl-C or SIGTERM saves a checkpoint and raises `KeyboardInterrupt`; `resume=True` then goes on, bit for bit. An
     exception in `callback` stops the run in the same way, and is raised after the save. `overwrite=True` replaces a run
-    that is in `out`, so that a notebook's cell can run twice.
+    that is in `out`, so that a notebook's cell can run twice. `export` is a Hugging Face folder for the finished model.
     """
     return _run("train", _with_arguments(settings, data=data, out=out), model, loss, callback, log)
 

@@ -29,7 +29,7 @@ from typing import Any, Literal, TypedDict
 
 FilePath = str | os.PathLike[str]
 '''
-_PATHS = "config", "init_from", "base", "tokenizer", "chat_template"
+_PATHS = "export", "config", "init_from", "base", "tokenizer", "chat_template"
 _PYTHON_TYPES = {
     **dict.fromkeys(("val_data", "other_data", "optimizer", "policy", "dtype"), "Any"),
     "columns": "Mapping[str, str] | Sequence[str]",

@@ -52,11 +52,11 @@ _HELP: dict[Verb, _Help] = {
     "tune": _Help(
         """Fine-tune a pretrained model (SFT) on chats, prompts with completions, or text:
 
-        jsparse tune HuggingFaceTB/SmolLM2-135M-Instruct --data chats.jsonl --out run
+        jsparse tune HuggingFaceTB/SmolLM2-135M-Instruct --data chats.jsonl --out run --export my_model
 
         A moving window of each matrix trains, so the result is an ordinary model with no adapter. The run chooses every
         setting that is auto, and says what it chose.""",
-        "model data val_data out epochs steps batch_size block_size learning_rate lora grad_accum remat resume "
+        "model data val_data out export epochs steps batch_size block_size learning_rate lora grad_accum remat resume "
         "overwrite dry_run",
     ),
     "train": _Help(
@@ -76,7 +76,8 @@ _HELP: dict[Verb, _Help] = {
 
         A weight's score is its size times that of its input. In each row of a matrix the best weights stay, or with
         --weight_block the best blocks. Then all that is left trains with AdamW.""",
-        "model density data val_data out steps batch_size learning_rate weight_block sparse_layers resume overwrite",
+        "model density data val_data out export steps batch_size learning_rate weight_block sparse_layers resume "
+        "overwrite",
     ),
 }
 

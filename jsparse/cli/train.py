@@ -64,11 +64,13 @@ def _call(verb: Callable[..., Any], settings: Settings) -> None:
         conclude(f"Stopped and saved after step {stop.step:,}; add --resume to continue")
         sys.exit(128 + stop.signal)
     conclude(f"The model, its metrics and plots are in {settings['out']}")
-    conclude(Verbatim(f"Next: {_next_command(settings['out'])}"))
+    conclude(Verbatim(f"Next: {_next_command(settings['out'], settings.get('export'))}"))
 
 
-def _next_command(out: str) -> str:
-    """A model that came from a Hugging Face folder goes back to one, and any other is tried out."""
+def _next_command(out: str, export: str | None) -> str:
+    """A model that came from a Hugging Face folder goes back to one, unless it has. Any other is tried out."""
+    if export is not None:
+        return shlex.join(["jsparse", "sample", str(Path(export).expanduser())])
     run = Path(out).expanduser()
     if read_record(run).config.model.model_type is None:
         return shlex.join(["jsparse", "sample", str(run)])

@@ -8,6 +8,7 @@ FilePath = str | os.PathLike[str]
 
 
 class TuneSettings(TypedDict, total=False):
+    export: FilePath | None
     config: FilePath | None
     resume: bool
     overwrite: bool

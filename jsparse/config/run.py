@@ -22,6 +22,8 @@ class Launch:
 
     out: str = ""
     """The run's folder, for its settings, metrics, checkpoints and plots."""
+    export: str | None = None
+    """Also write the finished model to this Hugging Face folder."""
     config: str | None = None
     """A TOML file of these settings. Flags win over it."""
     resume: bool = False
@@ -32,6 +34,8 @@ class Launch:
     def __post_init__(self) -> None:
         if self.resume and self.overwrite:
             raise ValueError("`resume` continues a run, and `overwrite` replaces it; leave one of them out")
+        if self.export == "":
+            raise ValueError("`export` is empty; give a folder for the model, or leave it out")
 
 
 @dataclasses.dataclass(frozen=True)

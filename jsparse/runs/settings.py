@@ -44,7 +44,7 @@ _OF_OUR_OPTIMIZERS = "weight_decay", "adam_beta1", "adam_beta2", "adam_eps", "bi
 _OF_A_LANGUAGE_MODEL = (
     *(name for part in (RunConfig().dataset, RunConfig().model, RunConfig().pruning) for name in flatten(part)),
     *("init_from", "base", "grow_embeddings", "train_tokens", "train_unlearnt_tokens", "rehearsal"),
-    *("sample_prompt", "other_data", "dtype", "float32_logits", "remat", "batch_size"),
+    *("sample_prompt", "other_data", "dtype", "float32_logits", "remat", "batch_size", "export"),
 )
 
 
@@ -66,6 +66,7 @@ class Request(NamedTuple):
     """The model of `init_from`. A run that resumes from a checkpoint does not open it, as it may be gone."""
     verb: Verb = "train"
     """Whose recipe a new run follows. That of `train` on a pretrained model is `tune`."""
+    export: Path | None = None
 
 
 def with_file(given: Mapping[str, Any], kinds: Mapping[str, Any] = KINDS) -> Settings:
@@ -94,6 +95,8 @@ def resolve(arguments: Mapping[str, Any], verb: Verb, *, own_model: bool = False
         named = [*given, "other_data"] if arguments.get("other_data") is not None else given
         _refuse(named, _OF_A_LANGUAGE_MODEL, "your own model and batches; leave it out")
     request = Request(RunConfig(), Path(launch.out).expanduser(), launch.resume, launch.overwrite, objects)
+    if launch.export is not None:
+        request = request._replace(export=Path(launch.export).expanduser())
     if request.resume and is_run(request.out):
         return _resumed(request, given)
 

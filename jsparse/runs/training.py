@@ -3,12 +3,14 @@
 import contextlib
 import signal
 from collections.abc import Callable
+from pathlib import Path
 
 from jsparse.config.settings import updated
+from jsparse.io.delta import Base
 from jsparse.parallel import hosts
 from jsparse.printable import Log
 from jsparse.runs import overwrite, summary
-from jsparse.runs.hooks import hooks_for
+from jsparse.runs.hooks import export, hooks_for
 from jsparse.runs.hooks.divergence import check_finite, check_recovered
 from jsparse.runs.hooks.trackers import check_installed
 from jsparse.runs.jobs import OwnModel
@@ -19,7 +21,7 @@ from jsparse.runs.progress import waiting
 from jsparse.runs.result import Interrupted, Run
 from jsparse.runs.settings import Request
 from jsparse.store import folder as run_folder
-from jsparse.store.bases import write_base
+from jsparse.store.bases import read_base, write_base
 from jsparse.store.checkpoints import Checkpoints
 from jsparse.store.folder import own_folder_check
 from jsparse.store.metrics import Row, read_rows
@@ -37,6 +39,9 @@ def train(request: Request, own: OwnModel | None, log: Log | None, callback: Cal
     quiet = log is None or not hosts.is_first()
     show: Log = (lambda text: None) if log is None or quiet else log
     check_installed(config.reporting)
+    export_to = request.export if hosts.is_first() else None
+    if export_to is not None:
+        export.check_path(export_to, out, config.init.init_from)
     with contextlib.ExitStack() as stack:
         if hosts.is_first():
             stack.enter_context(run_folder.claimed(out, resume=request.resume or request.overwrite))
@@ -54,18 +59,18 @@ def train(request: Request, own: OwnModel | None, log: Log | None, callback: Cal
         scheduled = "optimizer" not in request.objects or callable(request.objects["optimizer"])
         start = hosts.gather(newest or 0)[0]
         loop = Loop(job, trainer, out, check_folder, show, quiet=quiet, start=start, knows_learning_rate=scheduled)
-        _prepare(loop, request.source, replaces_a_run=request.overwrite)
-        run_loop(loop, callback)
+        _prepare(loop, request.source, export_to, replaces_a_run=request.overwrite)
+        run_loop(loop, callback, export_to)
     hosts.gather(0)
     return Run(out, read_rows(out))
 
 
-def run_loop(loop: Loop, callback: Callable[[Row], object] | None) -> None:
+def run_loop(loop: Loop, callback: Callable[[Row], object] | None, export_to: Path | None = None) -> None:
     """Take a prepared run to its end, and then raise what stopped it, or say how it went."""
     with loop.resources:
         loop.resources.callback(loop.saver.close)
         loop.resources.enter_context(loop.signals.listening())
-        hooks = hooks_for(loop, callback)
+        hooks = hooks_for(loop, callback, export_to)
         hosts.gather(0)  # No process may save before the first has cleared the folder.
         try:
             loop.run(hooks)
@@ -87,13 +92,17 @@ def run_loop(loop: Loop, callback: Callable[[Row], object] | None) -> None:
             loop.log(line)
 
 
-def _prepare(loop: Loop, source: ModelSource | None, *, replaces_a_run: bool) -> None:
+def _prepare(loop: Loop, source: ModelSource | None, export_to: Path | None, *, replaces_a_run: bool) -> None:
     """Make the loop and its folder ready. The folder changes last, so a run that cannot start loses nothing."""
+    if export_to is not None:
+        export.check_model(loop, export_to)
     _announce(loop)
     with finding_base(None if loop.start else source) as base:
         _load_and_compile(loop)
     if not hosts.is_first():
         return
+    if export_to is not None and not loop.finished:
+        export.check_bases(export_to, _stored_base(loop.out) if loop.start else base.result())
     if replaces_a_run:
         loop.check_folder()
         overwrite.remove_run(loop.out, base.result())
@@ -101,6 +110,13 @@ def _prepare(loop: Loop, source: ModelSource | None, *, replaces_a_run: bool) ->
     run_folder.write_record(loop.out, loop.job.record, loop.job.tokenizer)
     if not loop.start:
         write_base(loop.out, base.result())
+
+
+def _stored_base(run: Path) -> Base | None:
+    """Return the base on record. A run holds all its weights, so it does without one that is damaged."""
+    with contextlib.suppress(ValueError):
+        return read_base(run)
+    return None
 
 
 def _announce(loop: Loop) -> None:

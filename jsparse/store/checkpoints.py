@@ -144,8 +144,9 @@ class Checkpoints:
     def read(self, step: int, wanted: Mapping[str, Any], optional: Collection[str] = ()) -> dict[str, Any]:
         """Return the arrays that `wanted` describes: on their sharding where they have one, else in NumPy.
 
-        Those that are `optional` and not stored are left out.
+        Those that are `optional` and not stored are left out. A process can read alone if it wants only NumPy arrays.
         """
+        alone = all(getattr(like, "sharding", None) is None for like in wanted.values())
 
         def how(like: Any) -> ocp.RestoreArgs:
             if getattr(like, "sharding", None) is None:
@@ -153,7 +154,9 @@ class Checkpoints:
             return ocp.ArrayRestoreArgs(sharding=like.sharding, global_shape=like.shape)
 
         with _plainly_named(self.path(step)) as folder:
-            found = _with_orbax(lambda checkpointer: checkpointer.metadata(folder / ARRAYS)).item_metadata.tree
+            found = _with_orbax(
+                lambda checkpointer: checkpointer.metadata(folder / ARRAYS), alone=alone
+            ).item_metadata.tree
             wanted = {name: like for name, like in wanted.items() if name in found or name not in optional}
             stored = {name: like for name, like in wanted.items() if like.size}
             if odd := [name for name, like in stored.items() if name not in found or found[name].shape != like.shape]:
@@ -162,7 +165,7 @@ class Checkpoints:
                     "another shape; restore the run's own files"
                 )
             request = ocp.args.PyTreeRestore(stored, {n: how(like) for n, like in stored.items()}, partial_restore=True)
-            arrays = _with_orbax(lambda checkpointer: checkpointer.restore(folder / ARRAYS, request))
+            arrays = _with_orbax(lambda checkpointer: checkpointer.restore(folder / ARRAYS, request), alone=alone)
         return {name: arrays[name] if like.size else np.zeros(like.shape, like.dtype) for name, like in wanted.items()}
 
     def _complete(self, step: int, partial: Path) -> None:
@@ -205,21 +208,24 @@ def _cause(error: Exception) -> str:
     return getattr(error, "strerror", None) or re.sub(r" \[\w[\w ]*='.*", "", str(error), flags=re.DOTALL)
 
 
-def _with_orbax(action: Callable[[ocp.Checkpointer], Any]) -> Any:
+def _with_orbax(action: Callable[[ocp.Checkpointer], Any], *, alone: bool = False) -> Any:
     """Run `action` in a thread of its own, since Orbax unsets or patches the event loop of the calling thread."""
 
     def act() -> Any:
-        with contextlib.closing(_checkpointer()) as checkpointer:
+        with contextlib.closing(_checkpointer(alone=alone)) as checkpointer:
             return action(checkpointer)
 
     with _logging_left_alone(), ThreadPoolExecutor(1, "jsparse-orbax") as thread:
         return thread.submit(act).result()
 
 
-def _checkpointer() -> ocp.Checkpointer:
+def _checkpointer(*, alone: bool) -> ocp.Checkpointer:
     # Naming the processes makes Orbax wait for them through the coordinator, and not through the devices.
     everyone = set(range(jax.process_count())) if hosts.is_distributed() else None
     options = ocp.options.MultiprocessingOptions(active_processes=everyone)
+    if alone and hosts.is_distributed():
+        own = jax.process_index()
+        options = ocp.options.MultiprocessingOptions(primary_host=own, active_processes={own})
     handlers = ocp.type_handlers.create_type_handler_registry(
         (np.ndarray, ocp.type_handlers.NumpyHandler(deepcopy_host_arrays=False)),
         *((kind, ocp.type_handlers.get_type_handler(kind)) for kind in (np.number, jax.Array)),

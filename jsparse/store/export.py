@@ -29,7 +29,7 @@ from jsparse.store.sources import DeltaSource, ModelSource, open_base, open_sour
 ExportType = Literal["bfloat16", "float16", "float32"]
 Format = Literal["safetensors", "hf", "delta", "nfv1"]
 
-_FORMAT_BY_ENDING: dict[str, Format] = {".safetensors": "safetensors", ".nfv1": "nfv1", ".delta": "delta"}
+FORMAT_BY_ENDING: dict[str, Format] = {".safetensors": "safetensors", ".nfv1": "nfv1", ".delta": "delta"}
 _FORMATS = "safetensors, hf, delta or nfv1"
 
 
@@ -73,8 +73,7 @@ def export(
         tensors = as_in_base(tensors, origin, config, log, rounds_to=(dtype,) if dtype else rounds_to)
     if dtype is not None:
         tensors = tensors.mapped(functools.partial(_converted, dtype=dtype))
-    if path.exists():
-        _check_no_delta_needs(path, origin, tensors)
+    check_no_delta_needs(path, origin, tensors)
 
     written = weights = sum(map(math.prod, tensors.shapes.values()))
     if format == "nfv1":
@@ -93,8 +92,8 @@ def export(
 def _format_of(path: Path) -> Format:
     """A name without a file's ending, such as `my_model` or `Qwen2.5-0.5B`, means a Hugging Face folder."""
     ending = path.suffix.lower()
-    if ending in _FORMAT_BY_ENDING:
-        return _FORMAT_BY_ENDING[ending]
+    if ending in FORMAT_BY_ENDING:
+        return FORMAT_BY_ENDING[ending]
     if re.fullmatch(r"\.[a-z][a-z0-9]*", ending) and not path.is_dir():
         raise ValueError(f"`path` {path}: no format ends in {path.suffix}; give `format` {_FORMATS}")
     return "hf"
@@ -142,21 +141,23 @@ def _check_path(source: ModelSource, path: Path, format: Format, base: Base | No
         raise ValueError(f"`path` {path} exists and is not an export; give another name")
 
 
-def _check_no_delta_needs(path: Path, base: Base | None, tensors: Tensors) -> None:
+def check_no_delta_needs(path: Path, base: Base | None, tensors: Tensors | None) -> None:
     """Refuse to replace the export at `path` with other `tensors`, if it is the only known copy of a base.
 
     The known bases are `base`, those that it descends from, and those of the deltas written on this machine. Each is
-    recognised by its content, so it may have moved.
+    recognised by its content, so it may have moved. `tensors` is `None` if they are yet to be trained.
     """
     known = [*_lineage(base), *bases.remembered()]
-    if not known:
+    if not (known and path.exists()):
         return
     try:
         present = fingerprint(open_source(path.absolute()).own_weights())
     except ValueError:  # What cannot be read serves no delta.
         return
     needed = [candidate for candidate in known if candidate.fingerprint == present]
-    if needed and not any(_lies_elsewhere(one, path) for one in needed) and fingerprint(tensors) != present:
+    if not needed or any(_lies_elsewhere(one, path) for one in needed):
+        return
+    if tensors is None or fingerprint(tensors) != present:
         raise ValueError(f"`path` {path} holds a base that deltas need, as a run was tuned from it; give another name")
 
 

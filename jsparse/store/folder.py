@@ -22,12 +22,14 @@ from jsparse.data.sources import paths
 from jsparse.data.sources.hub_datasets import is_address
 from jsparse.data.tokenizers.loading import SAVED_FILE, Tokenizer
 from jsparse.io.hub_model import CONFIG
+from jsparse.store.bases import BASE_FILE
 
 RECORD, METRICS, CHECKPOINTS = paths.RUN_RECORD, paths.RUN_METRICS, paths.RUN_CHECKPOINTS
 TENSORBOARD, WANDB, LOSS_PLOT, CHUNK_PLOT = "tensorboard", "wandb", "loss.png", "chunks.png"
 LOCK = ".jsparse_run.lock"
 
 _WRITTEN_BY_A_RUN = (METRICS, CHECKPOINTS, TENSORBOARD, LOSS_PLOT, CHUNK_PLOT, SAVED_FILE)
+OWN_NAMES = (*_WRITTEN_BY_A_RUN, RECORD, BASE_FILE, WANDB, paths.RUN_TOKENS)
 
 
 class RunRecord(NamedTuple):

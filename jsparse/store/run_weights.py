@@ -1,7 +1,9 @@
 """The weights that a run stands for: which checkpoint is meant, and its arrays as a plain dense model."""
 
+import functools
 import math
-from collections.abc import Sequence
+import threading
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -122,11 +124,12 @@ def _listed(steps: list[int]) -> str:
     return ", ".join(map(str, steps))
 
 
-def run_weights(run: Path, config: RunConfig, step: int) -> Tensors:
+def run_weights(run: Path, config: RunConfig, step: int, in_memory: Mapping[str, np.ndarray] | None = None) -> Tensors:
     """Return the weights of a sound checkpoint in their stored types, without the padding.
 
     LoRA's adapters are merged into their matrices, which makes those float32. Tuned rows go into their embedding
-    tables, and sparse matrices get their zeros.
+    tables, and sparse matrices get their zeros. If the checkpoint's arrays are `in_memory`, no file is read. Several
+    threads may read the tensors at once.
     """
     model, rank = config.model, config.method.lora if isinstance(config.method, LoRA) else 0
     held, shapes = held_shapes(model), stored_shapes(model)
@@ -148,19 +151,22 @@ def run_weights(run: Path, config: RunConfig, step: int) -> Tensors:
     for name in sorted(held):
         group_of[name] = weights_before // _WEIGHTS_PER_READ
         weights_before += math.prod(held[name])
-    group: dict[str, np.ndarray] = {}
+    reading = threading.Lock()
+
+    @functools.lru_cache(2)  # A thread may still need the group before.
+    def read_group(number: int) -> dict[str, np.ndarray]:
+        wanted = {
+            f"params.{array}": jax.ShapeDtypeStruct(shape, np.float32)
+            for name in held
+            if group_of[name] == number
+            for array, shape in arrays_of(name).items()
+        }
+        return Checkpoints(run).read(step, wanted)
 
     def read(name: str) -> np.ndarray:
-        if not arrays_of(name).keys() <= group.keys():
-            group.clear()
-            wanted = {
-                f"params.{array}": jax.ShapeDtypeStruct(shape, np.float32)
-                for neighbour in held
-                if group_of[neighbour] == group_of[name]
-                for array, shape in arrays_of(neighbour).items()
-            }
-            for key, array in Checkpoints(run).read(step, wanted).items():
-                group[key.removeprefix("params.")] = array
+        with reading:
+            stored = in_memory or read_group(group_of[name])
+        group = {array: stored[f"params.{array}"] for array in arrays_of(name)}
         if name in sparse:
             return sparse[name].dense(group)
         if name in adapted:

@@ -4,7 +4,7 @@ import functools
 import re
 import time
 from collections.abc import Callable, Collection, Iterable, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from typing import Any
 
 import jax
@@ -49,6 +49,9 @@ class Saver:
         self._on_host: dict[str, Any] = {}
         self.waited = 0.0
         """Seconds for which `save` has held up its caller."""
+        self.ended = 0.0
+        """The `time.perf_counter` at which the latest checkpoint was complete."""
+        self._last_arrays: Future[dict[str, Any]] = Future()
 
     def restore(self, step: int, extras: Mapping[str, np.ndarray]) -> tuple[TrainState, dict[str, np.ndarray]]:
         """Return the state on this trainer's mesh, whichever mesh saved it, and the arrays shaped like `extras`."""
@@ -71,12 +74,17 @@ class Saver:
         state = quantized.attached(state._replace(params=state.params | copies), host_copies, first=False)
         return state, {name: arrays[name] for name in extras}
 
-    def save(self, step: int, state: TrainState, extras: Mapping[str, np.ndarray], kept: Kept) -> TrainState:
-        """Start a save, after which the checkpoints `kept(steps)` stay. Go on with the state that is returned."""
+    def save(
+        self, step: int, state: TrainState, extras: Mapping[str, np.ndarray], kept: Kept, *, last: bool = False
+    ) -> TrainState:
+        """Start a save, after which the checkpoints `kept(steps)` stay. Go on with the state that is returned.
+
+        No step follows the `last` save, so it takes all the bandwidth, and keeps its arrays for `last_arrays`.
+        """
         began = time.perf_counter()
         self.wait()
         host_copies, copies = state.host_copies, {name: state.params[name] for name in self._quantized.names}
-        write = functools.partial(self._write, step, kept, self._quantized.for_checkpoint(state))
+        write = functools.partial(self._write, step, kept, self._quantized.for_checkpoint(state), last=last)
         state = self._start(self._quantized.detached(state), extras, write)
         self._quantized.hold(host_copies, self._pending)
         self.waited += time.perf_counter() - began
@@ -94,6 +102,14 @@ class Saver:
         if any(isinstance(array, jax.Array) for array in arrays.values()):
             self.wait()
         return self._to_sharded(unsharded)
+
+    def last_arrays(self) -> dict[str, np.ndarray] | None:
+        """Return the weights of the `last` save once they are on the host, or `None` if other hosts hold parts."""
+        if self._pending is not None:
+            wait([self._last_arrays, self._pending], return_when=FIRST_COMPLETED)
+        self.check()
+        arrays = self._last_arrays.result(timeout=0)
+        return arrays if all(isinstance(array, np.ndarray) for array in arrays.values()) else None
 
     def wait(self) -> None:
         """Wait until the last save is on disk, and raise its error if it failed."""
@@ -116,12 +132,18 @@ class Saver:
         """Whether every device has room for a copy."""
         return all(hosts.gather(has_room(self._device, self._shapes)))
 
-    def _write(self, step: int, kept: Kept, host_copies: Callable[[Any], Any], arrays: dict[str, Any]) -> None:
-        _move_to_host(arrays, map)  # One at a time, since the loop's metrics queue behind each transfer.
+    def _write(
+        self, step: int, kept: Kept, host_copies: Callable[[Any], Any], arrays: dict[str, Any], *, last: bool
+    ) -> None:
+        # During training they go one at a time, since the loop's metrics queue behind each transfer.
+        _move_to_host(arrays, self._copiers.map if last else map)
         rows = self._quantized.rows
         arrays |= {f"params.{name}": rows.to_store(matrix) for name, matrix in host_copies(arrays).items()}
+        if last:
+            self._last_arrays.set_result({name: arrays[name] for name in arrays if name.startswith("params.")})
         self.checkpoints.write(step, arrays)
         self.checkpoints.prune(kept)
+        self.ended = time.perf_counter()
 
 
 def checkpoint_bytes(trainer: Trainer) -> int:

@@ -353,6 +353,32 @@ class RunSource(ModelSource):
         return choice
 
 
+class FinishedRun(RunSource):
+    """A run that this process has just finished, and that stands for `step`. Its last save may still be going on.
+
+    `arrays` are those of that step's checkpoint, if they are in memory.
+    """
+
+    def __init__(self, path: Path, step: int, arrays: Mapping[str, np.ndarray] | None) -> None:
+        super().__init__(str(path.resolve()), None)
+        self._step, self._arrays = step, arrays
+
+    def own_weights(self) -> Tensors:
+        from jsparse.store.run_weights import run_weights
+
+        assert self.record is not None
+        return run_weights(self.path, self.record.config, self.step, self._arrays)
+
+    @functools.cached_property
+    def _choice(self) -> "Choice":
+        from jsparse.store.run_weights import Choice, choose_step
+
+        assert self.record is not None
+        if self._arrays is None:
+            return choose_step(self.path, self.record.config, self._step)
+        return Choice(self._step, None, [])
+
+
 class ExportSource(ModelSource):
     """A model in one safetensors or `.nfv1` file."""
 

@@ -55,12 +55,12 @@ class StubTrainer:
 class StubSaver:
     """A checkpoint is a folder with only the history in it."""
 
-    waited = 0.0
+    waited = ended = 0.0
 
     def __init__(self, checkpoints):
         self.checkpoints, self.saved = checkpoints, []
 
-    def save(self, step, state, extras, kept):
+    def save(self, step, state, extras, kept, last):
         assert state.step == step
         self.saved.append(step)
         self.checkpoints.path(step).mkdir(parents=True)
@@ -83,7 +83,7 @@ class StubRun:
 
     def __init__(self, out):
         self.out, self.lines, self.received, self.plotted = out, [], [], []
-        self.check_folder = lambda: None
+        self.check_folder, self.export_to = lambda: None, None
 
     def train(self, steps, *, loss=lambda step: 5 / step, val_loss=None, before_step=bool, callback=None, **reporting):
         job = SimpleNamespace(
@@ -103,7 +103,7 @@ class StubRun:
         loop.saver, loop.state = StubSaver(loop.checkpoints), State(0, 0, 0)
         if start:
             training.restore(loop, start)
-        training.run_loop(loop, callback)
+        training.run_loop(loop, callback, self.export_to)
 
     @property
     def checkpoints(self):
@@ -261,6 +261,14 @@ def test_an_exploding_loss_is_warned_of_once_and_fails_the_run_after_its_best_we
     assert len(re.findall("diverging: since step 9 .*the best step so far is 8", run.printed)) == 1
     assert run.printed.index("diverging") < run.printed.index("step 16 ")
     assert (run.received, len(run.plotted)) == ([8], 1)
+
+
+@pytest.mark.parametrize(("bad", "since"), [(50.0, 9), (math.nan, 9), (math.nan, 30)])
+def test_a_run_that_has_diverged_exports_nothing(run, bad, since):
+    run.export_to = run.out / "model"
+    with pytest.raises(ValueError, match="the run has diverged"):
+        run.train(30, loss=lambda step: 5 if step < since else bad, save_interval=4)
+    assert not run.export_to.exists()
 
 
 def test_a_run_whose_folder_is_moved_stops_at_its_next_row_and_makes_no_new_folder(run):

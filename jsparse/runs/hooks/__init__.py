@@ -1,10 +1,12 @@
 """What a run does between its steps."""
 
 from collections.abc import Callable
+from pathlib import Path
 
 from jsparse.parallel import hosts
 from jsparse.runs.hooks.divergence import WatchDivergence
 from jsparse.runs.hooks.evaluate import Evaluate, StopEarly
+from jsparse.runs.hooks.export import Export
 from jsparse.runs.hooks.log import Callback, LogMetrics, MetricsFile
 from jsparse.runs.hooks.plot import Plot
 from jsparse.runs.hooks.sample import Sample
@@ -14,7 +16,7 @@ from jsparse.runs.loop import Hook, Loop
 from jsparse.store.metrics import Row
 
 
-def hooks_for(loop: Loop, callback: Callable[[Row], object] | None) -> list[Hook]:
+def hooks_for(loop: Loop, callback: Callable[[Row], object] | None, export_to: Path | None = None) -> list[Hook]:
     """Return a run's hooks in the order of their calls. Only the first process gets those that write or send."""
     reporting = loop.config.reporting
     writers: list[Hook] = []
@@ -26,4 +28,5 @@ def hooks_for(loop: Loop, callback: Callable[[Row], object] | None) -> list[Hook
             writers.append(Callback(wandb_callback(loop)))
         if callback is not None:
             writers.append(Callback(callback))
-    return [Evaluate(loop), LogMetrics(loop), Sample(loop), WatchDivergence(loop), StopEarly(), Save(loop), *writers]
+    save = Save(loop, [] if export_to is None else [Export(export_to)])
+    return [Evaluate(loop), LogMetrics(loop), Sample(loop), WatchDivergence(loop), StopEarly(), save, *writers]

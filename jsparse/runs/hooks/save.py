@@ -2,6 +2,8 @@
 
 import copy
 import functools
+import time
+from collections.abc import Sequence
 
 from jsparse.runs.loop import Hook, Loop, as_first_process
 from jsparse.store.retention import kept
@@ -9,10 +11,13 @@ from jsparse.store.saver import Kept
 
 
 class Save(Hook):
-    """A thread writes each checkpoint while training goes on. The end reports how much time that cost."""
+    """A thread writes each checkpoint while training goes on. The end reports how much time that cost.
 
-    def __init__(self, loop: Loop) -> None:
-        self.interval = loop.config.reporting.save_interval
+    The hooks in `meanwhile` hear only of the end, while the last checkpoint is being written.
+    """
+
+    def __init__(self, loop: Loop, meanwhile: Sequence[Hook] = ()) -> None:
+        self.interval, self.meanwhile = loop.config.reporting.save_interval, meanwhile
 
     def on_step(self, loop: Loop) -> None:
         loop.saver.check()
@@ -25,28 +30,25 @@ class Save(Hook):
             self._save(loop)
 
     def on_end(self, loop: Loop) -> None:
-        if loop.abandoned:
-            loop.saver.wait()
-        elif loop.step == loop.start:
+        ended, began, waited = loop.clock(), time.perf_counter(), loop.saver.waited
+        if loop.step == loop.start:
             loop.checkpoints.prune(_kept_now(loop))  # A kill may have come just after the last save.
-        else:
-            self._save_last(loop)
-
-    def _save_last(self, loop: Loop) -> None:
-        ended, waited = loop.clock(), loop.saver.waited
-        self._save(loop)
+        elif not loop.abandoned:
+            self._save(loop, last=True)
+        for hook in self.meanwhile:
+            hook.on_end(loop)
         loop.saver.wait()
         timed_steps = loop.step - loop.start - 1
-        if timed_steps:
+        if timed_steps > 0 and not loop.abandoned:
             step_ms = 1e3 * (ended - self.first_step_ended) / timed_steps
             loop.log(
                 f"{step_ms:.2f} ms a step over {timed_steps:,} steps, with logging and saving; "
                 f"saves held training up for {waited:.1f} s, and "
-                f"the last checkpoint then took {loop.clock() - ended:.1f} s"
+                f"the last checkpoint then took {loop.saver.ended - began:.1f} s"
             )
 
-    def _save(self, loop: Loop) -> None:
-        loop.state = loop.saver.save(loop.step, loop.state, loop.history.arrays(), _kept_now(loop))
+    def _save(self, loop: Loop, *, last: bool = False) -> None:
+        loop.state = loop.saver.save(loop.step, loop.state, loop.history.arrays(), _kept_now(loop), last=last)
 
 
 def _kept_now(loop: Loop) -> Kept:
