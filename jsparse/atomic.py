@@ -23,29 +23,22 @@ def atomic_write(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
 
     Missing folders are made, and a symbolic link is written through.
     """
-    with atomic_path(path) as partial, partial.open("wb") as file:
-        yield file
+    target = Path(path).resolve()
+    if target.exists() and not target.is_file():
+        raise ValueError(f"{path} is a folder or a device; give the name of a file to write")
+    with workspace(path) as folder:
+        partial = folder / "new"
+        with partial.open("wb") as file:
+            yield file
+        with partial.open("rb+") as written:  # The caller may have closed its file.
+            os.fsync(written.fileno())
+        partial.replace(target)
 
 
 def write_json(path: Path, content: object, *, sort_keys: bool = False) -> None:
     """Write indented JSON atomically."""
     with atomic_write(path) as file:
         file.write(json.dumps(content, indent=2, sort_keys=sort_keys).encode() + b"\n")
-
-
-@contextmanager
-def atomic_path(path: str | os.PathLike[str]) -> Iterator[Path]:
-    """Yield the path of an empty file that replaces `path` as in `atomic_write`, for a writer that needs a name."""
-    target = Path(path).resolve()
-    if target.exists() and not target.is_file():
-        raise ValueError(f"{path} is a folder or a device; give the name of a file to write")
-    with workspace(path) as folder:
-        partial = folder / "new"
-        partial.touch()
-        yield partial
-        with partial.open("rb+") as file:
-            os.fsync(file.fileno())
-        partial.replace(target)
 
 
 @contextmanager

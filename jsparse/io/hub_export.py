@@ -13,7 +13,7 @@ from jsparse.config.model import GPTConfig
 from jsparse.io.hub_config import hub_settings
 from jsparse.io.hub_model import CONFIG, GENERATION, INDEX, TOKEN_IDS, WEIGHTS
 from jsparse.io.hub_names import pieces_of, with_prefix
-from jsparse.io.tensors import HELD_BYTES, write_safetensors
+from jsparse.io.tensors import HELD_BYTES, read_ahead, write_safetensors
 
 MARKER = "jsparse_export.json"
 SHARD_BYTES = HELD_BYTES
@@ -88,8 +88,7 @@ def _write_shards(folder: Path, tensors: Mapping[str, np.ndarray], family: str, 
         written.append(list(shard))
         shard.clear()
 
-    for name in sorted(tensors):
-        tensor = tensors[name]
+    for name, tensor in read_ahead(tensors):
         if shard and held + tensor.nbytes > SHARD_BYTES:
             write()
             held = 0

@@ -4,28 +4,33 @@ import contextlib
 import functools
 import hashlib
 import json
+import math
 import os
-import re
 import tempfile
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import safetensors
-import safetensors.numpy
 
 from jsparse import migrations
-from jsparse.atomic import atomic_path
+from jsparse.atomic import atomic_write
 
 Shapes = Mapping[str, tuple[int, ...]]
 
 FLOAT_TYPES = ("float64", "float32", "float16", "bfloat16")
 HELD_BYTES = 5 * 10**9
-"""The most that an export holds in memory."""
+"""The most that an export gathers in memory before it writes."""
 
 _FLOATS = ("F64", "F32", "F16", "BF16")
+_WRITTEN_TYPES = {"float64": "F64", "float32": "F32", "int32": "I32", "bfloat16": "BF16", "float16": "F16"}
+"""The format's names for the types, in the order in which its library lays tensors out, so that all are aligned."""
+_THREADS = min(16, os.cpu_count() or 1)
+_WEIGHTS_AHEAD = 2**28
+_ROUNDED_AT_ONCE = 2**17  # These stay in the cache. A random draw serves four values, so it is a multiple of that.
 _CHECKSUMS = "checksums.jsparse"
 """The entry of a file's metadata that holds the SHA-256 of each tensor, and of the other entries."""
 
@@ -136,21 +141,49 @@ class Safetensors(Tensors):
             raise ValueError(f"{self.path} is cut off or is not safetensors ({error}); {self._advice}") from None
 
 
+def read_ahead(tensors: Mapping[str, np.ndarray]) -> Iterator[tuple[str, np.ndarray]]:
+    """Yield the tensors in the order of their names, while threads read the next ones, up to a bound on their size."""
+    shapes = tensors.shapes if isinstance(tensors, Tensors) else {name: tensors[name].shape for name in tensors}
+    ahead: dict[str, Future[np.ndarray]] = {}
+    with _threads() as threads:
+        for name in sorted(tensors):
+            ahead[name] = threads.submit(tensors.__getitem__, name)
+            while sum(math.prod(shapes[waiting]) for waiting in ahead) > _WEIGHTS_AHEAD:
+                first = min(ahead)
+                yield first, ahead.pop(first).result()
+        for name in list(ahead):
+            yield name, ahead.pop(name).result()
+
+
 def write_safetensors(path: Path, tensors: Mapping[str, np.ndarray], metadata: dict[str, str]) -> None:
-    """Write the file atomically, with a checksum of each tensor."""
+    """Write the file atomically, with a checksum of each tensor. Equal tensors give equal files.
+
+    Threads compute the checksums during the write, so the header comes last. Its length is known beforehand.
+    """
     contiguous = {name: np.ascontiguousarray(tensor) for name, tensor in tensors.items()}
-    sums = {name: _checksum(tensor) for name, tensor in contiguous.items()}
-    checksums = {"version": migrations.CHECKSUMS.version, "metadata": _metadata_checksum(metadata), "tensors": sums}
-    with atomic_path(path) as partial:
-        mode = partial.stat().st_mode
-        try:
-            safetensors.numpy.save_file(contiguous, partial, metadata | {_CHECKSUMS: json.dumps(checksums)})
-        except safetensors.SafetensorError as error:  # Also that of a full disk.
-            if code := re.search(r"os error (\d+)", str(error)):
-                raise OSError(int(code[1]), os.strerror(int(code[1]))) from None
-            raise OSError(f"could not write {path} ({error})") from None
-        partial.chmod(mode)  # safetensors leaves a file that only its owner can read.
-        _sort_metadata(partial)
+    order = sorted(contiguous, key=lambda name: (list(_WRITTEN_TYPES).index(contiguous[name].dtype.name), name))
+    entries, size = {}, 0
+    for name in order:
+        tensor = contiguous[name]
+        offsets = [size, size + tensor.nbytes]
+        entries[name] = {"dtype": _WRITTEN_TYPES[tensor.dtype.name], "shape": tensor.shape, "data_offsets": offsets}
+        size += tensor.nbytes
+
+    def header(sums: Iterable[str]) -> bytes:
+        checksums = {"version": migrations.CHECKSUMS.version, "metadata": _metadata_checksum(metadata)}
+        checksums["tensors"] = dict(zip(contiguous, sums, strict=True))
+        content = {"__metadata__": dict(sorted((metadata | {_CHECKSUMS: json.dumps(checksums)}).items())), **entries}
+        text = json.dumps(content, ensure_ascii=False, separators=(",", ":")).encode()
+        text += b" " * (-len(text) % 8)
+        return len(text).to_bytes(8, "little") + text
+
+    with atomic_write(path) as file, _threads() as threads:
+        sums = threads.map(_checksum, contiguous.values())
+        file.seek(len(header([hashlib.sha256().hexdigest()] * len(contiguous))))
+        for name in order:
+            file.write(contiguous[name].reshape(-1).view(np.uint8).data)
+        file.seek(0)
+        file.write(header(sums))
 
 
 def spooled(tensors: Iterable[tuple[str, np.ndarray]], beside: Path) -> dict[str, np.ndarray]:
@@ -173,14 +206,14 @@ def spooled(tensors: Iterable[tuple[str, np.ndarray]], beside: Path) -> dict[str
     return held | {name: np.ndarray(shape, dtype, pages, offset) for name, (shape, dtype, offset) in places.items()}
 
 
-def _sort_metadata(path: Path) -> None:
-    """safetensors writes the entries in a random order, and equal exports should be equal files."""
-    with path.open("rb+") as file:
-        size = int.from_bytes(file.read(8), "little")
-        header = json.loads(file.read(size))
-        header["__metadata__"] = dict(sorted(header["__metadata__"].items()))
-        file.seek(8)
-        file.write(json.dumps(header, ensure_ascii=False, separators=(",", ":")).encode().ljust(size))
+@contextlib.contextmanager
+def _threads() -> Iterator[ThreadPoolExecutor]:
+    """Yield a pool of threads that drops its waiting work after an error."""
+    threads = ThreadPoolExecutor(_THREADS, "jsparse-tensors")
+    try:
+        yield threads
+    finally:
+        threads.shutdown(cancel_futures=True)
 
 
 def rounded_stochastically(name: str, tensor: np.ndarray) -> np.ndarray:
@@ -189,9 +222,14 @@ def rounded_stochastically(name: str, tensor: np.ndarray) -> np.ndarray:
     A small update leaves most weights nearest to where they began, so rounding to the nearest would undo it. What never
     trained is exact either way. The noise depends only on `name`, so the result is always the same.
     """
-    noise = np.random.default_rng(zlib.crc32(name.encode())).integers(2**16, size=tensor.shape, dtype=np.uint16)
-    noise[~np.isfinite(tensor)] = 0
-    return ((tensor.view(np.uint32) + noise) >> 16).astype(np.uint16).view(bfloat16())
+    generator, values = np.random.PCG64(zlib.crc32(name.encode())), tensor.reshape(-1)
+    rounded = np.empty(values.shape, np.uint16)
+    for start in range(0, len(values), _ROUNDED_AT_ONCE):
+        part = values[start : start + _ROUNDED_AT_ONCE]
+        noise = generator.random_raw(-(-len(part) // 4)).view(np.uint16)[: len(part)]
+        noise *= np.isfinite(part)
+        np.right_shift(part.view(np.uint32) + noise, 16, out=rounded[start : start + len(part)], casting="unsafe")
+    return rounded.view(bfloat16()).reshape(tensor.shape)
 
 
 def bfloat16() -> np.dtype:

@@ -87,8 +87,10 @@ def adapter_shapes(
 def merged(weight: str, arrays: Mapping[str, Any], parts: tuple[int, ...]) -> np.ndarray:
     """Add its adapters to the matrix of that name, on the host. In bfloat16 the sum would lose small updates."""
     matrix, a, b = (np.asarray(arrays[name]) for name in (weight, *_names(weight)))
-    pairs = zip(np.split(b, np.cumsum(parts)[:-1]), np.split(a, len(parts)), strict=True)
-    return matrix + np.vstack([up @ down for up, down in pairs])
+    starts, total = np.cumsum(parts)[:-1], np.empty(matrix.shape, np.result_type(matrix, a))
+    for up, down, rows in zip(np.split(b, starts), np.split(a, len(parts)), np.split(total, starts), strict=True):
+        np.matmul(up, down, out=rows)
+    return np.add(matrix, total, out=total)
 
 
 def _names(weight: str) -> list[str]:

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import math
 import re
+import threading
 from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Literal, NamedTuple, get_args
@@ -189,6 +190,8 @@ def as_in_base(tensors: Tensors, base: Base, config: GPTConfig, log: Log, *, rou
     bits that bfloat16 lacks, or if its types are not on record.
     """
 
+    opening = threading.Lock()  # Threads read the tensors, and one of them checks the base for all.
+
     @functools.cache
     def originals() -> Tensors | None:
         try:
@@ -202,7 +205,8 @@ def as_in_base(tensors: Tensors, base: Base, config: GPTConfig, log: Log, *, rou
     def restored(name: str, tensor: np.ndarray) -> np.ndarray:
         wanted = base.types.get(name)
         was_rounded = tensor.dtype == bfloat16() and wanted != "bfloat16"
-        before = originals() if wanted is None or was_rounded else None
+        with opening:
+            before = originals() if wanted is None or was_rounded else None
         if before is not None:
             original = before[name]
             wanted = original.dtype.name

@@ -106,7 +106,8 @@ class Saver:
     def last_arrays(self) -> dict[str, np.ndarray] | None:
         """Return the weights of the `last` save once they are on the host, or `None` if other hosts hold parts."""
         if self._pending is not None:
-            wait([self._last_arrays, self._pending], return_when=FIRST_COMPLETED)
+            either: list[Future[Any]] = [self._last_arrays, self._pending]
+            wait(either, return_when=FIRST_COMPLETED)
         self.check()
         arrays = self._last_arrays.result(timeout=0)
         return arrays if all(isinstance(array, np.ndarray) for array in arrays.values()) else None

@@ -1,13 +1,16 @@
 """Reading some rows of a model, and writing one that memory does not hold."""
 
+import json
 import tracemalloc
+import zlib
 
 import numpy as np
 import pytest
+import safetensors.numpy
 
 from jsparse import GPTConfig
 from jsparse.io.delta import Base, write_delta
-from jsparse.io.tensors import Tensors, bfloat16
+from jsparse.io.tensors import Safetensors, Tensors, bfloat16, read_ahead, rounded_stochastically, write_safetensors
 from jsparse.io.weights import Header, write_weights
 from jsparse.store.sources import open_source
 from tests.store.samples import PRETRAINED
@@ -46,3 +49,33 @@ def test_an_export_holds_only_a_part_in_memory_and_is_the_same_file(kind, tmp_pa
     assert in_parts == whole
     assert 4 * some_held < len(whole) < all_held
     assert len(list(tmp_path.iterdir())) == 2
+
+
+def test_tensors_are_read_ahead_in_order_and_only_so_far(monkeypatch):
+    monkeypatch.setattr("jsparse.io.tensors._WEIGHTS_AHEAD", 30)
+    read = []
+    tensors = Tensors(dict.fromkeys("hgfedcba", (10,)), lambda name: read.append(name) or np.full(10, ord(name)))
+    for taken, (name, tensor) in enumerate(read_ahead(tensors)):
+        assert name == chr(tensor[0]) == "abcdefgh"[taken] and len(read) <= taken + 4
+    assert sorted(read) == list("abcdefgh")
+
+
+def test_a_file_is_laid_out_as_by_the_safetensors_library(tmp_path):
+    types = "float16", bfloat16(), "float32", "float64", "int32"
+    tensors = {f"{n}é{i}": np.arange(3 * n).reshape(3, n).astype(t) for i, t in enumerate(types) for n in (5, 0, 1)}
+    write_safetensors(tmp_path / "ours", tensors, {"format": "pt"})
+    files = (
+        (tmp_path / "ours").read_bytes(),
+        safetensors.numpy.save(tensors, Safetensors(tmp_path / "ours", "").metadata),
+    )
+    end = 8 + int.from_bytes(files[1][:8], "little")
+    ours, theirs = ((file[:8], json.loads(file[8:end]), file[end:]) for file in files)
+    assert ours == theirs
+
+
+def test_rounding_in_parts_draws_the_noise_of_one_call_and_leaves_what_is_not_finite():
+    tensor = np.random.default_rng(0).normal(size=(515, 513)).astype(np.float32)
+    tensor[-1, :3] = np.inf, -np.inf, np.uint32(0x7FFFFFFF).view(np.float32)
+    noise = np.random.default_rng(zlib.crc32(b"name")).integers(2**16, size=tensor.shape, dtype=np.uint16)
+    expected = (tensor.view(np.uint32) + np.where(np.isfinite(tensor), noise, 0)) >> 16
+    np.testing.assert_array_equal(rounded_stochastically("name", tensor).view(np.uint16), expected)

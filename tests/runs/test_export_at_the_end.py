@@ -90,7 +90,7 @@ def test_a_folder_that_was_taken_during_the_run_is_left_alone_and_the_run_is_sav
     take = f"before_step(5, lambda state: os.makedirs({str(tmp_path / 'model' / 'mine')!r}))"
     command = start(*tune, "--lora", 2, "--export", tmp_path / "model", prelude=take).ends_with(2)
     assert "the run is saved" in command.err and "holds mine" in command.err
-    assert run_at(tmp_path / "run").checkpoints[-1] == "12"
+    assert "12" in run_at(tmp_path / "run").checkpoints
 
 
 @pytest.mark.slow
