@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import itertools
 import sys
 from collections.abc import Iterator
 
@@ -47,12 +46,16 @@ def run(options: Options) -> None:
 
 
 def _lines() -> Iterator[str]:
-    """Those that are not blank. A terminal gets a prompt and line editing."""
-    if interactive := sys.stdin.isatty():
+    """Yield the lines of input that are not blank. A terminal gets a prompt and line editing."""
+    interactive = sys.stdin.isatty()
+    if interactive:
         with contextlib.suppress(ImportError):
             import readline  # noqa: F401
         log_aside("Ctrl-C cuts an answer short, and Ctrl-D ends the chat.")
     with contextlib.suppress(EOFError):
-        yield from filter(str.strip, map(input, itertools.repeat("> " * interactive)))
+        while True:
+            line = input("> " if interactive else "")
+            if line.strip():
+                yield line
     if interactive:
         print()

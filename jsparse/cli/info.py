@@ -32,7 +32,9 @@ def run(options: Options) -> None:
 
     dtype = jnp.dtype(default_dtype())
     kinds = collections.Counter(device.device_kind for device in jax.devices())
-    own = f"mosaic, for heads of {' or '.join(map(str, SIZES))} features; else " * dispatch.on_hopper()
+    attention = f"cudnn, for heads of 8, 16, ... {widest_fused_head()} features" if dispatch.on_nvidia() else "xla"
+    if dispatch.on_hopper():
+        attention = f"mosaic, for heads of {' or '.join(map(str, SIZES))} features; else {attention}"
     facts = {
         "jsparse": jsparse.__version__,
         "python": platform.python_version(),
@@ -41,9 +43,7 @@ def run(options: Options) -> None:
         "devices": ", ".join(f"{count} x {kind}" for kind, count in kinds.items()),
         "dtype": dtype.name,
         "kernels": dispatch.resolve(None, dtype),
-        "attention": own + f"cudnn, for heads of 8, 16, ... {widest_fused_head()} features"
-        if dispatch.on_nvidia()
-        else "xla",
+        "attention": attention,
         "cache": str(cache_folder()),
     }
     print(json.dumps(facts) if options.json else printable("\n".join(f"{k:<18}{v}" for k, v in facts.items())))
