@@ -13,6 +13,8 @@ from jsparse.io.hub_model import HubModel
 class Shape(NamedTuple):
     model: GPTConfig
     batch_size: int
+    target_share: float = 1.0
+    """The share of the tokens that carry a loss."""
 
 
 def _shape(layers: int, heads: int, width: int, batch: int, sequence: int, vocab_size: int = 50257) -> Shape:

@@ -14,7 +14,7 @@ from jsparse.config.methods import Window, method_asked_for
 from jsparse.config.recipes import recipe
 from jsparse.config.run import RunConfig
 from jsparse.config.settings import Settings, updated
-from jsparse.data.batches import Batch
+from jsparse.data.batches import FEW_TARGETS, IGNORE, Batch
 from jsparse.parallel.mesh import AnyMesh
 from jsparse.tasks.language import LanguageTask
 from jsparse.tasks.pruned import language_task
@@ -37,7 +37,8 @@ class Timing(NamedTuple):
 def bench_trainer(shape: Shape, settings: Settings, mesh: AnyMesh | None = None) -> Trainer:
     """Return the trainer of a long run at `shape`, with the `settings` of `jsparse train`."""
     config = updated(RunConfig(model=shape.model), settings)
-    task, rows = language_task(config.pruning, config.model), shape.batch_size
+    task = language_task(config.pruning, config.model, skip_ignored=shape.target_share <= FEW_TARGETS)
+    rows = shape.batch_size
     return Trainer(
         task, config.method, config.optimizer, config.execution, batch_size=rows, steps=_RUN_STEPS, mesh=mesh
     )
@@ -48,22 +49,23 @@ def tuning_trainer(shape: Shape, settings: Settings, mesh: AnyMesh | None = None
     return bench_trainer(shape, recipe("tune", method_asked_for(settings, Window)) | settings, mesh)
 
 
-def random_batches(trainer: Trainer) -> Any:
-    """Return the batches of one call of the step, on the devices."""
+def random_batches(trainer: Trainer, target_share: float = 1.0) -> Any:
+    """Return the batches of one call of the step, on the devices. The last `target_share` of a row carries a loss."""
     assert isinstance(trainer.task, LanguageTask)
     shape = trainer.steps_per_call, 2, trainer.batch_size, trainer.task.tokens_in_row
     tokens = np.random.default_rng(0).integers(trainer.task.config.vocab_size, size=shape, dtype=np.int32)
+    tokens[:, 1, :, : -max(round(target_share * shape[-1]), 1)] = IGNORE
     return trainer.stack([Batch(*pair) for pair in tokens])
 
 
-def time_step(trainer: Trainer) -> Timing:
+def time_step(trainer: Trainer, target_share: float = 1.0) -> Timing:
     """Take the median of `REPEATS` bursts of steps, by the host's clock.
 
     A burst is `CALLS` calls, or a move with all the steps up to the next.
     """
     length, layout, method = trainer.steps_per_call, trainer.method.chunk_layout, trainer.method
     burst = method.interval if method.moves(method.interval) else CALLS * length
-    batches, state = random_batches(trainer), trainer.init(0)
+    batches, state = random_batches(trainer, target_share), trainer.init(0)
     seconds, metrics = [], []
     for steps in [WARM_UP * length] + [burst] * REPEATS:
         done, start = int(state.step), time.perf_counter()
@@ -84,11 +86,11 @@ def time_step(trainer: Trainer) -> Timing:
     return Timing(1e3 * statistics.median(seconds[1:]), peak / 2**30, weights, layers)
 
 
-def time_steps(trainers: Mapping[str, Trainer]) -> dict[str, Timing]:
+def time_steps(trainers: Mapping[str, Trainer], target_share: float) -> dict[str, Timing]:
     """Compile all trainers side by side, and then time one after another."""
     with ThreadPoolExecutor() as threads:
         list(threads.map(_compile_step_and_move, trainers.values()))
-    return {name: time_step(trainer) for name, trainer in trainers.items()}
+    return {name: time_step(trainer, target_share) for name, trainer in trainers.items()}
 
 
 def peak_bytes(compiled: Any) -> int:

@@ -40,9 +40,12 @@ class Options:
     """In place of --model: any family's config.json, its folder or its hub name, on 8 x 1024 tokens."""
     batch_size: int | None = None
     """Sequences in a step. Default: the model's."""
+    target_share: float = 1.0
+    """Share of the tokens that carry a loss. The others stand for prompts and padding."""
 
     def __post_init__(self) -> None:
         check_range(self, "batch_size", 1)
+        check_range(self, "target_share", 0, 1, ends="(]")
 
 
 def run(options: Options) -> None:
@@ -61,6 +64,7 @@ def run(options: Options) -> None:
     if options.optimizer is not None:
         shared["optimizer"] = options.optimizer
     shape = LLAMAS[options.model] if options.config is None else shape_of(options.config)
-    shape = shape._replace(batch_size=options.batch_size or shape.batch_size)
+    shape = shape._replace(batch_size=options.batch_size or shape.batch_size, target_share=options.target_share)
     trainers = {str(name): tuning_trainer(shape, methods[name] | shared) for name in options.methods}
-    report_times(trainers, "model", options.config or options.model, as_json=options.json)
+    title = options.config or options.model
+    report_times(trainers, "model", title, as_json=options.json, target_share=shape.target_share)

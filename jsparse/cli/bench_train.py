@@ -70,7 +70,9 @@ def run(options: Options) -> None:
     report_times(trainers, "shape", options.shape, as_json=options.json)
 
 
-def report_times(trainers: Mapping[str, "Trainer"], kind: str, name: str, *, as_json: bool) -> None:
+def report_times(
+    trainers: Mapping[str, "Trainer"], kind: str, name: str, *, as_json: bool, target_share: float = 1.0
+) -> None:
     """Time each trainer's step, and print the table of the `kind` of workload that is called `name`."""
     from jsparse.bench.train import time_steps
     from jsparse.cli.compile_cache import keep_compiled_steps
@@ -80,7 +82,7 @@ def report_times(trainers: Mapping[str, "Trainer"], kind: str, name: str, *, as_
         check_memory(trainer)
     keep_compiled_steps()
     with Console(stderr=True).status("Compiling and measuring"):
-        timings = time_steps(trainers)
+        timings = time_steps(trainers, target_share)
     device = next(iter(trainers.values())).device_kind
     if as_json:
         print(json.dumps({kind: name, "device": device, "results": {row: t._asdict() for row, t in timings.items()}}))

@@ -18,6 +18,8 @@ IGNORE = -1
 
 ALL_ROWS = slice(None)
 LENGTH_MULTIPLE = 64
+FEW_TARGETS = 0.75
+"""Up to this share of the tokens, the head gains more by skipping the others than it loses by its smaller tiles."""
 
 Item = TypeVar("Item")
 
@@ -243,6 +245,13 @@ def mean_targets(examples: Examples) -> float:
     """Estimate how many tokens of a row carry a loss, from up to 256 rows from all over `examples`."""
     indices = np.unique(np.linspace(0, len(examples) - 1, 256).astype(np.int64))
     return np.count_nonzero(examples.take(indices).targets != IGNORE) / len(indices)
+
+
+def has_few_targets(examples: Examples) -> bool:
+    """Say whether prompts and padding are so much of `examples` that the head should skip them."""
+    groups = [group for group in length_groups(examples) if len(group) and not isinstance(group, TextRows)]
+    targets = sum(len(group) * mean_targets(group) for group in groups)
+    return 0 < targets <= FEW_TARGETS * sum(len(group) * group.length for group in groups)
 
 
 def random_rows(tokens: np.ndarray, block_size: int, batch_size: int, seed: int) -> BatchSource:

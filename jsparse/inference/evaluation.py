@@ -9,7 +9,7 @@ from jsparse.config.methods import Full
 from jsparse.config.model import GPTConfig
 from jsparse.config.training import Execution, Optimizer
 from jsparse.data import in_memory
-from jsparse.data.batches import Examples, TextRows, length_groups, long_batches
+from jsparse.data.batches import Examples, TextRows, has_few_targets, length_groups, long_batches
 from jsparse.data.dataset import load_examples
 from jsparse.data.packing import Packed, max_segments, pack_rows, packed_length
 from jsparse.data.tokenizers.loading import Tokenizer
@@ -88,7 +88,10 @@ def mean_loss(weights: Tensors, config: GPTConfig, examples: Examples, execution
     from jsparse.tasks.language import LanguageTask
     from jsparse.training.trainer import Trainer
 
-    task = LanguageTask(config, examples.length, max_segments(examples), (), long_batches(batch_size, examples))
+    long = long_batches(batch_size, examples)
+    task = LanguageTask(
+        config, examples.length, max_segments(examples), (), long, skip_ignored=has_few_targets(examples)
+    )
     dense = Full()
     trainer = Trainer(task, dense, Optimizer(), execution, batch_size=batch_size, steps=1, quick_start=True)
     return trainer.evaluate(trainer.place(weights), examples)

@@ -216,17 +216,18 @@ class GPT(nnx.Module):
         remat: bool = False,
         segment_ids: ArrayLike | None = None,
         max_segments: int | None = None,
+        skip_ignored: bool = False,
     ) -> Array:
         """Sum the cross-entropy over the `targets` `[batch, tokens]` that are not negative.
 
         `remat` recomputes each block in the backward pass instead of keeping its activations. `max_segments` promises
         that no row has more runs of `segment_ids`, which lets attention skip what lies between them.
+        `skip_ignored` leaves the negative targets out of the head, which is faster if they are many.
         """
         segments = None if segment_ids is None else Segments.from_ids(segment_ids, np.shape(tokens), max_segments)
         hidden, _ = self._hidden(tokens, dropout_keys, remat=remat, segments=segments)
-        return self._scored(
-            cross_entropy, hidden, targets, fp8=self._head.format.fp8_matmul, float32_logits=self.float32_logits
-        )
+        precision = {"fp8": self._head.format.fp8_matmul, "float32_logits": self.float32_logits}
+        return self._scored(cross_entropy, hidden, targets, skip_ignored=skip_ignored, **precision)
 
     def token_losses(
         self,
@@ -235,11 +236,12 @@ class GPT(nnx.Module):
         *,
         segment_ids: ArrayLike | None = None,
         max_segments: int | None = None,
+        skip_ignored: bool = False,
     ) -> Array:
         """Return the terms `[batch, tokens]` that `loss` sums, without dropout. This is for evaluation."""
         segments = None if segment_ids is None else Segments.from_ids(segment_ids, np.shape(tokens), max_segments)
         hidden, _ = self._hidden(tokens, None, segments=segments)
-        return self._scored(token_losses, hidden, targets).reshape(np.shape(targets))
+        return self._scored(token_losses, hidden, targets, skip_ignored=skip_ignored).reshape(np.shape(targets))
 
     def _scored(self, function: Callable[..., Array], hidden: Array, targets: ArrayLike, **options: Any) -> Array:
         return jax.named_call(function, name="head")(

@@ -24,15 +24,15 @@ from jsparse.ops.fp8 import (
     unquantized,
 )
 from jsparse.ops.linear import add_bias, cast_for
+from jsparse.ops.token_tiles import MAX_LOGIT_BYTES, Tiles, choose_tiles
 
-MAX_LOGIT_BYTES = 10**9
 MASKED = -1e30
 _GRAD_SCALE = 2.0**-14  # A probability of 1 is near the top of the 8-bit range.
 _ONES = 8  # So that a row stays a multiple of 16 bytes.
 
 
 class _Settings(NamedTuple):
-    tiles: int
+    tiles: Tiles
     axis_name: str | None
     implementation: str | None
     fp8: bool
@@ -73,6 +73,7 @@ def cross_entropy(
     softcap: float | None = None,
     patch: Patch | None = None,
     float32_logits: bool = False,
+    skip_ignored: bool = False,
 ) -> Array:
     """Sum `-log softmax(hidden @ weight.T + bias)[target]` over the tokens whose target is not negative.
 
@@ -81,12 +82,13 @@ def cross_entropy(
     With `axis_name`, the shards of that mesh axis hold consecutive parts of the vocabulary, and exchange three numbers
     a token. Each then gets its own share of the gradient of `hidden`. `softcap` caps the logits, but for those of
     ids that the bias rules out by `MASKED`. The logits have the type of `hidden`, unless they are `float32_logits`.
+    `skip_ignored` gives the same result, and saves the work of the tokens whose target is negative.
     """
     dtype = sum_dtype(hidden) if float32_logits else hidden.dtype
-    tiles = count_tiles(len(hidden), len(weight) * jnp.dtype(dtype).itemsize, max_bytes)
+    tiles = choose_tiles(len(hidden), weight, jnp.dtype(dtype).itemsize, max_bytes, skip_ignored=skip_ignored)
     settings = _Settings(tiles, axis_name, dispatch.resolve_dense(implementation, hidden), fp8, softcap, dtype)
     weight, bias, patch = varying_over((weight, bias, patch), varying_axes(hidden))
-    hidden, targets = _padded(tiles, hidden, targets)
+    hidden, targets = tiles.padded(hidden, targets)
     return _cross_entropy(settings, hidden, weight, bias, patch, targets)
 
 
@@ -100,27 +102,19 @@ def token_losses(
     implementation: str | None = None,
     softcap: float | None = None,
     patch: Patch | None = None,
+    skip_ignored: bool = False,
 ) -> Array:
     """Return the terms `[tokens]` that `cross_entropy` sums, from float32 logits. They are not to be differentiated."""
     dtype = sum_dtype(hidden)
-    tiles = count_tiles(len(hidden), len(weight) * jnp.dtype(dtype).itemsize)
+    tiles = choose_tiles(len(hidden), weight, jnp.dtype(dtype).itemsize, MAX_LOGIT_BYTES, skip_ignored=skip_ignored)
     settings = _Settings(tiles, axis_name, dispatch.resolve_dense(implementation, hidden), False, softcap, dtype)
 
-    def of_tile(tile: tuple[Array, Array]) -> Array:
-        logits = _capped(head_logits(tile[0], weight, bias, patch, dtype), bias, softcap)
-        return _losses_over_shards(settings, logits, tile[1])[0]
+    def of_tile(hidden: Array, targets: Array) -> Array:
+        logits = _capped(head_logits(hidden, weight, bias, patch, dtype), bias, softcap)
+        return _losses_over_shards(settings, logits, targets)[0]
 
-    return lax.map(of_tile, _in_tiles(settings, *_padded(tiles, hidden, targets))).ravel()[: len(hidden)]
-
-
-def count_tiles(tokens: int, row_bytes: int, max_bytes: int = MAX_LOGIT_BYTES) -> int:
-    """Return how many tiles keep the logits under `max_bytes`. A power of two keeps a round number of tokens round."""
-    return 1 << max(0, (tokens - 1) // max(1, max_bytes // row_bytes)).bit_length()
-
-
-def _padded(tiles: int, hidden: Array, targets: Array) -> tuple[Array, Array]:
-    padding = -len(hidden) % tiles
-    return jnp.pad(hidden, ((0, padding), (0, 0))), jnp.pad(targets, (0, padding), constant_values=-1)
+    padded, targets = tiles.padded(hidden, targets)
+    return tiles.in_order(tiles.map(of_tile, padded, targets).ravel(), targets)[: len(hidden)]
 
 
 def _capped(logits: Array, bias: Array, cap: float | None) -> Array:
@@ -173,16 +167,14 @@ def _losses_and_fp8_grad(
     return losses, FP8Activation(grad, Quantized(values, jnp.float32(_GRAD_SCALE)))
 
 
-def _in_tiles(settings: _Settings, hidden: Array, targets: Array) -> tuple[Array, Array]:
-    return hidden.reshape(settings.tiles, -1, hidden.shape[1]), targets.reshape(settings.tiles, -1)
-
-
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _cross_entropy(
     settings: _Settings, hidden: Array, weight: Array, bias: Array, patch: Patch | None, targets: Array
 ) -> Array:
-    tiles, settings = _in_tiles(settings, hidden, targets), settings._replace(fp8=False)
-    return lax.map(lambda b: _tile(settings, b[0], weight, bias, patch, b[1])[0], tiles).sum()
+    def of_tile(hidden: Array, targets: Array) -> Array:
+        return _tile(settings._replace(fp8=False), hidden, weight, bias, patch, targets)[0]
+
+    return settings.tiles.map(of_tile, hidden, targets).sum()
 
 
 def _forward(
@@ -190,14 +182,14 @@ def _forward(
 ) -> tuple:
     """Takes the gradients at once, while a tile's logits exist. The backward rule only scales them."""
     dtype, matrix, width = sum_dtype(hidden), weight.astype(hidden.dtype), hidden.shape[1]
-    transposed = quantize(weight.T) if settings.fp8 else None
+    tiles, transposed = settings.tiles, quantize(weight.T) if settings.fp8 else None
 
     def gradients(hidden: Array, targets: Array) -> tuple[Array, tuple[Array, Array, Array | None]]:
         loss, given = _tile(settings, hidden, matrix, bias, patch, targets)
         grad = unquantized(given)
         # Columns of ones make db a part of dW, which saves a pass over the grad.
         extended = jnp.pad(hidden, ((0, 0), (0, _ONES)), constant_values=1)
-        dw = jnp.matmul(grad.T, extended, preferred_element_type=weight.dtype if settings.tiles == 1 else dtype)
+        dw = jnp.matmul(grad.T, extended, preferred_element_type=weight.dtype if tiles.number == 1 else dtype)
         dh = (
             grad @ matrix
             if transposed is None
@@ -213,15 +205,15 @@ def _forward(
         dw, results = gradients(*tile)
         return total + dw, results
 
-    if settings.tiles == 1:
+    if tiles.number == 1:
         dw, (loss, dh, dp) = gradients(hidden, targets)
     else:
         zeros = jnp.zeros_like(weight, dtype, (len(weight), width + _ONES))
-        dw, (loss, dh, dp) = lax.scan(add_tile, zeros, _in_tiles(settings, hidden, targets))
+        dw, (loss, dh, dp) = tiles.scan(add_tile, zeros, hidden, targets)
     if patch is not None and dp is not None:
         dp = dp.reshape(-1, *patch.change.shape).sum(axis=0).astype(patch.change.dtype)
     return loss.sum(), (
-        dh.reshape(hidden.shape),
+        tiles.in_order(dh.reshape(hidden.shape), targets),
         dw[:, :width].astype(weight.dtype),
         dw[:, width].astype(bias.dtype),
         dp,

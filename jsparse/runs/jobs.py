@@ -20,6 +20,7 @@ from jsparse.data.batches import (
     Examples,
     ShuffledEpochs,
     count_batches,
+    has_few_targets,
     long_batches,
 )
 from jsparse.data.dataset import Dataset
@@ -119,7 +120,7 @@ def language_job(request: Request, saved: RunRecord | None, data: Dataset, log: 
     longest = max([config.model.block_size, *long])
     model = dataclasses.replace(config.model, block_size=longest)
     segments = max_segments(data.train, data.validation, other, rehearsed)
-    task = language_task(config.pruning, model, length, segments, tuned, long)
+    task = language_task(config.pruning, model, length, segments, tuned, long, skip_ignored=has_few_targets(data.train))
 
     @functools.cache
     def source_weights() -> Tensors:

@@ -22,7 +22,7 @@ from jsparse.layers.spec import LayerSpec
 from jsparse.models.attention import held_scores
 from jsparse.models.gpt import GPT
 from jsparse.names import dotted, named_leaves
-from jsparse.ops.cross_entropy import count_tiles
+from jsparse.ops.token_tiles import count_tiles
 from jsparse.tasks.task import Initializer, Roles
 
 
@@ -30,7 +30,8 @@ class LanguageTask:
     """`length` is the tokens in a row, if fewer than the model's context. With `max_segments`, rows are packed.
 
     The table rows of `tuned_tokens` are parameters of their own, which always train. `long_batches` gives the lengths
-    of the batches that have longer rows, each with the share of its rows that it uses.
+    of the batches that have longer rows, each with the share of its rows that it uses. With `skip_ignored`, the
+    head leaves out the tokens that carry no loss.
     """
 
     shardable, user_built = True, False
@@ -42,11 +43,13 @@ class LanguageTask:
         max_segments: int | None = None,
         tuned_tokens: tuple[int, ...] = (),
         long_batches: Mapping[int, Fraction] | None = None,
+        *,
+        skip_ignored: bool = False,
     ) -> None:
         self.long_batches = long_batches or {}
         if jax.process_count() > 1:  # Each process has read its own rows, so none of them can be dropped.
             self.long_batches = dict.fromkeys(self.long_batches, Fraction(1))
-        self.max_segments, self.tuned_tokens = max_segments, tuned_tokens
+        self.max_segments, self.tuned_tokens, self.skip_ignored = max_segments, tuned_tokens, skip_ignored
         self.config, self.tokens_in_row = config, length or config.block_size
         self.matmul_width = config.n_embd
         self.weights: Mapping[str, Any] = {}
@@ -137,18 +140,18 @@ class LanguageTask:
     def loss(
         self, model: GPT, batch: Batch | PackedBatch, keys: Array, *, remat: bool
     ) -> tuple[Array, dict[str, Array]]:
-        return model.loss(batch.inputs, batch.targets, dropout_keys=keys, remat=remat, **self._segments(batch)), {}
+        return model.loss(batch.inputs, batch.targets, dropout_keys=keys, remat=remat, **self._options(batch)), {}
 
     def losses(self, model: GPT, batch: Batch | PackedBatch) -> Array:
-        return model.token_losses(batch.inputs, batch.targets, **self._segments(batch))
+        return model.token_losses(batch.inputs, batch.targets, **self._options(batch))
 
     def real_tokens(self, batch: Batch | PackedBatch) -> Array:
         """Padding is what follows a row's last target."""
         return jax.lax.cummax(jnp.asarray(batch.targets), axis=1, reverse=True) >= 0
 
-    def _segments(self, batch: Batch | PackedBatch) -> dict[str, Any]:
+    def _options(self, batch: Batch | PackedBatch) -> dict[str, Any]:
         ids = batch.segment_ids if isinstance(batch, PackedBatch) else None
-        return {"segment_ids": ids, "max_segments": self.max_segments}
+        return {"segment_ids": ids, "max_segments": self.max_segments, "skip_ignored": self.skip_ignored}
 
     def count(self, batch: Batch) -> Array:
         return jnp.sum(batch.targets >= 0, dtype=jnp.int32)

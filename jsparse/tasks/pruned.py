@@ -28,8 +28,8 @@ class PrunedTask(LanguageTask):
 
     shardable = False
 
-    def __init__(self, pruning: Pruning, config: GPTConfig, *rows: Any) -> None:
-        super().__init__(config, *rows)
+    def __init__(self, pruning: Pruning, config: GPTConfig, *rows: Any, **options: Any) -> None:
+        super().__init__(config, *rows, **options)
         self.pruning, self.matrices = pruning, sparse_matrices(held_shapes(config), pruning)
         if pruning.stores_sparse and pruning.sparse_layers == "all":
             self.matmul_width = 0
@@ -60,9 +60,9 @@ class PrunedTask(LanguageTask):
         yield Initializer(list(indices), lambda key, index: [jnp.zeros(a.shape, a.dtype) for a in indices.values()], 0)
 
 
-def language_task(pruning: Pruning, config: GPTConfig, *rows: Any) -> LanguageTask:
-    """`rows` are the further arguments of `LanguageTask`."""
-    return PrunedTask(pruning, config, *rows) if pruning.prunes else LanguageTask(config, *rows)
+def language_task(pruning: Pruning, config: GPTConfig, *rows: Any, **options: Any) -> LanguageTask:
+    """`rows` and `options` are the further arguments of `LanguageTask`."""
+    return PrunedTask(pruning, config, *rows, **options) if pruning.prunes else LanguageTask(config, *rows, **options)
 
 
 def _thinned(dense: Any, matrices: list[SparseMatrix | None], key: Array, index: Array) -> list[Array]:

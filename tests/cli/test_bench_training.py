@@ -8,7 +8,7 @@ import pytest
 from jsparse import GPTConfig
 from jsparse.bench import quality, sources
 from jsparse.bench.shapes import LLAMAS, SHAPES, Shape
-from jsparse.bench.train import time_step, tuning_trainer
+from jsparse.bench.train import random_batches, time_step, tuning_trainer
 from jsparse.cli.main import main
 from jsparse.io.parameters import count_weights
 from jsparse.training.trainer import MOVE
@@ -23,6 +23,13 @@ def test_each_timed_burst_holds_one_move(monkeypatch):
     moves = [step for step in range(5 + 3 * 7) if trainer.method.moves(step)]
     assert moves[-3:] == [7, 14, 21]
     assert (programs.count(MOVE), len(programs)) == (len(moves), len(moves) + 5 + 3 * 7)
+
+
+@pytest.mark.parametrize(("share", "targets", "skips"), [(1.0, 40, False), (0.1, 4, True), (0.001, 1, True)])
+def test_a_timed_step_has_the_share_of_targets_that_is_asked_for(share, targets, skips):
+    trainer = tuning_trainer(Shape(GPTConfig(23, 40, 1, 1, 16), 2, share), {"lora": 2, "data_parallel": 1})
+    assert (np.sum(np.asarray(random_batches(trainer, share).targets) >= 0, axis=-1) == targets).all()
+    assert trainer.task.skip_ignored == skips
 
 
 def test_bench_finetune_takes_a_familys_config_and_counts_the_adapters_as_peft_does(capsys):
