@@ -91,7 +91,8 @@ class Objective:
         return self.data.sum(self.task.count(batch))
 
     def _local(self, weights: Weights) -> Weights:
-        return self.data.vary(weights) | {name: self.data.gather(weights[name]) for name in self.model_info.fsdp_tables}
+        tables = sorted(self.model_info.fsdp_tables)  # A set has another order in each process.
+        return self.data.vary(weights) | {name: self.data.gather(weights[name]) for name in tables}
 
     def _over_replicas(self, result: Any) -> Any:
         """The gradient of an FSDP weight, which is known by its name, stays shared out."""

@@ -1,7 +1,11 @@
 """The steps that a card would get at a real size. They are lowered and not compiled."""
 
 import dataclasses
+import os
 import re
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 
@@ -76,3 +80,15 @@ def test_a_window_of_a_tenth_sends_a_ninth_of_the_dense_gradients_however_many_s
     sent = communication(make_trainer(llama, Window(0.1), mesh=abstract_mesh(2, shards))).gradients
     dense = 4 * 4096 * (2 * 4096 + 2 * 1024 + 3 * 14336) / shards
     assert 9 < dense / sent < 11
+
+
+@pytest.mark.slow
+def test_every_process_gets_the_same_step_whatever_the_order_of_its_sets():
+    """Otherwise one process would gather the embedding while another gathers the head, which has the same shape."""
+    script = """
+from tests.training.test_lowered import *
+for method in Full(), Window(0.125):
+    print(step_on(abstract_mesh(2, 2), method, GPTConfig(256, 8, 1, 2, 32), shard_weights=True, steps_per_call=1))
+"""
+    root, seeds = Path(__file__).parents[2], [os.environ | {"PYTHONHASHSEED": seed} for seed in "01"]
+    assert len({subprocess.check_output([sys.executable, "-c", script], cwd=root, env=env) for env in seeds}) == 1
