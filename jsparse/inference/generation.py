@@ -29,7 +29,7 @@ class Generation:
     min_p: float = 0.0
     repetition_penalty: float = 1.0
     seed: int = 0
-    batch_size: int = 32
+    batch_size: int | None = None
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
@@ -124,23 +124,22 @@ def write(
     stop_ids: Collection[int],
     on_token: Callable[[list[list[int]]], object] | None = None,
 ) -> list[list[int]]:
-    """Return the ids that follow each prompt, all known to the tokenizer. `on_token` gets a batch's ids so far.
+    """Return the ids that follow each prompt, all known to the tokenizer. `on_token` gets the ids so far.
 
-    Batches are padded to a few sizes, and each prompt has random numbers of its own.
+    Each prompt has random numbers of its own.
     """
-    import jax.numpy as jnp
-
-    from jsparse.models.sampling import Sampler, generate
+    from jsparse.inference.batching import generate
+    from jsparse.models.sampling import Sampler
 
     known = np.isin(np.arange(model.config.vocab_size), tokenizer.ids)
-    allowed = None if known.all() else jnp.asarray(known)
-    sampler = Sampler(allowed=allowed, **{name: getattr(settings, name) for name in _SAMPLER_SETTINGS})
-    written: list[list[int]] = []
-    rows = min(settings.batch_size, 1 << (len(prompts) - 1).bit_length())
-    for start in range(0, len(prompts), rows):
-        batch = [prompts[i] if i < len(prompts) else [] for i in range(start, start + rows)]
-        seeds = [settings.seed + i * _SEED_STRIDE for i in range(start, start + rows)]
-        written += generate(
-            model, batch, sampler, seeds, max_new_tokens=settings.max_new_tokens, stop_ids=stop_ids, on_token=on_token
-        )
-    return written[: len(prompts)]
+    chosen = {name: getattr(settings, name) for name in _SAMPLER_SETTINGS} | {"top_k": settings.top_k or 0}
+    return generate(
+        model,
+        prompts,
+        Sampler(allowed=None if known.all() else known, **chosen),
+        [settings.seed + i * _SEED_STRIDE for i in range(len(prompts))],
+        max_new_tokens=settings.max_new_tokens,
+        batch_size=settings.batch_size,
+        stop_ids=stop_ids,
+        on_token=on_token,
+    )

@@ -122,10 +122,10 @@ class LanguageModel:
     ) -> str | list[str]:
         """Return the text that follows `prompt`, up to the end of the document. A list of prompts gives a list.
 
-        The settings are `max_new_tokens` (200), `seed` (0), `batch_size` (32), which is the most prompts that are
-        continued at once, and `temperature` (0 takes the likeliest token), `top_k`, `top_p`, `min_p` and
-        `repetition_penalty`. Those five follow the model's `generation_config.json`; where it is silent, the
-        temperature is 0.8 and the others are off.
+        The settings are `max_new_tokens` (200), `seed` (0), `temperature` (0 takes the likeliest token), `top_k`,
+        `top_p`, `min_p` and `repetition_penalty`. The last five follow the model's `generation_config.json`; where it
+        is silent, the temperature is 0.8 and the others are off. As many prompts are continued at once as fit the free
+        memory, up to `batch_size`, which is by default 512 on an accelerator and 32 on a CPU.
 
         A prompt that seems to have been through a template needs `parse_special_tokens` or `special_tokens_as_text`.
         """

@@ -20,6 +20,7 @@ from jsparse.layers.spec import DEFAULT_LAYERS
 from jsparse.models.dropout import dropout, fold_each
 from jsparse.models.norm import Norm, NormAcrossHeads
 from jsparse.models.segments import Segments
+from jsparse.models.slots import Slots
 from jsparse.ops import attention
 from jsparse.ops.activations import soft_cap
 from jsparse.ops.fp8 import quantize_by_token
@@ -35,6 +36,9 @@ class KeysValues(NamedTuple):
 
     k: Array
     v: Array
+
+
+Past = KeysValues | Slots
 
 
 class Scoring(NamedTuple):
@@ -82,15 +86,15 @@ class Attention(nnx.Module):
         x: Any,
         positions: Array,
         keys: Array | None,
-        past: KeysValues | None,
+        past: Past | None,
         segments: Segments | None = None,
         total: ArrayLike | None = None,
-    ) -> tuple[Array, KeysValues | None]:
+    ) -> tuple[Array, Past | None]:
         """`x` is `[batch, tokens, width]` at the consecutive `positions`; `keys` `[batch]` turn dropout on.
 
         With `past`, the tokens also attend to it, and it comes back with their keys and values written in. `total`
         is the length of the text, if it goes on after these tokens. With `segments`, a token attends only to its own,
-        and is rotated by its place there.
+        and is rotated by its place there. With `Slots`, each row has its own `positions`.
         """
         q, k, v = self._project(x)
         if self.q_norm is not None and self.k_norm is not None:
@@ -100,11 +104,15 @@ class Attention(nnx.Module):
             if self.rotary.short_length is not None and total is None:
                 total = positions[-1] + 1 if segments is None else segments.lengths()
             q, k = (_rotate(part, places, self.rotary, total) for part in (q, k))
-        if past is not None:
-            k, v = past = KeysValues(
-                *(lax.dynamic_update_slice_in_dim(a, b, positions[0], 1) for a, b in zip(past, (k, v), strict=True))
-            )
-        y = self._mix(q, k, v, positions, keys, segments, cached=past is not None)
+        if isinstance(past, Slots):
+            past = past.written(k, v, positions)
+            y = past.attend(q, positions, self.scoring)
+        else:
+            if past is not None:
+                k, v = past = KeysValues(
+                    *(lax.dynamic_update_slice_in_dim(a, b, positions[0], 1) for a, b in zip(past, (k, v), strict=True))
+                )
+            y = self._mix(q, k, v, positions, keys, segments, cached=past is not None)
         mixed: Any = y.reshape(*y.shape[:2], -1)
         if takes_fp8_input(self.c_proj, mixed):
             mixed = quantize_by_token(mixed, self.implementation)

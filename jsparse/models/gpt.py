@@ -18,7 +18,7 @@ from jsparse.kernels.array_types import sum_dtype
 from jsparse.layers.linear import Linear, takes_fp8_input
 from jsparse.layers.parallel import VocabularyTable, column_parallel, row_parallel
 from jsparse.layers.spec import DEFAULT_LAYERS, LayerSpec
-from jsparse.models.attention import Attention, KeysValues
+from jsparse.models.attention import Attention, KeysValues, Past
 from jsparse.models.dropout import dropout, fold_each
 from jsparse.models.norm import Norm
 from jsparse.models.optional_blocks import ConvolutionGate, SlotMemory, SparseAutoencoder
@@ -45,7 +45,8 @@ class Cache(NamedTuple):
     """What the model remembers of the first `length` tokens of each sequence."""
 
     length: Array
-    attention: list[KeysValues | None]
+    """A scalar, or `[batch]` where `attention` holds `Slots`."""
+    attention: list[Past | None]
     extras: dict[str, Any]
 
 
@@ -120,10 +121,10 @@ class Block(nnx.Module):
         x: Array,
         positions: Array,
         keys: Array | None,
-        past: KeysValues | None,
+        past: Past | None,
         segments: Segments | None = None,
         total: ArrayLike | None = None,
-    ) -> tuple[Array, KeysValues | None]:
+    ) -> tuple[Array, Past | None]:
         """`keys` is `[batch, 2]`, for the attention's dropout and the MLP's."""
         attention_keys, mlp_keys = (None, None) if keys is None else (keys[:, 0], keys[:, 1])
         normed, x = _fork(self.ln1, x, self.attn.c_attn)
@@ -258,7 +259,7 @@ class GPT(nnx.Module):
 
     def empty_cache(self, batch: int) -> Cache:
         shape = batch, self.config.block_size, self.config.kv_heads, self.config.head_size
-        attention: list[KeysValues | None] = [
+        attention: list[Past | None] = [
             KeysValues(jnp.zeros(shape, self.dtype), jnp.zeros(shape, self.dtype)) for _ in self.blocks
         ]
         return self._no_cache(batch)._replace(attention=attention)
@@ -285,7 +286,7 @@ class GPT(nnx.Module):
         tokens = self._checked(tokens)
         batch, length = tokens.shape
         cache = self._no_cache(batch) if cache is None else cache
-        positions = cache.length + jnp.arange(length, dtype=jnp.int32)
+        positions = jnp.expand_dims(cache.length, -1) + jnp.arange(length, dtype=jnp.int32)
         x = self.before_blocks(tokens, cache, segments)
         if keys is not None:
             keys = fold_each(keys, jnp.arange(2 * len(self.blocks))).reshape(batch, -1, 2)
@@ -307,6 +308,9 @@ class GPT(nnx.Module):
             x *= self.config.n_embd**0.5
         if self.pos_emb is not None and segments is not None:
             x += self.pos_emb["weight"][...][segments.positions].astype(self.dtype)
+        elif self.pos_emb is not None and jnp.ndim(cache.length):
+            positions = cache.length[:, None] + jnp.arange(length)
+            x += self.pos_emb["weight"][...].at[positions].get(mode="clip").astype(self.dtype)
         elif self.pos_emb is not None:
             x += jax.lax.dynamic_slice_in_dim(self.pos_emb["weight"][...], cache.length, length).astype(self.dtype)
         return x
@@ -319,9 +323,12 @@ class GPT(nnx.Module):
         x = self.ln_f(x)
         return x if self.bridge is None else self.bridge(x), extras
 
+    def empty_extras(self, batch: int) -> dict[str, Any]:
+        """Return what the optional blocks remember before the first token."""
+        return {name: extra.start(batch, self.dtype) for name, extra in self._extras.items()}
+
     def _no_cache(self, batch: int) -> Cache:
-        extras = {name: extra.start(batch, self.dtype) for name, extra in self._extras.items()}
-        return Cache(jnp.int32(0), [None] * len(self.blocks), extras)
+        return Cache(jnp.int32(0), [None] * len(self.blocks), self.empty_extras(batch))
 
     def logits(self, hidden: Array) -> Array:
         """Apply the head. The logits are float32, since bfloat16 cannot tell large ones apart."""

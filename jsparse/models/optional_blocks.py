@@ -65,7 +65,8 @@ class SlotMemory(nnx.Module):
         self.erase, self.write = (layers.dense_linear(width, width, use_bias=False, rngs=rngs) for _ in range(2))
 
     def start(self, batch: int, dtype: jnp.dtype) -> Array:
-        return jnp.broadcast_to(self.initial[...], (batch, *self.initial.shape))
+        initial = self.initial[...].astype(jnp.promote_types(dtype, jnp.float32))  # The type that `__call__` returns.
+        return jnp.broadcast_to(initial, (batch, *self.initial.shape))
 
     def __call__(self, x: Array, memory: Array, positions: Array | None = None) -> tuple[Array, Array]:
         dtype = sum_dtype(x)

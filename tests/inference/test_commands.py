@@ -93,11 +93,11 @@ def test_the_seed_decides_the_sample(printed, finished):
 def test_a_chat_stops_at_the_end_of_its_turn_and_a_text_at_its_own(
     printed, chat_model, monkeypatch, flags, prompt, text
 ):
-    def generate(model, prompts, sampler, seeds, max_new_tokens, stop_ids, on_token):
+    def generate(model, prompts, sampler, seeds, stop_ids, **_):
         assert (prompts, model.config.block_size) == ([prompt], 4096)
         return [list(itertools.takewhile(lambda id_: id_ not in stop_ids, [*b"o", END, *b"k", 256, *b"!"]))]
 
-    monkeypatch.setattr("jsparse.models.sampling.generate", generate)
+    monkeypatch.setattr("jsparse.inference.batching.generate", generate)
     assert printed("sample", chat_model, "--prompt", "hi", *flags) == text
 
 

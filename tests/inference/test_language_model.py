@@ -70,11 +70,11 @@ def test_a_list_gives_each_prompts_own_continuation(lm):
 
 def test_other_prompts_and_settings_compile_nothing_new(lm):
     with compilations() as events:
-        lm.generate(["a", "bc", "d"], top_k=7, max_new_tokens=2)
+        lm.generate(["a", "bc", "d"] * 3, max_new_tokens=2)
         assert events
         events.clear()
         for settings in ({"temperature": 0}, {"temperature": np.float32(2), "top_p": 0.5, "seed": -1}):
-            lm.generate(["green bottle", "", "wall", "7"], top_k=7, max_new_tokens=3, **settings)
+            lm.generate(["green bottle", "", "wall", "7"] * 4, top_k=7, max_new_tokens=3, **settings)
     assert events == []
 
 

@@ -23,13 +23,14 @@ from jsparse import GPT, GPTConfig, load_pretrained
 from jsparse.config.methods import Full
 from jsparse.config.training import Execution, Optimizer
 from jsparse.data.batches import Batch
+from jsparse.inference.batching import generate
 from jsparse.io.hub_config import hub_settings, parse_config
 from jsparse.io.hub_model import HubModel
 from jsparse.io.parameters import padded, stored_shapes
 from jsparse.kernels import dispatch
 from jsparse.models import attention
 from jsparse.models.families import FAMILIES
-from jsparse.models.sampling import Sampler, generate
+from jsparse.models.sampling import Sampler
 from jsparse.names import named_leaves
 from jsparse.tasks.language import LanguageTask
 from jsparse.training.loop import advance
@@ -80,8 +81,9 @@ def test_logits_match_transformers_with_and_without_the_cache(name, monkeypatch)
 
 
 @pytest.mark.parametrize("name", slow_but("phi3"))
-def test_sampling_writes_what_transformers_does_without_a_cache(name):
+def test_sampling_writes_what_transformers_does_without_a_cache(name, monkeypatch):
     """Phi-3's text outgrows LongRoPE's short frequencies on the way."""
+    monkeypatch.setattr("jsparse.inference.decoder.BLOCK", 4)
     model, want = load_pretrained(HERE / name, dtype="float32"), reference(name)
     prompts = [want["tokens"][0, :20].tolist(), [*want["tokens"][0, :20].tolist(), *want["greedy"][:9].tolist()]]
     written = generate(model, prompts, Sampler(0), [0, 0], max_new_tokens=11)
