@@ -84,7 +84,7 @@ def test_a_window_of_a_tenth_sends_a_ninth_of_the_dense_gradients_however_many_s
 
 @pytest.mark.slow
 def test_every_process_gets_the_same_step_whatever_the_order_of_its_sets():
-    """Otherwise one process would gather the embedding while another gathers the head, which has the same shape."""
+    """Otherwise their collectives could come in different orders, and the compile cache would miss."""
     script = """
 from tests.training.test_lowered import *
 for method in Full(), Window(0.125):
