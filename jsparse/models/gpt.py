@@ -271,7 +271,10 @@ class GPT(nnx.Module):
         pieces. A cache must be filled anew once the text outgrows `rope_original_positions`.
         """
         hidden, cache = self._hidden(tokens, None, cache, total=total)
-        return self.logits(hidden[:, -1]), cache
+        last = hidden[:, -1]
+        if len(last) == 1 and last.dtype.itemsize < 4:  # For a single row, XLA would copy the whole head to float32.
+            return self.logits(jax.lax.optimization_barrier(jnp.tile(last, (2, 1))))[:1], cache
+        return self.logits(last), cache
 
     def _hidden(
         self,

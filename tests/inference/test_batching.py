@@ -121,6 +121,14 @@ def test_the_batch_is_the_largest_that_fits_and_takes_little_beside_the_weights_
     assert 8 * slot_bytes < chosen.needed_bytes() < 1.15 * 8 * slot_bytes
 
 
+@pytest.mark.slow
+def test_one_text_in_bfloat16_is_written_as_in_a_batch():
+    model = jax.tree.map(lambda weight: weight.astype(jnp.bfloat16), build(**EVERY_OPTION))
+    model.dtype = jnp.dtype(jnp.bfloat16)
+    write = functools.partial(generate, model, [[3, 1], [7]], Sampler(), [0, 1], max_new_tokens=5)
+    assert write(batch_size=1) == write()
+
+
 def test_a_batch_that_runs_out_of_memory_goes_on_with_fewer_slots(monkeypatch, started):
     model, decode, most = build(), decoder.Decoder.decode, 1
     write = functools.partial(generate, model, [[3, 1], [7]], Sampler(), [0, 1], max_new_tokens=12)
