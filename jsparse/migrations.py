@@ -112,7 +112,7 @@ RUN_RECORD = Format(
     _run_record_3_to_4,
 )
 BASE_RECORD = Format(_with_defaults(step=None, types={}))
-CHECKPOINT = Format()
+CHECKPOINT = Format(_unchanged)
 WEIGHTS = Format(_unchanged, _unchanged)
 DELTA = Format(_unchanged, _unchanged)
 CHECKSUMS = Format()

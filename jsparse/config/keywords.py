@@ -83,7 +83,7 @@ class TuneSettings(TypedDict, total=False):
     log_interval: int
     eval_interval: int | Literal["auto"]
     save_interval: int | Literal["auto"]
-    keep_checkpoints: int
+    keep_checkpoints: int | Literal["auto"]
     tensorboard: bool
     wandb: bool
     sample_prompt: str | None

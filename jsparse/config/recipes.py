@@ -11,7 +11,7 @@ Verb = Literal["train", "tune", "prune"]
 AUTO = "auto"
 PLANNED = (
     *("block_size", "epochs", "active_fraction", "learning_rate"),
-    *("grad_accum", "remat", "shard_weights", "eval_interval", "save_interval"),
+    *("grad_accum", "remat", "shard_weights", "eval_interval", "save_interval", "keep_checkpoints"),
 )
 """The numbers and switches that may be `AUTO`. `runs/plan.py` gives them their values."""
 

@@ -99,7 +99,7 @@ class Reporting:
     save_interval: int = 500
     """Steps between checkpoints. A new lowest validation loss is saved too; 0 saves at the end only."""
     keep_checkpoints: int = 3
-    """The newest checkpoints that stay on disk, beside the best one."""
+    """The newest checkpoints that stay on disk, beside the best one. auto is 1 in a short run of a large model."""
     tensorboard: bool = False
     """Also write the metrics to OUT/tensorboard."""
     wandb: bool = False

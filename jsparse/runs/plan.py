@@ -21,7 +21,7 @@ from jsparse.runs.progress import waiting
 from jsparse.runs.settings import Request
 from jsparse.store.folder import RunRecord
 from jsparse.store.kept_tokens import run_dataset
-from jsparse.store.retention import tuning_interval
+from jsparse.store.retention import checkpoints_to_keep, tuning_interval
 from jsparse.store.saver import checkpoint_bytes
 from jsparse.training.trainer import Trainer
 
@@ -34,9 +34,11 @@ def plan(
     if job.record.config.reporting.patience and job.validation is None:
         raise ValueError("`patience` watches the validation loss, and this run has none; give `val_data`")
     config, trainer = _plan_step(request, job, log, quiet=quiet)
+    tokens, size = trainer.batch_size * job.task.tokens_in_row, checkpoint_bytes(trainer)
+    if "keep_checkpoints" in request.auto and "save_interval" not in request.given:
+        config = updated(config, {"keep_checkpoints": checkpoints_to_keep(trainer.steps * tokens, size)})
     if job.validation is not None:
-        tokens = trainer.batch_size * job.task.tokens_in_row
-        every = tuning_interval(trainer.steps, job.steps_per_epoch, job.val_batches, tokens, checkpoint_bytes(trainer))
+        every = tuning_interval(trainer.steps, job.steps_per_epoch, job.val_batches, tokens, size)
         config = updated(config, dict.fromkeys(request.auto & {"eval_interval", "save_interval"}, every))
     return job.with_config(config), trainer
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from jsparse.atomic import atomic_write
 from jsparse.data.downloads import cache_folder
+from jsparse.data.tokenizers.hub_tokenizer import SENTENCEPIECE
 from jsparse.data.tokenizers.loading import SAVED_FILE, Tokenizer, load_tokenizer
 from jsparse.io.weights import Header
 
@@ -52,6 +53,9 @@ def unpack(export: Path, header: Header, find_base_tokenizer: Callable[[], str |
 
 def with_sentencepiece(tokenizer: Tokenizer, base_tokenizer: str) -> Tokenizer:
     """Return `tokenizer` with its base's `tokenizer.model`, if the two have learnt the same vocabulary."""
+    folder = Path(base_tokenizer)
+    if folder.is_dir() and not any((folder / name).exists() for name in (SENTENCEPIECE, SAVED_FILE)):
+        return tokenizer  # Most bases have none, and loading a tokenizer takes a while.
     theirs = load_tokenizer(base_tokenizer)
     if theirs.sentencepiece is None:
         return tokenizer

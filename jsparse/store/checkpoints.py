@@ -1,6 +1,7 @@
 """Checkpoints on disk: named arrays in Orbax's format, under a manifest that holds every file's checksum.
 
 A checkpoint is written as `step_N.partial` and renamed when all of it is on the disk. Older ones go only after that.
+Frozen arrays may lie apart, in files that a run's checkpoints share as hard links, so each folder is still complete.
 """
 
 import contextlib
@@ -50,10 +51,10 @@ def _logging_left_alone() -> Iterator[None]:
 with _logging_left_alone():
     import orbax.checkpoint as ocp
 
-MANIFEST, ARRAYS = "jsparse_checkpoint.json", "arrays"
+MANIFEST, ARRAYS, FROZEN = "jsparse_checkpoint.json", "arrays", "frozen"
 PIN = "jsparse_keep"
 
-_MIN_FILE_BYTES = 64 << 20
+_MIN_FILE_BYTES = _MIN_SHARED_BYTES = 64 << 20
 _THREADS = min(8, max(1, (os.cpu_count() or 1) // 2))  # The training loop needs a core too.
 _READ_BYTES = 4 << 20  # Each read takes the GIL back from the training loop, so they are few.
 
@@ -66,6 +67,8 @@ class Checkpoints:
 
     def __init__(self, run: Path, check_own: Callable[[], None] = lambda: None) -> None:
         self.run, self.folder, self._check_own = run, run.resolve() / CHECKPOINTS, check_own
+        self._latest, self._frozen_sums = "", dict[str, str]()
+        """The name of the checkpoint that this object wrote last, and the checksums of its frozen arrays' files."""
 
     def path(self, step: int) -> Path:
         return self.folder / f"step_{step:08d}"
@@ -93,21 +96,21 @@ class Checkpoints:
         for path in (self.path(later) for later in self.steps() if later > step):
             path.rename(path.with_suffix(f".damaged-{uuid.uuid4().hex[:8]}"))
 
-    def write(self, step: int, arrays: Mapping[str, Any]) -> None:
+    def write(self, step: int, arrays: Mapping[str, Any], frozen: Collection[str] = ()) -> None:
         """Write a checkpoint. This runs no collective on a device, so a thread may call it while training goes on.
 
-        NumPy arrays are written from where they lie, and must not change meanwhile.
+        NumPy arrays are written from where they lie, and must not change meanwhile. The arrays named in `frozen` must
+        be the same in every call. If they are most of a large checkpoint, a single process writes them only once.
         """
         stored = {name: array for name, array in arrays.items() if array.size}  # Orbax refuses an empty one.
-        # Many files are written and hashed side by side. But Orbax cuts an array that is larger than a file by the
-        # divisors of its shape, which for a prime number of rows is into single rows.
-        file_bytes = max([_MIN_FILE_BYTES, *(array.nbytes for array in stored.values())])
-        request = ocp.args.PyTreeSave(stored, ocdbt_target_data_file_size=file_bytes)
+        shared = {name: array for name, array in stored.items() if name in frozen}
+        if hosts.is_distributed() or _size(shared) < max(_MIN_SHARED_BYTES, _size(stored) / 2):
+            shared = {}
         self._check_own()
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
             with _wherever_it_goes(self.folder) as held, _plainly_named(held) as folder:
-                self._write_into(folder, step, request)
+                self._write_into(folder, step, {name: stored[name] for name in stored if name not in shared}, shared)
         except (OSError, ValueError) as error:  # TensorStore reports a full disk as a ValueError.
             self._check_own()
             intact = "earlier checkpoints are intact, so " if self.steps() else ""
@@ -116,15 +119,32 @@ class Checkpoints:
             ) from error
         _trim_heap()
 
-    def _write_into(self, folder: Path, step: int, request: ocp.args.PyTreeSave) -> None:
+    def _write_into(self, folder: Path, step: int, arrays: Mapping[str, Any], shared: Mapping[str, Any]) -> None:
         partial = folder / f"{self.path(step).name}.partial"
         try:
-            _with_orbax(lambda checkpointer: checkpointer.save(partial / ARRAYS, request))
+            _save(partial / ARRAYS, arrays)
+            linked = self._link_frozen(partial) if shared else {}
+            if shared and not linked:
+                _save(partial / FROZEN, shared)
             if hosts.is_first():
-                self._complete(step, partial)
+                self._complete(step, partial, linked)
         except (OSError, ValueError):
             shutil.rmtree(partial, ignore_errors=True)
             raise
+
+    def _link_frozen(self, partial: Path) -> dict[str, str]:
+        """Link the frozen arrays of the checkpoint before into `partial`, and return the checksums of their files.
+
+        It links none if they are gone or damaged, or if the file system has no hard links.
+        """
+        with contextlib.suppress(OSError):
+            for name in self._frozen_sums:
+                (partial / name).parent.mkdir(parents=True, exist_ok=True)
+                os.link(partial.parent / self._latest / name, partial / name)
+            if _checksums(partial, self._frozen_sums) == self._frozen_sums:
+                return self._frozen_sums
+        shutil.rmtree(partial / FROZEN, ignore_errors=True)
+        return {}
 
     def pin(self, step: int) -> None:
         """Keep this checkpoint for good, as it is another run's base. A run that may only be read stays as it is."""
@@ -147,16 +167,10 @@ class Checkpoints:
         Those that are `optional` and not stored are left out. A process can read alone if it wants only NumPy arrays.
         """
         alone = all(getattr(like, "sharding", None) is None for like in wanted.values())
-
-        def how(like: Any) -> ocp.RestoreArgs:
-            if getattr(like, "sharding", None) is None:
-                return ocp.RestoreArgs(restore_type=np.ndarray)
-            return ocp.ArrayRestoreArgs(sharding=like.sharding, global_shape=like.shape)
-
         with _plainly_named(self.path(step)) as folder:
-            found = _with_orbax(
-                lambda checkpointer: checkpointer.metadata(folder / ARRAYS), alone=alone
-            ).item_metadata.tree
+            parts = [folder / ARRAYS, folder / FROZEN] if (folder / FROZEN).is_dir() else [folder / ARRAYS]
+            listings = {part: _listing(part, alone=alone) for part in parts}
+            found = {name: array for listing in listings.values() for name, array in listing.items()}
             wanted = {name: like for name, like in wanted.items() if name in found or name not in optional}
             stored = {name: like for name, like in wanted.items() if like.size}
             if odd := [name for name, like in stored.items() if name not in found or found[name].shape != like.shape]:
@@ -164,18 +178,19 @@ class Checkpoints:
                     f"{self.path(step)} does not fit the settings of {self.run}, as its {odd[0]} is missing or has "
                     "another shape; restore the run's own files"
                 )
-            request = ocp.args.PyTreeRestore(stored, {n: how(like) for n, like in stored.items()}, partial_restore=True)
-            arrays = _with_orbax(lambda checkpointer: checkpointer.restore(folder / ARRAYS, request), alone=alone)
+            arrays: dict[str, Any] = {}
+            for part, listing in listings.items():
+                if here := {name: like for name, like in stored.items() if name in listing}:
+                    arrays |= _restore(part, here, alone=alone)
         return {name: arrays[name] if like.size else np.zeros(like.shape, like.dtype) for name, like in wanted.items()}
 
-    def _complete(self, step: int, partial: Path) -> None:
+    def _complete(self, step: int, partial: Path, linked: Mapping[str, str]) -> None:
         """Add the manifest, and rename. TensorStore flushes its files, but Orbax neither its metadata nor folders."""
         paths = sorted(partial.rglob("*"))
-        files = [path for path in paths if path.is_file()]
+        names = [path.relative_to(partial).as_posix() for path in paths if path.is_file()]
         with ThreadPoolExecutor(_THREADS) as threads:
             list(threads.map(_flush, paths))
-            names = (path.relative_to(partial).as_posix() for path in files)
-            sums = dict(zip(names, threads.map(_checksum, files), strict=True))
+        sums = _checksums(partial, [name for name in names if name not in linked]) | dict(linked)
         manifest = {"version": migrations.CHECKPOINT.version, "step": step, "sha256": sums}
         write_json(partial / MANIFEST, manifest)
         _flush(partial)
@@ -184,21 +199,49 @@ class Checkpoints:
         partial.rename(partial.with_suffix(""))
         _flush(partial.parent)
         _flush(partial.parent / "..")
+        self._latest = partial.stem
+        self._frozen_sums = {name: digest for name, digest in sums.items() if name.startswith(f"{FROZEN}/")}
 
     def fault(self, step: int) -> str | None:
         """Say what is damaged, if anything. This reads every file."""
         path = self.path(step)
         try:
             sums = migrations.CHECKPOINT.upgraded(json.loads((path / MANIFEST).read_bytes()), path)["sha256"]
-            with ThreadPoolExecutor(_THREADS) as threads:
-                found = zip(sums.items(), threads.map(_checksum, map(path.joinpath, sums)), strict=True)
-                return next((f"{name} has changed" for (name, digest), now in found if now != digest), None)
+            found = _checksums(path, sums)
+            return next((f"{name} has changed" for name, digest in sums.items() if found[name] != digest), None)
         except migrations.UnknownVersion:
             raise
         except FileNotFoundError as error:
             return f"{Path(error.filename).name} is missing"
         except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
             return f"{MANIFEST} cannot be read"
+
+
+def _size(arrays: Mapping[str, Any]) -> int:
+    return sum(array.nbytes for array in arrays.values())
+
+
+def _save(folder: Path, arrays: Mapping[str, Any]) -> None:
+    # Many files are written and hashed side by side. But Orbax cuts an array that is larger than a file by the
+    # divisors of its shape, which for a prime number of rows is into single rows.
+    file_bytes = max([_MIN_FILE_BYTES, *(array.nbytes for array in arrays.values())])
+    request = ocp.args.PyTreeSave(dict(arrays), ocdbt_target_data_file_size=file_bytes)
+    _with_orbax(lambda checkpointer: checkpointer.save(folder, request))
+
+
+def _listing(folder: Path, *, alone: bool) -> dict[str, Any]:
+    """Return what is known of each array in `folder`, without reading it."""
+    return _with_orbax(lambda checkpointer: checkpointer.metadata(folder), alone=alone).item_metadata.tree
+
+
+def _restore(folder: Path, wanted: dict[str, Any], *, alone: bool) -> dict[str, Any]:
+    def how(like: Any) -> ocp.RestoreArgs:
+        if getattr(like, "sharding", None) is None:
+            return ocp.RestoreArgs(restore_type=np.ndarray)
+        return ocp.ArrayRestoreArgs(sharding=like.sharding, global_shape=like.shape)
+
+    request = ocp.args.PyTreeRestore(wanted, {name: how(like) for name, like in wanted.items()}, partial_restore=True)
+    return _with_orbax(lambda checkpointer: checkpointer.restore(folder, request), alone=alone)
 
 
 def _cause(error: Exception) -> str:
@@ -264,6 +307,11 @@ def _plainly_named(folder: Path) -> Iterator[Path]:
         link = Path(temporary, folder.name)
         link.symlink_to(folder)
         yield link
+
+
+def _checksums(folder: Path, names: Collection[str]) -> dict[str, str]:
+    with ThreadPoolExecutor(_THREADS) as threads:
+        return dict(zip(names, threads.map(_checksum, map(folder.joinpath, names)), strict=True))
 
 
 def _checksum(path: Path) -> str:

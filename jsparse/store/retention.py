@@ -13,13 +13,20 @@ from jsparse.store.metrics import LossCurve
 _LARGE_BYTES = 2**30
 # A step's time and a checkpoint's both grow with the model, so a number of tokens hides a write at any size.
 _TOKENS_TO_HIDE_A_WRITE = 2**20
+_TOKENS_OF_A_SHORT_RUN = 2**23
 
 
 def tuning_interval(steps: int, steps_per_epoch: int, val_batches: int, step_tokens: int, state_bytes: int) -> int:
     """Return the steps between saves and evaluations: a tenth of the run or an epoch, or more if they cost much."""
     hidden = _TOKENS_TO_HIDE_A_WRITE / step_tokens if state_bytes > _LARGE_BYTES else 0
     affordable = max(min(steps / 10, steps_per_epoch), 4 * val_batches, hidden, 5)
-    return math.ceil(min(affordable, steps / 4, Reporting.eval_interval))
+    least_saves = 2 if hidden and steps <= steps_per_epoch else 4  # A model seldom overfits in its first epoch.
+    return math.ceil(min(affordable, steps / least_saves, Reporting.eval_interval))
+
+
+def checkpoints_to_keep(run_tokens: int, state_bytes: int) -> int:
+    """Return how many of the newest checkpoints stay. Large spare ones are not worth their disk in a short run."""
+    return 1 if state_bytes > _LARGE_BYTES and run_tokens <= _TOKENS_OF_A_SHORT_RUN else Reporting.keep_checkpoints
 
 
 def kept(saved: Sequence[int], curve: LossCurve, reporting: Reporting) -> set[int]:

@@ -25,7 +25,7 @@ Kept = Callable[[list[int]], Collection[int]]
 class Saver:
     """A save copies the state on the device; a thread then moves the copy to the host and writes it.
 
-    Where the devices have no room for a copy, the loop waits for the transfer instead, and frozen weights make it only
+    Where the devices have no room for a copy, the loop waits for the transfer instead. Frozen weights make it only
     once. `extras` are NumPy arrays that are stored beside the state. One save runs at a time.
 
     A matrix that is quantised on the device is stored from its unquantised copy on the host.
@@ -44,8 +44,7 @@ class Saver:
         self._thread = ThreadPoolExecutor(1, "jsparse-save")
         self._copiers = ThreadPoolExecutor(COPY_THREADS, "jsparse-transfer")
         self._pending: Future[None] | None = None
-        frozen = (trainer.method.storage.frozen - trainer.model_info.variables) & shapes.params.keys()
-        self._frozen = {f"params.{name}" for name in frozen}
+        self._frozen = {f"params.{name}" for name in trainer.method.storage.frozen - trainer.model_info.variables}
         self._on_host: dict[str, Any] = {}
         self.waited = 0.0
         """Seconds for which `save` has held up its caller."""
@@ -92,12 +91,11 @@ class Saver:
 
     def _start(self, state: TrainState, extras: Mapping[str, np.ndarray], write: Callable[[Any], None]) -> TrainState:
         if self.copy_fits:
-            self._pending = self._thread.submit(write, _stored(self._copy(state)) | dict(extras))
+            self._pending = self._thread.submit(write, _stored(self._copy(state)) | dict(extras) | self._on_host)
             return state
         unsharded = self._to_unsharded(state)
         arrays = _stored(unsharded) | dict(extras) | self._on_host
         _move_to_host(arrays, self._copiers.map)
-        self._on_host = {name: arrays[name] for name in self._frozen if isinstance(arrays[name], np.ndarray)}
         self._pending = self._thread.submit(write, arrays)
         if any(isinstance(array, jax.Array) for array in arrays.values()):
             self.wait()
@@ -138,11 +136,12 @@ class Saver:
     ) -> None:
         # During training they go one at a time, since the loop's metrics queue behind each transfer.
         _move_to_host(arrays, self._copiers.map if last else map)
+        self._on_host = {name: arrays[name] for name in self._frozen if isinstance(arrays.get(name), np.ndarray)}
         rows = self._quantized.rows
         arrays |= {f"params.{name}": rows.to_store(matrix) for name, matrix in host_copies(arrays).items()}
         if last:
             self._last_arrays.set_result({name: arrays[name] for name in arrays if name.startswith("params.")})
-        self.checkpoints.write(step, arrays)
+        self.checkpoints.write(step, arrays, self._frozen)
         self.checkpoints.prune(kept)
         self.ended = time.perf_counter()
 

@@ -8,7 +8,7 @@ import pytest
 
 from jsparse.config.run import Reporting
 from jsparse.store.metrics import LossCurve
-from jsparse.store.retention import disk_plan, kept, tuning_interval
+from jsparse.store.retention import checkpoints_to_keep, disk_plan, kept, tuning_interval
 
 
 def losses(*values, every=10):
@@ -69,10 +69,14 @@ def test_without_validation_the_last_checkpoint_before_a_divergence_stays():
 @pytest.mark.parametrize(
     ("steps", "epoch", "val_batches", "size", "interval"),
     [(1, 1, 1, 0, 1), (100, 100, 1, 0, 10), (600, 12, 2, 0, 12), (90, 90, 10, 0, 23), (10**5, 10**5, 9, 0, 500),
-     (1000, 1000, 1, 2**34, 128)],
+     (1000, 1000, 1, 2**34, 128), (132, 132, 1, 2**34, 66), (132, 44, 1, 2**34, 33)],
 )  # fmt: skip
 def test_tune_evaluates_often_but_not_at_the_cost_of_training(steps, epoch, val_batches, size, interval):
     assert tuning_interval(steps, epoch, val_batches, 8192, size) == interval
+
+
+def test_only_a_short_run_of_a_large_model_keeps_no_spare_checkpoint():
+    assert [checkpoints_to_keep(*run) for run in ((10**6, 2**32), (10**8, 2**32), (10**6, 2**29))] == [1, 3, 3]
 
 
 @pytest.mark.parametrize(("steps", "free", "total"), [(9000, 60, 50), (400, 45, 10), (500, 15, 10)])

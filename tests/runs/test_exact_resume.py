@@ -28,10 +28,10 @@ ocp.PyTreeCheckpointHandler.finalize = hooked
 DIE_IN_THE_LAST_SAVE = """
 from jsparse.store.checkpoints import Checkpoints
 complete = Checkpoints._complete
-def hooked(self, step, partial):
+def hooked(self, step, *files):
     if step == 14:
         os.kill(os.getpid(), signal.SIGKILL)
-    complete(self, step, partial)
+    complete(self, step, *files)
 Checkpoints._complete = hooked
 """
 NO_ROOM_FOR_A_COPY = "import jsparse.store.saver as saver; saver.Saver.copy_fits = False"

@@ -13,10 +13,10 @@ SHORT = "--block_size 16 --batch_size 4 --steps 12 --log_interval 1"
 HOLD_THE_LAST_SAVE = """
 from jsparse.store.checkpoints import Checkpoints
 write = Checkpoints.write
-def held(self, step, arrays):
+def held(self, step, *arrays):
     while step == 12 and not os.path.exists(words[words.index("--export") + 1]):
         time.sleep(0.01)
-    write(self, step, arrays)
+    write(self, step, *arrays)
 Checkpoints.write = held
 """
 LOWEST_AT_STEP_6 = """

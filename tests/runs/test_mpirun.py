@@ -21,10 +21,10 @@ import os, signal, sys
 from jsparse.cli.main import main
 from jsparse.store.checkpoints import Checkpoints
 
-def complete(self, step, partial, original=Checkpoints._complete):
+def complete(self, step, *files, original=Checkpoints._complete):
     if step == 12:
         os.kill(os.getpid(), signal.SIGKILL)
-    original(self, step, partial)
+    original(self, step, *files)
 
 Checkpoints._complete = complete
 main(sys.argv[1:])

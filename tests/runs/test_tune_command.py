@@ -123,6 +123,24 @@ def test_a_resumed_run_keeps_its_fraction_on_a_larger_device_and_ends_bit_for_bi
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("precision", ["bf16", "fp8"])
+def test_checkpoints_that_share_their_frozen_weights_resume_bit_for_bit(
+    start, bases, text, tmp_path, run_at, precision
+):
+    settings = SHORT | {"lora": 1, "learning_rate": 0.01, "resting_precision": precision}
+    words = "tune", bases / "llama3", "--data", text, *flags(settings), "--resume", "--out"
+    share = "import jsparse.store.checkpoints as c; c._MIN_SHARED_BYTES = 1\n"
+    stop = "before_step(5, lambda state: os.kill(os.getpid(), signal.SIGTERM))"
+    start(*words, tmp_path / "whole").ends_with(0)
+    start(*words, tmp_path / "shared", prelude=share + stop).ends_with(143)
+    start(*words, tmp_path / "shared", prelude=share).ends_with(0)
+    whole, shared = run_at(tmp_path / "whole"), run_at(tmp_path / "shared")
+    assert (shared.checkpoint(12) / "frozen" / "_METADATA").stat().st_nlink > 1
+    assert shared.untimed_rows == whole.untimed_rows
+    assert bits(weights(shared.path)) == bits(weights(whole.path))
+
+
+@pytest.mark.slow
 def test_a_run_resumes_on_another_mesh(start, window, stopped):
     mesh, devices = flags({"tensor_parallel": 3, "data_parallel": 2}), "jax.config.update('jax_num_cpu_devices', 6)"
     assert "2 x 3" in start("tune", "--out", stopped.path, "--resume", *mesh, prelude=devices).ends_with(0).out

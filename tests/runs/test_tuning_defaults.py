@@ -79,6 +79,14 @@ def test_a_larger_set_or_a_given_length_keeps_its_validation_data(bases, tmp_pat
     assert job_and_plan(bases / "llama3", tmp_path, **given)[0].validation is not None
 
 
+@pytest.mark.parametrize(("given", "kept"), [({}, 1), ({"keep_checkpoints": 2}, 2), ({"save_interval": 5}, 3)])
+def test_a_short_run_of_a_large_model_keeps_one_checkpoint_unless_told_how_to_save(
+    bases, tmp_path, monkeypatch, no_compiling, given, kept
+):
+    monkeypatch.setattr("jsparse.store.retention._LARGE_BYTES", 0)
+    assert job_and_plan(bases / "llama3", tmp_path, data=PAIRS, **given)[1].reporting.keep_checkpoints == kept
+
+
 def test_a_default_run_has_enough_steps_however_few_an_epoch_has():
     assert [per_epoch * default_epochs(per_epoch) for per_epoch in (1, 2, 3, 4, 13, 39, 40)] == [
         24,

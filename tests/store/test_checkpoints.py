@@ -4,6 +4,7 @@ import errno
 import hashlib
 import json
 import os
+import shutil
 import subprocess
 import sys
 import tracemalloc
@@ -98,14 +99,53 @@ def test_any_file_that_is_cut_off_or_missing_makes_the_one_before_the_newest(tmp
         assert [path.name in line for line in said] == [True, True]
 
 
+@pytest.fixture
+def save_with_frozen(tmp_path, monkeypatch):
+    """It saves a step, checks that all of it reads back, and returns the inodes of its frozen arrays' files."""
+    monkeypatch.setattr("jsparse.store.checkpoints._MIN_SHARED_BYTES", 1)
+    checkpoints = Checkpoints(tmp_path)
+
+    def save(step):
+        arrays = {"frozen": np.arange(2000.0), "trained": np.arange(9.0) + step}
+        checkpoints.write(step, arrays, ["frozen"])
+        assert checkpoints.fault(step) is None
+        np.testing.assert_equal(checkpoints.read(step, arrays), arrays)
+        return {path: path.stat().st_ino for path in checkpoints.path(step).glob("frozen/**/*") if path.is_file()}
+
+    return save
+
+
+def test_frozen_arrays_are_written_once_and_outlive_the_checkpoint_that_wrote_them(save_with_frozen, tmp_path):
+    first, second = save_with_frozen(1), save_with_frozen(2)
+    Checkpoints(tmp_path).prune(lambda steps: [2])
+    assert set(first.values()) == set(second.values()) == set(save_with_frozen(3).values()) != set()
+    max(second, key=lambda path: path.stat().st_size).write_bytes(b"damage")
+    assert "has changed" in Checkpoints(tmp_path).fault(3)
+
+
+@pytest.mark.parametrize("trouble", ["damaged", "removed", "no links"])
+def test_frozen_arrays_that_cannot_be_shared_are_written_anew(save_with_frozen, tmp_path, monkeypatch, trouble):
+    def refuse(source, target):
+        raise OSError(errno.EPERM, "Operation not permitted")
+
+    first = save_with_frozen(1)
+    if trouble == "damaged":
+        max(first, key=lambda path: path.stat().st_size).write_bytes(b"damage")
+    elif trouble == "removed":
+        shutil.rmtree(Checkpoints(tmp_path).path(1))
+    else:
+        monkeypatch.setattr(os, "link", refuse)
+    assert {path.stat().st_nlink for path in save_with_frozen(2)} == {1}
+
+
 def test_a_run_does_not_start_afresh_over_damaged_or_newer_checkpoints(tmp_path):
     assert Checkpoints(tmp_path).newest(print) is None
     checkpoints = written(tmp_path, 1)
     (checkpoints.path(1) / MANIFEST).write_text("[]")
     with pytest.raises(ValueError, match=r"every checkpoint .* is damaged"):
         checkpoints.newest(print)
-    (checkpoints.path(1) / MANIFEST).write_text(json.dumps({"version": 2}))
-    with pytest.raises(ValueError, match=r"version 2.*upgrade"):
+    (checkpoints.path(1) / MANIFEST).write_text(json.dumps({"version": 99}))
+    with pytest.raises(ValueError, match=r"version 99.*upgrade"):
         checkpoints.newest(print)
 
 
