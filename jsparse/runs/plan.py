@@ -77,9 +77,8 @@ def _plan_step(request: Request, job: Job, log: Log, *, quiet: bool) -> tuple[Ru
     build = functools.partial(make_trainer, job.task, job.steps_per_epoch, request.objects, None)
     config, trainer = fit_to_devices(asked, request.auto, build, fractions, log)
     if job.source_weights is not None and needs_check(trainer, asked.execution):
-        assert request.source is not None
         with waiting("Tracing, and checking the precision", quiet=quiet):
-            error = measure_while_tracing(job, trainer, by_all_processes=request.source.may_read_a_checkpoint)
+            error = measure_while_tracing(job, trainer)
         safer = safer_settings(error, asked.execution, log)
         if safer:
             config, trainer = fit_to_devices(updated(asked, safer), request.auto, build, fractions, log)

@@ -37,14 +37,13 @@ def needs_check(trainer: Trainer, chosen: Execution) -> bool:
     return chosen.precision != "fp8" and (matmuls or (weights and chosen.resting_precision == "auto"))
 
 
-def measure_while_tracing(job: Job, trainer: Trainer, *, by_all_processes: bool) -> RoundingError:
+def measure_while_tracing(job: Job, trainer: Trainer) -> RoundingError:
     """Return the first process's errors. The check rarely fails, so the step is traced and compiled meanwhile."""
     assert job.source_weights is not None
     check_memory(trainer)
     weights = job.source_weights()
     with ThreadPoolExecutor(1, "jsparse-check") as thread:
-        takes_part = hosts.is_first() or by_all_processes
-        check = thread.submit(measure, job.record.config, trainer, weights, job.source) if takes_part else None
+        check = thread.submit(measure, job.record.config, trainer, weights, job.source) if hosts.is_first() else None
         trainer.begin_compiling(trainer.first_steps(0), evaluation=job.evaluates)
     sizes = np.array(RoundingError(0, 0, 0) if check is None else check.result(), np.float32)
     firsts = [hosts.gather(bits)[0] for bits in sizes.view(np.int32).tolist()]

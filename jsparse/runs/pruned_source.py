@@ -42,10 +42,10 @@ def check_zeros_stay(config: RunConfig, source: ModelSource, given: Collection[s
 
 
 def _pruning_of(source: ModelSource, config: RunConfig) -> Pruning:
-    """Return how `source` is pruned. Only the first process reads it, unless all must, or all are to refuse it."""
+    """Return how `source` is pruned. Only the first process reads it, unless all are to refuse it."""
     if source.record is not None:
         return source.record.config.pruning
-    reads = hosts.is_first() or source.may_read_a_checkpoint
+    reads = hosts.is_first()
     found = _measured(source, config) if reads else Pruning()
     if any(hosts.gather(found.prunes)) and not reads:
         return _measured(source, config)

@@ -89,8 +89,6 @@ class ModelSource:
     """It is `None` unless the source is a run."""
     is_pretrained = False
     """Whether it is a Hugging Face model, or a delta or an export of one. A run has settings of its own instead."""
-    may_read_a_checkpoint = False
-    """If so, every process must read the weights, since processes read a checkpoint together."""
     _tokenizer_fingerprint: str | None = None
     _has_warned = False
 
@@ -273,7 +271,6 @@ class HubSource(ModelSource):
 
 class RunSource(ModelSource):
     kind = "run"
-    may_read_a_checkpoint = True
 
     def __init__(self, name: str, step: Step) -> None:
         super().__init__(name)
@@ -404,7 +401,6 @@ class ExportSource(ModelSource):
 class DeltaSource(ModelSource):
     kind = "delta"
     is_pretrained = True
-    may_read_a_checkpoint = True  # Its base may be a run.
 
     def __init__(self, name: str, delta: Delta, base: str | None) -> None:
         super().__init__(name)
@@ -471,18 +467,12 @@ def _candidates(base: Base) -> Iterator[ModelSource]:
 
 @contextlib.contextmanager
 def finding_base(source: ModelSource | None) -> Iterator[Future[Base | None]]:
-    """Yield the base of a run that begins from `source`. The first process reads it in a thread during the block.
-
-    Every process must call this, since processes read a checkpoint together.
-    """
+    """Yield the base of a run that begins from `source`. The first process reads it in a thread during the block."""
     from jsparse.parallel import hosts
 
-    together = source is not None and source.kind == "run" and hosts.is_distributed()
-    reads = together or hosts.is_first()
+    reads = hosts.is_first()
     with ThreadPoolExecutor(1, "jsparse-base") as thread:
         base = thread.submit(lambda: source.as_base() if source is not None and reads else None)
-        if together:
-            base.result()
         yield base
     base.result()
 

@@ -54,6 +54,17 @@ def test_a_run_outlives_a_killed_process_and_a_signal_and_moves_between_meshes(
 
 
 @pytest.mark.slow
+def test_processes_begin_from_a_run_as_one_does(start, start_two, finished, text, tmp_path, run_at):
+    source = shutil.copytree(finished.path, tmp_path / "source")  # A run's base gets a mark.
+    words = "train", "--init_from", source, "--data", text, "--batch_size", 4, "--steps", 2, "--out"
+    for command in (*start_two(*words, tmp_path / "two"), start(*words, tmp_path / "one")):
+        command.ends_with(0)
+    two, one = (run_at(tmp_path / name) for name in ("two", "one"))
+    assert two.rows[0]["loss"] == pytest.approx(one.rows[0]["loss"], rel=1e-4)
+    assert (two.path / "jsparse_base.json").read_text() == (one.path / "jsparse_base.json").read_text()
+
+
+@pytest.mark.slow
 def test_processes_with_unequal_numbers_of_devices_are_refused(start_two, standard, tmp_path):
     for command in start_two(*standard, "--out", tmp_path, second="jax.config.update('jax_num_cpu_devices', 3)"):
         assert "some processes have 1 devices and some 3" in command.ends_with(2).err
