@@ -86,7 +86,8 @@ def parse_settings(verb: Verb, words: Sequence[str]) -> Settings:
     """Return the settings that `words` give, over those of the TOML file, which may also describe the cluster."""
     settings, (description, first_screen) = settings_of_verb(verb), _HELP[verb]
     description = "\n".join(line.strip() for line in description.splitlines())
-    if asks_for_help(words):
+    only_first_screen = asks_for_help(words)
+    if only_first_screen:
         description += f" --help_all shows all {len(settings)} settings."
         settings, words = {name: settings[name] for name in first_screen.split()}, ["--help"]
     elif any(word in HELP_ALL for word in words):
@@ -98,7 +99,7 @@ def parse_settings(verb: Verb, words: Sequence[str]) -> Settings:
         prog=f"jsparse {verb}",
         description=description,
         shown_defaults=shown,
-        grouped=len(settings) > 20,
+        grouped=not only_first_screen,
     )
     return with_file(flags, KINDS | {name: setting.kind for name, setting in settings_of(Cluster).items()})
 
