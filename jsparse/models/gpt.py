@@ -238,13 +238,14 @@ class GPT(nnx.Module):
         segment_ids: ArrayLike | None = None,
         max_segments: int | None = None,
         skip_ignored: bool = False,
-    ) -> Array:
-        """Return the terms `[batch, tokens]` that `loss` sums, without dropout. This is for evaluation."""
+    ) -> tuple[Array, Array]:
+        """Return the terms `[batch, tokens]` of `loss` without dropout, and which targets are the likeliest token."""
         segments = None if segment_ids is None else Segments.from_ids(segment_ids, np.shape(tokens), max_segments)
         hidden, _ = self._hidden(tokens, None, segments=segments)
-        return self._scored(token_losses, hidden, targets, skip_ignored=skip_ignored).reshape(np.shape(targets))
+        losses, hits = self._scored(token_losses, hidden, targets, skip_ignored=skip_ignored)
+        return losses.reshape(np.shape(targets)), hits.reshape(np.shape(targets))
 
-    def _scored(self, function: Callable[..., Array], hidden: Array, targets: ArrayLike, **options: Any) -> Array:
+    def _scored(self, function: Callable[..., Any], hidden: Array, targets: ArrayLike, **options: Any) -> Any:
         return jax.named_call(function, name="head")(
             self.axis.enter(hidden.reshape(-1, hidden.shape[-1])),
             self._head.weight[...],

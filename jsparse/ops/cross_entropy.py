@@ -103,18 +103,32 @@ def token_losses(
     softcap: float | None = None,
     patch: Patch | None = None,
     skip_ignored: bool = False,
-) -> Array:
-    """Return the terms `[tokens]` that `cross_entropy` sums, from float32 logits. They are not to be differentiated."""
+) -> tuple[Array, Array]:
+    """Return the terms `[tokens]` that `cross_entropy` sums, and whether each target is the likeliest token.
+
+    Both come from float32 logits, and are not to be differentiated.
+    """
     dtype = sum_dtype(hidden)
     tiles = choose_tiles(len(hidden), weight, jnp.dtype(dtype).itemsize, MAX_LOGIT_BYTES, skip_ignored=skip_ignored)
     settings = _Settings(tiles, axis_name, dispatch.resolve_dense(implementation, hidden), False, softcap, dtype)
 
-    def of_tile(hidden: Array, targets: Array) -> Array:
+    def of_tile(hidden: Array, targets: Array) -> tuple[Array, Array]:
         logits = _capped(head_logits(hidden, weight, bias, patch, dtype), bias, softcap)
-        return _losses_over_shards(settings, logits, targets)[0]
+        return _losses_over_shards(settings, logits, targets)[0], _is_likeliest(logits, targets, axis_name)
 
     padded, targets = tiles.padded(hidden, targets)
-    return tiles.in_order(tiles.map(of_tile, padded, targets).ravel(), targets)[: len(hidden)]
+    results = tiles.map(of_tile, padded, targets)
+    return jax.tree.map(lambda values: tiles.in_order(values.ravel(), targets)[: len(hidden)], results)
+
+
+def _is_likeliest(logits: Array, targets: Array, axis: str | None) -> Array:
+    """Tell for each token whether its target's logit is above all others, those of other shards included."""
+    columns = targets if axis is None else targets - lax.axis_index(axis) * logits.shape[1]
+    right = softmax.pick(logits, columns)
+    rival = jnp.where(jnp.arange(logits.shape[1]) == columns[:, None], -jnp.inf, logits).max(axis=1)
+    if axis is not None:
+        right, rival = lax.psum(right, axis), lax.pmax(rival, axis)
+    return (targets >= 0) & (right > rival)
 
 
 def _capped(logits: Array, bias: Array, cap: float | None) -> Array:

@@ -3,15 +3,28 @@
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
-from jsparse.store.metrics import LossCurve, Row, format_loss
+from jsparse.store.metrics import LossCurve, Row, format_loss, format_share
 from jsparse.training.trainer import Trainer
 
 if TYPE_CHECKING:
     from jsparse.runs.jobs import Job
 
 LOWER_LEARNING_RATE = "start a new run with a lower `learning_rate` or a higher `warmup_ratio`"
-LOSS_NAMES = {"val_loss": "validation loss", "other_loss": "loss on other text"}
-"""The words for the losses in `metrics.jsonl` that an evaluation measures."""
+MEASUREMENTS = {
+    "val_loss": "validation loss",
+    "val_token_accuracy": "token accuracy",
+    "val_exact_match": "exact match",
+    "other_loss": "loss on other text",
+}
+"""The words for the fields of `metrics.jsonl` that an evaluation measures."""
+
+
+def measurement_name(name: str) -> str:
+    return MEASUREMENTS.get(name, name)
+
+
+def format_measurement(name: str, value: float) -> str:
+    return format_share(value) if name.endswith(("_accuracy", "_match")) else format_loss(value)
 
 
 def headline(job: "Job", trainer: Trainer) -> str:
@@ -27,11 +40,12 @@ def headline(job: "Job", trainer: Trainer) -> str:
 def ending(rows: Sequence[Row], steps: int, last: int, best: int) -> Iterator[str]:
     """Yield the closing lines of a run of `steps` that ended at step `last` and stands for step `best`."""
     by_step = {row["step"]: row for row in rows}
-    for name, words in LOSS_NAMES.items():
+    for name, words in MEASUREMENTS.items():
         before, after = (by_step.get(step, {}).get(name) for step in (0, best))
         if before is not None and after is not None:
             meaning = "; a rise is what the model forgot" if name == "other_loss" else ""
-            yield f"The {words} went from {format_loss(before)} to {format_loss(after)} at step {best:,}{meaning}"
+            change = f"from {format_measurement(name, before)} to {format_measurement(name, after)}"
+            yield f"The {words} went {change} at step {best:,}{meaning}"
     curve = LossCurve(rows)
     if last < steps:
         yield (

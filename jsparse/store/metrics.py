@@ -156,5 +156,10 @@ def format_loss(loss: float) -> str:
     return f"{loss:.4f}" if abs(loss) < 1e6 else f"{loss:.2e}"
 
 
+def format_share(share: float) -> str:
+    """Write a percentage. Only a share of 1 reads as 100.0%, so that rounding hides no wrong answer."""
+    return f"{min(share, 0.999) if share < 1 else share:.1%}"
+
+
 def _number(value: Any) -> float | None:
     return float(value) if type(value) in (int, float) and abs(value) < 1e308 else None

@@ -128,10 +128,10 @@ class CustomTask(Task):
     def loss(self, model: nnx.Module, batch: Any, keys: Array, *, remat: bool) -> tuple[Array, dict[str, Array]]:
         return self._mean_loss(model, batch) * self.count(batch), {}
 
-    def losses(self, model: nnx.Module, batch: Any) -> Array:
+    def losses(self, model: nnx.Module, batch: Any) -> tuple[Array, dict[str, Array]]:
         """Only their mean is known, so each row gets that."""
         model.eval()
-        return jnp.full(len(jax.tree.leaves(batch)[0]), self._mean_loss(model, batch))
+        return jnp.full(len(jax.tree.leaves(batch)[0]), self._mean_loss(model, batch)), {}
 
     def _mean_loss(self, model: nnx.Module, batch: Any) -> Array:
         value = self._loss(model, batch)

@@ -142,8 +142,9 @@ class LanguageTask:
     ) -> tuple[Array, dict[str, Array]]:
         return model.loss(batch.inputs, batch.targets, dropout_keys=keys, remat=remat, **self._options(batch)), {}
 
-    def losses(self, model: GPT, batch: Batch | PackedBatch) -> Array:
-        return model.token_losses(batch.inputs, batch.targets, **self._options(batch))
+    def losses(self, model: GPT, batch: Batch | PackedBatch) -> tuple[Array, dict[str, Array]]:
+        losses, hits = model.token_losses(batch.inputs, batch.targets, **self._options(batch))
+        return losses, {"token_accuracy": hits.sum(dtype=jnp.int32)}
 
     def real_tokens(self, batch: Batch | PackedBatch) -> Array:
         """Padding is what follows a row's last target."""

@@ -78,8 +78,11 @@ class Task(Protocol):
         It is a sum, so that the head can take its gradients while it has the logits. `keys` `[rows]` are for dropout.
         """
 
-    def losses(self, model: Any, batch: Any) -> Array:
-        """Return each token's term of that sum without dropout, float32 `[rows, ...]`. What does not count is zero."""
+    def losses(self, model: Any, batch: Any) -> tuple[Array, dict[str, Array]]:
+        """Return each token's term of that sum without dropout, and an evaluation's metrics, summed as in `loss`.
+
+        The terms are float32 `[rows, ...]`, and zero for what does not count.
+        """
 
     def count(self, batch: Any) -> Array: ...
 

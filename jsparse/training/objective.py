@@ -54,12 +54,13 @@ class Objective:
         fresh = {name: restarted(i, leaf) for i, (name, leaf) in enumerate(named_leaves(streams).items())}
         return nnx.merge(graph, replace_leaves(streams, fresh), *(replace_leaves(state, weights) for state in rest))
 
-    def losses(self, weights: Weights, batch: Any) -> tuple[Array, Array, Array]:
-        """Return the loss of each token of the whole batch as one vector, their sum, and the number of targets."""
+    def losses(self, weights: Weights, batch: Any) -> tuple[Array, dict[str, Array], Array]:
+        """Return the whole batch's token losses as one vector, the sums of loss and metrics, and the target count."""
         weights = self._local(weights)
-        own = lax.map(lambda part: self.task.losses(self.bind(weights), part), self._parts(batch))
+        own, metrics = lax.map(lambda part: self.task.losses(self.bind(weights), part), self._parts(batch))
         losses = self.data.stack(own).ravel()
-        return losses, losses.sum(), self.count_targets(batch)
+        sums = {name: self.data.sum(values.sum()) for name, values in metrics.items()}
+        return losses, {"loss": losses.sum(), **sums}, self.count_targets(batch)
 
     def summed(self, differentiate: Differentiate, state: TrainState, batch: Any) -> Any:
         """Sum `differentiate(loss, bind, weights, part)`, which must be linear in `loss`, over the parts of the batch.

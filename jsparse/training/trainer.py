@@ -264,13 +264,17 @@ class Trainer:
 
     def evaluate(self, weights: Weights, held_out: Any) -> float:
         """Return the mean loss of the targets of `held_out`, without dropout, for a state's or `place`d weights."""
+        return self.measure(weights, held_out)["loss"]
+
+    def measure(self, weights: Weights, held_out: Any) -> dict[str, float]:
+        """Return what `evaluate` does as "loss", and the means of the task's metrics under their names."""
         batches = self.task.batches(held_out, self.batch_size, self.rows)
         with self.target():  # Only the sums are kept, so the memory does not grow with the tokens.
-            sums = [(total, count) for _, total, count in self._scored(weights, batches)]
-        loss, targets = np.array(jax.device_get(sums), np.float64).reshape(-1, 2).sum(axis=0)
+            parts = jax.device_get([(sums, count) for _, sums, count in self._scored(weights, batches)])
+        targets = sum(int(count) for _, count in parts)
         if not targets:
             raise ValueError("the held-out data has no target to score; give it at least two tokens")
-        return float(loss / targets)
+        return {name: sum(float(sums[name]) for sums, _ in parts) / targets for name in parts[0][0]}
 
     def losses(self, weights: Weights, batch: Any) -> np.ndarray:
         """Return each token's loss in the whole batch, with zeros where there is no target. `batch` has our `rows`."""
@@ -278,7 +282,7 @@ class Trainer:
             ((losses, _, _),) = self._scored(weights, [batch])
         return np.asarray(losses)
 
-    def _scored(self, weights: Weights, batches: Iterable[Any]) -> Iterator[tuple[jax.Array, ...]]:
+    def _scored(self, weights: Weights, batches: Iterable[Any]) -> Iterator[tuple[Any, ...]]:
         loaded = None
         for batch in (self._place(batch, P(DATA)) for batch in batches):
             is_new, loaded = _shapes(batch) != loaded, _shapes(batch)

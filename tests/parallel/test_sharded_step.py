@@ -50,7 +50,7 @@ def run(trainer):
         state, new = train(trainer, source, stop, state)
         states.append(unsharded(trainer, state))
         records += new
-    return states, records, trainer.evaluate(state.weights, HELD_OUT)
+    return states, records, trainer.measure(state.weights, HELD_OUT)
 
 
 def assert_same_run(trainer, single):

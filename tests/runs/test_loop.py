@@ -51,6 +51,9 @@ class StubTrainer:
     def evaluate(self, weights, examples):
         return self.val_loss(weights)
 
+    def measure(self, weights, examples):
+        return {"loss": self.evaluate(weights, examples)}
+
 
 class StubSaver:
     """A checkpoint is a folder with only the history in it."""

@@ -50,7 +50,7 @@ def test_one_program_gives_the_losses_and_gradients_of_dense_autodiff_for_any_nu
         logits = hidden @ weight.at[PATCHED].add(change).T + bias
         logits = logits if cap is None else cap * jnp.tanh(logits / cap)
         losses = (targets >= 0) * optax.softmax_cross_entropy_with_integer_labels(logits, jnp.maximum(targets, 0))
-        return losses.sum(), losses
+        return losses.sum(), (losses, logits.argmax(axis=1) == targets)
 
     @jax.jit
     def results(*arguments):
@@ -62,7 +62,8 @@ def test_one_program_gives_the_losses_and_gradients_of_dense_autodiff_for_any_nu
         for arrays, targets in map(head_arguments, COUNTS):
             arguments = [array.astype("float64") for array in arrays], targets
             want = reference(*arguments)
-            chex.assert_trees_all_close(results(*arguments), (want, want[0][0]), rtol=1e-11, atol=1e-11)
+            got, want = jax.tree.map(np.float64, (results(*arguments), (want, want[0][0])))
+            chex.assert_trees_all_close(got, want, rtol=1e-11, atol=1e-11)
 
 
 def test_each_token_gets_the_same_8_bit_gradient_as_without_skipping(implementation):

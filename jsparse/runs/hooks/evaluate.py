@@ -1,13 +1,12 @@
-"""Measuring the loss on data that the run does not train on, and stopping early when it no longer falls."""
+"""Measuring the loss and the task's metrics on data that the run does not train on, and stopping early."""
 
 from jsparse.runs.loop import Hook, Loop
 
 
 class Evaluate(Hook):
     def __init__(self, loop: Loop) -> None:
-        sets = {"val_loss": loop.job.validation, "other_loss": loop.job.other}
-        self.sets = {name: examples for name, examples in sets.items() if examples is not None}
-        self.interval = loop.config.reporting.eval_interval if self.sets else 0
+        is_needed = loop.job.validation is not None or loop.job.other is not None
+        self.interval = loop.config.reporting.eval_interval if is_needed else 0
 
     def on_start(self, loop: Loop) -> None:
         if loop.config.reporting.eval_at_start or loop.config.reporting.other_data:
@@ -18,9 +17,13 @@ class Evaluate(Hook):
             self._measure(loop)
 
     def _measure(self, loop: Loop) -> None:
+        job, weights = loop.job, loop.state.weights
         with loop.untimed():
-            for name, examples in self.sets.items():
-                loop.measurements[name] = loop.trainer.evaluate(loop.state.weights, examples)
+            if job.validation is not None:
+                means = loop.trainer.measure(weights, job.validation)
+                loop.measurements |= {f"val_{name}": mean for name, mean in means.items()}
+            if job.other is not None:
+                loop.measurements["other_loss"] = loop.trainer.evaluate(weights, job.other)
 
 
 class StopEarly(Hook):
