@@ -46,6 +46,8 @@ class TuneSettings(TypedDict, total=False):
     train_unlearnt_tokens: bool
     train_tokens: Sequence[int]
     lora: int | None
+    lora_alpha: float | None
+    lora_targets: Sequence[str]
     active_fraction: float | Literal["auto"]
     reselect_interval: int | None
     relative_rate: bool

@@ -73,8 +73,17 @@ class LoRA(MethodConfig):
 
     lora: int
     """Train LoRA adapters of this rank, and freeze the matrices."""
+    lora_alpha: float | None = None
+    """An adapter's product is multiplied by this over the rank. Default: the rank."""
+    lora_targets: tuple[str, ...] = ()
+    """The layers that get adapters in each block, as PEFT names them, such as q_proj v_proj. Default: all of them."""
+
+    @property
+    def scale(self) -> float:
+        return 1.0 if self.lora_alpha is None else self.lora_alpha / self.lora
 
     def __post_init__(self) -> None:
+        check_range(self, "lora_alpha", 0, 2**32, ends="(]")
         check_range(self, "lora", 1)
         check_size(self, "lora", 2**24)
 

@@ -35,6 +35,8 @@ _NAMES_ELSEWHERE = {
     "shard_weights": "fsdp",
     "pack": "packing",
     "lora": "lora_r lora_rank r rank use_peft peft_config",
+    "lora_alpha": "alpha",
+    "lora_targets": "target_modules lora_target_modules",
     "optimizer": "optim",
     "adam_eps": "adam_epsilon",
     "grad_clip": "max_grad_norm",

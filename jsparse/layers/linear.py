@@ -93,7 +93,7 @@ class Linear(SplitModule):
     @property
     def row_parts(self) -> tuple[int, ...]:
         """The number of rows of each matrix that is fused in the weight, such as q, k and v."""
-        return self.split.parts if self.split is not None and self.split.dim == 0 else (self.out_features,)
+        return fused_rows(self.split, self.out_features)
 
     @property
     def bias_value(self) -> Array | None:
@@ -140,6 +140,11 @@ class ChunkLinear(Linear):
             return super().local_matmul(x, bias)
         y = self.tap(self._cast(x, bias), self.operand, bias, self.format)
         return self.tap.witness(y, self.weight[...], self.bias_value)
+
+
+def fused_rows(split: Split | None, out_features: int) -> tuple[int, ...]:
+    """Return the `row_parts` of a layer that is built with `split`."""
+    return split.parts if split is not None and split.dim == 0 else (out_features,)
 
 
 def takes_fp8_input(layer: Any, x: Any) -> bool:

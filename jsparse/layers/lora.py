@@ -1,8 +1,10 @@
 """LoRA: frozen linear layers, each with a pair of narrow matrices that train in its place."""
 
+import dataclasses
 import functools
+import itertools
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +15,7 @@ from jax import Array, lax
 from jsparse.kernels.array_types import like_varying, sum_dtype
 from jsparse.layers.formats import PLAIN, WeightFormat
 from jsparse.layers.linear import Linear
+from jsparse.layers.taps import chunk_layers
 from jsparse.ops.fp8 import FP8Activation, cotangent_of, on_array, unquantized
 from jsparse.ops.linear import add_bias, cast_for, check_operands, linear_dx
 from jsparse.parallel.axis import SINGLE, Axis
@@ -21,20 +24,65 @@ from jsparse.parallel.split import Split, pieces
 ADAPTERS = "lora_a", "lora_b"
 
 
-class LoRALinear(Linear):
-    """Multiplies by `weight + B A`, with `B` zero at first. Each part of a fused layer has its own pair, as in PEFT.
+class Place(NamedTuple):
+    """Where LoRA may put a pair."""
 
-    `lora_a` is the parts' `A` `[rank, in]`, one under another, and `lora_b` their `B` `[part, rank]`. Both are zero
-    until they are given `initial_adapters`. `shards` is the axis of tensor parallelism.
+    layer: str
+    """The end of a layer's dotted path."""
+    part: int | None
+    """The part of a fused layer, counted from its end, where -1 is the last. `None` stands for each part."""
+
+
+@dataclasses.dataclass(frozen=True)
+class LoRASpec:
+    """The adapters of a model. Without `places`, every part of every layer has one."""
+
+    rank: int
+    scale: float = 1.0
+    places: frozenset[Place] = frozenset()
+
+    def adapted_rows(self, layer: str, row_parts: tuple[int, ...]) -> tuple[range, ...]:
+        """Return the rows of each part that has a pair, in the layer of that path."""
+        named = {place.part for place in self.places if ends_with(layer, place.layer)} if self.places else {None}
+        bounds = itertools.pairwise(itertools.accumulate(row_parts, initial=0))
+        return tuple(range(*rows) for part, rows in enumerate(bounds, -len(row_parts)) if named & {part, None})
+
+    def adapted_weights(self, plain: nnx.Module) -> dict[str, tuple[range, ...]]:
+        """Return `adapted_rows` under the name of each weight that has any, for a model built without adapters."""
+        rows = {
+            names.weight: self.adapted_rows(names.weight.removesuffix(".weight"), layer.row_parts)
+            for layer, names in chunk_layers(plain)
+        }
+        return {weight: parts for weight, parts in rows.items() if parts}
+
+
+def ends_with(path: str, end: str) -> bool:
+    """Return whether `end` is the last parts of a dotted `path`."""
+    return f".{path}".endswith(f".{end}")
+
+
+class LoRALinear(Linear):
+    """Multiplies by `weight + scale B A`, with `B` zero at first. Each part of a fused layer can have its own pair.
+
+    `adapted` gives the rows of the parts that have one. `lora_a` is their `A` `[rank, in]`, one under another, and
+    `lora_b` their `B` `[part, rank]`. Both are zero until they are given `initial_adapters`. `shards` is the axis of
+    tensor parallelism.
     """
 
     def __init__(
-        self, in_features: int, out_features: int, *, rank: int, shards: Axis = SINGLE, **options: Any
+        self,
+        in_features: int,
+        out_features: int,
+        *,
+        spec: LoRASpec,
+        adapted: tuple[range, ...],
+        shards: Axis = SINGLE,
+        **options: Any,
     ) -> None:
         super().__init__(in_features, out_features, **options)
-        self.rank, self.shards = rank, shards
-        shapes = adapter_shapes("weight", (out_features, in_features), self.row_parts, rank)
-        self.lora_a, self.lora_b = (nnx.Param(jnp.zeros(shape, jnp.float32)) for shape in shapes.values())
+        self.rank, self.scale, self.adapted, self.shards = spec.rank, spec.scale, adapted, shards
+        self.lora_a = nnx.Param(jnp.zeros((spec.rank * len(adapted), in_features), jnp.float32))
+        self.lora_b = nnx.Param(jnp.zeros((sum(map(len, adapted)), spec.rank), jnp.float32))
 
     def local_matmul(self, x: Array, bias: Array | None) -> Array:
         x = self._cast(x, bias)
@@ -46,12 +94,13 @@ class LoRALinear(Linear):
     def splits(self) -> dict[str, Split]:
         if self.split is None:
             return {}
-        return super().splits() | {"lora_a" if self.split.dim else "lora_b": self.split}
+        own = {"lora_a": self.split} if self.split.dim else {"lora_b": Split(0, self.adapter_parts["lora_b"])}
+        return super().splits() | own
 
     @property
     def adapter_parts(self) -> dict[str, tuple[int, ...]]:
         """The `row_parts` of the two adapters."""
-        return {"lora_a": (self.rank,) * len(self.row_parts), "lora_b": self.row_parts}
+        return {"lora_a": (self.rank,) * len(self.adapted), "lora_b": tuple(map(len, self.adapted))}
 
     @property
     def matrix(self) -> Array:
@@ -59,11 +108,17 @@ class LoRALinear(Linear):
         return self.weight[...] + b @ a
 
     def _pair(self) -> tuple[Array, Array]:
-        """Return `A`, and `B` with each part's columns apart. The shards sum their gradients of the one they share."""
+        """Return `A`, and `scale B` with each part's columns apart. Shards sum the gradients of the one they share."""
         a, b, splits = self.lora_a[...], self.lora_b[...], self.splits()
         a = a if "lora_a" in splits else self.shards.enter(a)
         b = b if "lora_b" in splits else self.shards.enter(b)
-        return a, jax.scipy.linalg.block_diag(*pieces(b, self.row_parts, 0))
+        parts = self.adapter_parts["lora_b"]
+        blocks = pieces(b if self.scale == 1 else self.scale * b, parts, 0)
+        own = {rows.start: block for rows, block in zip(self.adapted, blocks, strict=True)}
+        starts = itertools.accumulate(self.row_parts[:-1], initial=0)
+        # A part without a pair has this shard's rows, and no columns.
+        empty = [np.zeros((rows * len(b) // sum(parts), 0), b.dtype) for rows in self.row_parts]
+        return a, jax.scipy.linalg.block_diag(*map(own.get, starts, empty))
 
 
 def initial_adapters(shapes: Mapping[str, Any], seed: int) -> dict[str, np.ndarray]:
@@ -75,26 +130,6 @@ def initial_adapters(shapes: Mapping[str, Any], seed: int) -> dict[str, np.ndarr
         return rng.uniform(-bound, bound, (rows, columns)).astype(np.float32)
 
     return {name: initial(name, *leaf.shape) for name, leaf in shapes.items() if name.endswith(ADAPTERS)}
-
-
-def adapter_shapes(
-    weight: str, shape: tuple[int, ...], parts: tuple[int, ...], rank: int
-) -> dict[str, tuple[int, int]]:
-    """Return the names and shapes of `A` and `B`, for the matrix that is called `weight`."""
-    return dict(zip(_names(weight), [(rank * len(parts), shape[1]), (shape[0], rank)], strict=True))
-
-
-def merged(weight: str, arrays: Mapping[str, Any], parts: tuple[int, ...]) -> np.ndarray:
-    """Add its adapters to the matrix of that name, on the host. In bfloat16 the sum would lose small updates."""
-    matrix, a, b = (np.asarray(arrays[name]) for name in (weight, *_names(weight)))
-    starts, total = np.cumsum(parts)[:-1], np.empty(matrix.shape, np.result_type(matrix, a))
-    for up, down, rows in zip(np.split(b, starts), np.split(a, len(parts)), np.split(total, starts), strict=True):
-        np.matmul(up, down, out=rows)
-    return np.add(matrix, total, out=total)
-
-
-def _names(weight: str) -> list[str]:
-    return [weight.removesuffix("weight") + adapter for adapter in ADAPTERS]
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))

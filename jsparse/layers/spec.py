@@ -7,8 +7,8 @@ import jax
 from flax import nnx
 
 from jsparse.layers.formats import PLAIN, WeightFormat
-from jsparse.layers.linear import ChunkLinear, Linear
-from jsparse.layers.lora import LoRALinear
+from jsparse.layers.linear import ChunkLinear, Linear, fused_rows
+from jsparse.layers.lora import LoRALinear, LoRASpec
 from jsparse.layers.parallel import VocabularyTable
 from jsparse.layers.taps import chunk_layers
 from jsparse.parallel.axis import SINGLE, Axis
@@ -19,17 +19,17 @@ class LayerSpec:
     """The weight format, the adapter and the sharding of the matrices in a model's blocks."""
 
     format: WeightFormat = PLAIN
-    lora_rank: int | None = None
+    lora: LoRASpec | None = None
     shards: Axis = SINGLE
     """The axis of tensor parallelism."""
     replicas: Axis = SINGLE
     """The axis of FSDP."""
 
-    def block_linear(self, in_features: int, out_features: int, **options: Any) -> Linear:
-        """Build a layer that the training method acts on. `options` are those of `Linear`."""
+    def block_linear(self, in_features: int, out_features: int, *, name: str = "", **options: Any) -> Linear:
+        """Build a layer that the training method acts on. `name` ends its path, and `options` are those of `Linear`."""
         options |= {"weight_format": self.format, "replicas": self.replicas}
-        if self.lora_rank:
-            return LoRALinear(in_features, out_features, rank=self.lora_rank, shards=self.shards, **options)
+        if self.lora and (rows := self.lora.adapted_rows(name, fused_rows(options.get("split"), out_features))):
+            return LoRALinear(in_features, out_features, spec=self.lora, adapted=rows, shards=self.shards, **options)
         return ChunkLinear(in_features, out_features, **options)
 
     def dense_linear(self, in_features: int, out_features: int, **options: Any) -> Linear:
@@ -42,9 +42,12 @@ class LayerSpec:
         for _, module in nnx.iter_modules(model):
             if isinstance(module, Linear | VocabularyTable):
                 module.format = self.format
-        if not self.lora_rank:
+        if not self.lora:
             return model
-        adapted = {id(layer): self._with_adapters(layer) for layer, _ in chunk_layers(model)}
+        adapted = {
+            id(layer): self._with_adapters(layer, names.weight.removesuffix(".weight"))
+            for layer, names in chunk_layers(model)
+        }
         for _, module in list(nnx.iter_modules(model)):
             for name, value in list(vars(module).items()):
                 members, structure = jax.tree.flatten(value, is_leaf=lambda node: isinstance(node, nnx.Module))
@@ -54,9 +57,9 @@ class LayerSpec:
                     )
         return adapted.get(id(model), model)
 
-    def _with_adapters(self, layer: Linear) -> Linear:
+    def _with_adapters(self, layer: Linear, name: str) -> Linear:
         sizes = layer.in_features, layer.out_features
-        adapted = self.block_linear(*sizes, dtype=layer.dtype, split=layer.split, rngs=nnx.Rngs(0))
+        adapted = self.block_linear(*sizes, name=name, dtype=layer.dtype, split=layer.split, rngs=nnx.Rngs(0))
         adapted.weight, adapted.bias, adapted.promotes = layer.weight, layer.bias, layer.promotes
         return adapted
 

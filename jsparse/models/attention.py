@@ -63,8 +63,12 @@ class Attention(nnx.Module):
         self.head_size, self.parts = config.head_size, config.qkv_widths
         width, queries = config.n_embd, self.parts[0]
         by_head, by_column = Split(0, self.parts), Split(1, (queries,))
-        self.c_attn = linear(width, sum(self.parts), use_bias=config.has_bias("qkv"), split=by_head, rngs=rngs)
-        self.c_proj = linear(queries, width, use_bias=config.has_bias("output"), split=by_column, rngs=rngs)
+        self.c_attn = linear(
+            width, sum(self.parts), use_bias=config.has_bias("qkv"), split=by_head, name="attn.c_attn", rngs=rngs
+        )
+        self.c_proj = linear(
+            queries, width, use_bias=config.has_bias("output"), split=by_column, name="attn.c_proj", rngs=rngs
+        )
         norm = functools.partial(
             NormAcrossHeads if config.qk_norm_across_heads else Norm,
             centred=False,

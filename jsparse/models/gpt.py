@@ -57,8 +57,10 @@ class FeedForward(nnx.Module):
         self, config: GPTConfig, axis: Axis, implementation: str | None, linear: LinearFactory, rngs: nnx.Rngs
     ) -> None:
         width, parts, use_bias = config.n_embd, (config.mlp_width,) * (1 + config.use_swiglu), config.has_bias("mlp")
-        self.c_fc = linear(width, sum(parts), use_bias=use_bias, split=Split(0, parts), rngs=rngs)
-        self.c_proj = linear(config.mlp_width, width, use_bias=use_bias, split=Split(1, parts[:1]), rngs=rngs)
+        self.c_fc = linear(width, sum(parts), use_bias=use_bias, split=Split(0, parts), name="mlp.c_fc", rngs=rngs)
+        self.c_proj = linear(
+            config.mlp_width, width, use_bias=use_bias, split=Split(1, parts[:1]), name="mlp.c_proj", rngs=rngs
+        )
         self.gated, self.axis, self.implementation = config.use_swiglu, axis, implementation
         self.curve = "silu" if config.use_swiglu and config.gate_activation == "silu" else config.gelu
 
@@ -369,7 +371,7 @@ def default_dtype() -> DTypeLike:
 
 def _factory(custom: LinearFactory | None, layers: LayerSpec) -> LinearFactory:
     """Only our own layers can be split among shards."""
-    return layers.block_linear if custom is None else lambda *sizes, split, **options: custom(*sizes, **options)
+    return layers.block_linear if custom is None else lambda *sizes, split, name, **options: custom(*sizes, **options)
 
 
 def _norm(config: GPTConfig, implementation: str | None) -> Norm:

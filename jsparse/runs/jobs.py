@@ -26,10 +26,10 @@ from jsparse.data.batches import (
 from jsparse.data.dataset import Dataset
 from jsparse.data.packing import Packed, describe_packing, max_segments
 from jsparse.data.tokenizers.loading import Tokenizer
+from jsparse.io.adapters import merged, pairs_in
 from jsparse.io.parameters import count_weights
 from jsparse.io.tensors import Tensors
-from jsparse.layers.lora import merged
-from jsparse.layers.parallel import row_parts
+from jsparse.models.lora_targets import lora_spec
 from jsparse.names import named_leaves, replace_leaves
 from jsparse.printable import Log, Verbatim
 from jsparse.runs.hooks.sample import ProgressSample
@@ -213,17 +213,20 @@ def custom_job(request: Request, saved: RunRecord | None, own: OwnModel) -> Job:
         held_out,
         sum(np.size(leaf) for leaf in named_leaves(nnx.state(own.model, nnx.Param)).values()),
         f"{source.batch_size} rows",
-        receive=functools.partial(_update, own.model, merge=isinstance(config.method, LoRA)),
+        receive=functools.partial(_update, own.model, lora=config.method if isinstance(config.method, LoRA) else None),
         val_batches=0 if held_out is None else held_out.steps_per_epoch or 0,
     )
 
 
-def _update(model: nnx.Module, params: Mapping[str, Any], *, merge: bool) -> None:
-    """Give `model` these values, each in the type and place of the one that it has. `merge` adds LoRA's adapters."""
-    state, parts = nnx.state(model, nnx.Not(nnx.RngState)), row_parts(model) if merge else {}
+def _update(model: nnx.Module, params: Mapping[str, Any], *, lora: LoRA | None) -> None:
+    """Give `model` these values, each in the type and place of the one that it has. Adapters are merged."""
+    state, parts = nnx.state(model, nnx.Not(nnx.RngState)), lora_spec(lora).adapted_weights(model) if lora else {}
 
     def value(name: str, old: Any) -> jax.Array:
-        new = np.array(merged(name, params, parts[name]) if name in parts else params[name], jnp.result_type(old))
+        new = params[name]
+        if lora and name in parts:
+            new = merged(new, pairs_in(params, name, parts[name]), lora.scale)
+        new = np.array(new, jnp.result_type(old))
         return jax.device_put(new, old.sharding if getattr(old, "committed", False) else None)
 
     nnx.update(model, replace_leaves(state, {name: value(name, old) for name, old in named_leaves(state).items()}))

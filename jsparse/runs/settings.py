@@ -184,9 +184,11 @@ def _refuse_other_methods(given: Settings, method: type[MethodConfig]) -> None:
     """Refuse a setting that only another method has, unless it is off."""
     for other in METHODS.values():
         for name in sorted(other.setting_names() - method.setting_names()):
-            if given.get(name) is None or given[name] is False:
+            if given.get(name) in (None, ()) or given[name] is False:
                 continue
             advice = "leave it out" if _prunes(given) else f"leave it out, or train with `method` {other.name}"
+            if other is LoRA:
+                advice = "leave it out, or give `lora` a rank, such as 16"
             if name == "warmup_steps":
                 advice = "the learning rate's warm-up is `warmup_ratio`"
             raise ValueError(f"`{name}` has no effect with {method.title}; {advice}")
@@ -228,7 +230,7 @@ def _after_run(before: RunConfig, verb: Verb, defaults: Settings, given: Setting
         if given.get("optimizer_state") == "compact" and inherited.get("optimizer_state") != "compact":
             inherited |= COMPACT_RECIPE
     elif verb == "tune" and isinstance(before.method, LoRA) and method is LoRA:
-        inherited = {"lora": before.method.lora}
+        inherited = {name: getattr(before.method, name) for name in ("lora", "lora_alpha", "lora_targets")}
     if verb == "train" and (_prunes(given) or (inherited and "weight_density" not in given)):
         inherited |= _sparse_pattern(before, given)
     if before.dataset.short_block_size:  # Rows that grew for a few long records are no default for the next run.

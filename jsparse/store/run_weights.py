@@ -12,10 +12,11 @@ import numpy as np
 
 from jsparse.config.methods import LoRA
 from jsparse.config.run import RunConfig
+from jsparse.io.adapters import adapter_shapes, merged, pairs_in
 from jsparse.io.parameters import abstract_model, held_shapes, stored_shapes
 from jsparse.io.tensors import Tensors, resized
-from jsparse.layers.lora import adapter_shapes, merged
-from jsparse.layers.parallel import TUNED_ROWS, row_parts
+from jsparse.layers.parallel import TUNED_ROWS
+from jsparse.models.lora_targets import lora_spec
 from jsparse.models.sparse import sparse_matrices
 from jsparse.optim.schedules import warmup_cosine
 from jsparse.store.checkpoints import Checkpoints
@@ -131,9 +132,9 @@ def run_weights(run: Path, config: RunConfig, step: int, in_memory: Mapping[str,
     tables, and sparse matrices get their zeros. If the checkpoint's arrays are `in_memory`, no file is read. Several
     threads may read the tensors at once.
     """
-    model, rank = config.model, config.method.lora if isinstance(config.method, LoRA) else 0
+    model, lora = config.model, lora_spec(config.method) if isinstance(config.method, LoRA) else None
     held, shapes = held_shapes(model), stored_shapes(model)
-    adapted = row_parts(abstract_model(model, "float32")) if rank else {}
+    adapted = lora.adapted_weights(abstract_model(model, "float32")) if lora else {}
     tuned_ids = list(config.method.tuned_tokens)
     tuned_rows = {f"{table}.weight": f"{table}.{TUNED_ROWS}" for table in model.tables if tuned_ids}
     sparse = {matrix.weight: matrix for matrix in sparse_matrices(held, config.pruning) if config.pruning.stores_sparse}
@@ -141,8 +142,8 @@ def run_weights(run: Path, config: RunConfig, step: int, in_memory: Mapping[str,
     def arrays_of(name: str) -> dict[str, tuple[int, ...]]:
         """Return the shapes of the checkpoint's arrays from which the weight `name` is made."""
         arrays = dict(sparse[name].shapes) if name in sparse else {name: held[name]}
-        if name in adapted:
-            arrays |= adapter_shapes(name, held[name], adapted[name], rank)
+        if lora and name in adapted:
+            arrays |= adapter_shapes(name, held[name][1], adapted[name], lora.rank)
         if name in tuned_rows:
             arrays[tuned_rows[name]] = (len(tuned_ids), model.n_embd)
         return arrays
@@ -169,8 +170,8 @@ def run_weights(run: Path, config: RunConfig, step: int, in_memory: Mapping[str,
         group = {array: stored[f"params.{array}"] for array in arrays_of(name)}
         if name in sparse:
             return sparse[name].dense(group)
-        if name in adapted:
-            return merged(name, group, adapted[name])
+        if lora and name in adapted:
+            return merged(group[name], pairs_in(group, name, adapted[name]), lora.scale)
         tensor = group[name]
         if name in tuned_rows:
             tensor = np.array(tensor)

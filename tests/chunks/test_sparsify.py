@@ -6,6 +6,7 @@ import pytest
 from flax import nnx
 
 from jsparse import ChunkLinear, Selection, apply_sparse_updates, chunk_layout, sparse_value_and_grad, sparsify
+from jsparse.layers.lora import LoRASpec
 from jsparse.layers.spec import LayerSpec
 from jsparse.names import named_leaves
 
@@ -87,7 +88,7 @@ def test_adapters_reach_a_users_layers_in_any_container_and_leave_the_model_as_i
     model = sparsify(Net())
     model.more = nnx.data((ChunkLinear(2, 2, rngs=nnx.Rngs(0)),))
     before = named_leaves(nnx.state(model)).keys()
-    adapted = LayerSpec(lora_rank=1).convert(model)
+    adapted = LayerSpec(lora=LoRASpec(1)).convert(model)
     layers = "blocks.0", "blocks.1.layers.0", "heads.classes", "more.0"
     added = {f"{layer}.lora_{part}" for layer in layers for part in "ab"}
     assert named_leaves(nnx.state(adapted)).keys() == before | added

@@ -6,12 +6,17 @@ import numpy as np
 import pytest
 
 from jsparse.config.methods import LoRA
-from jsparse.layers.lora import merged
+from jsparse.io.adapters import merged, pairs_in
 
 RANK = 3
+QKV, OUTPUT, UP, DOWN = (f"blocks.0.{name}.weight" for name in ("attn.c_attn", "attn.c_proj", "mlp.c_fc", "mlp.c_proj"))
+EVERY_PART = {QKV: [range(16), range(16, 24), range(24, 32)], OUTPUT: [range(16)], UP: [range(64)], DOWN: [range(16)]}
+SOME_PARTS = {QKV: [range(16), range(24, 32)], DOWN: [range(16)]}
+SOME = LoRA(RANK, lora_alpha=7.5, lora_targets=("q_proj", "self_attn.v_proj", "dense_4h_to_h"))
 RUNS = {
     "adam": ((LoRA(RANK), "adam", 3), {}),
     "muon on a mesh": ((LoRA(RANK, train_embeddings=True), "muon", 3), {"sharded": True}),
+    "some targets on a mesh": ((SOME, "muon", 3), {"sharded": True}),
 }
 
 
@@ -21,22 +26,32 @@ def run(request, trained):
     return trained(*arguments, **options)
 
 
+def adapted(run):
+    """Return the rows that have a pair in each weight, and alpha over the rank."""
+    return (SOME_PARTS, 2.5) if run.trainer.method.config is SOME else (EVERY_PART, 1)
+
+
 def pairs(params, weight, parts):
-    """`(B, A)` of each part."""
+    """Return the rows, `B` and `A` of each part."""
     a, b = (np.float64(params[weight.replace("weight", name)]) for name in ("lora_a", "lora_b"))
-    return list(zip(np.split(b, np.cumsum(parts)[:-1]), np.split(a, len(parts)), strict=True))
+    return list(zip(parts, np.split(b, np.cumsum(list(map(len, parts)))[:-1]), np.split(a, len(parts)), strict=True))
 
 
-def loss_and_gradient(reference, params, step):
+def summed(run, params):
+    (adapters, scale), weights = adapted(run), {n: np.float64(leaf) for n, leaf in params.items() if "lora" not in n}
+    for name, parts in adapters.items():
+        for rows, b, a in pairs(params, name, parts):
+            weights[name][rows] += scale * b @ a
+    return weights
+
+
+def loss_and_gradient(run, reference, params, step):
     """The adapters' follow from that of the sum by the chain rule."""
-    weights = {name: np.float64(leaf) for name, leaf in params.items() if "lora" not in name}
-    for name, parts in reference.parts.items():
-        weights[name] += np.vstack([b @ a for b, a in pairs(params, name, parts)])
-    loss, grads = reference.loss_and_gradient(weights, step)
-    for name, parts in reference.parts.items():
-        each = list(zip(np.split(grads.pop(name), np.cumsum(parts)[:-1]), pairs(params, name, parts), strict=True))
-        grads[name.replace("weight", "lora_a")] = np.vstack([b.T @ grad for grad, (b, _) in each])
-        grads[name.replace("weight", "lora_b")] = np.vstack([grad @ a.T for grad, (_, a) in each])
+    (adapters, scale), (loss, grads) = adapted(run), reference.loss_and_gradient(summed(run, params), step)
+    for name, parts in adapters.items():
+        each = [(scale * grads[name][rows], b, a) for rows, b, a in pairs(params, name, parts)]
+        grads[name.replace("weight", "lora_a")] = np.vstack([b.T @ grad for grad, b, _ in each])
+        grads[name.replace("weight", "lora_b")] = np.vstack([grad @ a.T for grad, _, a in each])
     return loss, grads
 
 
@@ -47,13 +62,13 @@ def test_it_starts_as_the_base_model(run, reference):
 
 def test_gradients_and_steps_are_those_of_the_dense_sum_and_the_rest_is_frozen(run, reference):
     with_muon, rules = run.trainer.optimizer.optimizer == "muon", {}
-    for name, parts in reference.parts.items():
-        for adapter, rows in (("lora_a", (RANK,) * len(parts)), ("lora_b", parts)):
+    for name, parts in adapted(run)[0].items():
+        for adapter, rows in (("lora_a", (RANK,) * len(parts)), ("lora_b", list(map(len, parts)))):
             rules[name.replace("weight", adapter)] = reference.muon(rows) if with_muon else reference.adam()
-    if with_muon:
+    if run.trainer.method.config.train_embeddings:
         rules = {name: reference.adam() for name in run.states[0].params if name not in reference.parts} | rules
     for step, (old, new) in enumerate(itertools.pairwise(run.states)):
-        (loss, grads), record = loss_and_gradient(reference, old.params, step), run.records[step]
+        (loss, grads), record = loss_and_gradient(run, reference, old.params, step), run.records[step]
         norm = np.sqrt(sum(np.sum(grads[name] ** 2) for name in rules))
         assert (record.loss, record.grad_norm) == pytest.approx((loss, norm), rel=1e-5)
         for name, before in old.params.items():
@@ -71,21 +86,29 @@ def test_it_takes_the_fused_paths(trained):
 
 
 @pytest.mark.slow
-def test_fsdp_trains_the_adapters_of_one_device(trained):
-    arguments, _ = RUNS["adam"]
+@pytest.mark.parametrize("method", [LoRA(RANK), SOME])
+def test_fsdp_trains_the_adapters_of_one_device(trained, method):
+    arguments = method, "adam", 3
     trained(*arguments, shard_weights=True, data_parallel=4).assert_same_as(trained(*arguments), gradients=())
 
 
 @pytest.mark.slow
-def test_in_fp8_the_losses_stay_near_the_exact_ones(trained):
-    arguments, _ = RUNS["adam"]
+@pytest.mark.parametrize("method", [LoRA(RANK), SOME])
+def test_in_fp8_the_losses_stay_near_the_exact_ones(trained, method):
+    arguments = method, "adam", 3
     losses = [[record.loss for record in trained(*arguments, **how).records] for how in ({"precision": "fp8"}, {})]
     assert losses[0] != losses[1]
     np.testing.assert_allclose(*losses, rtol=0.03)
 
 
 def test_merged_weights_keep_what_the_adapters_learnt(run, reference):
-    params = run.states[-1].params
-    for name, parts in reference.parts.items():
-        change = np.vstack([b @ a for b, a in pairs(params, name, parts)])
-        reference.assert_close(np.float64(merged(name, params, parts)) - np.float64(params[name]), change, 1e-4, name)
+    params, (adapters, scale) = run.states[-1].params, adapted(run)
+    for name, parts in adapters.items():
+        before, after = np.float64(params[name]), merged(params[name], pairs_in(params, name, parts), scale)
+        reference.assert_close(after - before, summed(run, params)[name] - before, 1e-4, name)
+
+
+@pytest.mark.parametrize("target", ["gate_proj", "lm_head", "proj", "blocks.0.attn.c_attn", "q_proj,v_proj", ""])
+def test_a_target_that_is_no_layer_of_every_block_is_refused_with_those_that_are(trained, target):
+    with pytest.raises(ValueError, match=r"give some of q_proj k_proj v_proj o_proj up_proj down_proj$"):
+        trained(LoRA(RANK, lora_targets=("v_proj", target)), "adam", 1)

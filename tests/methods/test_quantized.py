@@ -14,8 +14,9 @@ from jsparse import GPTConfig
 from jsparse.config.methods import Full, LoRA, Window
 from jsparse.config.training import Optimizer
 from jsparse.data.batches import Batch
+from jsparse.io.adapters import merged, pairs_in
 from jsparse.layers.formats import FP8Format
-from jsparse.layers.lora import merged
+from jsparse.layers.lora import LoRASpec
 from jsparse.layers.window import ColumnWindow
 from jsparse.ops.fp8 import Quantized
 from jsparse.ops.linear import linear
@@ -143,7 +144,10 @@ def test_the_gradient_is_that_of_the_rounded_weights_and_resuming_is_exact(
     state = run.train(trainer.init(0), 3)
     held, names = jax.tree.map(np.float64, state.params), list(reference.parts)
     weights = held | {name: held[name] * held[f"{name}_scale"] for name in names}
-    weights |= {name: merged(name, weights, reference.parts[name]) for name in names if method is LORA}
+    for name in names if method is LORA else ():
+        weights[name] = merged(
+            weights[name], pairs_in(weights, name, LoRASpec(1).adapted_rows(name, reference.parts[name]))
+        )
     loss, grads = reference.loss_and_gradient(weights, 3)
     found = jax.jit(trainer.method.gradient, static_argnums=2)(state._replace(host_copies=None), run.source(3), None)
     assert found.loss == pytest.approx(loss, rel=tolerance / 10)

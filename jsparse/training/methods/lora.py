@@ -1,6 +1,7 @@
 """Training LoRA's adapters in place of the linear layers."""
 
 import dataclasses
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,8 +11,9 @@ from flax import nnx
 
 from jsparse.config.methods import LoRA
 from jsparse.layers.input_squares import InputMeter, InputScaling, squares_sink
-from jsparse.layers.lora import ADAPTERS, LoRALinear, initial_adapters
+from jsparse.layers.lora import ADAPTERS, LoRALinear, LoRASpec, initial_adapters
 from jsparse.layers.spec import LayerSpec
+from jsparse.models.lora_targets import ALL_LINEAR, lora_spec, places_of, target_of
 from jsparse.names import dotted
 from jsparse.optim.factory import OptimizerFactory
 from jsparse.training.methods.base import Gradient
@@ -27,6 +29,7 @@ class LoRAMethod(FullMethod):
     def __init__(self, config: LoRA, objective: Objective, optimizer: OptimizerFactory) -> None:
         super().__init__(config, objective, optimizer)
         self.require_block_layers()
+        self._check_targets()
         info, shapes = self.model_info, self.model_info.shapes
         adapters = [name for name in shapes if name.endswith(ADAPTERS)]
         self.storage = info.storage(frozen=info.block_layers if config.train_embeddings else shapes.keys() - adapters)
@@ -37,11 +40,13 @@ class LoRAMethod(FullMethod):
 
     @classmethod
     def adapt_layers(cls, config: LoRA, layers: LayerSpec) -> LayerSpec:
-        return dataclasses.replace(layers, lora_rank=config.lora)
+        return dataclasses.replace(layers, lora=lora_spec(config))
 
     def describe(self) -> str:
         frozen = "" if self.config.train_embeddings else ", embeddings frozen"
-        return f"LoRA of rank {self.config.lora}{frozen}"
+        alpha = "" if self.config.scale == 1 else f" and alpha {self.config.lora_alpha:g}"
+        targets = f" on {' '.join(self.config.lora_targets)}" if self.config.lora_targets else ""
+        return f"LoRA of rank {self.config.lora}{alpha}{targets}{frozen}"
 
     def initial_weights(self, seed: int) -> Mapping[str, np.ndarray]:
         return initial_adapters(self.model_info.shapes, seed)
@@ -68,6 +73,23 @@ class LoRAMethod(FullMethod):
 
     def why_not_fsdp(self) -> None:
         """Every replica holds the whole adapters, so any optimizer serves."""
+
+    def _check_targets(self) -> None:
+        """Refuse a target that names no layer, or that names one block's."""
+        info, is_own = self.model_info, self.objective.task.user_built
+        layers = {dotted(*path): layer for path, layer in nnx.iter_modules(info.model)}
+        layers = {path: layer for path, layer in layers.items() if f"{path}.weight".lstrip(".") in info.block_layers}
+        for target in self.config.lora_targets:
+            alone = LoRASpec(1, places=frozenset(places_of(target)))
+            named = [path for path, layer in layers.items() if alone.adapted_rows(path, layer.row_parts)]
+            if target == ALL_LINEAR or (named and (is_own or not re.search(r"\b\d+\.", target))):
+                continue
+            parts = [(path, part) for path, layer in layers.items() for part in range(-len(layer.row_parts), 0)]
+            known = dict.fromkeys(path if is_own else target_of(path, part) for path, part in parts)
+            raise ValueError(
+                f"`lora_targets` has {target!r:.80}, which is no linear layer that LoRA can adapt in this model; "
+                f"give some of {' '.join(known):.200}"
+            )
 
 
 METHOD = LoRAMethod
