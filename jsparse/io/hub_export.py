@@ -47,13 +47,13 @@ def write_hub_folder(
     folder: Path,
     tensors: Mapping[str, np.ndarray],
     config: GPTConfig,
-    tokenizer_files: Mapping[str, bytes],
+    other_files: Mapping[str, bytes],
     *,
     begin_id: int | None,
     stop_ids: Sequence[int],
     generation: Mapping[str, Any] | None = None,
 ) -> None:
-    """Write unpadded `tensors` in their own types. The host holds one shard at a time.
+    """Write unpadded `tensors` in their own types, beside `other_files`. The host holds one shard at a time.
 
     `generation` is the base's `generation_config.json`. Its own first token wins over `begin_id`.
     """
@@ -66,7 +66,7 @@ def write_hub_folder(
     check_replaceable(folder)
     with atomic_folder(folder) as partial:
         dtype = _write_shards(partial, tensors, settings["model_type"], config)
-        for name, content in tokenizer_files.items():
+        for name, content in other_files.items():
             with atomic_write(partial / name) as file:
                 file.write(content)
         types = {"dtype": dtype, "torch_dtype": dtype}  # Transformers 4 has the longer name.

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import os
+import re
 from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ import numpy as np
 from jsparse.data.hub import download, is_hub_name, offline_switch
 from jsparse.data.tokenizers.base import eos_ids
 from jsparse.data.tokenizers.hub_tokenizer import SENTENCEPIECE, SETTINGS_FILES, read_json
+from jsparse.io.hub_card import CARD, read_metadata
 from jsparse.io.hub_config import parse_config
 from jsparse.io.hub_names import pieces_of, without_prefix
 from jsparse.io.tensors import Safetensors, Shapes, Tensors
@@ -24,7 +26,8 @@ TOKENIZER = "tokenizer.json"
 TOKEN_IDS = "bos_token_id", "eos_token_id", "pad_token_id"
 """The keys that both configs have."""
 
-_PROVENANCE = "_from_model_config", "transformers_version"
+_PROVENANCE = "_", "transformers_version"
+"""How the keys begin that only tell where a config came from. They may hold a path."""
 
 _Stored = dict[str, tuple[Safetensors, str]]
 """For each tensor's name without its prefixes, its file and its name there."""
@@ -60,7 +63,9 @@ class HubModel:
         with self._named():
             path = self._find(GENERATION)
             settings = {} if path is None else read_json(path)
-            own = {key: value for key, value in settings.items() if value is not None and key not in _PROVENANCE}
+            own = {
+                key: value for key, value in settings.items() if value is not None and not key.startswith(_PROVENANCE)
+            }
             eos_ids(self._token_ids | own)
         return self._token_ids | own
 
@@ -71,8 +76,9 @@ class HubModel:
                 return None
             for file in SETTINGS_FILES:
                 self._find(file)
-        with contextlib.suppress(ValueError):  # Only an export needs it, and that looks again.
-            self._find(SENTENCEPIECE)
+        for file in (SENTENCEPIECE, CARD):
+            with contextlib.suppress(ValueError):  # Only an export needs it, which may be offline, and looks again.
+                self._find(file)
         return str(self._folder.resolve())
 
     def tensors(self, shapes: Shapes) -> Tensors:
@@ -187,6 +193,25 @@ class HubModel:
 def with_commit(source: str) -> str:
     """Return a hub name as `NAME@COMMIT`, which means the same files for good. A path stays as it is."""
     return f"{source.partition('@')[0]}@{_snapshot(source).name}" if is_hub_name(source) else source
+
+
+def published_as(source: str) -> tuple[str | None, str | None]:
+    """Return the name and the revision of a model on the hub or in its cache. A local model has neither."""
+    if cached := re.search(r"/models--([\w.-]+)/snapshots/([0-9a-f]{40})$", Path(source).as_posix()):
+        return cached[1].replace("--", "/"), cached[2]
+    name, _, revision = source.partition("@")
+    return (name, revision or None) if is_hub_name(source) else (None, None)
+
+
+def card_metadata(source: str) -> dict[str, Any]:
+    """Return the metadata in the card of a folder or a hub name. It is empty if there is no card."""
+    name, revision = published_as(source)
+    card: Path | None = Path(source, CARD)
+    if name is not None and not Path(source, CARD).is_file():
+        card = download(name, CARD, revision, pinned=revision is not None)
+        if card is None and (switch := offline_switch()):
+            raise ValueError(f"its {CARD} is not in the Hugging Face cache, and {switch} is set")
+    return read_metadata(card) if card and card.is_file() else {}
 
 
 @functools.cache

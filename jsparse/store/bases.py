@@ -7,6 +7,7 @@ fingerprint and the last part of its path. The whole path stays in this machine'
 import contextlib
 import json
 import os
+from collections.abc import Iterator
 from pathlib import Path
 
 from jsparse import migrations
@@ -39,6 +40,16 @@ def read_base(run: Path) -> Base | None:
         if not set(base.types.values()) <= set(FLOAT_TYPES):
             raise ValueError("its types are misspelt")
         return base.checked()
+
+
+def lineage(base: Base | None) -> Iterator[Base]:
+    """Yield `base`, and while that is a tuned run, its base in turn."""
+    seen = set()
+    with contextlib.suppress(ValueError, OSError):
+        while base is not None and base.name not in seen:
+            yield base
+            seen.add(base.name)
+            base = read_base(Path(base.name))
 
 
 def shareable(base: Base) -> Base:

@@ -9,7 +9,7 @@ from typing import Any
 
 from jsparse.atomic import atomic_write
 from jsparse.data.downloads import cache_folder
-from jsparse.data.tokenizers.hub_tokenizer import SENTENCEPIECE
+from jsparse.data.tokenizers.hub_tokenizer import SENTENCEPIECE, TOKENIZER
 from jsparse.data.tokenizers.loading import SAVED_FILE, Tokenizer, load_tokenizer
 from jsparse.io.weights import Header
 
@@ -21,6 +21,8 @@ _SENTENCEPIECE = "sentencepiece"
 def pack(tokenizer: Tokenizer, base_tokenizer: str | None) -> dict[str, Any]:
     """Return `Header.saved_tokenizer`. A vocabulary that the base has too is left out, but the template never is."""
     saved = tokenizer.as_json()
+    if saved["kind"] == "huggingface" and "/" not in tokenizer.name:  # It is named after a folder, maybe a user's home.
+        saved["name"] = TOKENIZER
     theirs = {} if base_tokenizer is None else load_tokenizer(base_tokenizer).as_json()
     shared = [key for key in _VOCABULARIES if key in saved and saved[key] == theirs.get(key)]
     if saved.get(_SENTENCEPIECE) == theirs.get(_SENTENCEPIECE):  # A Hugging Face export takes it from the base again.

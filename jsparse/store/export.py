@@ -5,7 +5,7 @@ import functools
 import math
 import re
 import threading
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from pathlib import Path
 from typing import Literal, NamedTuple, get_args
 
@@ -16,6 +16,7 @@ from jsparse.config.model import GPTConfig
 from jsparse.data.tokenizers.base import eos_ids
 from jsparse.data.tokenizers.loading import Tokenizer
 from jsparse.io.delta import Base, fingerprint, write_delta
+from jsparse.io.hub_card import CARD
 from jsparse.io.hub_config import hub_settings
 from jsparse.io.hub_export import check_replaceable, write_hub_folder
 from jsparse.io.hub_model import with_commit
@@ -25,6 +26,7 @@ from jsparse.io.weights import Header, is_export, write_weights
 from jsparse.printable import Log
 from jsparse.store import bases, carried_tokenizer
 from jsparse.store.folder import absolute_source
+from jsparse.store.model_card import model_card
 from jsparse.store.sources import DeltaSource, ModelSource, open_base, open_source
 
 ExportType = Literal["bfloat16", "float16", "float32"]
@@ -80,7 +82,7 @@ def export(
     if format == "nfv1":
         write_nfv1(path, tensors)
     elif format == "hf":
-        _write_folder(source, path, tensors, tokenizer, origin)
+        _write_folder(source, path, tensors, tokenizer, origin, log)
     elif format == "safetensors":
         assert tokenizer is not None
         write_weights(path, tensors, _header(config, tokenizer, None))
@@ -148,7 +150,7 @@ def check_no_delta_needs(path: Path, base: Base | None, tensors: Tensors | None)
     The known bases are `base`, those that it descends from, and those of the deltas written on this machine. Each is
     recognised by its content, so it may have moved. `tensors` is `None` if they are yet to be trained.
     """
-    known = [*_lineage(base), *bases.remembered()]
+    known = [*bases.lineage(base), *bases.remembered()]
     if not (known and path.exists()):
         return
     try:
@@ -160,16 +162,6 @@ def check_no_delta_needs(path: Path, base: Base | None, tensors: Tensors | None)
         return
     if tensors is None or fingerprint(tensors) != present:
         raise ValueError(f"`path` {path} holds a base that deltas need, as a run was tuned from it; give another name")
-
-
-def _lineage(base: Base | None) -> Iterator[Base]:
-    """Yield `base`, and while that is a tuned run, its base in turn."""
-    seen = set()
-    with contextlib.suppress(ValueError, OSError):
-        while base is not None and base.name not in seen:
-            yield base
-            seen.add(base.name)
-            base = bases.read_base(Path(base.name))
 
 
 def _lies_elsewhere(base: Base, path: Path) -> bool:
@@ -234,21 +226,24 @@ def _converted(name: str, tensor: np.ndarray, dtype: str) -> np.ndarray:
 
 
 def _header(config: GPTConfig, tokenizer: Tokenizer, base_tokenizer: str | None) -> Header:
-    return Header(config, tokenizer.name, tokenizer.fingerprint, carried_tokenizer.pack(tokenizer, base_tokenizer))
+    saved = carried_tokenizer.pack(tokenizer, base_tokenizer)
+    return Header(config, saved["name"], tokenizer.fingerprint, saved)
 
 
 def _write_folder(
-    source: ModelSource, path: Path, tensors: Tensors, tokenizer: Tokenizer | None, base: Base | None
+    source: ModelSource, path: Path, tensors: Tensors, tokenizer: Tokenizer | None, base: Base | None, log: Log
 ) -> None:
-    config = source.described_model()
+    config, card = source.described_model(), {CARD: model_card(source, base, log)}
     if tokenizer is None:
         generation = source.generation
-        write_hub_folder(path, tensors, config, {}, begin_id=None, stop_ids=eos_ids(generation), generation=generation)
+        write_hub_folder(
+            path, tensors, config, card, begin_id=None, stop_ids=eos_ids(generation), generation=generation
+        )
         return
     if tokenizer.sentencepiece is None and base is not None:
         with contextlib.suppress(ValueError, OSError):  # Most models have none, and the base may be gone.
             tokenizer = carried_tokenizer.with_sentencepiece(tokenizer, open_source(base.name).tokenizer_name())
-    files = tokenizer.hub_files(hub_settings(config)["model_type"])
+    files = card | tokenizer.hub_files(hub_settings(config)["model_type"])
     begin_id = tokenizer.special_tokens.get(tokenizer.named_tokens.get("bos_token", ""), tokenizer.end_of_text)
     write_hub_folder(
         path, tensors, config, files, begin_id=begin_id, stop_ids=tokenizer.stop_ids, generation=tokenizer.generation

@@ -90,13 +90,13 @@ def test_a_failed_export_leaves_the_earlier_one(tmp_path):
 
 def test_nothing_but_an_export_is_replaced(copy_of, tmp_path, monkeypatch):
     theirs = copy_of("gpt2")
-    (export("gpt2", tmp_path / "out") / "README.md").write_text("A model card.")
+    (export("gpt2", tmp_path / "out") / "notes.md").write_text("My notes.")
     (tmp_path / "here").mkdir()
     monkeypatch.chdir(tmp_path / "here")
     before = contents(tmp_path)
     for out, message in (
         (theirs, "holds config.json"),
-        (tmp_path / "out", "holds README.md"),
+        (tmp_path / "out", "holds notes.md"),
         (theirs / "config.json", "is a file"),
         (Path(), "the working folder"),
     ):
