@@ -142,6 +142,10 @@ class TrainSettings(TuneSettings, total=False):
     rope_long_factors: Sequence[float]
     model_type: str | None
     yarn_unused_keys: Sequence[str]
+    embedding_multiplier: float
+    residual_multiplier: float
+    logit_divisor: float
+    query_growth: float
     weight_density: float
     weight_block: int
     sparse_layers: Literal["mlp", "all"]

@@ -17,6 +17,7 @@ _NEEDS = {
     "use_qk_norm": "qk_norm_across_heads",
     "sliding_window": "full_attention_layers rope_local_theta",
     "use_rope": "no_rope_layers rope_fraction rope_local_theta rope_scaling rope_attention_factor",
+    "rope_original_positions": "query_growth",
 }
 
 
@@ -135,6 +136,14 @@ class GPTConfig:
     """The Hugging Face family to export as, such as qwen3. Default: the first that can hold the model."""
     yarn_unused_keys: tuple[str, ...] = ()
     """Settings of a model's YaRN that Transformers and jsparse ignore, as KEY=JSON. Exports hand them on."""
+    embedding_multiplier: float = 1.0
+    """What the token embeddings are multiplied by."""
+    residual_multiplier: float = 1.0
+    """What the output of each residual branch is multiplied by."""
+    logit_divisor: float = 1.0
+    """What the head's input is divided by."""
+    query_growth: float = 0.0
+    """Queries are multiplied by 1 + this * log(1 + position // rope_original_positions)."""
 
     def __post_init__(self) -> None:
         for name in _LISTS.split():
@@ -143,6 +152,8 @@ class GPTConfig:
         check_range(self, "head_dim intermediate_size sliding_window rope_original_positions", 1)
         check_range(self, "attention_scale attention_softcap logit_softcap", 0, ends="()")
         check_range(self, "rope_local_theta rope_attention_factor", 0, ends="()")
+        check_range(self, "embedding_multiplier residual_multiplier logit_divisor", 0, ends="()")
+        check_range(self, "query_growth", 0)
         check_range(self, "rope_fraction", 0, 1, ends="(]")
         check_range(self, "vocab_size block_size n_layer n_head n_embd n_kv_head swiglu_intermediate_size", 1)
         check_range(self, "dropout attention_dropout", 0, 1)

@@ -8,6 +8,7 @@ from typing import Any
 
 from jsparse.config.model import GPTConfig
 from jsparse.models.families import FAMILIES
+from jsparse.models.families.common import refuse_experts
 from jsparse.models.families.family import Family, HubSettings
 
 # These do not change the logits. Dropout acts in training only, where it is the caller's choice.
@@ -23,6 +24,7 @@ _UNSUPPORTED = (
     "sliding_window attention_chunk_size kv_sharing_modes num_kv_shared_layers per_layer_config text_config "
     "is_encoder_decoder pruned_heads transformers_weights configuration_files"
 )
+_EXPERTS = "num_experts", "num_local_experts", "n_routed_experts"
 
 
 def parse_config(values: Any) -> tuple[str, GPTConfig]:
@@ -47,15 +49,19 @@ def _family(settings: HubSettings) -> tuple[Family, HubSettings]:
     kind = settings.left.get("model_type")
     if kind is None:
         raise ValueError("model_type is missing")
+    if isinstance(text := settings.left.get("text_config"), dict):
+        refuse_experts(any(text.get(name) for name in _EXPERTS))
     for family in FAMILIES.values():
         if family.wrapper and family.wrapper.model_type == kind:
             _refuse_code_and_quantisation(settings)
             settings.require("architectures", [family.wrapper.architecture])
             settings = HubSettings({"model_type": family.model_type} | family.wrapper.text_config(settings))
-        elif kind in list(family.aliases):  # A list is searched, since `kind` may be unhashable.
+            break
+        if kind in list(family.aliases):  # A list is searched, since `kind` may be unhashable.
             settings.left["model_type"] = family.model_type
     if settings.left["model_type"] not in list(FAMILIES):
         _refuse_code_and_quantisation(settings)
+        refuse_experts(any(settings.left.get(name) for name in _EXPERTS))
     family = FAMILIES[settings.require("model_type", *FAMILIES)]
     settings.require("architectures", [family.architecture], *([name] for name in family.aliases.values()))
     return family, settings

@@ -69,11 +69,15 @@ def with_prefix(name: str, model_type: str) -> str:
     return name if name.rpartition(".")[0] in family.layers["lm_head"] else f"{family.prefix}.{name}"
 
 
+def unwrapped(name: str) -> str:
+    """Return a tensor's name without the parts that PyTorch's wrappers have added."""
+    name = ".".join(part for part in name.split(".") if part not in _WRAPPERS)
+    return name.removeprefix("module.")  # That of DistributedDataParallel.
+
+
 def without_prefix(name: str, model_type: str) -> str | None:
     """Return `None` for a tensor that is no part of the language model."""
-    family = FAMILIES[model_type]
-    name = ".".join(part for part in name.split(".") if part not in _WRAPPERS)
-    name = name.removeprefix("module.")  # That of DistributedDataParallel.
+    family, name = FAMILIES[model_type], unwrapped(name)
     for prefix in family.wrapper.prefixes if family.wrapper else ():
         name = name.removeprefix(prefix)
     name = name.removeprefix(f"{family.prefix}.")

@@ -84,6 +84,7 @@ class Attention(nnx.Module):
         self.scoring = Scoring(config.attention_scale, config.attention_softcap, config.window(layer))
         self.rotary, self.dropout_rate, self.axis = config.rotary(layer), config.attention_dropout, axis
         self.implementation = implementation
+        self.growth, self.original_positions = config.query_growth, config.rope_original_positions
 
     def __call__(
         self,
@@ -108,6 +109,9 @@ class Attention(nnx.Module):
             if self.rotary.short_length is not None and total is None:
                 total = positions[-1] + 1 if segments is None else segments.lengths()
             q, k = (_rotate(part, places, self.rotary, total) for part in (q, k))
+            if self.growth:
+                scale = 1 + self.growth * jnp.log1p((places // self.original_positions).astype(sum_dtype(q)))
+                q = (q * scale[..., None, None]).astype(q.dtype)
         if isinstance(past, Slots):
             past = past.written(k, v, positions)
             y = past.attend(q, positions, self.scoring)

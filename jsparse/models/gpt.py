@@ -117,6 +117,7 @@ class Block(nnx.Module):
         self.attn = Attention(config, layer, axis=axis, implementation=implementation, linear=linear, rngs=rngs)
         self.mlp = FeedForward(config, axis, implementation, mlp_linear, rngs)
         self.dropout_rate, self.parallel = config.dropout, config.parallel_residual
+        self.multiplier = config.residual_multiplier
 
     def __call__(
         self,
@@ -131,10 +132,11 @@ class Block(nnx.Module):
         attention_keys, mlp_keys = (None, None) if keys is None else (keys[:, 0], keys[:, 1])
         normed, x = _fork(self.ln1, x, self.attn.c_attn)
         attended, past = self.attn(normed, positions, attention_keys, past, segments, total)
-        attended = _fork(self.post_ln1, attended)[0]
+        attended = _scaled(_fork(self.post_ln1, attended)[0], self.multiplier)
         normed, x = _fork(self.ln2, x if self.parallel else x + attended, self.mlp.c_fc)
         x = x + attended if self.parallel else x
-        return x + dropout(_fork(self.post_ln2, self.mlp(normed))[0], self.dropout_rate, mlp_keys), past
+        fed = _scaled(_fork(self.post_ln2, self.mlp(normed))[0], self.multiplier)
+        return x + dropout(fed, self.dropout_rate, mlp_keys), past
 
 
 class GPT(nnx.Module):
@@ -312,6 +314,7 @@ class GPT(nnx.Module):
         x, length = self.tok_emb.embed(tokens, self.dtype), tokens.shape[1]
         if self.config.scale_embeddings:
             x *= self.config.n_embd**0.5
+        x = _scaled(x, self.config.embedding_multiplier)
         if self.pos_emb is not None and segments is not None:
             x += self.pos_emb["weight"][...][segments.positions].astype(self.dtype)
         elif self.pos_emb is not None and jnp.ndim(cache.length):
@@ -327,7 +330,7 @@ class GPT(nnx.Module):
         for name, extra in self._extras.items():
             x, extras[name] = extra(x, cache.extras[name], None if segments is None else segments.positions)
         x = self.ln_f(x)
-        return x if self.bridge is None else self.bridge(x), extras
+        return _scaled(x if self.bridge is None else self.bridge(x), 1 / self.config.logit_divisor), extras
 
     def empty_extras(self, batch: int) -> dict[str, Any]:
         """Return what the optional blocks remember before the first token."""
@@ -382,6 +385,11 @@ def _norm(config: GPTConfig, implementation: str | None) -> Norm:
         zero_centered=config.zero_centered_norm,
         implementation=implementation,
     )
+
+
+def _scaled(x: Array, factor: float) -> Array:
+    """Multiply in float32, since bfloat16 would round the factor itself."""
+    return x if factor == 1 else (x.astype(sum_dtype(x)) * factor).astype(x.dtype)
 
 
 def _fork(norm: Norm | None, x: Array, reader: Any = None) -> tuple[Any, Array]:

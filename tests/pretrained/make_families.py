@@ -1,6 +1,6 @@
 """Tiny random models of every family, made by Transformers. Needs torch and transformers, and no jsparse.
 
-python make_families.py                  writes `families/NAME`, each with its tokens, logits and greedy continuation
+python make_families.py                  writes each missing `families/NAME`, with its logits and greedy continuation
 python make_families.py FOLDER...        compares Transformers' logits for exports with those in FOLDER.npz
 """
 
@@ -32,6 +32,10 @@ def gemma3():
 
 
 VISION = {"hidden_size": 4, "intermediate_size": 4, "num_hidden_layers": 1, "num_attention_heads": 1}
+GRANITE = GROUPED | {"embedding_multiplier": 3, "residual_multiplier": 0.6, "attention_multiplier": 0.3}
+GRANITE |= {"logits_scaling": 1.5, "attention_bias": True}
+MINISTRAL3 = YARN | {"original_max_position_embeddings": 12, "factor": 8.0, "llama_4_scaling_beta": 0.4}
+MINISTRAL3 |= {"mscale": 2.0, "mscale_all_dim": 0.5}
 
 
 def models():
@@ -61,17 +65,48 @@ def models():
         "gpt_neox_serial": hf.GPTNeoXConfig(
             **SIZES, rotary_pct=1.0, use_parallel_residual=False, attention_bias=False, hidden_act="gelu_fast"
         ),
+        "granite": hf.GraniteConfig(**GRANITE, mlp_bias=True),
+        "granite4": hf.GraniteMoeHybridConfig(
+            **GRANITE,
+            shared_intermediate_size=20,
+            num_local_experts=0,
+            num_experts_per_tok=0,
+            layer_types=["attention"] * 2,
+            mamba_n_heads=1,
+            position_embedding_type="rope",
+            tie_word_embeddings=True,
+        ),
+        "olmo3": hf.Olmo3Config(
+            **GROUPED,
+            sliding_window=7,
+            layer_types=["sliding_attention", "full_attention"],
+            rope_parameters={
+                "full_attention": YARN | {"attention_factor": 1.3},
+                "sliding_attention": {"rope_type": "default", "rope_theta": 20.0},
+            },
+        ),
+        "ministral3_vision": hf.Mistral3Config(
+            text_config=hf.Ministral3Config(**WIDE, rope_parameters=dict(MINISTRAL3), sliding_window=17),
+            vision_config=VISION | {"image_size": 4, "patch_size": 2},
+            image_token_index=37,
+            tie_word_embeddings=False,
+        ),
     }
 
 
 def load(folder):
     """With eager attention, since the default leaves out Gemma 2's soft cap."""
-    return hf.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager").eval()
+    loader = auto_class(hf.AutoConfig.from_pretrained(folder))
+    return loader.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager").eval()
+
+
+def auto_class(config):
+    return hf.AutoModelForImageTextToText if hasattr(config, "vision_config") else hf.AutoModelForCausalLM
 
 
 def make(name, config):
     torch.manual_seed(0)
-    model = hf.AutoModelForCausalLM.from_config(config)
+    model = auto_class(config).from_config(config)
     for parameter in model.parameters():
         parameter.add_(torch.randn_like(parameter) * 0.3)
     model.to(torch.bfloat16).save_pretrained(HERE / name)
@@ -106,4 +141,5 @@ if __name__ == "__main__":
     for folder in sys.argv[1:]:
         compare(Path(folder))
     for name, config in {} if sys.argv[1:] else models().items():
-        make(name, config)
+        if not (HERE / name).exists():
+            make(name, config)

@@ -41,6 +41,12 @@ HERE = Path(__file__).parent / "families"
 NAMES = sorted(path.name for path in HERE.iterdir())
 TWINS = "gemma3_vision", "gpt_neox_serial", "llama_wide"
 """Second models of a family, which only the quick tests take."""
+WITH_ROPE_PARAMETERS = "olmo3", "ministral3_vision"
+"""The flat keys cannot hold their positions."""
+RESPELT = {"gpt_neox_serial": "hidden_act", "granite4": "layer_types intermediate_size", "olmo3": "rope_parameters"}
+"""Keys that an export writes otherwise, with the same meaning."""
+TWIN_FAMILIES = {"granitemoehybrid": "granite"}
+"""An earlier family holds the same models."""
 CHUNKS = {"method": "chunks", "chunk_size": 4, "active_fraction": 0.5, "learning_rate": 0.01}
 RECIPES = {"window": {}, "lora": {"lora": 2}, "chunks": CHUNKS, "dense": CHUNKS | {"active_fraction": 1.0}}
 
@@ -100,12 +106,13 @@ def test_an_export_has_the_tensors_and_settings_that_transformers_wrote(name, tm
     assert tensors(tmp_path / "out") == tensors(HERE / name)
     ours, theirs = json.loads((tmp_path / "out" / "config.json").read_text()), settings_of(name)
     assert parse_config(ours) == parse_config(theirs)
-    assert "rope_parameters" not in ours
+    assert "rope_parameters" not in ours or name in WITH_ROPE_PARAMETERS
     if "text_config" not in theirs:
-        other = "transformers_version", *["hidden_act"] * (name == "gpt_neox_serial")
+        other = "transformers_version", *RESPELT.get(name, "").split()
         assert {key for key in ours.keys() & theirs.keys() if ours[key] != theirs[key]} <= set(other)
     config = parse_config(ours)[1]
-    assert hub_settings(dataclasses.replace(config, model_type=None))["model_type"] == config.model_type
+    first = TWIN_FAMILIES.get(config.model_type, config.model_type)
+    assert hub_settings(dataclasses.replace(config, model_type=None))["model_type"] == first
 
 
 @pytest.mark.parametrize(

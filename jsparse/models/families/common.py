@@ -78,6 +78,11 @@ def write_decoder(config: GPTConfig) -> dict[str, Any]:
     }
 
 
+def refuse_experts(has_experts: Any) -> None:
+    if has_experts:
+        raise ValueError("it is a mixture of experts, which jsparse does not support; use a dense model of the family")
+
+
 def read_biases(settings: HubSettings, *, mlp: bool = False) -> dict[str, Any]:
     """`mlp` is whether the family has `mlp_bias` beside `attention_bias`."""
     attention, mlp = settings.take("attention_bias", False), mlp and settings.take("mlp_bias", False)

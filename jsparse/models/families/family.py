@@ -44,6 +44,10 @@ class HubSettings:
             raise ValueError(f"{name} must be a list of numbers, not {values!r:.40}")
         return tuple(map(float, values))
 
+    def ignore(self, *beginnings: str) -> None:
+        """Take the settings whose names begin so, which the published models have and which change nothing."""
+        self.left = {name: value for name, value in self.left.items() if not name.startswith(beginnings)}
+
     def refuse_rest(self, what: str) -> None:
         if self.left:
             raise ValueError(f"jsparse cannot reproduce the {what} {', '.join(self.left)}")
@@ -63,16 +67,22 @@ def read_gelu(settings: HubSettings, name: str, default: str) -> Literal["erf", 
     return "erf" if settings.require(name, *names) == "gelu" else "tanh"
 
 
+def plain_text_config(settings: HubSettings, *, tied: bool) -> dict[str, Any]:
+    """Return the `text_config` of a wrapper, whose own config may tie the head. `tied` is the default."""
+    text = {"tie_word_embeddings": tied} | settings.take("text_config", {})
+    return text | {"tie_word_embeddings": settings.optional("tie_word_embeddings", bool, text["tie_word_embeddings"])}
+
+
 class Wrapper(NamedTuple):
-    """An architecture that holds a family's model beside others, such as a vision tower, which are left out."""
+    """An architecture that holds a family's model beside others, such as a vision tower, which never run."""
 
     model_type: str
     architecture: str
     text_config: Callable[[HubSettings], dict[str, Any]]
-    prefixes: tuple[str, ...]
-    """One of these stands before the names of the language model's tensors."""
     towers: tuple[str, ...]
     """How the other tensors' names begin, after the family's prefix."""
+    prefixes: tuple[str, ...] = ("language_model.", "model.language_model.")
+    """One of these stands before the names of the language model's tensors."""
 
 
 class Family(NamedTuple):

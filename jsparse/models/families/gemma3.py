@@ -5,21 +5,15 @@ from typing import Any
 from jsparse.config.model import GPTConfig
 from jsparse.models.families import common, gemma2
 from jsparse.models.families.family import HubSettings, Wrapper
-from jsparse.models.families.rotary import read_rope, write_rotary
+from jsparse.models.families.rotary import read_by_layer_type, write_rotary
 
 
 def read(settings: HubSettings) -> GPTConfig:
     period = settings.count("sliding_window_pattern", 6)
     options = gemma2.read_shared(settings, period=period, vocab_size=262208, positions=131072)
-    by_type = HubSettings(settings.take("rope_parameters", {}))
-    full, local = by_type.take(common.FULL, {}), by_type.take(common.SLIDING, {})
-    by_type.refuse_rest("rotary settings")
-    full = {"rope_theta": settings.take("rope_theta", 1e6)} | full | settings.take("rope_scaling", {})
-    local = {"rope_theta": settings.take("rope_local_base_freq", 1e4)} | local
-    local_theta = read_rope(local, options, types={"default": "default"})["rope_theta"]
+    thetas = settings.take("rope_theta", 1e6), settings.take("rope_local_base_freq", 1e4)
     return GPTConfig(
-        **options | read_rope(full, options),
-        rope_local_theta=local_theta if "sliding_window" in options else None,
+        **options | read_by_layer_type(settings, options, *thetas),
         use_qk_norm=True,
         logit_softcap=settings.optional("final_logit_softcapping", float),
     )
@@ -44,10 +38,6 @@ FAMILY = common.like_llama(
     write=write,
     layers=gemma2.LAYERS,
     wrapper=Wrapper(
-        "gemma3",
-        "Gemma3ForConditionalGeneration",
-        text_config,
-        prefixes=("language_model.", "model.language_model."),
-        towers=("vision_tower.", "multi_modal_projector."),
+        "gemma3", "Gemma3ForConditionalGeneration", text_config, towers=("vision_tower.", "multi_modal_projector.")
     ),
 )

@@ -1,10 +1,11 @@
 """Mistral: Llama with a sliding window in all blocks, or as Ministral in some."""
 
+import functools
 from typing import Any
 
 from jsparse.config.model import GPTConfig
 from jsparse.models.families import common
-from jsparse.models.families.family import HubSettings
+from jsparse.models.families.family import HubSettings, Wrapper, plain_text_config
 from jsparse.models.families.rotary import read_rotary, write_rotary
 
 
@@ -23,6 +24,18 @@ def write(config: GPTConfig) -> dict[str, Any]:
     return common.write_decoder(config) | write_rotary(config) | windows
 
 
+WRAPPER = Wrapper(
+    "mistral3",
+    "Mistral3ForConditionalGeneration",
+    functools.partial(plain_text_config, tied=True),
+    towers=("vision_tower.", "multi_modal_projector."),
+)
 FAMILY = common.like_llama(
-    "mistral", "Mistral", "MistralForCausalLM", read=read, write=write, aliases={"ministral": "MinistralForCausalLM"}
+    "mistral",
+    "Mistral",
+    "MistralForCausalLM",
+    read=read,
+    write=write,
+    aliases={"ministral": "MinistralForCausalLM"},
+    wrapper=WRAPPER,
 )

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from jsparse.config.model import GPTConfig
+from jsparse.models.families.common import FULL, SLIDING
 from jsparse.models.families.family import HubSettings
 
 _ORIGINAL, _FRACTION = "original_max_position_embeddings", "partial_rotary_factor"
@@ -31,6 +32,18 @@ def read_rotary(
     if _ORIGINAL in settings.left:
         values[_ORIGINAL] = settings.left.pop(_ORIGINAL)
     return read_rope(values, options, partial=fraction is not None, types=types)
+
+
+def read_by_layer_type(
+    settings: HubSettings, options: Mapping[str, Any], theta: float, local_theta: float
+) -> dict[str, Any]:
+    """Read the positions of a family whose blocks with a sliding window have their own base, and no scaling."""
+    by_type = HubSettings(settings.take("rope_parameters", {}))
+    full = {"rope_theta": theta} | by_type.take(FULL, {}) | settings.take("rope_scaling", {})
+    local = {"rope_theta": local_theta} | by_type.take(SLIDING, {})
+    by_type.refuse_rest("rotary settings")
+    local_theta = read_rope(local, options, types={"default": "default"})["rope_theta"]
+    return read_rope(full, options) | {"rope_local_theta": local_theta if "sliding_window" in options else None}
 
 
 def read_rope(
@@ -85,6 +98,17 @@ def write_rotary(config: GPTConfig, *, partial: bool = False) -> dict[str, Any]:
         scaling["type"] = scaling["rope_type"]  # The older name, which Ollama reads.
     outer = {"rope_theta": float(config.rope_theta)} | ({_FRACTION: float(config.rope_fraction)} if partial else {})
     return outer | {"rope_scaling": scaling}
+
+
+def rope_parameters(config: GPTConfig, *, partial: bool = False) -> dict[str, Any]:
+    """Return the same as one object, for the families that were published with it."""
+    keys = write_rotary(config, partial=partial)
+    return (keys.pop("rope_scaling") or {"rope_type": "default"}) | keys
+
+
+def write_by_layer_type(config: GPTConfig) -> dict[str, Any]:
+    local = {"rope_type": "default", "rope_theta": float(config.rope_local_theta or config.rope_theta)}
+    return {"rope_parameters": {FULL: rope_parameters(config), SLIDING: local}}
 
 
 def _scaling(config: GPTConfig) -> dict[str, Any] | None:
