@@ -21,7 +21,7 @@ VERBS = {
     "tune": ("train", "Fine-tune a pretrained model on text, instructions or chats."),
     "train": ("train", "Train a language model on text files."),
     "prune": ("train", "Make a model's matrices sparse, and train it to recover."),
-    "eval": ("evaluate", "Give a model's loss and perplexity on a text."),
+    "eval": ("evaluate", "Give a model's loss on some data, and score the answers that it writes."),
     "sample": ("sample", "Write text with a model."),
     "chat": ("chat", "Talk with a model in the terminal."),
     "preview": ("preview", "Show records as the model will see them."),

@@ -44,6 +44,8 @@ class Dataset:
     """The row length that was asked for, or more if it has grown to hold the longest record."""
     held_out: str = ""
     """A description of what was taken from the training data for validation, or an empty string."""
+    validation_parts: Sequence[Part] = ()
+    """The tokens of `validation`, with every record whole."""
 
     def holds(self, ids: Collection[int]) -> list[int]:
         """Return those of `ids` that occur in the data, ascending."""
@@ -115,6 +117,7 @@ def load_dataset(
         files=files,
         block_size=loader.block_size,
         held_out=taken if len(val_rows) else "",
+        validation_parts=validation,
     )
 
 

@@ -1,4 +1,4 @@
-"""A stored model's loss on some data."""
+"""A stored model's loss and token accuracy on some data."""
 
 import dataclasses
 import math
@@ -8,9 +8,8 @@ from jsparse.config.data import SourceConfig
 from jsparse.config.methods import Full
 from jsparse.config.model import GPTConfig
 from jsparse.config.training import Execution, Optimizer
-from jsparse.data import in_memory
 from jsparse.data.batches import Examples, TextRows, has_few_targets, length_groups, long_batches
-from jsparse.data.dataset import load_examples
+from jsparse.data.dataset import Dataset, load_examples
 from jsparse.data.packing import Packed, max_segments, pack_rows, packed_length
 from jsparse.data.tokenizers.loading import Tokenizer
 from jsparse.io.tensors import Tensors
@@ -22,16 +21,23 @@ DEFAULT_BATCH_SIZE = 4
 
 
 class Evaluation(NamedTuple):
-    """The mean loss in nats over every target, and its exponential."""
+    """What `LanguageModel.evaluate` found."""
 
     loss: float
+    """The mean in nats over every target."""
     perplexity: float
+    token_accuracy: float
+    """The share of the targets that are the model's likeliest token."""
+    exact_match: float | None = None
+    """With `generate`, the share of the answers that are right, or the mean of the `metric`."""
+    answers: int | None = None
+    """How many answers the model wrote."""
 
 
 def evaluate(
     source: ModelSource,
     tokenizer: Tokenizer,
-    data: SourceConfig,
+    data: SourceConfig | Dataset,
     execution: Execution,
     batch_size: int | None,
     block_size: int | None,
@@ -39,23 +45,21 @@ def evaluate(
     *,
     pack: bool,
 ) -> Evaluation:
-    """Score the files that `data` names, or without any a run's validation data, which is packed if the run's was."""
+    """Score the files that `data` names, or a run's validation data, which is packed if the run's was."""
     from jsparse.parallel.mesh import find_devices
 
     config, run = source.described_model(), source.record and source.record.config
     config = dataclasses.replace(config, block_size=block_size or config.block_size, max_positions=config.positions)
     usual_length = block_size or (run and run.dataset.short_block_size) or config.block_size
-    if data.data:
-        if run and data.prompt_format == "auto":  # A model is asked in the way that it was taught.
-            data = dataclasses.replace(data, prompt_format=run.dataset.prompt_format)
+    if isinstance(data, SourceConfig):
         context = None if block_size else config.positions
-        with in_memory.removed_afterwards(data.data):
-            examples, notes = load_examples(
-                data, usual_length, tokenizer, vocab_size=config.vocab_size, pack=pack, context=context
-            )
+        examples, notes = load_examples(
+            data, usual_length, tokenizer, vocab_size=config.vocab_size, pack=pack, context=context
+        )
         config = dataclasses.replace(config, block_size=max(config.block_size, length_groups(examples)[-1].length))
     else:
-        examples, notes = _validation_data(source)
+        assert data.validation is not None
+        examples, notes = data.validation, data.notes
         if pack and not isinstance(examples, Packed | TextRows):
             examples = pack_rows(examples, packed_length(examples, usual_length))
     for note in notes:
@@ -64,16 +68,22 @@ def evaluate(
     batch_size = batch_size or (run.length.batch_size // run.execution.grad_accum if run else DEFAULT_BATCH_SIZE)
     on_accelerator = find_devices(execution.device)[0].platform != "cpu"
     in_bfloat16 = execution.dtype == "bfloat16" or (execution.dtype == "auto" and on_accelerator)
-    loss = mean_loss(source.weights(config, log, bfloat16=in_bfloat16), config, examples, execution, batch_size)
+    means = measure(source.weights(config, log, bfloat16=in_bfloat16), config, examples, execution, batch_size)
+    loss = means["loss"]
     if not loss < 700:  # The exponential overflows soon.
         raise ValueError(
             f"the model in {source} has diverged, and has no finite perplexity; train it at a lower learning rate"
         )
-    return Evaluation(loss, math.exp(loss))
+    return Evaluation(loss, math.exp(loss), means["token_accuracy"])
 
 
-def _validation_data(source: ModelSource) -> tuple[Examples, list[str]]:
+def chosen_data(source: ModelSource, given: SourceConfig) -> SourceConfig | Dataset:
+    """Return the files that are `given`, to be read as the model was taught, or without any the run's own data."""
     record = source.record
+    if given.data and record and given.prompt_format == "auto":
+        return dataclasses.replace(given, prompt_format=record.config.dataset.prompt_format)
+    if given.data:
+        return given
     if record is None:
         raise ValueError(f"{source} is not a run, so it has no validation data; give `data`")
     data = run_dataset(record.config, source.path, record, writes=False)
@@ -81,10 +91,13 @@ def _validation_data(source: ModelSource) -> tuple[Examples, list[str]]:
         raise ValueError(f"{source} has lost its validation data, as its files have changed; give `data`")
     if data.validation is None:
         raise ValueError(f"{source} had no validation data, as all its data trained; give `data`")
-    return data.validation, data.notes
+    return data
 
 
-def mean_loss(weights: Tensors, config: GPTConfig, examples: Examples, execution: Execution, batch_size: int) -> float:
+def measure(
+    weights: Tensors, config: GPTConfig, examples: Examples, execution: Execution, batch_size: int
+) -> dict[str, float]:
+    """Return the mean "loss" and the "token_accuracy" of `weights`."""
     from jsparse.tasks.language import LanguageTask
     from jsparse.training.trainer import Trainer
 
@@ -94,4 +107,4 @@ def mean_loss(weights: Tensors, config: GPTConfig, examples: Examples, execution
     )
     dense = Full()
     trainer = Trainer(task, dense, Optimizer(), execution, batch_size=batch_size, steps=1, quick_start=True)
-    return trainer.evaluate(trainer.place(weights), examples)
+    return trainer.measure(trainer.place(weights), examples)

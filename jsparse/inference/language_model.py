@@ -1,23 +1,30 @@
 """A trained model to use: generate, chat, evaluate and export. JAX is imported only when a weight is needed."""
 
+import contextlib
 import dataclasses
 import functools
 import numbers
 import os
+import re
 import sys
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, overload
 
 import numpy as np
 
 from jsparse.config.data import SourceConfig
+from jsparse.config.scoring import check_scoring
 from jsparse.config.training import Execution
-from jsparse.data.in_memory import Data, as_paths
+from jsparse.data.dataset import Dataset
+from jsparse.data.in_memory import Data, as_paths, removed_afterwards
+from jsparse.data.loader import with_chosen_template
 from jsparse.data.tokenizers.loading import Tokenizer
-from jsparse.inference.evaluation import Evaluation, evaluate
+from jsparse.inference.evaluation import Evaluation, chosen_data, evaluate
 from jsparse.inference.generation import AnswerStream, answer, continuation, generation_for, prompt_ids, write
+from jsparse.inference.predictions_file import predictions_writer
+from jsparse.inference.questions import questions_in, read_questions
+from jsparse.inference.scoring import Metric, Scorer, mean_score
 from jsparse.printable import Log, printable
 from jsparse.store.export import Export, Format, export
 from jsparse.store.sources import Name, Step, open_source
@@ -104,9 +111,7 @@ class LanguageModel:
     @functools.cached_property
     def model(self) -> "GPT":
         """The `GPT`, with its whole context. Its weights go to the device when this is first used."""
-        dtype = self._execution.dtype
-        with self._on_device():
-            return self._build(None if dtype == "auto" else dtype)
+        return self._on_its_device(self._log)
 
     @overload
     def generate(self, prompt: str = "", **settings: Any) -> str: ...  # type: ignore[overload-overlap]
@@ -173,6 +178,11 @@ class LanguageModel:
         self,
         data: Data | None = None,
         *,
+        generate: bool = False,
+        max_new_tokens: int | None = None,
+        answer_pattern: str | re.Pattern[str] | None = None,
+        metric: Metric | None = None,
+        predictions: Name | None = None,
         batch_size: int | None = None,
         block_size: int | None = None,
         encoding: str | None = None,
@@ -189,10 +199,19 @@ class LanguageModel:
         tensor_parallel: int = Execution.tensor_parallel,
         data_parallel: int | None = None,
     ) -> Evaluation:
-        """Return the `loss` and `perplexity` on `data`: paths, globs or records, by default a run's validation data.
+        """Return the `loss`, `perplexity` and `token_accuracy` on `data`, by default a run's validation data.
+
+        With `generate` the model also writes each record's last answer, greedily, and `exact_match` is the share that
+        it gets right. `answer_pattern` picks the part to compare out of both texts. Or `metric(prediction, record)`
+        gives each answer's score, and `exact_match` is their mean. `predictions` names a JSON Lines file for the
+        answers. `max_new_tokens` is by default twice the longest reference, and at least 256.
 
         It scores the stored weights, not `model`, and they are on the devices only during the call.
         """
+        scoring: dict[str, Any] = {"max_new_tokens": max_new_tokens, "answer_pattern": answer_pattern, "metric": metric}
+        check_scoring("generate", generate, **scoring, predictions=predictions)
+        if generate and tensor_parallel > 1:
+            raise ValueError("`generate` needs the whole model on one device; leave out it or `tensor_parallel`")
         for name, size in (("batch_size", batch_size), ("block_size", block_size)):
             if size is not None and not (isinstance(size, numbers.Integral) and size >= 1):
                 raise ValueError(f"`{name}` must be a whole number of at least 1, not {size!r}")
@@ -215,7 +234,22 @@ class LanguageModel:
             raise ValueError(
                 "a run's validation data has its own context, tokenizer and template; give `data` to change them"
             )
-        return evaluate(self._source, self.tokenizer, source, execution, batch_size, block_size, self._log, pack=pack)
+        with removed_afterwards(source.data), contextlib.ExitStack() as stack:
+            if predictions is not None:
+                save = stack.enter_context(predictions_writer(Path(predictions).expanduser(), self._files_of(source)))
+            chosen = chosen_data(self._source, source)
+            scorer = self._scorer(chosen, **scoring) if generate else None
+            sizes = batch_size, block_size
+            result = evaluate(self._source, self.tokenizer, chosen, execution, *sizes, self._log, pack=pack)
+            if scorer is None:
+                return result
+            with self._on_device():
+                predicted = scorer.predict(self._on_its_device(log=lambda repeated_note: None))
+            if predictions is not None:
+                save(predicted)
+        for note in scorer.notes(predicted):
+            self._log(note)
+        return result._replace(exact_match=mean_score(predicted), answers=len(predicted))
 
     def export(
         self, path: Name, format: Format | None = None, *, base: Name | None = None, dtype: "DTypeLike | None" = None
@@ -241,12 +275,32 @@ class LanguageModel:
         """A model that has none is refused only by what needs one."""
         return self.tokenizer if self._given_tokenizer or self._source.own_tokenizer else None
 
-    def _build(self, dtype: "DTypeLike | None", matrix_dtype: "DTypeLike | None" = None) -> "GPT":
+    def _files_of(self, given: SourceConfig) -> tuple[str, ...]:
+        """Return the names of the data that is `given`, and of that which the model's run reads."""
+        run = self._source.record and self._source.record.config
+        return given.data + (run.dataset.data + run.dataset.val_data + run.reporting.other_data if run else ())
+
+    def _scorer(self, data: SourceConfig | Dataset, **settings: Any) -> Scorer:
+        if isinstance(data, Dataset):
+            tokenizer, questions = self.tokenizer, questions_in(data.validation_parts, self.tokenizer)
+        else:
+            tokenizer = with_chosen_template(self.tokenizer, data)
+            questions = read_questions(data, self.tokenizer, with_records=settings["metric"] is not None)
+        return Scorer(questions, tokenizer, self._config.positions, **settings)
+
+    def _on_its_device(self, log: Log) -> "GPT":
+        dtype = self._execution.dtype
+        with self._on_device():
+            return self._build(None if dtype == "auto" else dtype, log=log)
+
+    def _build(
+        self, dtype: "DTypeLike | None", matrix_dtype: "DTypeLike | None" = None, log: Log | None = None
+    ) -> "GPT":
         from jsparse.io.parameters import build_model, default_dtype
 
         config = dataclasses.replace(self._config, block_size=self._config.positions)
         matrix_dtype = matrix_dtype or dtype or default_dtype()
-        weights = self._source.weights(config, self._log, bfloat16=_type_name(matrix_dtype) == "bfloat16")
+        weights = self._source.weights(config, log or self._log, bfloat16=_type_name(matrix_dtype) == "bfloat16")
         return _out_of_cycles(build_model(config, weights, dtype, matrix_dtype=matrix_dtype))
 
     def _write(
@@ -267,7 +321,7 @@ class LanguageModel:
         with self._on_device():
             return write(self.model, self.tokenizer, prompts, generation, stop_ids, on_token)
 
-    def _on_device(self) -> AbstractContextManager[Any]:
+    def _on_device(self) -> contextlib.AbstractContextManager[Any]:
         import jax
 
         from jsparse.parallel.mesh import find_devices

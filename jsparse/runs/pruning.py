@@ -18,7 +18,7 @@ from jax.experimental import multihost_utils
 
 from jsparse.config.run import RunConfig
 from jsparse.data.batches import Batch, BatchSource
-from jsparse.inference.evaluation import mean_loss
+from jsparse.inference.evaluation import measure
 from jsparse.io.parameters import build_model, count_weights, held_shapes
 from jsparse.io.tensors import Tensors
 from jsparse.layers.linear import Linear
@@ -159,7 +159,7 @@ def _source_loss(run: Run, record: RunRecord, log: Log) -> float | None:
     try:
         source = open_source(config.init.init_from or "", config.init.base).weights(config.model, log)
         examples: Any = run_dataset(config, run.path, record).validation
-        return mean_loss(source, config.model, examples, config.execution, config.length.batch_size)
+        return measure(source, config.model, examples, config.execution, config.length.batch_size)["loss"]
     except ValueError as error:  # A run that was resumed may have outlived its source.
         log(f"note: the loss before pruning cannot be measured ({error})")
         return None

@@ -48,10 +48,12 @@ def test_eval_gives_the_runs_own_validation_loss(printed, finished):
 def test_eval_of_a_text_is_the_mean_cross_entropy_of_its_tokens(printed, finished, tmp_path):
     (tmp_path / "short.txt").write_text("9 green walls")
     ids = [*b"9 green walls", 256]
-    expected = -scipy.special.log_softmax(logits_of(finished.path, ids[:-1]), axis=1)[range(13), ids[1:]].mean()
+    logits = logits_of(finished.path, ids[:-1])
+    expected = -scipy.special.log_softmax(logits, axis=1)[range(13), ids[1:]].mean()
     words = printed("eval", finished.path, "--data", tmp_path / "short.txt").split()
-    assert words[::2] == ["loss", "perplexity"]
+    assert words[:4:2] == ["loss", "perplexity"]
     assert float(words[1]) == pytest.approx(expected, abs=1e-4)
+    assert words[-1] == f"{np.mean(logits.argmax(axis=1) == ids[1:]):.1%}" != "0.0%"
 
 
 def test_eval_of_a_chat_is_the_cross_entropy_of_the_answer(printed, chat_model, tmp_path):
@@ -64,8 +66,8 @@ def test_eval_of_a_chat_is_the_cross_entropy_of_the_answer(printed, chat_model, 
 
 
 def test_eval_gives_a_huge_perplexity_as_a_power_of_ten(printed, finished, monkeypatch):
-    monkeypatch.setattr("jsparse.inference.evaluation.mean_loss", lambda *_: 290.6)
-    assert printed("eval", finished.path) == "loss 290.6000  perplexity 1.6e+126\n"
+    monkeypatch.setattr("jsparse.inference.evaluation.measure", lambda *_: {"loss": 290.6, "token_accuracy": 0.9999})
+    assert printed("eval", finished.path) == "loss 290.6000  perplexity 1.6e+126  token accuracy 99.9%\n"
 
 
 def test_sample_continues_the_prompt_and_prints_no_terminal_escape(printed, finished):

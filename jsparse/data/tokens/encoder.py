@@ -54,6 +54,8 @@ class DocumentEncoder:
             raise self._empty("there is no text in {}", f"give {mend} not empty")
         self._first, self.kind, self.findings = first, first.kind, Findings()
         self._first_unanswered = ""
+        self.place = first.place
+        """Where the document of the latest piece stands."""
 
     def __iter__(self) -> Iterator[Piece]:
         documents = self._of_one_kind()
@@ -64,6 +66,7 @@ class DocumentEncoder:
             if document.path != path:
                 self.findings.file_starts.append(tokens)
                 path = document.path
+            self.place = document.place
             for number, piece in enumerate(self._pieces(document)):
                 records, tokens = records + (number == 0), tokens + len(piece.ids)
                 yield piece if number == 0 else piece._replace(continues=True)
