@@ -1,6 +1,7 @@
 """The options that say which data to read, and how."""
 
 import io
+import math
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -85,6 +86,8 @@ class SourceConfig:
 class DataConfig(SourceConfig):
     """The data of a run."""
 
+    data_weights: tuple[float, ...] = ()
+    """A number for each entry of --data, in proportion to which it fills the batches. Each gets a validation loss."""
     val_fraction: float | None = None
     """Share of the data that is held out for validation; 0 keeps none. If None: 0.1, but at most 500,000 tokens."""
     val_data: tuple[str, ...] = ()
@@ -104,6 +107,9 @@ class DataConfig(SourceConfig):
         super().__post_init__()
         check_range(self, "pack_min_rows short_block_size", 1)
         object.__setattr__(self, "val_data", _paths(self.val_data, "`val_data`"))
+        if not all(0 < weight < math.inf for weight in (*self.data_weights, sum(self.data_weights, 1))):
+            shown = " ".join(f"{weight:g}" for weight in self.data_weights)
+            raise ValueError(f"`data_weights` is {shown}; give numbers above 0, and leave out the data that gets none")
         if self.val_fraction is not None and not 0 <= self.val_fraction < 1:
             raise ValueError(f"`val_fraction` is {self.val_fraction}; give a share of at least 0 and under 1")
         if self.val_fraction is not None and self.val_data:

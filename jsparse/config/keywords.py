@@ -23,6 +23,7 @@ class TuneSettings(TypedDict, total=False):
     parse_special_tokens: bool
     special_tokens_as_text: bool
     skip_bad_records: bool
+    data_weights: Sequence[float]
     val_fraction: float | None
     val_data: Any
     val_split: Literal["content", "position"]

@@ -235,10 +235,12 @@ class ShuffledEpochs:
 
     def _epoch_orders(self, epoch: int) -> tuple[list[np.ndarray], np.ndarray]:
         """Shuffle each group's examples, and order the batches so that each group is spread over the epoch."""
-        generator = _generator(self._seed, epoch)
-        example_orders = [generator.permutation(len(group)) for group in self._groups]
         times = [(np.arange(count) + 0.5) / max(count, 1) for count in np.diff(self._first_batch)]
-        return example_orders, np.argsort(np.concatenate(times), kind="stable")
+        return self._example_orders(epoch), np.argsort(np.concatenate(times), kind="stable")
+
+    def _example_orders(self, epoch: int) -> list[np.ndarray]:
+        generator = _generator(self._seed, epoch)
+        return [generator.permutation(len(group)) for group in self._groups]
 
 
 def mean_targets(examples: Examples) -> float:

@@ -10,22 +10,20 @@ from pathlib import Path
 import numpy as np
 
 from jsparse.config.data import DataConfig, SourceConfig
-from jsparse.data import held_out, in_memory
+from jsparse.data import in_memory, splitting
 from jsparse.data.batches import Examples, length_groups
 from jsparse.data.held_out import Part
 from jsparse.data.loader import Loader, with_chosen_template
+from jsparse.data.mixing import Source
 from jsparse.data.packing import pack_rows, packed_length
 from jsparse.data.readers.documents import DocumentReader
 from jsparse.data.report import Report
 from jsparse.data.rows import Rows
-from jsparse.data.sources.files import Sources, find_sources
+from jsparse.data.sources.files import find_sources
 from jsparse.data.tokenizers.loading import Tokenizer, load_tokenizer
 from jsparse.data.tokens import token_files
 from jsparse.data.tokens.prepare import Progress, prepare
 from jsparse.data.tokens.token_files import TokenFile
-
-DEFAULT_VAL_FRACTION = 0.1
-DEFAULT_MAX_VAL_TOKENS = 500_000
 
 
 @dataclass(frozen=True)
@@ -46,6 +44,8 @@ class Dataset:
     """A description of what was taken from the training data for validation, or an empty string."""
     validation_parts: Sequence[Part] = ()
     """The tokens of `validation`, with every record whole."""
+    sources: Sequence[Source] = ()
+    """The same examples for each entry of `data`, if `data_weights` mixes several."""
 
     def holds(self, ids: Collection[int]) -> list[int]:
         """Return those of `ids` that occur in the data, ascending."""
@@ -69,55 +69,64 @@ def load_dataset(
 
     Records that pass `block_size` are cut there, unless a `context` is given up to which their rows may grow.
     """
-    by_content = config.val_split == "content"
-    sources = find_sources(config.data, "train and validate" if by_content and not config.val_data else "train")
-    val_sources = Sources(texts=sources.validation, name="the validation split")
-    if config.val_data:
-        val_sources = find_sources(config.val_data, "validate", "`val_data`")
-    tokenizer = _tokenizer_for([*sources.tokens, *val_sources.tokens], config)
+    found = splitting.find_entries(config)
+    named = [path for entry in found for path in (*entry.train.tokens, *entry.validation.tokens)]
+    tokenizer = _tokenizer_for(named, config)
     loader = Loader(
         config, block_size, tokenizer, vocab_size=vocab_size, progress=progress, context=context, checks_ids=checks_ids
     )
-    files, val_files = loader.open(sources.without(val_sources)), loader.open(val_sources, has_columns=False)
-    if not config.val_data and len(files) > 1:
-        val_files += [file for file in files if file.path.name == "val.bin"]
-        files = [file for file in files if file.path.name != "val.bin"]
-    if val_files:
-        train, validation = _kept_apart(files, val_files, config, loader)
-        taken = ""
-    else:
-        train, validation, taken = _split(files, config, tokenizer.end_of_text)
-    files += val_files
+    splits = splitting.split_entries(found, config, loader)
+    train = [part for split in splits for part in split.train]
+    validation = [part for split in splits for part in split.validation]
+    files = [file for split in splits for file in split.files]
 
     short_block_size = min(config.short_block_size or block_size, block_size)
     rows = Rows(files, loader.block_size, short_block_size, loader.vocab_size)
-    train_rows, val_rows = rows.of(train), rows.of(validation)
-    if not len(train_rows):
-        raise ValueError(
-            f"{in_memory.label(config.data[0], '`data` ')} leaves {_what_is_missing(files, loader.block_size)}"
-        )
-    if not len(val_rows) and config.val_fraction != 0:
-        loader.notes.append("too little data for validation, so there is none; raise `val_fraction` or give `val_data`")
-    identity = _identity(train, validation, with_spans=by_content)
+    train_rows = rows.of(train)
+    for entry, split in zip(found, splits, strict=True):
+        if not len(train_rows if len(splits) == 1 else rows.of(split.train)):
+            missing = _what_is_missing(split.files, loader.block_size)
+            raise ValueError(f"{in_memory.label(entry.name, '`data` ')} leaves {missing}")
+    identity = _identity(train, validation, with_spans=config.val_split == "content")
+    length = None
     if config.pack and loader.can_pack(files):
         length = packed_length(train_rows, short_block_size, config.pack_min_rows)
-        train_rows, val_rows = pack_rows(train_rows, length), pack_rows(val_rows, length)
         identity.append({"packed": length})
+
+    def packed(examples: Examples) -> Examples:
+        return examples if length is None else pack_rows(examples, length)
+
+    def validating(parts: Sequence[Part], name: str = "") -> Examples | None:
+        examples = packed(rows.of(parts)) or None
+        if examples is None and config.val_fraction != 0:
+            problem = f"too little data{name} for validation, so there is none"
+            loader.notes.append(f"{problem}; raise `val_fraction` or give `val_data`")
+        return examples
+
+    train_rows, val_rows, sources = packed(train_rows), validating(validation), []
     if len(rows.lengths) > 1:
         identity.append({"lengths": rows.lengths})
         loader.notes.append(_describe_groups(train_rows))
-    fingerprint = hashlib.sha256(json.dumps(identity).encode()).hexdigest()
+    if len(splits) > 1:
+        shares = [weight / sum(config.data_weights) for weight in config.data_weights]
+        identity.append({"shares": shares})
+        has_own = val_rows is not None and not splitting.shares_validation(config)
+        for entry, split, share in zip(found, splits, shares, strict=True):
+            name = in_memory.label(entry.name)
+            own = validating(split.validation, f" in {name}") if has_own else None
+            sources.append(Source(name, share, packed(rows.of(split.train)), own))
     return Dataset(
         train=train_rows,
-        validation=val_rows or None,
+        validation=val_rows,
         tokenizer=loader.tokenizer,
         vocab_size=loader.vocab_size,
-        fingerprint=fingerprint,
+        fingerprint=hashlib.sha256(json.dumps(identity).encode()).hexdigest(),
         notes=loader.notes,
         files=files,
         block_size=loader.block_size,
-        held_out=taken if len(val_rows) else "",
         validation_parts=validation,
+        held_out="; ".join(split.taken for split in splits if split.taken) if val_rows else "",
+        sources=sources,
     )
 
 
@@ -133,7 +142,7 @@ def load_examples(
 ) -> tuple[Examples, list[str]]:
     """Return all of `config.data` in the tokens of `tokenizer`, with nothing held out, and the notes on it."""
     loader = Loader(config, block_size, tokenizer, vocab_size=vocab_size, progress=progress, context=context)
-    files = loader.open(find_sources(config.data, "read"))
+    (files,) = loader.open_all([find_sources(config.data, "read")])
     if {"train.bin", "val.bin"} <= {file.path.name for file in files}:
         files = [file for file in files if file.path.name != "val.bin"]
         loader.notes.append("train.bin is read, and val.bin is left out; name val.bin alone for the held-out loss")
@@ -153,7 +162,7 @@ def open_files(
     """Return the tokens of `config.data` as a run would get them, their tokenizer, and the notes."""
     sources = find_sources(config.data, "train")
     loader = Loader(config, block_size, _tokenizer_for(sources.tokens, config), progress=progress)
-    return loader.open(sources), loader.tokenizer, loader.notes
+    return loader.open_all([sources])[0], loader.tokenizer, loader.notes
 
 
 def prepare_folder(
@@ -172,48 +181,6 @@ def _tokenizer_for(named: Sequence[Path], config: SourceConfig) -> Tokenizer:
     """Return a prepared folder's own tokenizer, unless another is named."""
     own = next(filter(token_files.is_prepared, named), None)
     return load_tokenizer(own if own and config.tokenizer == SourceConfig.tokenizer else config.tokenizer)
-
-
-def _split(files: list[TokenFile], config: DataConfig, end_of_text: int | None) -> tuple[list[Part], list[Part], str]:
-    """Return the parts that train, those that are held out for validation, and a description of the latter."""
-    fraction, total = config.val_fraction, sum(len(file.tokens) for file in files)
-    if fraction is None:
-        fraction = min(DEFAULT_VAL_FRACTION, DEFAULT_MAX_VAL_TOKENS / max(total, 1))
-    if config.val_split == "content":
-        validation = held_out.drawn(files, fraction, end_of_text)
-    else:
-        validation = [held_out.tail(file, fraction) for file in files]
-    taken = f"{sum(part.token_count for part in validation):,} of {total:,} tokens"
-    if count := held_out.count_records(validation, end_of_text):
-        taken = f"{count:,} of {held_out.count_records(list(map(Part.whole, files)), end_of_text):,} records ({taken})"
-    where = "drawn by their content" if count and config.val_split == "content" else "from the end"
-    return [part.rest() for part in validation], validation, f"{taken}, {where}"
-
-
-def _kept_apart(
-    files: list[TokenFile], val_files: list[TokenFile], config: DataConfig, loader: Loader
-) -> tuple[list[Part], list[Part]]:
-    """Return the parts that train and those that validate. A record in both leaves validation, unless all would."""
-    if config.val_fraction:
-        loader.notes.append("`val_fraction` is not used, as the data has a validation split of its own")
-    end_of_text = loader.tokenizer.end_of_text
-    train, validation = list(map(Part.whole, files)), list(map(Part.whole, val_files))
-    unshared = held_out.without_shared(val_files, files, end_of_text)
-    total, left = (held_out.count_records(parts, end_of_text) for parts in (validation, unshared))
-    if left == total:
-        return train, validation
-    shared = f"validation records that are also trained on: {total - left:,} of {total:,}"
-    if config.val_split == "content" and left:
-        loader.notes.append(f"{shared}; they are left out of validation")
-        return train, unshared
-    if config.val_split == "content":
-        rest = held_out.without_shared(files, val_files, end_of_text)
-        if held_out.count_records(rest, end_of_text):
-            loader.notes.append(f"{shared}; they are left out of training")
-            return rest, validation
-        shared = "`val_data` holds all of `data`"
-    loader.notes.append(f"{shared}, so the validation loss is not on held-out data")
-    return train, validation
 
 
 def _identity(train: list[Part], validation: list[Part], *, with_spans: bool) -> list[object]:

@@ -86,19 +86,25 @@ def drawn(files: Sequence[TokenFile], fraction: float, end_of_text: int | None) 
     ]
 
 
-def without_shared(files: Sequence[TokenFile], others: Sequence[TokenFile], end_of_text: int | None) -> list[Part]:
-    """Return `files` without the records whose very tokens are also a record of `others`."""
-    spans = [_record_spans(file, end_of_text) for file in files]
-    other_spans = [_record_spans(file, end_of_text) for file in others]
+def without_shared(parts: Sequence[Part], others: Sequence[Part], end_of_text: int | None) -> list[Part]:
+    """Return `parts` without the records whose very tokens are also a record of `others`."""
+
+    def whole_records(part: Part) -> np.ndarray:
+        found = _record_spans(part.file, end_of_text)
+        return found[part.holds(found[:, 0]) & part.holds(found[:, 1] - 1)]
+
+    spans, other_spans = list(map(whole_records, parts)), list(map(whole_records, others))
     lengths = np.intersect1d(np.diff(np.concatenate(spans)), np.diff(np.concatenate(other_spans)))
 
     def candidates(found: np.ndarray) -> np.ndarray:
         return found[np.isin(found[:, 1] - found[:, 0], lengths)]
 
-    known = np.concatenate([_hashes(file, candidates(found)) for file, found in zip(others, other_spans, strict=True)])
+    known = np.concatenate(
+        [_hashes(part.file, candidates(found)) for part, found in zip(others, other_spans, strict=True)]
+    )
     return [
-        _part(file, found[np.isin(_hashes(file, found), known)]).rest()
-        for file, found in zip(files, map(candidates, spans), strict=True)
+        _part(part.file, np.concatenate([part.rest().spans, found[np.isin(_hashes(part.file, found), known)]])).rest()
+        for part, found in zip(parts, map(candidates, spans), strict=True)
     ]
 
 

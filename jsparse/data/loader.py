@@ -49,15 +49,20 @@ class Loader:
         self.tokenizer = with_chosen_template(tokenizer, config)
         self.notes: list[str] = []
 
-    def open(self, sources: Sources, *, has_columns: bool = True) -> list[TokenFile]:
-        """Open the token files of `sources`, then one made of all its text. `has_columns` requires all of `columns`."""
+    def open(self, sources: Sources) -> list[TokenFile]:
+        """Open the token files of `sources`, then one made of all its text."""
         self.notes += sources.notes
         opened = [self._open_tokens(path) for path in sources.tokens]
         if sources.texts:
             prepared = prepare(sources.texts, self.config, self.tokenizer, progress=self._progress)
-            if has_columns:
-                check_columns(prepared.absent_columns)
             opened.append(self._checked(prepared, sources.name))
+        return opened
+
+    def open_all(self, entries: Sequence[Sources]) -> list[list[TokenFile]]:
+        """Open each of `entries`, whose records must have all of `columns` among them."""
+        opened = [self.open(sources) for sources in entries]
+        absent = [files[-1].absent_columns for sources, files in zip(entries, opened, strict=True) if sources.texts]
+        check_columns([name for names in absent for name in names if all(name in others for others in absent)])
         return opened
 
     def can_pack(self, files: Sequence[TokenFile]) -> bool:

@@ -1,7 +1,9 @@
 """A stored model's loss and token accuracy on some data."""
 
 import dataclasses
+import functools
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from jsparse.config.data import SourceConfig
@@ -10,6 +12,7 @@ from jsparse.config.model import GPTConfig
 from jsparse.config.training import Execution, Optimizer
 from jsparse.data.batches import Examples, TextRows, has_few_targets, length_groups, long_batches
 from jsparse.data.dataset import Dataset, load_examples
+from jsparse.data.mixing import Source, measure_sources
 from jsparse.data.packing import Packed, max_segments, pack_rows, packed_length
 from jsparse.data.tokenizers.loading import Tokenizer
 from jsparse.io.tensors import Tensors
@@ -51,6 +54,7 @@ def evaluate(
     config, run = source.described_model(), source.record and source.record.config
     config = dataclasses.replace(config, block_size=block_size or config.block_size, max_positions=config.positions)
     usual_length = block_size or (run and run.dataset.short_block_size) or config.block_size
+    sources: Sequence[Source] = ()
     if isinstance(data, SourceConfig):
         context = None if block_size else config.positions
         examples, notes = load_examples(
@@ -59,8 +63,8 @@ def evaluate(
         config = dataclasses.replace(config, block_size=max(config.block_size, length_groups(examples)[-1].length))
     else:
         assert data.validation is not None
-        examples, notes = data.validation, data.notes
-        if pack and not isinstance(examples, Packed | TextRows):
+        examples, notes, sources = data.validation, data.notes, data.sources
+        if pack and not sources and not isinstance(examples, Packed | TextRows):
             examples = pack_rows(examples, packed_length(examples, usual_length))
     for note in notes:
         log(note)
@@ -68,7 +72,8 @@ def evaluate(
     batch_size = batch_size or (run.length.batch_size // run.execution.grad_accum if run else DEFAULT_BATCH_SIZE)
     on_accelerator = find_devices(execution.device)[0].platform != "cpu"
     in_bfloat16 = execution.dtype == "bfloat16" or (execution.dtype == "auto" and on_accelerator)
-    means = measure(source.weights(config, log, bfloat16=in_bfloat16), config, examples, execution, batch_size)
+    weights = source.weights(config, log, bfloat16=in_bfloat16)
+    means = measure(weights, config, examples, execution, batch_size, sources)
     loss = means["loss"]
     if not loss < 700:  # The exponential overflows soon.
         raise ValueError(
@@ -95,16 +100,20 @@ def chosen_data(source: ModelSource, given: SourceConfig) -> SourceConfig | Data
 
 
 def measure(
-    weights: Tensors, config: GPTConfig, examples: Examples, execution: Execution, batch_size: int
+    weights: Tensors,
+    config: GPTConfig,
+    examples: Examples,
+    execution: Execution,
+    batch_size: int,
+    sources: Sequence[Source] = (),
 ) -> dict[str, float]:
     """Return the mean "loss" and the "token_accuracy" of `weights`."""
     from jsparse.tasks.language import LanguageTask
     from jsparse.training.trainer import Trainer
 
-    long = long_batches(batch_size, examples)
-    task = LanguageTask(
-        config, examples.length, max_segments(examples), (), long, skip_ignored=has_few_targets(examples)
-    )
+    sets = examples, *(source.validation for source in sources)
+    long = long_batches(batch_size, *sets)
+    task = LanguageTask(config, examples.length, max_segments(*sets), (), long, skip_ignored=has_few_targets(examples))
     dense = Full()
     trainer = Trainer(task, dense, Optimizer(), execution, batch_size=batch_size, steps=1, quick_start=True)
-    return trainer.measure(trainer.place(weights), examples)
+    return measure_sources(functools.partial(trainer.measure, trainer.place(weights)), examples, sources)

@@ -42,7 +42,7 @@ def questions_in(parts: Sequence[Part], tokenizer: Tokenizer) -> list[Question]:
 def read_questions(config: SourceConfig, tokenizer: Tokenizer, *, with_records: bool) -> list[Question]:
     """Return the questions in all of `config.data`. Prepared tokens have no records."""
     sources, loader = find_sources(config.data, "read"), Loader(config, _ANY_LENGTH, tokenizer, checks_ids=False)
-    parts = list(map(Part.whole, loader.open(sources)))
+    parts = list(map(Part.whole, loader.open_all([sources])[0]))
     if not (with_records and sources.texts and parts[-1].file.answers is not None):
         return questions_in(parts, loader.tokenizer)
     records = _records(sources.texts, config, with_chosen_template(tokenizer, config))

@@ -2,7 +2,8 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping
+import math
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -24,6 +25,7 @@ from jsparse.data.batches import (
     long_batches,
 )
 from jsparse.data.dataset import Dataset
+from jsparse.data.mixing import MixedEpochs, Source, describe_sources, rows_in_epoch
 from jsparse.data.packing import Packed, describe_packing, max_segments
 from jsparse.data.tokenizers.loading import Tokenizer
 from jsparse.io.adapters import merged, pairs_in
@@ -74,6 +76,8 @@ class Job(NamedTuple):
     """It is `None` unless the run is to find its learning rate."""
     source_weights: Callable[[], Mapping[str, Any]] | None = None
     """The dense weights that a new run begins from, if it has a source."""
+    sources: Sequence[Source] = ()
+    """The entries of the data, if `data_weights` mixes them."""
 
     @property
     def evaluates(self) -> bool:
@@ -115,11 +119,13 @@ def language_job(request: Request, saved: RunRecord | None, data: Dataset, log: 
     if isinstance(data.train, Packed):
         log(describe_packing(data.train, batch_size))
     other = other_text(config, data, out, log) if _measures_forgetting(config, out if saved else None) else None
-    long = long_batches(batch_size, data.train, data.validation, other)
+    mixed = [source.examples] if isinstance(source, MixedEpochs) else []
+    apart = [rows for entry in data.sources for rows in (entry.train, entry.validation)]
+    long = long_batches(batch_size, data.train, data.validation, other, *mixed, *apart)
     # The records of `other_data` may be longer than any that trains.
     longest = max([config.model.block_size, *long])
     model = dataclasses.replace(config.model, block_size=longest)
-    segments = max_segments(data.train, data.validation, other, rehearsed)
+    segments = max_segments(data.train, data.validation, other, rehearsed, *apart)
     task = language_task(config.pruning, model, length, segments, tuned, long, skip_ignored=has_few_targets(data.train))
 
     @functools.cache
@@ -151,6 +157,7 @@ def language_job(request: Request, saved: RunRecord | None, data: Dataset, log: 
         sample=None if (prompt := config.reporting.sample_prompt) is None else ProgressSample(prompt, config, data),
         other=other,
         source_weights=source_weights if saved is None and init.init_from is not None else None,
+        sources=data.sources,
     )
 
 
@@ -169,14 +176,22 @@ def epochs_of(
 ) -> ShuffledEpochs | RehearsedEpochs:
     """Return the batches of the run, with the `rehearsed` chats among them."""
     batch_size, init = config.length.batch_size, config.init
+    added = 0 if rehearsed is None else min(math.ceil(init.rehearsal * len(data.train)), len(rehearsed))
+    if added:
+        log(
+            f"An epoch adds {added:,} rows of ordinary chats to the data's {len(data.train):,}, so that the model "
+            "keeps its other answers; give `rehearsal` 0 if all of them are meant to change"
+        )
+    if data.sources:
+        for line in describe_sources(data.sources):
+            log(line)
+        parts, rows = [source.train for source in data.sources], rows_in_epoch(data.sources)
+        if rehearsed is not None:
+            parts, rows = [*parts, rehearsed], [*rows, added]
+        return MixedEpochs(parts, rows, batch_size, init.seed)
     if rehearsed is None:
         return ShuffledEpochs(data.train, batch_size, init.seed)
-    source = RehearsedEpochs(data.train, rehearsed, init.rehearsal, batch_size, init.seed)
-    log(
-        f"An epoch adds {source.added:,} rows of ordinary chats to the data's {len(data.train):,}, so that the model "
-        "keeps its other answers; give `rehearsal` 0 if all of them are meant to change"
-    )
-    return source
+    return RehearsedEpochs(data.train, rehearsed, added, batch_size, init.seed)
 
 
 def custom_job(request: Request, saved: RunRecord | None, own: OwnModel) -> Job:

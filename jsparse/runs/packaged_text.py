@@ -12,7 +12,6 @@ import dataclasses
 import functools
 import importlib.resources
 import json
-import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -114,11 +113,11 @@ def rehearsal_rows(config: RunConfig, data: Dataset) -> Examples | None:
 
 
 class RehearsedEpochs:
-    """A `BatchSource` that adds the next `share * len(train)` rows of `chats` to each epoch, at most all of them."""
+    """A `BatchSource` that adds the next `added` rows of `chats` to each epoch."""
 
-    def __init__(self, train: Examples, chats: Examples, share: float, batch_size: int, seed: int) -> None:
+    def __init__(self, train: Examples, chats: Examples, added: int, batch_size: int, seed: int) -> None:
         shortest, *longer = length_groups(train)
-        self.added = min(math.ceil(share * len(train)), len(chats))
+        self.added = added
 
         @functools.lru_cache(1)
         def of_epoch(epoch: int) -> ShuffledEpochs:

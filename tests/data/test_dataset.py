@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from jsparse.config.data import DataConfig
-from jsparse.data import dataset, downloads
+from jsparse.data import downloads
 from jsparse.data.batches import IGNORE
 from jsparse.data.dataset import load_dataset, load_examples
 from jsparse.data.readers import decoding
@@ -60,7 +60,7 @@ def test_a_folder_becomes_its_documents_each_ended_by_the_token(write, data_fold
 def test_the_default_validation_split_is_a_tenth_up_to_a_limit(write, monkeypatch):
     path = write("a.txt", "x" * 999)
     assert len(load(path).validation.tokens) == 100
-    monkeypatch.setattr(dataset, "DEFAULT_MAX_VAL_TOKENS", 50)
+    monkeypatch.setattr("jsparse.data.splitting.DEFAULT_MAX_VAL_TOKENS", 50)
     assert len(load(path).validation.tokens) == 50
     assert len(load(path, val_fraction=0.5).validation.tokens) == 500
 

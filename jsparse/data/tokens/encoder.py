@@ -77,7 +77,7 @@ class DocumentEncoder:
             if document.kind != self.kind:
                 raise ValueError(
                     f"{self._first.place} and {document.place} mix {self.kind} with {document.kind}; "
-                    "prepare each kind by itself with jsparse prepare, and give `data` both folders"
+                    "give each kind its own entry of `data` with `data_weights`, or its own folder from jsparse prepare"
                 )
             yield document
 

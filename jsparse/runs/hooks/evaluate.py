@@ -1,5 +1,6 @@
 """Measuring the loss and the task's metrics on data that the run does not train on, and stopping early."""
 
+from jsparse.data.mixing import measure_sources
 from jsparse.runs.loop import Hook, Loop
 
 
@@ -20,7 +21,7 @@ class Evaluate(Hook):
         job, weights = loop.job, loop.state.weights
         with loop.untimed():
             if job.validation is not None:
-                means = loop.trainer.measure(weights, job.validation)
+                means = measure_sources(lambda rows: loop.trainer.measure(weights, rows), job.validation, job.sources)
                 loop.measurements |= {f"val_{name}": mean for name, mean in means.items()}
             if job.other is not None:
                 loop.measurements["other_loss"] = loop.trainer.evaluate(weights, job.other)
