@@ -147,6 +147,13 @@ class TrainSettings(TuneSettings, total=False):
     residual_multiplier: float
     logit_divisor: float
     query_growth: float
+    attention_gate: bool
+    linear_attention_layers: Sequence[int]
+    linear_key_heads: int
+    linear_value_heads: int
+    linear_key_dim: int
+    linear_value_dim: int
+    linear_conv_size: int
     weight_density: float
     weight_block: int
     sparse_layers: Literal["mlp", "all"]

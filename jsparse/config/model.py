@@ -2,15 +2,17 @@
 
 import dataclasses
 import json
-import math
 from typing import Any, Literal, NamedTuple
 
 from jsparse.checks import check_choices, check_range, check_size, divisors
+from jsparse.config.rotary import Rotary, plain_frequencies, scaled_rotary
 
 VOCABULARY_MULTIPLE = 128
-MAX_LAYERS, MAX_WIDTH = 1024, 2**20
+MAX_LAYERS, MAX_WIDTH, MAX_TAPS = 1024, 2**20, 64
 
-_LISTS = "full_attention_layers no_rope_layers rope_short_factors rope_long_factors yarn_unused_keys"
+_BLOCK_LISTS = "full_attention_layers no_rope_layers linear_attention_layers"
+_LISTS = f"{_BLOCK_LISTS} rope_short_factors rope_long_factors yarn_unused_keys"
+_LINEAR_SIZES = "linear_key_heads linear_value_heads linear_key_dim linear_value_dim linear_conv_size"
 _NEEDS = {
     "use_swiglu": "swiglu_intermediate_size gate_activation",
     "use_bias": "biased_layers",
@@ -18,16 +20,24 @@ _NEEDS = {
     "sliding_window": "full_attention_layers rope_local_theta",
     "use_rope": "no_rope_layers rope_fraction rope_local_theta rope_scaling rope_attention_factor",
     "rope_original_positions": "query_growth",
+    "linear_attention_layers": _LINEAR_SIZES,
 }
 
 
-class Rotary(NamedTuple):
-    frequencies: tuple[float, ...]
-    """Radians a token, for each pair of features."""
-    amplitude: float = 1.0
-    long_frequencies: tuple[float, ...] = ()
-    """LongRoPE takes these for every token of a text that has more than `short_length`."""
-    short_length: int | None = None
+class BlockKind(NamedTuple):
+    """All that sets a block apart from the model's others. Blocks of one kind are the same function."""
+
+    recurrent: bool
+    """Whether gated DeltaNet takes the place of attention."""
+    head_size: int
+    kv_heads: int
+    parts: tuple[int, ...]
+    """The rows of each matrix that is fused in the projection to q, k and v."""
+    mixed_width: int
+    """The width of all heads' results together."""
+    mlp_width: int
+    window: int | None = None
+    rotary: Rotary | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -144,6 +154,20 @@ class GPTConfig:
     """What the head's input is divided by."""
     query_growth: float = 0.0
     """Queries are multiplied by 1 + this * log(1 + position // rope_original_positions)."""
+    attention_gate: bool = False
+    """Each query comes with a sigmoid gate on what it reads."""
+    linear_attention_layers: tuple[int, ...] = ()
+    """Blocks, counted from 0, that have gated DeltaNet in place of attention."""
+    linear_key_heads: int = 16
+    """DeltaNet's heads of queries and of keys."""
+    linear_value_heads: int = 32
+    """Its heads of values, a multiple of those."""
+    linear_key_dim: int = 128
+    """Features in each of its queries and keys."""
+    linear_value_dim: int = 128
+    """Features in each of its values."""
+    linear_conv_size: int = 4
+    """Tokens that its causal convolution sees."""
 
     def __post_init__(self) -> None:
         for name in _LISTS.split():
@@ -154,6 +178,9 @@ class GPTConfig:
         check_range(self, "rope_local_theta rope_attention_factor", 0, ends="()")
         check_range(self, "embedding_multiplier residual_multiplier logit_divisor", 0, ends="()")
         check_range(self, "query_growth", 0)
+        check_range(self, _LINEAR_SIZES, 1)
+        check_size(self, _LINEAR_SIZES, MAX_WIDTH)
+        check_size(self, "linear_conv_size", MAX_TAPS)
         check_range(self, "rope_fraction", 0, 1, ends="(]")
         check_range(self, "vocab_size block_size n_layer n_head n_embd n_kv_head swiglu_intermediate_size", 1)
         check_range(self, "dropout attention_dropout", 0, 1)
@@ -170,13 +197,14 @@ class GPTConfig:
         if self.head_dim is None:
             self._check_divides("n_head", "n_embd")
         self._check_divides("n_kv_head", "n_head")
+        self._check_divides("linear_key_heads", "linear_value_heads")
         for needed, names in _NEEDS.items():
             for name in names.split():
                 if getattr(self, name) != getattr(GPTConfig, name) and not getattr(self, needed):
                     raise ValueError(f"`{name}` has no effect without `{needed}`; add that, or drop it")
         if self.intermediate_size and self.use_swiglu:
             raise ValueError("`intermediate_size` has no effect with `use_swiglu`; give `swiglu_intermediate_size`")
-        for name in ("full_attention_layers", "no_rope_layers"):
+        for name in _BLOCK_LISTS.split():
             outside = [layer for layer in getattr(self, name) if layer not in range(self.n_layer)]
             if outside:
                 raise ValueError(f"`{name}` holds {outside[0]}, and the blocks are 0 to {self.n_layer - 1}")
@@ -224,8 +252,23 @@ class GPTConfig:
         return self.n_kv_head or self.n_head
 
     @property
-    def qkv_widths(self) -> tuple[int, int, int]:
-        return self.n_head * self.head_size, self.kv_heads * self.head_size, self.kv_heads * self.head_size
+    def linear_widths(self) -> tuple[int, int, int]:
+        """The widths of DeltaNet's queries, keys and values."""
+        keys, values = self.linear_key_heads * self.linear_key_dim, self.linear_value_heads * self.linear_value_dim
+        return keys, keys, values
+
+    def kind(self, layer: int) -> BlockKind:
+        if layer in self.linear_attention_layers:
+            parts = self.linear_widths
+            return BlockKind(True, self.linear_key_dim, self.linear_key_heads, parts, parts[2], self.mlp_width)
+        size, kv_heads = self.head_size, self.kv_heads
+        queries, keys = self.n_head * size, kv_heads * size
+        parts = queries * (1 + self.attention_gate), keys, keys
+        return BlockKind(False, size, kv_heads, parts, queries, self.mlp_width, self.window(layer), self.rotary(layer))
+
+    @property
+    def kinds(self) -> list[BlockKind]:
+        return [self.kind(layer) for layer in range(self.n_layer)]
 
     @property
     def rotary_size(self) -> int:
@@ -234,14 +277,14 @@ class GPTConfig:
     @property
     def rope_frequencies(self) -> tuple[float, ...] | None:
         """Radians a token for each pair of a head's rotated features, in a block without a sliding window."""
-        return _scaled_rotary(self).frequencies if self.use_rope else None
+        return scaled_rotary(self).frequencies if self.use_rope else None
 
     def rotary(self, layer: int) -> Rotary | None:
         if not self.use_rope or layer in self.no_rope_layers:
             return None
         if self.rope_local_theta and self.window(layer):
-            return Rotary(_plain_frequencies(self.rope_local_theta, self.rotary_size))
-        return _scaled_rotary(self)
+            return Rotary(plain_frequencies(self.rope_local_theta, self.rotary_size))
+        return scaled_rotary(self)
 
     def window(self, layer: int) -> int | None:
         return None if layer in self.full_attention_layers else self.sliding_window
@@ -265,35 +308,6 @@ class GPTConfig:
     def padded_vocab_size(self) -> int:
         """Rows of the embedding and the head. Tensor cores are much slower on an odd size."""
         return _round_up(self.vocab_size, VOCABULARY_MULTIPLE)
-
-
-def _plain_frequencies(theta: float, size: int) -> tuple[float, ...]:
-    return tuple(theta ** (-i / size) for i in range(0, size, 2))
-
-
-def _scaled_rotary(config: GPTConfig) -> Rotary:
-    plain = _plain_frequencies(config.rope_theta, config.rotary_size)
-    if config.rope_scaling == "longrope":
-        short, long = (
-            tuple(f / factor for f, factor in zip(plain, factors, strict=True))
-            for factors in (config.rope_short_factors, config.rope_long_factors)
-        )
-        return Rotary(short, config.rope_attention_factor, long, config.rope_original_positions)
-    shares = [min(max(share, 0), 1) for share in _stretched_shares(config, plain)]
-    blended = (f * (1 - share + share / config.rope_factor) for f, share in zip(plain, shares, strict=True))
-    return Rotary(tuple(blended), config.rope_attention_factor)
-
-
-def _stretched_shares(config: GPTConfig, plain: tuple[float, ...]) -> list[float]:
-    """From the short wavelength to the long, Llama 3's share rises with the frequency, and YaRN's with the index."""
-    if config.rope_scaling == "linear":
-        return [1] * len(plain)
-    low, high = (2 * math.pi / length for length in (config.rope_long_wavelength, config.rope_short_wavelength))
-    if config.rope_scaling == "llama3":
-        return [(high - frequency) / (high - low) for frequency in plain]
-    first, last = (-len(plain) * math.log(frequency, config.rope_theta) for frequency in (high, low))
-    first, last = max(math.floor(first), 0), min(math.ceil(last), config.rotary_size - 1)
-    return [(index - first) / (last - first or 1e-3) for index in range(len(plain))]
 
 
 def _round_up(number: int, multiple: int) -> int:

@@ -1,6 +1,8 @@
 """The two compiled programs of generation: one reads prompts into the cache, and the other decodes in a loop."""
 
+import collections
 import functools
+import itertools
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
@@ -12,16 +14,16 @@ from jax import Array, lax
 
 from jsparse.kernels import dispatch
 from jsparse.models.gpt import GPT, Cache
+from jsparse.models.past import Stored, empty_past, in_slots, out_of_slots
 from jsparse.models.sampling import Sampler
-from jsparse.models.slots import Slots
 from jsparse.ops.precision import in_full_precision
 
 BLOCK = 64  # Tokens in a block of the cache, and in a piece of a prompt.
 MOST_STEPS = 64  # In one call, which Ctrl-C cannot interrupt.
 _MOST_PIECES = 16  # In one call. So many tokens keep an accelerator's matmuls busy.
 
-State = tuple[list[tuple[Any, Any]], dict[str, Any]]
-"""The keys and values of each layer, and what the optional blocks remember of each slot."""
+State = tuple[list[Stored], dict[str, Any]]
+"""What each layer, and then what the optional blocks remember of each slot."""
 
 
 class Pieces(NamedTuple):
@@ -59,7 +61,10 @@ class Decoder:
         self._device, self.slots = device_of(model), slots
         self._rule = jax.device_put((sampler, is_stop), self._device)
         self._penalised_ids = len(is_stop) if sampler.repetition_penalty != 1 else 0
-        self._piece_shape = min(_MOST_PIECES, max(1, slots // 8, size // 512)), min(BLOCK, model.config.block_size)
+        self._is_recurrent = bool(model.config.linear_attention_layers)
+        pieces = min(_MOST_PIECES, max(1, slots // 8, size // 512))
+        rows = min(pieces, max(1, slots // 8)) if self._is_recurrent else pieces
+        self._piece_shape = rows, min(pieces // rows * BLOCK, model.config.block_size)
         self._shapes = state_shapes(model, slots, size)
         self.reads_pieces = not jax.tree.leaves(self._shapes[1])
         """An optional block's memory cannot skip padding, so such a model must read its prompts through `decode`."""
@@ -88,10 +93,13 @@ class Decoder:
     def read(self, state: State, texts: dict[int, list[int]]) -> State:
         """Put all but the last token of each text into its slot. Decoding overwrites what pads the last piece."""
         count, width = self._piece_shape
-        places = [(slot, start) for slot, text in texts.items() for start in range(0, len(text) - 1, width)]
-        for first in range(0, len(places), count):
+        waiting = {slot: collections.deque(range(0, len(text) - 1, width)) for slot, text in texts.items()}
+        # In a recurrent layer a piece needs the state that the one before it leaves, so they cannot share a call.
+        most = 1 if self._is_recurrent else count
+        while call := [(slot, start) for slot in waiting for start in itertools.islice(waiting[slot], most)][:count]:
             pieces = self._idle_pieces()
-            for i, (slot, start) in enumerate(places[first : first + count]):
+            for i, (slot, start) in enumerate(call):
+                waiting[slot].popleft()
                 tokens = texts[slot][start : start + width]
                 pieces.tokens[i, : len(tokens)] = tokens
                 pieces.slot[i], pieces.start[i], pieces.total[i] = slot, start, len(texts[slot])
@@ -118,9 +126,10 @@ def count_bytes(arrays: Any) -> int:
 
 
 def state_shapes(model: GPT, slots: int, size: int) -> State:
-    config = model.config
-    keys = jax.ShapeDtypeStruct((slots, -(-size // BLOCK), BLOCK, config.kv_heads, config.head_size), model.dtype)
-    return [(keys, keys)] * config.n_layer, jax.eval_shape(lambda: model.empty_extras(slots))
+    config, shape = model.config, (slots, -(-size // BLOCK), BLOCK)
+    return jax.eval_shape(
+        lambda: ([empty_past(config, kind, shape, model.dtype) for kind in config.kinds], model.empty_extras(slots))
+    )
 
 
 @functools.lru_cache(8)
@@ -139,19 +148,20 @@ def _programs(graph: nnx.GraphDef, structure: Any, platform: str) -> tuple[Any, 
     return jitted(_read), jitted(_decode)
 
 
-def _extend(model: GPT, state: State, pieces: Pieces) -> tuple[Array, State]:
+def _extend(model: GPT, state: State, pieces: Pieces, real: Array) -> tuple[Array, State]:
+    """`real` counts the tokens of each piece that a recurrent layer is to remember."""
     graph, params = nnx.split(model)
     model = nnx.merge(graph, params, copy=True)  # `trace_once` needs a model that is merged inside the loop.
     model.trace_once = True
     layers, extras = state
-    cache = Cache(pieces.start, [Slots(k, v, pieces.slot) for k, v in layers], extras)
+    cache = Cache(pieces.start, [in_slots(layer, pieces.slot, real) for layer in layers], extras)
     logits, cache = model.extend(pieces.tokens, cache, total=pieces.total[:, None])
-    return logits, ([(layer.k, layer.v) for layer in cache.attention if layer is not None], cache.extras)
+    return logits, ([out_of_slots(layer) for layer in cache.attention], cache.extras)
 
 
 def _read(model: GPT, state: State, pieces: Pieces) -> State:
     """A layer writes the keys of all pieces before it attends, so one call may hold several pieces of a text."""
-    return _extend(model, state, pieces)[1]
+    return _extend(model, state, pieces, jnp.minimum(pieces.total - 1 - pieces.start, pieces.tokens.shape[1]))[1]
 
 
 def _decode(
@@ -169,7 +179,7 @@ def _decode(
         extras = _select_rows(rows.position == 0, model.empty_extras(slots), extras)
         slot = jnp.where(is_busy, jnp.arange(slots), slots)
         pieces = Pieces(rows.token[:, None], slot, rows.position, rows.total)
-        logits, (layers, new_extras) = _extend(model, (layers, extras), pieces)
+        logits, (layers, new_extras) = _extend(model, (layers, extras), pieces, jnp.ones_like(slot))
         state = layers, _select_rows(is_busy, new_extras, extras)
         logits = logits if rows.seen is None else sampler.penalised(logits, rows.seen)
         keys = jax.vmap(jax.random.fold_in)(jax.vmap(jax.random.key)(rows.seed), rows.drawn)

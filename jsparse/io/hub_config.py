@@ -110,8 +110,8 @@ def _meaning(config: GPTConfig) -> dict[str, Any]:
     options: dict[str, Any] = dataclasses.asdict(config) | {"n_kv_head": config.kv_heads, "head_dim": config.head_size}
     options["use_head_bias"] &= not config.weight_tying
     options["attention_scale"] = float(f"{config.attention_scale or config.head_size**-0.5:.6g}")
-    options["no_rope_layers"] = sorted(set(config.no_rope_layers))
-    options["full_attention_layers"] = sorted(set(config.full_attention_layers))
+    for name in ("no_rope_layers", "full_attention_layers", "linear_attention_layers"):
+        options[name] = sorted(set(options[name]))
     if len(options["full_attention_layers"]) == config.n_layer:
         options |= {"sliding_window": None, "full_attention_layers": [], "rope_local_theta": None}
     # A family that reads the rest of the rotary settings at all reads them as they were written.

@@ -54,14 +54,24 @@ class Pieces(NamedTuple):
 
 def pieces_of(name: str, model_type: str, config: GPTConfig) -> Pieces:
     family, path = FAMILIES[model_type], name.split(".")
-    block, path = (f"{family.blocks}.{path[1]}.", path[2:]) if path[0] == "blocks" else ("", path)
+    block, index, path = (
+        (f"{family.blocks}.{path[1]}.", int(path[1]), path[2:]) if path[0] == "blocks" else ("", 0, path)
+    )
     layer, kind = ".".join(path[:-1]), path[-1]
+    if kind not in ("weight", "bias"):
+        return Pieces([block + theirs for theirs in family.layers[".".join(path)]], [], False)
     names = [f"{block}{theirs}.{kind}" for theirs in family.layers[layer]]
-    queries, keys, _ = config.qkv_widths
-    starts = [config.mlp_width] if layer == "mlp.c_fc" else [queries, queries + keys]
+    starts = _starts(layer, config, index) if len(names) > 1 else []
     heads = config.n_head if family.qkv_by_head and layer == "attn.c_attn" else 1
     transposed = family.transposed and ".c_" in layer and kind == "weight"
-    return Pieces(names, starts if len(names) > 1 else [], transposed, heads)
+    return Pieces(names, starts, transposed, heads)
+
+
+def _starts(layer: str, config: GPTConfig, index: int) -> list[int]:
+    """Return the row at which each part but the first begins, in a fused `layer` of the block `index`."""
+    block = config.kind(index)
+    halves = {"mlp.c_fc": block.mlp_width, "attn.steering": config.linear_value_heads}
+    return [halves[layer]] if layer in halves else list(itertools.accumulate(block.parts[:-1]))
 
 
 def with_prefix(name: str, model_type: str) -> str:

@@ -76,4 +76,4 @@ def is_export(path: Path) -> bool:
         return False
     if isinstance(file, Safetensors):
         return any(key.startswith(_KEY) for key in file.metadata)
-    return "blocks.0.attn.c_attn.weight" in file
+    return "blocks.0.mlp.c_fc.weight" in file

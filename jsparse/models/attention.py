@@ -11,7 +11,8 @@ from flax import nnx
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jsparse.config.model import GPTConfig, Rotary
+from jsparse.config.model import BlockKind, GPTConfig
+from jsparse.config.rotary import Rotary
 from jsparse.kernels import dispatch, ragged_attention
 from jsparse.kernels.array_types import sum_dtype
 from jsparse.layers.linear import Linear, takes_fp8_input
@@ -38,9 +39,6 @@ class KeysValues(NamedTuple):
     v: Array
 
 
-Past = KeysValues | Slots
-
-
 class Scoring(NamedTuple):
     scale: float | None
     softcap: float | None
@@ -48,7 +46,7 @@ class Scoring(NamedTuple):
 
 
 class Attention(nnx.Module):
-    """The rows of `c_attn` are all of q, then k, then v, each head by head."""
+    """The rows of `c_attn` are all of q, then k, then v, each head by head. A head's gate follows its q."""
 
     def __init__(
         self,
@@ -60,8 +58,9 @@ class Attention(nnx.Module):
         linear: Callable[..., Any] = DEFAULT_LAYERS.block_linear,
         rngs: nnx.Rngs,
     ) -> None:
-        self.head_size, self.parts = config.head_size, config.qkv_widths
-        width, queries = config.n_embd, self.parts[0]
+        kind = config.kind(layer)
+        self.head_size, self.parts, self.gated = kind.head_size, kind.parts, config.attention_gate
+        width, queries = config.n_embd, kind.mixed_width
         by_head, by_column = Split(0, self.parts), Split(1, (queries,))
         self.c_attn = linear(
             width, sum(self.parts), use_bias=config.has_bias("qkv"), split=by_head, name="attn.c_attn", rngs=rngs
@@ -79,22 +78,27 @@ class Attention(nnx.Module):
         )
         self.q_norm, self.k_norm = (
             norm(width if config.qk_norm_across_heads else self.head_size) if config.use_qk_norm else None
-            for width in self.parts[:2]
+            for width in (queries, self.parts[1])
         )
-        self.scoring = Scoring(config.attention_scale, config.attention_softcap, config.window(layer))
-        self.rotary, self.dropout_rate, self.axis = config.rotary(layer), config.attention_dropout, axis
+        self.scoring = Scoring(config.attention_scale, config.attention_softcap, kind.window)
+        self.rotary, self.dropout_rate, self.axis = kind.rotary, config.attention_dropout, axis
         self.implementation = implementation
         self.growth, self.original_positions = config.query_growth, config.rope_original_positions
+
+    @property
+    def projection(self) -> Any:
+        """The layer that reads the input."""
+        return self.c_attn
 
     def __call__(
         self,
         x: Any,
         positions: Array,
         keys: Array | None,
-        past: Past | None,
+        past: KeysValues | Slots | None,
         segments: Segments | None = None,
         total: ArrayLike | None = None,
-    ) -> tuple[Array, Past | None]:
+    ) -> tuple[Array, KeysValues | Slots | None]:
         """`x` is `[batch, tokens, width]` at the consecutive `positions`; `keys` `[batch]` turn dropout on.
 
         With `past`, the tokens also attend to it, and it comes back with their keys and values written in. `total`
@@ -102,6 +106,8 @@ class Attention(nnx.Module):
         and is rotated by its place there. With `Slots`, each row has its own `positions`.
         """
         q, k, v = self._project(x)
+        if self.gated:
+            q, gate = jnp.split(q.reshape(*q.shape[:2], -1, 2 * self.head_size), 2, axis=-1)
         if self.q_norm is not None and self.k_norm is not None:
             q, k = self.q_norm(q), self.k_norm(k)
         if self.rotary is not None:
@@ -121,6 +127,8 @@ class Attention(nnx.Module):
                     *(lax.dynamic_update_slice_in_dim(a, b, positions[0], 1) for a, b in zip(past, (k, v), strict=True))
                 )
             y = self._mix(q, k, v, positions, keys, segments, cached=past is not None)
+        if self.gated:
+            y = _gated(y, gate)
         mixed: Any = y.reshape(*y.shape[:2], -1)
         if takes_fp8_input(self.c_proj, mixed):
             mixed = quantize_by_token(mixed, self.implementation)
@@ -128,7 +136,7 @@ class Attention(nnx.Module):
 
     def _project(self, x: Any) -> list[Array]:
         """Compute q, k and v, each `[batch, tokens, heads, head size]`."""
-        layer = self.c_attn
+        layer = self.projection
         qkv = pieces(column_parallel(layer, x, self.axis), self.parts)
         splits_for_free = self.q_norm is not None or self.rotary is not None
         if isinstance(layer, Linear) and layer.fusable and not splits_for_free:
@@ -177,10 +185,15 @@ def widest_fused_head() -> int:
     return 256 if dispatch.on_hopper() else 128
 
 
-def held_scores(config: GPTConfig, layer: int, tokens: int, dtype: np.dtype) -> int:
+def held_scores(config: GPTConfig, kind: BlockKind, tokens: int, dtype: np.dtype) -> int:
     """Count the probabilities that a block keeps for the backward pass, for each token and head."""
-    recomputed = config.attention_softcap or config.window(layer) or suits_cudnn(tokens, config.head_size, dtype)
-    return 0 if recomputed and not config.attention_dropout else tokens
+    recomputed = config.attention_softcap or kind.window or suits_cudnn(tokens, kind.head_size, dtype)
+    return 0 if kind.recurrent or (recomputed and not config.attention_dropout) else tokens
+
+
+@jax.checkpoint
+def _gated(y: Array, gate: Array) -> Array:
+    return (y * jax.nn.sigmoid(gate.astype(sum_dtype(gate)))).astype(y.dtype)
 
 
 @jax.named_scope("attention")

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -18,10 +18,12 @@ from jsparse.kernels.array_types import sum_dtype
 from jsparse.layers.linear import Linear, takes_fp8_input
 from jsparse.layers.parallel import VocabularyTable, column_parallel, row_parallel
 from jsparse.layers.spec import DEFAULT_LAYERS, LayerSpec
-from jsparse.models.attention import Attention, KeysValues, Past
+from jsparse.models.attention import Attention
+from jsparse.models.delta_net import DeltaNet
 from jsparse.models.dropout import dropout, fold_each
 from jsparse.models.norm import Norm
 from jsparse.models.optional_blocks import ConvolutionGate, SlotMemory, SparseAutoencoder
+from jsparse.models.past import Past, empty_past
 from jsparse.models.segments import Segments
 from jsparse.ops.activations import geglu, gelu, soft_cap, swiglu, tanh_gelu
 from jsparse.ops.cross_entropy import cross_entropy, head_logits, token_losses
@@ -54,13 +56,17 @@ class FeedForward(nnx.Module):
     """With SwiGLU, the rows of `c_fc` are the gate and then the values."""
 
     def __init__(
-        self, config: GPTConfig, axis: Axis, implementation: str | None, linear: LinearFactory, rngs: nnx.Rngs
+        self,
+        config: GPTConfig,
+        hidden: int,
+        axis: Axis,
+        implementation: str | None,
+        linear: LinearFactory,
+        rngs: nnx.Rngs,
     ) -> None:
-        width, parts, use_bias = config.n_embd, (config.mlp_width,) * (1 + config.use_swiglu), config.has_bias("mlp")
+        width, parts, use_bias = config.n_embd, (hidden,) * (1 + config.use_swiglu), config.has_bias("mlp")
         self.c_fc = linear(width, sum(parts), use_bias=use_bias, split=Split(0, parts), name="mlp.c_fc", rngs=rngs)
-        self.c_proj = linear(
-            config.mlp_width, width, use_bias=use_bias, split=Split(1, parts[:1]), name="mlp.c_proj", rngs=rngs
-        )
+        self.c_proj = linear(hidden, width, use_bias=use_bias, split=Split(1, parts[:1]), name="mlp.c_proj", rngs=rngs)
         self.gated, self.axis, self.implementation = config.use_swiglu, axis, implementation
         self.curve = "silu" if config.use_swiglu and config.gate_activation == "silu" else config.gelu
 
@@ -114,8 +120,10 @@ class Block(nnx.Module):
         self.ln1, self.ln2, self.post_ln1, self.post_ln2 = (
             _norm(config, implementation) if present else None for present in (before, before, after, after)
         )
-        self.attn = Attention(config, layer, axis=axis, implementation=implementation, linear=linear, rngs=rngs)
-        self.mlp = FeedForward(config, axis, implementation, mlp_linear, rngs)
+        self.kind = config.kind(layer)
+        mixer: Any = DeltaNet if self.kind.recurrent else functools.partial(Attention, layer=layer)
+        self.attn = mixer(config, axis=axis, implementation=implementation, linear=linear, rngs=rngs)
+        self.mlp = FeedForward(config, self.kind.mlp_width, axis, implementation, mlp_linear, rngs)
         self.dropout_rate, self.parallel = config.dropout, config.parallel_residual
         self.multiplier = config.residual_multiplier
 
@@ -130,7 +138,7 @@ class Block(nnx.Module):
     ) -> tuple[Array, Past | None]:
         """`keys` is `[batch, 2]`, for the attention's dropout and the MLP's."""
         attention_keys, mlp_keys = (None, None) if keys is None else (keys[:, 0], keys[:, 1])
-        normed, x = _fork(self.ln1, x, self.attn.c_attn)
+        normed, x = _fork(self.ln1, x, self.attn.projection)
         attended, past = self.attn(normed, positions, attention_keys, past, segments, total)
         attended = _scaled(_fork(self.post_ln1, attended)[0], self.multiplier)
         normed, x = _fork(self.ln2, x if self.parallel else x + attended, self.mlp.c_fc)
@@ -150,6 +158,7 @@ class GPT(nnx.Module):
     The trainer gives the rest. `layers` says what the linear layers are built as. The table rows of `tuned_tokens` are
     parameters of their own. With `float32_logits`, `loss` keeps its logits in float32, as all other methods do. With
     `trace_once`, blocks that are alike share one trace, which NNX allows only for a model that is merged under `jit`.
+    `only_blocks` builds just these blocks, for work on a model a part at a time.
     """
 
     def __init__(
@@ -164,6 +173,7 @@ class GPT(nnx.Module):
         tuned_tokens: tuple[int, ...] = (),
         float32_logits: bool = False,
         trace_once: bool = False,
+        only_blocks: Sequence[int] | None = None,
         rngs: nnx.Rngs,
     ) -> None:
         self.config, self.axis, self.implementation = config, layers.shards, implementation
@@ -185,9 +195,8 @@ class GPT(nnx.Module):
         self.tok_emb = table(embeddings(config.vocab_size), None)
         self.pos_emb = None if config.use_rope else nnx.Dict(weight=nnx.Param(embeddings(config.positions)))
         factories = _factory(linear, layers), _factory(mlp_linear or linear, layers)
-        self.blocks = nnx.List(
-            [Block(config, i, self.axis, implementation, *factories, rngs) for i in range(config.n_layer)]
-        )
+        built = range(config.n_layer) if only_blocks is None else only_blocks
+        self.blocks = nnx.List([Block(config, i, self.axis, implementation, *factories, rngs) for i in built])
 
         def optional(block: Callable[..., Any], size: int | None) -> Any:
             return block(width, size, layers=layers, rngs=rngs) if size else None
@@ -263,10 +272,8 @@ class GPT(nnx.Module):
         )
 
     def empty_cache(self, batch: int) -> Cache:
-        shape = batch, self.config.block_size, self.config.kv_heads, self.config.head_size
-        attention: list[Past | None] = [
-            KeysValues(jnp.zeros(shape, self.dtype), jnp.zeros(shape, self.dtype)) for _ in self.blocks
-        ]
+        shape = batch, self.config.block_size
+        attention: list[Past | None] = [empty_past(self.config, block.kind, shape, self.dtype) for block in self.blocks]
         return self._no_cache(batch)._replace(attention=attention)
 
     def extend(self, tokens: ArrayLike, cache: Cache, *, total: ArrayLike | None = None) -> tuple[Array, Cache]:

@@ -14,7 +14,7 @@ _DENSE = 0.91
 """A matrix with more of its weights than this counts as dense, since rounding and dead neurons leave some zeros."""
 _FIRST_ROWS, _FULL = 512, 0.99
 """A matrix whose first rows are this full is not read further, which keeps the start short."""
-_LAYERS = {"mlp": ("mlp.c_fc", "mlp.c_proj"), "attention": ("attn.c_attn", "attn.c_proj")}
+_LAYERS = {"mlp": "mlp.c_", "attention": "attn.c_"}
 
 
 def check_zeros_stay(config: RunConfig, source: ModelSource, given: Collection[str]) -> None:
@@ -57,7 +57,8 @@ def _measured(source: ModelSource, config: RunConfig) -> Pruning:
     weights, n_layer = source.weights(config.model), config.model.n_layer
     pruned: dict[str, list[tuple[float, int]]] = {}
     for group, layers in _LAYERS.items():
-        names = [f"blocks.{index}.{layer}.weight" for index in {0, n_layer // 2, n_layer - 1} for layer in layers]
+        beginnings = tuple(f"blocks.{index}.{layers}" for index in (0, n_layer // 2, n_layer - 1))
+        names = [name for name in weights if name.startswith(beginnings) and name.endswith(".weight")]
         first_rows = (weights.rows(name, slice(0, min(_FIRST_ROWS, weights.shapes[name][0]))) for name in names)
         if all((rows != 0).mean() > _FULL for rows in first_rows):
             continue

@@ -1,8 +1,8 @@
 """Predicting the next token with our `GPT`."""
 
-import dataclasses
+import functools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from fractions import Fraction
 from typing import Any
 
@@ -19,7 +19,7 @@ from jsparse.data.packing import PackedBatch
 from jsparse.layers.linear import Linear
 from jsparse.layers.parallel import TUNED_ROWS
 from jsparse.layers.spec import LayerSpec
-from jsparse.models.attention import held_scores
+from jsparse.models.footprint import held_by_blocks
 from jsparse.models.gpt import GPT
 from jsparse.names import dotted, named_leaves
 from jsparse.ops.token_tiles import count_tiles
@@ -53,22 +53,26 @@ class LanguageTask:
         self.config, self.tokens_in_row = config, length or config.block_size
         self.matmul_width = config.n_embd
         self.weights: Mapping[str, Any] = {}
-        self._most_shards = math.gcd(config.kv_heads, config.mlp_width)
+        self._kv_heads = math.gcd(*(kind.kv_heads for kind in config.kinds))
+        self._most_shards = math.gcd(self._kv_heads, config.mlp_width)
 
     def check_shards(self, shards: int) -> None:
         if self._most_shards % shards:
             raise ValueError(
-                f"`tensor_parallel` {shards} must divide the {self.config.kv_heads} key/value heads and the MLP's "
+                f"`tensor_parallel` {shards} must divide the {self._kv_heads} key/value heads and the MLP's "
                 f"width {self.config.mlp_width}; use one of {divisors(self._most_shards)}"
             )
 
     def check_chunk_size(self, chunk_size: int, shards: int) -> None:
-        model = self.config
-        outputs = [model.n_embd, sum(model.qkv_widths), model.mlp_width * (1 + model.use_swiglu)]
-        # No chunk may lie across two shards, and a shard holds a piece of each of q, k, v, gate and values.
-        widths = outputs if shards == 1 else [width // shards for width in (*model.qkv_widths, model.mlp_width)]
-        if model.n_embd != model.qkv_widths[0]:
-            widths.append(model.n_embd)
+        model, widths = self.config, []
+        for kind in model.kinds:
+            if shards == 1:
+                widths += [model.n_embd, sum(kind.parts), kind.mlp_width * (1 + model.use_swiglu)]
+                widths += [kind.mixed_width] if kind.recurrent else []
+            else:  # No chunk may lie across two shards, and a shard holds a piece of each of q, k, v, gate and values.
+                widths += [width // shards for width in (*kind.parts, kind.mlp_width)]
+            if model.n_embd != kind.parts[0]:
+                widths.append(model.n_embd)
         common = math.gcd(*widths)
         if common % chunk_size:
             where = (
@@ -107,25 +111,32 @@ class LanguageTask:
         )
 
     def initializers(self, model: GPT) -> Iterator[Initializer]:
-        """One program initialises a block, and runs once for each. One for all would compile too slowly."""
+        """One program initialises a block, and runs for each of those shapes. One for all would compile too slowly."""
 
-        def init(key: Any) -> dict[str, Array]:
-            one_block = dataclasses.replace(self.config, n_layer=1, full_attention_layers=(), no_rope_layers=())
-            return named_leaves(nnx.state(GPT(one_block, dtype=model.dtype, rngs=nnx.Rngs(key))))
+        def init(key: Any, layer: int) -> dict[str, Array]:
+            return named_leaves(nnx.state(GPT(self.config, dtype=model.dtype, only_blocks=[layer], rngs=nnx.Rngs(key))))
 
-        names = list(jax.eval_shape(lambda: init(0)))
-        outside = [name for name in names if not name.startswith("blocks.")]
-        inside = [name for name in names if name not in outside]
+        drawn_names = functools.cache(lambda layer: list(jax.eval_shape(lambda: init(0, layer))))
+
+        def names(layer: int, *, inside: bool) -> list[str]:
+            return [name for name in drawn_names(layer) if name.startswith("blocks.") == inside]
 
         def init_outside(key: Array, _: Array) -> list[Array]:
-            return list(map(init(jax.random.split(key)[0]).__getitem__, outside))
+            return list(map(init(jax.random.split(key)[0], 0).__getitem__, names(0, inside=False)))
 
-        def init_block(key: Array, index: Array) -> list[Array]:
-            return list(map(init(jax.random.fold_in(jax.random.split(key)[1], index)).__getitem__, inside))
+        @functools.cache
+        def init_like(layer: int) -> Callable[[Array, Array], list[Array]]:
+            def init_block(key: Array, index: Array) -> list[Array]:
+                drawn = init(jax.random.fold_in(jax.random.split(key)[1], index), layer)
+                return [drawn[name] for name in names(layer, inside=True)]
 
-        yield Initializer(outside, init_outside, 0)
-        for index in range(self.config.n_layer):
-            yield Initializer([name.replace("blocks.0.", f"blocks.{index}.") for name in inside], init_block, index)
+            return init_block
+
+        yield Initializer(names(0, inside=False), init_outside, 0)
+        shapes = [kind._replace(window=None, rotary=None) for kind in self.config.kinds]
+        for index, first in enumerate(map(shapes.index, shapes)):
+            own = [name.replace("blocks.0.", f"blocks.{index}.") for name in names(first, inside=True)]
+            yield Initializer(own, init_like(first), index)
 
     def batch_shapes(self, rows: int) -> Batch | PackedBatch:
         tokens: Any = jax.ShapeDtypeStruct((rows, self.tokens_in_row), jnp.int32)
@@ -169,20 +180,7 @@ class LanguageTask:
         self, model: GPT, rows: int, length: int, shards: int, *, remat: bool, inputs_kept: float
     ) -> int:
         config, itemsize = self.config, model.dtype.itemsize
-        width, tokens = config.n_embd, rows * length
-        # Each norm's input and output; q, k, v and the attention's result; two arrays of the MLP's width.
-        queries, keys, _ = config.qkv_widths
-        block = 2 * (1 + inputs_kept) * width + 2 * (queries + keys + config.mlp_width) / shards
-        if inputs_kept < 1:  # The windows of the last two are copies.
-            block += inputs_kept * (queries + config.mlp_width) / shards
-        if config.norm_placement == "sandwich":
-            block += 2 * width
-        if config.use_qk_norm:
-            block += (queries + keys) / shards
-        if config.gate_activation == "gelu":  # GeGLU keeps its values too.
-            block += config.mlp_width / shards
-        scores = [held_scores(config, layer, length, model.dtype) for layer in range(config.n_layer)]
-        block += config.n_head * (max(scores) if remat else sum(scores) / len(scores)) / shards
-        blocks = config.n_layer * width + block if remat else config.n_layer * block
+        tokens = rows * length
+        blocks = held_by_blocks(config, length, model.dtype, shards, remat=remat, inputs_kept=inputs_kept)
         row = config.padded_vocab_size // shards
         return int(tokens * blocks + tokens * row // count_tiles(tokens, row * itemsize)) * itemsize

@@ -15,8 +15,8 @@ from jsparse.config.model import GPTConfig
 from jsparse.kernels import dispatch
 from jsparse.layers.formats import PLAIN, WeightFormat
 from jsparse.layers.spec import LayerSpec
-from jsparse.models.attention import KeysValues
 from jsparse.models.gpt import GPT, Block
+from jsparse.models.past import empty_past
 from jsparse.models.segments import Segments
 from jsparse.names import named_leaves, replace_leaves
 from jsparse.parallel.axis import SINGLE
@@ -62,7 +62,7 @@ def rounding_error(
         through_block = jit(functools.partial(_through_block, config=config, formats=formats))
         kinds: dict[Any, tuple[_Part, ...]] = {}
         for layer in range(config.n_layer):
-            kind = config.window(layer), config.rotary(layer)
+            kind = config.kind(layer)
             if kind not in kinds:
                 kinds[kind] = tuple(_Part.of(functools.partial(_block, config, layer, each)) for each in formats)
             own = {name: weights[f"blocks.{layer}.{name}"] for name in kinds[kind][0].names}
@@ -92,10 +92,7 @@ class _Part:
 
 
 def _without_blocks(config: GPTConfig, dtype: str) -> GPT:
-    one_block = dataclasses.replace(config, n_layer=1, full_attention_layers=(), no_rope_layers=())
-    model = GPT(one_block, dtype=dtype, implementation="xla", rngs=nnx.Rngs(0))
-    model.blocks = nnx.List([])
-    return model
+    return GPT(config, dtype=dtype, implementation="xla", only_blocks=(), rngs=nnx.Rngs(0))
 
 
 def _block(config: GPTConfig, layer: int, weight_format: WeightFormat) -> Block:
@@ -130,9 +127,9 @@ def _through_block(
     for part, weight_format, x in zip(parts, formats, streams, strict=True):
         block = part.bound(_encoded(weights, part, weight_format))
         # With a cache, attention is XLA's own. cuDNN's could not load while another thread uses the device.
-        empty = jnp.zeros((*x.shape[:2], config.kv_heads, config.head_size), x.dtype)
+        empty = empty_past(config, block.kind, x.shape[:2], x.dtype)
         with _exact_if_float32(x):
-            results.append(block(x, jnp.arange(x.shape[1]), None, KeysValues(empty, empty), _segments(tokens))[0])
+            results.append(block(x, jnp.arange(x.shape[1]), None, empty, _segments(tokens))[0])
     return results
 
 

@@ -36,6 +36,10 @@ GRANITE = GROUPED | {"embedding_multiplier": 3, "residual_multiplier": 0.6, "att
 GRANITE |= {"logits_scaling": 1.5, "attention_bias": True}
 MINISTRAL3 = YARN | {"original_max_position_embeddings": 12, "factor": 8.0, "llama_4_scaling_beta": 0.4}
 MINISTRAL3 |= {"mscale": 2.0, "mscale_all_dim": 0.5}
+QWEN3_5 = WIDE | {"layer_types": ["linear_attention", "full_attention"], "attention_bias": True}
+QWEN3_5 |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "linear_conv_kernel_dim": 3}
+QWEN3_5 |= {"linear_key_head_dim": 8, "linear_value_head_dim": 4}
+MROPE = {"rope_theta": 50.0, "partial_rotary_factor": 0.75, "mrope_section": [1, 1, 1], "mrope_interleaved": True}
 
 
 def models():
@@ -91,6 +95,13 @@ def models():
             image_token_index=37,
             tie_word_embeddings=False,
         ),
+        "qwen3_5": hf.Qwen3_5TextConfig(**QWEN3_5, rope_parameters=dict(MROPE)),
+        "qwen3_5_vision": hf.Qwen3_5Config(
+            text_config=QWEN3_5 | {"rope_parameters": YARN | MROPE, "tie_word_embeddings": True},
+            vision_config={"hidden_size": 4, "intermediate_size": 4, "depth": 1, "num_heads": 1, "patch_size": 2}
+            | {"out_hidden_size": 16, "num_position_embeddings": 4, "spatial_merge_size": 1},
+            tie_word_embeddings=True,
+        ),
     }
 
 
@@ -107,8 +118,10 @@ def auto_class(config):
 def make(name, config):
     torch.manual_seed(0)
     model = auto_class(config).from_config(config)
-    for parameter in model.parameters():
+    for key, parameter in model.named_parameters():
         parameter.add_(torch.randn_like(parameter) * 0.3)
+        if key.endswith("A_log"):  # As initialised, a state would be forgotten within a token or two.
+            parameter.copy_(torch.linspace(-5, 0, len(parameter)))
     model.to(torch.bfloat16).save_pretrained(HERE / name)
     (HERE / name / "generation_config.json").unlink()
     model, tokens = load(HERE / name), torch.randint(37, (1, TOKENS))

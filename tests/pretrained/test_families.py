@@ -39,9 +39,9 @@ from tests.store.samples import bits
 
 HERE = Path(__file__).parent / "families"
 NAMES = sorted(path.name for path in HERE.iterdir())
-TWINS = "gemma3_vision", "gpt_neox_serial", "llama_wide"
+TWINS = "gemma3_vision", "gpt_neox_serial", "llama_wide", "qwen3_5_vision"
 """Second models of a family, which only the quick tests take."""
-WITH_ROPE_PARAMETERS = "olmo3", "ministral3_vision"
+WITH_ROPE_PARAMETERS = "olmo3", "ministral3_vision", "qwen3_5", "qwen3_5_vision"
 """The flat keys cannot hold their positions."""
 RESPELT = {"gpt_neox_serial": "hidden_act", "granite4": "layer_types intermediate_size", "olmo3": "rope_parameters"}
 """Keys that an export writes otherwise, with the same meaning."""
@@ -86,7 +86,7 @@ def test_logits_match_transformers_with_and_without_the_cache(name, monkeypatch)
         np.testing.assert_allclose(logits, want["logits"][:, end - 1], rtol=0, atol=1e-4)
 
 
-@pytest.mark.parametrize("name", slow_but("phi3"))
+@pytest.mark.parametrize("name", slow_but("phi3", "qwen3_5"))
 def test_sampling_writes_what_transformers_does_without_a_cache(name, monkeypatch):
     """Phi-3's text outgrows LongRoPE's short frequencies on the way."""
     monkeypatch.setattr("jsparse.inference.decoder.BLOCK", 4)
@@ -202,7 +202,7 @@ def test_attention_that_cudnn_cannot_take_holds_no_array_of_tokens_by_tokens(opt
     assert max(np.prod(list(map(int, shape.split("x")))) for shape in shapes) < 2560**2 / 2
 
 
-@pytest.mark.parametrize("name", slow_but("phi3"))
+@pytest.mark.parametrize("name", slow_but("phi3", "qwen3_5"))
 def test_a_packed_sequence_has_the_logits_that_it_has_alone(name, monkeypatch):
     """The first is short enough for LongRoPE's other frequencies."""
     monkeypatch.setattr(attention, "QUERY_TILE", 16)

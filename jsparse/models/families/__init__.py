@@ -15,12 +15,13 @@ from jsparse.models.families import (
     phi3,
     qwen2,
     qwen3,
+    qwen3_5,
     smollm3,
 )
 
 _MODULES = (
     *(gpt2, llama, mistral, qwen2, qwen3, smollm3, phi3, olmo2, gemma2, gemma3, gpt_neox),
-    *(granite, granite4, olmo3, ministral3),
+    *(granite, granite4, olmo3, ministral3, qwen3_5),
 )
 FAMILIES = {module.FAMILY.model_type: module.FAMILY for module in _MODULES}
 """A model that several of them can hold is exported as the first, unless its `model_type` names another."""

@@ -96,13 +96,19 @@ def write_biases(config: GPTConfig, *, mlp: bool = False) -> dict[str, Any]:
     return {"attention_bias": config.has_bias("qkv")} | ({"mlp_bias": config.has_bias("mlp")} if mlp else {})
 
 
+def take_layer_types(settings: HubSettings, default: list[str], other: str) -> list[str]:
+    """Take the type of each block, which is full attention or the family's `other`."""
+    types, layers = settings.take("layer_types", default), len(default)
+    if len(types) != layers or not all(kind in (FULL, other) for kind in types):
+        raise ValueError(f"layer_types is {types!r:.80}, and jsparse needs {FULL} or {other} for each of {layers}")
+    return types
+
+
 def read_layer_types(
     settings: HubSettings, layers: int, window: int | None, slides: Callable[[int], bool]
 ) -> dict[str, Any]:
     """`slides(layer)` is the family's rule for a config without `layer_types`."""
-    types = settings.take("layer_types", [SLIDING if window and slides(i) else FULL for i in range(layers)])
-    if len(types) != layers or not all(kind in (FULL, SLIDING) for kind in types):
-        raise ValueError(f"layer_types is {types!r:.80}, and jsparse needs {FULL} or {SLIDING} for each of {layers}")
+    types = take_layer_types(settings, [SLIDING if window and slides(i) else FULL for i in range(layers)], SLIDING)
     if SLIDING not in types:
         return {}
     if window is None:

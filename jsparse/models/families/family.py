@@ -103,7 +103,10 @@ class Family(NamedTuple):
     blocks: str
     """What stands before a block's number."""
     layers: Mapping[str, Sequence[str]]
-    """For each of our layers, theirs, which it holds row after row. A block's are named from within the block."""
+    """For each of our layers, theirs, which it holds row after row. A block's are named from within the block.
+
+    A parameter that is no `weight` or `bias` of a layer has an entry of its own.
+    """
     buffers: tuple[str, ...] = ()
     """Endings of tensors that old checkpoints store, though they follow from the settings."""
     transposed: bool = False
