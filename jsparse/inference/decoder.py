@@ -148,8 +148,8 @@ def _programs(graph: nnx.GraphDef, structure: Any, platform: str) -> tuple[Any, 
     return jitted(_read), jitted(_decode)
 
 
-def _extend(model: GPT, state: State, pieces: Pieces, real: Array) -> tuple[Array, State]:
-    """`real` counts the tokens of each piece that a recurrent layer is to remember."""
+def _extend(model: GPT, state: State, pieces: Pieces, real: Array | None = None) -> tuple[Array, State]:
+    """`real` counts the tokens of each piece that a recurrent layer is to remember. By default it is all."""
     graph, params = nnx.split(model)
     model = nnx.merge(graph, params, copy=True)  # `trace_once` needs a model that is merged inside the loop.
     model.trace_once = True
@@ -179,7 +179,7 @@ def _decode(
         extras = _select_rows(rows.position == 0, model.empty_extras(slots), extras)
         slot = jnp.where(is_busy, jnp.arange(slots), slots)
         pieces = Pieces(rows.token[:, None], slot, rows.position, rows.total)
-        logits, (layers, new_extras) = _extend(model, (layers, extras), pieces, jnp.ones_like(slot))
+        logits, (layers, new_extras) = _extend(model, (layers, extras), pieces)
         state = layers, _select_rows(is_busy, new_extras, extras)
         logits = logits if rows.seen is None else sampler.penalised(logits, rows.seen)
         keys = jax.vmap(jax.random.fold_in)(jax.vmap(jax.random.key)(rows.seed), rows.drawn)

@@ -1,5 +1,6 @@
 """A model as a folder that Transformers loads."""
 
+import itertools
 import json
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -13,6 +14,7 @@ from jsparse.config.model import GPTConfig
 from jsparse.io.hub_config import hub_settings
 from jsparse.io.hub_model import CONFIG, GENERATION, INDEX, TOKEN_IDS, WEIGHTS
 from jsparse.io.hub_names import pieces_of, with_prefix
+from jsparse.io.hub_towers import Towers
 from jsparse.io.tensors import HELD_BYTES, read_ahead, write_safetensors
 
 MARKER = "jsparse_export.json"
@@ -52,10 +54,12 @@ def write_hub_folder(
     begin_id: int | None,
     stop_ids: Sequence[int],
     generation: Mapping[str, Any] | None = None,
+    towers: Towers | None = None,
 ) -> None:
     """Write unpadded `tensors` in their own types, beside `other_files`. The host holds one shard at a time.
 
-    `generation` is the base's `generation_config.json`. Its own first token wins over `begin_id`.
+    `generation` is the base's `generation_config.json`. Its own first token wins over `begin_id`. With the base's
+    `towers`, the folder has the base's architecture and names.
     """
     settings = hub_settings(config)
     generation = {"bos_token_id": begin_id, **(generation or {})}
@@ -65,19 +69,22 @@ def write_hub_folder(
         ids["pad_token_id"] = None
     check_replaceable(folder)
     with atomic_folder(folder) as partial:
-        dtype = _write_shards(partial, tensors, settings["model_type"], config)
-        for name, content in other_files.items():
+        dtype = _write_shards(partial, tensors, settings["model_type"], config, towers)
+        for name, content in {**other_files, **(towers.files if towers else {})}.items():
             with atomic_write(partial / name) as file:
                 file.write(content)
         types = {"dtype": dtype, "torch_dtype": dtype}  # Transformers 4 has the longer name.
-        write_json(partial / CONFIG, settings | ids | _VERSION_KEY | types, sort_keys=True)
+        settings = towers.around(settings, ids | types) if towers else settings | ids | types
+        write_json(partial / CONFIG, settings | _VERSION_KEY, sort_keys=True)
         write_json(partial / GENERATION, generation, sort_keys=True)
         files = sorted(path.name for path in partial.iterdir())
         write_json(partial / MARKER, {"version": migrations.HUB_EXPORT.version, "files": files})
         check_replaceable(folder)
 
 
-def _write_shards(folder: Path, tensors: Mapping[str, np.ndarray], family: str, config: GPTConfig) -> str:
+def _write_shards(
+    folder: Path, tensors: Mapping[str, np.ndarray], family: str, config: GPTConfig, towers: Towers | None
+) -> str:
     """Return the type of the layers' matrices, in which Transformers runs the model unless it is told otherwise."""
     shard: dict[str, np.ndarray] = {}
     written: list[list[str]] = []
@@ -88,14 +95,17 @@ def _write_shards(folder: Path, tensors: Mapping[str, np.ndarray], family: str, 
         written.append(list(shard))
         shard.clear()
 
-    for name, tensor in read_ahead(tensors):
+    for name, tensor in itertools.chain(read_ahead(tensors), read_ahead(towers.tensors if towers else {})):
         if shard and held + tensor.nbytes > SHARD_BYTES:
             write()
             held = 0
         if name == "blocks.0.mlp.c_fc.weight":
             dtype = tensor.dtype.name
-        for theirs, piece in pieces_of(name, family, config).split(tensor).items():
-            shard[with_prefix(theirs, family)] = piece
+        if towers and name in towers.tensors:
+            shard[name] = tensor
+        else:
+            for theirs, piece in pieces_of(name, family, config).split(tensor).items():
+                shard[towers.names[theirs] if towers else with_prefix(theirs, family)] = piece
         total, held = total + tensor.nbytes, held + tensor.nbytes
     write()
 

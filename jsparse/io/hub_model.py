@@ -3,9 +3,10 @@
 import contextlib
 import dataclasses
 import functools
+import operator
 import os
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,8 @@ from jsparse.data.tokenizers.base import eos_ids
 from jsparse.data.tokenizers.hub_tokenizer import SENTENCEPIECE, SETTINGS_FILES, read_json
 from jsparse.io.hub_card import CARD, read_metadata
 from jsparse.io.hub_config import parse_config
-from jsparse.io.hub_names import pieces_of, without_prefix
+from jsparse.io.hub_names import pieces_of, unwrapped, without_prefix
+from jsparse.io.hub_towers import PROCESSOR_FILES, Towers
 from jsparse.io.tensors import Safetensors, Shapes, Tensors
 from jsparse.models.families import FAMILIES
 
@@ -55,7 +57,7 @@ class HubModel:
         with contextlib.suppress(ValueError, OSError):  # Faulty weights are named when they are read.
             if self.config.weight_tying and self._has_own_head(self._stored(self._present_files())):
                 self.config = dataclasses.replace(self.config, weight_tying=False)
-        settings = (settings.get("text_config") or {}) | settings
+        self._settings, settings = settings, (settings.get("text_config") or {}) | settings
         self._token_ids = {key: settings[key] for key in TOKEN_IDS if settings.get(key) is not None}
 
     def generation(self) -> dict[str, Any]:
@@ -76,7 +78,7 @@ class HubModel:
                 return None
             for file in SETTINGS_FILES:
                 self._find(file)
-        for file in (SENTENCEPIECE, CARD):
+        for file in (SENTENCEPIECE, CARD, *(PROCESSOR_FILES if self._has_towers else ())):
             with contextlib.suppress(ValueError):  # Only an export needs it, which may be offline, and looks again.
                 self._find(file)
         return str(self._folder.resolve())
@@ -101,6 +103,35 @@ class HubModel:
             return pieces[name].joined([file.rows(theirs, part) for file, theirs, part in places])
 
         return Tensors(shapes, read, read_rows)
+
+    def towers(self, parameters: Iterable[str]) -> Towers | None:
+        """Return what the checkpoint holds beside our `parameters`, or `None` if it is a language model alone."""
+        if not self._has_towers:
+            return None
+        with self._named():
+            paths = self._weight_files()
+            stored, files = self._stored(paths), {name: self._find(name) for name in PROCESSOR_FILES}
+            self._tie_head(stored)
+        ours = {piece for name in parameters for piece in pieces_of(name, self.family, self.config).names}
+        unused = {None, *(name for name in stored.keys() - ours if name.endswith(FAMILIES[self.family].buffers))}
+        others = {
+            unwrapped(name): (file, name)
+            for file in (Safetensors(path, "fetch it again") for path in paths)
+            for name in file
+            if without_prefix(name, self.family) in unused
+        }
+        shapes = {name: file.shapes[theirs] for name, (file, theirs) in others.items()}
+        return Towers(
+            self._settings,
+            {piece: unwrapped(stored[piece][1]) for piece in ours},
+            Tensors(shapes, lambda name: operator.getitem(*others[name])),
+            {name: path.read_bytes() for name, path in files.items() if path},
+        )
+
+    @property
+    def _has_towers(self) -> bool:
+        wrapper = FAMILIES[self.family].wrapper
+        return wrapper is not None and wrapper.model_type == self._settings["model_type"]
 
     def _tie_head(self, stored: _Stored) -> None:
         """A tied head may be stored twice, or alone: of tied tensors, safetensors keeps the name that sorts first."""

@@ -54,14 +54,12 @@ class Pieces(NamedTuple):
 
 def pieces_of(name: str, model_type: str, config: GPTConfig) -> Pieces:
     family, path = FAMILIES[model_type], name.split(".")
-    block, index, path = (
-        (f"{family.blocks}.{path[1]}.", int(path[1]), path[2:]) if path[0] == "blocks" else ("", 0, path)
-    )
+    block, path = (f"{family.blocks}.{path[1]}.", path[2:]) if path[0] == "blocks" else ("", path)
     layer, kind = ".".join(path[:-1]), path[-1]
     if kind not in ("weight", "bias"):
         return Pieces([block + theirs for theirs in family.layers[".".join(path)]], [], False)
     names = [f"{block}{theirs}.{kind}" for theirs in family.layers[layer]]
-    starts = _starts(layer, config, index) if len(names) > 1 else []
+    starts = _starts(layer, config, int(name.split(".")[1])) if len(names) > 1 else []
     heads = config.n_head if family.qkv_by_head and layer == "attn.c_attn" else 1
     transposed = family.transposed and ".c_" in layer and kind == "weight"
     return Pieces(names, starts, transposed, heads)

@@ -26,7 +26,14 @@ HELD_BYTES = 5 * 10**9
 """The most that an export gathers in memory before it writes."""
 
 _FLOATS = ("F64", "F32", "F16", "BF16")
-_WRITTEN_TYPES = {"float64": "F64", "float32": "F32", "int32": "I32", "bfloat16": "BF16", "float16": "F16"}
+_WRITTEN_TYPES = {
+    "int64": "I64",
+    "float64": "F64",
+    "float32": "F32",
+    "int32": "I32",
+    "bfloat16": "BF16",
+    "float16": "F16",
+}
 """The format's names for the types, in the order in which its library lays tensors out, so that all are aligned."""
 _THREADS = min(16, os.cpu_count() or 1)
 _WEIGHTS_AHEAD = 2**28
@@ -160,7 +167,7 @@ def write_safetensors(path: Path, tensors: Mapping[str, np.ndarray], metadata: d
 
     Threads compute the checksums during the write, so the header comes last. Its length is known beforehand.
     """
-    contiguous = {name: np.ascontiguousarray(tensor) for name, tensor in tensors.items()}
+    contiguous = {name: np.asarray(tensor, order="C") for name, tensor in tensors.items()}
     order = sorted(contiguous, key=lambda name: (list(_WRITTEN_TYPES).index(contiguous[name].dtype.name), name))
     entries, size = {}, 0
     for name in order:

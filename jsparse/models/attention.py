@@ -83,7 +83,7 @@ class Attention(nnx.Module):
         self.scoring = Scoring(config.attention_scale, config.attention_softcap, kind.window)
         self.rotary, self.dropout_rate, self.axis = kind.rotary, config.attention_dropout, axis
         self.implementation = implementation
-        self.growth, self.original_positions = config.query_growth, config.rope_original_positions
+        self.growth, self.original_positions = config.query_growth, config.rope_original_positions or 1
 
     @property
     def projection(self) -> Any:

@@ -46,8 +46,8 @@ class RecurrentSlots(NamedTuple):
     recent: Array
     slot: Array
     """int32 `[batch]`: the slot of each row. A row whose slot is past the last is idle, and writes nothing."""
-    real: Array
-    """int32 `[batch]`: how many of each row's tokens are remembered. The others are padding."""
+    real: Array | None
+    """int32 `[batch]`: how many of each row's tokens are remembered. The others are padding. `None` means all."""
 
     def read(self, is_new: Array) -> Recurrence:
         """Return what the rows' slots hold. A row that `is_new` forgets the slot's last text."""
@@ -107,28 +107,23 @@ class DeltaNet(SplitModule):
         inputs = self.c_qkv(x), self.c_gate(x), self.steering(unquantized(x))
         mixed: Any
         if isinstance(past, RecurrentSlots):
-            mixed, rows = self._mix(*inputs, past.read(positions[:, 0] == 0), None, past.real)
+            mixed, rows = self._mix(inputs, past.read(positions[:, 0] == 0), None, past.real)
             past = past.written(rows)
         elif past is not None:
-            mixed, past = self._mix(*inputs, past, segments)
+            mixed, past = self._mix(inputs, past, segments)
         else:
             # The backward pass mixes again, or it would keep many times as much as the projections.
             empty = functools.partial(Recurrence.empty, self.config, len(inputs[0]), inputs[0].dtype, self.axis.size)
-            mixed = jax.checkpoint(lambda *inputs: self._mix(*inputs, empty(), segments)[0])(*inputs)
+            mixed = jax.checkpoint(lambda inputs: self._mix(inputs, empty(), segments)[0])(inputs)
         if takes_fp8_input(self.c_out, mixed):
             mixed = quantize_by_token(mixed, self.implementation)
         return row_parallel(self.c_out, mixed, self.axis), past
 
     @jax.named_scope("attention")
     def _mix(
-        self,
-        qkv: Array,
-        output_gate: Array,
-        steering: Array,
-        past: Recurrence,
-        segments: Segments | None,
-        real: Array | None = None,
+        self, inputs: tuple[Array, ...], past: Recurrence, segments: Segments | None, real: Array | None = None
     ) -> tuple[Array, Recurrence]:
+        qkv, output_gate, steering = inputs
         config, dtype, wide = self.config, qkv.dtype, sum_dtype(qkv)
         qkv, recent = self._convolved(qkv, past.recent, segments, real)
         q, k, v = pieces(jax.nn.silu(qkv), config.linear_widths)

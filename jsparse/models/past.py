@@ -20,8 +20,8 @@ def empty_past(config: GPTConfig, kind: BlockKind, shape: tuple[int, ...], dtype
     return KeysValues(*(jnp.zeros((*shape, kind.kv_heads, kind.head_size), dtype) for _ in range(2)))
 
 
-def in_slots(stored: Stored, slot: Array, real: Array) -> Past:
-    """Give each row of a batch its `slot` of `stored`, which is to take the row's first `real` tokens."""
+def in_slots(stored: Stored, slot: Array, real: Array | None) -> Past:
+    """Give each row of a batch its `slot` of `stored`, which is to take the row's first `real` tokens, or all."""
     return RecurrentSlots(*stored, slot, real) if isinstance(stored, Recurrence) else Slots(*stored, slot)
 
 

@@ -28,7 +28,7 @@ def gated_delta_rule(
     """
     batch, tokens = q.shape[:2]
     if tokens == 1 and begins is None:
-        y, state = _one_token(*(x[:, 0].astype(state.dtype) for x in (q, k, v, log_decay, beta)), state)
+        y, state = _one_token(state, *(x[:, 0].astype(state.dtype) for x in (q, k, v, log_decay, beta)))
         return y[:, None].astype(v.dtype), state
     size = min(CHUNK, 1 << (tokens - 1).bit_length())
 
@@ -38,11 +38,11 @@ def gated_delta_rule(
         return jnp.moveaxis(x.reshape(batch, -1, size, *x.shape[2:]), (1, 2), (0, 3))
 
     begins = jnp.zeros((batch, tokens), bool) if begins is None else begins
-    y, state = _chunks(*map(in_chunks, (q, k, v, log_decay, beta, begins[..., None])), state)
+    y, state = _chunks(state, *map(in_chunks, (q, k, v, log_decay, beta, begins[..., None])))
     return jnp.moveaxis(y, (0, 3), (1, 2)).reshape(batch, -1, *v.shape[2:])[:, :tokens].astype(v.dtype), state
 
 
-def _one_token(q: Array, k: Array, v: Array, log_decay: Array, beta: Array, state: Array) -> tuple[Array, Array]:
+def _one_token(state: Array, q: Array, k: Array, v: Array, log_decay: Array, beta: Array) -> tuple[Array, Array]:
     state = jnp.exp(log_decay)[..., None, None] * state
     written = beta[..., None] * (v - (k[..., None] * state).sum(axis=-2))
     state += k[..., None] * written[..., None, :]
@@ -50,7 +50,7 @@ def _one_token(q: Array, k: Array, v: Array, log_decay: Array, beta: Array, stat
 
 
 def _chunks(
-    q: Array, k: Array, v: Array, log_decay: Array, beta: Array, begins: Array, state: Array
+    state: Array, q: Array, k: Array, v: Array, log_decay: Array, beta: Array, begins: Array
 ) -> tuple[Array, Array]:
     """All but `state` are `[chunks, batch, heads, tokens in a chunk, ...]`."""
     dtype = v.dtype
@@ -68,14 +68,13 @@ def _chunks(
     values, readers = matmul(solver, v).astype(dtype), matmul(solver * from_start[..., None, :], k).astype(dtype)
     writers = (k * between[..., -1, :, None]).astype(dtype)
 
-    def through_chunk(state: Array, chunk: tuple[Array, ...]) -> tuple[Array, tuple[Array, Array]]:
+    def through_chunk(state: Array, chunk: list[Array]) -> tuple[Array, list[Array]]:
         values, readers, writers, left = chunk
         written = (values - matmul(readers, state)).astype(dtype)
-        return left[..., None, None] * state + matmul(writers.mT, written), (state.astype(dtype), written)
+        return left[..., None, None] * state + matmul(writers.mT, written), [state.astype(dtype), written]
 
-    state, (states, written) = lax.scan(
-        through_chunk, *like_varying((state, (values, readers, writers, from_start[..., -1])))
-    )
+    state, chunks = like_varying((state, [values, readers, writers, from_start[..., -1]]))
+    state, (states, written) = lax.scan(through_chunk, state, chunks)
     return from_start[..., None] * matmul(q, states) + matmul(between * matmul(q, k.mT), written), state
 
 

@@ -28,6 +28,7 @@ from jsparse.store import bases, carried_tokenizer
 from jsparse.store.folder import absolute_source
 from jsparse.store.model_card import model_card
 from jsparse.store.sources import DeltaSource, ModelSource, open_base, open_source
+from jsparse.store.towers import towers_of
 
 ExportType = Literal["bfloat16", "float16", "float32"]
 Format = Literal["safetensors", "hf", "delta", "nfv1"]
@@ -234,20 +235,16 @@ def _write_folder(
     source: ModelSource, path: Path, tensors: Tensors, tokenizer: Tokenizer | None, base: Base | None, log: Log
 ) -> None:
     config, card = source.described_model(), {CARD: model_card(source, base, log)}
+    write = functools.partial(write_hub_folder, path, tensors, config, towers=towers_of(source, base, log))
     if tokenizer is None:
-        generation = source.generation
-        write_hub_folder(
-            path, tensors, config, card, begin_id=None, stop_ids=eos_ids(generation), generation=generation
-        )
+        write(card, begin_id=None, stop_ids=eos_ids(source.generation), generation=source.generation)
         return
     if tokenizer.sentencepiece is None and base is not None:
         with contextlib.suppress(ValueError, OSError):  # Most models have none, and the base may be gone.
             tokenizer = carried_tokenizer.with_sentencepiece(tokenizer, open_source(base.name).tokenizer_name())
     files = card | tokenizer.hub_files(hub_settings(config)["model_type"])
     begin_id = tokenizer.special_tokens.get(tokenizer.named_tokens.get("bos_token", ""), tokenizer.end_of_text)
-    write_hub_folder(
-        path, tensors, config, files, begin_id=begin_id, stop_ids=tokenizer.stop_ids, generation=tokenizer.generation
-    )
+    write(files, begin_id=begin_id, stop_ids=tokenizer.stop_ids, generation=tokenizer.generation)
 
 
 def _write_delta(source: ModelSource, path: Path, tensors: Tensors, tokenizer: Tokenizer, base: Base) -> int:

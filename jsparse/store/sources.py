@@ -21,6 +21,7 @@ from jsparse.config.settings import flatten
 from jsparse.data.tokenizers.loading import SAVED_FILE, Tokenizer, load_tokenizer
 from jsparse.io.delta import Base, Delta, fingerprint, read_delta
 from jsparse.io.hub_model import ADAPTER_CONFIG, CONFIG, TOKENIZER, HubModel, with_commit
+from jsparse.io.hub_towers import Towers
 from jsparse.io.tensors import Safetensors, Tensors, rounded_stochastically, watch
 from jsparse.io.weights import Header, open_export, read_header
 from jsparse.printable import Log
@@ -36,7 +37,7 @@ Step = int | Literal["best", "last"] | None
 PRETRAINED_BLOCK_SIZE = 1024
 
 # The weights mean the same under any of these. Learned positions fix the context by their shape.
-_FREE_SETTINGS = ("dropout", "attention_dropout", "block_size", "max_positions", "model_type")
+FREE_SETTINGS = ("dropout", "attention_dropout", "block_size", "max_positions", "model_type")
 _PROBE_TEXT = "It's 1984: the quick brown fox naps,\n  and Zoë doesn't."
 _HUGE_WEIGHT = 1e5
 _VALUES_SAMPLED = 4096  # Divergence spares few values of a tensor, and a pass over a large model would take a minute.
@@ -145,7 +146,7 @@ class ModelSource:
             return model
         self._check_tokenizer(tokenizer, grow=grow)
         model = dataclasses.replace(model, vocab_size=self.model.vocab_size)
-        fixed = {name: value for name, value in flatten(model).items() if name not in _FREE_SETTINGS}
+        fixed = {name: value for name, value in flatten(model).items() if name not in FREE_SETTINGS}
         if changed := folder.differences(fixed, flatten(self.model)):
             raise ValueError(f"`init_from` {self} does not fit {changed}; leave that out")
         return dataclasses.replace(model, vocab_size=max(model.vocab_size, tokenizer.vocab_size)) if grow else model
@@ -261,6 +262,9 @@ class HubSource(ModelSource):
 
     def own_weights(self) -> Tensors:
         return self._tensors
+
+    def towers(self) -> Towers | None:
+        return self._hub.towers(self._tensors)
 
     @functools.cached_property
     def _tensors(self) -> Tensors:

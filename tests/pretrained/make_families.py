@@ -133,11 +133,12 @@ def make(name, config):
 
 
 def compare(folder):
-    """Any warning of Transformers is an error, but the one that it also gives for the published Phi-3.5."""
+    """Any warning of Transformers is an error, but those that it also gives for the published models."""
 
     class Refuse(logging.Handler):
         def emit(self, record):
-            assert "Please set the `factor` field" in record.getMessage(), f"{folder}: {record.getMessage()}"
+            message = record.getMessage()
+            assert "Please set the `factor` field" in message or "is falling back" in message, f"{folder}: {message}"
 
     hf.logging.add_handler(handler := Refuse(logging.WARNING))
     with warnings.catch_warnings(action="error"), np.load(folder.with_suffix(".npz")) as ours:

@@ -41,8 +41,8 @@ HERE = Path(__file__).parent / "families"
 NAMES = sorted(path.name for path in HERE.iterdir())
 TWINS = "gemma3_vision", "gpt_neox_serial", "llama_wide", "qwen3_5_vision"
 """Second models of a family, which only the quick tests take."""
-WITH_ROPE_PARAMETERS = "olmo3", "ministral3_vision", "qwen3_5", "qwen3_5_vision"
-"""The flat keys cannot hold their positions."""
+WITH_ROPE_PARAMETERS = "olmo3", "qwen3_5"
+"""Flat keys cannot hold their positions."""
 RESPELT = {"gpt_neox_serial": "hidden_act", "granite4": "layer_types intermediate_size", "olmo3": "rope_parameters"}
 """Keys that an export writes otherwise, with the same meaning."""
 TWIN_FAMILIES = {"granitemoehybrid": "granite"}
@@ -99,18 +99,17 @@ def test_sampling_writes_what_transformers_does_without_a_cache(name, monkeypatc
 @pytest.mark.parametrize("name", NAMES)
 def test_an_export_has_the_tensors_and_settings_that_transformers_wrote(name, tmp_path):
     def tensors(folder):
-        found = safetensors.deserialize((folder / "model.safetensors").read_bytes())
-        return {n.removeprefix("language_model."): t for n, t in found if not n.startswith(("vision", "multi_modal"))}
+        return dict(safetensors.deserialize((folder / "model.safetensors").read_bytes()))
 
     jsparse.load(HERE / name).export(tmp_path / "out", "hf")
     assert tensors(tmp_path / "out") == tensors(HERE / name)
     ours, theirs = json.loads((tmp_path / "out" / "config.json").read_text()), settings_of(name)
     assert parse_config(ours) == parse_config(theirs)
     assert "rope_parameters" not in ours or name in WITH_ROPE_PARAMETERS
-    if "text_config" not in theirs:
-        other = "transformers_version", *RESPELT.get(name, "").split()
-        assert {key for key in ours.keys() & theirs.keys() if ours[key] != theirs[key]} <= set(other)
+    other = "transformers_version", "text_config", *RESPELT.get(name, "").split()
+    assert {key for key in ours.keys() & theirs.keys() if ours[key] != theirs[key]} <= set(other)
     config = parse_config(ours)[1]
+    assert parse_config(hub_settings(config))[1] == config
     first = TWIN_FAMILIES.get(config.model_type, config.model_type)
     assert hub_settings(dataclasses.replace(config, model_type=None))["model_type"] == first
 
