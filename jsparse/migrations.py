@@ -116,6 +116,7 @@ CHECKPOINT = Format(_unchanged)
 WEIGHTS = Format(_unchanged, _unchanged)
 DELTA = Format(_unchanged, _unchanged)
 CHECKSUMS = Format()
+COSTS = Format()
 HUB_EXPORT = Format()
 TOKENIZER = Format(_unchanged, _unchanged, _unchanged)
 TOKEN_FILES = Format(

@@ -22,6 +22,7 @@ VERBS = {
     "train": ("train", "Train a language model on text files."),
     "prune": ("train", "Make a model's matrices sparse, and train it to recover."),
     "eval": ("evaluate", "Give a model's loss on some data, and score the answers that it writes."),
+    "compare": ("compare", "Show runs side by side, in a table and a plot."),
     "sample": ("sample", "Write text with a model."),
     "chat": ("chat", "Talk with a model in the terminal."),
     "preview": ("preview", "Show records as the model will see them."),

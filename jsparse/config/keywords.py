@@ -90,6 +90,9 @@ class TuneSettings(TypedDict, total=False):
     tensorboard: bool
     wandb: bool
     sample_prompt: str | None
+    eval_generate: bool
+    answer_pattern: str | None
+    max_new_tokens: int | None
     eval_at_start: bool
     other_data: Any
     patience: int | None

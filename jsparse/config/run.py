@@ -10,6 +10,7 @@ from jsparse.config.data import DataConfig
 from jsparse.config.methods import Full, MethodConfig
 from jsparse.config.model import GPTConfig
 from jsparse.config.pruning import Pruning
+from jsparse.config.scoring import check_scoring
 from jsparse.config.settings import Settings, flatten
 from jsparse.config.training import Execution, Optimizer
 
@@ -106,6 +107,12 @@ class Reporting:
     """Also send the settings and metrics to Weights & Biases. Its variables, such as WANDB_PROJECT, apply."""
     sample_prompt: str | None = None
     """Show what the model writes for this at each evaluation: an answer if the data are chats, else a continuation."""
+    eval_generate: bool = False
+    """At each evaluation, also let the model answer the validation records, and give the exact match."""
+    answer_pattern: str | None = None
+    """With --eval_generate, a regular expression that picks what is compared out of an answer and its reference."""
+    max_new_tokens: int | None = None
+    """With --eval_generate, the most tokens of an answer. Default: twice the longest reference, and at least 256."""
     eval_at_start: bool = False
     """Also measure the validation loss before the first step."""
     other_data: tuple[str, ...] = ()
@@ -116,6 +123,8 @@ class Reporting:
     def __post_init__(self) -> None:
         check_range(self, "log_interval keep_checkpoints patience", 1)
         check_range(self, "eval_interval save_interval", 0)
+        scoring = {"answer_pattern": self.answer_pattern, "max_new_tokens": self.max_new_tokens}
+        check_scoring("eval_generate", self.eval_generate, **scoring)
         if self.patience and not self.eval_interval:
             raise ValueError("`patience` counts evaluations, and `eval_interval` 0 makes none; leave one of them out")
 
@@ -150,5 +159,7 @@ def layered(*layers: Mapping[str, Any]) -> Settings:
     for layer in layers:
         for unset in _ALTERNATIVES:
             settings |= unset if unset.keys() & layer.keys() else {}
+        if layer.get("eval_generate") is False:  # A resumed run can turn it off, and its options go with it.
+            settings |= {"answer_pattern": None, "max_new_tokens": None}
         settings |= layer
     return settings

@@ -47,6 +47,13 @@ class Dataset:
     sources: Sequence[Source] = ()
     """The same examples for each entry of `data`, if `data_weights` mixes several."""
 
+    @property
+    def validation_fingerprint(self) -> str:
+        """A hash of the validation tokens and of their sources' weights, whatever trains beside them."""
+        parts = _identity([], list(self.validation_parts), with_spans=True)
+        shares = [source.share for source in self.sources if source.validation is not None]
+        return hashlib.sha256(json.dumps([parts, shares]).encode()).hexdigest()
+
     def holds(self, ids: Collection[int]) -> list[int]:
         """Return those of `ids` that occur in the data, ascending."""
         wanted, found = np.array(list(ids), np.int64), set()

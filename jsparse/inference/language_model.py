@@ -283,6 +283,9 @@ class LanguageModel:
     def _scorer(self, data: SourceConfig | Dataset, **settings: Any) -> Scorer:
         if isinstance(data, Dataset):
             tokenizer, questions = self.tokenizer, questions_in(data.validation_parts, self.tokenizer)
+            if self._source.record and settings["metric"] is None:  # It is scored as the run scored it.
+                stored = vars(self._source.record.config.reporting)
+                settings |= {name: settings[name] or stored[name] for name in ("answer_pattern", "max_new_tokens")}
         else:
             tokenizer = with_chosen_template(self.tokenizer, data)
             questions = read_questions(data, self.tokenizer, with_records=settings["metric"] is not None)

@@ -49,18 +49,20 @@ class Scorer:
         answer_pattern: str | re.Pattern[str] | None = None,
         metric: Metric | None = None,
     ) -> None:
-        self.questions, self.tokenizer, self.metric = questions, tokenizer, metric
+        self.tokenizer, self.metric = tokenizer, metric
+        self.questions = [question for question in questions if len(question.prompt) <= context]
+        self.left_out = len(questions) - len(self.questions)
+        """The records whose prompt passes the `context`. The loss has none of their answer either."""
         self.pattern = None if answer_pattern is None else re.compile(answer_pattern)
         if not questions:
             raise ValueError(
                 "the data has no answers to compare with; give chats, or records with a prompt and a completion"
             )
-        longest = max(len(question.prompt) for question in questions)
-        if longest > context:
-            raise ValueError(f"the longest prompt has {longest:,} tokens, and the context is {context:,}; shorten it")
-        longest = max(len(question.reference) for question in questions)
+        if not self.questions:
+            raise ValueError(f"every prompt is longer than the context of {context:,} tokens; shorten them")
+        longest = max(len(question.reference) for question in self.questions)
         self.max_new_tokens = max_new_tokens or max(LEAST_NEW_TOKENS, 2 * longest)
-        self.references = [self._text(question, question.reference) for question in questions]
+        self.references = [self._text(question, question.reference) for question in self.questions]
         self.answers = self._reference_answers()
 
     def predict(self, model: "GPT") -> list[Prediction]:
@@ -71,8 +73,10 @@ class Scorer:
         return [self._scored(index, ids) for index, ids in enumerate(written)]
 
     def notes(self, predictions: Sequence[Prediction]) -> Iterator[str]:
-        """Say how many answers were cut off, and how many have nothing that the pattern could pick out."""
+        """Say how many records were left out, and how many answers were cut off or do not fit the pattern."""
         total = len(predictions)
+        if self.left_out:
+            yield f"records that were not asked, as their prompt passes the context: {self.left_out:,}"
         if cut := sum(prediction.cut_off for prediction in predictions):
             yield f"answers that were cut off at `max_new_tokens` {self.max_new_tokens:,}: {cut:,} of {total:,}"
         if unmatched := sum(prediction.predicted_answer is None for prediction in predictions):

@@ -28,12 +28,14 @@ from jsparse.data.dataset import Dataset
 from jsparse.data.mixing import MixedEpochs, Source, describe_sources, rows_in_epoch
 from jsparse.data.packing import Packed, describe_packing, max_segments
 from jsparse.data.tokenizers.loading import Tokenizer
+from jsparse.inference.scoring import Scorer
 from jsparse.io.adapters import merged, pairs_in
 from jsparse.io.parameters import count_weights
 from jsparse.io.tensors import Tensors
 from jsparse.models.lora_targets import lora_spec
 from jsparse.names import named_leaves, replace_leaves
 from jsparse.printable import Log, Verbatim
+from jsparse.runs.hooks.answers import validation_scorer
 from jsparse.runs.hooks.sample import ProgressSample
 from jsparse.runs.learning_rate import RateSearch
 from jsparse.runs.packaged_text import RehearsedEpochs, other_text, rehearsal_rows
@@ -70,6 +72,7 @@ class Job(NamedTuple):
     """It is called with the parameters that the run stands for, when the run ends or stops."""
     val_batches: int = 0
     sample: ProgressSample | None = None
+    scorer: Scorer | None = None
     other: Examples | None = None
     """The text on which a pretrained model's forgetting is measured."""
     rate_search: RateSearch | None = None
@@ -109,7 +112,9 @@ def language_job(request: Request, saved: RunRecord | None, data: Dataset, log: 
     tuned = config.method.tuned_tokens
     rehearsed = rehearsal_rows(config, data)
     source = epochs_of(config, data, rehearsed, log)
-    record = RunRecord(config, data.fingerprint, data.tokenizer.fingerprint)
+    record = RunRecord(
+        config, data.fingerprint, data.tokenizer.fingerprint, validation_fingerprint=data.validation_fingerprint
+    )
     for note in data.notes + ([] if saved is None else check_data(out, record, saved)):
         log(f"note: {note}")
     batch_size, length = config.length.batch_size, data.train.length
@@ -155,6 +160,7 @@ def language_job(request: Request, saved: RunRecord | None, data: Dataset, log: 
         first_weights,
         val_batches=sum(count_batches(rows, batch_size) for rows in (data.validation, other) if rows is not None),
         sample=None if (prompt := config.reporting.sample_prompt) is None else ProgressSample(prompt, config, data),
+        scorer=validation_scorer(config, data),
         other=other,
         source_weights=source_weights if saved is None and init.init_from is not None else None,
         sources=data.sources,

@@ -19,6 +19,7 @@ _STAGING = ".jsparse_new_run"
 _RUN_FILES = (
     f"{folder.CHECKPOINTS}/step_*",
     folder.METRICS,
+    folder.COSTS,
     folder.LOSS_PLOT,
     folder.CHUNK_PLOT,
     TENSORBOARD_FILES,

@@ -44,6 +44,7 @@ _OF_OUR_OPTIMIZERS = "weight_decay", "adam_beta1", "adam_beta2", "adam_eps", "bi
 _OF_A_LANGUAGE_MODEL = (
     *(name for part in (RunConfig().dataset, RunConfig().model, RunConfig().pruning) for name in flatten(part)),
     *("init_from", "base", "grow_embeddings", "train_tokens", "train_unlearnt_tokens", "rehearsal"),
+    *("eval_generate", "answer_pattern", "max_new_tokens"),
     *("sample_prompt", "other_data", "dtype", "float32_logits", "remat", "batch_size", "export"),
 )
 
@@ -263,11 +264,12 @@ def _check_learning_rate(config: RunConfig, given: Settings) -> None:
 
 def _auto(config: RunConfig, by_default: set[str], asked: set[str]) -> frozenset[str]:
     """Return the settings that the plan is to choose, and refuse an `asked` one that it cannot."""
+    generates = config.reporting.sample_prompt is not None or config.reporting.eval_generate
     needs = {
         "active_fraction": None if isinstance(config.method, Window) else "a window",
         "learning_rate": None if _has_relative_rate(config) else "a window with `relative_rate`",
         "epochs": None if config.length.steps is None else "a run without `steps`",
-        "shard_weights": None if config.reporting.sample_prompt is None else "a run without `sample_prompt`",
+        "shard_weights": "a run without `sample_prompt` or `eval_generate`" if generates else None,
     }
     for name in sorted(asked):
         if needs.get(name):

@@ -4,10 +4,10 @@ from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from jsparse.store.metrics import LossCurve, Row, format_loss, format_share
-from jsparse.training.trainer import Trainer
 
 if TYPE_CHECKING:
     from jsparse.runs.jobs import Job
+    from jsparse.training.trainer import Trainer
 
 LOWER_LEARNING_RATE = "start a new run with a lower `learning_rate` or a higher `warmup_ratio`"
 MEASUREMENTS = {
@@ -20,14 +20,15 @@ MEASUREMENTS = {
 
 
 def measurement_name(name: str) -> str:
-    return MEASUREMENTS.get(name, name)
+    source = name.removeprefix("val_loss_")
+    return f"validation loss of source {source}" if source.isdecimal() else MEASUREMENTS.get(name, name)
 
 
 def format_measurement(name: str, value: float) -> str:
     return format_share(value) if name.endswith(("_accuracy", "_match")) else format_loss(value)
 
 
-def headline(job: "Job", trainer: Trainer) -> str:
+def headline(job: "Job", trainer: "Trainer") -> str:
     """Return one line on the model, what trains, the batches and the devices."""
     mesh = " x ".join(map(str, trainer.mesh.shape.values()))
     fp8 = ", matmuls in fp8" if trainer.layers.format.fp8_matmul else ""

@@ -2,6 +2,7 @@
 
 import contextlib
 import signal
+import time
 from collections.abc import Callable
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from jsparse.io.delta import Base
 from jsparse.parallel import hosts
 from jsparse.printable import Log
 from jsparse.runs import overwrite, summary
+from jsparse.runs.costs import recording_costs
 from jsparse.runs.hooks import export, hooks_for
 from jsparse.runs.hooks.divergence import check_finite, check_recovered
 from jsparse.runs.hooks.trackers import check_installed
@@ -34,7 +36,7 @@ from jsparse.training.trial_step import TrialStep
 
 def train(request: Request, own: OwnModel | None, log: Log | None, callback: Callable[[Row], object] | None) -> Run:
     """Train into the request's folder. With several processes all call this, and only the first writes logs."""
-    config, out = request.config, request.out
+    config, out, began = request.config, request.out, time.perf_counter()
     objects = (*request.objects, "model") if own is not None else tuple(request.objects)
     quiet = log is None or not hosts.is_first()
     show: Log = (lambda text: None) if log is None or quiet else log
@@ -59,6 +61,7 @@ def train(request: Request, own: OwnModel | None, log: Log | None, callback: Cal
         scheduled = "optimizer" not in request.objects or callable(request.objects["optimizer"])
         start = hosts.gather(newest or 0)[0]
         loop = Loop(job, trainer, out, check_folder, show, quiet=quiet, start=start, knows_learning_rate=scheduled)
+        stack.enter_context(recording_costs(loop, began))
         _prepare(loop, request.source, export_to, replaces_a_run=request.overwrite)
         run_loop(loop, callback, export_to)
     hosts.gather(0)

@@ -26,10 +26,11 @@ from jsparse.store.bases import BASE_FILE
 
 RECORD, METRICS, CHECKPOINTS = paths.RUN_RECORD, paths.RUN_METRICS, paths.RUN_CHECKPOINTS
 TENSORBOARD, WANDB, LOSS_PLOT, CHUNK_PLOT = "tensorboard", "wandb", "loss.png", "chunks.png"
+COSTS = "jsparse_costs.json"
 LOCK = ".jsparse_run.lock"
 
 _WRITTEN_BY_A_RUN = (METRICS, CHECKPOINTS, TENSORBOARD, LOSS_PLOT, CHUNK_PLOT, SAVED_FILE)
-OWN_NAMES = (*_WRITTEN_BY_A_RUN, RECORD, BASE_FILE, WANDB, paths.RUN_TOKENS)
+OWN_NAMES = (*_WRITTEN_BY_A_RUN, RECORD, BASE_FILE, COSTS, WANDB, paths.RUN_TOKENS)
 
 
 class RunRecord(NamedTuple):
@@ -42,6 +43,8 @@ class RunRecord(NamedTuple):
     """A hash of the names and shapes in a `model` that was an object."""
     earlier_readings: tuple[migrations.Reading, ...] = ()
     """The ways other than today's in which the run may have read its data. Only a migration gives any."""
+    validation_fingerprint: str = ""
+    """A hash of the validation data alone. Earlier releases stored none."""
 
 
 def is_run(folder: Path) -> bool:
@@ -67,6 +70,7 @@ def read_record(folder: Path) -> RunRecord:
             tuple(map(str, content.get("objects", ()))),
             content.get("model_fingerprint", ""),
             content.get("earlier_readings", ()),
+            str(content.get("validation_fingerprint", "")),
         )
 
 
@@ -79,6 +83,7 @@ def write_record(folder: Path, record: RunRecord, tokenizer: Tokenizer | None) -
         "tokenizer_fingerprint": record.tokenizer_fingerprint,
         "objects": record.objects,
         "model_fingerprint": record.model_fingerprint,
+        "validation_fingerprint": record.validation_fingerprint,
     }
     write_json(folder / RECORD, content)
     if tokenizer is not None:

@@ -76,7 +76,7 @@ class LossCurve:
             self.add(row)
 
     def add(self, row: Mapping[str, Any]) -> None:
-        step, loss, val_loss = row["step"], _number(row.get("loss")), _number(row.get("val_loss"))
+        step, loss, val_loss = row["step"], finite_number(row.get("loss")), finite_number(row.get("val_loss"))
         evaluated, pruning = "val_loss" in row, "pruning" in row
         self.begins = min(self.begins, step)
         if pruning:
@@ -161,5 +161,5 @@ def format_share(share: float) -> str:
     return f"{min(share, 0.999) if share < 1 else share:.1%}"
 
 
-def _number(value: Any) -> float | None:
+def finite_number(value: Any) -> float | None:
     return float(value) if type(value) in (int, float) and abs(value) < 1e308 else None

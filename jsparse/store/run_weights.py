@@ -75,7 +75,7 @@ def _default_choice(run: Path, config: RunConfig, rows: list[Row], saved: list[i
                 "or load or export it as it is with `step` last"
             )
         return Choice(_checked(run, good, saved), "has diverged", notes)
-    ended = _has_ended(config, rows, newest)
+    ended = has_ended(config, rows, newest)
     lost_rows = not all(map(curve.covers, saved)) and (len(saved) > 1 or not ended)
     if lost_rows or not ended:
         doubt = f"has lost rows of {METRICS}, so its best step is not known" if lost_rows else "has not finished"
@@ -89,7 +89,7 @@ def _default_choice(run: Path, config: RunConfig, rows: list[Row], saved: list[i
     return Choice(best, None, notes)
 
 
-def _has_ended(config: RunConfig, rows: Sequence[Row], step: int) -> bool:
+def has_ended(config: RunConfig, rows: Sequence[Row], step: int) -> bool:
     """Return whether the run would take no step after `step` if it were resumed."""
     rows = [row for row in rows if row["step"] <= step]
     length, patience = config.length, config.reporting.patience

@@ -95,6 +95,8 @@ class StubRun:
             steps_per_epoch=25,
             validation=val_loss,
             other=None,
+            scorer=None,
+            sources=(),
             sample=lambda model, weights: f"after {weights}\x1b",
             receive=self.received.append,
         )

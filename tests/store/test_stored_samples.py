@@ -37,7 +37,7 @@ def test_a_run_has_the_loss_that_it_had_and_resumes_to_the_end_that_it_reached(n
     for row, then in zip(rows, stored, strict=True):
         if name.startswith("window"):  # The noise with which a move rounds is no part of the format.
             assert row.pop("grad_norm") == pytest.approx(then.pop("grad_norm"), rel=1e-2)
-        assert row == pytest.approx(then, rel=5e-5)
+        assert {key: row[key] for key in then} == pytest.approx(then, rel=5e-5)
     record = json.loads((run_at(name).path / "jsparse_run.json").read_text())
     assert record["version"] == migrations.RUN_RECORD.version
     assert weights_of(name).keys() == weights_of(STORED / name).keys()
@@ -48,7 +48,8 @@ def test_compact_state_resumes_on_two_shards_through_its_next_selection(among_th
     stored = run_at("compact_v1").untimed_rows
     jsparse.train(out="compact_v1", resume=True, tensor_parallel=2, **ONE_CPU)
     assert len(stored) == 6
-    assert run_at("compact_v1").untimed_rows == [pytest.approx(row, rel=1e-3) for row in stored]
+    for row, then in zip(run_at("compact_v1").untimed_rows, stored, strict=True):
+        assert {key: row[key] for key in then} == pytest.approx(then, rel=1e-3)
 
 
 @pytest.mark.parametrize("name", ["weights_v1.safetensors", "checksums_v1.safetensors", "weights_v1.nfv1"])

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from jsparse.parallel import hosts
+from jsparse.runs.hooks.answers import ScoreAnswers
 from jsparse.runs.hooks.divergence import WatchDivergence
 from jsparse.runs.hooks.evaluate import Evaluate, StopEarly
 from jsparse.runs.hooks.export import Export
@@ -29,4 +30,5 @@ def hooks_for(loop: Loop, callback: Callable[[Row], object] | None, export_to: P
         if callback is not None:
             writers.append(Callback(callback))
     save = Save(loop, [] if export_to is None else [Export(export_to)])
-    return [Evaluate(loop), LogMetrics(loop), Sample(loop), WatchDivergence(loop), StopEarly(), save, *writers]
+    measuring = [Evaluate(loop), ScoreAnswers()]
+    return [*measuring, LogMetrics(loop), Sample(loop), WatchDivergence(loop), StopEarly(), save, *writers]

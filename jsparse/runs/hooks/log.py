@@ -49,7 +49,8 @@ class LogMetrics(Hook):
         loop.add_row(metrics_row(record, **more, **loop.measurements))
 
     def _show_measurements(self, loop: Loop) -> None:
-        shown = [f"{measurement_name(name)} {format_measurement(name, x)}" for name, x in loop.measurements.items()]
+        measured = sorted(loop.measurements.items(), key=lambda item: not item[0].startswith("val_"))
+        shown = [f"{measurement_name(name)} {format_measurement(name, value)}" for name, value in measured]
         loop.log("  ".join([f"step {loop.step}", *shown]))
 
 

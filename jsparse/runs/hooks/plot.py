@@ -34,16 +34,21 @@ def plot_losses(runs: Mapping[str, Sequence[Row]], path: Path, title: str) -> No
     axes = figure.subplots()
     for name, rows in runs.items():
         steps, losses = _column(rows, "loss")
-        radius = len(steps) // 50
-        if radius > 1:  # A long curve is smoothed with a moving mean.
-            losses = np.array([losses[max(0, i - radius) : i + radius + 1].mean() for i in range(len(steps))])
-        (curve,) = axes.plot(steps, losses, linewidth=1.4, label=name)
+        (curve,) = axes.plot(steps, smoothed(losses), linewidth=1.4, label=name)
         axes.plot(*_column(rows, "val_loss"), "o", color=curve.get_color(), markersize=5)
     axes.set(xlabel="step", ylabel="loss (lines: training, dots: validation)")
     axes.set_title(title, fontsize=9, parse_math=False, wrap=True)
     axes.grid(alpha=0.3)
     axes.legend()
     save_figure(figure, path)
+
+
+def smoothed(losses: np.ndarray) -> np.ndarray:
+    """Return the moving mean of a long curve, and a short one as it is."""
+    radius = len(losses) // 50
+    if radius < 2:
+        return losses
+    return np.array([losses[max(0, i - radius) : i + radius + 1].mean() for i in range(len(losses))])
 
 
 def plot_activity(runs: Mapping[str, np.ndarray], layout: ChunkLayout, steps: int, path: Path) -> None:

@@ -40,9 +40,7 @@ class ProgressSample:
     """Writes for one prompt. The prompt is a user's turn if the run trains on chats, and else the start of a text."""
 
     def __init__(self, prompt: str, config: RunConfig, data: Dataset) -> None:
-        if config.execution.tensor_parallel > 1 or config.execution.shard_weights:
-            other = "shard_weights" if config.execution.shard_weights else "tensor_parallel"
-            raise ValueError(f"`sample_prompt` needs the whole model on one device; leave out it or `{other}`")
+        check_on_one_device(config, "sample_prompt")
         self.prompt, self.tokenizer, self.chat = prompt, data.tokenizer, any(file.chat_template for file in data.files)
         try:
             check_whole(prompt)
@@ -56,11 +54,21 @@ class ProgressSample:
             raise ValueError(f"`sample_prompt`: {error}") from None
 
     def __call__(self, abstract: nnx.Module, weights: Mapping[str, jax.Array]) -> str:
-        """Return the text from this process's first replica of `weights`, which is not copied."""
-        graph, state = nnx.split(abstract)
-        local = {name: weight.addressable_data(0) for name, weight in weights.items()}
-        model: Any = nnx.merge(graph, replace_leaves(state, local))
         stop_ids = self.tokenizer.stop_ids if self.chat else self.tokenizer.end_ids
-        (ids,) = write(model, self.tokenizer, [self.ids], _GREEDY, stop_ids)
+        (ids,) = write(local_model(abstract, weights), self.tokenizer, [self.ids], _GREEDY, stop_ids)
         text = answer(self.tokenizer, ids) if self.chat else continuation(self.tokenizer, self.prompt, ids)
         return f"{text} [cut off]" if len(ids) == _GREEDY.max_new_tokens else text
+
+
+def check_on_one_device(config: RunConfig, setting: str) -> None:
+    """Refuse a `setting` that makes the model write, if no device holds all of the model."""
+    if config.execution.tensor_parallel > 1 or config.execution.shard_weights:
+        other = "shard_weights" if config.execution.shard_weights else "tensor_parallel"
+        raise ValueError(f"`{setting}` needs the whole model on one device; leave out it or `{other}`")
+
+
+def local_model(abstract: nnx.Module, weights: Mapping[str, jax.Array]) -> Any:
+    """Return the model with this process's first replica of `weights`, which is not copied."""
+    graph, state = nnx.split(abstract)
+    local = {name: weight.addressable_data(0) for name, weight in weights.items()}
+    return nnx.merge(graph, replace_leaves(state, local))
