@@ -139,7 +139,7 @@ class TrainSettings(TuneSettings, total=False):
     no_rope_layers: Sequence[int]
     rope_fraction: float
     rope_local_theta: float | None
-    rope_scaling: Literal["llama3", "linear", "yarn", "longrope"]
+    rope_scaling: Literal["llama3", "linear", "yarn", "longrope", "proportional"]
     rope_attention_factor: float
     rope_original_positions: int | None
     rope_short_factors: Sequence[float]
@@ -157,6 +157,14 @@ class TrainSettings(TuneSettings, total=False):
     linear_key_dim: int
     linear_value_dim: int
     linear_conv_size: int
+    full_head_dim: int | None
+    full_kv_heads: int | None
+    keys_as_values: bool
+    use_v_norm: bool
+    shared_kv_layers: int
+    double_shared_mlp: bool
+    layer_input_dim: int
+    scale_blocks: bool
     weight_density: float
     weight_block: int
     sparse_layers: Literal["mlp", "all"]

@@ -21,6 +21,7 @@ _NEEDS = {
     "use_rope": "no_rope_layers rope_fraction rope_local_theta rope_scaling rope_attention_factor",
     "rope_original_positions": "query_growth",
     "linear_attention_layers": _LINEAR_SIZES,
+    "shared_kv_layers": "double_shared_mlp",
 }
 
 
@@ -38,6 +39,10 @@ class BlockKind(NamedTuple):
     mlp_width: int
     window: int | None = None
     rotary: Rotary | None = None
+    lends: bool = False
+    """Whether later blocks read its keys and values."""
+    borrows: bool = False
+    """Whether it reads those of an earlier block, and makes none."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -132,8 +137,9 @@ class GPTConfig:
     """Share of each head's features that is rotated."""
     rope_local_theta: float | None = None
     """Blocks with a sliding window take this in place of rope_theta, and no scaling."""
-    rope_scaling: Literal["llama3", "linear", "yarn", "longrope"] = "llama3"
-    """How rotary wavelengths are stretched. llama3 and yarn blend between the two wavelengths; linear stretches all."""
+    rope_scaling: Literal["llama3", "linear", "yarn", "longrope", "proportional"] = "llama3"
+    """How rotary wavelengths are stretched. llama3 and yarn blend between the two wavelengths; linear stretches all.
+    So does proportional, which pairs all of a head's features and turns the fastest rope_fraction of the pairs."""
     rope_attention_factor: float = 1.0
     """What the rotated features of queries and keys are multiplied by, as in YaRN and LongRoPE."""
     rope_original_positions: int | None = None
@@ -168,6 +174,22 @@ class GPTConfig:
     """Features in each of its values."""
     linear_conv_size: int = 4
     """Tokens that its causal convolution sees."""
+    full_head_dim: int | None = None
+    """Features in each head of the blocks that have no sliding window. Default: as in the others."""
+    full_kv_heads: int | None = None
+    """Key/value heads of those blocks. Default: as in the others."""
+    keys_as_values: bool = False
+    """In those blocks one matrix gives both the keys and the values."""
+    use_v_norm: bool = False
+    """RMSNorm without a weight on each head's values."""
+    shared_kv_layers: int = 0
+    """So many last blocks read the keys and values of the last block before them that has the same window."""
+    double_shared_mlp: bool = False
+    """Those blocks have an MLP of twice the width."""
+    layer_input_dim: int = 0
+    """Features of the embedding that each block has of its own for each token; 0 leaves these out."""
+    scale_blocks: bool = False
+    """Each block's output is multiplied by a number of its own."""
 
     def __post_init__(self) -> None:
         for name in _LISTS.split():
@@ -178,8 +200,8 @@ class GPTConfig:
         check_range(self, "rope_local_theta rope_attention_factor", 0, ends="()")
         check_range(self, "embedding_multiplier residual_multiplier logit_divisor", 0, ends="()")
         check_range(self, "query_growth", 0)
-        check_range(self, _LINEAR_SIZES, 1)
-        check_size(self, _LINEAR_SIZES, MAX_WIDTH)
+        check_range(self, f"{_LINEAR_SIZES} full_head_dim full_kv_heads", 1)
+        check_size(self, f"{_LINEAR_SIZES} full_head_dim full_kv_heads layer_input_dim", MAX_WIDTH)
         check_size(self, "linear_conv_size", MAX_TAPS)
         check_range(self, "rope_fraction", 0, 1, ends="(]")
         check_range(self, "vocab_size block_size n_layer n_head n_embd n_kv_head swiglu_intermediate_size", 1)
@@ -190,13 +212,15 @@ class GPTConfig:
         check_size(self, "vocab_size block_size max_positions sliding_window rope_original_positions", 2**31 - 1)
         check_range(self, "norm_eps rope_theta rope_factor rope_short_wavelength", 0, ends="()")
         check_range(self, "rope_long_wavelength", self.rope_short_wavelength, ends="()")
-        check_range(self, "causal_window_size ntm_memory_slots", 0)
+        check_range(self, "causal_window_size ntm_memory_slots layer_input_dim", 0)
+        check_range(self, "shared_kv_layers", 0, self.n_layer)
         check_range(self, "sae_k", 0, self.n_embd, ends="[]")
         if self.block_size > self.positions:
             raise ValueError(f"`block_size` {self.block_size} is more than the model's {self.positions} positions")
         if self.head_dim is None:
             self._check_divides("n_head", "n_embd")
         self._check_divides("n_kv_head", "n_head")
+        self._check_divides("full_kv_heads", "n_head")
         self._check_divides("linear_key_heads", "linear_value_heads")
         for needed, names in _NEEDS.items():
             for name in names.split():
@@ -209,6 +233,8 @@ class GPTConfig:
             if outside:
                 raise ValueError(f"`{name}` holds {outside[0]}, and the blocks are 0 to {self.n_layer - 1}")
         self._check_rotary()
+        if lonely := [layer for layer in self._sharing if self.window(layer) not in self._lenders]:
+            raise ValueError(f"`shared_kv_layers` takes in block {lonely[0]}, and no block before those has its window")
 
     def _check_divides(self, part: str, whole: str) -> None:
         divisor, number = getattr(self, part), getattr(self, whole)
@@ -216,10 +242,17 @@ class GPTConfig:
             raise ValueError(f"`{part}` {divisor} does not divide `{whole}` {number}; use one of {divisors(number)}")
 
     def _check_rotary(self) -> None:
-        if self.use_rope and (self.rotary_size % 2 or not self.rotary_size):
-            size = "`head_dim`" if self.head_dim else "`n_embd` / `n_head`"
-            share = "" if self.rope_fraction == 1 else " times `rope_fraction`"
-            raise ValueError(f"`use_rope` needs an even head size, and {size}{share} is {self.rotary_size}")
+        sizes = {"`head_dim`" if self.head_dim else "`n_embd` / `n_head`": self.rotary_size}
+        if self.full_head_dim:
+            sizes["`full_head_dim`"] = self._paired(self.full_head_dim)
+        for name, size in sizes.items():
+            if self.use_rope and (size % 2 or not size):
+                share = (
+                    "" if self.rope_fraction == 1 or self.rope_scaling == "proportional" else " times `rope_fraction`"
+                )
+                raise ValueError(f"`use_rope` needs an even head size, and {name}{share} is {size}")
+        if self.rope_scaling == "longrope" and self.full_head_dim:
+            raise ValueError("`rope_scaling` longrope has factors for one head size; drop `full_head_dim`")
         if (self.rope_scaling in ("yarn", "longrope")) != (self.rope_original_positions is not None):
             raise ValueError("`rope_original_positions` goes with `rope_scaling` yarn or longrope; give both or none")
         if self.rope_scaling == "yarn":
@@ -261,10 +294,42 @@ class GPTConfig:
         if layer in self.linear_attention_layers:
             parts = self.linear_widths
             return BlockKind(True, self.linear_key_dim, self.linear_key_heads, parts, parts[2], self.mlp_width)
-        size, kv_heads = self.head_size, self.kv_heads
-        queries, keys = self.n_head * size, kv_heads * size
-        parts = queries * (1 + self.attention_gate), keys, keys
-        return BlockKind(False, size, kv_heads, parts, queries, self.mlp_width, self.window(layer), self.rotary(layer))
+        size, window, borrows = self._head_size(layer), self.window(layer), layer in self._sharing
+        kv_heads = self.kv_heads if window else self.full_kv_heads or self.kv_heads
+        queries, own = self.n_head * size, 0 if borrows else 1 if self.keys_as_values and not window else 2
+        return BlockKind(
+            recurrent=False,
+            head_size=size,
+            kv_heads=kv_heads,
+            parts=(queries * (1 + self.attention_gate), *[kv_heads * size] * own),
+            mixed_width=queries,
+            mlp_width=self.mlp_width * (2 if borrows and self.double_shared_mlp else 1),
+            window=window,
+            rotary=self.rotary(layer),
+            lends=window in map(self.window, self._sharing) and self._lenders[window] == layer,
+            borrows=borrows,
+        )
+
+    def kv_layer(self, layer: int) -> int:
+        """Return the block whose memory of the tokens `layer` reads. That is its own, unless it borrows."""
+        return self._lenders[self.window(layer)] if layer in self._sharing else layer
+
+    @property
+    def _sharing(self) -> list[int]:
+        last = range(self.n_layer - self.shared_kv_layers, self.n_layer)
+        return [layer for layer in last if layer not in self.linear_attention_layers]
+
+    @property
+    def _lenders(self) -> dict[int | None, int]:
+        """For each window, the last block that has it and makes its own keys and values."""
+        own = range(self.n_layer - self.shared_kv_layers)
+        return {self.window(layer): layer for layer in own if layer not in self.linear_attention_layers}
+
+    def _head_size(self, layer: int) -> int:
+        return self.head_size if self.window(layer) else self.full_head_dim or self.head_size
+
+    def _paired(self, head_size: int) -> int:
+        return head_size if self.rope_scaling == "proportional" else int(head_size * self.rope_fraction)
 
     @property
     def kinds(self) -> list[BlockKind]:
@@ -272,19 +337,20 @@ class GPTConfig:
 
     @property
     def rotary_size(self) -> int:
-        return int(self.head_size * self.rope_fraction)
+        return self._paired(self.head_size)
 
     @property
     def rope_frequencies(self) -> tuple[float, ...] | None:
         """Radians a token for each pair of a head's rotated features, in a block without a sliding window."""
-        return scaled_rotary(self).frequencies if self.use_rope else None
+        size = self._paired(self.full_head_dim or self.head_size)
+        return scaled_rotary(self, size).frequencies if self.use_rope else None
 
     def rotary(self, layer: int) -> Rotary | None:
         if not self.use_rope or layer in self.no_rope_layers:
             return None
         if self.rope_local_theta and self.window(layer):
             return Rotary(plain_frequencies(self.rope_local_theta, self.rotary_size))
-        return scaled_rotary(self)
+        return scaled_rotary(self, self._paired(self._head_size(layer)))
 
     def window(self, layer: int) -> int | None:
         return None if layer in self.full_attention_layers else self.sliding_window

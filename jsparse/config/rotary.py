@@ -20,8 +20,12 @@ def plain_frequencies(theta: float, size: int) -> tuple[float, ...]:
     return tuple(theta ** (-i / size) for i in range(0, size, 2))
 
 
-def scaled_rotary(config: "GPTConfig") -> Rotary:
-    plain = plain_frequencies(config.rope_theta, config.rotary_size)
+def scaled_rotary(config: "GPTConfig", size: int) -> Rotary:
+    """`size` is the number of a head's features that are paired."""
+    plain = plain_frequencies(config.rope_theta, size)
+    if config.rope_scaling == "proportional":
+        turning = int(config.rope_fraction * size // 2)
+        plain = plain[:turning] + (0.0,) * (len(plain) - turning)
     if config.rope_scaling == "longrope":
         short, long = (
             tuple(f / factor for f, factor in zip(plain, factors, strict=True))
@@ -35,11 +39,11 @@ def scaled_rotary(config: "GPTConfig") -> Rotary:
 
 def _stretched_shares(config: "GPTConfig", plain: tuple[float, ...]) -> list[float]:
     """From the short wavelength to the long, Llama 3's share rises with the frequency, and YaRN's with the index."""
-    if config.rope_scaling == "linear":
+    if config.rope_scaling in ("linear", "proportional"):
         return [1] * len(plain)
     low, high = (2 * math.pi / length for length in (config.rope_long_wavelength, config.rope_short_wavelength))
     if config.rope_scaling == "llama3":
         return [(high - frequency) / (high - low) for frequency in plain]
     first, last = (-len(plain) * math.log(frequency, config.rope_theta) for frequency in (high, low))
-    first, last = max(math.floor(first), 0), min(math.ceil(last), config.rotary_size - 1)
+    first, last = max(math.floor(first), 0), min(math.ceil(last), 2 * len(plain) - 1)
     return [(index - first) / (last - first or 1e-3) for index in range(len(plain))]

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from jsparse.io.tensors import Tensors
 
 PROCESSOR_FILES = "preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json"
-_CHANGING = "vocab_size", "tie_word_embeddings"
+_CHANGING = "vocab_size", "vocab_size_per_layer_input", "tie_word_embeddings"
 """The keys in which a tuned model may differ from its base."""
 
 

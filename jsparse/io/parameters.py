@@ -104,4 +104,4 @@ def abstract_model(config: GPTConfig, dtype: str) -> GPT:
 
 
 def _has_a_row_for_each_token(name: str, config: GPTConfig) -> bool:
-    return name.split(".")[0] in config.tables
+    return name.split(".")[0] in (*config.tables, "layer_emb")

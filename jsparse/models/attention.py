@@ -30,6 +30,9 @@ from jsparse.parallel.axis import Axis
 from jsparse.parallel.split import Split, pieces
 
 QUERY_TILE = 256
+_PROJECTIONS = {1: "c_q", 2: "c_qk", 3: "c_attn"}
+_WIDEST_HELD = 256
+"""No fused kernel takes wider heads, so their probabilities are computed again rather than kept."""
 
 
 class KeysValues(NamedTuple):
@@ -39,6 +42,16 @@ class KeysValues(NamedTuple):
     v: Array
 
 
+class Current(NamedTuple):
+    """The keys and values of just the tokens at hand, which a block without a cache lends to later ones."""
+
+    k: Array
+    v: Array
+
+
+Seen = KeysValues | Slots | Current
+
+
 class Scoring(NamedTuple):
     scale: float | None
     softcap: float | None
@@ -46,7 +59,10 @@ class Scoring(NamedTuple):
 
 
 class Attention(nnx.Module):
-    """The rows of `c_attn` are all of q, then k, then v, each head by head. A head's gate follows its q."""
+    """The rows of `c_attn` are all of q, then k, then v, each head by head. A head's gate follows its q.
+
+    In its place, a block whose keys are its values too has `c_qk`, and one that borrows both has `c_q`.
+    """
 
     def __init__(
         self,
@@ -62,8 +78,9 @@ class Attention(nnx.Module):
         self.head_size, self.parts, self.gated = kind.head_size, kind.parts, config.attention_gate
         width, queries = config.n_embd, kind.mixed_width
         by_head, by_column = Split(0, self.parts), Split(1, (queries,))
-        self.c_attn = linear(
-            width, sum(self.parts), use_bias=config.has_bias("qkv"), split=by_head, name="attn.c_attn", rngs=rngs
+        name, biased = _PROJECTIONS[len(self.parts)], config.has_bias("qkv")
+        setattr(
+            self, name, linear(width, sum(self.parts), use_bias=biased, split=by_head, name=f"attn.{name}", rngs=rngs)
         )
         self.c_proj = linear(
             queries, width, use_bias=config.has_bias("output"), split=by_column, name="attn.c_proj", rngs=rngs
@@ -77,9 +94,10 @@ class Attention(nnx.Module):
             implementation=implementation,
         )
         self.q_norm, self.k_norm = (
-            norm(width if config.qk_norm_across_heads else self.head_size) if config.use_qk_norm else None
-            for width in (queries, self.parts[1])
+            norm(width if config.qk_norm_across_heads else self.head_size) if config.use_qk_norm and width else None
+            for width in (queries, 0 if kind.borrows else self.parts[1])
         )
+        self.value_eps, self.lends = config.norm_eps if config.use_v_norm else None, kind.lends
         self.scoring = Scoring(config.attention_scale, config.attention_softcap, kind.window)
         self.rotary, self.dropout_rate, self.axis = kind.rotary, config.attention_dropout, axis
         self.implementation = implementation
@@ -88,54 +106,62 @@ class Attention(nnx.Module):
     @property
     def projection(self) -> Any:
         """The layer that reads the input."""
-        return self.c_attn
+        return getattr(self, _PROJECTIONS[len(self.parts)])
 
     def __call__(
         self,
         x: Any,
         positions: Array,
         keys: Array | None,
-        past: KeysValues | Slots | None,
+        past: Seen | None,
         segments: Segments | None = None,
         total: ArrayLike | None = None,
-    ) -> tuple[Array, KeysValues | Slots | None]:
+    ) -> tuple[Array, Seen | None]:
         """`x` is `[batch, tokens, width]` at the consecutive `positions`; `keys` `[batch]` turn dropout on.
 
         With `past`, the tokens also attend to it, and it comes back with their keys and values written in. `total`
         is the length of the text, if it goes on after these tokens. With `segments`, a token attends only to its own,
-        and is rotated by its place there. With `Slots`, each row has its own `positions`.
+        and is rotated by its place there. With `Slots`, each row has its own `positions`. A block that borrows
+        reads its lender's `past`, and returns none.
         """
-        q, k, v = self._project(x)
+        q, *own = self._project(x)
         if self.gated:
             q, gate = jnp.split(q.reshape(*q.shape[:2], -1, 2 * self.head_size), 2, axis=-1)
-        if self.q_norm is not None and self.k_norm is not None:
-            q, k = self.q_norm(q), self.k_norm(k)
-        if self.rotary is not None:
-            places = positions if segments is None else segments.positions
-            if self.rotary.short_length is not None and total is None:
-                total = positions[-1] + 1 if segments is None else segments.lengths()
-            q, k = (_rotate(part, places, self.rotary, total) for part in (q, k))
-            if self.growth:
-                scale = 1 + self.growth * jnp.log1p((places // self.original_positions).astype(sum_dtype(q)))
-                q = (q * scale[..., None, None]).astype(q.dtype)
-        if isinstance(past, Slots):
-            past = past.written(k, v, positions)
-            y = past.attend(q, positions, self.scoring)
+        q, *k = self._placed([q, *own[:1]], positions, segments, total)
+        seen = _with(past, k[0], self._values(own[-1]), positions) if own else past
+        assert seen is not None
+        if isinstance(seen, Slots):
+            y = seen.attend(q, positions, self.scoring)
         else:
-            if past is not None:
-                k, v = past = KeysValues(
-                    *(lax.dynamic_update_slice_in_dim(a, b, positions[0], 1) for a, b in zip(past, (k, v), strict=True))
-                )
-            y = self._mix(q, k, v, positions, keys, segments, cached=past is not None)
+            y = self._mix(q, seen.k, seen.v, positions, keys, segments, cached=isinstance(seen, KeysValues))
         if self.gated:
             y = _gated(y, gate)
         mixed: Any = y.reshape(*y.shape[:2], -1)
         if takes_fp8_input(self.c_proj, mixed):
             mixed = quantize_by_token(mixed, self.implementation)
-        return row_parallel(self.c_proj, mixed, self.axis), past
+        return row_parallel(self.c_proj, mixed, self.axis), seen if own and (self.lends or past is not None) else None
+
+    def _placed(
+        self, qk: list[Array], positions: Array, segments: Segments | None, total: ArrayLike | None
+    ) -> list[Array]:
+        """Normalise and rotate the queries, and the keys if there are any."""
+        qk = [part if norm is None else norm(part) for part, norm in zip(qk, (self.q_norm, self.k_norm), strict=False)]
+        if self.rotary is None:
+            return qk
+        places = positions if segments is None else segments.positions
+        if self.rotary.short_length is not None and total is None:
+            total = positions[-1] + 1 if segments is None else segments.lengths()
+        q, *k = (_rotate(part, places, self.rotary, total) for part in qk)
+        if self.growth:
+            scale = 1 + self.growth * jnp.log1p((places // self.original_positions).astype(sum_dtype(q)))
+            q = (q * scale[..., None, None]).astype(q.dtype)
+        return [q, *k]
+
+    def _values(self, v: Array) -> Array:
+        return v if self.value_eps is None else _of_unit_size(v, self.value_eps)
 
     def _project(self, x: Any) -> list[Array]:
-        """Compute q, k and v, each `[batch, tokens, heads, head size]`."""
+        """Compute those of q, k and v that the block makes, each `[batch, tokens, heads, head size]`."""
         layer = self.projection
         qkv = pieces(column_parallel(layer, x, self.axis), self.parts)
         splits_for_free = self.q_norm is not None or self.rotary is not None
@@ -166,9 +192,20 @@ class Attention(nnx.Module):
                 return _by_own_kernels(q, k, v, scoring, segments)
             if can_fuse(tokens, self.head_size, q.dtype):
                 return _fused(q, k, v, scoring, segments)
-        if not cached and (scoring.softcap or scoring.window):
+        if not cached and (scoring.softcap or scoring.window or self.head_size > _WIDEST_HELD):
             return _attend_in_tiles(q, k, v, scoring, segments)
         return _attend(q, k, v, positions, scoring, mask)
+
+
+def _with(past: Seen | None, k: Array, v: Array, positions: Array) -> Seen:
+    """Return `past` with the keys and values of the tokens at `positions`."""
+    if past is None:
+        return Current(k, v)
+    if isinstance(past, Slots):
+        return past.written(k, v, positions)
+    return KeysValues(
+        *(lax.dynamic_update_slice_in_dim(a, b, positions[0], 1) for a, b in zip(past, (k, v), strict=True))
+    )
 
 
 def can_fuse(tokens: int, head_size: int, dtype: np.dtype) -> bool:
@@ -187,8 +224,15 @@ def widest_fused_head() -> int:
 
 def held_scores(config: GPTConfig, kind: BlockKind, tokens: int, dtype: np.dtype) -> int:
     """Count the probabilities that a block keeps for the backward pass, for each token and head."""
-    recomputed = config.attention_softcap or kind.window or suits_cudnn(tokens, kind.head_size, dtype)
+    tiled = config.attention_softcap or kind.window or kind.head_size > _WIDEST_HELD
+    recomputed = tiled or suits_cudnn(tokens, kind.head_size, dtype)
     return 0 if kind.recurrent or (recomputed and not config.attention_dropout) else tokens
+
+
+@functools.partial(jax.checkpoint, static_argnums=1)
+def _of_unit_size(x: Array, eps: float) -> Array:
+    wide = x.astype(sum_dtype(x))
+    return (wide * lax.rsqrt(jnp.square(wide).mean(axis=-1, keepdims=True) + eps)).astype(x.dtype)
 
 
 @jax.checkpoint

@@ -15,7 +15,8 @@ def held_by_blocks(
     scores = [config.n_head * held_scores(config, kind, tokens, dtype) / shards for kind in kinds]
     kept = [_kept(config, kind, shards, inputs_kept) + own for kind, own in zip(kinds, scores, strict=True)]
     passing = _recomputed_by_delta_net(config, dtype) / shards if config.linear_attention_layers else 0
-    return passing + (config.n_layer * config.n_embd + max(kept) if remat else sum(kept))
+    inputs = config.n_embd + 3 * config.layer_input_dim
+    return passing + (config.n_layer * inputs + max(kept) if remat else sum(kept))
 
 
 def _kept(config: GPTConfig, kind: BlockKind, shards: int, inputs_kept: float) -> float:
@@ -26,8 +27,13 @@ def _kept(config: GPTConfig, kind: BlockKind, shards: int, inputs_kept: float) -
         split += inputs_kept * (mixed + kind.mlp_width)
     if config.norm_placement == "sandwich":
         whole += 2 * width
+    if config.layer_input_dim:
+        whole += width + 4 * config.layer_input_dim
+    keys = 0 if kind.borrows else kind.kv_heads * kind.head_size
     if config.use_qk_norm and not kind.recurrent:
-        split += mixed + kind.kv_heads * kind.head_size
+        split += mixed + keys
+    if config.use_v_norm and not kind.recurrent:
+        split += keys
     if config.gate_activation == "gelu":  # GeGLU keeps its values too.
         split += kind.mlp_width
     return whole + split / shards

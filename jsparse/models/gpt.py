@@ -21,7 +21,8 @@ from jsparse.layers.spec import DEFAULT_LAYERS, LayerSpec
 from jsparse.models.attention import Attention
 from jsparse.models.delta_net import DeltaNet
 from jsparse.models.dropout import dropout, fold_each
-from jsparse.models.norm import Norm
+from jsparse.models.layer_inputs import LayerInputBranch, LayerInputs
+from jsparse.models.norm import Norm, configured_norm
 from jsparse.models.optional_blocks import ConvolutionGate, SlotMemory, SparseAutoencoder
 from jsparse.models.past import Past, empty_past
 from jsparse.models.segments import Segments
@@ -118,14 +119,16 @@ class Block(nnx.Module):
     ) -> None:
         before, after = config.norm_placement != "post", config.norm_placement != "pre"
         self.ln1, self.ln2, self.post_ln1, self.post_ln2 = (
-            _norm(config, implementation) if present else None for present in (before, before, after, after)
+            configured_norm(config, implementation) if present else None for present in (before, before, after, after)
         )
         self.kind = config.kind(layer)
         mixer: Any = DeltaNet if self.kind.recurrent else functools.partial(Attention, layer=layer)
         self.attn = mixer(config, axis=axis, implementation=implementation, linear=linear, rngs=rngs)
         self.mlp = FeedForward(config, self.kind.mlp_width, axis, implementation, mlp_linear, rngs)
         self.dropout_rate, self.parallel = config.dropout, config.parallel_residual
-        self.multiplier = config.residual_multiplier
+        self.multiplier, gate = config.residual_multiplier, _ACTIVATIONS[config.gelu]
+        self.branch = LayerInputBranch(config, gate, implementation, rngs) if config.layer_input_dim else None
+        self.scale = nnx.Param(jnp.ones(1, jnp.float32)) if config.scale_blocks else None
 
     def __call__(
         self,
@@ -135,8 +138,12 @@ class Block(nnx.Module):
         past: Past | None,
         segments: Segments | None = None,
         total: ArrayLike | None = None,
+        layer_input: Array | None = None,
     ) -> tuple[Array, Past | None]:
-        """`keys` is `[batch, 2]`, for the attention's dropout and the MLP's."""
+        """`keys` is `[batch, 2]`, for the attention's dropout and the MLP's.
+
+        A block that borrows keys and values takes as its `past` what their lender has returned for the same tokens.
+        """
         attention_keys, mlp_keys = (None, None) if keys is None else (keys[:, 0], keys[:, 1])
         normed, x = _fork(self.ln1, x, self.attn.projection)
         attended, past = self.attn(normed, positions, attention_keys, past, segments, total)
@@ -144,7 +151,10 @@ class Block(nnx.Module):
         normed, x = _fork(self.ln2, x if self.parallel else x + attended, self.mlp.c_fc)
         x = x + attended if self.parallel else x
         fed = _scaled(_fork(self.post_ln2, self.mlp(normed))[0], self.multiplier)
-        return x + dropout(fed, self.dropout_rate, mlp_keys), past
+        x = x + dropout(fed, self.dropout_rate, mlp_keys)
+        if self.branch is not None and layer_input is not None:
+            x = x + self.branch(x, layer_input)
+        return x if self.scale is None else (x * self.scale[...]).astype(x.dtype), past
 
 
 class GPT(nnx.Module):
@@ -194,6 +204,11 @@ class GPT(nnx.Module):
 
         self.tok_emb = table(embeddings(config.vocab_size), None)
         self.pos_emb = None if config.use_rope else nnx.Dict(weight=nnx.Param(embeddings(config.positions)))
+        if config.layer_input_dim:
+            shape = config.vocab_size, config.n_layer * config.layer_input_dim
+            rows = config.layer_input_dim**-0.5 * jax.random.normal(rngs.params(), shape, jnp.float32)
+            self.layer_emb = table(rows, None, tuned_ids=())
+            self.layer_inputs = LayerInputs(config, implementation, rngs)
         factories = _factory(linear, layers), _factory(mlp_linear or linear, layers)
         built = range(config.n_layer) if only_blocks is None else only_blocks
         self.blocks = nnx.List([Block(config, i, self.axis, implementation, *factories, rngs) for i in built])
@@ -204,7 +219,7 @@ class GPT(nnx.Module):
         self.conv = optional(ConvolutionGate, config.causal_window_size)
         self.sae = optional(SparseAutoencoder, config.sae_k)
         self.memory = optional(SlotMemory, config.ntm_memory_slots)
-        self.ln_f = _norm(config, implementation)
+        self.ln_f = configured_norm(config, implementation)
         self.bridge = layers.dense_linear(width, width, rngs=rngs) if config.use_bridge else None
         if not config.weight_tying:
             head = Linear(width, config.vocab_size, use_bias=config.use_head_bias, rngs=rngs)
@@ -309,10 +324,11 @@ class GPT(nnx.Module):
         run = nnx.remat(Block.__call__) if remat else Block.__call__
         if self.trace_once:  # A new function, so that no trace outlives what it has read of the target.
             run = nnx.jit(functools.partial(run))
-        attention = list(cache.attention)
+        attention, own_inputs = list(cache.attention), self.inputs_of_blocks(tokens, x)
         for i, block in enumerate(self.blocks):
             block_keys = None if keys is None else keys[:, i]
-            x, attention[i] = run(block, x, positions, block_keys, attention[i], segments, total)
+            past, own = attention[self.config.kv_layer(i)], own_inputs[i]
+            x, attention[i] = run(block, x, positions, block_keys, past, segments, total, own)
         x, extras = self.after_blocks(x, cache, segments)
         return x, Cache(cache.length + length, attention, extras)
 
@@ -330,6 +346,12 @@ class GPT(nnx.Module):
         elif self.pos_emb is not None:
             x += jax.lax.dynamic_slice_in_dim(self.pos_emb["weight"][...], cache.length, length).astype(self.dtype)
         return x
+
+    def inputs_of_blocks(self, tokens: Array, x: Array) -> Sequence[Array | None]:
+        """Return each block's per-layer embedding `[batch, tokens, size]`, if any. `x` is the first block's input."""
+        if not self.config.layer_input_dim:
+            return [None] * self.config.n_layer
+        return jnp.unstack(self.layer_inputs(x, self.layer_emb.embed(tokens, self.dtype)))
 
     def after_blocks(self, x: Array, cache: Cache, segments: Segments | None) -> tuple[Array, dict[str, Any]]:
         """Return the head's input from the last block's output, and what the optional blocks remember."""
@@ -382,16 +404,6 @@ def default_dtype() -> DTypeLike:
 def _factory(custom: LinearFactory | None, layers: LayerSpec) -> LinearFactory:
     """Only our own layers can be split among shards."""
     return layers.block_linear if custom is None else lambda *sizes, split, name, **options: custom(*sizes, **options)
-
-
-def _norm(config: GPTConfig, implementation: str | None) -> Norm:
-    return Norm(
-        config.n_embd,
-        centred=config.norm == "layer",
-        eps=config.norm_eps,
-        zero_centered=config.zero_centered_norm,
-        implementation=implementation,
-    )
 
 
 def _scaled(x: Array, factor: float) -> Array:

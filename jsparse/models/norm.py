@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array, lax
 
+from jsparse.config.model import GPTConfig
 from jsparse.kernels.array_types import sum_dtype
 from jsparse.ops.norm import fp8_norm_and_bypass, norm_and_bypass
 from jsparse.parallel.axis import SINGLE, Axis
@@ -63,3 +64,14 @@ class NormAcrossHeads(Norm):
         squares = self.axis.enter(self.axis.leave(jnp.square(wide).mean(axis=(-2, -1), keepdims=True)))
         scale = lax.rsqrt(squares / self.axis.size + self.eps) * self._scale.reshape(x.shape[-2:])
         return (wide * scale).astype(x.dtype)
+
+
+def configured_norm(config: GPTConfig, implementation: str | None, width: int | None = None) -> Norm:
+    """Build the model's usual norm, by default of the model's width."""
+    return Norm(
+        width or config.n_embd,
+        centred=config.norm == "layer",
+        eps=config.norm_eps,
+        zero_centered=config.zero_centered_norm,
+        implementation=implementation,
+    )

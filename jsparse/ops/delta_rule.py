@@ -8,6 +8,8 @@ Within a chunk of tokens, what they write solves one triangular system. So all i
 from chunk to chunk.
 """
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
@@ -68,13 +70,14 @@ def _chunks(
     values, readers = matmul(solver, v).astype(dtype), matmul(solver * from_start[..., None, :], k).astype(dtype)
     writers = (k * between[..., -1, :, None]).astype(dtype)
 
-    def through_chunk(state: Array, chunk: list[Array]) -> tuple[Array, list[Array]]:
+    def through_chunk(state: Array, chunk: list[Array]) -> tuple[Array, Any]:
         values, readers, writers, left = chunk
         written = (values - matmul(readers, state)).astype(dtype)
-        return left[..., None, None] * state + matmul(writers.mT, written), [state.astype(dtype), written]
+        return left[..., None, None] * state + matmul(writers.mT, written), (state.astype(dtype), written)
 
     state, chunks = like_varying((state, [values, readers, writers, from_start[..., -1]]))
-    state, (states, written) = lax.scan(through_chunk, state, chunks)
+    state, by_chunk = lax.scan(through_chunk, state, chunks)
+    states, written = by_chunk
     return from_start[..., None] * matmul(q, states) + matmul(between * matmul(q, k.mT), written), state
 
 

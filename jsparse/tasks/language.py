@@ -101,7 +101,7 @@ class LanguageTask:
         paths = [path for path, module in nnx.iter_modules(model.blocks) if isinstance(module, Linear)]
         linear = {dotted("blocks", *path, name) for path in paths for name in ("weight", "bias")}
         return Roles(
-            frozenset(name for name in names if name.startswith(("tok_emb.", "pos_emb.", "lm_head."))),
+            frozenset(name for name in names if name.startswith(("tok_emb.", "pos_emb.", "layer_emb.", "lm_head."))),
             # An embedding's gradient is a long sum, so it stays in float32, also where it is the head too.
             frozenset((linear | {"lm_head.weight"}) & names),
             model.dtype,

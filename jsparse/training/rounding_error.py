@@ -54,19 +54,21 @@ def rounding_error(
     with jax.default_device(device):
         ends = tuple(_Part.of(functools.partial(_without_blocks, config, dtype)) for dtype in ("float32", "bfloat16"))
         outside = jax.device_put({name: weights[name] for name in ends[0].names}, device)
-        streams = jit(_embedded)(ends, outside, tokens)
+        streams, layer_inputs = jit(_embedded)(ends, outside, tokens)
         formats = [PLAIN, PLAIN]
         if weight_format != PLAIN:
             formats.append(weight_format)
-            streams.append(streams[1])
+            streams, layer_inputs = [*streams, streams[1]], [*layer_inputs, layer_inputs[1]]
         through_block = jit(functools.partial(_through_block, config=config, formats=formats))
         kinds: dict[Any, tuple[_Part, ...]] = {}
-        for layer in range(config.n_layer):
-            kind = config.kind(layer)
+        lent: dict[int, list[Any]] = {}
+        for layer, kind in enumerate(config.kinds):
             if kind not in kinds:
                 kinds[kind] = tuple(_Part.of(functools.partial(_block, config, layer, each)) for each in formats)
             own = {name: weights[f"blocks.{layer}.{name}"] for name in kinds[kind][0].names}
-            streams = through_block(kinds[kind], own, jax.block_until_ready(streams), tokens)
+            pasts = lent.get(config.kv_layer(layer), [None] * len(formats))
+            given = [(past, inputs[layer]) for past, inputs in zip(pasts, layer_inputs, strict=True)]
+            streams, lent[layer] = through_block(kinds[kind], own, jax.block_until_ready(streams), given, tokens)
         return RoundingError(*map(float, jit(_compared)(ends, outside, streams, tokens)))
 
 
@@ -109,28 +111,37 @@ def _exact_if_float32(x: Array) -> Any:
     return jax.default_matmul_precision("highest" if x.dtype == jnp.float32 else "default")
 
 
-def _embedded(ends: tuple[_Part, ...], weights: Mapping[str, Array], tokens: Tokens) -> list[Array]:
-    models = [part.bound(weights) for part in ends]
-    return [model.before_blocks(tokens.ids, model.empty_cache(len(tokens.ids)), _segments(tokens)) for model in models]
+def _embedded(ends: tuple[_Part, ...], weights: Mapping[str, Array], tokens: Tokens) -> tuple[list[Any], list[Any]]:
+    """Return for each of `ends` the first block's input, and each block's per-layer embedding."""
+    streams, layer_inputs = [], []
+    for model in (part.bound(weights) for part in ends):
+        streams.append(model.before_blocks(tokens.ids, model.empty_cache(len(tokens.ids)), _segments(tokens)))
+        with _exact_if_float32(streams[-1]):
+            layer_inputs.append(model.inputs_of_blocks(tokens.ids, streams[-1]))
+    return streams, layer_inputs
 
 
 def _through_block(
     parts: tuple[_Part, ...],
     weights: Mapping[str, Array],
     streams: list[Array],
+    given: list[tuple[Any, Array | None]],
     tokens: Tokens,
     *,
     config: GPTConfig,
     formats: list[WeightFormat],
-) -> list[Array]:
-    results = []
-    for part, weight_format, x in zip(parts, formats, streams, strict=True):
+) -> tuple[list[Array], list[Any]]:
+    """Return the block's results, and what it lends. `given` is what it borrows, and its per-layer embedding."""
+    results, lent = [], []
+    for part, weight_format, x, (borrowed, layer_input) in zip(parts, formats, streams, given, strict=True):
         block = part.bound(_encoded(weights, part, weight_format))
         # With a cache, attention is XLA's own. cuDNN's could not load while another thread uses the device.
-        empty = empty_past(config, block.kind, x.shape[:2], x.dtype)
+        past = borrowed or empty_past(config, block.kind, x.shape[:2], x.dtype)
         with _exact_if_float32(x):
-            results.append(block(x, jnp.arange(x.shape[1]), None, empty, _segments(tokens))[0])
-    return results
+            y, past = block(x, jnp.arange(x.shape[1]), None, past, _segments(tokens), None, layer_input)
+        results.append(y)
+        lent.append(past if block.kind.lends else None)
+    return results, lent
 
 
 def _encoded(weights: Mapping[str, Array], part: _Part, weight_format: WeightFormat) -> dict[str, Array]:

@@ -42,7 +42,18 @@ QWEN3_5 |= {"linear_key_head_dim": 8, "linear_value_head_dim": 4}
 MROPE = {"rope_theta": 50.0, "partial_rotary_factor": 0.75, "mrope_section": [1, 1, 1], "mrope_interleaved": True}
 
 
+def gemma4(*types, **settings):
+    full = {"rope_type": "proportional", "partial_rotary_factor": 0.5, "rope_theta": 300.0}
+    rope = {"full_attention": full, "sliding_attention": {"rope_type": "default", "rope_theta": 20.0}}
+    layers = {"layer_types": [f"{kind}_attention" for kind in types], "num_hidden_layers": len(types)}
+    sizes = {"head_dim": 4, "global_head_dim": 8, "intermediate_size": 12, "sliding_window": 7}
+    return GROUPED | layers | sizes | {"rope_parameters": rope, "final_logit_softcapping": 3.0} | settings
+
+
 def models():
+    shared = {"num_kv_shared_layers": 2, "use_double_wide_mlp": True}
+    per_layer = {"hidden_size_per_layer_input": 4, "vocab_size_per_layer_input": 37}
+    equal = {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
     return {
         "llama_wide": hf.LlamaConfig(**WIDE, attention_bias=True, rope_parameters=YARN | {"attention_factor": 1.3}),
         "mistral": hf.MistralConfig(**WIDE, sliding_window=7),
@@ -102,6 +113,15 @@ def models():
             | {"out_hidden_size": 16, "num_position_embeddings": 4, "spatial_merge_size": 1},
             tie_word_embeddings=True,
         ),
+        "gemma4": hf.Gemma4TextConfig(**gemma4("sliding", "full", "sliding", "sliding", "full", **shared, **per_layer)),
+        "gemma4_vision": hf.Gemma4Config(
+            text_config=gemma4("sliding", "full", hidden_size_per_layer_input=0, attention_bias=True, **equal)
+            | {"pad_token_id": 0},
+            vision_config=VISION
+            | {"num_key_value_heads": 1, "head_dim": 4, "patch_size": 2, "position_embedding_size": 4}
+            | {"use_clipped_linears": True},
+        ),
+        "gemma4_unified": hf.Gemma4UnifiedTextConfig(**gemma4("sliding", "full", **equal)),
     }
 
 
@@ -122,6 +142,9 @@ def make(name, config):
         parameter.add_(torch.randn_like(parameter) * 0.3)
         if key.endswith("A_log"):  # As initialised, a state would be forgotten within a token or two.
             parameter.copy_(torch.linspace(-5, 0, len(parameter)))
+    for key, buffer in model.named_buffers():
+        if key.endswith("layer_scalar"):
+            buffer.uniform_(0.5, 1.5)
     model.to(torch.bfloat16).save_pretrained(HERE / name)
     (HERE / name / "generation_config.json").unlink()
     model, tokens = load(HERE / name), torch.randint(37, (1, TOKENS))

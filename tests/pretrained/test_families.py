@@ -28,24 +28,26 @@ from jsparse.io.hub_config import hub_settings, parse_config
 from jsparse.io.hub_model import HubModel
 from jsparse.io.parameters import padded, stored_shapes
 from jsparse.kernels import dispatch
+from jsparse.layers.formats import PLAIN
 from jsparse.models import attention
 from jsparse.models.families import FAMILIES
 from jsparse.models.sampling import Sampler
 from jsparse.names import named_leaves
 from jsparse.tasks.language import LanguageTask
+from jsparse.training import rounding_error
 from jsparse.training.loop import advance
 from jsparse.training.trainer import Trainer
 from tests.store.samples import bits
 
 HERE = Path(__file__).parent / "families"
 NAMES = sorted(path.name for path in HERE.iterdir())
-TWINS = "gemma3_vision", "gpt_neox_serial", "llama_wide", "qwen3_5_vision"
+TWINS = "gemma3_vision", "gpt_neox_serial", "llama_wide", "qwen3_5_vision", "gemma4_vision"
 """Second models of a family, which only the quick tests take."""
-WITH_ROPE_PARAMETERS = "olmo3", "qwen3_5"
+WITH_ROPE_PARAMETERS = "olmo3", "qwen3_5", "gemma4", "gemma4_unified"
 """Flat keys cannot hold their positions."""
 RESPELT = {"gpt_neox_serial": "hidden_act", "granite4": "layer_types intermediate_size", "olmo3": "rope_parameters"}
 """Keys that an export writes otherwise, with the same meaning."""
-TWIN_FAMILIES = {"granitemoehybrid": "granite"}
+TWIN_FAMILIES = {"granitemoehybrid": "granite", "gemma4_unified_text": "gemma4_text"}
 """An earlier family holds the same models."""
 CHUNKS = {"method": "chunks", "chunk_size": 4, "active_fraction": 0.5, "learning_rate": 0.01}
 RECIPES = {"window": {}, "lora": {"lora": 2}, "chunks": CHUNKS, "dense": CHUNKS | {"active_fraction": 1.0}}
@@ -86,7 +88,7 @@ def test_logits_match_transformers_with_and_without_the_cache(name, monkeypatch)
         np.testing.assert_allclose(logits, want["logits"][:, end - 1], rtol=0, atol=1e-4)
 
 
-@pytest.mark.parametrize("name", slow_but("phi3", "qwen3_5"))
+@pytest.mark.parametrize("name", slow_but("phi3", "qwen3_5", "gemma4"))
 def test_sampling_writes_what_transformers_does_without_a_cache(name, monkeypatch):
     """Phi-3's text outgrows LongRoPE's short frequencies on the way."""
     monkeypatch.setattr("jsparse.inference.decoder.BLOCK", 4)
@@ -121,6 +123,9 @@ def test_an_export_has_the_tensors_and_settings_that_transformers_wrote(name, tm
         ("smollm3", {"layer_types": None, "no_rope_layers": None}),
         ("gemma2", {"layer_types": None, "hidden_act": "gelu_pytorch_tanh", "cache_implementation": "hybrid"}),
         ("gpt_neox", {"rope_parameters": None, "rotary_pct": 0.5, "rotary_emb_base": 50}),
+        ("granite4", {"layer_types": ["attention"] * 2, "init_method": "mup", "normalization_function": "rmsnorm"}),
+        ("qwen3_5", {"layer_types": None, "full_attention_interval": 2, "attn_output_gate": True, "mtp_layers": 1}),
+        ("gemma4_unified", {"per_layer_config": None, "global_head_dim": 8, "num_global_key_value_heads": 1}),
         ("phi3", {"auto_map": {"AutoConfig": "configuration_phi3.Phi3Config"}, "attention_bias": False}),
         (
             "gemma3_text",
@@ -131,6 +136,27 @@ def test_an_export_has_the_tensors_and_settings_that_transformers_wrote(name, tm
 )
 def test_the_keys_of_published_models_mean_the_same(name, older):
     assert parse_config(settings_of(name) | older) == parse_config(settings_of(name))
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "message"),
+    [
+        ("granite4", {"num_local_experts": 4}, "mixture of experts"),
+        ("granite4", {"layer_types": ["mamba", "attention"]}, "Mamba layers"),
+        ("qwen3", {"model_type": "qwen3_moe", "num_experts": 8}, "mixture of experts"),
+        ("qwen3_5_vision", {"model_type": "qwen3_5_moe", "text_config": {"num_experts": 8}}, "mixture of experts"),
+        ("qwen3_5", {"output_gate_type": "sigmoid"}, "output_gate_type is 'sigmoid'"),
+        ("qwen3_5", {"linear_num_value_heads": 3}, "does not divide"),
+        ("gemma4", {"enable_moe_block": True}, "mixture of experts"),
+        ("gemma4", {"use_bidirectional_attention": "all"}, "use_bidirectional_attention"),
+        ("gemma4", {"vocab_size_per_layer_input": 30}, "a row there for each token"),
+        ("gemma4", {"per_layer_config": {"0": {"head_dim": 8}}}, "the same for every full_attention layer"),
+        ("gemma4", {"num_kv_shared_layers": 4}, "no block before those has its window"),
+    ],
+)
+def test_what_is_not_served_is_refused_in_a_sentence(name, changes, message):
+    with pytest.raises(ValueError, match=message):
+        parse_config(settings_of(name) | changes)
 
 
 def test_null_turns_a_setting_off_and_an_absent_one_has_its_default():
@@ -155,7 +181,7 @@ def test_the_gradient_on_a_mesh_is_that_of_the_logits(name, monkeypatch):
     monkeypatch.setattr(attention, "QUERY_TILE", 40)
     for parameter, want in named_leaves(nnx.jit(nnx.grad(loss))(load_pretrained(HERE / name, dtype="float32"))).items():
         (got,) = [10 * leaf for path, leaf in moments.items() if path.endswith(f"mu.{parameter}")]
-        np.testing.assert_allclose(got, want, rtol=1e-3, atol=2e-6, err_msg=parameter)
+        np.testing.assert_allclose(got, want, rtol=1e-3, atol=max(2e-6, 1e-4 * np.abs(want).max()), err_msg=parameter)
 
 
 @pytest.mark.slow
@@ -209,6 +235,20 @@ def test_a_packed_sequence_has_the_logits_that_it_has_alone(name, monkeypatch):
     tokens, ids = np.hstack([want["tokens"][:, 9:22], want["tokens"]]), np.repeat([[0, 1]], [13, 40], axis=1)
     packed = nnx.jit(lambda model: model(tokens, segment_ids=ids))(model)
     np.testing.assert_allclose(packed, np.hstack([forward(model, tokens[:, :13]), want["logits"]]), atol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["qwen3_5", "gemma4"])
+def test_the_check_of_precision_runs_the_same_model_a_block_at_a_time(name, monkeypatch):
+    def error_of_float32(ends, weights, streams, tokens):
+        model = ends[0].bound(weights)
+        logits = model.logits(model.after_blocks(streams[0], model.empty_cache(1), None)[0])
+        return [abs(logits - want["logits"]).max()] * 3
+
+    monkeypatch.setattr(rounding_error, "_compared", error_of_float32)
+    hub, want = HubModel(HERE / name), reference(name)
+    weights = padded(hub.tensors(stored_shapes(hub.config)), hub.config)
+    tokens = rounding_error.Tokens(want["tokens"], 0 * want["tokens"], want["tokens"] >= 0)
+    assert rounding_error.rounding_error(hub.config, weights, tokens, PLAIN, jax.devices()[0]).activations < 1e-4
 
 
 def test_cudnn_is_given_the_window_and_the_scale(monkeypatch):

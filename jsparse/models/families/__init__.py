@@ -3,6 +3,8 @@
 from jsparse.models.families import (
     gemma2,
     gemma3,
+    gemma4,
+    gemma4_unified,
     gpt2,
     gpt_neox,
     granite,
@@ -21,7 +23,7 @@ from jsparse.models.families import (
 
 _MODULES = (
     *(gpt2, llama, mistral, qwen2, qwen3, smollm3, phi3, olmo2, gemma2, gemma3, gpt_neox),
-    *(granite, granite4, olmo3, ministral3, qwen3_5),
+    *(granite, granite4, olmo3, ministral3, qwen3_5, gemma4, gemma4_unified),
 )
 FAMILIES = {module.FAMILY.model_type: module.FAMILY for module in _MODULES}
 """A model that several of them can hold is exported as the first, unless its `model_type` names another."""

@@ -26,7 +26,8 @@ _TRAITS = {"use_rope": True, "use_swiglu": True, "norm": "rms"}
 
 def like_llama(model_type: str, name: str, architecture: str, **fields: Any) -> Family:
     shared: dict[str, Any] = {"traits": _TRAITS, "prefix": "model", "blocks": "layers", "layers": LAYERS}
-    return Family(model_type, name, architecture, buffers=(".rotary_emb.inv_freq",), **shared | fields)
+    shared["buffers"] = (".rotary_emb.inv_freq",)
+    return Family(model_type, name, architecture, **shared | fields)
 
 
 def read_decoder(
@@ -109,6 +110,10 @@ def read_layer_types(
 ) -> dict[str, Any]:
     """`slides(layer)` is the family's rule for a config without `layer_types`."""
     types = take_layer_types(settings, [SLIDING if window and slides(i) else FULL for i in range(layers)], SLIDING)
+    return windows(types, window)
+
+
+def windows(types: list[str], window: int | None) -> dict[str, Any]:
     if SLIDING not in types:
         return {}
     if window is None:

@@ -108,7 +108,7 @@ class Family(NamedTuple):
     A parameter that is no `weight` or `bias` of a layer has an entry of its own.
     """
     buffers: tuple[str, ...] = ()
-    """Endings of tensors that old checkpoints store, though they follow from the settings."""
+    """Endings of tensors that some checkpoints store, though the model has no use for them."""
     transposed: bool = False
     """Whether the blocks' matrices are stored as `[in, out]`."""
     qkv_by_head: bool = False

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from jsparse.config.model import GPTConfig
@@ -35,7 +35,7 @@ def read_rotary(
 
 
 def read_by_layer_type(
-    settings: HubSettings, options: Mapping[str, Any], theta: float, local_theta: float
+    settings: HubSettings, options: Mapping[str, Any], theta: float, local_theta: float, kinds: Iterable[str] = _TYPES
 ) -> dict[str, Any]:
     """Read the positions of a family whose blocks with a sliding window have their own base, and no scaling."""
     by_type = HubSettings(settings.take("rope_parameters", {}))
@@ -43,7 +43,8 @@ def read_by_layer_type(
     local = {"rope_theta": local_theta} | by_type.take(SLIDING, {})
     by_type.refuse_rest("rotary settings")
     local_theta = read_rope(local, options, types={"default": "default"})["rope_theta"]
-    return read_rope(full, options) | {"rope_local_theta": local_theta if "sliding_window" in options else None}
+    found = read_rope(full, options, types={kind: kind for kind in kinds})
+    return found | {"rope_local_theta": local_theta if "sliding_window" in options else None}
 
 
 def read_rope(
@@ -53,6 +54,7 @@ def read_rope(
     rope, positions = HubSettings(values), options["block_size"]
     rope.left.setdefault("rope_type", rope.left.pop("type", "default"))
     kind, original = types[rope.require("rope_type", *types)], rope.count(_ORIGINAL, max(positions, 1))
+    partial = partial or kind == "proportional"
     found: dict[str, Any] = {
         "rope_theta": float(rope.take("rope_theta", 1e4)),
         "rope_fraction": float(rope.take(_FRACTION, 1.0) if partial else rope.require(_FRACTION, 1)),
@@ -66,6 +68,8 @@ def read_rope(
 
     if kind == "linear":
         found |= {"rope_scaling": kind, "rope_factor": positive("factor")}
+    elif kind == "proportional":
+        found |= {"rope_scaling": kind, "rope_factor": positive("factor", 1.0)}
     elif kind == "llama3":
         found |= {"rope_factor": positive("factor")}
         found |= _wavelengths(original, positive("high_freq_factor"), positive("low_freq_factor"))
@@ -94,7 +98,7 @@ def _unused_keys(rope: HubSettings) -> tuple[str, ...]:
 def write_rotary(config: GPTConfig, *, partial: bool = False) -> dict[str, Any]:
     """Write the flat keys of the published models, which every program reads. Only some read `rope_parameters`."""
     scaling = _scaling(config)
-    if scaling is not None and scaling["rope_type"] != "llama3":
+    if scaling is not None and scaling["rope_type"] not in ("llama3", "proportional"):
         scaling["type"] = scaling["rope_type"]  # The older name, which Ollama reads.
     outer = {"rope_theta": float(config.rope_theta)} | ({_FRACTION: float(config.rope_fraction)} if partial else {})
     return outer | {"rope_scaling": scaling}
@@ -115,6 +119,8 @@ def _scaling(config: GPTConfig) -> dict[str, Any] | None:
     kind, factor = config.rope_scaling, float(config.rope_factor)
     if kind == "linear":
         return {"rope_type": kind, "factor": factor}
+    if kind == "proportional":
+        return {"rope_type": kind, _FRACTION: float(config.rope_fraction)} | ({} if factor == 1 else {"factor": factor})
     original = config.rope_original_positions or math.ceil(config.rope_long_wavelength)
     fast, slow = original / config.rope_short_wavelength, original / config.rope_long_wavelength
     keys: dict[str, Any] = {"rope_type": kind, _ORIGINAL: original}
