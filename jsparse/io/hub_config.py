@@ -7,6 +7,7 @@ import warnings
 from typing import Any
 
 from jsparse.config.model import GPTConfig
+from jsparse.io.hub_fp8 import QUANTISATION, scheme_of
 from jsparse.models.families import FAMILIES
 from jsparse.models.families.common import refuse_experts
 from jsparse.models.families.family import Family, HubSettings
@@ -68,9 +69,10 @@ def _family(settings: HubSettings) -> tuple[Family, HubSettings]:
 
 
 def _refuse_code_and_quantisation(settings: HubSettings) -> None:
-    for name, reason in (("auto_map", "needs remote code"), ("quantization_config", "is quantised")):
-        if name in settings.left:
-            raise ValueError(f"it has {name}, so it {reason}; use the plain model that it was made from")
+    if "auto_map" in settings.left:
+        raise ValueError("it has auto_map, so it needs remote code; use the plain model that it was made from")
+    scheme_of(settings.left)
+    settings.left.pop(QUANTISATION, None)  # FP8 is widened on reading.
 
 
 def hub_settings(config: GPTConfig) -> dict[str, Any]:

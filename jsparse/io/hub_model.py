@@ -6,7 +6,7 @@ import functools
 import operator
 import os
 import re
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,7 @@ from jsparse.data.tokenizers.base import eos_ids
 from jsparse.data.tokenizers.hub_tokenizer import SENTENCEPIECE, SETTINGS_FILES, read_json
 from jsparse.io.hub_card import CARD, read_metadata
 from jsparse.io.hub_config import parse_config
+from jsparse.io.hub_fp8 import Widened, scheme_of
 from jsparse.io.hub_names import pieces_of, unwrapped, without_prefix
 from jsparse.io.hub_towers import PROCESSOR_FILES, Towers
 from jsparse.io.tensors import Safetensors, Shapes, Tensors
@@ -31,7 +32,8 @@ TOKEN_IDS = "bos_token_id", "eos_token_id", "pad_token_id"
 _PROVENANCE = "_", "transformers_version"
 """How the keys begin that only tell where a config came from. They may hold a path."""
 
-_Stored = dict[str, tuple[Safetensors, str]]
+_File = Safetensors | Widened
+_Stored = dict[str, tuple[_File, str]]
 """For each tensor's name without its prefixes, its file and its name there."""
 
 
@@ -51,13 +53,15 @@ class HubModel:
                 self._folder = _local_folder(self.source)
             settings = read_json(self._need(CONFIG, f"it has no {CONFIG}; give a folder that Transformers saved"))
             self.family, self.config = parse_config(settings)
+            self._settings = settings
+            settings = (settings.get("text_config") or {}) | {k: v for k, v in settings.items() if v is not None}
+            self._fp8 = scheme_of(settings)
         self._head = pieces_of("lm_head.weight", self.family, self.config).names[0]
         self._embedding = pieces_of("tok_emb.weight", self.family, self.config).names[0]
         self._head_is_a_copy = False
         with contextlib.suppress(ValueError, OSError):  # Faulty weights are named when they are read.
             if self.config.weight_tying and self._has_own_head(self._stored(self._present_files())):
                 self.config = dataclasses.replace(self.config, weight_tying=False)
-        self._settings, settings = settings, (settings.get("text_config") or {}) | settings
         self._token_ids = {key: settings[key] for key in TOKEN_IDS if settings.get(key) is not None}
 
     def generation(self) -> dict[str, Any]:
@@ -116,7 +120,7 @@ class HubModel:
         unused = {None, *(name for name in stored.keys() - ours if name.endswith(FAMILIES[self.family].buffers))}
         others = {
             unwrapped(name): (file, name)
-            for file in (Safetensors(path, "fetch it again") for path in paths)
+            for file in self._opened(paths)
             for name in file
             if without_prefix(name, self.family) in unused
         }
@@ -158,9 +162,13 @@ class HubModel:
                 f"its weights hold {min(extra)}, for which {CONFIG} has no place; they do not belong together"
             )
 
+    def _opened(self, paths: list[Path]) -> Sequence[_File]:
+        files = [Safetensors(path, "fetch it again") for path in paths]
+        return files if self._fp8 is None else [Widened(file, files, self._fp8) for file in files]
+
     def _stored(self, paths: list[Path]) -> _Stored:
         stored: _Stored = {}
-        for file in (Safetensors(path, "fetch it again") for path in paths):
+        for file in self._opened(paths):
             for name in file:
                 bare = without_prefix(name, self.family)
                 if bare in stored:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from jsparse.io.hub_fp8 import QUANTISATION
 from jsparse.io.tensors import Tensors
 
 PROCESSOR_FILES = "preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json"
@@ -28,6 +29,6 @@ class Towers(NamedTuple):
 
 
 def _public(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """Leave out `_name_or_path`, which may be a local path."""
-    kept = {key: value for key, value in settings.items() if key != "_name_or_path"}
+    """Leave out `_name_or_path`, which may be a local path, and the quantisation, which reading has undone."""
+    kept = {key: value for key, value in settings.items() if key not in ("_name_or_path", QUANTISATION)}
     return {key: _public(value) if isinstance(value, dict) else value for key, value in kept.items()}

@@ -99,9 +99,20 @@ class Safetensors(Tensors):
     def check_floats(self, *names: str) -> None:
         for name in names:
             if self._types[name] not in _FLOATS:
-                raise ValueError(
-                    f"{self.path}: {name} has type {self._types[name]}; use the model before it was quantised"
-                )
+                raise ValueError(f"{self.path}: {name} has type {self._types[name]}; take the unquantised model")
+
+    def is_fp8(self, name: str) -> bool:
+        return self._types[name] == "F8_E4M3"
+
+    def fp8_rows(self, name: str, rows: slice) -> np.ndarray:
+        """Return rows of an FP8 tensor. They are mapped here, since safetensors cannot give that type to NumPy."""
+        import ml_dtypes
+
+        with self.path.open("rb") as file:
+            self._check_same()
+            header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+            start = file.tell() + header[name]["data_offsets"][0]
+            return np.asarray(np.memmap(file, ml_dtypes.float8_e4m3fn, "r", start, self.shapes[name])[rows])
 
     def header(self, key: str, format: migrations.Format) -> dict[str, Any] | None:
         """Return the JSON object that `write_safetensors` stored under `key`, in the present version of `format`."""
