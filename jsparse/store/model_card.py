@@ -16,11 +16,17 @@ from jsparse.io.hub_card import HUB, card_text, code, licence_of
 from jsparse.io.hub_model import CONFIG, card_metadata, published_as
 from jsparse.printable import Log
 from jsparse.store import bases
-from jsparse.store.metrics import format_loss, read_rows
+from jsparse.store.metrics import format_loss, format_share, read_rows
 from jsparse.store.sources import ModelSource
 
 _TAG = "jsparse"
-_METRICS = {"val_loss": "Validation loss", "other_loss": "Loss on other text", "loss": "Training loss of one batch"}
+_METRICS = {
+    "val_loss": ("Validation loss", format_loss),
+    "val_token_accuracy": ("Token accuracy on the validation data", format_share),
+    "val_exact_match": ("Exact match on the validation data", format_share),
+    "other_loss": ("Loss on other text", format_loss),
+    "loss": ("Training loss of one batch", format_loss),
+}
 _ALWAYS_SHOWN = "batch_size", "block_size", "seed", "precision"
 _PUBLIC_TEXT = "policy", "lora_targets"
 """The only settings of free text that are shown. Any other may hold a path, or words of the data."""
@@ -110,10 +116,10 @@ def _is_free_text(kind: Any) -> bool:
 
 def _losses(run: Path, step: int) -> Iterator[list[str]]:
     rows = {row["step"]: row for row in read_rows(run)}
-    for name, title in _METRICS.items():
+    for name, (title, shown) in _METRICS.items():
         first = 1 if name == "loss" else 0  # A step's training loss is that of the weights before it.
         values = [rows.get(at, {}).get(name) for at in (first, step)]
-        cells = [format_loss(value) if isinstance(value, float) else "" for value in values]
+        cells = [shown(value) if isinstance(value, float) else "" for value in values]
         if any(cells):
             yield [title, *cells]
 
