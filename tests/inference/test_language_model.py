@@ -97,6 +97,7 @@ def test_evaluate_takes_records_and_shards(lm):
     expected = -scipy.special.log_softmax(logits_of(lm, ids[:-1]), axis=1)[range(13), ids[1:]].mean()
     result = lm.evaluate([{"body": "9 green walls"}], text_field="body", tensor_parallel=2, data_parallel=1)
     assert (result.loss, result.perplexity) == pytest.approx((expected, math.exp(expected)), rel=1e-5)
+    assert 0 < result.token_accuracy == np.mean(logits_of(lm, ids[:-1]).argmax(axis=1) == ids[1:])
 
 
 def test_a_model_works_in_a_thread_and_gives_its_memory_back_when_it_is_dropped(finished, tmp_path):
