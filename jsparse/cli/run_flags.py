@@ -23,7 +23,7 @@ class Command:
     """The command. In Python, `jsparse.plan` makes a dry run."""
 
     model: tyro.conf.Positional[str | None] = None
-    """A hub name, a Hugging Face folder, a run, an export or a delta."""
+    """A hub name, a Hugging Face folder, a PEFT adapter, a run, an export or a delta."""
     density: float | None = None
     """The share of the weights in --sparse_layers that stays."""
     dry_run: bool = False

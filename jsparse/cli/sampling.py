@@ -16,12 +16,12 @@ class ModelFlags:
     """The model that a command uses."""
 
     model: tyro.conf.Positional[str]
-    """A run's folder, an export, a delta, a Hugging Face folder or a name on the hub."""
+    """A run's folder, an export, a delta, or a Hugging Face model or PEFT adapter in a folder or on the hub."""
     tokenizer: str | None = None
     """For a model that comes without one, or to bring another chat template."""
     step: Step = None
     base: str | None = None
-    """Where a delta's base is now, if it has moved."""
+    """Where the base of a delta, an adapter or a LoRA run is now, if it has moved."""
     device: str = "auto"
     """cpu, gpu, cuda or tpu; auto takes the best that is present."""
     dtype: Literal["auto", "bfloat16", "float32"] = "auto"

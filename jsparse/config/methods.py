@@ -8,6 +8,8 @@ from jsparse.checks import check_choices, check_range, check_size
 
 HELD_STEPS = 50
 """The steps for which a window or a selection of chunks stays, unless `reselect_interval` says otherwise."""
+ALL_LINEAR = "all-linear"
+"""PEFT's name for all of LoRA's targets."""
 DENSE_FROM = 0.999
 """At this `active_fraction` or above, every chunk is active."""
 TUNING_LEARNING_RATE = 2e-4

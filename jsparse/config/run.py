@@ -72,9 +72,10 @@ class Initialisation:
     seed: int = 42
     """For the weights, the order of the data, dropout and selection."""
     init_from: str | None = None
-    """Weights to start from: a name on the Hugging Face hub, a folder of that format, a run, an export or a delta."""
+    """Weights to start from: a name on the Hugging Face hub, a folder of that format, a run, an export, a delta
+    or a PEFT adapter."""
     base: str | None = None
-    """Where the base of the delta in --init_from is now, if it has moved."""
+    """Where the base is now, if it has moved: that of the delta or adapter in --init_from, or of a LoRA run."""
     grow_embeddings: bool = False
     """Give the model a row for each token that --tokenizer adds to its own. The new rows that the data uses train."""
     rehearsal: float = 0.0
@@ -86,7 +87,7 @@ class Initialisation:
         if self.grow_embeddings and self.init_from is None:
             raise ValueError("`grow_embeddings` has no effect without `init_from`; add that, or drop it")
         if self.base is not None and self.init_from is None:
-            raise ValueError("`base` has no effect without a delta in `init_from`; add that, or drop it")
+            raise ValueError("`base` has no effect without `init_from`; add that, or drop it")
 
 
 @dataclasses.dataclass(frozen=True)

@@ -47,13 +47,13 @@ def load(
     device: str = "auto",
     log: Log | None = None,
 ) -> "LanguageModel":
-    """Load the model in a run's folder, an export, a delta or a Hugging Face folder, or of that name on the hub.
+    """Load a run's folder, an export, a delta, or a Hugging Face model or PEFT adapter in a folder or on the hub.
 
     `step` names a run's checkpoint: a number, "best" for the lowest validation loss, or "last". By default it is the
-    best of a run that has ended, and else the last. `base` is where a delta's base is now, if it has moved. `dtype` is
-    that of the activations: by default bfloat16 on an accelerator, and float32 on a CPU. `tokenizer` is for a model
-    that comes without one, or brings another chat template. `log` is called with each note; by default they go to
-    standard error.
+    best of a run that has ended, and else the last. `base` is where the base of a delta, an adapter or a LoRA run is
+    now, if it has moved. `dtype` is that of the activations: by default bfloat16 on an accelerator, and float32 on a
+    CPU. `tokenizer` is for a model that comes without one, or brings another chat template. `log` is called with each
+    note; by default they go to standard error.
     """
     loaded = LanguageModel(source, step=step, base=base, dtype=dtype, tokenizer=tokenizer, device=device, log=log)
     loaded._tokenizer_if_any()
@@ -256,10 +256,11 @@ class LanguageModel:
     ) -> Export:
         """Write the stored weights without using a device. Only an earlier export is replaced.
 
-        `format` is "safetensors", "hf" (a Hugging Face folder), "delta" (what changed since the base) or "nfv1"; by
-        default as `path` ends, and "hf" if it has no ending. A Hugging Face folder has the types of the base,
-        and the others lose no bit. `dtype` gives all tensors one type instead. `base` is where the base is now, if it
-        has moved. A run that has diverged or not finished is exported only if it was loaded with a `step`.
+        `format` is "safetensors", "hf" (a Hugging Face folder), "peft" (LoRA's adapters), "delta" (what changed since
+        the base) or "nfv1"; by default as `path` ends, and "hf" if it has no ending. A Hugging Face folder has the
+        types of the base, and the others lose no bit. `dtype` gives all tensors one type instead. `base` is where the
+        base is now, if it has moved. A run that has diverged or not finished is exported only if it was loaded with a
+        `step`.
         """
         return export(
             self._source,

@@ -1,11 +1,13 @@
 """LoRA's adapters on the host, whichever file they come from."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from jsparse.io.tensors import Shapes
+from jsparse.io.tensors import Shapes, Tensors
+
+NO_TENSORS = Tensors({}, dict[str, np.ndarray]().__getitem__)
 
 
 class Pair(NamedTuple):
@@ -22,12 +24,49 @@ class Pair(NamedTuple):
         return range(self.start, self.start + len(self.b))
 
 
+class Adapted(NamedTuple):
+    """A model as its unpadded weights, and the pairs that are added to some of its matrices."""
+
+    frozen: Tensors
+    pairs: Mapping[str, Sequence[Pair]]
+    """Those of one matrix act on different rows."""
+    scale: float
+    """It multiplies every `b @ a`."""
+    in_base: frozenset[str]
+    """The names of the frozen weights that are the base's own."""
+
+    def merged(self) -> Tensors:
+        shapes = {name: self.frozen.shapes[name] for name in self.pairs}
+        return self.frozen.replaced(shapes, lambda name: merged(self.frozen[name], self.pairs[name], self.scale))
+
+
+def only(tensors: Tensors, names: Iterable[str]) -> Tensors:
+    """Return those of the `tensors` that have these names."""
+    return Tensors({name: tensors.shapes[name] for name in sorted(names)}, tensors.__getitem__, tensors.rows)
+
+
 def merged(matrix: Any, pairs: Sequence[Pair], scale: float = 1) -> np.ndarray:
     """Return `matrix` with its `pairs` added, in float32 at least. In bfloat16 the sum would lose small updates."""
     total = np.zeros(matrix.shape, np.result_type(matrix.dtype, np.float32))
     for pair in pairs:
         np.matmul(pair.b * scale, pair.a, out=total[pair.rows.start : pair.rows.stop])
     return np.add(np.asarray(matrix), total, out=total)
+
+
+def pair_within(pairs: Sequence[Pair], rows: range) -> Pair | None:
+    """Return one pair that does to `rows` what `pairs` do, or `None` if they leave those alone.
+
+    Its rank is the sum of theirs, less the columns of `b` that are zero there. A pair that never trained keeps all.
+    """
+    downs, ups = [], []
+    for pair in pairs:
+        first, last = max(rows.start, pair.start), min(rows.stop, pair.rows.stop)
+        if first < last:
+            b = pair.b[first - pair.start : last - pair.start]
+            used = b.any(axis=0) | (not pair.b.any())
+            downs.append(pair.a[used])
+            ups.append(np.pad(b[:, used], ((first - rows.start, rows.stop - last), (0, 0))))
+    return Pair(rows.start, np.vstack(downs), np.hstack(ups)) if sum(map(len, downs)) else None
 
 
 def adapter_shapes(weight: str, columns: int, parts: Sequence[range], rank: int) -> Shapes:

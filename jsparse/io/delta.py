@@ -2,24 +2,27 @@
 
 A matrix that changed is `rows/NAME`, the new rows of the chunks that changed, and `chunks/NAME`, their ascending
 numbers. A vector that changed is one chunk. Rows are stored and not differences, so no sum has to round the same way.
-The header's `types` lists, for each tensor, the types through which the base's is rounded.
+The header's `types` lists, for each tensor, the types through which the base's is rounded. LoRA's adapters are
+`lora_a/NAME/ROW` and `lora_b/NAME/ROW`, and `lora_scale` times their product is added from that row of the matrix on.
 """
 
 import hashlib
 import json
+import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from jsparse import migrations
-from jsparse.io.tensors import Safetensors, Tensors, float_type, spooled, write_safetensors
+from jsparse.io.adapters import Adapted, Pair
+from jsparse.io.tensors import FLOAT_TYPES, Safetensors, Tensors, float_type, spooled, write_safetensors
 from jsparse.io.weights import Header
 
 _KEY = "jsparse_delta"
-_ROUNDINGS = (["float32"], ["bfloat16"], ["bfloat16", "float32"])
+_ROUNDINGS = (*([name] for name in FLOAT_TYPES), ["bfloat16", "float32"])
 
 
 class Base(NamedTuple):
@@ -58,8 +61,10 @@ def write_delta(
     base: Base,
     header: Header,
     chunk_size: int,
+    pairs: Mapping[str, Sequence[Pair]] = {},
+    scale: float = 1,
 ) -> int:
-    """Write what `tensors` changed in `before`, the tensors of `base`. Return how many weights that is."""
+    """Write what `tensors` changed in `before`, the tensors of `base`, and LoRA's `pairs`. Count those weights."""
     types = {}
 
     def changes(name: str) -> Iterator[tuple[str, np.ndarray]]:
@@ -77,11 +82,15 @@ def write_delta(
             yield f"rows/{name}", tensor[np.isin(chunk_of_row, chunks)]
 
     stored = spooled((change for name in sorted(tensors) for change in changes(name)), path)
+    for name in pairs:
+        for start, a, b in pairs[name]:
+            stored |= {f"lora_a/{name}/{start}": a, f"lora_b/{name}/{start}": b}
     named = {"name": base.name, "fingerprint": base.fingerprint, "step": base.step}
     values = {"version": migrations.DELTA.version, "base": named, "chunk_size": chunk_size, "types": types}
     values |= {"checksum": fingerprint(stored), "header": header.as_json()}
+    values |= {"lora_scale": scale} if pairs else {}
     write_safetensors(path, stored, {_KEY: json.dumps(values)})
-    return sum(tensor.size for name, tensor in stored.items() if name.startswith("rows/"))
+    return sum(tensor.size for name, tensor in stored.items() if not name.startswith("chunks/"))
 
 
 class Delta(NamedTuple):
@@ -91,9 +100,15 @@ class Delta(NamedTuple):
     chunk_size: int
     types: dict[str, list[str]]
     checksum: str
+    lora_scale: float = 1.0
 
-    def applied(self, before: Tensors) -> Tensors:
-        """Return the tuned weights. The caller has checked that `before` has the fingerprint of `base`."""
+    @property
+    def lora_rank(self) -> int | None:
+        ranks = [shape[0] for name, shape in self.file.shapes.items() if name.startswith("lora_a/") and shape]
+        return max(ranks, default=None)
+
+    def applied(self, before: Tensors) -> Adapted:
+        """Return the tuned model. The caller has checked that `before` has the fingerprint of `base`."""
         if fingerprint(self.file) != self.checksum or self.types.keys() != before.keys():
             raise self._damaged("its tensors are not those that were written")
 
@@ -107,7 +122,19 @@ class Delta(NamedTuple):
                 tensor[changed] = rows
             return tensor
 
-        return Tensors(before.shapes, read)
+        unchanged = frozenset(name for name in before if f"rows/{name}" not in self.file)
+        return Adapted(Tensors(before.shapes, read), self._pairs(before), self.lora_scale, unchanged)
+
+    def _pairs(self, before: Tensors) -> dict[str, list[Pair]]:
+        pairs: dict[str, list[Pair]] = {}
+        with self.file.reporting_damage():
+            for name, start in (key.split("/")[1:] for key in self.file if key.startswith("lora_a/")):
+                pair = Pair(int(start), *(self.file[f"{kind}/{name}/{start}"] for kind in ("lora_a", "lora_b")))
+                rows, columns = before.shapes[name]
+                if pair.a.shape != (*pair.b.shape[1:], columns) or not 0 <= pair.start < pair.rows.stop <= rows:
+                    raise ValueError(f"the adapters of {name} do not fit it")
+                pairs.setdefault(name, []).append(pair)
+        return pairs
 
     def _damaged(self, cause: str) -> ValueError:
         return ValueError(f"{self.file.path} is damaged ({cause}); copy or export it again")
@@ -123,6 +150,8 @@ def read_delta(file: Tensors) -> Delta | None:
         delta = Delta(file, Header.from_json(values.pop("header")), base, **values)
         if delta.chunk_size < 1:
             raise ValueError("its chunk size is misspelt")
+        if not math.isfinite(delta.lora_scale):
+            raise ValueError("its scale is misspelt")
         if odd := [types for types in delta.types.values() if types not in _ROUNDINGS]:
             raise ValueError(f"unknown types {odd[0]}")
     return delta

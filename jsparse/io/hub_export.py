@@ -1,8 +1,9 @@
 """A model as a folder that Transformers loads."""
 
+import contextlib
 import itertools
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -62,21 +63,33 @@ def write_hub_folder(
     `towers`, the folder has the base's architecture and names.
     """
     settings = hub_settings(config)
-    generation = {"bos_token_id": begin_id, **(generation or {})}
-    generation["eos_token_id"] = list(stop_ids) if len(stop_ids) > 1 else next(iter(stop_ids), None)
+    generation = generation_config(generation or {}, begin_id, stop_ids)
     ids = {key: generation.get(key) for key in TOKEN_IDS}
     if ids["pad_token_id"] not in range(config.vocab_size):  # Left out, it would be the family's, which may not exist.
         ids["pad_token_id"] = None
-    check_replaceable(folder)
-    with atomic_folder(folder) as partial:
+    with export_folder(folder, {**other_files, **(towers.files if towers else {})}) as partial:
         dtype = _write_shards(partial, tensors, settings["model_type"], config, towers)
-        for name, content in {**other_files, **(towers.files if towers else {})}.items():
-            with atomic_write(partial / name) as file:
-                file.write(content)
         types = {"dtype": dtype, "torch_dtype": dtype}  # Transformers 4 has the longer name.
         settings = towers.around(settings, ids | types) if towers else settings | ids | types
         write_json(partial / CONFIG, settings | _VERSION_KEY, sort_keys=True)
         write_json(partial / GENERATION, generation, sort_keys=True)
+
+
+def generation_config(generation: Mapping[str, Any], begin_id: int | None, stop_ids: Sequence[int]) -> dict[str, Any]:
+    """Return the base's `generation_config.json` with these ids. Its own first token wins over `begin_id`."""
+    end = list(stop_ids) if len(stop_ids) > 1 else next(iter(stop_ids), None)
+    return {"bos_token_id": begin_id, **generation, "eos_token_id": end}
+
+
+@contextlib.contextmanager
+def export_folder(folder: Path, contents: Mapping[str, bytes]) -> Iterator[Path]:
+    """Yield a folder that has the files of `contents`. When the block ends, it replaces `folder` as an export."""
+    check_replaceable(folder)
+    with atomic_folder(folder) as partial:
+        for name, content in contents.items():
+            with atomic_write(partial / name) as file:
+                file.write(content)
+        yield partial
         files = sorted(path.name for path in partial.iterdir())
         write_json(partial / MARKER, {"version": migrations.HUB_EXPORT.version, "files": files})
         check_replaceable(folder)

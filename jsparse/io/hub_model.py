@@ -37,32 +37,28 @@ _Stored = dict[str, tuple[_File, str]]
 """For each tensor's name without its prefixes, its file and its name there."""
 
 
-class HubModel:
-    """The model in a folder, or of that name on the hub. `config` has the whole context.
-
-    As in Transformers, a stored head that differs from the embedding is used, even if the config ties the two.
-    """
+class HubFiles:
+    """The files of a model or an adapter, in a folder or under that name on the hub."""
 
     def __init__(self, source: str | os.PathLike[str]) -> None:
         self.source = str(source)
         self._hub_name: str | None = None
+        self._token_ids: dict[str, Any] = {}
         with self._named():
             if is_hub_name(self.source):
                 self._hub_name, self._folder = self.source.partition("@")[0], _snapshot(self.source)
             else:
                 self._folder = _local_folder(self.source)
-            settings = read_json(self._need(CONFIG, f"it has no {CONFIG}; give a folder that Transformers saved"))
-            self.family, self.config = parse_config(settings)
-            self._settings = settings
-            settings = (settings.get("text_config") or {}) | {k: v for k, v in settings.items() if v is not None}
-            self._fp8 = scheme_of(settings)
-        self._head = pieces_of("lm_head.weight", self.family, self.config).names[0]
-        self._embedding = pieces_of("tok_emb.weight", self.family, self.config).names[0]
-        self._head_is_a_copy = False
-        with contextlib.suppress(ValueError, OSError):  # Faulty weights are named when they are read.
-            if self.config.weight_tying and self._has_own_head(self._stored(self._present_files())):
-                self.config = dataclasses.replace(self.config, weight_tying=False)
-        self._token_ids = {key: settings[key] for key in TOKEN_IDS if settings.get(key) is not None}
+
+    @property
+    def has_towers(self) -> bool:
+        return False
+
+    @property
+    def is_adapter(self) -> bool:
+        with contextlib.suppress(ValueError):  # A model that is in the cache opens though the hub does not answer.
+            return self._find(ADAPTER_CONFIG) is not None
+        return False
 
     def generation(self) -> dict[str, Any]:
         """Return the model's settings for generation, with the token ids that they lack from `config.json`."""
@@ -82,10 +78,54 @@ class HubModel:
                 return None
             for file in SETTINGS_FILES:
                 self._find(file)
-        for file in (SENTENCEPIECE, CARD, *(PROCESSOR_FILES if self._has_towers else ())):
+        for file in (SENTENCEPIECE, CARD, *(PROCESSOR_FILES if self.has_towers else ())):
             with contextlib.suppress(ValueError):  # Only an export needs it, which may be offline, and looks again.
                 self._find(file)
         return str(self._folder.resolve())
+
+    def _find(self, file: str) -> Path | None:
+        """Return the local path of `file`, which is downloaded if need be, or `None` if the model has none."""
+        if (self._folder / file).is_file():
+            return self._folder / file
+        return None if self._hub_name is None else download(self._hub_name, file, self._folder.name)
+
+    def _need(self, file: str, complaint: str) -> Path:
+        if path := self._find(file):
+            return path
+        switch = self._hub_name and offline_switch()
+        if switch:
+            raise ValueError(f"its weights are not all in the Hugging Face cache, and {switch} is set; go online once")
+        raise ValueError(complaint)
+
+    @contextlib.contextmanager
+    def _named(self) -> Iterator[None]:
+        try:
+            yield
+        except ValueError as error:
+            raise ValueError(f"{self.source}: {error}") from None
+
+
+class HubModel(HubFiles):
+    """The model in a folder, or of that name on the hub. `config` has the whole context.
+
+    As in Transformers, a stored head that differs from the embedding is used, even if the config ties the two.
+    """
+
+    def __init__(self, source: str | os.PathLike[str]) -> None:
+        super().__init__(source)
+        with self._named():
+            settings = read_json(self._need(CONFIG, f"it has no {CONFIG}; give a folder that Transformers saved"))
+            self.family, self.config = parse_config(settings)
+            self._settings = settings
+            settings = (settings.get("text_config") or {}) | {k: v for k, v in settings.items() if v is not None}
+            self._fp8 = scheme_of(settings)
+        self._head = pieces_of("lm_head.weight", self.family, self.config).names[0]
+        self._embedding = pieces_of("tok_emb.weight", self.family, self.config).names[0]
+        self._head_is_a_copy = False
+        with contextlib.suppress(ValueError, OSError):  # Faulty weights are named when they are read.
+            if self.config.weight_tying and self._has_own_head(self._stored(self._present_files())):
+                self.config = dataclasses.replace(self.config, weight_tying=False)
+        self._token_ids = {key: settings[key] for key in TOKEN_IDS if settings.get(key) is not None}
 
     def tensors(self, shapes: Shapes) -> Tensors:
         """Return the weights in their stored types. `shapes` are the unpadded ones of `config`, and are checked now."""
@@ -110,7 +150,7 @@ class HubModel:
 
     def towers(self, parameters: Iterable[str]) -> Towers | None:
         """Return what the checkpoint holds beside our `parameters`, or `None` if it is a language model alone."""
-        if not self._has_towers:
+        if not self.has_towers:
             return None
         with self._named():
             paths = self._weight_files()
@@ -133,7 +173,7 @@ class HubModel:
         )
 
     @property
-    def _has_towers(self) -> bool:
+    def has_towers(self) -> bool:
         wrapper = FAMILIES[self.family].wrapper
         return wrapper is not None and wrapper.model_type == self._settings["model_type"]
 
@@ -207,27 +247,6 @@ class HubModel:
             paths.append(self._need(name, absent))
         return paths
 
-    def _find(self, file: str) -> Path | None:
-        """Return the local path of `file`, which is downloaded if need be, or `None` if the model has none."""
-        if (self._folder / file).is_file():
-            return self._folder / file
-        return None if self._hub_name is None else download(self._hub_name, file, self._folder.name)
-
-    def _need(self, file: str, complaint: str) -> Path:
-        if path := self._find(file):
-            return path
-        switch = self._hub_name and offline_switch()
-        if switch:
-            raise ValueError(f"its weights are not all in the Hugging Face cache, and {switch} is set; go online once")
-        raise ValueError(complaint)
-
-    @contextlib.contextmanager
-    def _named(self) -> Iterator[None]:
-        try:
-            yield
-        except ValueError as error:
-            raise ValueError(f"{self.source}: {error}") from None
-
 
 def with_commit(source: str) -> str:
     """Return a hub name as `NAME@COMMIT`, which means the same files for good. A path stays as it is."""
@@ -257,8 +276,9 @@ def card_metadata(source: str) -> dict[str, Any]:
 def _snapshot(source: str) -> Path:
     """Return the cache's folder for the commit that a hub name means, whose hash is its name. A process asks once."""
     name, _, revision = source.partition("@")
-    if config := download(name, CONFIG, revision or None, pinned=False):
-        return config.parent
+    for file in (CONFIG, ADAPTER_CONFIG):
+        if config := download(name, file, revision or None, pinned=False):
+            return config.parent
     if switch := offline_switch():
         raise ValueError(f"it is no folder or file, and is not in the Hugging Face cache, and {switch} is set")
     raise ValueError(f"it is no folder or file, and its {CONFIG} could not be downloaded, as the hub has none")
@@ -268,8 +288,6 @@ def _local_folder(source: str) -> Path:
     folder = Path(source).expanduser()
     if not folder.is_dir():
         raise ValueError("it is neither a folder nor a model's name, such as openai-community/gpt2")
-    if (folder / ADAPTER_CONFIG).exists():
-        raise ValueError(f"it has {ADAPTER_CONFIG}, so it is a PEFT adapter; merge that into its model first")
     return folder
 
 

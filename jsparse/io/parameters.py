@@ -26,7 +26,7 @@ def held_shapes(config: GPTConfig) -> Shapes:
 def stored_shapes(config: GPTConfig) -> Shapes:
     """Return the shape of each parameter as files hold it, without the padding."""
     return {
-        name: (config.vocab_size, *shape[1:]) if _has_a_row_for_each_token(name, config) else shape
+        name: (config.vocab_size, *shape[1:]) if has_a_row_for_each_token(name, config) else shape
         for name, shape in held_shapes(config).items()
     }
 
@@ -66,7 +66,7 @@ def padded(tensors: Tensors, config: GPTConfig) -> Tensors:
 
 def grown(tensors: Tensors, config: GPTConfig) -> Tensors:
     """Return stored tensors with rows for all ids of `config`. A new row is the mean of the old, so it does no harm."""
-    tables = [name for name in tensors if _has_a_row_for_each_token(name, config)]
+    tables = [name for name in tensors if has_a_row_for_each_token(name, config)]
     short = [name for name in tables if tensors.shapes[name][:1] < (config.vocab_size,)]
 
     def read(name: str) -> np.ndarray:
@@ -75,6 +75,18 @@ def grown(tensors: Tensors, config: GPTConfig) -> Tensors:
         return np.concatenate([tensor, mean.repeat(config.vocab_size - len(tensor), axis=0)])
 
     return tensors.replaced({name: (config.vocab_size, *tensors.shapes[name][1:]) for name in short}, read)
+
+
+def refitted(tensors: Tensors, own: GPTConfig, config: GPTConfig) -> Tensors:
+    """Return the stored tensors of the model `own` for `config`, which may have another vocabulary or its own head."""
+    if own.weight_tying and not config.weight_tying and "tok_emb.weight" in tensors:
+        tied = tensors
+        tensors = tied.replaced({"lm_head.weight": tied.shapes["tok_emb.weight"]}, lambda _: tied["tok_emb.weight"])
+    if own.vocab_size <= config.vocab_size:
+        return grown(tensors, config)
+    tables = [name for name in tensors if has_a_row_for_each_token(name, config)]
+    shapes = {name: (config.vocab_size, *tensors.shapes[name][1:]) for name in tables}
+    return tensors.replaced(shapes, lambda name: tensors[name][: config.vocab_size])
 
 
 def build_model(
@@ -103,5 +115,5 @@ def abstract_model(config: GPTConfig, dtype: str) -> GPT:
     return nnx.eval_shape(lambda: GPT(config, dtype=dtype, rngs=nnx.Rngs(0)))
 
 
-def _has_a_row_for_each_token(name: str, config: GPTConfig) -> bool:
+def has_a_row_for_each_token(name: str, config: GPTConfig) -> bool:
     return name.split(".")[0] in (*config.tables, "layer_emb")

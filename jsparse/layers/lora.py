@@ -121,7 +121,7 @@ class LoRALinear(Linear):
         return a, jax.scipy.linalg.block_diag(*map(own.get, starts, empty))
 
 
-def initial_adapters(shapes: Mapping[str, Any], seed: int) -> dict[str, np.ndarray]:
+def initial_adapters(shapes: Mapping[str, tuple[int, ...]], seed: int) -> dict[str, np.ndarray]:
     """Initialise the adapters among `shapes`: `A` like a linear layer's weight, and `B` to zero."""
     rng = np.random.default_rng(seed)
 
@@ -129,7 +129,7 @@ def initial_adapters(shapes: Mapping[str, Any], seed: int) -> dict[str, np.ndarr
         bound = columns**-0.5 if name.endswith(ADAPTERS[0]) else 0
         return rng.uniform(-bound, bound, (rows, columns)).astype(np.float32)
 
-    return {name: initial(name, *leaf.shape) for name, leaf in shapes.items() if name.endswith(ADAPTERS)}
+    return {name: initial(name, *shape) for name, shape in shapes.items() if name.endswith(ADAPTERS)}
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))

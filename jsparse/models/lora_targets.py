@@ -2,11 +2,9 @@
 
 from collections.abc import Iterator
 
-from jsparse.config.methods import LoRA
+from jsparse.config.methods import ALL_LINEAR, LoRA
 from jsparse.layers.lora import LoRASpec, Place, ends_with
 from jsparse.models.families import FAMILIES, common
-
-ALL_LINEAR = "all-linear"
 
 
 def lora_spec(config: LoRA) -> LoRASpec:
@@ -25,6 +23,7 @@ def places_of(target: str) -> Iterator[Place]:
 
 
 def target_of(layer: str, part: int) -> str:
-    """Return the target that means just this part, counted from the end, of the `layer` of that path."""
-    names = next((names for ours, names in common.LAYERS.items() if ends_with(layer, ours)), None)
-    return layer if names is None else names[part].rpartition(".")[2]
+    """Return the narrowest target that takes in this part, counted from the end, of the `GPT`'s `layer`."""
+    tables = [common.LAYERS, *(family.layers for family in FAMILIES.values())]
+    names = next(names for table in tables for ours, names in table.items() if ends_with(layer, ours))
+    return names[part if len(names) > 1 else 0].rpartition(".")[2]

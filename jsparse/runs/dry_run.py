@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import jax
 
+from jsparse.config.methods import LoRA
 from jsparse.config.recipes import window_fractions
 from jsparse.config.run import RunConfig
 from jsparse.config.settings import updated
@@ -48,9 +49,11 @@ def dry_run(request: Request, processes: int, log: Log) -> Plan:
     fractions = window_fractions(config.model.n_embd, config.length.count_steps(_STEPS_PER_EPOCH))
     config, trainer = fit_to_devices(config, request.auto, build, fractions, log)
     memory, sent, refusal = plan_memory(trainer), communication(trainer), why_too_large(trainer)
-    host, limit = _host_bytes(trainer, processes), (config.execution.device_memory or 0) * GIB
+    in_base = trainer.method.storage.frozen if request.source and isinstance(config.method, LoRA) else frozenset()
+    host, limit = _host_bytes(trainer, processes, in_base), (config.execution.device_memory or 0) * GIB
     fp8 = ", matmuls in fp8" if trainer.layers.format.fp8_matmul else ""
-    stored, on_host = checkpoint_bytes(trainer), [f"{name} {format_size(size)}" for name, size in host.items() if size]
+    stored = checkpoint_bytes(trainer, in_base)
+    on_host = [f"{name} {format_size(size)}" for name, size in host.items() if size]
     log(f"A step takes {rows} x {task.tokens_in_row} tokens; {trainer.method.describe()}{fp8}")
     log(f"Memory for each card: {format_size(memory.total)} of {format_size(limit)} ({memory})")
     log(f"Memory for each process on its host: {', '.join(on_host)}")
@@ -73,9 +76,10 @@ def _local_card(config: RunConfig) -> _Card:
     return _Card(devices[0].device_kind, (capacity(devices) or 0) / GIB or _Card().memory, len(devices))
 
 
-def _host_bytes(trainer: Trainer, processes: int) -> dict[str, int]:
+def _host_bytes(trainer: Trainer, processes: int, in_base: frozenset[str]) -> dict[str, int]:
     """A process fetches for a checkpoint what its cards hold, or all of the state if that is less."""
     quantized, state = trainer.quantized, trainer.placed_state._replace(compute_params={})
+    state = state._replace(params={name: leaf for name, leaf in state.params.items() if name not in in_base})
     parts = processes if trainer.model_info.fsdp_weights and trainer.model_info.axis.size == 1 else 1
     whole = quantized.detached(trainer.abstract_unsharded_state)
     saved = min(

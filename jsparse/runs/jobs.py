@@ -29,7 +29,7 @@ from jsparse.data.mixing import MixedEpochs, Source, describe_sources, rows_in_e
 from jsparse.data.packing import Packed, describe_packing, max_segments
 from jsparse.data.tokenizers.loading import Tokenizer
 from jsparse.inference.scoring import Scorer
-from jsparse.io.adapters import merged, pairs_in
+from jsparse.io.adapters import NO_TENSORS, merged, pairs_in
 from jsparse.io.parameters import count_weights
 from jsparse.io.tensors import Tensors
 from jsparse.models.lora_targets import lora_spec
@@ -38,6 +38,7 @@ from jsparse.printable import Log, Verbatim
 from jsparse.runs.hooks.answers import validation_scorer
 from jsparse.runs.hooks.sample import ProgressSample
 from jsparse.runs.learning_rate import RateSearch
+from jsparse.runs.lora_start import lora_start
 from jsparse.runs.packaged_text import RehearsedEpochs, other_text, rehearsal_rows
 from jsparse.runs.pruned_source import check_zeros_stay
 from jsparse.runs.pruning import calibrated
@@ -45,6 +46,7 @@ from jsparse.runs.settings import Request
 from jsparse.runs.unlearnt_tokens import with_tuned_rows, with_tuned_tokens
 from jsparse.store.folder import RunRecord, check_data
 from jsparse.store.metrics import read_rows
+from jsparse.store.sources import ModelSource
 from jsparse.tasks.custom import CustomBatches, CustomTask
 from jsparse.tasks.pruned import PrunedTask, language_task
 from jsparse.tasks.task import Task
@@ -81,6 +83,10 @@ class Job(NamedTuple):
     """The dense weights that a new run begins from, if it has a source."""
     sources: Sequence[Source] = ()
     """The entries of the data, if `data_weights` mixes them."""
+    origin: ModelSource | None = None
+    """The source of the first weights, without the adapters that the run goes on with."""
+    in_base: Tensors = NO_TENSORS
+    """The weights that the run's base has too. Checkpoints leave out those that are frozen."""
 
     @property
     def evaluates(self) -> bool:
@@ -109,6 +115,10 @@ def language_job(request: Request, saved: RunRecord | None, data: Dataset, log: 
     spare = [id_ for id_ in data.tokenizer.added_ids if id_ >= config.model.vocab_size]
     data.tokenizer.check_rows(data.holds(spare), config.model.vocab_size, "the `data`")
     config = with_tuned_tokens(config, origin, data, log) if saved is None else config
+    adapters = in_base = NO_TENSORS
+    if origin is not None and isinstance(config.method, LoRA):
+        fixed = request.given if saved is None else LoRA.setting_names()
+        config, origin, adapters, in_base = lora_start(config, origin, fixed, log)
     tuned = config.method.tuned_tokens
     rehearsed = rehearsal_rows(config, data)
     source = epochs_of(config, data, rehearsed, log)
@@ -146,7 +156,7 @@ def language_job(request: Request, saved: RunRecord | None, data: Dataset, log: 
         source_weights.cache_clear()  # They may hold a part of a checkpoint in memory.
         if isinstance(task, PrunedTask) and config.pruning.stores_sparse:
             return calibrated(weights, task, config, source, len(data.train), log)
-        return with_tuned_rows(weights, config.model.tables, tuned)
+        return with_tuned_rows(weights.replaced(adapters.shapes, adapters.__getitem__), config.model.tables, tuned)
 
     return Job(
         record,
@@ -162,6 +172,8 @@ def language_job(request: Request, saved: RunRecord | None, data: Dataset, log: 
         sample=None if (prompt := config.reporting.sample_prompt) is None else ProgressSample(prompt, config, data),
         scorer=validation_scorer(config, data),
         other=other,
+        origin=origin,
+        in_base=in_base,
         source_weights=source_weights if saved is None and init.init_from is not None else None,
         sources=data.sources,
     )

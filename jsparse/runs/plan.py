@@ -34,7 +34,7 @@ def plan(
     if job.record.config.reporting.patience and job.validation is None:
         raise ValueError("`patience` watches the validation loss, and this run has none; give `val_data`")
     config, trainer = _plan_step(request, job, log, quiet=quiet)
-    tokens, size = trainer.batch_size * job.task.tokens_in_row, checkpoint_bytes(trainer)
+    tokens, size = trainer.batch_size * job.task.tokens_in_row, checkpoint_bytes(trainer, job.in_base)
     if "keep_checkpoints" in request.auto and "save_interval" not in request.given:
         config = updated(config, {"keep_checkpoints": checkpoints_to_keep(trainer.steps * tokens, size)})
     if job.validation is not None:

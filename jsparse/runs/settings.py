@@ -163,18 +163,20 @@ def _prunes(given: Settings) -> bool:
 def _verb_and_method(verb: Verb, given: Settings, source: ModelSource | None) -> tuple[Verb, type[MethodConfig]]:
     """Return whose recipe applies, and the method that is given, or else that suits the verb and the source."""
     before = None if source is None or source.record is None else type(source.record.config.method)
+    before = LoRA if source is not None and source.lora_rank else before
     if before is LoRA and "lora" in given:  # The caller gives a rank, or `None` for no adapters.
         before = None
+    tuning = LoRA if before is LoRA and "active_fraction" not in given else Window
     default: type[MethodConfig]
     if _prunes(given):
         default = Full
     elif verb == "tune":
-        default = LoRA if before is LoRA and "active_fraction" not in given else Window
+        default = tuning
     elif source is not None and source.is_pretrained:
         of_chunks_alone = Chunks.setting_names() - Window.setting_names()
         verb, default = (
             "tune",
-            Chunks if given.keys() & of_chunks_alone or given.get("active_fraction") == 1 else Window,
+            Chunks if given.keys() & of_chunks_alone or given.get("active_fraction") == 1 else tuning,
         )
     else:
         default = before or Full
@@ -212,6 +214,8 @@ def _defaults(verb: Verb, method: type[MethodConfig], given: Settings, source: M
     if source is None or source.model is None:
         return defaults
     defaults |= flatten(source.model)
+    if method is LoRA and source.lora_rank:
+        defaults["lora"] = source.lora_rank
     return defaults if source.record is None else _after_run(source.record.config, verb, defaults, given)
 
 

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+from jsparse.config.methods import LoRA
 from jsparse.config.settings import updated
 from jsparse.io.delta import Base
 from jsparse.parallel import hosts
@@ -15,7 +16,7 @@ from jsparse.runs.costs import recording_costs
 from jsparse.runs.hooks import export, hooks_for
 from jsparse.runs.hooks.divergence import check_finite, check_recovered
 from jsparse.runs.hooks.trackers import check_installed
-from jsparse.runs.jobs import OwnModel
+from jsparse.runs.jobs import Job, OwnModel
 from jsparse.runs.learning_rate import find_rate
 from jsparse.runs.loop import Loop
 from jsparse.runs.plan import plan
@@ -23,13 +24,13 @@ from jsparse.runs.progress import waiting
 from jsparse.runs.result import Interrupted, Run
 from jsparse.runs.settings import Request
 from jsparse.store import folder as run_folder
-from jsparse.store.bases import read_base, write_base
+from jsparse.store.bases import read_base, remember, write_base
 from jsparse.store.checkpoints import Checkpoints
-from jsparse.store.folder import own_folder_check
+from jsparse.store.folder import RunRecord, own_folder_check
 from jsparse.store.metrics import Row, read_rows
 from jsparse.store.retention import disk_plan
 from jsparse.store.saver import Saver, checkpoint_bytes
-from jsparse.store.sources import ModelSource, finding_base
+from jsparse.store.sources import RunSource, finding_base
 from jsparse.training.memory import check_memory
 from jsparse.training.trial_step import TrialStep
 
@@ -60,9 +61,11 @@ def train(request: Request, own: OwnModel | None, log: Log | None, callback: Cal
         # An optax optimizer that is no function of the schedule has a learning rate of its own.
         scheduled = "optimizer" not in request.objects or callable(request.objects["optimizer"])
         start = hosts.gather(newest or 0)[0]
+        if start and saved is not None and own is None and isinstance(config.method, LoRA):
+            job = _with_base_of_checkpoint(job, out, start, saved)
         loop = Loop(job, trainer, out, check_folder, show, quiet=quiet, start=start, knows_learning_rate=scheduled)
         stack.enter_context(recording_costs(loop, began))
-        _prepare(loop, request.source, export_to, replaces_a_run=request.overwrite)
+        _prepare(loop, export_to, replaces_a_run=request.overwrite)
         run_loop(loop, callback, export_to)
     hosts.gather(0)
     return Run(out, read_rows(out))
@@ -95,12 +98,12 @@ def run_loop(loop: Loop, callback: Callable[[Row], object] | None, export_to: Pa
             loop.log(line)
 
 
-def _prepare(loop: Loop, source: ModelSource | None, export_to: Path | None, *, replaces_a_run: bool) -> None:
+def _prepare(loop: Loop, export_to: Path | None, *, replaces_a_run: bool) -> None:
     """Make the loop and its folder ready. The folder changes last, so a run that cannot start loses nothing."""
     if export_to is not None:
         export.check_model(loop, export_to)
     _announce(loop)
-    with finding_base(None if loop.start else source) as base:
+    with finding_base(None if loop.start else loop.job.origin) as base:
         _load_and_compile(loop)
     if not hosts.is_first():
         return
@@ -113,10 +116,28 @@ def _prepare(loop: Loop, source: ModelSource | None, export_to: Path | None, *, 
     run_folder.write_record(loop.out, loop.job.record, loop.job.tokenizer)
     if not loop.start:
         write_base(loop.out, base.result())
+    if loop.saver.in_base:
+        _keep_base(loop)
+
+
+def _with_base_of_checkpoint(job: Job, out: Path, step: int, saved: RunRecord) -> Job:
+    """Return the job of a LoRA run that resumes, with the weights that its checkpoint of `step` leaves to its base."""
+    given = run_folder.with_absolute_paths(job.record.config).init.base
+    run = RunSource(str(out.resolve()), step, None if given == saved.config.init.base else given)
+    return job._replace(in_base=run.in_base(), origin=run)
+
+
+def _keep_base(loop: Loop) -> None:
+    """Note where the base that the checkpoints need is now, so that it is found and no export replaces it."""
+    resumed = loop.job.origin if loop.start else None
+    base = read_base(loop.out) if resumed is None else resumed.tuned_from()
+    assert base is not None
+    write_base(loop.out, base)
+    remember(base)
 
 
 def _stored_base(run: Path) -> Base | None:
-    """Return the base on record. A run holds all its weights, so it does without one that is damaged."""
+    """Return the base on record. A run that holds all its weights does without one that is damaged."""
     with contextlib.suppress(ValueError):
         return read_base(run)
     return None
@@ -133,7 +154,7 @@ def _announce(loop: Loop) -> None:
         loop.log(f"warning: {lost}, so those checkpoints all stay")
     loop.log(check_memory(loop.trainer))
     if hosts.is_first() and not loop.finished:
-        size, validates = checkpoint_bytes(loop.trainer), loop.job.validation is not None
+        size, validates = checkpoint_bytes(loop.trainer, loop.job.in_base), loop.job.validation is not None
         for line in disk_plan(loop.out, size, loop.config.reporting, range(loop.start, steps + 1), validates=validates):
             loop.log(line)
 
@@ -150,7 +171,7 @@ def _load_and_compile(loop: Loop) -> None:
     with waiting("Tracing", quiet=loop.quiet) as show:
         trainer.begin_compiling(steps, evaluation=job.evaluates and not loop.finished)
         show("Loading")
-        loop.saver = Saver(trainer, loop.checkpoints)
+        loop.saver = Saver(trainer, loop.checkpoints, job.in_base)
         if start:
             restore(loop, start)
         else:

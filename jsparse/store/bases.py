@@ -13,7 +13,7 @@ from pathlib import Path
 from jsparse import migrations
 from jsparse.atomic import atomic_write, write_json
 from jsparse.data.downloads import cache_folder
-from jsparse.io.delta import Base, Delta
+from jsparse.io.delta import Base
 from jsparse.io.tensors import FLOAT_TYPES
 
 BASE_FILE = "jsparse_base.json"
@@ -59,14 +59,14 @@ def shareable(base: Base) -> Base:
 
 
 def remember(base: Base) -> None:
-    """Note where a local base lies. If the cache cannot be written, users of its deltas must give `base`."""
+    """Note where a local base lies. If the cache cannot be written, users of what needs it must give `base`."""
     if Path(base.name).is_absolute():
         with contextlib.suppress(OSError), atomic_write(cache_folder() / "bases" / base.fingerprint) as file:
             file.write(os.fsencode(base.name))
 
 
 def remembered() -> list[Base]:
-    """Return the local bases for which deltas were written on this machine."""
+    """Return the local bases of the deltas, adapters and LoRA runs that were written on this machine."""
     bases = []
     for path in (cache_folder() / "bases").glob("[0-9a-f]*"):
         with contextlib.suppress(OSError):
@@ -74,11 +74,15 @@ def remembered() -> list[Base]:
     return bases
 
 
-def locate(delta: Delta) -> str:
-    """Look for a delta's base where it was at the export, then beside the delta, then in the working folder."""
-    name = delta.base.name
-    if not name.startswith(_LOCAL):
-        return name
-    places = [base.name for base in remembered() if base.fingerprint == delta.base.fingerprint]
-    places.append(str(delta.file.path.absolute().parent / name))
-    return next((place for place in places if Path(place).exists()), name)
+def locate(base: Base, holder: Path) -> Base:
+    """Find the local `base` of the delta, adapter or run at `holder`. The caller checks its fingerprint.
+
+    It may be where it was when that was written, or beside it, or if it is `shareable` in the working folder.
+    """
+    path = Path(base.name)
+    if not (path.is_absolute() or base.name.startswith(_LOCAL)):
+        return base
+    places = [base.name] if path.is_absolute() else []
+    places += [known.name for known in remembered() if known.fingerprint == base.fingerprint]
+    places.append(str(holder.absolute().parent / path.name))
+    return base._replace(name=next((place for place in places if Path(place).exists()), base.name))

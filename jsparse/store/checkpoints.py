@@ -2,6 +2,7 @@
 
 A checkpoint is written as `step_N.partial` and renamed when all of it is on the disk. Older ones go only after that.
 Frozen arrays may lie apart, in files that a run's checkpoints share as hard links, so each folder is still complete.
+A LoRA run leaves out the weights that its base has, and the manifest names them.
 """
 
 import contextlib
@@ -96,11 +97,14 @@ class Checkpoints:
         for path in (self.path(later) for later in self.steps() if later > step):
             path.rename(path.with_suffix(f".damaged-{uuid.uuid4().hex[:8]}"))
 
-    def write(self, step: int, arrays: Mapping[str, Any], frozen: Collection[str] = ()) -> None:
+    def write(
+        self, step: int, arrays: Mapping[str, Any], frozen: Collection[str] = (), in_base: Collection[str] = ()
+    ) -> None:
         """Write a checkpoint. This runs no collective on a device, so a thread may call it while training goes on.
 
         NumPy arrays are written from where they lie, and must not change meanwhile. The arrays named in `frozen` must
         be the same in every call. If they are most of a large checkpoint, a single process writes them only once.
+        `in_base` names the model's weights that are not among `arrays`.
         """
         stored = {name: array for name, array in arrays.items() if array.size}  # Orbax refuses an empty one.
         shared = {name: array for name, array in stored.items() if name in frozen}
@@ -110,7 +114,8 @@ class Checkpoints:
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
             with _wherever_it_goes(self.folder) as held, _plainly_named(held) as folder:
-                self._write_into(folder, step, {name: stored[name] for name in stored if name not in shared}, shared)
+                own = {name: stored[name] for name in stored if name not in shared}
+                self._write_into(folder, step, own, shared, in_base)
         except (OSError, ValueError) as error:  # TensorStore reports a full disk as a ValueError.
             self._check_own()
             intact = "earlier checkpoints are intact, so " if self.steps() else ""
@@ -119,7 +124,9 @@ class Checkpoints:
             ) from error
         _trim_heap()
 
-    def _write_into(self, folder: Path, step: int, arrays: Mapping[str, Any], shared: Mapping[str, Any]) -> None:
+    def _write_into(
+        self, folder: Path, step: int, arrays: Mapping[str, Any], shared: Mapping[str, Any], in_base: Collection[str]
+    ) -> None:
         partial = folder / f"{self.path(step).name}.partial"
         try:
             _save(partial / ARRAYS, arrays)
@@ -127,7 +134,7 @@ class Checkpoints:
             if shared and not linked:
                 _save(partial / FROZEN, shared)
             if hosts.is_first():
-                self._complete(step, partial, linked)
+                self._complete(step, partial, linked, in_base)
         except (OSError, ValueError):
             shutil.rmtree(partial, ignore_errors=True)
             raise
@@ -184,7 +191,7 @@ class Checkpoints:
                     arrays |= _restore(part, here, alone=alone)
         return {name: arrays[name] if like.size else np.zeros(like.shape, like.dtype) for name, like in wanted.items()}
 
-    def _complete(self, step: int, partial: Path, linked: Mapping[str, str]) -> None:
+    def _complete(self, step: int, partial: Path, linked: Mapping[str, str], in_base: Collection[str]) -> None:
         """Add the manifest, and rename. TensorStore flushes its files, but Orbax neither its metadata nor folders."""
         paths = sorted(partial.rglob("*"))
         names = [path.relative_to(partial).as_posix() for path in paths if path.is_file()]
@@ -192,7 +199,7 @@ class Checkpoints:
             list(threads.map(_flush, paths))
         sums = _checksums(partial, [name for name in names if name not in linked]) | dict(linked)
         manifest = {"version": migrations.CHECKPOINT.version, "step": step, "sha256": sums}
-        write_json(partial / MANIFEST, manifest)
+        write_json(partial / MANIFEST, manifest | ({"in_base": sorted(in_base)} if in_base else {}))
         _flush(partial)
         if (self.run / METRICS).exists():  # It says which checkpoint is the best.
             _flush(self.run / METRICS)
@@ -201,6 +208,12 @@ class Checkpoints:
         _flush(partial.parent / "..")
         self._latest = partial.stem
         self._frozen_sums = {name: digest for name, digest in sums.items() if name.startswith(f"{FROZEN}/")}
+
+    def in_base(self, step: int) -> frozenset[str]:
+        """Return the names of the weights that a sound checkpoint leaves to the run's base."""
+        path = self.path(step) / MANIFEST
+        with migrations.reporting_damage(path, "copy it again"):
+            return frozenset(json.loads(path.read_bytes()).get("in_base", ()))
 
     def fault(self, step: int) -> str | None:
         """Say what is damaged, if anything. This reads every file."""

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import json
 import math
 import re
 import threading
@@ -18,8 +19,8 @@ from jsparse.data.tokenizers.loading import Tokenizer
 from jsparse.io.delta import Base, fingerprint, write_delta
 from jsparse.io.hub_card import CARD
 from jsparse.io.hub_config import hub_settings
-from jsparse.io.hub_export import check_replaceable, write_hub_folder
-from jsparse.io.hub_model import with_commit
+from jsparse.io.hub_export import check_replaceable, generation_config, write_hub_folder
+from jsparse.io.hub_model import GENERATION, with_commit
 from jsparse.io.nfv1 import write_nfv1
 from jsparse.io.tensors import FLOAT_TYPES, Tensors, bfloat16, float_type, rounded_stochastically
 from jsparse.io.weights import Header, is_export, write_weights
@@ -27,18 +28,18 @@ from jsparse.printable import Log
 from jsparse.store import bases, carried_tokenizer
 from jsparse.store.folder import absolute_source
 from jsparse.store.model_card import model_card
-from jsparse.store.sources import DeltaSource, ModelSource, open_base, open_source
+from jsparse.store.sources import DeltaSource, ModelSource, is_adapter, open_base, open_source
 from jsparse.store.towers import towers_of
 
 ExportType = Literal["bfloat16", "float16", "float32"]
-Format = Literal["safetensors", "hf", "delta", "nfv1"]
+Format = Literal["safetensors", "hf", "peft", "delta", "nfv1"]
 
 FORMAT_BY_ENDING: dict[str, Format] = {".safetensors": "safetensors", ".nfv1": "nfv1", ".delta": "delta"}
-_FORMATS = "safetensors, hf, delta or nfv1"
+_FORMATS = "safetensors, hf, peft, delta or nfv1"
 
 
 class Export(NamedTuple):
-    """What was written. A delta holds only `written` of the model's `weights`."""
+    """What was written. A delta or an adapter holds only `written` of the model's `weights`."""
 
     path: Path
     format: Format
@@ -62,14 +63,18 @@ def export(
     """
     format = format or _format_of(path)
     _check_arguments(format, dtype)
-    if source.kind == "delta" and base is not None:
-        source = open_source(source.name, base)
+    if format == "peft" and not source.lora_rank:
+        raise ValueError(f"{source} has no LoRA adapters; give another `format`, or tune with `lora` for an adapter")
+    source = source if base is None else source.with_base(absolute_source(base))
     config, origin = source.described_model(), _base_of(source, base, format, log)
     _check_path(source, path, format, origin)
     # A Hugging Face folder and bare weights can do without a tokenizer.
     if tokenizer is None and (source.own_tokenizer or format in ("safetensors", "delta")):
         tokenizer = source.load_tokenizer()
 
+    if format == "peft":
+        assert origin is not None
+        return _export_adapter(source, path, tokenizer, origin, dtype, log)
     tensors = source.weights_to_export(log)
     if origin is not None and format != "delta":
         # A Hugging Face folder is for serving, and has the base's types. jsparse's own files lose no bit unasked.
@@ -89,7 +94,7 @@ def export(
         write_weights(path, tensors, _header(config, tokenizer, None))
     else:
         assert tokenizer is not None and origin is not None
-        written = _write_delta(source, path, tensors, tokenizer, origin)
+        written = _write_delta(source, path, tokenizer, origin, log)
     return Export(path, format, weights, written)
 
 
@@ -117,14 +122,14 @@ def _base_of(source: ModelSource, moved_to: str | None, format: Format, log: Log
     try:
         base = source.tuned_from()
     except ValueError as error:
-        if format == "delta" or source.kind == "delta":
+        if format in ("delta", "peft") or source.kind != "run":
             raise
-        # A run holds all its weights, so a damaged record of its base stops only a delta.
+        # A run that needs its base to have weights at all says so when they are read.
         log(f"the weights are exported in the types that the run held them in, since {error}")
         return None
     if base is not None:
         return base._replace(name=absolute_source(moved_to or base.name))
-    if format == "delta":
+    if format in ("delta", "peft"):
         raise ValueError(f"{source} is not a tuned run or a delta, so its base is not known; give another `format`")
     if moved_to is not None:
         raise ValueError(f"`base` has no effect, as {source} has none; drop it")
@@ -136,7 +141,7 @@ def _check_path(source: ModelSource, path: Path, format: Format, base: Base | No
         raise ValueError(f"`path` {path} is the {source.kind}'s own base, which its deltas need; give another name")
     if source.kind != "run" and path.resolve() == source.path:
         raise ValueError(f"`path` {path} is where this model's weights are read from; give another name")
-    if format == "hf":
+    if format in ("hf", "peft"):
         hub_settings(source.described_model())
         check_replaceable(path)
     elif path.is_dir():
@@ -152,7 +157,7 @@ def check_no_delta_needs(path: Path, base: Base | None, tensors: Tensors | None)
     recognised by its content, so it may have moved. `tensors` is `None` if they are yet to be trained.
     """
     known = [*bases.lineage(base), *bases.remembered()]
-    if not (known and path.exists()):
+    if not (known and path.exists()) or is_adapter(absolute_source(path)):
         return
     try:
         present = fingerprint(open_source(path.absolute()).own_weights())
@@ -243,22 +248,39 @@ def _write_folder(
         with contextlib.suppress(ValueError, OSError):  # Most models have none, and the base may be gone.
             tokenizer = carried_tokenizer.with_sentencepiece(tokenizer, open_source(base.name).tokenizer_name())
     files = card | tokenizer.hub_files(hub_settings(config)["model_type"])
-    begin_id = tokenizer.special_tokens.get(tokenizer.named_tokens.get("bos_token", ""), tokenizer.end_of_text)
-    write(files, begin_id=begin_id, stop_ids=tokenizer.stop_ids, generation=tokenizer.generation)
+    write(files, begin_id=_begin_id(tokenizer), stop_ids=tokenizer.stop_ids, generation=tokenizer.generation)
 
 
-def _write_delta(source: ModelSource, path: Path, tensors: Tensors, tokenizer: Tokenizer, base: Base) -> int:
-    if isinstance(source, DeltaSource):
-        chunk_size = source.delta.chunk_size
-    else:
-        assert source.record is not None
-        method = source.record.config.method
-        chunk_size = method.chunk_size if isinstance(method, Chunks) else Chunks.chunk_size
+def _begin_id(tokenizer: Tokenizer) -> int | None:
+    return tokenizer.special_tokens.get(tokenizer.named_tokens.get("bos_token", ""), tokenizer.end_of_text)
+
+
+def _export_adapter(
+    source: ModelSource, path: Path, tokenizer: Tokenizer | None, base: Base, dtype: str | None, log: Log
+) -> Export:
+    from jsparse.io.parameters import count_weights
+    from jsparse.store.adapter_export import export_adapter
+
+    check_no_delta_needs(path, base, None)
+    config, files = source.described_model(), {CARD: model_card(source, base, log, is_adapter=True)}
+    if tokenizer is not None:
+        generation = generation_config(tokenizer.generation, _begin_id(tokenizer), tokenizer.stop_ids)
+        files |= tokenizer.hub_files(hub_settings(config)["model_type"])
+        files[GENERATION] = json.dumps(generation, indent=2, sort_keys=True).encode()
+    convert = functools.partial(_converted, dtype=dtype) if dtype else lambda name, tensor: tensor
+    return Export(path, "peft", count_weights(config), export_adapter(source, path, base, files, convert, log))
+
+
+def _write_delta(source: ModelSource, path: Path, tokenizer: Tokenizer, base: Base, log: Log) -> int:
+    method = source.record and source.record.config.method
+    chunk_size = method.chunk_size if isinstance(method, Chunks) else Chunks.chunk_size
+    chunk_size = source.delta.chunk_size if isinstance(source, DeltaSource) else chunk_size
     config = source.described_model()
     origin = open_base(base, config)
     header = _header(config, tokenizer, origin.own_tokenizer)
     base = base._replace(name=with_commit(base.name))
     before = origin.unpadded_weights(config)
-    written = write_delta(path, tensors, before, bases.shareable(base), header, chunk_size)
+    tensors, pairs, scale, _ = source.adapted_to_export(log)
+    written = write_delta(path, tensors, before, bases.shareable(base), header, chunk_size, pairs, scale)
     bases.remember(base)
     return written

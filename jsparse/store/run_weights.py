@@ -12,9 +12,9 @@ import numpy as np
 
 from jsparse.config.methods import LoRA
 from jsparse.config.run import RunConfig
-from jsparse.io.adapters import adapter_shapes, merged, pairs_in
-from jsparse.io.parameters import abstract_model, held_shapes, stored_shapes
-from jsparse.io.tensors import Tensors, resized
+from jsparse.io.adapters import Adapted, adapter_shapes, pairs_in
+from jsparse.io.parameters import abstract_model, has_a_row_for_each_token, held_shapes, stored_shapes
+from jsparse.io.tensors import Shapes, Tensors, resized
 from jsparse.layers.parallel import TUNED_ROWS
 from jsparse.models.lora_targets import lora_spec
 from jsparse.models.sparse import sparse_matrices
@@ -125,57 +125,63 @@ def _listed(steps: list[int]) -> str:
     return ", ".join(map(str, steps))
 
 
-def run_weights(run: Path, config: RunConfig, step: int, in_memory: Mapping[str, np.ndarray] | None = None) -> Tensors:
-    """Return the weights of a sound checkpoint in their stored types, without the padding.
+def run_weights(
+    run: Path, config: RunConfig, step: int, in_base: Tensors, in_memory: Mapping[str, np.ndarray] | None = None
+) -> Adapted:
+    """Return the weights of a sound checkpoint in their stored types, and its adapters if it has any.
 
-    LoRA's adapters are merged into their matrices, which makes those float32. Tuned rows go into their embedding
-    tables, and sparse matrices get their zeros. If the checkpoint's arrays are `in_memory`, no file is read. Several
-    threads may read the tensors at once.
+    `in_base` are the weights that it leaves to its base. Tuned rows go into their embedding tables, and sparse matrices
+    get their zeros. If the checkpoint's arrays are `in_memory`, no file is read. Several threads may read the tensors
+    at once.
     """
-    model, lora = config.model, lora_spec(config.method) if isinstance(config.method, LoRA) else None
+    model = config.model
     held, shapes = held_shapes(model), stored_shapes(model)
-    adapted = lora.adapted_weights(abstract_model(model, "float32")) if lora else {}
     tuned_ids = list(config.method.tuned_tokens)
     tuned_rows = {f"{table}.weight": f"{table}.{TUNED_ROWS}" for table in model.tables if tuned_ids}
     sparse = {matrix.weight: matrix for matrix in sparse_matrices(held, config.pruning) if config.pruning.stores_sparse}
 
     def arrays_of(name: str) -> dict[str, tuple[int, ...]]:
         """Return the shapes of the checkpoint's arrays from which the weight `name` is made."""
-        arrays = dict(sparse[name].shapes) if name in sparse else {name: held[name]}
-        if lora and name in adapted:
-            arrays |= adapter_shapes(name, held[name][1], adapted[name], lora.rank)
+        arrays = dict(sparse[name].shapes) if name in sparse else {} if name in in_base else {name: held[name]}
         if name in tuned_rows:
             arrays[tuned_rows[name]] = (len(tuned_ids), model.n_embd)
         return arrays
 
+    def read_arrays(wanted: Shapes) -> dict[str, np.ndarray]:
+        likes = {f"params.{name}": jax.ShapeDtypeStruct(shape, np.float32) for name, shape in wanted.items()}
+        stored = in_memory or Checkpoints(run).read(step, likes)
+        return {name: stored[f"params.{name}"] for name in wanted}
+
     group_of, weights_before = {}, 0
     for name in sorted(held):
         group_of[name] = weights_before // _WEIGHTS_PER_READ
-        weights_before += math.prod(held[name])
+        weights_before += 0 if name in in_base else math.prod(held[name])
     reading = threading.Lock()
 
     @functools.lru_cache(2)  # A thread may still need the group before.
     def read_group(number: int) -> dict[str, np.ndarray]:
-        wanted = {
-            f"params.{array}": jax.ShapeDtypeStruct(shape, np.float32)
-            for name in held
-            if group_of[name] == number
-            for array, shape in arrays_of(name).items()
-        }
-        return Checkpoints(run).read(step, wanted)
+        names = [name for name in held if group_of[name] == number]
+        return read_arrays({array: shape for name in names for array, shape in arrays_of(name).items()})
 
     def read(name: str) -> np.ndarray:
         with reading:
-            stored = in_memory or read_group(group_of[name])
-        group = {array: stored[f"params.{array}"] for array in arrays_of(name)}
+            group = read_group(group_of[name])
         if name in sparse:
             return sparse[name].dense(group)
-        if lora and name in adapted:
-            return merged(group[name], pairs_in(group, name, adapted[name]), lora.scale)
-        tensor = group[name]
+        tensor = in_base[name] if name in in_base else group[name]
         if name in tuned_rows:
             tensor = np.array(tensor)
             tensor[tuned_ids] = group[tuned_rows[name]]
         return resized(tensor, shapes[name][0])
 
-    return Tensors(shapes, read)
+    frozen = Tensors(shapes, in_base.__getitem__, in_base.rows)
+    frozen = frozen.replaced({name: shape for name, shape in shapes.items() if arrays_of(name)}, read)
+    if not isinstance(config.method, LoRA):
+        return Adapted(frozen, {}, 1, frozenset())
+    lora = lora_spec(config.method)
+    parts = lora.adapted_weights(abstract_model(model, "float32"))
+    layouts = [adapter_shapes(name, held[name][1], rows, lora.rank) for name, rows in parts.items()]
+    adapters = read_arrays({name: shape for layout in layouts for name, shape in layout.items()})
+    grown = [name for name in shapes if config.init.grow_embeddings and has_a_row_for_each_token(name, model)]
+    pairs = {name: pairs_in(adapters, name, rows) for name, rows in parts.items()}
+    return Adapted(frozen, pairs, lora.scale, frozenset(in_base).difference(tuned_rows, grown))

@@ -11,6 +11,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jsparse.io.adapters import NO_TENSORS, only
+from jsparse.io.tensors import Tensors, resized
 from jsparse.names import named_leaves, replace_leaves
 from jsparse.parallel import hosts
 from jsparse.store.checkpoints import Checkpoints
@@ -28,10 +30,11 @@ class Saver:
     Where the devices have no room for a copy, the loop waits for the transfer instead. Frozen weights make it only
     once. `extras` are NumPy arrays that are stored beside the state. One save runs at a time.
 
-    A matrix that is quantised on the device is stored from its unquantised copy on the host.
+    A matrix that is quantised on the device is stored from its unquantised copy on the host. Frozen weights that
+    are among the tensors `in_base` are not stored, and are read from there again.
     """
 
-    def __init__(self, trainer: Trainer, checkpoints: Checkpoints) -> None:
+    def __init__(self, trainer: Trainer, checkpoints: Checkpoints, in_base: Tensors = NO_TENSORS) -> None:
         self.checkpoints, self._quantized, placement = checkpoints, trainer.quantized, trainer.placement
         shapes, placed = map(self._quantized.detached, (trainer.abstract_unsharded_state, trainer.placed_state))
         self._device = trainer.mesh.local_devices[0]
@@ -46,6 +49,8 @@ class Saver:
         self._pending: Future[None] | None = None
         self._frozen = {f"params.{name}" for name in trainer.method.storage.frozen - trainer.model_info.variables}
         self._on_host: dict[str, Any] = {}
+        self.in_base = only(in_base, trainer.method.storage.frozen.intersection(in_base))
+        self._left_out = {f"params.{name}": name for name in self.in_base}
         self.waited = 0.0
         """Seconds for which `save` has held up its caller."""
         self.ended = 0.0
@@ -61,10 +66,16 @@ class Saver:
         for name in scales:
             shape = model_info.shapes[name].shape
             wanted[f"params.{name}"] = jax.ShapeDtypeStruct(shape, HOST_DTYPE, sharding=quantized.rows.on_hosts)
-        arrays = self.checkpoints.read(step, wanted, optional=scales.values())
+        arrays = self.checkpoints.read(step, self._without_base(wanted), optional=scales.values())
+        for stored, name in self._left_out.items():
+            if name not in scales:
+                arrays[stored] = _placed(self.in_base[name], wanted[stored])
         host_copies, copies = {}, {}
         for name in scales:
-            host_copies[name] = quantized.host_copy(quantized.rows.fetched(arrays.pop(f"params.{name}")))
+            if name in self.in_base:
+                host_copies[name] = quantized.host_copy(quantized.placement.read(self.in_base, name))
+            else:
+                host_copies[name] = quantized.host_copy(quantized.rows.fetched(arrays.pop(f"params.{name}")))
         for name, host_copy in host_copies.items():
             made = quantized.working_copy(name, host_copy, arrays.get(scales[name]))
             copies[name], arrays[scales[name]] = made[name], made[model_info.scales[name]]
@@ -91,15 +102,19 @@ class Saver:
 
     def _start(self, state: TrainState, extras: Mapping[str, np.ndarray], write: Callable[[Any], None]) -> TrainState:
         if self.copy_fits:
-            self._pending = self._thread.submit(write, _stored(self._copy(state)) | dict(extras) | self._on_host)
+            arrays = self._without_base(_stored(self._copy(state))) | dict(extras) | self._on_host
+            self._pending = self._thread.submit(write, arrays)
             return state
         unsharded = self._to_unsharded(state)
-        arrays = _stored(unsharded) | dict(extras) | self._on_host
+        arrays = self._without_base(_stored(unsharded)) | dict(extras) | self._on_host
         _move_to_host(arrays, self._copiers.map)
         self._pending = self._thread.submit(write, arrays)
         if any(isinstance(array, jax.Array) for array in arrays.values()):
             self.wait()
         return self._to_sharded(unsharded)
+
+    def _without_base(self, arrays: Mapping[str, Any]) -> dict[str, Any]:
+        return {name: array for name, array in arrays.items() if name not in self._left_out}
 
     def last_arrays(self) -> dict[str, np.ndarray] | None:
         """Return the weights of the `last` save once they are on the host, or `None` if other hosts hold parts."""
@@ -137,19 +152,27 @@ class Saver:
         # During training they go one at a time, since the loop's metrics queue behind each transfer.
         _move_to_host(arrays, self._copiers.map if last else map)
         self._on_host = {name: arrays[name] for name in self._frozen if isinstance(arrays.get(name), np.ndarray)}
-        rows = self._quantized.rows
-        arrays |= {f"params.{name}": rows.to_store(matrix) for name, matrix in host_copies(arrays).items()}
+        matrices = self._without_base({f"params.{name}": matrix for name, matrix in host_copies(arrays).items()})
+        arrays |= {name: self._quantized.rows.to_store(matrix) for name, matrix in matrices.items()}
         if last:
             self._last_arrays.set_result({name: arrays[name] for name in arrays if name.startswith("params.")})
-        self.checkpoints.write(step, arrays, self._frozen)
+        self.checkpoints.write(step, arrays, self._frozen, self.in_base)
         self.checkpoints.prune(kept)
         self.ended = time.perf_counter()
 
 
-def checkpoint_bytes(trainer: Trainer) -> int:
+def checkpoint_bytes(trainer: Trainer, in_base: Collection[str] = ()) -> int:
     state, quantized = trainer.abstract_unsharded_state, trainer.quantized
-    host_copies = sum(state.params[name].size for name in quantized.names) * HOST_DTYPE.itemsize
+    left_out = trainer.method.storage.frozen.intersection(in_base)
+    host_copies = sum(state.params[name].size for name in quantized.names - left_out) * HOST_DTYPE.itemsize
+    state = state._replace(params={name: leaf for name, leaf in state.params.items() if name not in left_out})
     return host_copies + sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(quantized.detached(state)))
+
+
+def _placed(tensor: np.ndarray, like: Any) -> jax.Array:
+    """Put a tensor of the base on the mesh, as the run held it from its start."""
+    held = np.asarray(resized(tensor, like.shape[0]), like.dtype)
+    return jax.block_until_ready(jax.make_array_from_callback(like.shape, like.sharding, held.__getitem__))
 
 
 def _stored(state: TrainState) -> dict[str, Any]:

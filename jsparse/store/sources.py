@@ -1,4 +1,4 @@
-"""The source of a model, opened once: a run, a Hugging Face folder or hub name, an export or a delta.
+"""The source of a model, opened once: a run, a Hugging Face folder or hub name, an export, a delta or an adapter.
 
 Opening a source reads only what describes the model. JAX is imported when the weights are asked for.
 """
@@ -19,10 +19,11 @@ from jsparse.config.methods import LoRA
 from jsparse.config.model import GPTConfig
 from jsparse.config.settings import flatten
 from jsparse.data.tokenizers.loading import SAVED_FILE, Tokenizer, load_tokenizer
+from jsparse.io.adapters import NO_TENSORS, Adapted, only
 from jsparse.io.delta import Base, Delta, fingerprint, read_delta
-from jsparse.io.hub_model import ADAPTER_CONFIG, CONFIG, TOKENIZER, HubModel, with_commit
+from jsparse.io.hub_model import ADAPTER_CONFIG, CONFIG, TOKENIZER, HubFiles, HubModel, with_commit
 from jsparse.io.hub_towers import Towers
-from jsparse.io.tensors import Safetensors, Tensors, rounded_stochastically, watch
+from jsparse.io.tensors import Safetensors, Shapes, Tensors, rounded_stochastically, watch
 from jsparse.io.weights import Header, open_export, read_header
 from jsparse.printable import Log
 from jsparse.store import bases, carried_tokenizer, folder
@@ -46,7 +47,7 @@ _VALUES_SAMPLED = 4096  # Divergence spares few values of a tensor, and a pass o
 def open_source(name: Name, base: Name | None = None, *, step: Step = None) -> "ModelSource":
     """Open the model at a path or of that name on the hub.
 
-    `base` is where a delta's base is now, if it has moved. `step` names a run's checkpoint.
+    `base` is where the base of a delta, an adapter or a LoRA run is now. `step` names a run's checkpoint.
     """
     if not isinstance(name, str | os.PathLike):
         raise ValueError(f"`source` is of type {type(name).__name__}; give a path or a name on the hub")
@@ -55,8 +56,8 @@ def open_source(name: Name, base: Name | None = None, *, step: Step = None) -> "
     if step not in (None, "best", "last") and (isinstance(step, bool) or not isinstance(step, numbers.Integral)):
         raise ValueError(f"`step` is {step!r}; give a whole number, 'best' or 'last'")
     source = _opened(absolute_source(name), None if base is None else absolute_source(base), step)
-    if base is not None and source.kind != "delta":
-        raise ValueError(f"`base` has no effect, as {source} is not a delta; drop it")
+    if base is not None and source.kind != "delta" and source.lora_rank is None:
+        raise ValueError(f"`base` has no effect, as {source} is not a delta, an adapter or a LoRA run; drop it")
     if step is not None and source.kind != "run":
         raise ValueError(f"`step` has no effect, as {source} is not a run; drop it")
     return source
@@ -64,6 +65,10 @@ def open_source(name: Name, base: Name | None = None, *, step: Step = None) -> "
 
 def _opened(name: str, base: str | None, step: Step) -> "ModelSource":
     path = Path(name)
+    if is_adapter(name):
+        from jsparse.store.adapter_source import AdapterSource
+
+        return AdapterSource(name, base)
     if not path.is_absolute():
         return HubSource(name)
     if not path.is_dir():
@@ -71,8 +76,8 @@ def _opened(name: str, base: str | None, step: Step) -> "ModelSource":
         delta = read_delta(file)
         return ExportSource(name, file, read_header(file)) if delta is None else DeltaSource(name, delta, base)
     if is_run(path):
-        return RunSource(name, step)
-    if (path / CONFIG).is_file() or (path / ADAPTER_CONFIG).is_file():
+        return RunSource(name, step, base)
+    if (path / CONFIG).is_file():
         return HubSource(name)
     raise ValueError(
         f"{name} is not a run or a Hugging Face model, as it has no {folder.RECORD} and no {CONFIG}; "
@@ -80,16 +85,26 @@ def _opened(name: str, base: str | None, step: Step) -> "ModelSource":
     )
 
 
+def is_adapter(name: str) -> bool:
+    """Return whether an `absolute_source` is a PEFT adapter."""
+    path = Path(name)
+    if path.is_absolute():
+        return (path / ADAPTER_CONFIG).is_file() and not is_run(path)
+    return HubFiles(name).is_adapter
+
+
 class ModelSource:
     """What `open_source` returns. It prints as its `name`, which is an absolute path or a name on the hub."""
 
-    kind: Literal["run", "hub", "export", "delta"]
+    kind: Literal["run", "hub", "export", "delta", "adapter"]
     model: GPTConfig | None = None
     """It is `None` for a file of bare weights, such as `.nfv1`."""
     record: RunRecord | None = None
     """It is `None` unless the source is a run."""
     is_pretrained = False
     """Whether it is a Hugging Face model, or a delta or an export of one. A run has settings of its own instead."""
+    lora_rank: int | None = None
+    """It is `None` unless the source has LoRA's adapters."""
     _tokenizer_fingerprint: str | None = None
     _has_warned = False
 
@@ -133,7 +148,7 @@ class ModelSource:
         """Return the `given` tokenizer or the source's own, checked, and with the source's `generation`."""
         tokenizer = load_tokenizer(self.tokenizer_name(given))
         self._check_tokenizer(tokenizer, grow=False)
-        return tokenizer.with_generation(self.generation) if given or self.kind == "hub" else tokenizer
+        return tokenizer.with_generation(self.generation) if given or self.kind in ("hub", "adapter") else tokenizer
 
     def fitted(self, model: GPTConfig, tokenizer: Tokenizer, *, grow: bool = False) -> GPTConfig:
         """Return `model` with the source's vocabulary, which with `grow` takes in all of the tokenizer's ids.
@@ -155,11 +170,19 @@ class ModelSource:
         """Return the tensors as they are stored, without padding. Every call gives the same ones, or an error."""
         raise NotImplementedError
 
+    def adapted(self) -> Adapted | None:
+        """Return `own_weights` with the adapters apart, or `None` if the source has no `lora_rank`."""
+        return None
+
+    def with_base(self, base: str) -> "ModelSource":
+        """Return this source, reading its base at another place if it needs one."""
+        return self
+
     def unpadded_weights(self, config: GPTConfig) -> Tensors:
         """Return `own_weights` checked against `config`. A source that describes its model gets rows for new ids."""
-        from jsparse.io.parameters import check_fit, grown
+        from jsparse.io.parameters import check_fit, refitted
 
-        tensors = self.own_weights() if self.model is None else grown(self.own_weights(), config)
+        tensors = self.own_weights() if self.model is None else refitted(self.own_weights(), self.model, config)
         check_fit(tensors, config, self.name)
         return tensors
 
@@ -172,9 +195,9 @@ class ModelSource:
         from jsparse.io.parameters import padded
 
         config = config or self.described_model()
-        self._log_notes(log)
+        self.log_notes(log)
         tensors = self.unpadded_weights(config)
-        if bfloat16 and self.record is not None and isinstance(self.record.config.method, LoRA):
+        if bfloat16 and self.lora_rank:
             tensors = tensors.mapped(_rounded_if_matrix)
 
         def checked(name: str, tensor: np.ndarray) -> np.ndarray:
@@ -186,12 +209,22 @@ class ModelSource:
 
     def weights_to_export(self, log: Log) -> Tensors:
         """Return the unpadded weights as a result to keep. Those of a broken or unfinished run need their `step`."""
-        self._log_notes(log)
+        self._begin_export(log)
         tensors = self.unpadded_weights(self.described_model())
         return tensors.mapped(functools.partial(self._watched, log=log, exporting=True))
 
+    def adapted_to_export(self, log: Log) -> Adapted:
+        """Return the same with the adapters apart, if there are any."""
+        self._begin_export(log)
+        adapted = self.adapted() or Adapted(self.unpadded_weights(self.described_model()), {}, 1, frozenset())
+        watched = functools.partial(self._watched, log=log, exporting=True)
+        for name, pairs in adapted.pairs.items():
+            for pair in pairs:
+                watched(name, pair.b[:1] @ pair.a)
+        return adapted._replace(frozen=adapted.frozen.mapped(watched))
+
     def tuned_from(self) -> Base | None:
-        """Return the base of a tuned run or of a delta, and `None` for any other source."""
+        """Return the base of a tuned run, a delta or an adapter, and `None` for any other source."""
         return None
 
     def as_base(self) -> Base:
@@ -205,8 +238,11 @@ class ModelSource:
         digest = fingerprint(self.own_weights().mapped(with_type_noted))
         return Base(with_commit(self.name), digest, self.step, types)
 
-    def _log_notes(self, log: Log | None) -> None:
+    def log_notes(self, log: Log | None) -> None:
         """Say once why these weights were chosen."""
+
+    def _begin_export(self, log: Log) -> None:
+        self.log_notes(log)
 
     def _refuse_unchosen(self, doubt: str) -> None:
         """Refuse an export of doubtful weights if the user could have chosen others, and did not choose."""
@@ -248,6 +284,7 @@ class HubSource(ModelSource):
     def __init__(self, name: str) -> None:
         super().__init__(name)
         self._hub = HubModel(name)
+        self.has_towers = self._hub.has_towers
         context = self._hub.config.block_size
         block_size = min(context, PRETRAINED_BLOCK_SIZE)
         self.model = dataclasses.replace(self._hub.config, block_size=block_size, max_positions=context)
@@ -276,7 +313,7 @@ class HubSource(ModelSource):
 class RunSource(ModelSource):
     kind = "run"
 
-    def __init__(self, name: str, step: Step) -> None:
+    def __init__(self, name: str, step: Step, base: str | None = None) -> None:
         super().__init__(name)
         self.record = folder.read_record(self.path)
         if "model" in self.record.objects:
@@ -285,7 +322,9 @@ class RunSource(ModelSource):
                 "the call that trained it puts its weights into that model, with `resume`"
             )
         self.model, self._tokenizer_fingerprint = self.record.config.model, self.record.tokenizer_fingerprint
-        self._given_step, self._has_logged_notes = step, False
+        self._given_step, self._given_base, self._has_logged_notes = step, base, False
+        method = self.record.config.method
+        self.lora_rank = method.lora if isinstance(method, LoRA) else None
 
     @property
     def step(self) -> int:
@@ -298,6 +337,20 @@ class RunSource(ModelSource):
         return self.name
 
     def own_weights(self) -> Tensors:
+        self.in_base()  # A missing base is named at once.
+        return self._stored().merged()
+
+    def adapted(self) -> Adapted | None:
+        return self._stored() if self.lora_rank else None
+
+    def with_base(self, base: str) -> ModelSource:
+        return RunSource(self.name, self._given_step, base) if self.lora_rank else self
+
+    def in_base(self) -> Tensors:
+        """Return the weights that the checkpoint leaves to the run's base, which is read and checked if it has any."""
+        return only(self._base_weights, self._left_to_base) if self._left_to_base else NO_TENSORS
+
+    def _stored(self) -> Adapted:
         """The tensors are made anew each time, since they hold on to the part of the checkpoint last read."""
         from jsparse.store.run_weights import run_weights
 
@@ -310,15 +363,39 @@ class RunSource(ModelSource):
                 f"the checkpoint of step {step} in {self} was removed or replaced after it was loaded; "
                 "load the run again, and raise `keep_checkpoints` if it is still training"
             ) from None
-        return run_weights(self.path, self.record.config, step)
+        in_base = Tensors(self._left_to_base, lambda name: self._base_weights[name])
+        return run_weights(self.path, self.record.config, step, in_base)
 
-    def weights_to_export(self, log: Log) -> Tensors:
+    @functools.cached_property
+    def _left_to_base(self) -> Shapes:
+        from jsparse.io.parameters import stored_shapes
+        from jsparse.store.checkpoints import Checkpoints
+
+        names = Checkpoints(self.path).in_base(self.step) if self.lora_rank else frozenset()
+        return {name: shape for name, shape in stored_shapes(self.described_model()).items() if name in names}
+
+    @functools.cached_property
+    def _base_weights(self) -> Tensors:
+        try:
+            base = self.tuned_from()
+            if base is None:
+                raise ValueError(f"its {bases.BASE_FILE} is missing; copy the whole run")
+            if Path(base.name) == self.path:
+                raise ValueError("it lies in the place of that; give the one that the run began from with `base`")
+            return open_base(base, self.model).unpadded_weights(self.described_model())
+        except ValueError as error:
+            raise ValueError(f"{self} holds LoRA's adapters without their base, and {error}") from None
+
+    def _begin_export(self, log: Log) -> None:
         if self._choice.doubt:
             self._refuse_unchosen(f"{self} {self._choice.doubt}")
-        return super().weights_to_export(log)
+        super()._begin_export(log)
 
     def tuned_from(self) -> Base | None:
-        return bases.read_base(self.path)
+        base = bases.read_base(self.path)
+        if base is None or not self.lora_rank:
+            return base
+        return base._replace(name=self._given_base) if self._given_base else bases.locate(base, self.path)
 
     def as_base(self) -> Base:
         from jsparse.store.checkpoints import Checkpoints
@@ -330,7 +407,7 @@ class RunSource(ModelSource):
         # A checkpoint has the types of training, so a tuned run hands on those of its own base.
         return base if earlier is None else base._replace(types=earlier.types)
 
-    def _log_notes(self, log: Log | None) -> None:
+    def log_notes(self, log: Log | None) -> None:
         step, doubt, notes = self._choice
         if log is not None and not self._has_logged_notes:
             self._has_logged_notes = True
@@ -357,18 +434,21 @@ class RunSource(ModelSource):
 class FinishedRun(RunSource):
     """A run that this process has just finished, and that stands for `step`. Its last save may still be going on.
 
-    `arrays` are those of that step's checkpoint, if they are in memory.
+    `arrays` are those of that step's checkpoint, if they are in memory, and `in_base` the weights that it leaves out.
     """
 
-    def __init__(self, path: Path, step: int, arrays: Mapping[str, np.ndarray] | None) -> None:
+    def __init__(self, path: Path, step: int, arrays: Mapping[str, np.ndarray] | None, in_base: Tensors) -> None:
         super().__init__(str(path.resolve()), None)
-        self._step, self._arrays = step, arrays
+        self._step, self._arrays, self._in_base = step, arrays, in_base
 
-    def own_weights(self) -> Tensors:
+    def in_base(self) -> Tensors:
+        return self._in_base
+
+    def _stored(self) -> Adapted:
         from jsparse.store.run_weights import run_weights
 
         assert self.record is not None
-        return run_weights(self.path, self.record.config, self.step, self._arrays)
+        return run_weights(self.path, self.record.config, self.step, self._in_base, self._arrays)
 
     @functools.cached_property
     def _choice(self) -> "Choice":
@@ -408,7 +488,7 @@ class DeltaSource(ModelSource):
 
     def __init__(self, name: str, delta: Delta, base: str | None) -> None:
         super().__init__(name)
-        self.delta, self._given_base = delta, base
+        self.delta, self._given_base, self.lora_rank = delta, base, delta.lora_rank
         self.model, self._tokenizer_fingerprint = delta.header.model, delta.header.tokenizer_fingerprint
 
     @functools.cached_property
@@ -416,6 +496,15 @@ class DeltaSource(ModelSource):
         return carried_tokenizer.unpack(self.path, self.delta.header, lambda: self._base_source.own_tokenizer)
 
     def own_weights(self) -> Tensors:
+        return self._applied().merged()
+
+    def adapted(self) -> Adapted | None:
+        return self._applied() if self.lora_rank else None
+
+    def with_base(self, base: str) -> ModelSource:
+        return DeltaSource(self.name, self.delta, base)
+
+    def _applied(self) -> Adapted:
         return self.delta.applied(self._checked_base.unpadded_weights(self.delta.header.model))
 
     def tuned_from(self) -> Base:
@@ -428,9 +517,9 @@ class DeltaSource(ModelSource):
     @functools.cached_property
     def _base_source(self) -> ModelSource:
         try:
-            source = open_source(self._given_base or bases.locate(self.delta))
-            if source.kind == "delta":
-                raise ValueError(f"{source} is a delta itself")
+            source = open_source(self._given_base or bases.locate(self.delta.base, self.path).name)
+            if source.kind in ("delta", "adapter"):
+                raise ValueError(f"{source} is {'a delta' if source.kind == 'delta' else 'an adapter'} itself")
         except ValueError as error:
             raise ValueError(f"{self} needs its base, which `base` can point to ({error})") from None
         return source
@@ -443,6 +532,8 @@ class DeltaSource(ModelSource):
 def open_base(base: Base, config: GPTConfig | None = None) -> ModelSource:
     """Open `base`, and check that its weights fit `config` and still have its fingerprint. This reads all of them."""
     advice = "give the one that the run began from with `base`"
+    if Path(base.name).is_absolute() and not Path(base.name).exists():
+        raise ValueError(f"{base.name} does not exist any more; {advice}")
     try:
         for source in _candidates(base):
             if config is not None:

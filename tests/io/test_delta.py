@@ -39,7 +39,7 @@ def test_a_delta_holds_just_the_changed_chunks_and_gives_every_bit_back(base_typ
     stored = load_file(tmp_path / "d")
     assert (stored.keys(), stored["chunks/m"].tolist()) == ({"chunks/m", "rows/m", "chunks/v", "rows/v"}, [0, 5])
     before = Tensors({name: tensor.shape for name, tensor in base.items()}, base.get)
-    assert bits(open_source(tmp_path / "d").delta.applied(before)) == bits(after)
+    assert bits(open_source(tmp_path / "d").delta.applied(before).merged()) == bits(after)
 
 
 def test_a_wrong_base_is_refused_though_it_differs_in_one_bit(tmp_path):

@@ -99,7 +99,8 @@ def test_a_base_that_has_moved_to_the_folder_is_not_replaced(start, bases, text,
     words = ["tune", "--data", text, "--out", tmp_path / "run", "--lora", 2, *SHORT.split()]
     stop = "before_step(5, lambda state: os.kill(os.getpid(), signal.SIGTERM))"
     start(*words, "--init_from", tmp_path / "base", prelude=stop).ends_with(143)
-    command = start(*words, "--resume", "--export", (tmp_path / "base").rename(tmp_path / "moved")).ends_with(2)
+    moved = (tmp_path / "base").rename(tmp_path / "moved")
+    command = start(*words, "--resume", "--base", moved, "--export", moved).ends_with(2)
     assert "holds a base that deltas need" in command.err and "the run is saved" not in command.err
 
 

@@ -124,18 +124,23 @@ def test_a_resumed_run_keeps_its_fraction_on_a_larger_device_and_ends_bit_for_bi
 
 @pytest.mark.slow
 @pytest.mark.parametrize("precision", ["bf16", "fp8"])
-def test_checkpoints_that_share_their_frozen_weights_resume_bit_for_bit(
-    start, bases, text, tmp_path, run_at, precision
+@pytest.mark.parametrize("has_base", [True, False], ids=["left to the base", "shared"])
+def test_checkpoints_that_do_not_write_their_frozen_weights_again_resume_bit_for_bit(
+    start, bases, tiny, text, tmp_path, run_at, precision, has_base
 ):
     settings = SHORT | {"lora": 1, "learning_rate": 0.01, "resting_precision": precision}
-    words = "tune", bases / "llama3", "--data", text, *flags(settings), "--resume", "--out"
+    command = ["tune", bases / "llama3", "--data", text] if has_base else [*tiny, "--no_train_embeddings"]
+    words = *command, *flags(settings), "--resume", "--out"
     share = "import jsparse.store.checkpoints as c; c._MIN_SHARED_BYTES = 1\n"
     stop = "before_step(5, lambda state: os.kill(os.getpid(), signal.SIGTERM))"
     start(*words, tmp_path / "whole").ends_with(0)
     start(*words, tmp_path / "shared", prelude=share + stop).ends_with(143)
     start(*words, tmp_path / "shared", prelude=share).ends_with(0)
     whole, shared = run_at(tmp_path / "whole"), run_at(tmp_path / "shared")
-    assert (shared.checkpoint(12) / "frozen" / "_METADATA").stat().st_nlink > 1
+    if has_base:
+        assert not [name for name in shared.arrays(12) if name.endswith("weight")]
+    else:
+        assert (shared.checkpoint(12) / "frozen" / "_METADATA").stat().st_nlink > 1
     assert shared.untimed_rows == whole.untimed_rows
     assert bits(weights(shared.path)) == bits(weights(whole.path))
 
@@ -165,16 +170,16 @@ def test_every_export_holds_the_runs_weights(tuned, kind, tmp_path):
         assert bits({name: tensor.astype(held[name].dtype) for name, tensor in exported.items()}) == bits(held)
 
 
-def test_a_delta_holds_the_blocks_matrices_and_nothing_frozen(tuned, tmp_path):
-    jsparse.load(tuned.path).export(tmp_path / "tuned.delta")
+def test_a_windows_delta_holds_the_blocks_matrices_and_nothing_frozen(window, tmp_path):
+    jsparse.load(window.path).export(tmp_path / "tuned.delta")
     layers = "attn.c_attn", "attn.c_proj", "mlp.c_fc", "mlp.c_proj"
     stored = {name for name in open_source(tmp_path / "tuned.delta").delta.file if name.startswith("rows/")}
     assert stored == {f"rows/blocks.{block}.{layer}.weight" for block in (0, 1) for layer in layers}
 
 
-def test_the_model_that_samples_holds_each_weight_plus_the_products_of_its_adapters(lora):
-    arrays = lora.arrays(12)
-    weight, a, b = (np.float64(arrays[f"params.blocks.1.mlp.c_fc.{n}"]) for n in ("weight", "lora_a", "lora_b"))
+def test_the_model_that_samples_holds_each_weight_plus_the_products_of_its_adapters(lora, bases):
+    arrays, weight = lora.arrays(12), np.float64(weights(bases / "llama3")["blocks.1.mlp.c_fc.weight"])
+    a, b = (np.float64(arrays[f"params.blocks.1.mlp.c_fc.{n}"]) for n in ("lora_a", "lora_b"))
     loaded = jsparse.load(lora.path, device="cpu").model.blocks[1].mlp.c_fc.weight[...]
     np.testing.assert_allclose(loaded - weight, np.vstack([b[:20] @ a[:2], b[20:] @ a[2:]]), atol=1e-6)
     assert np.abs(loaded - weight).max() > 1e-3

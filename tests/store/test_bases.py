@@ -79,12 +79,10 @@ def test_an_update_too_small_for_bfloat16_survives_the_export_on_average():
     assert trained.mean() - 1 == pytest.approx(2**-10, rel=0.1)
 
 
-def test_a_lora_export_has_its_bases_type_even_without_the_base_and_float32_on_request(tuned, run_at, tmp_path):
-    run = shutil.copytree(tuned.lora, tmp_path / "run")
-    record = json.loads((run / "jsparse_base.json").read_text())
-    (run / "jsparse_base.json").write_text(json.dumps(record | {"name": str(tmp_path / "gone")}))
+def test_a_lora_export_has_its_bases_type_and_float32_on_request(tuned, run_at, tmp_path):
+    run, before = tuned.lora, tensors_in(tuned.narrow)["model.layers.0.mlp.down_proj.weight"]
     arrays, layer = run_at(run).arrays(2), "params.blocks.0.mlp.c_proj"
-    merged = arrays[f"{layer}.weight"].astype("float32") + arrays[f"{layer}.lora_b"] @ arrays[f"{layer}.lora_a"]
+    merged = before.astype("float32") + arrays[f"{layer}.lora_b"] @ arrays[f"{layer}.lora_a"]
     for flags, dtype in (([], bfloat16()), (["--dtype", "float32"], np.dtype("float32"))):
         out = export(run, tmp_path / dtype.name, "--step", "last", *flags)
         config, tensors = json.loads((out / "config.json").read_text()), tensors_in(out)
@@ -100,7 +98,7 @@ def test_a_lora_run_has_its_exports_matrices_when_it_is_sampled_or_tuned_further
     exported = weights_of(folder)[name]
     assert (exported != weights_of(tuned.lora)[name].astype(bfloat16())).any()
     sampled = jsparse.load(tuned.lora, dtype="bfloat16").model.blocks[0].mlp.c_proj.weight[...]
-    request = resolve({"init_from": tuned.lora, "data": text, "out": tmp_path / "run"}, "tune")
+    request = resolve({"init_from": tuned.lora, "data": text, "out": tmp_path / "run", "method": "window"}, "tune")
     job = language_job(request, None, run_dataset(request.config, request.out, None), print)
     for matrix in (sampled, job.first_weights()[name]):
         np.testing.assert_array_equal(np.asarray(matrix, np.float32), np.float32(exported))

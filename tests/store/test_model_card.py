@@ -54,6 +54,7 @@ def run_on(home, tmp_path):
     def run_on(name, folder="run"):
         run = shutil.copytree(home.with_name("private_run"), tmp_path / folder)
         base = json.loads((run / "jsparse_base.json").read_text())
+        base |= open_source(name).as_base()._asdict() if (tmp_path / str(name)).exists() else {}
         (run / "jsparse_base.json").write_text(json.dumps(base | {"name": str(name)}))
         return run
 

@@ -49,11 +49,11 @@ def _result(loop: Loop) -> ModelSource:
         return open_source(loop.out.absolute())
     best = loop.curve.best_of({*loop.checkpoints.steps(), loop.step}) or loop.step
     if best != loop.step:
-        return FinishedRun(loop.out, best, None)
+        return FinishedRun(loop.out, best, None, loop.saver.in_base)
     arrays = loop.saver.last_arrays()
     if arrays is None:
         loop.saver.wait()
-    return FinishedRun(loop.out, best, arrays)
+    return FinishedRun(loop.out, best, arrays, loop.saver.in_base)
 
 
 def check_path(path: Path, out: Path, init_from: str | None) -> None:

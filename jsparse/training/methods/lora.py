@@ -9,11 +9,11 @@ import jax
 import numpy as np
 from flax import nnx
 
-from jsparse.config.methods import LoRA
+from jsparse.config.methods import ALL_LINEAR, LoRA
 from jsparse.layers.input_squares import InputMeter, InputScaling, squares_sink
 from jsparse.layers.lora import ADAPTERS, LoRALinear, LoRASpec, initial_adapters
 from jsparse.layers.spec import LayerSpec
-from jsparse.models.lora_targets import ALL_LINEAR, lora_spec, places_of, target_of
+from jsparse.models.lora_targets import lora_spec, places_of, target_of
 from jsparse.names import dotted
 from jsparse.optim.factory import OptimizerFactory
 from jsparse.training.methods.base import Gradient
@@ -49,7 +49,7 @@ class LoRAMethod(FullMethod):
         return f"LoRA of rank {self.config.lora}{alpha}{targets}{frozen}"
 
     def initial_weights(self, seed: int) -> Mapping[str, np.ndarray]:
-        return initial_adapters(self.model_info.shapes, seed)
+        return initial_adapters({name: leaf.shape for name, leaf in self.model_info.shapes.items()}, seed)
 
     def gradient(self, state: TrainState, batch: Any, variant: int | None) -> Gradient:
         def differentiate(loss: Loss, bind: Bind, weights: Weights, part: Any) -> Any:
@@ -77,7 +77,7 @@ class LoRAMethod(FullMethod):
     def _check_targets(self) -> None:
         """Refuse a target that names no layer, or that names one block's."""
         info, is_own = self.model_info, self.objective.task.user_built
-        layers = {dotted(*path): layer for path, layer in nnx.iter_modules(info.model)}
+        layers: dict[str, Any] = {dotted(*path): layer for path, layer in nnx.iter_modules(info.model)}
         layers = {path: layer for path, layer in layers.items() if f"{path}.weight".lstrip(".") in info.block_layers}
         for target in self.config.lora_targets:
             alone = LoRASpec(1, places=frozenset(places_of(target)))
