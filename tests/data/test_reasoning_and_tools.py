@@ -218,3 +218,16 @@ def test_a_chat_with_tools_takes_the_template_for_them_and_an_export_keeps_both(
     export = exported(load_tokenizer(folder), tmp_path / "export")
     assert read_as(records, tokenizer=str(folder))[0] == read_as(records, tokenizer=str(export))[0] == wanted
     assert read_as(tmp_path / "earlier", tokenizer=str(folder))[0] == wanted[:1]
+
+
+def test_gemma_4s_reasoning_trains_in_one_channel_of_its_own(read_as):
+    """Its templates write reasoning only beside a call, and the prompt may open the channel or close it too."""
+    opener, head = "<|channel>thought\n", "{% if think %}{% endif %}"
+    body = f"{{% if m.tool_calls %}}{opener}{{{{ m.reasoning }}}}<channel|>{{% endif %}}{{{{ m.content }}}}"
+    records = [chat(DONE | {"reasoning": "why"}), chat(DONE)]
+    wanted = [f"u>q¶a>«{opener}why\n<channel|>ok¶»", "u>q¶a>«ok¶»"]
+    assert read_as(records, template=template(body, "", head))[0] == wanted
+    wanted = [f"u>q¶a>{opener}«why\n<channel|>ok¶»", f"u>q¶a>{opener}<channel|>«ok¶»"]
+    assert read_as(records, template=template(body, opener, head))[0] == wanted
+    with pytest.raises(ValueError, match="turns reasoning off"):
+        read_as(records, template=template(body, f"{opener}<channel|>", head))

@@ -27,6 +27,11 @@ _REASONING, _BESIDE_CALL = "reasoning", "text beside a call"
 _NULLS = "chats that train null arguments, as they have no 'tools' to tell whether a table added them"
 
 _THINK, _END_THINK = "<think>", "</think>"
+_CHANNEL, _END_CHANNEL = "<|channel>thought\n", "<channel|>"  # Gemma 4's marks.
+_TURNED_OFF = (
+    "the template's generation prompt turns reasoning off, and the answer has some "
+    "(enable_thinking in a record's chat_template_kwargs may turn it on)"
+)
 _OPENER = re.compile(rf"\s*{_THINK}\s*")
 _END_OF_INLINE_REASONING = re.compile(r"(?<!<think)\S(?=\s*</think>)")
 _NUMBERED_PROBE = re.compile(rf"{PROBE}(\d+)x")
@@ -112,6 +117,8 @@ def restore_reasoning(answer: str, message: Message, template: ChatTemplate) -> 
     """Put the reasoning of `message` before `answer`, from which the template has dropped it."""
     if "think" not in template.words:
         raise _no_place_for_reasoning("the chat template leaves out the reasoning even of a last answer")
+    if "channel" in template.words and reasoning_of(message):
+        return f"{_CHANNEL}{reasoning_of(message).strip()}\n{_END_CHANNEL}{answer}"
     rest = answer.rpartition(_END_THINK)[2].lstrip()
     if reasoning := reasoning_of(message):
         return f"{_THINK}\n{reasoning.strip()}\n{_END_THINK}\n\n{rest}"
@@ -126,6 +133,10 @@ def join_to_prompt(prompt: str, answer: str) -> tuple[str, str]:
 
     An answer without reasoning follows an empty block that carries no loss, so the model is not taught to skip it.
     """
+    if prompt.endswith(_CHANNEL):
+        return (prompt, answer.removeprefix(_CHANNEL)) if _END_CHANNEL in answer else (prompt + _END_CHANNEL, answer)
+    if prompt.endswith(_END_CHANNEL) and answer.startswith(_CHANNEL):
+        raise _no_place_for_reasoning(_TURNED_OFF)
     thought, closed, said = answer.partition(_END_THINK)
     if opener := _OPENER.match(thought):
         thought = thought[opener.end() :]
@@ -133,8 +144,7 @@ def join_to_prompt(prompt: str, answer: str) -> tuple[str, str]:
         return (prompt, thought + closed + said) if closed else (f"{prompt}\n{_END_THINK}\n\n", answer.lstrip())
     if closed and prompt.rstrip().endswith(_END_THINK):
         if thought.strip():
-            cause = "the template's generation prompt turns reasoning off, and the answer has some"
-            raise _no_place_for_reasoning(cause)
+            raise _no_place_for_reasoning(_TURNED_OFF)
         return prompt, said.lstrip()
     return prompt, answer
 
