@@ -2,7 +2,9 @@
 
 import contextlib
 import importlib
+import inspect
 import re
+import runpy
 import shlex
 from pathlib import Path
 
@@ -120,3 +122,19 @@ def test_the_readme_leads_to_every_page_and_every_image_is_shown():
     readme, text = (ROOT / "README.md").read_text(), "".join(page.read_text() for page in MANUAL)
     assert [page.name for page in (ROOT / "docs").glob("*.md") if f"(docs/{page.name}" not in readme] == []
     assert [image.name for image in (ROOT / "docs" / "img").iterdir() if f"img/{image.name})" not in text] == []
+
+
+@pytest.mark.parametrize("change", [{}, {"text": "b"}, {"ending": "length"}, {"prompt_tokens": 4}])
+def test_the_check_of_serving_fails_on_any_difference(change):
+    script = runpy.run_path(str(ROOT / "scripts" / "check_serving.py"))
+    answer, chat = script["Answer"]("a", "stop", 3, 2), [{"content": "?"}, {"content": "a"}]
+    assert script["report"]([chat], {"one": [answer], "other": [answer._replace(**change)]}) == (not change)
+
+
+def test_the_check_of_serving_runs_the_commands_of_its_page():
+    page, script = ROOT / "docs" / "serving.md", runpy.run_path(str(ROOT / "scripts" / "check_serving.py"))
+    commands = {script[name] for name in ("EXPORT", "CONVERT", "LLAMA_SERVER", "OLLAMA_CREATE")}
+    assert commands <= set("".join(blocks(page, "sh")).splitlines())
+    code = inspect.getsource(script["in_transformers"]).replace("MAX_TOKENS", str(script["MAX_TOKENS"]))
+    lines = [line for line in blocks(page, "py")[0].splitlines() if not line.startswith(("messages =", "print("))]
+    assert [line for line in lines if line not in code] == []

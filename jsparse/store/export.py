@@ -21,6 +21,7 @@ from jsparse.io.hub_card import CARD
 from jsparse.io.hub_config import hub_settings
 from jsparse.io.hub_export import check_replaceable, generation_config, write_hub_folder
 from jsparse.io.hub_model import GENERATION, with_commit
+from jsparse.io.modelfile import MODELFILE, modelfile
 from jsparse.io.nfv1 import write_nfv1
 from jsparse.io.tensors import FLOAT_TYPES, Tensors, bfloat16, float_type, rounded_stochastically
 from jsparse.io.weights import Header, is_export, write_weights
@@ -247,7 +248,7 @@ def _write_folder(
     if tokenizer.sentencepiece is None and base is not None:
         with contextlib.suppress(ValueError, OSError):  # Most models have none, and the base may be gone.
             tokenizer = carried_tokenizer.with_sentencepiece(tokenizer, open_source(base.name).tokenizer_name())
-    files = card | tokenizer.hub_files(hub_settings(config)["model_type"])
+    files = card | {MODELFILE: modelfile(tokenizer)} | tokenizer.hub_files(hub_settings(config)["model_type"])
     write(files, begin_id=_begin_id(tokenizer), stop_ids=tokenizer.stop_ids, generation=tokenizer.generation)
 
 

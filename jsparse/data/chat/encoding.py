@@ -67,7 +67,11 @@ class ChatEncoder:
 
     def prompt(self, messages: list[Message]) -> np.ndarray:
         """Return the ids [n] up to where the next answer begins."""
-        return self._encode(self._writer.call("prompt", messages))
+        return self._encode(self.prompt_text(messages))
+
+    def prompt_text(self, messages: list[Message]) -> str:
+        """Return the text of that prompt, with `ESCAPE` before each special token that a message spells."""
+        return self._writer.call("prompt", messages)
 
     def encode(self, conversation: Conversation) -> MaskedIds:
         """Encode the whole chat as the template writes it."""
