@@ -39,6 +39,8 @@ def scheme_of(settings: Mapping[str, Any]) -> Scheme | None:
         case [int(rows), int(columns)] if 0 < min(block) <= max(block) < 2**31:
             dtype = settings.get("dtype") or settings.get("torch_dtype")
             return Scheme((rows, columns), suffix, dtype if dtype in FLOAT_TYPES else "bfloat16")
+    if block is not None:
+        raise ValueError(f"it is quantised in blocks of {block!r:.40}, which must be two whole numbers; {_ADVICE}")
     how = f" with {method!r:.40}" if method else ""
     raise ValueError(f"it is quantised{how}, and jsparse widens only block-scaled FP8; {_ADVICE}")
 

@@ -48,13 +48,18 @@ def model_card(source: ModelSource, base: Base | None, log: Log, *, is_adapter: 
     metadata: dict[str, Any] = {"library_name": "peft" if is_adapter else "transformers"}
     metadata |= {"pipeline_tag": "text-generation", "tags": [_TAG, "lora"] if is_adapter else [_TAG]}
     if origin is not None:
-        metadata |= ({"base_model": origin.name} if origin.name else {}) | origin.licence
+        # An adapter does not fit a model that its base was only tuned from.
+        name = published_as(base.name)[0] if base and is_adapter else origin.name
+        metadata |= ({"base_model": name} if name else {}) | origin.licence
 
     subject = "LoRA adapter" if is_adapter else "language model"
     done = "exported" if config is None else "trained from scratch" if origin is None else "fine-tuned"
     paragraphs = [f"# A {subject} {done} with jsparse"]
     if origin is not None:
         paragraphs.append(f"{_derivation(origin)} {_terms(origin.licence)}")
+        adapter, _ = published_as((config and config.init.init_from) or source.name)
+        if origin.name and adapter and adapter != origin.name:
+            paragraphs.append(f"It also holds the adapter {_link(adapter)}, which has a licence of its own.")
     if config is not None:
         assert source.step is not None
         paragraphs += ["## Training", f"The weights are those of step {source.step:,} of a run with these settings."]
@@ -86,7 +91,11 @@ def _derivation(origin: _Origin) -> str:
     if origin.name is None:
         return "It derives from a local model."
     commit = f", at revision {code(origin.commit)}" if origin.commit else ""
-    return f"It derives from [{code(origin.name)}]({HUB}/{origin.name}){commit}."
+    return f"It derives from {_link(origin.name)}{commit}."
+
+
+def _link(name: str) -> str:
+    return f"[{code(name)}]({HUB}/{name})"
 
 
 def _terms(licence: dict[str, Any]) -> str:

@@ -83,7 +83,8 @@ def test_the_card_has_the_licence_the_settings_and_the_losses(home, run_at):
 def test_no_exported_file_holds_a_record_a_path_or_a_users_name(home, run_on, cached, tmp_path):
     files = list(home.with_name("model").iterdir())
     files.append(export(home.with_name("private_run"), tmp_path / "one.safetensors"))
-    files.append(export(run_on(f"some_one/tiny@{COMMIT}"), tmp_path / "one.delta"))
+    files.append(export(run := run_on(f"some_one/tiny@{COMMIT}"), tmp_path / "one.delta"))
+    files += export(run, tmp_path / "adapter", "--format", "peft").iterdir()
     files += export(home, tmp_path / "converted").iterdir()
     for file in files:
         assert b"private" not in file.read_bytes() and bytes(home.parents[1]) not in file.read_bytes(), file
@@ -101,6 +102,9 @@ def test_a_base_from_the_hub_is_named_however_it_was_reached(way, run_on, cached
     assert (card.data.base_model, card.data.license, card.data.license_link) == ("some_one/tiny", "other", link)
     links = [span.attrs["href"] for span in spans(card.text) if span.type == "link_open"]
     assert links == ["https://huggingface.co/some_one/tiny", link]
+    source = open_source(tmp_path / "run")
+    of_adapter = ModelCard(model_card(source, source.tuned_from(), pytest.fail, is_adapter=True).decode())
+    assert of_adapter.data.base_model == ("some_one/tiny" if way in ("name", "cache") else None)
 
 
 @pytest.mark.parametrize(
@@ -129,6 +133,13 @@ def test_a_licence_that_cannot_be_fetched_is_not_guessed(run_on, cached):
     card = ModelCard(model_card(source, source.tuned_from(), notes.append, is_adapter=True).decode())
     assert (card.data.base_model, card.data.license, card.data.library_name) == ("some_one/tiny", None, "peft")
     assert len(notes) == 1 and "JSPARSE_OFFLINE" in notes[0]
+
+
+def test_an_adapter_from_the_hub_is_named_beside_its_base(run_on, cached, tmp_path):
+    adapter = tmp_path / "hub" / "models--another--adapter" / "snapshots" / COMMIT
+    export(run_on(f"some_one/tiny@{COMMIT}"), adapter, "--format", "peft")
+    card = card_of(export(adapter, tmp_path / "model"))
+    assert card.data.base_model == "some_one/tiny" and "https://huggingface.co/another/adapter" in card.text
 
 
 def test_a_model_from_scratch_has_no_base(finished):
