@@ -61,6 +61,8 @@ SHAPES = {
 }
 
 _UNTIED = {"weight_tying": False, "use_head_bias": False}
+_E2B: dict[str, Any] = {"intermediate_size": 6144, "num_kv_shared_layers": 20, "use_double_wide_mlp": True}
+_E2B |= {"layer_types": (["sliding_attention"] * 4 + ["full_attention"]) * 7, "final_logit_softcapping": 30.0}
 LLAMAS = {
     "llama-tiny": _llama(1, 4, 256, 128, 2, 16, 256),
     "llama-1b": _llama(16, 32, 2048, 8192, 8, 1024, 128256),
@@ -72,4 +74,6 @@ LLAMAS = {
     "gemma3-1b": _published(
         "gemma3_text", 26, 4, 1, 1152, intermediate_size=6912, vocab_size=262144, sliding_window=512
     ),
+    "qwen3.5-2b": _published("qwen3_5_text", 24, 8, 2, 2048, intermediate_size=6144, linear_num_value_heads=16),
+    "gemma4-e2b": _published("gemma4_text", 35, 8, 1, 1536, **_E2B),
 }

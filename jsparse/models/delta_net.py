@@ -126,11 +126,11 @@ class DeltaNet(SplitModule):
         qkv, output_gate, steering = inputs
         config, dtype, wide = self.config, qkv.dtype, sum_dtype(qkv)
         qkv, recent = self._convolved(qkv, past.recent, segments, real)
-        q, k, v = pieces(jax.nn.silu(qkv), config.linear_widths)
+        q, k, v = pieces(jax.nn.silu(qkv).astype(dtype), config.linear_widths)
         q, k = (_unit(part.reshape(*part.shape[:2], -1, config.linear_key_dim)) for part in (q, k))
         group = config.linear_value_heads // config.linear_key_heads
         q, k = (part.astype(dtype).repeat(group, axis=2) for part in (q * config.linear_key_dim**-0.5, k))
-        v = v.astype(dtype).reshape(*v.shape[:2], -1, config.linear_value_dim)
+        v = v.reshape(*v.shape[:2], -1, config.linear_value_dim)
 
         writes, steps = jnp.split(steering.astype(wide), 2, axis=-1)
         beta = jax.nn.sigmoid(writes)
@@ -156,4 +156,5 @@ class DeltaNet(SplitModule):
 
 
 def _unit(x: Array) -> Array:
+    x = x.astype(sum_dtype(x))
     return x * lax.rsqrt(jnp.square(x).sum(axis=-1, keepdims=True) + _UNIT_EPS)

@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jsparse.kernels.array_types import like_varying, sum_dtype
+from jsparse.kernels.array_types import like_varying
 
 CHUNK = 64
 
@@ -32,16 +32,16 @@ def gated_delta_rule(
     if tokens == 1 and begins is None:
         y, state = _one_token(state, *(x[:, 0].astype(state.dtype) for x in (q, k, v, log_decay, beta)))
         return y[:, None].astype(v.dtype), state
-    size = min(CHUNK, 1 << (tokens - 1).bit_length())
+    size = min(CHUNK, tokens)
 
     def in_chunks(x: Array) -> Array:
         """A token that pads the last chunk neither decays the state nor writes to it."""
         x = jnp.pad(x, [(0, 0), (0, -tokens % size), *[(0, 0)] * (x.ndim - 2)])
         return jnp.moveaxis(x.reshape(batch, -1, size, *x.shape[2:]), (1, 2), (0, 3))
 
-    begins = jnp.zeros((batch, tokens), bool) if begins is None else begins
-    y, state = _chunks(state, *map(in_chunks, (q, k, v, log_decay, beta, begins[..., None])))
-    return jnp.moveaxis(y, (0, 3), (1, 2)).reshape(batch, -1, *v.shape[2:])[:, :tokens].astype(v.dtype), state
+    records = jnp.zeros(size, int) if begins is None else jnp.cumsum(in_chunks(begins[..., None]), axis=-1)
+    y, state = _chunks(state, *map(in_chunks, (q, k, v, log_decay, beta)), records)
+    return jnp.moveaxis(y, (0, 3), (1, 2)).reshape(batch, -1, *v.shape[2:])[:, :tokens], state
 
 
 def _one_token(state: Array, q: Array, k: Array, v: Array, log_decay: Array, beta: Array) -> tuple[Array, Array]:
@@ -52,47 +52,40 @@ def _one_token(state: Array, q: Array, k: Array, v: Array, log_decay: Array, bet
 
 
 def _chunks(
-    state: Array, q: Array, k: Array, v: Array, log_decay: Array, beta: Array, begins: Array
+    state: Array, q: Array, k: Array, v: Array, log_decay: Array, beta: Array, records: Array
 ) -> tuple[Array, Array]:
-    """All but `state` are `[chunks, batch, heads, tokens in a chunk, ...]`."""
-    dtype = v.dtype
-
-    def matmul(a: Array, b: Array) -> Array:
-        return jnp.matmul(a.astype(dtype), b.astype(dtype), preferred_element_type=sum_dtype(v))
-
-    total, record = jnp.cumsum(log_decay, axis=-1), jnp.cumsum(begins, axis=-1)
-    sees = jnp.tril(record[..., :, None] == record[..., None, :])
+    """All but `state` are `[chunks, batch, heads, tokens in a chunk, ...]`. `records` counts a chunk's beginnings."""
+    dtype, total = v.dtype, jnp.cumsum(log_decay, axis=-1)
+    sees = jnp.tril(records[..., :, None] == records[..., None, :])
     # What a token has left of each earlier token's writing, and of the state before the chunk.
     between = jnp.exp(jnp.where(sees, total[..., :, None] - total[..., None, :], -jnp.inf))
-    from_start = jnp.where(record == 0, jnp.exp(total), 0)
+    from_start = jnp.where(records == 0, jnp.exp(total), 0)
 
-    solver = _inverse(jnp.tril(beta[..., None] * between * matmul(k, k.mT), -1)) * beta[..., None, :]
-    values, readers = matmul(solver, v).astype(dtype), matmul(solver * from_start[..., None, :], k).astype(dtype)
+    solver = _inverse(jnp.tril(beta[..., None] * between * _overlaps(k, k), -1)) * beta[..., None, :]
+    values, readers = solver.astype(dtype) @ v, (solver * from_start[..., None, :]).astype(dtype) @ k
     writers = (k * between[..., -1, :, None]).astype(dtype)
 
     def through_chunk(state: Array, chunk: list[Array]) -> tuple[Array, Any]:
-        values, readers, writers, left = chunk
-        written = (values - matmul(readers, state)).astype(dtype)
-        return left[..., None, None] * state + matmul(writers.mT, written), (state.astype(dtype), written)
+        (values, readers, writers, left), rounded = chunk, state.astype(dtype)
+        written = values - readers @ rounded
+        return left[..., None, None] * state + jnp.einsum("...tk,...tv->...kv", writers, written), (rounded, written)
 
     state, chunks = like_varying((state, [values, readers, writers, from_start[..., -1]]))
     state, by_chunk = lax.scan(through_chunk, state, chunks)
     states, written = by_chunk
-    return from_start[..., None] * matmul(q, states) + matmul(between * matmul(q, k.mT), written), state
+    within = (between * _overlaps(q, k)).astype(dtype) @ written
+    return (from_start[..., None] * (q @ states) + within).astype(dtype), state
+
+
+def _overlaps(a: Array, b: Array) -> Array:
+    return jnp.einsum("...id,...jd->...ij", a, b)
 
 
 @jax.custom_jvp
 def _inverse(lower: Array) -> Array:
-    """Invert the identity plus a strictly lower triangular matrix, whose side is a power of two.
-
-    The inverses of the diagonal blocks are joined in pairs. A power series would cancel badly where keys repeat.
-    """
-    size = lower.shape[-1]
-    apart = jnp.arange(size)[:, None] ^ jnp.arange(size)
-    inverse = jnp.eye(size, dtype=lower.dtype) - jnp.where(apart == 1, lower, 0)
-    for level in range(1, size.bit_length() - 1):
-        inverse -= inverse @ jnp.where(apart >> level == 1, lower, 0) @ inverse
-    return inverse
+    """Invert the identity plus a strictly lower triangular matrix. Its derivative takes only matmuls."""
+    identity = jnp.broadcast_to(jnp.eye(lower.shape[-1], dtype=lower.dtype), lower.shape)
+    return lax.linalg.triangular_solve(*like_varying((lower, identity)), left_side=True, lower=True, unit_diagonal=True)
 
 
 @_inverse.defjvp

@@ -23,7 +23,7 @@ EVERY_OPTION = {"n_kv_head": 1, "norm": "rms", "causal_window_size": 3, "sae_k":
 
 
 def build(**options):
-    return nnx.jit(lambda: GPT(GPTConfig(**SMALL, **options), dtype="float32", rngs=nnx.Rngs(1)))()
+    return nnx.jit(lambda: GPT(GPTConfig(**SMALL | options), dtype="float32", rngs=nnx.Rngs(1)))()
 
 
 @nnx.jit
@@ -64,6 +64,18 @@ def test_each_text_equals_the_full_forward_pass_in_a_used_slot_and_past_the_cont
     stop = rows[0][3]
     assert write(stop_ids=[stop]) == [row[: [*row, stop].index(stop)] for row in rows]
     assert [each.slots for each in started] == [2, 2]
+
+
+def test_a_recurrent_layer_remembers_just_its_own_text_and_a_borrower_reads_its_lenders_slot(started):
+    sizes = {"linear_key_heads": 1, "linear_value_heads": 2, "linear_key_dim": 4, "linear_value_dim": 4}
+    model = build(n_layer=3, block_size=16, linear_attention_layers=[0], shared_kv_layers=1, **sizes)
+    rng = np.random.default_rng(0)
+    prompts = [rng.integers(23, size=1 + number % 11).tolist() for number in range(24)]
+    rows = generate(model, prompts, Touchy(), [0] * 24, max_new_tokens=4, batch_size=16)
+    for prompt, written in zip(prompts, rows, strict=True):
+        logits = forward(model, np.array([[*prompt, *written, *[0] * (12 - len(prompt))]]))[0]
+        assert written == Touchy()(logits[len(prompt) - 1 : len(prompt) + 3]).tolist()
+    assert [each.slots for each in started] == [16]
 
 
 def test_a_token_is_drawn_with_the_key_of_its_seed_and_its_count_in_any_slot(started):
