@@ -81,6 +81,11 @@ def tune(
     """Fine-tune `model` as `train` would, with Muon on a moving window of columns, or with LoRA if `lora` is a rank.
 
     `model` is anything that `load` takes, or with `loss` your own NNX model. A run that is resumed needs no source.
+    Records with `chosen` and `rejected` train by DPO.
+
+    With a stored model, `loss(log_probs, batch)` gives each target's loss, or their mean. `log_probs` is float32
+    `[rows, length]`, and zero where `batch["mask"]` is false. `batch` also has each numeric field of the records, and
+    "inputs", "targets" and "segment_ids", all in that shape.
     """
     source, module = (model, None) if isinstance(model, str | os.PathLike) else (None, model)
     return _run("tune", _with_arguments(settings, model=source, data=data, out=out), module, loss, callback, log)
@@ -159,7 +164,9 @@ def _run(verb: Verb, settings: Settings, model: Any, loss: Any, callback: Any, l
     for name, function in (("loss", loss), ("callback", callback), ("log", log)):
         if not (function is None or callable(function)):
             raise ValueError(f"`{name}` must be a function, not {function!r:.80}")
-    if model is not None or loss is not None:
+    if model is None and loss is not None and any(map(settings.get, ("init_from", "resume", "config"))):
+        settings = settings | {"loss": loss}
+    elif model is not None or loss is not None:
         _check_own(model, loss)
     request = resolve(settings, verb, own_model=model is not None)
     if model is None:
@@ -181,7 +188,7 @@ def _check_own(model: Any, loss: Any) -> None:
     from flax import nnx
 
     if model is None:
-        raise ValueError("`loss` is for your own NNX module; give that as `model`, or leave `loss` out")
+        raise ValueError("`loss` needs a model; give your NNX module as `model`, or a pretrained one to tune")
     if not isinstance(model, nnx.Module):
         raise ValueError(
             f"`model` must be an NNX module, with `loss`, not {type(model).__name__}; "

@@ -117,6 +117,7 @@ WEIGHTS = Format(_unchanged, _unchanged)
 DELTA = Format(_unchanged, _unchanged)
 CHECKSUMS = Format()
 COSTS = Format()
+REFERENCE = Format()
 HUB_EXPORT = Format()
 TOKENIZER = Format(_unchanged, _unchanged, _unchanged)
 TOKEN_FILES = Format(

@@ -2,6 +2,7 @@
 
 python kernels/peer_lora.py --model HuggingFaceTB/SmolLM2-135M --data my_books/ --steps 200 --rank 16
 
+Records with chosen and rejected train by DPO, with the reference computed beforehand.
 It needs torch, transformers and peft, and no JAX.
 """
 
@@ -11,8 +12,10 @@ import math
 import statistics
 import sys
 import time
+from collections.abc import Callable
 from typing import Any, Literal
 
+import numpy as np
 import peft
 import torch
 import transformers
@@ -21,11 +24,13 @@ from jsparse.checks import check_range
 from jsparse.cli.flags import given_flags
 from jsparse.cli.main import one_line_errors
 from jsparse.config.data import DataConfig
-from jsparse.config.run import Initialisation, RunLength
+from jsparse.config.recipes import DEFAULT_BETA
+from jsparse.config.run import Initialisation, Preference, RunLength
 from jsparse.config.settings import flatten, settings_of, updated
 from jsparse.config.training import Optimizer
-from jsparse.data.batches import IGNORE, Batch, Examples, ShuffledEpochs, in_order
-from jsparse.data.dataset import load_dataset
+from jsparse.data.batches import IGNORE, Examples, NumberedBatch, ShuffledEpochs, in_order
+from jsparse.data.dataset import Dataset, load_dataset
+from jsparse.data.scored import sample_starts
 from jsparse.store.sources import PRETRAINED_BLOCK_SIZE, open_source
 
 
@@ -51,6 +56,7 @@ class Options:
     length: RunLength = dataclasses.field(default_factory=RunLength)
     seed: int = Initialisation.seed
     optimizer: Optimizer = dataclasses.field(default_factory=Optimizer)
+    preference: Preference = dataclasses.field(default_factory=Preference)
 
     def __post_init__(self) -> None:
         check_range(self, "rank", 0)
@@ -91,11 +97,11 @@ class Tuner:
         self.adam = torch.optim.AdamW(groups, betas=betas, eps=config.adam_eps, fused=True)
         self._summed = torch.compile(self._summed_loss, dynamic=False, disable=not options.compile)
 
-    def step(self, batch: Batch, lr: float) -> float:
+    def step(self, batch: Any, lr: float) -> float:
         for group in self.adam.param_groups:
             group["lr"] = lr
         self.adam.zero_grad()
-        loss = self._summed(*self._placed(batch)) / max(_targets(batch), 1)
+        loss = self._loss(batch, self._summed) / max(_targets(batch), 1)
         loss.backward()
         if self.config.grad_clip:
             torch.nn.utils.clip_grad_norm_(self.trained, self.config.grad_clip)
@@ -104,16 +110,50 @@ class Tuner:
 
     def evaluate(self, examples: Examples, batch_size: int) -> float:
         with torch.no_grad():
-            sums = [(self._summed_loss(*self._placed(b)).item(), _targets(b)) for b in in_order(examples, batch_size)]
+            sums = [(self._loss(b, self._summed_loss).item(), _targets(b)) for b in in_order(examples, batch_size)]
         return sum(loss for loss, _ in sums) / sum(count for _, count in sums)
 
-    def _placed(self, batch: Batch) -> list[torch.Tensor]:
-        return [torch.from_numpy(part).to(self.device, torch.int64) for part in (batch.inputs, batch.targets)]
+    def _loss(self, batch: Any, function: Callable[..., torch.Tensor]) -> torch.Tensor:
+        """Sum the loss of `batch` with `_summed_loss`, which `function` is, maybe compiled."""
+        return function(*self._placed(batch.inputs, batch.targets))
 
-    def _summed_loss(self, inputs: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+    def _placed(self, *arrays: np.ndarray) -> list[torch.Tensor]:
+        return [torch.from_numpy(array).to(self.device, torch.int64) for array in arrays]
+
+    def _summed_loss(self, inputs: torch.Tensor, targets: torch.Tensor, positions: Any = None) -> torch.Tensor:
+        """With `positions`, each token's loss is left unsummed."""
+        reduction = "sum" if positions is None else "none"
         with torch.autocast(self.device.type, torch.bfloat16, enabled=self.device.type == "cuda"):
-            logits = self.model(input_ids=inputs, use_cache=False).logits.flatten(0, 1)
-            return torch.nn.functional.cross_entropy(logits, targets.flatten(), ignore_index=IGNORE, reduction="sum")
+            logits = self.model(input_ids=inputs, position_ids=positions, use_cache=False).logits.flatten(0, 1)
+            return torch.nn.functional.cross_entropy(
+                logits, targets.flatten(), ignore_index=IGNORE, reduction=reduction
+            )
+
+
+class PairTuner(Tuner):
+    """The samples of a pair have an odd number and the next. Transformers parts a row where positions restart."""
+
+    def __init__(self, options: Options, data: Dataset) -> None:
+        assert data.samples is not None
+        super().__init__(options)
+        self.beta = options.preference.beta or DEFAULT_BETA
+        self.reference = torch.zeros(data.samples.size, device=self.device)
+        with torch.no_grad():
+            for examples in filter(None, (data.train, data.validation)):
+                for batch in in_order(examples, options.length.batch_size):
+                    sums = self._log_probs(batch, self._summed)
+                    self.reference = torch.where(sums != 0, sums, self.reference)
+
+    def _loss(self, batch: Any, function: Callable[..., torch.Tensor]) -> torch.Tensor:
+        ratios, (chosen,) = self._log_probs(batch, function) - self.reference, self._placed(_chosen(batch))
+        return -torch.nn.functional.logsigmoid(self.beta * (ratios[chosen] - ratios[chosen + 1])).sum()
+
+    def _log_probs(self, batch: Any, function: Callable[..., torch.Tensor]) -> torch.Tensor:
+        """Return each sample's sum by its number, and zero for those of other batches."""
+        places = np.arange(batch.inputs.shape[1])
+        positions = places - np.maximum.accumulate(places * sample_starts(batch), axis=1)
+        *tokens, numbers = self._placed(batch.inputs, batch.targets, positions, batch.numbers.ravel())
+        return torch.zeros_like(self.reference).index_add(0, numbers, -function(*tokens))
 
 
 def fine_tune(options: Options) -> dict[str, Any]:
@@ -121,7 +161,10 @@ def fine_tune(options: Options) -> dict[str, Any]:
     if data.validation is None:
         raise ValueError("there is no held-out data to score; give --val_data or --val_fraction")
     source = ShuffledEpochs(data.train, length.batch_size, options.seed)
-    steps, tuner = length.count_steps(source.steps_per_epoch), Tuner(options)
+    if data.objective not in ("sft", "dpo") or data.sources:
+        raise ValueError("this peer trains by sft or dpo, and without --data_weights")
+    steps = length.count_steps(source.steps_per_epoch)
+    tuner = PairTuner(options, data) if data.objective == "dpo" else Tuner(options)
     before, losses, seconds = tuner.evaluate(data.validation, length.batch_size), [], []
     for step in range(steps):
         start = time.perf_counter()
@@ -143,8 +186,12 @@ def fine_tune(options: Options) -> dict[str, Any]:
     }
 
 
-def _targets(batch: Batch) -> int:
-    return int((batch.targets != IGNORE).sum())
+def _targets(batch: Any) -> int:
+    return len(_chosen(batch)) if isinstance(batch, NumberedBatch) else int((batch.targets != IGNORE).sum())
+
+
+def _chosen(batch: NumberedBatch) -> np.ndarray:
+    return np.unique(batch.numbers[batch.numbers % 2 == 1])
 
 
 def main(words: list[str]) -> None:

@@ -29,6 +29,7 @@ from jsparse.checks import check_range
 from jsparse.cli.flags import parse
 from jsparse.cli.main import one_line_errors
 from jsparse.config.model import GPTConfig
+from jsparse.config.recipes import DEFAULT_BETA
 from jsparse.io.hub_config import hub_settings
 from jsparse.models.families import FAMILIES
 
@@ -46,6 +47,8 @@ class Options:
     """Shapes of jsparse bench. Default: shakespeare for gpt, and llama-1b for llama, which takes a config.json too."""
     method: Literal["lora", "full"] = "lora"
     """llama: PEFT's adapters on every linear layer of the blocks, or all weights in float32."""
+    objective: Literal["sft", "dpo"] = "sft"
+    """llama: with dpo each row is a pair, and a step's time includes the forward pass that gave its reference."""
     rank: int = 16
     """llama: the adapters' rank."""
     liger: tuple[Literal["blocks", "loss"], ...] = ()
@@ -73,6 +76,8 @@ class Options:
             raise ValueError("--liger, --float8 and --unsloth are only for llama")
         if self.unsloth and (self.liger or self.float8 or self.method != "lora"):
             raise ValueError("--unsloth has kernels of its own, for LoRA; leave out --liger, --float8 and --method")
+        if self.objective == "dpo" and (self.peer != "llama" or self.unsloth or "loss" in self.liger):
+            raise ValueError("--objective dpo is only for llama, without --unsloth and --liger loss")
         if self.float8 and self.method == "lora" and not self.compile:
             raise ValueError("--float8 needs --compile, or torchao computes the frozen weights' gradients too")
         if not all(0 < density <= 1 for density in self.density):
@@ -225,7 +230,8 @@ def time_llama(shape: Shape, options: Options) -> Row:
 
     def head(hidden: Tensor, targets: Tensor) -> Tensor:
         logits = model.get_output_embeddings()(hidden)
-        return mean_loss(logits if cap is None else cap * torch.tanh(logits / cap), targets)
+        logits = logits if cap is None else cap * torch.tanh(logits / cap)
+        return summed_log_probs(logits, targets) if options.objective == "dpo" else mean_loss(logits, targets)
 
     # The blocks share one compiled program. The head is compiled with the loss, so its logits are never float32.
     for block in blocks if options.compile else []:
@@ -233,9 +239,33 @@ def time_llama(shape: Shape, options: Options) -> Row:
     scored = torch.compile(head, dynamic=False, disable=not options.compile)
     if "loss" in options.liger:
         scored = liger_loss(model.get_output_embeddings().weight, cap)
-    return time_training(
+    timed = time_dpo if options.objective == "dpo" else time_training
+    return timed(
         lambda inputs, targets: scored(model.base_model(inputs).last_hidden_state, targets), adamw(model), shape
     )
+
+
+def summed_log_probs(logits: Tensor, targets: Tensor) -> Tensor:
+    losses = functional.cross_entropy(logits.flatten(0, 1), targets.flatten(), reduction="none")
+    return -losses.view_as(targets).sum(1)
+
+
+def time_dpo(log_probs: Callable[[Tensor, Tensor], Tensor], adam: torch.optim.Optimizer, shape: Shape) -> Row:
+    """Each half of a row of `shape` is a sequence. The first step times the pass for the reference, and keeps it."""
+    halves = dataclasses.replace(shape.model, block_size=shape.model.block_size // 2)
+    found: Row = {}
+
+    def loss(inputs: Tensor, targets: Tensor) -> Tensor:
+        if not found:
+            with torch.no_grad():
+                found.update(
+                    ms=1e3 * clock_seconds(lambda: log_probs(inputs, targets)), sums=log_probs(inputs, targets)
+                )
+        chosen, rejected = (log_probs(inputs, targets) - found["sums"]).chunk(2)
+        return -functional.logsigmoid(DEFAULT_BETA * (chosen - rejected)).mean()
+
+    row = time_training(loss, adam, Shape(halves, 2 * shape.batch_size))
+    return row | {"step_ms": row["step_ms"] + found["ms"], "reference_ms": found["ms"]}
 
 
 def use_liger(model: Any) -> None:

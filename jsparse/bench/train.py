@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from jsparse.bench.pairs import pair_task, time_reference
 from jsparse.bench.shapes import Shape
 from jsparse.config.methods import Window, method_asked_for
 from jsparse.config.recipes import recipe
@@ -17,6 +18,7 @@ from jsparse.config.settings import Settings, updated
 from jsparse.data.batches import FEW_TARGETS, IGNORE, Batch
 from jsparse.parallel.mesh import AnyMesh
 from jsparse.tasks.language import LanguageTask
+from jsparse.tasks.preference import DPOTask
 from jsparse.tasks.pruned import language_task
 from jsparse.training.trainer import Trainer
 
@@ -32,13 +34,15 @@ class Timing(NamedTuple):
     """The mean share of the blocks' weights that trained, in the last call of each burst."""
     active_layers: float
     """The mean share of the layers that had an active chunk."""
+    reference_ms: float = 0.0
+    """With DPO, the part of `step_ms` that a batch takes in the pass for the reference."""
 
 
 def bench_trainer(shape: Shape, settings: Settings, mesh: AnyMesh | None = None) -> Trainer:
     """Return the trainer of a long run at `shape`, with the `settings` of `jsparse train`."""
     config = updated(RunConfig(model=shape.model), settings)
     task = language_task(config.pruning, config.model, skip_ignored=shape.target_share <= FEW_TARGETS)
-    rows = shape.batch_size
+    task, rows = pair_task(shape) if config.dataset.objective == "dpo" else task, shape.batch_size
     return Trainer(
         task, config.method, config.optimizer, config.execution, batch_size=rows, steps=_RUN_STEPS, mesh=mesh
     )
@@ -65,7 +69,11 @@ def time_step(trainer: Trainer, target_share: float = 1.0) -> Timing:
     """
     length, layout, method = trainer.steps_per_call, trainer.method.chunk_layout, trainer.method
     burst = method.interval if method.moves(method.interval) else CALLS * length
-    batches, state = random_batches(trainer, target_share), trainer.init(0)
+    state = trainer.init(0)
+    if isinstance(trainer.task, DPOTask):
+        reference, batches = time_reference(trainer, state.weights)
+    else:
+        reference, batches = 0.0, random_batches(trainer, target_share)
     seconds, metrics = [], []
     for steps in [WARM_UP * length] + [burst] * REPEATS:
         done, start = int(state.step), time.perf_counter()
@@ -83,7 +91,7 @@ def time_step(trainer: Trainer, target_share: float = 1.0) -> Timing:
         weights = float(np.average(active.mean(axis=0), weights=layout.lines))
         layers = float(np.logical_or.reduceat(active, layout.offsets[:-1], axis=1).mean())
     peak = max(map(peak_bytes, _compile_step_and_move(trainer).values()))
-    return Timing(1e3 * statistics.median(seconds[1:]), peak / 2**30, weights, layers)
+    return Timing(1e3 * (statistics.median(seconds[1:]) + reference), peak / 2**30, weights, layers, 1e3 * reference)
 
 
 def time_steps(trainers: Mapping[str, Trainer], target_share: float) -> dict[str, Timing]:

@@ -42,6 +42,8 @@ class Options:
     """Sequences in a step. Default: the model's."""
     target_share: float = 1.0
     """Share of the tokens that carry a loss. The others stand for prompts and padding."""
+    objective: Literal["sft", "dpo"] = "sft"
+    """With dpo each row is a pair, and a step's time includes its batch's share of the pass for the reference."""
 
     def __post_init__(self) -> None:
         check_range(self, "batch_size", 1)
@@ -59,7 +61,7 @@ def run(options: Options) -> None:
         "lora": {"lora": options.rank},
         "dense": {"method": "full"},
     }
-    shared = {name: getattr(options, name) for name in ("remat", "device", "implementation", "precision")}
+    shared = {name: getattr(options, name) for name in ("remat", "device", "implementation", "precision", "objective")}
     shared["data_parallel"] = 1
     if options.optimizer is not None:
         shared["optimizer"] = options.optimizer

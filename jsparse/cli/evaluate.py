@@ -57,8 +57,12 @@ def run(options: Options) -> None:
 
 
 def _described(result: Evaluation) -> str:
-    perplexity = format(result.perplexity, ".2f" if result.perplexity < 1e9 else ".1e")
-    line = f"loss {result.loss:.4f}  perplexity {perplexity}  token accuracy {format_share(result.token_accuracy)}"
+    line = f"loss {result.loss:.4f}"
+    if result.perplexity is not None and result.token_accuracy is not None:
+        perplexity = format(result.perplexity, ".2f" if result.perplexity < 1e9 else ".1e")
+        line += f"  perplexity {perplexity}  token accuracy {format_share(result.token_accuracy)}"
+    if result.ranking_accuracy is not None:
+        line += f"  ranking accuracy {format_share(result.ranking_accuracy)}  margin {result.margin:.4f}"
     if result.exact_match is None or result.answers is None:
         return line
     right = round(result.exact_match * result.answers)

@@ -1,5 +1,6 @@
 """`jsparse preview`."""
 
+import itertools
 import json
 from dataclasses import dataclass, replace
 
@@ -43,14 +44,16 @@ def run(options: Options) -> None:
     block_size = options.block_size or _UNCUT
     with Console(stderr=True).status("Reading") as status:
         files, tokenizer, notes = open_files(options, block_size, lambda count: status.update(f"{count:,} tokens"))
-    for number, record in zip(
-        range(1, options.records + 1), preview.records(files, tokenizer, block_size), strict=False
-    ):
+    shown = itertools.takewhile(lambda place: place[0] <= options.records, preview.sides(files))
+    for (number, side), record in zip(shown, preview.records(files, tokenizer, block_size), strict=False):
         if options.json:
             ids, loss = record.ids.tolist(), record.loss.astype(int).tolist()
-            print(json.dumps({"ids": ids, "loss": loss, "text": tokenizer.decode(ids)}))
+            print(
+                json.dumps({"ids": ids, "loss": loss, "text": tokenizer.decode(ids)} | ({"side": side} if side else {}))
+            )
         else:
-            log(Verbatim(f"Record {number}: {preview.describe(record, tokenizer, SHOWN_TOKENS)}\n"))
+            title = f"Record {number}, {side}" if side else f"Record {number}"
+            log(Verbatim(f"{title}: {preview.describe(record, tokenizer, SHOWN_TOKENS)}\n"))
     (log_aside if options.json else log)(preview.describe_lengths(files, tokenizer))
     for text in notes:
         note(text)

@@ -50,7 +50,7 @@ class _Help(NamedTuple):
 
 _HELP: dict[Verb, _Help] = {
     "tune": _Help(
-        """Fine-tune a pretrained model (SFT) on chats, prompts with completions, or text:
+        """Fine-tune a pretrained model (SFT) on chats, completions or text, or by DPO on pairs:
 
         jsparse tune HuggingFaceTB/SmolLM2-135M-Instruct --data chats.jsonl --out run --export my_model
 

@@ -13,6 +13,10 @@ CHAT_FIELDS = ("messages", "conversations", "conversation")
 MASK_FIELDS = ("completion_mask", "assistant_masks", "assistant_mask", "loss_mask")
 SYSTEM_FIELDS = ("system", "system_prompt", "system_message")
 PASSAGE_FIELDS = ("input", "context")
+SIDES = ("chosen", "rejected")
+LABEL = "label"
+"""Under an objective of `PREFERENCES`, this field is 1 for a chosen or good answer, and 0 for any other."""
+PREFERENCES = ("dpo", "kto")
 RECORD_FORMS = (
     ("text",),
     *((name,) for name in (*CHAT_FIELDS, "tokens", "input_ids")),
@@ -23,7 +27,7 @@ RECORD_FORMS = (
 FIELDS = (
     *(name for form in RECORD_FORMS for name in form),
     *(*PASSAGE_FIELDS, "response", "history", *SYSTEM_FIELDS, "tools", "functions", "chat_template_kwargs"),
-    *("label", "kto_tag"),
+    *(*SIDES, LABEL, "kto_tag"),
     *("labels", *MASK_FIELDS, "attention_mask", "position_ids", "seq_lengths"),
 )
 """Every field of a record that is read."""
@@ -47,6 +51,9 @@ class SourceConfig:
     """Your names for the fields of a record, such as: prompt=question completion=answer."""
     ignore_fields: tuple[str, ...] = ()
     """Fields to leave out of every record, such as: label context."""
+    objective: Literal["auto", "sft", "dpo", "kto", "custom"] = "auto"
+    """auto is dpo for records with chosen and rejected, and else sft, which takes only the chosen answer of a pair.
+    kto is for answers with a true or false label, and custom stands for a `loss` that is given in Python."""
     prompt_format: Literal["auto", "chat", "plain"] = "auto"
     """Write a prompt and its completion as a chat, or join them as they are; auto goes by the model and the file."""
     whole_chats: bool = False

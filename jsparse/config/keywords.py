@@ -18,6 +18,7 @@ class TuneSettings(TypedDict, total=False):
     chat_template: FilePath | None
     columns: Mapping[str, str] | Sequence[str]
     ignore_fields: Sequence[str]
+    objective: Literal["auto", "sft", "dpo", "kto", "custom"]
     prompt_format: Literal["auto", "chat", "plain"]
     whole_chats: bool
     parse_special_tokens: bool
@@ -70,6 +71,7 @@ class TuneSettings(TypedDict, total=False):
     lr_min_ratio: float
     optimizer: Any
     input_scaling: bool
+    beta: float | None
     device: Literal["auto", "cpu", "gpu", "cuda", "tpu"]
     dtype: Any
     implementation: Literal["auto", "xla", "triton", "mosaic"]

@@ -28,6 +28,9 @@ _PRUNE: Settings = _FOR_A_TRAINED_MODEL | {"learning_rate": 3e-4, "weight_schedu
 
 LEAST_RELATIVE_RATE = 1e-3
 """A lower relative `learning_rate` was likely meant as an absolute one."""
+DEFAULT_BETA = 0.1
+PREFERENCE_RATE = 0.1
+"""DPO and KTO take this share of the learning rate that supervised training would."""
 SMALL_SET = 128
 """The most records of which a default run holds none out."""
 

@@ -91,6 +91,17 @@ class Initialisation:
 
 
 @dataclasses.dataclass(frozen=True)
+class Preference:
+    """Preference tuning, which --objective chooses."""
+
+    beta: float | None = None
+    """With dpo or kto, the scale of the margin in the loss. A higher one keeps the model closer. Default: 0.1."""
+
+    def __post_init__(self) -> None:
+        check_range(self, "beta", 0, ends="()")
+
+
+@dataclasses.dataclass(frozen=True)
 class Reporting:
     """Logs and checkpoints. The last step is always logged, evaluated and saved."""
 
@@ -140,6 +151,7 @@ class RunConfig:
     model: GPTConfig = dataclasses.field(default_factory=GPTConfig)
     method: MethodConfig = dataclasses.field(default_factory=Full)
     optimizer: Optimizer = dataclasses.field(default_factory=Optimizer)
+    preference: Preference = dataclasses.field(default_factory=Preference)
     execution: Execution = dataclasses.field(default_factory=Execution)
     reporting: Reporting = dataclasses.field(default_factory=Reporting)
     pruning: Pruning = dataclasses.field(default_factory=Pruning)

@@ -31,6 +31,15 @@ class Batch(NamedTuple):
     targets: np.ndarray  # int32 [rows, length]
 
 
+class NumberedBatch(NamedTuple):
+    """A batch that says which sample each token is from. Its `segment_ids` count the records that share a row."""
+
+    inputs: np.ndarray  # int32 [rows, length]
+    targets: np.ndarray  # int32 [rows, length]
+    segment_ids: np.ndarray  # int32 [rows, length]
+    numbers: np.ndarray  # int32 [rows, length], and 0 for padding
+
+
 class Examples(Protocol):
     """Rows that can be read in any order."""
 
@@ -44,7 +53,7 @@ class Examples(Protocol):
         """For each row, the tokens after which it holds no target: int64 [len(self)]."""
 
     def take(self, indices: ArrayLike) -> Any:
-        """Return a `Batch` or a `PackedBatch` of the examples at `indices` [rows], which may be empty."""
+        """Return a `Batch`, `PackedBatch` or `NumberedBatch` of the examples at `indices` [rows], maybe none."""
 
 
 class BatchSource(Protocol):
@@ -153,6 +162,13 @@ def last_answers(offsets: np.ndarray, answers: np.ndarray, limit: int = sys.maxs
     return np.fromiter((marks[start + 1 : stop][:limit].tobytes().rfind(1) + 1 for start, stop in bounds), np.int64)
 
 
+def first_answers(offsets: np.ndarray, answers: np.ndarray) -> np.ndarray:
+    """Count the tokens [records] before each record's first answer. Its very first token is never one."""
+    marks = np.asarray(answers)
+    bounds = itertools.pairwise(map(int, np.asarray(offsets)))
+    return np.fromiter((marks[start + 1 : stop].tobytes().find(1) + 1 for start, stop in bounds), np.int64)
+
+
 class Joined:
     """The examples of each of `parts`, one part after another, in rows as long as the longest part's."""
 
@@ -170,7 +186,7 @@ class Joined:
     def take(self, indices: ArrayLike) -> Any:
         owner, rows = _locate(self._first_row, indices)
         longest = max(part.length for part in self.parts)
-        batches = [_widened(part.take(rows[owner == i]), longest) for i, part in enumerate(self.parts)]
+        batches = [widened(part.take(rows[owner == i]), longest) for i, part in enumerate(self.parts)]
         order = np.argsort(np.argsort(owner, kind="stable"))
         return batches[0]._make(np.concatenate(arrays)[order] for arrays in zip(*batches, strict=True))
 
@@ -321,7 +337,7 @@ def _batch_counts(examples: Examples, batch_size: int) -> list[int]:
     return [-(-len(group) // used) for group, used in groups]
 
 
-def _widened(batch: Any, length: int) -> Any:
+def widened(batch: Any, length: int) -> Any:
     """Return `batch` with rows of `length`. What is added carries no loss, and belongs to a row's last segment."""
     padding = (0, 0), (0, length - batch.inputs.shape[1])
     wider = batch._make(np.pad(part, padding, "edge") for part in batch)

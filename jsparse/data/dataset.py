@@ -6,6 +6,7 @@ import os
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -19,6 +20,7 @@ from jsparse.data.packing import pack_rows, packed_length
 from jsparse.data.readers.documents import DocumentReader
 from jsparse.data.report import Report
 from jsparse.data.rows import Rows
+from jsparse.data.scored import SampleTable, objective_of
 from jsparse.data.sources.files import find_sources
 from jsparse.data.tokenizers.loading import Tokenizer, load_tokenizer
 from jsparse.data.tokens import token_files
@@ -46,6 +48,9 @@ class Dataset:
     """The tokens of `validation`, with every record whole."""
     sources: Sequence[Source] = ()
     """The same examples for each entry of `data`, if `data_weights` mixes several."""
+    objective: str = "sft"
+    samples: SampleTable | None = None
+    """What the numbers in the batches stand for, under any objective but sft."""
 
     @property
     def validation_fingerprint(self) -> str:
@@ -88,13 +93,16 @@ def load_dataset(
     files = [file for split in splits for file in split.files]
 
     short_block_size = min(config.short_block_size or block_size, block_size)
-    rows = Rows(files, loader.block_size, short_block_size, loader.vocab_size)
+    objective = objective_of(files, config.objective, config.data[0])
+    rows = Rows(files, loader.block_size, short_block_size, loader.vocab_size, objective)
     train_rows = rows.of(train)
     for entry, split in zip(found, splits, strict=True):
         if not len(train_rows if len(splits) == 1 else rows.of(split.train)):
             missing = _what_is_missing(split.files, loader.block_size)
             raise ValueError(f"{in_memory.label(entry.name, '`data` ')} leaves {missing}")
     identity = _identity(train, validation, with_spans=config.val_split == "content")
+    if objective != "sft":
+        identity.append({"objective": objective})
     length = None
     if config.pack and loader.can_pack(files):
         length = packed_length(train_rows, short_block_size, config.pack_min_rows)
@@ -134,10 +142,20 @@ def load_dataset(
         validation_parts=validation,
         held_out="; ".join(split.taken for split in splits if split.taken) if val_rows else "",
         sources=sources,
+        objective=objective,
+        samples=rows.samples,
     )
 
 
 def load_examples(
+    config: SourceConfig, block_size: int, tokenizer: Tokenizer, **options: Any
+) -> tuple[Examples, list[str]]:
+    """Return the examples and the notes of `load_whole`."""
+    data = load_whole(config, block_size, tokenizer, **options)
+    return data.train, data.notes
+
+
+def load_whole(
     config: SourceConfig,
     block_size: int,
     tokenizer: Tokenizer,
@@ -146,21 +164,24 @@ def load_examples(
     progress: Progress | None = None,
     pack: bool = False,
     context: int | None = None,
-) -> tuple[Examples, list[str]]:
-    """Return all of `config.data` in the tokens of `tokenizer`, with nothing held out, and the notes on it."""
+) -> Dataset:
+    """Return all of `config.data` in the tokens of `tokenizer` as `train`, with nothing held out or fingerprinted."""
     loader = Loader(config, block_size, tokenizer, vocab_size=vocab_size, progress=progress, context=context)
     (files,) = loader.open_all([find_sources(config.data, "read")])
     if {"train.bin", "val.bin"} <= {file.path.name for file in files}:
         files = [file for file in files if file.path.name != "val.bin"]
         loader.notes.append("train.bin is read, and val.bin is left out; name val.bin alone for the held-out loss")
-    examples = Rows(files, loader.block_size, block_size, loader.vocab_size).of(list(map(Part.whole, files)))
+    objective = objective_of(files, config.objective, config.data[0])
+    rows = Rows(files, loader.block_size, block_size, loader.vocab_size, objective)
+    examples = rows.of(list(map(Part.whole, files)))
     if not len(examples):
         raise ValueError(
             f"{in_memory.label(config.data[0], '`data` ')} holds {_what_is_missing(files, loader.block_size)}"
         )
     if pack and loader.can_pack(files):
         examples = pack_rows(examples, packed_length(examples, block_size))
-    return examples, loader.notes
+    parts = examples, None, loader.tokenizer, loader.vocab_size, "", loader.notes, files, loader.block_size
+    return Dataset(*parts, objective=objective, samples=rows.samples)
 
 
 def open_files(
@@ -169,7 +190,9 @@ def open_files(
     """Return the tokens of `config.data` as a run would get them, their tokenizer, and the notes."""
     sources = find_sources(config.data, "train")
     loader = Loader(config, block_size, _tokenizer_for(sources.tokens, config), progress=progress)
-    return loader.open_all([sources])[0], loader.tokenizer, loader.notes
+    (files,) = loader.open_all([sources])
+    objective_of(files, config.objective, config.data[0])
+    return files, loader.tokenizer, loader.notes
 
 
 def prepare_folder(
@@ -206,6 +229,8 @@ def _describe_groups(training: Examples) -> str:
 
 
 def _what_is_missing(files: Sequence[TokenFile], block_size: int) -> str:
+    if any(file.objective for file in files):
+        return f"no record whose answers fit `block_size` {block_size} whole; raise that, or shorten them"
     if any(file.answers is not None for file in files):
         return f"no answer within `block_size` {block_size}; raise that, or shorten the prompts"
     return "no two tokens in a row; give more data"

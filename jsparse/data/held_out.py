@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
+from jsparse.data.batches import first_answers
 from jsparse.data.tokens.token_files import TokenFile
 
 SHORTEST_TAIL = 32
@@ -61,7 +62,8 @@ def drawn(files: Sequence[TokenFile], fraction: float, end_of_text: int | None) 
     """Draw a `fraction` of the records by a hash of their tokens, so that equal records stay together.
 
     Each of the user's files gives its share, rounded down where it can be, so a small one trains whole. A document
-    that is longer than all that is to be held out gives its end instead, and so does the only one.
+    that is longer than all that is to be held out gives its end instead, and so does the only one. Preferences
+    are drawn by their prompts, since the same answers often come back in several records.
     """
     if not fraction:
         return [Part.whole(file).rest() for file in files]
@@ -72,7 +74,7 @@ def drawn(files: Sequence[TokenFile], fraction: float, end_of_text: int | None) 
         is_long = _is_long(found, fraction, budget) if file.offsets is None else np.zeros(len(found), bool)
         stops, counts = found[is_long, 1], (fraction * np.diff(found[is_long])[:, 0]).astype(np.int64)
         ends.append(np.stack([stops - counts, stops], 1)[counts > 1])
-        hashes.append(np.zeros(len(found), "<u8") if is_long.all() else _hashes(file, found))
+        hashes.append(np.zeros(len(found), "<u8") if is_long.all() else _hashes(file, _prompts(file, found)))
         hashes[-1][is_long | (found[:, 1] - found[:, 0] < 2)] = _NEVER_DRAWN
     by_source = [
         of_source
@@ -149,6 +151,14 @@ def _record_spans(file: TokenFile, end_of_text: int | None) -> np.ndarray:
     """Return each record's start and stop, as a view [records, 2]."""
     bounds = record_bounds(file, end_of_text)
     return sliding_window_view(bounds, 2) if len(bounds) > 1 else np.zeros((0, 2), np.int64)
+
+
+def _prompts(file: TokenFile, spans: np.ndarray) -> np.ndarray:
+    """Cut the `spans` [records, 2] of preferences before their answers. Those of other records stay whole."""
+    if file.objective is None or file.answers is None:
+        return spans
+    starts = spans[:, 0]
+    return np.stack([starts, starts + first_answers(np.append(starts, len(file.tokens)), file.answers)], 1)
 
 
 def _hashes(file: TokenFile, spans: np.ndarray) -> np.ndarray:

@@ -105,7 +105,7 @@ class Loader:
             self.tokenizer = self.tokenizer.with_template(template)
         self.notes += [note for note in file.notes if note not in self.notes or note[-1].isdigit()]  # Counts add up.
         if file.offsets is not None and file.answers is not None:
-            self._fit_long(file.offsets, file.answers, origin)
+            self._fit_long(file.offsets, file.answers, origin, file.objective)
         if file.offsets is not None and file.answers is None:
             self._check_lists(file.tokens, file.offsets, origin)
         elif file.largest_id >= self.vocab_size:
@@ -116,12 +116,19 @@ class Loader:
             )
         return file
 
-    def _fit_long(self, offsets: np.ndarray, answers: np.ndarray, origin: str) -> None:
+    def _fit_long(self, offsets: np.ndarray, answers: np.ndarray, origin: str, objective: str | None) -> None:
         lengths = last_answers(offsets, answers)
+        if objective == "dpo":
+            lengths = lengths.reshape(-1, 2).max(axis=1)
         long = lengths > self.block_size
         if not long.any():
             return
-        if self._context is None:
+        if self._context is None and objective:
+            self.notes.append(
+                f"records in {origin} left out whole, as a prompt with its answer is longer than `block_size` "
+                f"{self.block_size}: {long.sum():,} of {len(long):,}; the longest needs {lengths.max():,}"
+            )
+        elif self._context is None:
             skipped = np.count_nonzero(long & (last_answers(offsets, answers, self.block_size) == 0))
             self.notes.append(
                 f"records in {origin} longer than `block_size` {self.block_size}: {long.sum():,} of {len(long):,} "
@@ -132,7 +139,7 @@ class Loader:
             raise ValueError(
                 f"{too_long:,} of the {len(lengths):,} records in {origin} pass the model's context of "
                 f"{self._context:,} tokens, and the longest needs {lengths.max():,}; shorten them, "
-                f"or cut them there with `block_size` {self._context}"
+                f"or {'leave them out' if objective else 'cut them there'} with `block_size` {self._context}"
             )
         else:
             self.block_size = row_length(int(lengths.max()), self._context)

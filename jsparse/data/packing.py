@@ -5,12 +5,21 @@ import collections
 import heapq
 import itertools
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from jsparse.data.batches import IGNORE, Examples, Joined, LengthGroups, count_batches, length_groups, row_length
+from jsparse.data.batches import (
+    IGNORE,
+    Examples,
+    Joined,
+    LengthGroups,
+    NumberedBatch,
+    count_batches,
+    length_groups,
+    row_length,
+)
 
 _SPARE_ROWS = 0.02
 
@@ -47,15 +56,18 @@ class Packed:
         """The share of the rows that is not padding."""
         return float(self._filled.mean()) / self.length
 
-    def take(self, indices: ArrayLike) -> PackedBatch:
+    def take(self, indices: ArrayLike) -> Any:
         rows = np.asarray(indices, np.int64)
-        batch = PackedBatch(*(np.full((len(rows), self.length), fill, np.int32) for fill in (0, IGNORE, 0)))
-        for row, inputs, targets, segment_ids in zip(rows, *batch, strict=True):
+        kind = NumberedBatch if isinstance(self.examples.take(rows[:0]), NumberedBatch) else PackedBatch
+        fills = (IGNORE if name == "targets" else 0 for name in kind._fields)
+        batch = kind._make(np.full((len(rows), self.length), fill, np.int32) for fill in fills)
+        for place, row in enumerate(rows):
             members = self._members[self._first_member[row] : self._first_member[row + 1]]
             apart, lengths, filled = self.examples.take(members), self._lengths[members], self._filled[row]
             used = np.arange(self.examples.length) < lengths[:, None]
-            inputs[:filled], targets[:filled] = apart.inputs[used], apart.targets[used]
-            segment_ids[:] = np.repeat(np.arange(len(members) + 1), [*lengths, self.length - filled])
+            for name, array in apart._asdict().items():
+                getattr(batch, name)[place, :filled] = array[used]
+            batch.segment_ids[place] = np.repeat(np.arange(len(members) + 1), [*lengths, self.length - filled])
         return batch
 
 
@@ -70,6 +82,11 @@ class PackedGroups(LengthGroups, Packed):
     @property
     def fill(self) -> float:
         return float(self.lengths.sum()) / sum(len(part) * part.length for part in self.parts)
+
+
+def with_segments(batch: Any) -> PackedBatch:
+    """Return the tokens of any batch with its segments. A row that is not packed is one."""
+    return PackedBatch(batch.inputs, batch.targets, getattr(batch, "segment_ids", np.zeros_like(batch.inputs)))
 
 
 def pack_rows(examples: Examples, length: int) -> Packed:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jsparse.config.data import LABEL, SIDES
 from jsparse.data.batches import IGNORE, Examples
 from jsparse.data.packing import Packed
 from jsparse.data.tokenizers.loading import Tokenizer
@@ -18,18 +19,28 @@ class Record(NamedTuple):
 
 
 def records(files: Sequence[TokenFile], tokenizer: Tokenizer, block_size: int) -> Iterator[Record]:
-    """Yield each record, or each document of a text. An instruction is cut at `block_size` as in training."""
+    """Yield each record, or each document of a text. Instructions are cut at `block_size`, preferences never."""
     for file in files:
         for start, stop in itertools.pairwise(map(int, file.bounds(tokenizer.end_of_text))):
             if file.answers is None:
                 ids = file.tokens[start:stop]
                 loss = (ids >= 0) & (ids < tokenizer.vocab_size)
             else:
-                kept = slice(start, min(stop, start + block_size + 1))
+                kept = slice(start, stop if file.objective else min(stop, start + block_size + 1))
                 ids, loss = file.tokens[kept], file.answers[kept] > 0
             if file.offsets is not None:
                 loss[:1] = False  # Nothing comes before it to predict it from.
             yield Record(ids, loss)
+
+
+def sides(files: Sequence[TokenFile]) -> Iterator[tuple[int, str | None]]:
+    """Yield for each of `records` its number, which a pair's two share, and if it is "chosen" or "rejected"."""
+    number = 0
+    for file in files:
+        for is_chosen in file.fields[LABEL] if file.objective else ():
+            number += bool(is_chosen) or file.objective == "kto"
+            yield number, SIDES[not is_chosen]
+    yield from zip(itertools.count(number + 1), itertools.repeat(None))
 
 
 def first_row(examples: Examples) -> Record:
@@ -62,6 +73,12 @@ def describe(record: Record, tokenizer: Tokenizer, limit: int) -> str:
     return "\n".join(lines)
 
 
+def describe_preferences(files: Sequence[TokenFile]) -> str:
+    labels = np.concatenate([file.fields[LABEL] for file in {file.checksum: file for file in files}.values()])
+    good = np.count_nonzero(labels)
+    return f"{good:,} pairs" if files[0].objective == "dpo" else f"{good:,} good and {len(labels) - good:,} bad answers"
+
+
 def describe_lengths(files: Sequence[TokenFile], tokenizer: Tokenizer) -> str:
     lengths = np.concatenate([np.diff(file.bounds(tokenizer.end_of_text)) for file in files])
     if not len(lengths):
@@ -69,7 +86,8 @@ def describe_lengths(files: Sequence[TokenFile], tokenizer: Tokenizer) -> str:
     trained = sum(len(file.tokens) if file.answers is None else np.count_nonzero(file.answers) for file in files)
     answers = f", {trained:,} of them in answers" if any(file.answers is not None for file in files) else ""
     shortest, median, most, longest = np.percentile(lengths, [0, 50, 95, 100], method="inverted_cdf")
+    counted = describe_preferences(files) if files[0].objective else f"{len(lengths):,} records"
     return (
-        f"{len(lengths):,} records, {lengths.sum():,} tokens{answers}; "
+        f"{counted}, {lengths.sum():,} tokens{answers}; "
         f"lengths: shortest {shortest:,}, median {median:,}, 95% up to {most:,}, longest {longest:,}"
     )

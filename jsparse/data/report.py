@@ -10,6 +10,10 @@ MAX_LISTED = 50
 _BOOKKEEPING = re.compile(r"(?i)|(.*[_ ])?(id|uuid|idx|index)|source|url|license|meta(data)?|__index_.*|unnamed: \d+")
 
 
+def is_bookkeeping(name: str) -> bool:
+    return _BOOKKEEPING.fullmatch(name) is not None
+
+
 class Ambiguous(ValueError):
     """The data has two readings. Only the user can choose, so `skip_bad_records` does not pass over it."""
 
@@ -43,7 +47,7 @@ class Report:
     def note_unused(self, names: Iterable[str], where: str = "") -> None:
         """Note fields that had no effect on the tokens: a record's own, or those that stand `where` within it."""
         for name in names:
-            if len(self.unused) < MAX_LISTED and not _BOOKKEEPING.fullmatch(name):
+            if len(self.unused) < MAX_LISTED and not is_bookkeeping(name):
                 self.unused[f"{name[:40]!r}{where}"] = not where
 
     def add(self, counts: Mapping[str, int], unused: Mapping[str, bool]) -> None:

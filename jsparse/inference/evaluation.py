@@ -3,22 +3,25 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from jsparse.config.data import SourceConfig
+from jsparse.config.data import PREFERENCES, SourceConfig
 from jsparse.config.methods import Full
 from jsparse.config.model import GPTConfig
+from jsparse.config.recipes import DEFAULT_BETA
 from jsparse.config.training import Execution, Optimizer
 from jsparse.data.batches import Examples, TextRows, has_few_targets, length_groups, long_batches
-from jsparse.data.dataset import Dataset, load_examples
-from jsparse.data.mixing import Source, measure_sources
+from jsparse.data.dataset import Dataset, load_whole
+from jsparse.data.mixing import measure_sources
 from jsparse.data.packing import Packed, max_segments, pack_rows, packed_length
 from jsparse.data.tokenizers.loading import Tokenizer
 from jsparse.io.tensors import Tensors
 from jsparse.printable import Log
 from jsparse.store.kept_tokens import run_dataset
 from jsparse.store.sources import ModelSource
+
+if TYPE_CHECKING:
+    from jsparse.training.trainer import Trainer
 
 DEFAULT_BATCH_SIZE = 4
 
@@ -27,14 +30,18 @@ class Evaluation(NamedTuple):
     """What `LanguageModel.evaluate` found."""
 
     loss: float
-    """The mean in nats over every target."""
-    perplexity: float
-    token_accuracy: float
+    """The mean in nats over every target, or the loss of DPO or KTO, which have no perplexity or token accuracy."""
+    perplexity: float | None
+    token_accuracy: float | None
     """The share of the targets that are the model's likeliest token."""
     exact_match: float | None = None
     """With `generate`, the share of the answers that are right, or the mean of the `metric`."""
     answers: int | None = None
     """How many answers the model wrote."""
+    ranking_accuracy: float | None = None
+    """The share of the preferences whose margin is positive."""
+    margin: float | None = None
+    """Their mean margin, in nats."""
 
 
 def evaluate(
@@ -49,32 +56,36 @@ def evaluate(
     pack: bool,
 ) -> Evaluation:
     """Score the files that `data` names, or a run's validation data, which is packed if the run's was."""
+    from jsparse.inference.reference import give_reference
     from jsparse.parallel.mesh import find_devices
 
     config, run = source.described_model(), source.record and source.record.config
     config = dataclasses.replace(config, block_size=block_size or config.block_size, max_positions=config.positions)
     usual_length = block_size or (run and run.dataset.short_block_size) or config.block_size
-    sources: Sequence[Source] = ()
     if isinstance(data, SourceConfig):
         context = None if block_size else config.positions
-        examples, notes = load_examples(
-            data, usual_length, tokenizer, vocab_size=config.vocab_size, pack=pack, context=context
-        )
-        config = dataclasses.replace(config, block_size=max(config.block_size, length_groups(examples)[-1].length))
+        data = load_whole(data, usual_length, tokenizer, vocab_size=config.vocab_size, pack=pack, context=context)
+        examples, longest = data.train, min(length_groups(data.train)[-1].length, config.positions)
+        config = dataclasses.replace(config, block_size=max(config.block_size, longest))
     else:
         assert data.validation is not None
-        examples, notes, sources = data.validation, data.notes, data.sources
-        if pack and not sources and not isinstance(examples, Packed | TextRows):
+        examples = data.validation
+        if pack and not data.sources and not isinstance(examples, Packed | TextRows):
             examples = pack_rows(examples, packed_length(examples, usual_length))
-    for note in notes:
+    for note in data.notes:
         log(note)
 
     batch_size = batch_size or (run.length.batch_size // run.execution.grad_accum if run else DEFAULT_BATCH_SIZE)
     on_accelerator = find_devices(execution.device)[0].platform != "cpu"
     in_bfloat16 = execution.dtype == "bfloat16" or (execution.dtype == "auto" and on_accelerator)
-    weights = source.weights(config, log, bfloat16=in_bfloat16)
-    means = measure(weights, config, examples, execution, batch_size, sources)
+    trainer = _trainer(config, examples, execution, batch_size, data, run.preference.beta if run else None)
+    if data.objective in PREFERENCES:
+        give_reference(source, trainer, config, data, examples, log, bfloat16=in_bfloat16)
+    weights = trainer.place(source.weights(config, log, bfloat16=in_bfloat16))
+    means = measure_sources(functools.partial(trainer.measure, weights), examples, data.sources)
     loss = means["loss"]
+    if data.objective in PREFERENCES and math.isfinite(loss):
+        return Evaluation(loss, None, None, ranking_accuracy=means["ranking_accuracy"], margin=means["margin"])
     if not loss < 700:  # The exponential overflows soon.
         raise ValueError(
             f"the model in {source} has diverged, and has no finite perplexity; train it at a lower learning rate"
@@ -85,6 +96,15 @@ def evaluate(
 def chosen_data(source: ModelSource, given: SourceConfig) -> SourceConfig | Dataset:
     """Return the files that are `given`, to be read as the model was taught, or without any the run's own data."""
     record = source.record
+    taught = record.config.dataset.objective if record else "auto"
+    if not given.data and given.objective not in ("auto", taught.replace("auto", "sft")):
+        raise ValueError(
+            f"a run's validation data has its own objective; give `data` for `objective` {given.objective}"
+        )
+    if given.objective == "custom":
+        raise ValueError("`objective` custom is for training; leave it out to get the ordinary loss")
+    if given.objective == "auto" and taught not in PREFERENCES:
+        given = dataclasses.replace(given, objective="sft")
     if given.data and record and given.prompt_format == "auto":
         return dataclasses.replace(given, prompt_format=record.config.dataset.prompt_format)
     if given.data:
@@ -100,20 +120,33 @@ def chosen_data(source: ModelSource, given: SourceConfig) -> SourceConfig | Data
 
 
 def measure(
-    weights: Tensors,
+    weights: Tensors, config: GPTConfig, examples: Examples, execution: Execution, batch_size: int
+) -> dict[str, float]:
+    """Return the mean "loss" and the "token_accuracy" of `weights`."""
+    trainer = _trainer(config, examples, execution, batch_size)
+    return trainer.measure(trainer.place(weights), examples)
+
+
+def _trainer(
     config: GPTConfig,
     examples: Examples,
     execution: Execution,
     batch_size: int,
-    sources: Sequence[Source] = (),
-) -> dict[str, float]:
-    """Return the mean "loss" and the "token_accuracy" of `weights`."""
+    data: Dataset | None = None,
+    beta: float | None = None,
+) -> "Trainer":
+    """Return a trainer that scores `examples` of `data`. No run stores a user's own loss, so that is the usual one."""
     from jsparse.tasks.language import LanguageTask
+    from jsparse.tasks.own_loss import OwnLossTask
+    from jsparse.tasks.preference import PREFERENCE_TASKS
     from jsparse.training.trainer import Trainer
 
-    sets = examples, *(source.validation for source in sources)
+    kind: Any = LanguageTask
+    if data is not None and data.samples is not None:
+        kind = functools.partial(OwnLossTask, data.samples, lambda log_probs, batch: -log_probs)
+        if data.objective in PREFERENCES:
+            kind = functools.partial(PREFERENCE_TASKS[data.objective], data.samples, beta or DEFAULT_BETA)
+    sets = examples, *(source.validation for source in (data.sources if data else ()))
     long = long_batches(batch_size, *sets)
-    task = LanguageTask(config, examples.length, max_segments(*sets), (), long, skip_ignored=has_few_targets(examples))
-    dense = Full()
-    trainer = Trainer(task, dense, Optimizer(), execution, batch_size=batch_size, steps=1, quick_start=True)
-    return measure_sources(functools.partial(trainer.measure, trainer.place(weights)), examples, sources)
+    task = kind(config, examples.length, max_segments(*sets), (), long, skip_ignored=has_few_targets(examples))
+    return Trainer(task, Full(), Optimizer(), execution, batch_size=batch_size, steps=1, quick_start=True)

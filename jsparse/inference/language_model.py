@@ -190,6 +190,7 @@ class LanguageModel:
         chat_template: Name | None = None,
         columns: Mapping[str, str] | Sequence[str] = (),
         ignore_fields: Sequence[str] = (),
+        objective: str = SourceConfig.objective,
         prompt_format: str = SourceConfig.prompt_format,
         whole_chats: bool = False,
         parse_special_tokens: bool = False,
@@ -205,6 +206,9 @@ class LanguageModel:
         it gets right. `answer_pattern` picks the part to compare out of both texts. Or `metric(prediction, record)`
         gives each answer's score, and `exact_match` is their mean. `predictions` names a JSON Lines file for the
         answers. `max_new_tokens` is by default twice the longest reference, and at least 256.
+
+        On pairs, a DPO run gives its own `loss`, with `margin` and `ranking_accuracy` against the model that it began
+        from. Any other model is scored on the chosen answers. `objective` decides otherwise.
 
         It scores the stored weights, not `model`, and they are on the devices only during the call.
         """
@@ -224,6 +228,7 @@ class LanguageModel:
             chat_template=template,
             columns=columns,  # type: ignore[arg-type]
             ignore_fields=ignore_fields,  # type: ignore[arg-type]
+            objective=objective,  # type: ignore[arg-type]
             prompt_format=prompt_format,  # type: ignore[arg-type]
             whole_chats=whole_chats,
             parse_special_tokens=parse_special_tokens,

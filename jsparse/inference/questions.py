@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jsparse.config.data import SourceConfig
+from jsparse.config.data import LABEL, SourceConfig
 from jsparse.data.held_out import Part, record_bounds
 from jsparse.data.loader import Loader, with_chosen_template
 from jsparse.data.readers import arrow_files
@@ -59,6 +59,9 @@ def _of_part(part: Part, tokenizer: Tokenizer) -> Iterator[Question | None]:
     bounds, stop_ids = record_bounds(file, tokenizer.end_of_text), set(tokenizer.stop_ids)
     first_samples = np.searchsorted(file.offsets, bounds)
     for record in np.flatnonzero(part.holds(bounds[:-1])):
+        if file.objective and not file.fields[LABEL][first_samples[record]]:
+            yield None  # A bad answer is no reference.
+            continue
         samples = itertools.pairwise(file.offsets[first_samples[record] : first_samples[record + 1] + 1])
         found = filter(None, (_of_sample(file, slice(*sample), stop_ids) for sample in samples))
         yield max(found, key=lambda question: len(question.prompt), default=None)

@@ -27,7 +27,7 @@ from jsparse.models.optional_blocks import ConvolutionGate, SlotMemory, SparseAu
 from jsparse.models.past import Past, empty_past
 from jsparse.models.segments import Segments
 from jsparse.ops.activations import geglu, gelu, soft_cap, swiglu, tanh_gelu
-from jsparse.ops.cross_entropy import cross_entropy, head_logits, token_losses
+from jsparse.ops.cross_entropy import cross_entropy, head_logits, log_probs, token_losses
 from jsparse.ops.fp8 import quantize_activation
 from jsparse.ops.fp8_activations import Activation, fp8_activation
 from jsparse.ops.fused import fuses_gelu, hidden_and_gelu, through_gelu
@@ -258,6 +258,23 @@ class GPT(nnx.Module):
         precision = {"fp8": self._head.format.fp8_matmul, "float32_logits": self.float32_logits}
         return self._scored(cross_entropy, hidden, targets, skip_ignored=skip_ignored, **precision)
 
+    def log_probs(
+        self,
+        tokens: ArrayLike,
+        targets: ArrayLike,
+        *,
+        dropout_keys: Array | None = None,
+        remat: bool = False,
+        segment_ids: ArrayLike | None = None,
+        max_segments: int | None = None,
+        skip_ignored: bool = False,
+    ) -> Array:
+        """Return the log-probabilities `[batch, tokens]` whose negative sum is `loss`, for a loss of another kind."""
+        segments = None if segment_ids is None else Segments.from_ids(segment_ids, np.shape(tokens), max_segments)
+        hidden, _ = self._hidden(tokens, dropout_keys, remat=remat, segments=segments)
+        found = self._scored(log_probs, hidden, targets, skip_ignored=skip_ignored, fp8=self._head.format.fp8_matmul)
+        return found.reshape(np.shape(targets))
+
     def token_losses(
         self,
         tokens: ArrayLike,
@@ -313,7 +330,8 @@ class GPT(nnx.Module):
         segments: Segments | None = None,
         total: ArrayLike | None = None,
     ) -> tuple[Array, Cache]:
-        tokens = self._checked(tokens)
+        # A row whose segments are counted may hold both answers of a pair, each as long as the context.
+        tokens = self._checked(tokens, contexts=1 if segments is None or segments.offsets is None else 2)
         batch, length = tokens.shape
         cache = self._no_cache(batch) if cache is None else cache
         positions = jnp.expand_dims(cache.length, -1) + jnp.arange(length, dtype=jnp.int32)
@@ -382,12 +400,12 @@ class GPT(nnx.Module):
     def _extras(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in ("conv", "sae", "memory") if getattr(self, name) is not None}
 
-    def _checked(self, tokens: ArrayLike) -> Array:
+    def _checked(self, tokens: ArrayLike, contexts: int) -> Array:
         array, config = jnp.asarray(tokens), self.config
         if (
             array.ndim != 2
             or not jnp.issubdtype(array.dtype, jnp.integer)
-            or not 0 < array.shape[1] <= config.block_size
+            or not 0 < array.shape[1] <= contexts * config.block_size
         ):
             raise ValueError(
                 f"tokens must be integers [batch, 1 to {config.block_size}], not {array.dtype}{list(array.shape)}"

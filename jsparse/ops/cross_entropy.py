@@ -38,6 +38,8 @@ class _Settings(NamedTuple):
     fp8: bool
     softcap: float | None
     logits_dtype: DTypeLike
+    summed: bool = True
+    """Whether a tile gives the sum of its losses, or each token's."""
 
 
 class Patch(NamedTuple):
@@ -121,6 +123,33 @@ def token_losses(
     return jax.tree.map(lambda values: tiles.in_order(values.ravel(), targets)[: len(hidden)], results)
 
 
+def log_probs(
+    hidden: Array,
+    weight: Array,
+    bias: Array,
+    targets: Array,
+    *,
+    axis_name: str | None = None,
+    implementation: str | None = None,
+    fp8: bool = False,
+    max_bytes: int = MAX_LOGIT_BYTES,
+    softcap: float | None = None,
+    patch: Patch | None = None,
+    skip_ignored: bool = False,
+) -> Array:
+    """Return each target's log-probability `[tokens]` from float32 logits, and zero where it is negative.
+
+    The arguments are those of `cross_entropy`. Any function of the result may be differentiated. That costs what the
+    sum's gradient does, and the gradient of `weight` or `bias` needs the logits a second time.
+    """
+    dtype = sum_dtype(hidden)
+    tiles = choose_tiles(len(hidden), weight, jnp.dtype(dtype).itemsize, max_bytes, skip_ignored=skip_ignored)
+    settings = _Settings(tiles, axis_name, dispatch.resolve_dense(implementation, hidden), fp8, softcap, dtype, False)
+    weight, bias, patch = varying_over((weight, bias, patch), varying_axes(hidden))
+    padded, targets = tiles.padded(hidden, targets)
+    return -_each_loss(settings, padded, weight, bias, patch, targets)[: len(hidden)]
+
+
 def _is_likeliest(logits: Array, targets: Array, axis: str | None) -> Array:
     """Tell for each token whether its target's logit is above all others, those of other shards included."""
     columns = targets if axis is None else targets - lax.axis_index(axis) * logits.shape[1]
@@ -138,7 +167,7 @@ def _capped(logits: Array, bias: Array, cap: float | None) -> Array:
 def _tile(
     settings: _Settings, hidden: Array, weight: Array, bias: Array, patch: Patch | None, targets: Array
 ) -> tuple[Array, Array | FP8Activation]:
-    """Compute the summed loss of one tile, and its gradient in the logits."""
+    """Compute the loss of one tile, and its gradient in the logits."""
     logits, cap = head_logits(hidden, weight, bias, patch, settings.logits_dtype), settings.softcap
     loss, grad = _loss_and_grad(settings, _capped(logits, bias, cap), targets)
     if cap is not None:
@@ -153,9 +182,10 @@ def _loss_and_grad(settings: _Settings, logits: Array, targets: Array) -> tuple[
             losses, grad = _losses_and_fp8_grad(*like_varying((logits, targets)), settings.implementation)
         else:
             losses, grad = kernels.losses_and_grad(*like_varying((logits, targets)))
-        return losses.sum() if axis is None else lax.psum(losses.sum(), axis), grad
+        loss = losses.sum() if settings.summed else losses
+        return loss if axis is None else lax.psum(loss, axis), grad
     losses, grad = _losses_over_shards(settings, logits, targets)
-    return losses.sum(), grad
+    return losses.sum() if settings.summed else losses, grad
 
 
 def _losses_over_shards(settings: _Settings, logits: Array, targets: Array) -> tuple[Array, Array]:
@@ -181,6 +211,21 @@ def _losses_and_fp8_grad(
     return losses, FP8Activation(grad, Quantized(values, jnp.float32(_GRAD_SCALE)))
 
 
+def _to_hidden(
+    given: Array | FP8Activation, matrix: Array, transposed: Quantized | None, patch: Patch | None
+) -> tuple[Array, Array | None]:
+    """Take the gradient in a tile's logits back to its hidden states. Also return its columns for the `patch`."""
+    grad = unquantized(given)
+    if transposed is None:
+        dh = grad @ matrix
+    else:
+        dh = scaled_matmul(quantize_activation(given, E5M2, 1), transposed, backward=True)
+    if patch is None:
+        return dh, None
+    patched = grad.at[:, patch.rows].get(mode="fill", fill_value=0)
+    return dh + patched @ patch.change.astype(grad.dtype), patched
+
+
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _cross_entropy(
     settings: _Settings, hidden: Array, weight: Array, bias: Array, patch: Patch | None, targets: Array
@@ -204,16 +249,8 @@ def _forward(
         # Columns of ones make db a part of dW, which saves a pass over the grad.
         extended = jnp.pad(hidden, ((0, 0), (0, _ONES)), constant_values=1)
         dw = jnp.matmul(grad.T, extended, preferred_element_type=weight.dtype if tiles.number == 1 else dtype)
-        dh = (
-            grad @ matrix
-            if transposed is None
-            else scaled_matmul(quantize_activation(given, E5M2, 1), transposed, backward=True)
-        )
-        if patch is None:
-            return dw, (loss, dh, None)
-        patched = grad.at[:, patch.rows].get(mode="fill", fill_value=0)
-        dh += patched @ patch.change.astype(grad.dtype)
-        return dw, (loss, dh, jnp.matmul(patched.T, hidden, preferred_element_type=dtype))
+        dh, patched = _to_hidden(given, matrix, transposed, patch)
+        return dw, (loss, dh, None if patched is None else jnp.matmul(patched.T, hidden, preferred_element_type=dtype))
 
     def add_tile(total: Array, tile: tuple[Array, Array]) -> tuple:
         dw, results = gradients(*tile)
@@ -240,3 +277,51 @@ def _backward(settings: _Settings, gradients: tuple, g: Array) -> tuple:
 
 
 _cross_entropy.defvjp(_forward, _backward)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _each_loss(
+    settings: _Settings, hidden: Array, weight: Array, bias: Array, patch: Patch | None, targets: Array
+) -> Array:
+    def of_tile(hidden: Array, targets: Array) -> Array:
+        logits = _capped(head_logits(hidden, weight, bias, patch, settings.logits_dtype), bias, settings.softcap)
+        return _losses_over_shards(settings, logits, targets)[0]
+
+    return settings.tiles.joined(settings.tiles.map(of_tile, hidden, targets), targets)
+
+
+def _each_forward(
+    settings: _Settings, hidden: Array, weight: Array, bias: Array, patch: Patch | None, targets: Array
+) -> tuple:
+    """A token's loss depends on its own hidden state alone, so that gradient is taken now, and scaled later."""
+    matrix, transposed = weight.astype(hidden.dtype), quantize(weight.T) if settings.fp8 else None
+
+    def of_tile(hidden: Array, targets: Array) -> tuple[Array, Array, Array | None]:
+        losses, given = _tile(settings, hidden, matrix, bias, patch, targets)
+        return losses, *_to_hidden(given, matrix, transposed, patch)
+
+    losses, dh, patched = settings.tiles.joined(settings.tiles.map(of_tile, hidden, targets), targets)
+    return losses, (dh, patched, hidden, weight, bias, patch, targets)
+
+
+def _each_backward(settings: _Settings, saved: tuple, g: Array) -> tuple:
+    """The head's gradient is a weighted sum over the tokens. Its loop is dead code if the head is frozen."""
+    dh, patched, hidden, weight, bias, patch, targets = saved
+    dtype, matrix, width = sum_dtype(hidden), weight.astype(hidden.dtype), hidden.shape[1]
+    weighted = (g[:, None] * jnp.pad(hidden, ((0, 0), (0, _ONES)), constant_values=1)).astype(hidden.dtype)
+
+    def add_tile(total: Array, tile: tuple[Array, Array]) -> tuple:
+        both, targets = tile
+        grad = unquantized(_tile(settings._replace(fp8=False), both[:, :width], matrix, bias, patch, targets)[1])
+        return total + jnp.matmul(grad.T, both[:, width:], preferred_element_type=dtype), ()
+
+    zeros = jnp.zeros_like(weight, dtype, (len(weight), width + _ONES))
+    dw, _ = settings.tiles.scan(add_tile, zeros, jnp.concatenate([hidden, weighted], axis=1), targets)
+    if patch is not None:
+        change = jnp.matmul(patched.T, weighted[:, :width], preferred_element_type=dtype)
+        patch = Patch(None, change.astype(patch.change.dtype))  # type: ignore[arg-type]
+    dh = (g[:, None] * dh).astype(hidden.dtype)
+    return dh, dw[:, :width].astype(weight.dtype), dw[:, width].astype(bias.dtype), patch, None
+
+
+_each_loss.defvjp(_each_forward, _each_backward)

@@ -68,6 +68,10 @@ class Tiles(NamedTuple):
         places = jnp.where(targets >= 0, jnp.cumsum(targets >= 0) - 1, len(values))
         return values.at[places].get(mode="fill", fill_value=0)
 
+    def joined(self, stacks: Any, targets: Array) -> Any:
+        """Turn each of a loop's `stacks` `[tiles, tokens in a tile, ...]` into `[tokens, ...]`, `in_order`."""
+        return jax.tree.map(lambda stack: self.in_order(stack.reshape(len(targets), *stack.shape[2:]), targets), stacks)
+
     def _cut(self, array: Array) -> Array:
         return array.reshape(self.number, -1, *array.shape[1:])
 

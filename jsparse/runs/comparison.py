@@ -86,6 +86,11 @@ def validation_warning(outcomes: Sequence[Outcome]) -> str | None:
         return "the validation data may differ, as a run of your own model keeps no fingerprint of its batches"
     if len({record.tokenizer_fingerprint for record in records}) > 1:
         return "the tokenizers differ, and so do the validation tokens; losses and token accuracies do not compare"
+    objectives = {(r.config.dataset.objective.replace("auto", "sft"), r.config.preference.beta) for r in records}
+    if len(objectives) > 1:
+        return "the objectives or their `beta` differ, so the validation losses do not compare"
+    if any(beta for _, beta in objectives) and len({record.config.init.init_from for record in records}) > 1:
+        return "the runs have different references, so their losses, margins and ranking accuracies do not compare"
     # Older runs have only a fingerprint of all their data, which includes the validation data.
     known = {
         record.data_fingerprint: record.validation_fingerprint for record in records if record.validation_fingerprint

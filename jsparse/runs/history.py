@@ -53,7 +53,7 @@ class Speed:
         self.ends_call = (index == call[-1] for call in calls for index in call)
 
     def add(self, record: StepRecord) -> None:
-        self.tokens_in_call += record.targets
+        self.tokens_in_call += record.tokens
         if next(self.ends_call):
             self.tokens_since_reading += self.tokens_in_call
             self.tokens_in_call, self.last_call_ended = 0, self.clock()

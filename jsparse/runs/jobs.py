@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
+from jsparse.config.data import PREFERENCES
 from jsparse.config.methods import LoRA
 from jsparse.config.run import RunConfig
 from jsparse.config.settings import updated
@@ -39,6 +40,7 @@ from jsparse.runs.hooks.answers import validation_scorer
 from jsparse.runs.hooks.sample import ProgressSample
 from jsparse.runs.learning_rate import RateSearch
 from jsparse.runs.lora_start import lora_start
+from jsparse.runs.objective import TaskBatches, task_for, with_objective
 from jsparse.runs.packaged_text import RehearsedEpochs, other_text, rehearsal_rows
 from jsparse.runs.pruned_source import check_zeros_stay
 from jsparse.runs.pruning import calibrated
@@ -48,7 +50,7 @@ from jsparse.store.folder import RunRecord, check_data
 from jsparse.store.metrics import read_rows
 from jsparse.store.sources import ModelSource
 from jsparse.tasks.custom import CustomBatches, CustomTask
-from jsparse.tasks.pruned import PrunedTask, language_task
+from jsparse.tasks.pruned import PrunedTask
 from jsparse.tasks.task import Task
 
 _NO_EPOCHS = 2**31
@@ -83,6 +85,8 @@ class Job(NamedTuple):
     """The dense weights that a new run begins from, if it has a source."""
     sources: Sequence[Source] = ()
     """The entries of the data, if `data_weights` mixes them."""
+    continued: ModelSource | None = None
+    """The source whose adapters a new LoRA run goes on with. It is then not the run's base."""
     origin: ModelSource | None = None
     """The source of the first weights, without the adapters that the run goes on with."""
     in_base: Tensors = NO_TENSORS
@@ -105,7 +109,8 @@ class OwnModel(NamedTuple):
 
 def language_job(request: Request, saved: RunRecord | None, data: Dataset, log: Log) -> Job:
     """Return the job of training a GPT on `data`."""
-    config, out, init, origin = request.config, request.out, request.config.init, request.source
+    config, out = with_objective(request, saved, data), request.out
+    init, origin = config.init, request.source
     config = updated(config, {"vocab_size": data.vocab_size if saved is None else saved.config.model.vocab_size})
     if saved is None and origin is not None:
         model = origin.fitted(config.model, data.tokenizer, grow=init.grow_embeddings)
@@ -129,8 +134,7 @@ def language_job(request: Request, saved: RunRecord | None, data: Dataset, log: 
         log(f"note: {note}")
     batch_size, length = config.length.batch_size, data.train.length
     if request.verb != "train":
-        shown = preview.describe(preview.first_row(data.train), data.tokenizer, _SHOWN_TOKENS)
-        log(Verbatim(f"The first record: {shown}"))
+        _show_first_record(data, log)
     if isinstance(data.train, Packed):
         log(describe_packing(data.train, batch_size))
     other = other_text(config, data, out, log) if _measures_forgetting(config, out if saved else None) else None
@@ -138,10 +142,12 @@ def language_job(request: Request, saved: RunRecord | None, data: Dataset, log: 
     apart = [rows for entry in data.sources for rows in (entry.train, entry.validation)]
     long = long_batches(batch_size, data.train, data.validation, other, *mixed, *apart)
     # The records of `other_data` may be longer than any that trains.
-    longest = max([config.model.block_size, *long])
+    longest = min(max([config.model.block_size, *long]), config.model.positions)
     model = dataclasses.replace(config.model, block_size=longest)
     segments = max_segments(data.train, data.validation, other, rehearsed, *apart)
-    task = language_task(config.pruning, model, length, segments, tuned, long, skip_ignored=has_few_targets(data.train))
+    task = task_for(
+        request, config, data, model, length, segments, tuned, long, skip_ignored=has_few_targets(data.train)
+    )
 
     @functools.cache
     def source_weights() -> Tensors:
@@ -161,7 +167,7 @@ def language_job(request: Request, saved: RunRecord | None, data: Dataset, log: 
     return Job(
         record,
         task,
-        source,
+        source if data.samples is None else TaskBatches(task, source),
         source.steps_per_epoch,
         data.validation,
         count_weights(config.model, config.pruning),
@@ -176,7 +182,21 @@ def language_job(request: Request, saved: RunRecord | None, data: Dataset, log: 
         in_base=in_base,
         source_weights=source_weights if saved is None and init.init_from is not None else None,
         sources=data.sources,
+        continued=None if origin is request.source else request.source,
     )
+
+
+def _show_first_record(data: Dataset, log: Log) -> None:
+    if data.objective not in PREFERENCES:
+        shown = preview.describe(preview.first_row(data.train), data.tokenizer, _SHOWN_TOKENS)
+        log(Verbatim(f"The first record: {shown}"))
+        return
+    log(f"`objective` is {data.objective}, on {preview.describe_preferences(data.files)}")
+    records = preview.records(data.files, data.tokenizer, data.block_size)
+    for (number, side), record in zip(preview.sides(data.files), records, strict=False):
+        if number > 1:
+            return
+        log(Verbatim(f"The first record, {side}: {preview.describe(record, data.tokenizer, _SHOWN_TOKENS)}"))
 
 
 def _measures_forgetting(config: RunConfig, resumed: Path | None) -> bool:

@@ -9,11 +9,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jsparse.config.data import PREFERENCES
+from jsparse.config.recipes import PREFERENCE_RATE
 from jsparse.config.run import RunConfig
 from jsparse.data.batches import Examples, in_order, mean_targets
 from jsparse.data.dataset import Dataset
 from jsparse.data.packing import Packed, PackedBatch
 from jsparse.runs.packaged_text import trial_rows
+from jsparse.tasks.language import LanguageTask
 from jsparse.training.state import TrainState
 from jsparse.training.trainer import Trainer
 from jsparse.training.trial_step import TrialStep
@@ -39,6 +42,8 @@ class RateSearch(NamedTuple):
     targets: float
     """The tokens that carry a loss in one of the run's steps."""
     epochs: float
+    factor: float = 1.0
+    """The objective's share of the rate that supervised training would take."""
 
 
 def learning_rate_search(config: RunConfig, data: Dataset, steps_per_epoch: int) -> RateSearch | None:
@@ -48,7 +53,9 @@ def learning_rate_search(config: RunConfig, data: Dataset, steps_per_epoch: int)
         return None
     targets = len(data.train) * mean_targets(data.train) / steps_per_epoch
     epochs = config.length.count_steps(steps_per_epoch) / steps_per_epoch
-    return RateSearch(rows, isinstance(data.train, Packed), targets, epochs)
+    return RateSearch(
+        rows, isinstance(data.train, Packed), targets, epochs, PREFERENCE_RATE if data.objective in PREFERENCES else 1
+    )
 
 
 def find_rate(trainer: Trainer, trial: TrialStep, state: TrainState, search: RateSearch) -> tuple[TrainState, float]:
@@ -56,12 +63,13 @@ def find_rate(trainer: Trainer, trial: TrialStep, state: TrainState, search: Rat
     whole: Any = next(in_order(search.rows, trainer.batch_size))
     if search.packed:
         whole = PackedBatch(whole.inputs, whole.targets, np.zeros_like(whole.inputs))
-    batch = whole._make(part[trainer.rows] for part in whole)
+    assert isinstance(trainer.task, LanguageTask)
+    batch = trainer.task.completed(whole._make(part[trainer.rows] for part in whole))
     before = trainer.losses(state.weights, batch)
     state, after = trial.losses_after(state, TRIAL_RATE, batch)
     counted = whole.targets.ravel() >= 0
     effect = trial_effect(before[counted], after[counted])
-    rate = rate_for(effect, search.targets, trainer.steps, search.epochs)
+    rate = float(f"{search.factor * rate_for(effect, search.targets, trainer.steps, search.epochs):.2g}")
     trainer.reschedule(rate, trainer.steps)
     return state, rate
 

@@ -20,6 +20,7 @@ _RUN_FILES = (
     f"{folder.CHECKPOINTS}/step_*",
     folder.METRICS,
     folder.COSTS,
+    folder.REFERENCE,
     folder.LOSS_PLOT,
     folder.CHUNK_PLOT,
     TENSORBOARD_FILES,

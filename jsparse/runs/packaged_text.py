@@ -54,7 +54,7 @@ def other_text(config: RunConfig, data: Dataset, out: Path, log: Log) -> Example
     length = min(config.dataset.short_block_size or model.block_size, model.block_size)
     try:
         with kept_tokens.reading(config.reporting.other_data, out) as names:
-            source = dataclasses.replace(config.dataset, data=names, columns=(), text_field="text")
+            source = dataclasses.replace(config.dataset, data=names, columns=(), text_field="text", objective="sft")
             examples, notes = load_examples(
                 source, length, data.tokenizer, vocab_size=model.vocab_size, context=model.positions
             )
@@ -68,7 +68,7 @@ def other_text(config: RunConfig, data: Dataset, out: Path, log: Log) -> Example
 
 def trial_rows(config: RunConfig, data: Dataset, tokens: int) -> Examples:
     """Return at most one batch for the trial step: the beginnings of eight paragraphs, with up to `tokens` in all."""
-    tokenizer, batch_size, length = data.tokenizer, config.length.batch_size, data.train.length
+    tokenizer, batch_size, length = data.tokenizer, config.length.batch_size, _row_length(config, data)
     texts = packaged(_SAMPLE)["prose"][:_TRIAL_PARAGRAPHS]
     paragraphs = [[*tokenizer.opening, *tokenizer.encode(text)] for text in texts]
     stream = np.concatenate([ids[: tokens // _TRIAL_PARAGRAPHS + 1] for ids in paragraphs])
@@ -82,7 +82,7 @@ def _packaged_sample(config: RunConfig, data: Dataset) -> Examples:
     The chats are plain text unless the model has a template of its own. One that the run teaches would lower their
     loss, and hide what is forgotten.
     """
-    content, tokenizer, length = packaged(_SAMPLE), data.tokenizer, data.train.length
+    content, tokenizer, length = packaged(_SAMPLE), data.tokenizer, _row_length(config, data)
     texts, chats = content["prose"], _chat_records(content["chats"], config, tokenizer, length)
     if chats is None:
         texts += [f"{chat['question']}\n\n{chat['answer']}" for chat in content["chats"]]
@@ -158,6 +158,11 @@ def _chat_records(
     tokens = np.concatenate(ids)
     answers = np.where(np.isin(tokens, tokenizer.stop_ids), 0, np.concatenate(marks)).astype(np.uint8)
     return Records(tokens, np.cumsum([0, *map(len, ids)]), answers, length)
+
+
+def _row_length(config: RunConfig, data: Dataset) -> int:
+    """The rows of DPO hold two answers, and so may be longer than one text can be."""
+    return min(data.train.length, config.model.block_size)
 
 
 def _packed_like(train: Examples, examples: Examples) -> Examples:

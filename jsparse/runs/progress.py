@@ -62,11 +62,13 @@ class Progress:
 
     def update(self, record: StepRecord, *, may_print: bool = True) -> None:
         """Move the bar. Without a terminal, a step that `may_print` gets a line, but only one in several seconds."""
-        self.tokens += record.targets
+        self.tokens += record.tokens
         now = time.monotonic()
         elapsed = max(now - self.began, 1e-9)
         left = datetime.timedelta(seconds=round(elapsed * (self.steps - record.step) / (record.step - self.start)))
         loss = f"loss {record.loss:.4f}" if record.targets else "no targets"
+        if record.targets and record.metrics and "margin" in record.metrics:
+            loss += f"  margin {record.metrics['margin']:.2f}  ranked right {record.metrics['ranking_accuracy']:.0%}"
         if record.skipped:
             loss = "skipped"
         text = f"step {record.step}/{self.steps}  {loss}  {self.tokens / elapsed:,.0f} tokens/s  {left} left"

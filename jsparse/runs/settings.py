@@ -43,7 +43,7 @@ _OF_THE_SCHEDULE = "learning_rate", "warmup_ratio", "lr_min_ratio"
 _OF_OUR_OPTIMIZERS = "weight_decay", "adam_beta1", "adam_beta2", "adam_eps", "bias_correction"
 _OF_A_LANGUAGE_MODEL = (
     *(name for part in (RunConfig().dataset, RunConfig().model, RunConfig().pruning) for name in flatten(part)),
-    *("init_from", "base", "grow_embeddings", "train_tokens", "train_unlearnt_tokens", "rehearsal"),
+    *("init_from", "base", "grow_embeddings", "train_tokens", "train_unlearnt_tokens", "rehearsal", "beta"),
     *("eval_generate", "answer_pattern", "max_new_tokens"),
     *("sample_prompt", "other_data", "dtype", "float32_logits", "remat", "batch_size", "export"),
 )
@@ -58,7 +58,7 @@ class Request(NamedTuple):
     resume: bool
     overwrite: bool
     objects: dict[str, Any]
-    """`optimizer` and `policy`, where the caller gave objects and not names."""
+    """`optimizer` and `policy`, where the caller gave objects and not names, and the `loss` of a language model."""
     auto: frozenset[str] = frozenset()
     """The settings whose values the plan chooses. A run that is resumed has none."""
     given: frozenset[str] = frozenset()
@@ -81,7 +81,7 @@ def with_file(given: Mapping[str, Any], kinds: Mapping[str, Any] = KINDS) -> Set
 
 def resolve(arguments: Mapping[str, Any], verb: Verb, *, own_model: bool = False, dry: bool = False) -> Request:
     """Check the `arguments` of `verb`, and add the defaults. A `dry` run needs no folder, no data and no tokenizer."""
-    objects = {n: arguments[n] for n in ("optimizer", "policy") if not isinstance(arguments.get(n), str | None)}
+    objects = {n: arguments[n] for n in ("optimizer", "policy", "loss") if not isinstance(arguments.get(n), str | None)}
     settings = _typed_settings(arguments, objects, reads_data=not (own_model or dry))
     asked_auto = {name for name in PLANNED if settings.get(name) == AUTO}
     given = {name: value for name, value in settings.items() if name not in asked_auto}
@@ -101,6 +101,7 @@ def resolve(arguments: Mapping[str, Any], verb: Verb, *, own_model: bool = False
     if request.resume and is_run(request.out):
         return _resumed(request, given)
 
+    given |= _objective_of_loss(given, has_loss="loss" in objects)
     _check_density(verb, given)
     source = None if given.get("init_from") is None else open_source(given["init_from"], given.get("base"))
     verb, method = _verb_and_method(verb, given | objects, source)
@@ -147,6 +148,16 @@ def _resumed(request: Request, given: Settings) -> Request:
     if config.init.init_from is None or saved_steps(request.out):
         return request._replace(config=config)
     return request._replace(config=config, source=open_source(config.init.init_from, config.init.base))
+
+
+def _objective_of_loss(given: Settings, *, has_loss: bool) -> Settings:
+    """Return the objective that a `loss` stands for."""
+    objective = given.get("objective", "auto")
+    if objective == "custom" and not has_loss:
+        raise ValueError("`objective` custom needs a function; give it as `loss` to jsparse.tune, in Python")
+    if has_loss and objective not in ("auto", "custom"):
+        raise ValueError(f"`loss` and `objective` {objective} are two objectives; give one of them")
+    return {"objective": "custom"} if has_loss else {}
 
 
 def _check_density(verb: Verb, given: Settings) -> None:

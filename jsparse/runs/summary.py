@@ -13,6 +13,11 @@ LOWER_LEARNING_RATE = "start a new run with a lower `learning_rate` or a higher 
 MEASUREMENTS = {
     "val_loss": "validation loss",
     "val_token_accuracy": "token accuracy",
+    "val_ranking_accuracy": "ranking accuracy",
+    "val_margin": "margin",
+    "val_chosen_log_prob": "chosen log-probability",
+    "val_rejected_log_prob": "rejected log-probability",
+    "val_kl": "KL estimate",
     "val_exact_match": "exact match",
     "other_loss": "loss on other text",
 }

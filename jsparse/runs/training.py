@@ -19,6 +19,7 @@ from jsparse.runs.hooks.trackers import check_installed
 from jsparse.runs.jobs import Job, OwnModel
 from jsparse.runs.learning_rate import find_rate
 from jsparse.runs.loop import Loop
+from jsparse.runs.objective import find_reference, keep_reference
 from jsparse.runs.plan import plan
 from jsparse.runs.progress import waiting
 from jsparse.runs.result import Interrupted, Run
@@ -116,6 +117,7 @@ def _prepare(loop: Loop, export_to: Path | None, *, replaces_a_run: bool) -> Non
     run_folder.write_record(loop.out, loop.job.record, loop.job.tokenizer)
     if not loop.start:
         write_base(loop.out, base.result())
+        keep_reference(loop)
     if loop.saver.in_base:
         _keep_base(loop)
 
@@ -178,6 +180,7 @@ def _load_and_compile(loop: Loop) -> None:
             total = len(trainer.model_info.shapes) + 1  # The bar's last part is the wait for the compiler.
             seed = loop.config.init.seed
             loop.state = trainer.init(seed, weights, lambda done: show("Loading", completed=done, total=total))
+        find_reference(loop, show)
         trial = None if job.rate_search is None else TrialStep(trainer, loop.state)
         show("Compiling")
         trainer.compile(steps)

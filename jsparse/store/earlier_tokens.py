@@ -15,7 +15,7 @@ from contextlib import suppress
 from pathlib import Path, PurePath, PurePosixPath
 from typing import Any
 
-from jsparse.config.data import CHAT_FIELDS, DataConfig
+from jsparse.config.data import CHAT_FIELDS, SIDES, DataConfig
 from jsparse.data import in_memory
 from jsparse.data.loader import with_chosen_template
 from jsparse.data.readers.decoding import read_text
@@ -37,7 +37,7 @@ _FORMATS = [(".parquet",), (".arrow",), (".jsonl", ".ndjson"), (".csv", ".tsv"),
 _DESCRIPTION = re.compile(r"readme\..*|(dataset_infos?|dataset_dict|state)\.json|cache-.*\.arrow|\..*", re.IGNORECASE)
 _TRAIN = re.compile(r"(?<![a-z])train(ing)?(?![a-z])", re.IGNORECASE)
 
-_NEW_FIELDS = ("context", "response", "system_prompt", "system_message", "kto_tag")
+_NEW_FIELDS = ("context", "response", "system_prompt", "system_message", "kto_tag", *SIDES)
 
 
 def earlier_tokens(source: DataConfig, readings: Sequence[Reading]) -> Generator[dict[str, Path], None, None]:

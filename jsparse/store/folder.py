@@ -26,11 +26,11 @@ from jsparse.store.bases import BASE_FILE
 
 RECORD, METRICS, CHECKPOINTS = paths.RUN_RECORD, paths.RUN_METRICS, paths.RUN_CHECKPOINTS
 TENSORBOARD, WANDB, LOSS_PLOT, CHUNK_PLOT = "tensorboard", "wandb", "loss.png", "chunks.png"
-COSTS = "jsparse_costs.json"
+COSTS, REFERENCE = "jsparse_costs.json", "jsparse_reference.npz"
 LOCK = ".jsparse_run.lock"
 
 _WRITTEN_BY_A_RUN = (METRICS, CHECKPOINTS, TENSORBOARD, LOSS_PLOT, CHUNK_PLOT, SAVED_FILE)
-OWN_NAMES = (*_WRITTEN_BY_A_RUN, RECORD, BASE_FILE, COSTS, WANDB, paths.RUN_TOKENS)
+OWN_NAMES = (*_WRITTEN_BY_A_RUN, RECORD, BASE_FILE, COSTS, REFERENCE, WANDB, paths.RUN_TOKENS)
 
 
 class RunRecord(NamedTuple):
@@ -38,7 +38,7 @@ class RunRecord(NamedTuple):
     data_fingerprint: str
     tokenizer_fingerprint: str
     objects: tuple[str, ...] = ()
-    """The arguments that were Python objects, which no record can hold: `model`, `optimizer` or `policy`."""
+    """The arguments that were Python objects, which no record can hold: `model`, `loss`, `optimizer` or `policy`."""
     model_fingerprint: str = ""
     """A hash of the names and shapes in a `model` that was an object."""
     earlier_readings: tuple[migrations.Reading, ...] = ()

@@ -23,10 +23,10 @@ from jsparse.models.footprint import held_by_blocks
 from jsparse.models.gpt import GPT
 from jsparse.names import dotted, named_leaves
 from jsparse.ops.token_tiles import count_tiles
-from jsparse.tasks.task import Initializer, Roles
+from jsparse.tasks.task import Initializer, Roles, Task
 
 
-class LanguageTask:
+class LanguageTask(Task):
     """`length` is the tokens in a row, if fewer than the model's context. With `max_segments`, rows are packed.
 
     The table rows of `tuned_tokens` are parameters of their own, which always train. `long_batches` gives the lengths
@@ -52,9 +52,12 @@ class LanguageTask:
         self.max_segments, self.tuned_tokens, self.skip_ignored = max_segments, tuned_tokens, skip_ignored
         self.config, self.tokens_in_row = config, length or config.block_size
         self.matmul_width = config.n_embd
-        self.weights: Mapping[str, Any] = {}
         self._kv_heads = math.gcd(*(kind.kv_heads for kind in config.kinds))
         self._most_shards = math.gcd(self._kv_heads, config.mlp_width)
+
+    @property
+    def weights(self) -> Mapping[str, Any]:
+        return {}
 
     def check_shards(self, shards: int) -> None:
         if self._most_shards % shards:
@@ -142,6 +145,10 @@ class LanguageTask:
         tokens: Any = jax.ShapeDtypeStruct((rows, self.tokens_in_row), jnp.int32)
         return Batch(tokens, tokens) if self.max_segments is None else PackedBatch(tokens, tokens, tokens)
 
+    def completed(self, batch: Any) -> Any:
+        """Return a batch of the data, or of ordinary text, in the form of `batch_shapes`."""
+        return batch
+
     def used_share(self, batch: Batch | PackedBatch) -> Fraction:
         return self.long_batches.get(batch.inputs.shape[-1], Fraction(1))
 
@@ -161,8 +168,8 @@ class LanguageTask:
         """Padding is what follows a row's last target."""
         return jax.lax.cummax(jnp.asarray(batch.targets), axis=1, reverse=True) >= 0
 
-    def _options(self, batch: Batch | PackedBatch) -> dict[str, Any]:
-        ids = batch.segment_ids if isinstance(batch, PackedBatch) else None
+    def _options(self, batch: Any) -> dict[str, Any]:
+        ids = getattr(batch, "segment_ids", None)
         return {"segment_ids": ids, "max_segments": self.max_segments, "skip_ignored": self.skip_ignored}
 
     def count(self, batch: Batch) -> Array:

@@ -84,6 +84,17 @@ class Task(Protocol):
         The terms are float32 `[rows, ...]`, and zero for what does not count.
         """
 
+    def prepared(self, batch: Any, total: Callable[[Callable[[Any, Any], Array]], Array]) -> Any:
+        """Add to a replica's `batch` what its loss needs to know of the whole one, without a gradient.
+
+        `total(function)` sums `function(model, part)` over all micro-batches and replicas.
+        """
+        return batch
+
+    def reported(self, means: dict[str, float]) -> dict[str, float]:
+        """Turn the means of the metrics over the targets into what the run reports."""
+        return means
+
     def count(self, batch: Any) -> Array: ...
 
     def real_tokens(self, batch: Any) -> Array | None:

@@ -36,6 +36,11 @@ class StepRecord(NamedTuple):
     metrics: dict[str, float] | None = None
     """The task's own metrics, as means over the targets."""
 
+    @property
+    def tokens(self) -> int:
+        """The tokens that carried a loss. They are the targets, unless those are whole answers or pairs."""
+        return round(self.targets * (self.metrics or {}).get("answer_tokens", 1))
+
 
 def advance(
     trainer: Trainer,
@@ -82,7 +87,7 @@ def _record(trainer: Trainer, step: int, metrics: Any) -> StepRecord:
         skipped=bool(metrics.skipped),
         active=metrics.active,
         active_fraction=trainer.method.share(metrics.active),
-        metrics={name: float(value) for name, value in metrics.task.items()},
+        metrics=trainer.task.reported({name: float(value) for name, value in metrics.task.items()}),
     )
 
 

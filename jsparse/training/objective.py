@@ -57,6 +57,7 @@ class Objective:
     def losses(self, weights: Weights, batch: Any) -> tuple[Array, dict[str, Array], Array]:
         """Return the whole batch's token losses as one vector, the sums of loss and metrics, and the target count."""
         weights = self._local(weights)
+        batch = self._prepared(weights, batch)
         own, metrics = lax.map(lambda part: self.task.losses(self.bind(weights), part), self._parts(batch))
         losses = self.data.stack(own).ravel()
         sums = {name: self.data.sum(values.sum()) for name, values in metrics.items()}
@@ -84,12 +85,21 @@ class Objective:
 
             return differentiate(loss, lambda some: self.bind(some, keys[0]), weights, part)
 
-        parts = jax.tree.map(jnp.asarray, batch), fold_each(key, self.data.index() * rows + jnp.arange(rows))
+        parts = (
+            self._prepared(weights, jax.tree.map(jnp.asarray, batch)),
+            fold_each(key, self.data.index() * rows + jnp.arange(rows)),
+        )
         result = of_part(parts) if self.execution.grad_accum == 1 else _sum_over(of_part, self._parts(parts))
         return self._over_replicas(jax.tree.map(lambda x: x.astype(sum_dtype(x)), result))
 
     def count_targets(self, batch: Any) -> Array:
         return self.data.sum(self.task.count(batch))
+
+    def _prepared(self, weights: Weights, batch: Any) -> Any:
+        def total(function: Callable[[Any, Any], Array]) -> Array:
+            return self.data.sum(lax.map(lambda part: function(self.bind(weights), part), self._parts(batch)).sum(0))
+
+        return self.task.prepared(batch, total)
 
     def _local(self, weights: Weights) -> Weights:
         tables = sorted(self.model_info.fsdp_tables)  # A set has another order in each process.

@@ -270,23 +270,30 @@ class Trainer:
         """Return what `evaluate` does as "loss", and the means of the task's metrics under their names."""
         batches = self.task.batches(held_out, self.batch_size, self.rows)
         with self.target():  # Only the sums are kept, so the memory does not grow with the tokens.
-            parts = jax.device_get([(sums, count) for _, sums, count in self._scored(weights, batches)])
+            parts = jax.device_get([(sums, count) for _, sums, count in self.scored(weights, batches)])
         targets = sum(int(count) for _, count in parts)
         if not targets:
             raise ValueError("the held-out data has no target to score; give it at least two tokens")
-        return {name: sum(float(sums[name]) for sums, _ in parts) / targets for name in parts[0][0]}
+        return self.task.reported({name: sum(float(sums[name]) for sums, _ in parts) / targets for name in parts[0][0]})
 
     def losses(self, weights: Weights, batch: Any) -> np.ndarray:
         """Return each token's loss in the whole batch, with zeros where there is no target. `batch` has our `rows`."""
         with self.target():
-            ((losses, _, _),) = self._scored(weights, [batch])
+            ((losses, _, _),) = self.scored(weights, [batch])
         return np.asarray(losses)
 
-    def _scored(self, weights: Weights, batches: Iterable[Any]) -> Iterator[tuple[Any, ...]]:
-        loaded = None
+    def scored(
+        self, weights: Weights, batches: Iterable[Any], *, as_trained: bool = False
+    ) -> Iterator[tuple[Any, ...]]:
+        """Yield `Objective.losses` of each batch, under `target`. `as_trained` keeps the step's 8-bit matmuls."""
+        loaded, losses = None, self._trained_losses if as_trained and self.layers.format.fp8_matmul else self._losses
         for batch in (self._place(batch, P(DATA)) for batch in batches):
             is_new, loaded = _shapes(batch) != loaded, _shapes(batch)
-            yield call_alone(self._losses, weights, batch) if is_new else self._losses(weights, batch)
+            yield call_alone(losses, weights, batch) if is_new else losses(weights, batch)
+
+    @functools.cached_property
+    def _trained_losses(self) -> Any:
+        return self.compiler.jit(self.objective.losses, (self.placement.param_specs, P(DATA)), P())
 
     @functools.cached_property
     def _losses(self) -> Any:

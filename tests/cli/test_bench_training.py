@@ -41,6 +41,13 @@ def test_bench_finetune_takes_a_familys_config_and_counts_the_adapters_as_peft_d
     assert result["active_weights"] == pytest.approx(2 * np.sum(layers) / np.prod(layers, axis=1).sum())
 
 
+@pytest.mark.slow
+def test_bench_finetune_counts_the_reference_in_the_time_of_dpo(capsys):
+    main(["bench", "finetune", "--model", "llama-tiny", "--methods", "window", "--objective", "dpo", "--json"])
+    result = json.loads(capsys.readouterr().out)["results"]["window"]
+    assert 0 < result["reference_ms"] < result["step_ms"]
+
+
 @pytest.mark.parametrize(("name", "published"), [("qwen3-1.7b", 1_720_574_976), ("gemma3-1b", 999_885_952)])
 def test_a_named_shape_has_the_weights_of_the_published_model(name, published):
     assert count_weights(LLAMAS[name].model) == published

@@ -249,18 +249,16 @@ def test_columns_say_whether_a_label_is_learnt(read_as):
     assert read_as(records, columns=("instruction=text", "output=label"), template=ARROWS)[0] == ["u>Fine.¶a>«1¶»"]
 
 
-@pytest.mark.parametrize("beside", [{"messages": TURNS}, {"prompt": "Q"}, {}])
-def test_preference_data_is_refused_by_name(read_as, beside):
-    with pytest.raises(ValueError, match="line 1: it is preference data, with 'chosen' and 'rejected'"):
-        read_as([beside | {"chosen": "good", "rejected": "bad"}], skip_bad_records=True)
+def test_a_pair_under_other_names_is_not_passed_over(read_as):
+    with pytest.raises(
+        ValueError, match=r"line 1: it may be preference data; .* chosen=chosen_text rejected=rejected_text"
+    ):
+        read_as([{"messages": TURNS, "chosen_text": "good", "rejected_text": "bad"}], skip_bad_records=True)
 
 
 def test_preference_data_is_never_told_to_name_a_text_field(read_as):
-    table = "question,chosen,rejected\nQ,good,bad"
-    with pytest.raises(ValueError, match="line 2: it is preference data"):
-        read_as(table, "a.csv")
     with pytest.raises(ValueError, match=r"no field 'prompt', .*; name the right one, as in `columns` prompt="):
-        read_as(table, "a.csv", columns="completion=chosen")
+        read_as("question,chosen,rejected\nQ,good,bad", "a.csv", columns="completion=chosen")
 
 
 def test_the_chosen_answers_train_on_request(read_as):

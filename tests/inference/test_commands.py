@@ -66,7 +66,9 @@ def test_eval_of_a_chat_is_the_cross_entropy_of_the_answer(printed, chat_model, 
 
 
 def test_eval_gives_a_huge_perplexity_as_a_power_of_ten(printed, finished, monkeypatch):
-    monkeypatch.setattr("jsparse.inference.evaluation.measure", lambda *_: {"loss": 290.6, "token_accuracy": 0.9999})
+    monkeypatch.setattr(
+        "jsparse.inference.evaluation.measure_sources", lambda *_: {"loss": 290.6, "token_accuracy": 0.9999}
+    )
     assert printed("eval", finished.path) == "loss 290.6000  perplexity 1.6e+126  token accuracy 99.9%\n"
 
 

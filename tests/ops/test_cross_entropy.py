@@ -4,10 +4,11 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from jax.sharding import PartitionSpec as P
 from scipy.special import logsumexp
 
 from jsparse.kernels import dispatch
-from jsparse.ops.cross_entropy import cross_entropy
+from jsparse.ops.cross_entropy import Patch, cross_entropy, log_probs
 from jsparse.ops.linear import linear
 
 
@@ -56,6 +57,43 @@ def test_blocks_never_hold_all_logits():
     shapes = [jax.ShapeDtypeStruct(shape, "float32") for shape in [(4096, 8), (1024, 8), (1024,)]]
     gradient = jax.grad(lambda *a: cross_entropy(*a, jnp.zeros(4096, "int32"), max_bytes=2**18), (0, 1, 2))
     assert jax.jit(gradient).lower(*shapes).compile().memory_analysis().temp_size_in_bytes < 4096 * 1024
+
+
+@pytest.mark.parametrize(("shards", "cap", "skip"), [(1, None, False), (2, 2.0, True)])
+def test_any_function_of_the_log_probabilities_has_the_gradients_of_dense_autodiff(shards, cap, skip):
+    rng, rows = np.random.default_rng(0), np.array([3, 20])
+    arrays = [rng.standard_normal(shape, "float32") for shape in [(131, 8), (36, 8), 36, (2, 8)]]
+    targets = np.where(rng.random(131) < 0.4, rng.integers(36, size=131), -1).astype("int32")
+
+    def ours(hidden, weight, bias, change):
+        own = rows - 36 // shards * jax.lax.axis_index("model")
+        patch = Patch(jnp.where(own < 0, 36, own), change)
+        options = {"axis_name": "model", "max_bytes": 4000, "softcap": cap, "patch": patch, "skip_ignored": skip}
+        return log_probs(jax.lax.pcast(hidden, "model", to="varying"), weight, bias, targets, **options)
+
+    def dense(hidden, weight, bias, change):
+        logits = hidden @ weight.at[rows].add(change).T + bias
+        logits = logits if cap is None else cap * jnp.tanh(logits / cap)
+        return (targets >= 0) * jax.nn.log_softmax(logits)[np.arange(131), targets]
+
+    def results(function):
+        return jax.jit(lambda *a: (function(*a), jax.grad(lambda b: jnp.sin(function(*b)).sum())(a)))(*arrays)
+
+    mesh, specs = jax.sharding.Mesh(jax.devices("cpu")[:shards], "model"), (P(), P("model"), P("model"), P())
+    got = results(jax.shard_map(ours, mesh=mesh, in_specs=specs, out_specs=P()))
+    chex.assert_trees_all_close(jax.device_get(got), jax.device_get(results(dense)), rtol=1e-4, atol=5e-5)
+
+
+def test_log_probabilities_never_hold_all_logits_and_a_frozen_head_computes_them_once():
+    shapes = [jax.ShapeDtypeStruct(shape, "float32") for shape in [(4096, 8), (1024, 8), (1024,)]]
+
+    def compiled(trained):
+        gradient = jax.grad(lambda *a: jnp.sin(log_probs(*a, jnp.zeros(4096, "int32"), max_bytes=2**18)).sum(), trained)
+        return jax.jit(gradient).lower(*shapes).compile()
+
+    whole, frozen = compiled((0, 1, 2)), compiled(0)
+    assert whole.memory_analysis().temp_size_in_bytes < 4096 * 1024
+    assert [program.as_text().count(" while(") for program in (whole, frozen)] == [2, 1]
 
 
 def test_a_dense_layer_sums_its_bias_gradient_in_float32():

@@ -61,7 +61,8 @@ def _rows(path: Path, kind: str, open_table: Callable[[Any], Table], columns: Co
     with path.open("rb") as file:
         try:
             names, batches = open_table(file)
-            wanted = [name for name in names if columns.meaning(name) or folded(name) in WATCHED]
+            watched = list(map(folded, names)) if columns.objective == "custom" else WATCHED
+            wanted = [name for name in names if columns.meaning(name) or folded(name) in watched]
             unread = dict.fromkeys(names, UNREAD)
             for batch in batches(wanted):
                 batch.validate(full=True)

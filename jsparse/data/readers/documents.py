@@ -3,7 +3,7 @@
 import itertools
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
@@ -11,7 +11,7 @@ from jsparse.config.data import SourceConfig
 from jsparse.data.readers.decoding import read_text
 from jsparse.data.readers.formats import ARCHIVES, READERS, suffix
 from jsparse.data.records.columns import Columns
-from jsparse.data.records.instructions import Instruction
+from jsparse.data.records.instructions import Completion, Conversation, Instruction, Scored
 from jsparse.data.records.parsing import parse_record
 from jsparse.data.report import Report
 
@@ -19,7 +19,7 @@ END_OF_TEXT = "<|endoftext|>"
 
 _PROSE_SUFFIXES = ("", ".txt", ".text", ".dat", ".data")
 _JSON_OBJECT = re.compile(r'\s*(\[\s*){0,2}\{\s*"[^"\n]+"\s*:')
-_RECORD_KEY = re.compile(r'"(messages|conversations?|role|prompt|instruction|text|input_ids)"\s*:')
+_RECORD_KEY = re.compile(r'"(messages|conversations?|role|prompt|instruction|text|input_ids|chosen)"\s*:')
 _COLUMN = '"?(id|prompt|completion|instruction|input|context|output|response|question|answer|text|label|messages)"?'
 _HEADER = re.compile(rf'("?\w+"?[,;\t])*?{_COLUMN}[,;\t] ?("?\w+"?[,;\t])*?{_COLUMN}([,;\t]"?\w+"?)*\n', re.IGNORECASE)
 
@@ -29,7 +29,7 @@ _NOT_TEXT = {
     **dict.fromkeys((".pdf", ".docx", ".doc", ".odt", ".epub"), "is a document; save its text as .txt"),
 }
 
-Kind = Literal["text", "token lists", "instructions"]
+Kind = Literal["text", "token lists", "instructions", "preference pairs"]
 
 
 @dataclass(frozen=True)
@@ -39,9 +39,15 @@ class Document:
     place: str
     content: Iterator[str] | list[int] | Instruction
     path: Path
+    numbers: dict[str, float] = field(default_factory=dict)
+    """The numeric fields that the objective reads."""
+    rejected: Completion | Conversation | None = None
+    """The other answer of a pair, whose chosen one is `content`."""
 
     @property
     def kind(self) -> Kind:
+        if self.rejected is not None:
+            return "preference pairs"
         if isinstance(self.content, Iterator):
             return "text"
         return "token lists" if isinstance(self.content, list) else "instructions"
@@ -81,6 +87,8 @@ class DocumentReader:
             for content in contents:
                 if isinstance(content, str):
                     yield from self._texts(place, [content], path)
+                elif isinstance(content, Scored):
+                    yield Document(place, content.instruction, path, content.numbers, content.rejected)
                 else:
                     yield Document(place, content, path)
 

@@ -13,7 +13,7 @@ class Columns:
     """Matches known names, and those of `columns` and `text_field`, in any letter case and with any blanks."""
 
     def __init__(self, config: SourceConfig) -> None:
-        self.text_field = config.text_field
+        self.text_field, self.objective = config.text_field, config.objective
         self.chosen = config.renamed | ({} if config.text_field == "text" else {config.text_field: "text"})
         """The user's names, each with the field that it stands for."""
         self.unseen = dict.fromkeys(self.chosen)
@@ -28,8 +28,8 @@ class Columns:
         return self.chosen.get(known, known) if known else None
 
     def decides(self, name: str) -> bool:
-        """Tell whether a table with this column holds records. Preferences count, so that their own error is shown."""
-        return self.meaning(name) in _DECIDING - {"output"} or folded(name) == "chosen"
+        """Tell whether a table with this column holds records."""
+        return self.meaning(name) in {*_DECIDING, "chosen"} - {"output"}
 
     def split(self, record: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
         """Return the known fields, nulls included, and the names of the other fields that hold something.

@@ -19,6 +19,8 @@ class Completion:
     completion: str
     chat: "Conversation | None" = None
     chat_fields: tuple[str, ...] = ()
+    is_one_text: bool = False
+    """Whether the two were cut from one text, so that they can only be joined again."""
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,16 @@ class Labelled:
 
 Instruction = Completion | Conversation | Labelled
 
+
+@dataclass(frozen=True)
+class Scored:
+    """An instruction with the record's numeric fields. With `rejected`, it is the chosen answer of a pair."""
+
+    instruction: Instruction
+    numbers: dict[str, float]
+    rejected: Completion | Conversation | None = None
+
+
 _OF_A_CHAT = (*SYSTEM_FIELDS, *PASSAGE_FIELDS, "history", "tools", "functions")
 
 
@@ -48,7 +60,7 @@ def parse_instruction(fields: dict[str, Any]) -> Completion | Conversation | Non
     """Parse a chat, or a prompt and its completion. A record of another form gives `None`."""
     chat = next((name for name in CHAT_FIELDS if name in fields), None)
     if chat and ("text" not in fields or isinstance(from_json(fields[chat]), list)):
-        return _conversation(fields, from_json(fields.pop(chat)), 0)
+        return conversation_of(fields, from_json(fields.pop(chat)), 0)
     if "prompt" not in fields or "completion" not in fields:
         return None
     prompt, completion = as_text(fields.pop("prompt")), as_text(fields.pop("completion"))
@@ -58,7 +70,7 @@ def parse_instruction(fields: dict[str, Any]) -> Completion | Conversation | Non
             return Completion(prompt, completion, question_and_answer(prompt, completion, fields), beside)
         return Completion(prompt, completion)
     if isinstance(prompt, list) and isinstance(completion, list):
-        return _conversation(fields, prompt + completion, len(prompt))
+        return conversation_of(fields, prompt + completion, len(prompt))
     raise ValueError(
         f"'prompt' is {shown(prompt)} and 'completion' is {shown(completion)}; give two texts or two lists of messages"
     )
@@ -84,7 +96,7 @@ def question_and_answer(question: str, answer: str, fields: dict[str, Any]) -> C
         for pair in (*history, (asked, answer))
         for role, content in zip(("user", "assistant"), pair, strict=True)
     ]
-    return _conversation(fields, chat, 0)
+    return conversation_of(fields, chat, 0)
 
 
 def _take_text(fields: dict[str, Any], name: str) -> str:
@@ -94,7 +106,7 @@ def _take_text(fields: dict[str, Any], name: str) -> str:
     return text
 
 
-def _conversation(fields: dict[str, Any], chat: Any, first: int) -> Conversation:
+def conversation_of(fields: dict[str, Any], chat: Any, first: int) -> Conversation:
     """Parse `chat` with the record's system prompt and tools. Turns before `first` carry no loss."""
     messages, tools = clean_messages(chat), parse_tools(fields)
     for name in SYSTEM_FIELDS:

@@ -5,23 +5,25 @@ A record is refused if its form has no place for a field that would change what 
 
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
-from jsparse.config.data import CHAT_FIELDS, MASK_FIELDS, PASSAGE_FIELDS, RECORD_FORMS, SYSTEM_FIELDS
+from jsparse.config.data import CHAT_FIELDS, LABEL, MASK_FIELDS, PASSAGE_FIELDS, RECORD_FORMS, SIDES, SYSTEM_FIELDS
 from jsparse.data.records.columns import Columns, folded, is_filled
 from jsparse.data.records.instructions import (
     Completion,
     Conversation,
     Instruction,
-    Labelled,
+    Scored,
     parse_alpaca,
     parse_instruction,
 )
+from jsparse.data.records.preferences import PROMPT_FIELDS, Side, parse_pair
 from jsparse.data.records.token_lists import as_ids, parse_tokens
-from jsparse.data.records.values import check_whole, from_json, shown, truth
-from jsparse.data.report import Ambiguous, Report
+from jsparse.data.records.values import as_number, check_whole, from_json, shown, truth
+from jsparse.data.report import Ambiguous, Report, is_bookkeeping
 
-Content = str | list[int] | Instruction
+Content = str | list[int] | Instruction | Scored
 
 _QUESTIONS = ("text", "question", "instruction")
 _TARGETS = ("label", "summary")
@@ -32,7 +34,7 @@ _VERDICT = re.compile(
 )
 _WEIGHTS = ("weight", "loss_weight", "sample_weight")
 
-WATCHED = (*_TARGETS, *_ANSWERS, *_WEIGHTS, "question", "chosen", "rejected")
+WATCHED = (*_TARGETS, *_ANSWERS, *_WEIGHTS, "question")
 """The fields without a meaning whose values these checks read."""
 
 
@@ -41,23 +43,109 @@ def parse_record(record: Any, columns: Columns, report: Report) -> list[Content]
     if not isinstance(record, dict):
         return _text_or_ids(record, {}, "the record", ", and write one record on each line")
     fields, others = columns.split(record)
-    _check_preference(record, others)
+    if not fields.keys() >= set(SIDES):
+        _check_preference(record, others)
     nulls = [name for name in fields if fields[name] is None or (name in CHAT_FIELDS and fields[name] == "")]
     given = {name: fields[name] for name in fields if name not in nulls}
     fields = dict(given)
-    contents = _take_contents(fields, columns.text_field)
-    if not contents:
-        raise _missing_field(record, fields, nulls, columns.text_field)
-    if mark := _take_false_mark(fields, is_instruction=isinstance(contents[0], Instruction)):
+    unused = {name: record[name] for name in others}
+    if _is_pair(given, nulls, columns):
+        chosen, rejected = _take_pair(fields, unused)
+        first: Content = chosen
+        contents = _of_pair(Scored(chosen, {LABEL: 1}, rejected), columns.objective, report)
+    else:
+        contents = _take_contents(fields, columns.text_field)
+        if not contents:
+            raise _missing_field(record, fields, nulls, columns.text_field)
+        first = contents[0]
+        if columns.objective == "kto":
+            contents = _with_verdict(contents, fields)
+        elif columns.objective == "custom" and isinstance(first, Instruction):
+            numbers = _take_numbers(fields, unused)
+            contents = [Scored(content, numbers) for content in contents if isinstance(content, Instruction)]
+    if mark := _take_false_mark(fields, is_instruction=isinstance(first, Instruction)):
         report.counts[f"records whose {mark!r} is false skipped"] += 1
         return []
-    unused = {name: record[name] for name in others}
     unused |= {name: value for name, value in fields.items() if is_filled(value)}
-    if unused and not isinstance(contents[0], list | Labelled):
+    if unused and isinstance(first, str | Completion | Conversation):
         read = {name: given[name] for name in given if name not in fields}
-        _check_unused(contents[0], unused, read, form_chosen=columns.decides_form)
+        _check_unused(first, unused, read, form_chosen=columns.decides_form)
     report.note_unused(unused)
     return contents
+
+
+def _is_pair(given: Mapping[str, Any], nulls: list[str], columns: Columns) -> bool:
+    """Tell whether the record sets two answers against each other. Beside an answer, two numbers are only its votes."""
+    if any(folded(name) in SIDES and field not in SIDES for name, field in columns.chosen.items()):
+        return False  # The user has given one of the two another meaning.
+    sides = [given[side] for side in SIDES if side in given]
+    if not any(map(is_filled, sides)):
+        return len(sides) == 2 and not _has_one_answer(given)
+    if set(SIDES) <= {*given, *nulls} and any(as_number(side) is None for side in sides if is_filled(side)):
+        named = set(columns.chosen.values()) & {"text", "completion", "output", "response"}
+        if named:
+            raise Ambiguous(
+                f"it has a 'chosen' and a 'rejected' answer, and `columns` names its {min(named)}; to train on the "
+                "pair leave that out, and for that field alone add `ignore_fields` chosen rejected"
+            )
+        return True
+    return not _has_one_answer(given)
+
+
+def _has_one_answer(given: Mapping[str, Any]) -> bool:
+    contents = _take_contents(dict(given), "text")
+    return bool(contents) and not (isinstance(contents[0], Conversation) and not contents[0].answers)
+
+
+def _take_pair(fields: dict[str, Any], unused: dict[str, Any]) -> tuple[Side, Side]:
+    """Parse a pair, whose prompt may also be called a question."""
+    question = next((name for name in unused if folded(name) == "question"), None)
+    if question is not None and not fields.keys() & PROMPT_FIELDS:
+        fields["instruction"] = unused.pop(question)
+    rest = unused | {name: fields[name] for name in fields if name not in SIDES and is_filled(fields[name])}
+    return parse_pair(fields, [name for name in rest if as_number(rest[name]) is None and not is_bookkeeping(name)])
+
+
+def _of_pair(pair: Scored, objective: str, report: Report) -> list[Content]:
+    assert pair.rejected is not None
+    if objective == "sft":
+        report.counts["pairs of which only the chosen answer is taken"] += 1
+        return [pair.instruction]
+    if objective == "kto":
+        return [Scored(pair.instruction, {LABEL: 1}), Scored(pair.rejected, {LABEL: 0})]
+    if objective == "custom":
+        raise Ambiguous(
+            "it has a 'chosen' and a 'rejected' answer, and `loss` takes one answer a record; leave out `loss` for "
+            "DPO, or give each answer a record with a number of its own"
+        )
+    return [pair]
+
+
+def _with_verdict(contents: list[Content], fields: dict[str, Any]) -> list[Content]:
+    """Return the one answer in `contents` with its label. That of a chat judges what follows the user's last turn."""
+    answer, name = contents[0], "kto_tag" if is_filled(fields.get("kto_tag")) else LABEL
+    if len(contents) > 1 or not isinstance(answer, Instruction):
+        raise ValueError("`objective` kto needs a prompt and one answer; give a chat, or 'prompt' and 'completion'")
+    if not is_filled(fields.get(name)):
+        raise ValueError("it has no 'label' for `objective` kto; give true or false, or `columns` label=YOUR_NAME")
+    if truth(fields[name]) is None:
+        raise ValueError(f"its {name!r} is {shown(fields[name])}; give true or 1 for a good answer, else false or 0")
+    if isinstance(answer, Conversation):
+        asked = max((i for i, turn in enumerate(answer.messages) if turn["role"] == "user"), default=-1)
+        answer = replace(answer, answers=[turn for turn in answer.answers if turn > asked])
+    return [Scored(answer, {LABEL: float(bool(truth(fields.pop(name))))})]
+
+
+def _take_numbers(*groups: dict[str, Any]) -> dict[str, float]:
+    """Remove the numeric fields from `groups`, and return them."""
+    numbers = {}
+    for fields in groups:
+        for name, value in list(fields.items()):
+            number = as_number(value)
+            if number is not None and name not in (*SYSTEM_FIELDS, *PASSAGE_FIELDS):
+                numbers[name] = number
+                del fields[name]
+    return numbers
 
 
 def _take_false_mark(fields: dict[str, Any], *, is_instruction: bool) -> str | None:
@@ -119,13 +207,12 @@ def _missing_field(record: dict[str, Any], fields: dict[str, Any], nulls: list[s
 
 
 def _check_preference(record: Mapping[str, Any], others: list[str]) -> None:
-    """Refuse a record with a chosen and a rejected answer. `others` are its fields that have no meaning."""
+    """Refuse a pair whose answers have other names. `others` are the record's fields that have no meaning."""
     chosen, rejected = ([name for name in others if side in folded(name).split("_")] for side in ("chosen", "rejected"))
     if chosen and rejected and not isinstance(record[chosen[0]], bool | int | float):
         raise Ambiguous(
-            f"it is preference data, with {chosen[0][:40]!r} and {rejected[0][:40]!r}, and jsparse trains on single "
-            "answers; to train on the chosen ones, make each the last turn of its chat or give `columns` "
-            "completion=chosen, or leave both fields out with `ignore_fields`"
+            f"it may be preference data; to train on its pair, give `columns` chosen={chosen[0][:40]} "
+            f"rejected={rejected[0][:40]}, or leave both fields out with `ignore_fields`"
         )
 
 

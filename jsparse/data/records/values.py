@@ -1,6 +1,7 @@
 """The values inside records: checking them, showing them, and reading those that a table holds as text."""
 
 import contextlib
+import decimal
 import json
 import math
 from collections.abc import Iterable
@@ -66,6 +67,15 @@ def from_json(value: Any) -> Any:
 def truth(value: Any) -> bool | None:
     """Read true, false, 1 or 0, also as text. Any other value gives `None`."""
     return _TRUTHS.get(str(value).strip().lower())
+
+
+def as_number(value: Any) -> float | None:
+    """Read a number or a truth value, also as text. Any other value, or one that float32 cannot hold, gives `None`."""
+    if isinstance(value, int | float | str | decimal.Decimal):
+        with contextlib.suppress(ValueError, OverflowError):
+            number = float(value if truth(value) is None else bool(truth(value)))
+            return number if abs(number) < 3e38 else None
+    return None
 
 
 def without_nulls(fields: Any) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """From documents of each kind to the pieces of a token file."""
 
 import itertools
+import math
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
@@ -15,6 +16,7 @@ from jsparse.data.chat.writing import SPELLED
 from jsparse.data.readers.documents import Document, DocumentReader
 from jsparse.data.readers.formats import READERS, suffix
 from jsparse.data.records.instructions import Completion, Conversation, Instruction, Labelled
+from jsparse.data.records.preferences import EQUAL_ANSWERS
 from jsparse.data.report import Ambiguous, Report
 from jsparse.data.tokenizers.kinds import USUAL_END_TOKENS
 from jsparse.data.tokenizers.loading import Tokenizer
@@ -53,13 +55,15 @@ class DocumentEncoder:
             mend = "records that are" if in_memory.is_copy(files[0]) else "`data` a file that is"
             raise self._empty("there is no text in {}", f"give {mend} not empty")
         self._first, self.kind, self.findings = first, first.kind, Findings()
-        self._first_unanswered = ""
+        self.findings.objective = "dpo" if first.rejected else "kto" if config.objective == "kto" else None
+        self.findings.field_names = list(first.numbers)
+        self._first_unanswered, self._lacking = "", set[str]()
         self.place = first.place
         """Where the document of the latest piece stands."""
 
     def __iter__(self) -> Iterator[Piece]:
         documents = self._of_one_kind()
-        if self.kind == "instructions":
+        if self.kind in ("instructions", "preference pairs"):
             documents = with_pairs_as_chats(documents, self._config, self.tokenizer)
         records, tokens, path = 0, 0, None
         for document in documents:
@@ -75,9 +79,13 @@ class DocumentEncoder:
     def _of_one_kind(self) -> Iterator[Document]:
         for document in itertools.chain([self._first], self._documents):
             if document.kind != self.kind:
-                raise ValueError(
-                    f"{self._first.place} and {document.place} mix {self.kind} with {document.kind}; "
+                mend = (
                     "give each kind its own entry of `data` with `data_weights`, or its own folder from jsparse prepare"
+                )
+                if "preference pairs" in (self.kind, document.kind):
+                    mend = "give only pairs for DPO, or train on their chosen answers with `objective` sft"
+                raise ValueError(
+                    f"{self._first.place} and {document.place} mix {self.kind} with {document.kind}; {mend}"
                 )
             yield document
 
@@ -112,19 +120,45 @@ class DocumentEncoder:
         elif not _has_answer(content):
             self._counts[_UNANSWERED] += 1
             self._first_unanswered = self._first_unanswered or document.place
-        elif isinstance(content, Labelled):
-            yield Piece(np.array(content.ids, np.int32), np.array(content.answers))
         else:
-            if isinstance(content, Completion):
-                self._check_spelled(content.prompt + content.completion, document)
+            sides = [content] if document.rejected is None else [content, document.rejected]
+            for side in sides:
+                if isinstance(side, Completion):
+                    self._check_spelled(side.prompt + side.completion, document)
             try:
-                pieces = self._chat(content) if isinstance(content, Conversation) else [self._completion(content)]
+                pieces = self._with_numbers(list(map(self._instruction, sides)), document)
             except PastLimit as error:
                 raise PastLimit(f"{document.place}: {error}") from None
             except ValueError as error:
                 self._report.reject(document.place, error)
             else:
                 yield from pieces
+
+    def _instruction(self, content: Instruction) -> list[Piece]:
+        if isinstance(content, Labelled):
+            return [Piece(np.array(content.ids, np.int32), np.array(content.answers))]
+        return self._chat(content) if isinstance(content, Conversation) else [self._completion(content)]
+
+    def _with_numbers(self, sides: list[list[Piece]], document: Document) -> list[Piece]:
+        """Return the pieces of a record's answer, or of its two, with the fields that the objective reads."""
+        if self.findings.objective and any(len(pieces) > 1 for pieces in sides):
+            raise ValueError(
+                "the chat template writes its answers as several records, and a preference judges one; "
+                "give it one answer, or add `whole_chats`"
+            )
+        if self.findings.objective and not all(np.any(pieces[0].answers[1:]) for pieces in sides):  # type: ignore[index]
+            raise ValueError("the chat template leaves nothing of an answer; mend or remove it")
+        if len(sides) == 2:
+            (chosen,), (rejected,) = sides
+            if np.array_equal(chosen.ids, rejected.ids):
+                raise ValueError(f"as tokens, {EQUAL_ANSWERS}")
+            return [chosen._replace(numbers=(1,)), rejected._replace(numbers=(0,))]
+        names = self.findings.field_names
+        for name in sorted(set(names) - document.numbers.keys() - self._lacking):
+            self._lacking.add(name)
+            self._report.remark(f"{document.place} has no number as {name[:40]!r}, so `loss` does not get that field")
+        numbers = tuple(document.numbers.get(name, math.nan) for name in names)
+        return [piece._replace(numbers=numbers) for piece in sides[0]]
 
     def _text(self, pieces: Iterator[str], document: Document) -> Iterator[np.ndarray]:
         tokenizer, tail, spells = self.tokenizer, "", False

@@ -4,11 +4,12 @@ import itertools
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from typing import Any
 
 from jsparse.config.data import SourceConfig
 from jsparse.data import in_memory
 from jsparse.data.readers.documents import Document
-from jsparse.data.records.instructions import Completion, question_and_answer
+from jsparse.data.records.instructions import Completion, Conversation, question_and_answer
 from jsparse.data.report import Ambiguous
 from jsparse.data.tokenizers.loading import Tokenizer
 
@@ -28,7 +29,7 @@ def with_pairs_as_chats(
         are_chats = _are_questions(head, config, tokenizer) if has_choice else config.prompt_format == "chat"
         for document in itertools.chain(head, of_file):
             pair = document.content
-            if not isinstance(pair, Completion):
+            if not isinstance(pair, Completion) or pair.is_one_text:
                 yield document
             elif pair.chat is not None:
                 if not (are_chats or has_choice):
@@ -37,12 +38,20 @@ def with_pairs_as_chats(
                         f"{document.place}: a plain 'prompt' has no place for {name!r}; read the record as a chat "
                         f"with `prompt_format` chat, or leave that field out with `ignore_fields` {name}"
                     )
-                yield replace(document, content=pair.chat)
+                yield _as_chats(document)
             elif are_chats and not (has_choice and _is_written_out(pair, config, tokenizer)):
-                answer = _JOINING_BLANK.sub("", pair.completion)
-                yield replace(document, content=question_and_answer(pair.prompt, answer, {}))
+                yield _as_chats(document)
             else:
                 yield document
+
+
+def _as_chats(document: Document) -> Document:
+    """Return `document` with its completion as a chat, and the rejected one too if it has one."""
+
+    def chat(pair: Any) -> Conversation:
+        return pair.chat or question_and_answer(pair.prompt, _JOINING_BLANK.sub("", pair.completion), {})
+
+    return replace(document, content=chat(document.content), rejected=document.rejected and chat(document.rejected))
 
 
 def _are_questions(head: Sequence[Document], config: SourceConfig, tokenizer: Tokenizer) -> bool:
@@ -69,6 +78,6 @@ def _is_continued(pair: Completion) -> bool:
 
 def _is_written_out(pair: Completion, config: SourceConfig, tokenizer: Tokenizer) -> bool:
     """Tell whether the pair asks nothing, or the user may have applied a template to it already."""
-    if not pair.prompt.strip():
+    if pair.is_one_text or not pair.prompt.strip():
         return True
     return not config.special_tokens_as_text and tokenizer.marker_in(pair.prompt + pair.completion) is not None

@@ -107,6 +107,8 @@ def _source_hash(files: Sequence[Path], config: SourceConfig, tokenizer: Tokeniz
     choices |= {"data": list(map(suffix, files)), "tokenizer": [tokenizer.fingerprint, tokenizer.named_tokens]}
     has_records = any(suffix(path) in READERS for path in files)
     choices["chat_template"] = (tokenizer.chat_template or tokenizer.plain_template) if has_records else None
+    if config.objective in ("auto", "dpo"):  # They read alike, and a run that is given the first stores the second.
+        del choices["objective"]
     digest = hashlib.sha256(
         json.dumps([migrations.TOKEN_FILES.version, READER_VERSION, choices], sort_keys=True).encode()
     )

@@ -1,8 +1,8 @@
 """Token files on disk: our prepared folders, and nanoGPT's bare `.bin` files.
 
 A prepared folder holds `tokens.bin`, `offsets.bin` if its tokens are separate samples, `answers.bin` if only some of
-them carry a loss, `records.bin` with the bounds of the records that they came from, the tokenizer, and a manifest. The
-manifest is written last, so a folder that has one is complete.
+them carry a loss, `records.bin` with the bounds of the records that they came from, `fields.bin` if the samples have
+numeric fields, the tokenizer, and a manifest. The manifest is written last, so a folder that has one is complete.
 """
 
 import hashlib
@@ -17,18 +17,19 @@ import numpy as np
 
 from jsparse import migrations
 from jsparse.atomic import atomic_write, write_json
+from jsparse.config.data import LABEL, PREFERENCES
 from jsparse.data.readers.decoding import read_whole
 from jsparse.data.readers.documents import Kind
 from jsparse.data.tokenizers.loading import SAVED_FILE, Tokenizer
 
 MANIFEST, TOKENS, OFFSETS, ANSWERS = "jsparse_tokens.json", "tokens.bin", "offsets.bin", "answers.bin"
-RECORDS = "records.bin"
-FILES = (MANIFEST, TOKENS, OFFSETS, ANSWERS, RECORDS, SAVED_FILE)
+RECORDS, FIELDS = "records.bin", "fields.bin"
+FILES = (MANIFEST, TOKENS, OFFSETS, ANSWERS, RECORDS, FIELDS, SAVED_FILE)
 LOCK = ".jsparse.lock"
 MAX_MANIFEST_CHARACTERS = 1 << 24
 
 _BLOCK = 1 << 20
-_SAMPLE_TYPE, _OFFSET_TYPE = np.dtype("<i4"), np.dtype("<i8")
+_SAMPLE_TYPE, _OFFSET_TYPE, _FIELD_TYPE = np.dtype("<i4"), np.dtype("<i8"), np.dtype("<f4")
 _STREAM_TYPES = (np.dtype("<u2"), np.dtype("<u4"))
 
 
@@ -50,6 +51,8 @@ class TokenFile:
     file_starts: tuple[int, ...] = (0,)  # Where the tokens of each of the user's files begin.
     absent_columns: tuple[str, ...] = ()  # The names in `columns` that no record had.
     named_files: Mapping[str, str] = field(default_factory=dict)  # The paths in `notes`, by their index.
+    objective: str | None = None  # With "dpo", chosen and rejected samples take turns. With "kto", each has a label.
+    fields: Mapping[str, np.ndarray] = field(default_factory=dict)  # float32 [samples], and NaN where one is missing
 
     def mapped_anew(self) -> np.ndarray:
         """Map the tokens again. What is read through the new map counts as memory in use only while it lives."""
@@ -71,6 +74,7 @@ class Piece(NamedTuple):
     ids: np.ndarray  # [n]
     answers: np.ndarray | None = None  # bool [n]
     continues: bool = False
+    numbers: tuple[float, ...] = ()  # One for each of `Findings.field_names`.
 
 
 @dataclass
@@ -82,6 +86,9 @@ class Findings:
     file_starts: list[int] = field(default_factory=list)
     absent_columns: list[str] = field(default_factory=list)
     named_files: dict[str, str] = field(default_factory=dict)
+    objective: str | None = None
+    field_names: list[str] = field(default_factory=list)
+    """These two are known from the first record on."""
 
 
 def is_prepared(path: Path) -> bool:
@@ -94,13 +101,15 @@ def write_folder(
 ) -> None:
     """Store text as one stream, and otherwise each piece as a sample."""
     dtype = _stream_type(tokenizer) if kind == "text" else _SAMPLE_TYPE
-    names = {"text": [TOKENS], "token lists": [TOKENS, OFFSETS], "instructions": [TOKENS, OFFSETS, ANSWERS]}[kind]
+    names = {"text": [TOKENS], "token lists": [TOKENS, OFFSETS]}.get(kind, [TOKENS, OFFSETS, ANSWERS])
+    if findings.field_names:
+        names.append(FIELDS)
     count = 0
     with ExitStack() as stack:
         files = {name: stack.enter_context(atomic_write(folder / name)) for name in (*names, RECORDS)}
         if OFFSETS in files:
             files[OFFSETS].write(bytes(_OFFSET_TYPE.itemsize))
-        for ids, answers, continues in pieces:
+        for ids, answers, continues, numbers in pieces:
             if not continues:
                 files[RECORDS].write(count.to_bytes(_OFFSET_TYPE.itemsize, "little"))
             files[TOKENS].write(ids.astype(dtype).tobytes())
@@ -109,6 +118,8 @@ def write_folder(
                 files[OFFSETS].write(count.to_bytes(_OFFSET_TYPE.itemsize, "little"))
             if answers is not None:
                 files[ANSWERS].write(answers.tobytes())
+            if numbers:
+                files[FIELDS].write(np.array(numbers, _FIELD_TYPE).tobytes())
         files[RECORDS].write(count.to_bytes(_OFFSET_TYPE.itemsize, "little"))
     tokenizer.with_template(findings.chat_template or tokenizer.chat_template).save(folder)
     manifest = {
@@ -116,7 +127,7 @@ def write_folder(
         "dtype": dtype.str,
         "tokens": count,
         "answers": ANSWERS in names,
-        "sha256": _open(folder, dtype, ANSWERS in names).checksum,
+        "sha256": _open(folder, dtype, ANSWERS in names, findings.field_names).checksum,
         "tokenizer": tokenizer.fingerprint,
         "source": source,
         "records_sha256": _scan(folder / RECORDS, _OFFSET_TYPE)[1],
@@ -158,10 +169,14 @@ def _open_described(folder: Path, manifest: dict[str, Any]) -> TokenFile:
         raise ValueError(f"its type is none of {', '.join(types)}")
     if not isinstance(manifest["chat_template"], str | None):
         raise ValueError("its chat template is not text")
+    if manifest.get("objective") not in (None, *PREFERENCES):
+        raise ValueError("its objective is unknown")
     found = _open(
         folder,
         types[manifest["dtype"]],
         bool(manifest["answers"]),
+        list(map(str, manifest.get("field_names", ()))),
+        objective=manifest.get("objective"),
         tokenizer_fingerprint=str(manifest["tokenizer"]),
         source=str(manifest["source"]),
         notes=tuple(str(note).encode().decode() for note in manifest["notes"]),
@@ -182,6 +197,11 @@ def _open_described(folder: Path, manifest: dict[str, Any]) -> TokenFile:
             raise ValueError(f"{name} does not rise from 0 to the number of tokens")
     if found.answers is not None and (found.offsets is None or len(found.answers) != len(found.tokens)):
         raise ValueError(f"{ANSWERS} does not hold one byte for each token of the samples")
+    samples = -1 if found.offsets is None or found.answers is None else len(found.offsets) - 1
+    if any(len(values) != samples for values in found.fields.values()):
+        raise ValueError(f"{FIELDS} does not hold the fields of each sample")
+    if found.objective and (LABEL not in found.fields or (found.objective == "dpo" and samples % 2)):
+        raise ValueError(f"its samples are not those of {found.objective}")
     return found
 
 
@@ -192,11 +212,15 @@ def _falls(path: Path) -> bool:
     return any((block[1:] < block[:-1]).any() for block in blocks)
 
 
-def _open(folder: Path, dtype: np.dtype, masked: bool, **described: Any) -> TokenFile:
+def _open(folder: Path, dtype: np.dtype, masked: bool, field_names: Sequence[str], **described: Any) -> TokenFile:
     tokens = _map(folder / TOKENS, dtype)
     offsets = _map(folder / OFFSETS, _OFFSET_TYPE) if dtype == _SAMPLE_TYPE else None
     answers = _map(folder / ANSWERS, np.dtype(np.uint8)) if masked else None
     others = [folder / name for name, array in ((OFFSETS, offsets), (ANSWERS, answers)) if array is not None]
+    if field_names:
+        others.append(folder / FIELDS)
+        columns = _map(folder / FIELDS, _FIELD_TYPE).reshape(-1, len(field_names)).T
+        described["fields"] = dict(zip(field_names, columns, strict=True))
     return TokenFile(folder, tokens, offsets, answers, *_scan(folder / TOKENS, dtype, others), **described)
 
 

@@ -1,0 +1,44 @@
+"""The file in which a preference run keeps the log-probabilities of its reference."""
+
+import json
+import zipfile
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from jsparse import migrations
+from jsparse.atomic import atomic_write
+from jsparse.io.delta import Base
+from jsparse.store.folder import REFERENCE
+
+
+class Reference(NamedTuple):
+    log_probs: np.ndarray
+    data_fingerprint: str
+    model: Base | None = None
+    """The reference, if it is not the run's base, as when LoRA has gone on with its source's adapters."""
+
+
+def write_reference(run: Path, reference: Reference) -> None:
+    header = {"version": migrations.REFERENCE.version, "data_fingerprint": reference.data_fingerprint}
+    header["model"] = reference.model and reference.model[:3]
+    with atomic_write(run / REFERENCE) as file:
+        np.savez(file, header=json.dumps(header), log_probs=reference.log_probs)
+
+
+def read_reference(run: Path, data_fingerprint: str) -> Reference:
+    """Return the run's reference, which must be that for this data."""
+    path = run / REFERENCE
+    with migrations.reporting_damage(path, "copy it again, or start a new run", "is missing or damaged"):
+        try:
+            with zipfile.ZipFile(path) as archive:  # It checks each array against its checksum.
+                text, log_probs = (
+                    np.lib.format.read_array(archive.open(f"{name}.npy")) for name in ("header", "log_probs")
+                )
+        except (OSError, EOFError, RuntimeError, zipfile.BadZipFile) as error:
+            raise ValueError(error) from None
+        header = migrations.REFERENCE.upgraded(json.loads(text.item()), path)
+        if header["data_fingerprint"] != data_fingerprint:
+            raise ValueError("it is for other data")
+        return Reference(log_probs, data_fingerprint, header["model"] and Base(*header["model"]).checked())
