@@ -13,7 +13,7 @@ from rich.cells import cell_len
 from jsparse.cli.spelling import log_aside
 from jsparse.config.settings import Settings
 from jsparse.printable import Verbatim, format_size, printable
-from jsparse.runs.summary import format_measurement, measurement_name
+from jsparse.runs.summary import format_measurement, in_order, measurement_name
 from jsparse.store.folder import read_record
 from jsparse.store.metrics import format_loss
 
@@ -55,7 +55,7 @@ def run(options: Options) -> None:
     else:
         print(_aligned([["", *labels], *_result_rows(results), *_setting_rows(settings)]))
         print("".join(f"\nwarning: {_one_line(warning)}" for warning in warnings), flush=True)
-    comparison_plot.write_plot(outcomes, labels, comparison.validation_warning(outcomes), plot)
+    comparison_plot.write_plot(outcomes, labels, comparison.validation_warnings(outcomes), plot)
     log_aside(Verbatim(f"The plot is in {plot}"))
 
 
@@ -71,7 +71,7 @@ def _result_rows(results: Sequence[Results]) -> Iterator[list[str]]:
 
     yield from row("best step", "step", lambda run: f"{run['step']:,} of {run['steps']:,}")
     yield from row("validation loss at step 0", "val_loss_before", lambda run: format_loss(run["val_loss_before"]))
-    for key in dict.fromkeys(key for of_run in results for key in of_run):
+    for key in in_order({key for of_run in results for key in of_run}):
         if key.startswith("val_") and key != "val_loss_before":
             yield from measured(key)
     yield from row("forgetting", "forgetting", lambda run: f"{run['forgetting']:+.4f}")

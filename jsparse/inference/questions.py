@@ -59,17 +59,17 @@ def _of_part(part: Part, tokenizer: Tokenizer) -> Iterator[Question | None]:
     bounds, stop_ids = record_bounds(file, tokenizer.end_of_text), set(tokenizer.stop_ids)
     first_samples = np.searchsorted(file.offsets, bounds)
     for record in np.flatnonzero(part.holds(bounds[:-1])):
-        if file.objective and not file.fields[LABEL][first_samples[record]]:
-            yield None  # A bad answer is no reference.
-            continue
-        samples = itertools.pairwise(file.offsets[first_samples[record] : first_samples[record + 1] + 1])
-        found = filter(None, (_of_sample(file, slice(*sample), stop_ids) for sample in samples))
+        samples = range(first_samples[record], first_samples[record + 1])
+        found = filter(None, (_of_sample(file, sample, stop_ids) for sample in samples))
         yield max(found, key=lambda question: len(question.prompt), default=None)
 
 
-def _of_sample(file: TokenFile, sample: slice, stop_ids: set[int]) -> Question | None:
-    assert file.answers is not None
-    ids, is_answer = file.tokens[sample].tolist(), file.answers[sample] > 0
+def _of_sample(file: TokenFile, sample: int, stop_ids: set[int]) -> Question | None:
+    assert file.offsets is not None and file.answers is not None
+    if file.objective and not file.fields[LABEL][sample]:  # A rejected or bad answer is no reference.
+        return None
+    span = slice(file.offsets[sample], file.offsets[sample + 1])
+    ids, is_answer = file.tokens[span].tolist(), file.answers[span] > 0
     is_answer[:1] = False
     edges = np.flatnonzero(np.diff(is_answer, append=False)) + 1
     if not len(edges):

@@ -20,7 +20,7 @@ LEAST_NEW_TOKENS = 256
 
 # A leading zero marks a code, and not a number. A full stop or a comma at the end belongs to the sentence.
 _NUMBER = re.compile(r"([-+]?(?:0|[1-9][0-9]*|[1-9][0-9]{0,2}(?:,[0-9]{3})+)(?:\.[0-9]+)?)[.,]?")
-_END_OF_REASONING = "</think>"
+_END_OF_REASONING = re.compile(r"</think>|<channel\|>")  # The second is Gemma 4's.
 _DECODING_CONTEXT = 8
 
 
@@ -126,7 +126,7 @@ def pick_answer(text: str, pattern: re.Pattern[str] | None, *, cut_off: bool = F
     With a `pattern` that is its last match, or the first group in it that holds something. A text that was `cut_off`
     has often gone on to questions of its own, so there the first match counts.
     """
-    text = text.rpartition(_END_OF_REASONING)[2].strip()
+    text = _END_OF_REASONING.split(text)[-1].strip()
     if pattern is None:
         return text
     picked = (next(filter(None, match.groups() or [match[0]]), "").strip() for match in pattern.finditer(text))

@@ -4,11 +4,12 @@ All of it is read from the runs' records and metrics, so it needs neither their 
 """
 
 import statistics
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from jsparse.config.model import GPTConfig
+from jsparse.config.run import RunConfig
 from jsparse.config.settings import Settings, flatten, kinds
 from jsparse.store.costs import Costs, read_costs
 from jsparse.store.folder import METRICS, RunRecord, read_record, saved_steps
@@ -76,21 +77,31 @@ def differing_settings(outcomes: Sequence[Outcome]) -> list[Settings]:
     return [{name: of_run.get(name) for name in differing} for of_run in settings]
 
 
-def validation_warning(outcomes: Sequence[Outcome]) -> str | None:
-    """Say so if the runs were not validated on the same tokens, or if their records cannot show that they were."""
+def validation_warnings(outcomes: Sequence[Outcome]) -> list[str]:
+    """Say why the runs' validation figures do not compare, if they do not."""
     validated = {number: run.record for number, run in enumerate(outcomes, 1) if run.curve("val_loss")}
+    if len(validated) < 2:
+        return []
+    configs = [record.config for record in validated.values()]
+    return list(filter(None, (_data_warning(validated), _objective_warning(configs))))
+
+
+def _objective_warning(configs: Sequence[RunConfig]) -> str | None:
+    objectives = {(config.dataset.objective.replace("auto", "sft"), config.preference.beta) for config in configs}
+    if len(objectives) > 1:
+        return "the objectives or their betas differ, so the validation losses do not compare"
+    if any(beta for _, beta in objectives) and len({config.init.init_from for config in configs}) > 1:
+        return "the runs have different references, so their losses, margins and ranking accuracies do not compare"
+    return None
+
+
+def _data_warning(validated: Mapping[int, RunRecord]) -> str | None:
+    """Say so if the runs were not validated on the same tokens, or if their records cannot show that they were."""
     records = validated.values()
-    if len(records) < 2:
-        return None
     if any("model" in record.objects for record in records):
         return "the validation data may differ, as a run of your own model keeps no fingerprint of its batches"
     if len({record.tokenizer_fingerprint for record in records}) > 1:
         return "the tokenizers differ, and so do the validation tokens; losses and token accuracies do not compare"
-    objectives = {(r.config.dataset.objective.replace("auto", "sft"), r.config.preference.beta) for r in records}
-    if len(objectives) > 1:
-        return "the objectives or their `beta` differ, so the validation losses do not compare"
-    if any(beta for _, beta in objectives) and len({record.config.init.init_from for record in records}) > 1:
-        return "the runs have different references, so their losses, margins and ranking accuracies do not compare"
     # Older runs have only a fingerprint of all their data, which includes the validation data.
     known = {
         record.data_fingerprint: record.validation_fingerprint for record in records if record.validation_fingerprint
@@ -110,8 +121,7 @@ def validation_warning(outcomes: Sequence[Outcome]) -> str | None:
 
 def warnings(outcomes: Sequence[Outcome]) -> Iterator[str]:
     """Yield what a reader must know before comparing the figures."""
-    if warning := validation_warning(outcomes):
-        yield warning
+    yield from validation_warnings(outcomes)
     for outcome in outcomes:
         if outcome.state:
             yield f"{outcome.name} {outcome.state}"

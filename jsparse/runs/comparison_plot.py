@@ -23,6 +23,7 @@ _CURVES = {
     "val_loss": "Validation loss",
     "val_exact_match": "Exact match",
     "val_token_accuracy": "Token accuracy",
+    "val_ranking_accuracy": "Ranking accuracy",
     "forgetting": "Forgetting: rise of the loss on other text",
     "loss": "Training loss",
 }
@@ -45,12 +46,12 @@ def check_plot_path(path: Path) -> None:
                 raise ValueError(f"`plot` {path} exists, and is not an earlier comparison; give another name")
 
 
-def write_plot(outcomes: Sequence[Outcome], labels: Sequence[str], warning: str | None, path: Path) -> None:
+def write_plot(outcomes: Sequence[Outcome], labels: Sequence[str], warnings: Sequence[str], path: Path) -> None:
     with atomic_write(path) as file, matplotlib.rc_context({"text.parse_math": False, "text.usetex": False}):
-        draw(outcomes, labels, warning).savefig(file, format="png", dpi=110, metadata={"Software": _MARK})
+        draw(outcomes, labels, warnings).savefig(file, format="png", dpi=110, metadata={"Software": _MARK})
 
 
-def draw(outcomes: Sequence[Outcome], labels: Sequence[str], warning: str | None) -> Figure:
+def draw(outcomes: Sequence[Outcome], labels: Sequence[str], warnings: Sequence[str]) -> Figure:
     curves = [key for key in _CURVES if any(outcome.curve(key) for outcome in outcomes)] or ["loss"]
     bars = [key for key in _BARS if any(key in outcome.results for outcome in outcomes)]
     if len(curves) + len(bars) > 2 * _COLUMNS:
@@ -67,8 +68,9 @@ def draw(outcomes: Sequence[Outcome], labels: Sequence[str], warning: str | None
     handles = [Line2D([], [], linewidth=2.5, **style) for _, style in runs]
     names = list(map(_drawable, labels))
     figure.legend(handles, names, loc="outside lower center", ncols=min(len(labels), columns), frameon=False)
-    if warning is not None:
-        figure.suptitle(textwrap.fill(f"Warning: {warning}", 42 * max(columns, 2)), color="firebrick")
+    if warnings:
+        lines = (textwrap.fill(f"Warning: {warning}", 38 * max(columns, 2)) for warning in warnings)
+        figure.suptitle("\n".join(lines), color="firebrick")
     return figure
 
 

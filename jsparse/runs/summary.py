@@ -1,6 +1,6 @@
 """What a run says of its settings before it starts, and of its losses later."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from jsparse.store.metrics import LossCurve, Row, format_loss, format_share
@@ -27,6 +27,12 @@ MEASUREMENTS = {
 def measurement_name(name: str) -> str:
     source = name.removeprefix("val_loss_")
     return f"validation loss of source {source}" if source.isdecimal() else MEASUREMENTS.get(name, name)
+
+
+def in_order(names: Iterable[str]) -> list[str]:
+    """Sort the names of measurements as they are shown. A source's loss follows the validation loss."""
+    places = {name: place for place, name in enumerate(MEASUREMENTS)}
+    return sorted(names, key=lambda name: (places.get(name.rstrip("_0123456789"), len(places)), len(name), name))
 
 
 def format_measurement(name: str, value: float) -> str:

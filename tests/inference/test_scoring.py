@@ -105,6 +105,19 @@ def test_a_chat_that_trains_as_several_records_is_one_question(tmp_path):
     assert (pick_answer(tokenizer.decode(question.reference), None), question.record) == ("b", record)
 
 
+@pytest.mark.parametrize(
+    ("objective", "records"),
+    [
+        ("dpo", [{"prompt": "q:", "chosen": " good", "rejected": " a bad one"}]),
+        ("kto", [pair | {"label": pair["completion"] == " good"} for pair in pairs("bad", "good")]),
+    ],
+)
+def test_only_a_preferred_answer_is_a_reference(tmp_path, objective, records):
+    config = SourceConfig((str(saved(tmp_path / "preferences.jsonl", records)),), objective=objective)
+    (question,) = read_questions(config, load_tokenizer("bytes"), with_records=True)
+    assert (bytes(question.reference), question.record) == (b" good", records[-1])
+
+
 @pytest.mark.parametrize("form", ["memory", "parquet"])
 def test_a_metric_gets_each_prediction_with_its_own_record_though_others_are_skipped(model, says, tmp_path, form):
     records = [pair | {"points": n, "kto_tag": n != 1} for n, pair in enumerate(pairs("a", "b", "", "d", "e"))]
@@ -129,6 +142,7 @@ def test_a_metric_gets_each_prediction_with_its_own_record_though_others_are_ski
         ("so (B)", r"is (\w)|\((\w)\)", "B"),
         ("<think>is it 4?</think>no idea", r"\d", None),
         ("<think>hm</think>\n\nyes\n", None, "yes"),
+        ("<|channel>thought\nhm\n<channel|>yes", None, "yes"),
     ],
 )
 def test_the_answer_is_the_last_match_that_holds_something_after_the_reasoning(text, pattern, answer):

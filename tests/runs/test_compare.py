@@ -77,7 +77,7 @@ def test_the_table_has_each_runs_best_step_its_costs_and_only_the_settings_that_
 
 def test_the_plot_draws_the_stored_curves_and_marks_the_best_step(finished, tmp_path):
     outcomes = [read_outcome(str(copy_of(finished.path, tmp_path / "a", rows=OVERFITTED)))] * 2
-    panels = {axes.get_title().partition(":")[0]: axes for axes in draw(outcomes, ["a", "b"], None).axes}
+    panels = {axes.get_title().partition(":")[0]: axes for axes in draw(outcomes, ["a", "b"], []).axes}
     curve, dot, *_ = panels["Forgetting"].lines
     assert (curve.get_xydata().tolist(), dot.get_xydata().tolist()) == ([[0, 0], [10, 0.25], [30, 1]], [[10, 0.25]])
     assert {"Validation loss", "Exact match", "Peak memory, GiB"} < panels.keys()
@@ -91,6 +91,8 @@ def test_the_plot_draws_the_stored_curves_and_marks_the_best_step(finished, tmp_
         ({"validation_fingerprint": ""}, ""),
         ({"data_fingerprint": "x", "validation_fingerprint": ""}, "the validation data may differ"),
         ({"tokenizer_fingerprint": "x"}, "the tokenizers differ"),
+        ({"settings": {"objective": "dpo"}}, "the objectives"),
+        ({"settings": {"objective": "dpo"}, "data_fingerprint": "x", "validation_fingerprint": "y"}, "the validation"),
         ({"rows": OVERFITTED[:2]}, "other has not finished"),
         ({"rows": [*OVERFITTED[:2], evaluated(30, None)]}, "other has diverged"),
         ({"rows": [{"step": 30, "loss": 1.0}]}, "other has no validation loss"),
