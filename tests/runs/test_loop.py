@@ -28,7 +28,7 @@ class State(NamedTuple):
 
 
 class StubTrainer:
-    rows, evaluation_model = slice(None), None
+    rows, evaluation_model, task = slice(None), None, SimpleNamespace(reported=dict)
     method = SimpleNamespace(share=lambda active: 1.0, will_shrink=lambda step: False, n_chunks=0, chunk_layout=None)
 
     def __init__(self, steps, loss, val_loss, before_step):
