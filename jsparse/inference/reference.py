@@ -8,7 +8,7 @@ from jsparse.printable import Log
 from jsparse.store.reference import read_reference
 from jsparse.store.sources import ModelSource, open_base
 from jsparse.tasks.preference import PreferenceTask
-from jsparse.training.reference import score_reference
+from jsparse.training.reference import rounding_of, score_reference
 from jsparse.training.trainer import Trainer
 
 _INSTEAD = "score the chosen answers alone with `data` and `objective` sft"
@@ -19,7 +19,7 @@ def give_reference(
 ) -> None:
     """Give the trainer's task the reference for `rows` of `data`, rounded as the weights of `source` are.
 
-    A run has stored that of its own data. It does not serve if it came from 8-bit weights, which no checkpoint gives.
+    A run has stored that of its own data. That serves only under the same rounding, so never after 8-bit weights.
     """
     task, record = trainer.task, source.record
     assert isinstance(task, PreferenceTask)
@@ -27,8 +27,7 @@ def give_reference(
     if record is not None and record.config.dataset.objective in PREFERENCES:
         stored = read_reference(source.path, record.data_fingerprint)
         method, execution = record.config.method, record.config.execution
-        is_exact = execution.precision == "bf16" and execution.resting_precision in ("auto", "bf16")
-        if is_exact and data.fingerprint == record.data_fingerprint:
+        if (stored.dtype, stored.quantized) == rounding_of(trainer) and data.fingerprint == record.data_fingerprint:
             task.reference = stored.log_probs
             return
         base, bfloat16 = stored.model, bfloat16 or (method.freezes_matrices and not execution.rests_in_float32)

@@ -16,7 +16,7 @@ from jsparse.tasks.language import LanguageTask
 from jsparse.tasks.own_loss import OwnLossTask
 from jsparse.tasks.preference import PREFERENCE_TASKS, PreferenceTask
 from jsparse.tasks.pruned import language_task
-from jsparse.training.reference import score_reference
+from jsparse.training.reference import rounding_of, score_reference
 
 if TYPE_CHECKING:
     from jsparse.runs.loop import Loop
@@ -83,7 +83,14 @@ def find_reference(loop: "Loop", show: Callable[..., None]) -> None:
     if not isinstance(task, PreferenceTask) or loop.finished:
         return
     if loop.start:
-        task.reference = read_reference(loop.out, job.record.data_fingerprint).log_probs
+        stored = read_reference(loop.out, job.record.data_fingerprint)
+        if stored.quantized != trainer.layers.format.quantized:
+            had, advice = ("", "fp8") if stored.quantized else ("no ", "bf16 and `precision` bf16")
+            raise ValueError(
+                f"cannot resume {loop.out} in this precision, as its reference had {had}8-bit weights, and the "
+                f"rounding would show as a margin; give `resting_precision` {advice}"
+            )
+        task.reference = stored.log_probs
         return
     assert isinstance(job.source, TaskBatches)
     steps = trainer.steps if job.sources else min(trainer.steps, job.steps_per_epoch)
@@ -106,4 +113,5 @@ def keep_reference(loop: "Loop") -> None:
     job = loop.job
     if isinstance(job.task, PreferenceTask):
         model = None if job.continued is None else job.continued.as_base()
-        write_reference(loop.out, Reference(job.task.reference, job.record.data_fingerprint, model))
+        reference = Reference(job.task.reference, job.record.data_fingerprint, *rounding_of(loop.trainer), model)
+        write_reference(loop.out, reference)

@@ -16,15 +16,19 @@ from jsparse.store.folder import REFERENCE
 class Reference(NamedTuple):
     log_probs: np.ndarray
     data_fingerprint: str
+    dtype: str
+    """The type of the activations that gave `log_probs`."""
+    quantized: bool
+    """Whether the weights that gave them were in 8 bits."""
     model: Base | None = None
     """The reference, if it is not the run's base, as when LoRA has gone on with its source's adapters."""
 
 
 def write_reference(run: Path, reference: Reference) -> None:
-    header = {"version": migrations.REFERENCE.version, "data_fingerprint": reference.data_fingerprint}
-    header["model"] = reference.model and reference.model[:3]
+    header = reference._asdict() | {"version": migrations.REFERENCE.version}
+    log_probs, header["model"] = header.pop("log_probs"), reference.model and reference.model[:3]
     with atomic_write(run / REFERENCE) as file:
-        np.savez(file, header=json.dumps(header), log_probs=reference.log_probs)
+        np.savez(file, header=json.dumps(header), log_probs=log_probs)
 
 
 def read_reference(run: Path, data_fingerprint: str) -> Reference:
@@ -41,4 +45,5 @@ def read_reference(run: Path, data_fingerprint: str) -> Reference:
         header = migrations.REFERENCE.upgraded(json.loads(text.item()), path)
         if header["data_fingerprint"] != data_fingerprint:
             raise ValueError("it is for other data")
-        return Reference(log_probs, data_fingerprint, header["model"] and Base(*header["model"]).checked())
+        header["model"] = header["model"] and Base(*header["model"]).checked()
+        return Reference(log_probs, **header)

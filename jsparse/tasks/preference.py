@@ -25,6 +25,7 @@ from jsparse.tasks.language import LanguageTask
 
 TIE = 1e-3
 """A smaller margin is rounding, and counts as half right."""
+_REPORTED = "loss", "ranking_accuracy", "margin", "chosen_log_prob", "rejected_log_prob", "kl", "answer_tokens"
 
 
 class Mismatched(NamedTuple):
@@ -54,6 +55,7 @@ class PreferenceBatch(NamedTuple):
 class PreferenceTask(LanguageTask):
     """What DPO and KTO share. There is no dropout, which would show as a margin."""
 
+    strict_rounding = True
     together: int
     """The samples in a record."""
     has_mismatched: bool
@@ -125,6 +127,9 @@ class PreferenceTask(LanguageTask):
         of_text = jnp.where(_is_text(batch), -log_probs, 0)
         return of_text.at[:, 0].add(jnp.where(counted, terms, 0).sum(axis=1)), metrics
 
+    def reported(self, means: dict[str, float]) -> dict[str, float]:
+        return {name: means[name] for name in _REPORTED if name in means}
+
     def count(self, batch: Any) -> Array:
         records = jnp.sum(self._signs(batch)[:, :: self.together] != 0, dtype=jnp.int32)
         return records + jnp.sum(_is_text(batch) & (batch.targets >= 0), dtype=jnp.int32)
@@ -183,7 +188,7 @@ class KTOTask(PreferenceTask):
         """Each side's log-probability is a mean over the answers of that side."""
         sides = {name: means[f"{name}_share"] for name in ("chosen", "rejected")}
         own = {f"{name}_log_prob": means[f"{name}_log_prob"] / (share or math.nan) for name, share in sides.items()}
-        return {name: value for name, value in (means | own).items() if not name.endswith("_share")}
+        return super().reported(means | own)
 
     def _judged(self, signed: Array, batch: PreferenceBatch) -> tuple[Array, Array, dict[str, Array]]:
         signs = self._signs(batch)

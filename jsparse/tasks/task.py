@@ -46,6 +46,8 @@ class Task(Protocol):
     """Whether the model is a user's own, which may read its weights outside its layers."""
     matmul_width: int
     """The input width of most linear layers that could multiply in 8 bits, or 0 if `auto` should not ask them to."""
+    strict_rounding: bool = False
+    """Whether the step and an evaluation must round alike, as the loss subtracts one's results from the other's."""
 
     def check_shards(self, shards: int) -> None:
         """Refuse a number of tensor-parallel shards that the model cannot be cut by."""

@@ -14,9 +14,13 @@ from jsparse.parallel.mesh import DATA, AnyMesh, on_each_device, platform_of
 
 
 class Compiler:
-    """With `mapped`, functions run under `shard_map`. `autotuned` lets XLA time its kernels."""
+    """With `mapped`, functions run under `shard_map`. `autotuned` lets XLA time its kernels.
 
-    def __init__(self, mesh: AnyMesh, execution: Execution, *, mapped: bool, autotuned: bool) -> None:
+    `strict` makes XLA round wherever the function does. It otherwise skips a cast that it can fuse away.
+    """
+
+    def __init__(self, mesh: AnyMesh, execution: Execution, *, mapped: bool, autotuned: bool, strict: bool) -> None:
+        self.strict = strict
         self.mesh, self.execution, self.mapped, self.autotuned = mesh, execution, mapped, autotuned
         self.executables: dict[Hashable, Future[Any]] = {}
         self.loaded: set[Hashable] = set()
@@ -36,6 +40,8 @@ class Compiler:
         flags = dispatch.compiler_options(platform, tuned=self.autotuned)
         if platform == "gpu" and self.execution.shard_weights and self.mesh.shape[DATA] > 1:
             flags = flags | {"xla_gpu_enable_latency_hiding_scheduler": True}  # FSDP's gathers overlap with matmuls.
+        if self.strict:
+            flags = flags | {"xla_allow_excess_precision": False}
         inputs, outputs = jax.tree.map(lambda spec: NamedSharding(self.mesh, spec), (in_specs, out_specs))
         return jax.jit(function, in_shardings=inputs, out_shardings=outputs, compiler_options=flags, **options)
 

@@ -16,6 +16,11 @@ from jsparse.training.state import Weights
 from jsparse.training.trainer import Trainer
 
 
+def rounding_of(trainer: Trainer) -> tuple[str, bool]:
+    """Return the type of the trainer's activations, and whether its weights are in 8 bits."""
+    return trainer.model_info.roles.compute_dtype.name, trainer.layers.format.quantized
+
+
 def score_reference(trainer: Trainer, weights: Weights, batches: Iterable[Any], *, evaluated: bool) -> None:
     """Take `weights` as the reference for the samples of these whole `batches`, unless they have one already.
 

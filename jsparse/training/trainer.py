@@ -110,7 +110,7 @@ class Trainer:
         work = 6 * parameters * batch_size * task.tokens_in_row / self.mesh.size
         self.steps_per_call = execution.steps_per_call or (10 if self.platform != "cpu" and work < _SMALL_STEP else 1)
         autotuned = not quick_start or steps * max(work, _SMALL_STEP) > _SHORT_RUN
-        self.compiler = Compiler(self.mesh, execution, mapped=mapped, autotuned=autotuned)
+        self.compiler = Compiler(self.mesh, execution, mapped=mapped, autotuned=autotuned, strict=task.strict_rounding)
         self._counts: dict[int, jax.Array] = {}
 
     @property

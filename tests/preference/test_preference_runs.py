@@ -12,7 +12,9 @@ import numpy as np
 import pytest
 
 import jsparse
+from jsparse.io.delta import Base
 from jsparse.store.folder import read_record
+from jsparse.store.reference import read_reference
 
 WORDS = ["".join(letters) for letters in itertools.product("abc", "defg", "hijk")]
 # Each side fits GPT-2's 48 positions, and the two together do not.
@@ -96,6 +98,8 @@ def test_a_resume_without_its_own_reference_is_refused(dpo, pairs, tmp_path, run
         jsparse.tune(objective="sft", allow_changed_data=True, **resume)
     with pytest.raises(ValueError, match=r"`beta` 0.5 \(it was 0.1\)"):
         jsparse.tune(beta=0.5, **resume)
+    with pytest.raises(ValueError, match="its reference had no 8-bit weights"):
+        jsparse.tune(resting_precision="fp8", **resume)
     stored = run.path / "jsparse_reference.npz"
     whole = stored.read_bytes()
     for damaged in (whole[:-30], whole[:900] + b"xxxx" + whole[904:], b""):
@@ -107,7 +111,7 @@ def test_a_resume_without_its_own_reference_is_refused(dpo, pairs, tmp_path, run
 @pytest.mark.parametrize(
     ("settings", "first_loss"),
     [
-        ({"precision": "fp8", "learning_rate": 0.02}, math.log(2)),
+        ({"precision": "fp8", "dtype": "bfloat16", "float32_logits": True, "learning_rate": 0.02}, math.log(2)),
         ({"objective": "kto", "lora": 2, "learning_rate": 0.01, "data_parallel": 2, "shard_weights": True}, 0.5),
     ],
     ids=["dpo in 8 bits", "kto with sharded lora"],
@@ -175,6 +179,12 @@ def test_a_loss_that_does_not_fit_the_batch_is_refused(bases, tmp_path, loss, wo
     records = [{"prompt": "a", "completion": " b", "reward": 1, "score": score} for score in (1, None)]
     with pytest.raises(ValueError, match=words):
         jsparse.tune(bases / "llama3", data=records, loss=loss, out=tmp_path, **QUICK)
+
+
+def test_a_reference_of_the_first_version_opens():
+    stored = read_reference(Path(__file__).parent / "stored_v1", "abc")
+    assert stored.log_probs.tolist() == [[[0, -1.5, -2.5]], [[0, -1.25, -2.25]]]
+    assert stored[2:] == ("bfloat16", True, Base("owner/name", "0f", 7))
 
 
 def test_settings_that_do_not_fit_the_objective_are_refused(refusal, bases, pairs, text, tmp_path):
