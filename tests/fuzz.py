@@ -17,6 +17,7 @@ import sys
 import tempfile
 import traceback
 import warnings
+import zipfile
 from pathlib import Path
 
 import pyarrow
@@ -225,6 +226,23 @@ def export(rng, folder):
         dict(source.weights())
 
 
+def adapter(rng, folder):
+    with zipfile.ZipFile(TESTS / "pretrained" / "adapters.zip") as archive:
+        name = rng.choice(["patterns", "dora", "own_rows", "tied_pairs", "biases", "one_block"])
+        settings = json.loads(archive.read(f"{name}/adapter_config.json"))
+        tensors = safetensors.numpy.load(archive.read(f"{name}/adapter_model.safetensors"))
+    base, key = TESTS / "pretrained" / settings["base_model_name_or_path"], rng.choice(sorted(tensors))
+    if rng.random() < 0.7:
+        settings = mutated(settings, rng)
+    else:
+        tensor = tensors.pop(key)
+        key = rng.choice([key, damaged(key.encode(), rng).decode(errors="replace")])
+        tensors[key] = rng.choice([tensor, tensor[:1], tensor[:0], tensor.reshape(-1), tensor.sum(), tensor > 0])[...]
+    (folder / "adapter_config.json").write_text(json.dumps(settings))
+    safetensors.numpy.save_file(tensors, folder / "adapter_model.safetensors")
+    dict(open_source(folder, base).weights())
+
+
 def run_record(rng, folder):
     record = json.loads((STORED / rng.choice(["window_v2", "lora_v2"]) / "jsparse_run.json").read_text())
     (folder / "jsparse_run.json").write_text(json.dumps(mutated(record, rng)))
@@ -241,7 +259,9 @@ def metrics(rng, folder):
 
 
 OF_DATA = records, in_memory, json_text, table, arrow, card
-TARGETS = {target.__name__: target for target in (*OF_DATA, config, tokenizer, template, export, run_record, metrics)}
+TARGETS = {
+    target.__name__: target for target in (*OF_DATA, config, tokenizer, template, export, adapter, run_record, metrics)
+}
 
 
 def work(name, seeds, current, findings, scratch):

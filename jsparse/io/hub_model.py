@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from jsparse.data.hub import download, is_hub_name, offline_switch
+from jsparse.data.hub import cached_snapshot, download, is_hub_name, offline_switch
 from jsparse.data.tokenizers.base import eos_ids
 from jsparse.data.tokenizers.hub_tokenizer import SENTENCEPIECE, SETTINGS_FILES, read_json
 from jsparse.io.hub_card import CARD, read_metadata
@@ -276,7 +276,9 @@ def card_metadata(source: str) -> dict[str, Any]:
 def _snapshot(source: str) -> Path:
     """Return the cache's folder for the commit that a hub name means, whose hash is its name. A process asks once."""
     name, _, revision = source.partition("@")
-    for file in (CONFIG, ADAPTER_CONFIG):
+    known = cached_snapshot(name, "model", revision or "main")  # Without the network, only a cached file is found.
+    was_adapter = known is not None and (known / ADAPTER_CONFIG).is_file()
+    for file in (ADAPTER_CONFIG, CONFIG) if was_adapter else (CONFIG, ADAPTER_CONFIG):
         if config := download(name, file, revision or None, pinned=False):
             return config.parent
     if switch := offline_switch():

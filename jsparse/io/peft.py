@@ -23,13 +23,14 @@ from jsparse.models.families import FAMILIES
 
 ADAPTER_WEIGHTS, PREFIX = "adapter_model.safetensors", "base_model.model."
 A, B, ROWS = "lora_A.weight", "lora_B.weight", "token_adapter.trainable_tokens_delta"
+HEAD = "lm_head"
 
 _PICKLE = "adapter_model.bin"
 _TABLE_A, _TABLE_B, _MAGNITUDE = "lora_embedding_A", "lora_embedding_B", "lora_magnitude_vector"
 _OF_A_PAIR = A, B, _TABLE_A, _TABLE_B, _MAGNITUDE
 _KEY = re.compile(rf"(.+?)\.({'|'.join(map(re.escape, (*_OF_A_PAIR, ROWS)))}|[^.]+)")
 _WRAPPING = re.compile(r"(\.token_adapter)?\.base_layer|\.modules_to_save|(?<=_vector)\.weight$")
-_EMBEDDING, _HEAD = "tok_emb.weight", "lm_head.weight"
+_EMBEDDING, _HEAD = "tok_emb.weight", f"{HEAD}.weight"
 _APART = "the two files do not belong together"
 
 
@@ -242,7 +243,8 @@ def _modules(file: Safetensors, family: str) -> dict[str, _Module]:
         name = _WRAPPING.sub("", unwrapped(unwrapped(key).removeprefix(PREFIX)))
         found = _KEY.fullmatch(name)
         module, kind = found.groups() if found else (name, "")
-        bare = without_prefix(f"{module}.", family)
+        # Transformers builds every family's head under one name, though GPT-NeoX stores it under another.
+        bare = without_prefix(f"{FAMILIES[family].layers[HEAD][0] if module == HEAD else module}.", family)
         if bare is not None and ".original_module." not in name:  # That is the base's own, which PEFT does not use.
             modules.setdefault(bare.removesuffix("."), _Module(module, {})).keys[kind] = key
     return modules

@@ -12,8 +12,7 @@ from jsparse.models.families.family import HubSettings
 
 # These act only in training, or say what the tensors show too.
 _HARMLESS = re.compile(
-    r"auto_mapping|peft_version|inference_mode|lora_dropout|fan_in_fan_out|bias|layers_pattern|megatron_core"
-    r"|eva_config|runtime_config|(target_)?modules_to_tie"
+    r"auto_mapping|inference_mode|fan_in_fan_out|layers_pattern|eva_config|runtime_config|(target_)?modules_to_tie"
 )
 # The others, such as PiSSA and OLoRA, change the base's weights too.
 _PLAIN_INITIALISATIONS = True, False, "gaussian", "eva", "orthogonal"
@@ -45,7 +44,8 @@ class PeftConfig:
         self._blocks = _list([blocks] if type(blocks) is int else blocks, int, "layers_to_transform")
         self._tokens = settings.left.pop("trainable_token_indices", [])
         for name, value in settings.left.items():
-            if value and type(value) not in (int, float) and not _HARMLESS.fullmatch(name):  # A number only tunes.
+            # A switch, a list or a table turns a variant on. A number only tunes one, and a text is a remark.
+            if value and isinstance(value, bool | list | dict) and not _HARMLESS.fullmatch(name):
                 raise ValueError(
                     f"{name:.80} is {value!r:.40}, which jsparse cannot reproduce; merge the adapter with PEFT first"
                 )

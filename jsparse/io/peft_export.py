@@ -13,7 +13,7 @@ from jsparse.config.model import GPTConfig
 from jsparse.io.adapters import Adapted, Pair, pair_within
 from jsparse.io.hub_model import ADAPTER_CONFIG
 from jsparse.io.hub_names import Pieces, pieces_of, with_prefix
-from jsparse.io.peft import ADAPTER_WEIGHTS, PREFIX, ROWS, A, B
+from jsparse.io.peft import ADAPTER_WEIGHTS, HEAD, PREFIX, ROWS, A, B
 from jsparse.io.tensors import write_safetensors
 from jsparse.layers.lora import ends_with
 from jsparse.models.families import FAMILIES
@@ -33,8 +33,9 @@ class PeftLayout:
     def pieces(self, name: str) -> Pieces:
         """Return the pieces of a parameter, with their whole names."""
         pieces = pieces_of(name, self.family, self.config)
-        in_wrapper = self.has_towers and not name.startswith("lm_head.")
-        names = [_WRAPPED_PREFIX + one if in_wrapper else with_prefix(one, self.family) for one in pieces.names]
+        if name.startswith(f"{HEAD}."):
+            return pieces._replace(names=[name])
+        names = [_WRAPPED_PREFIX + one if self.has_towers else with_prefix(one, self.family) for one in pieces.names]
         return pieces._replace(names=names)
 
     def modules(self, name: str) -> list[str]:
@@ -117,7 +118,7 @@ def _besides_pairs(
                 if kind == "bias" and module not in saved:
                     settings["bias"] = "all"
     if layout.config.weight_tying and changed.get("tok_emb.weight", ()) is None:
-        (head,) = layout.modules("lm_head.weight")  # PEFT wants a copy, though it ties the two again.
-        tensors[f"{head}.weight"], saved = model.frozen["tok_emb.weight"], saved | {head}
+        tensors[f"{HEAD}.weight"] = model.frozen["tok_emb.weight"]  # PEFT wants a copy, though it ties the two again.
+        saved.add(HEAD)
         settings["ensure_weight_tying"] = True
     return tensors, settings | ({"modules_to_save": sorted(saved)} if saved else {})

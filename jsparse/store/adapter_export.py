@@ -44,6 +44,8 @@ def export_adapter(
     if origin.model is not None and origin.model.vocab_size != config.vocab_size:
         log(f"call resize_token_embeddings({config.vocab_size}) on the base before PEFT loads this adapter")
     layout = PeftLayout(hub_settings(config)["model_type"], config, isinstance(origin, HubSource) and origin.has_towers)
+    if layout.has_towers:
+        log("the adapter fits the base with its vision tower, so load that with the class that its config.json names")
     base = base._replace(name=with_commit(base.name))
     name, revision = published_as(base.name)
     named = {"base_model_name_or_path": name or bases.shareable(base).name, "revision": revision}

@@ -553,7 +553,10 @@ def _candidates(base: Base) -> Iterator[ModelSource]:
         return
     if base.step not in (None, *saved_steps(path)):
         raise ValueError(f"it has no checkpoint of step {base.step}")
-    for step in reversed(saved_steps(path)) if base.step is None else [base.step]:
+    if base.step is not None:
+        yield RunSource(absolute_source(path), base.step)
+        return
+    for step in reversed(saved_steps(path)):
         source = RunSource(absolute_source(path), step)
         with contextlib.suppress(ValueError):  # A damaged checkpoint is passed over.
             source.own_weights()

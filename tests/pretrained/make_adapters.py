@@ -29,6 +29,7 @@ VARIANTS = {
     "dora_by_head": ("families/gpt_neox_serial", {"use_dora": True, "target_modules": ["query_key_value"]}),
     "biases": ("families/qwen2", {"bias": "all", "modules_to_save": ["model.norm", "k_proj"]}),
     "tables": ("families/mistral", {"target_modules": ["embed_tokens", "lm_head", "o_proj"]}),
+    "renamed_head": ("families/gpt_neox_serial", {"target_modules": ["dense"], "modules_to_save": ["lm_head"]}),
     "tied_pair": ("families/qwen2", {"target_modules": ["embed_tokens", "q_proj"]}),
     "tied_pairs": ("families/qwen2", {"target_modules": ["embed_tokens", "q_proj"], "ensure_weight_tying": True}),
     "tied_head": ("families/qwen2", {"modules_to_save": ["lm_head"]}),

@@ -6,11 +6,15 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import tokenizers
 from safetensors.numpy import load_file
 
 import jsparse
+from jsparse.io.parameters import padded
+from jsparse.io.tensors import bfloat16
+from jsparse.store.checkpoints import Checkpoints
 from jsparse.store.sources import open_source
-from tests.store.samples import ONE_CPU, bits, export, tensors_in, weights_of, write_base
+from tests.store.samples import LLAMA, ONE_CPU, bits, export, tensors_in, weights_of, write_base
 
 BRIEF = {"steps": 4, "batch_size": 2, "block_size": 16, "eval_interval": 2, "save_interval": 2, **ONE_CPU}
 LORA = {"lora": 2, "lora_alpha": 6, "lora_targets": ["v_proj", "up_proj"], "learning_rate": 0.02}
@@ -102,6 +106,46 @@ def test_tune_goes_on_with_the_same_adapters_and_needs_only_their_base(form, mad
     )
     assert (first / "adapter_config.json").read_text() == (second / "adapter_config.json").read_text()
     assert bits(weights_of(first)) != bits(weights_of(second)) == bits(weights_of(run.path))
+
+
+def test_a_run_that_holds_its_base_needs_none_and_gives_an_adapter_and_a_delta_too(made, stopped, tmp_path, run_at):
+    """So did every run of an earlier release, which rounded the base's matrices to bfloat16."""
+    frozen = padded(open_source(made.base).own_weights(), LLAMA)
+    held = {f"params.{name}": t.astype(bfloat16() if t.ndim == 2 else "float32") for name, t in frozen.items()}
+    arrays = stopped.arrays(2) | held
+    shutil.rmtree(stopped.checkpoint(2))
+    Checkpoints(stopped.path).write(2, arrays)
+    jsparse.tune(out=stopped.path, resume=True, **ONE_CPU)
+    assert stopped.untimed_rows == run_at(made.run).untimed_rows and held.keys() < stopped.arrays(4).keys()
+    adapter = export(stopped.path, tmp_path / "adapter", "--format", "peft", "--base", made.base)
+    assert bits(weights_of(adapter)) == bits(weights_of(made.run))
+    delta = export(stopped.path, tmp_path / "my.delta", "--base", made.base)
+    assert bits(weights_of(delta)) == bits(weights_of(stopped.path)) and len(tensors_in(delta)) == 4
+
+
+@pytest.mark.slow
+def test_tokens_that_a_run_added_are_in_its_adapter(bases, tmp_path):
+    tokenizer = tokenizers.Tokenizer.from_file(str(bases / "gpt2" / "tokenizer.json"))
+    tokenizer.add_tokens([f"<{n}>" for n in range(9)])
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    (tmp_path / "text.txt").write_text("a <8> b " * 99)
+    given = {"data": tmp_path / "text.txt", "tokenizer": tmp_path / "tokenizer.json", "grow_embeddings": True}
+    run = jsparse.tune(bases / "gpt2", lora=1, out=tmp_path / "run", **given, **BRIEF)
+    after, before = weights_of(export(run.path, tmp_path / "adapter", "--format", "peft")), weights_of(run.path)
+    assert len(after["tok_emb.weight"]) == 42
+    for name, tensor in before.items():
+        np.testing.assert_allclose(np.float32(after[name]), np.float32(tensor), atol=1e-6)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("flags", ["--data_parallel 2 --shard_weights --resting_precision fp8", "--tensor_parallel 2"])
+def test_two_processes_read_their_parts_of_the_base_again(start_two, made, stopped, run_at, flags):
+    for command in start_two("tune", "--out", stopped.path, "--resume", "--base", made.base, *flags.split()):
+        command.ends_with(0)
+    assert stopped.rows[-1]["val_loss"] == pytest.approx(
+        run_at(made.run).rows[-1]["val_loss"], rel=0.02 if "fp8" in flags else 1e-4
+    )
+    assert {name for name in stopped.arrays(4) if name.startswith("params.") and "scale" not in name} == ADAPTERS
 
 
 @pytest.mark.slow

@@ -14,7 +14,7 @@ from jsparse.store.sources import open_source
 from tests.store.samples import ONE_CPU, PRETRAINED, STORED, bits, checkpoint_weights, weights_of
 
 RUNS = sorted(path.parent.name for path in STORED.glob("*/jsparse_run.json"))
-QUICK = ("run_v1", "lora_v2", "lora_v4", "splits_second_v2", "window_v2", "window_v3")
+QUICK = ("run_v1", "lora_v2", "lora_v4", "adapters_v4", "splits_second_v2", "window_v2", "window_v3")
 
 
 @pytest.fixture
@@ -87,6 +87,12 @@ def test_the_delta_of_version_3_and_the_base_record_of_version_2_name_a_runs_ste
     base = read_base(STORED / "base_v2")
     assert (base.step, base.fingerprint) == (2, open_source(STORED / "of_a_run_v3.delta").delta.base.fingerprint)
     assert base.types == dict.fromkeys(expected, "float32")
+
+
+def test_the_delta_of_version_3_holds_the_adapters_of_its_run():
+    delta = STORED / "adapters_v3.delta"
+    assert {name.split("/")[0] for name in open_source(delta).delta.file} == {"lora_a", "lora_b"}
+    assert bits(weights_of(delta)) == bits(weights_of(STORED / "adapters_v4"))
 
 
 def test_the_export_of_version_3_keeps_its_key_of_yarn_and_its_tokenizer_of_version_4():
