@@ -86,7 +86,7 @@ class Job(NamedTuple):
     sources: Sequence[Source] = ()
     """The entries of the data, if `data_weights` mixes them."""
     continued: ModelSource | None = None
-    """The source whose adapters a new LoRA run goes on with. It is then not the run's base."""
+    """A new run's source if that is not its base: a delta, an adapter, or a run whose adapters it goes on with."""
     origin: ModelSource | None = None
     """The source of the first weights, without the adapters that the run goes on with."""
     in_base: Tensors = NO_TENSORS
@@ -149,6 +149,8 @@ def language_job(request: Request, saved: RunRecord | None, data: Dataset, log: 
         request, config, data, model, length, segments, tuned, long, skip_ignored=has_few_targets(data.train)
     )
 
+    is_its_base = origin is None or (origin is request.source and origin.kind not in ("delta", "adapter"))
+
     @functools.cache
     def source_weights() -> Tensors:
         assert origin is not None
@@ -182,7 +184,7 @@ def language_job(request: Request, saved: RunRecord | None, data: Dataset, log: 
         in_base=in_base,
         source_weights=source_weights if saved is None and init.init_from is not None else None,
         sources=data.sources,
-        continued=None if origin is request.source else request.source,
+        continued=None if is_its_base else request.source,
     )
 
 

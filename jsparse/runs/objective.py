@@ -112,6 +112,6 @@ def keep_reference(loop: "Loop") -> None:
     """Store the reference of a new preference run in its folder."""
     job = loop.job
     if isinstance(job.task, PreferenceTask):
-        model = None if job.continued is None else job.continued.as_base()
+        model = None if job.continued is None else job.continued.as_itself()
         reference = Reference(job.task.reference, job.record.data_fingerprint, *rounding_of(loop.trainer), model)
         write_reference(loop.out, reference)

@@ -238,6 +238,10 @@ class ModelSource:
         digest = fingerprint(self.own_weights().mapped(with_type_noted))
         return Base(with_commit(self.name), digest, self.step, types)
 
+    def as_itself(self) -> Base:
+        """Return a record of these very weights. For a delta or an adapter, `as_base` gives those under them."""
+        return self.as_base() if self.kind == "run" else ModelSource.as_base(self)
+
     def log_notes(self, log: Log | None) -> None:
         """Say once why these weights were chosen."""
 

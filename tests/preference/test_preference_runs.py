@@ -123,12 +123,14 @@ def test_no_rounding_shows_as_a_margin_at_the_start(bases, pairs, tmp_path, sett
 
 
 @pytest.mark.slow
-def test_lora_that_goes_on_with_the_adapters_of_a_run_has_that_run_as_its_reference(bases, pairs, tmp_path):
+@pytest.mark.parametrize("exported", [False, True], ids=["a run", "a PEFT adapter"])
+def test_lora_that_goes_on_with_the_adapters_of_a_source_has_that_as_its_reference(bases, pairs, tmp_path, exported):
     settings = QUICK | {"data": pairs, "learning_rate": 0.02}
     first = jsparse.tune(bases / "llama3", objective="sft", lora=2, out=tmp_path / "sft", **settings)
-    second = jsparse.tune(first.path, out=tmp_path / "dpo", **settings | {"val_fraction": None, "val_data": PAIRS[:3]})
+    source = jsparse.load(first.path).export(tmp_path / "adapter", "peft").path if exported else first.path
+    second = jsparse.tune(source, out=tmp_path / "dpo", **settings | {"val_fraction": None, "val_data": PAIRS[:3]})
     assert second.metrics[1]["loss"] == pytest.approx(math.log(2), abs=1e-5)
-    again = jsparse.load(second.path, step="last").evaluate(PAIRS[:3], data_parallel=1)
+    again = jsparse.load(second.path, step="last").evaluate(PAIRS[2::-1], data_parallel=1)
     assert again.margin == pytest.approx(second.metrics[-1]["val_margin"], abs=0.05)
 
 
