@@ -101,6 +101,8 @@ def test_a_record_with_one_answer_stays_one(read):
         (WHOLE | {"prompt": "Other?"}, "'prompt' and the chats of its answers have different prompts"),
         ({"chosen": "Human: A\nAssistant: B", "rejected": "Human: X\nAssistant: B"}, "different prompts"),
         (SIDES, "do not begin with the same prompt"),
+        ({"prompt": None, "chosen": "It is 1", "rejected": "It is 2"}, "'prompt' is null"),
+        ({"prompt": "Q?", "chosen": None, "rejected": None}, "chosen answer is empty or missing"),
         (LAST, "follow no prompt"),
         ({"query": "Q?", "chosen": "It is", "rejected": "It is not"}, "give `columns` prompt=query"),
         ({"prompt": "Q?", "chosen": {"text": "Yes"}, "rejected": "No"}, "in 'chosen', message 1"),

@@ -50,7 +50,7 @@ def parse_record(record: Any, columns: Columns, report: Report) -> list[Content]
     fields = dict(given)
     unused = {name: record[name] for name in others}
     if _is_pair(given, nulls, columns):
-        chosen, rejected = _take_pair(fields, unused)
+        chosen, rejected = _take_pair(fields, unused, nulls)
         first: Content = chosen
         contents = _of_pair(Scored(chosen, {LABEL: 1}, rejected), columns.objective, report)
     else:
@@ -79,9 +79,10 @@ def _is_pair(given: Mapping[str, Any], nulls: list[str], columns: Columns) -> bo
     if any(folded(name) in SIDES and field not in SIDES for name, field in columns.chosen.items()):
         return False  # The user has given one of the two another meaning.
     sides = [given[side] for side in SIDES if side in given]
-    if not any(map(is_filled, sides)):
-        return len(sides) == 2 and not _has_one_answer(given)
-    if set(SIDES) <= {*given, *nulls} and any(as_number(side) is None for side in sides if is_filled(side)):
+    has_both = set(SIDES) <= {*given, *nulls}
+    if not (has_both or any(map(is_filled, sides))):
+        return False
+    if has_both and any(as_number(side) is None for side in sides if is_filled(side)):
         named = set(columns.chosen.values()) & {"text", "completion", "output", "response"}
         if named:
             raise Ambiguous(
@@ -97,13 +98,17 @@ def _has_one_answer(given: Mapping[str, Any]) -> bool:
     return bool(contents) and not (isinstance(contents[0], Conversation) and not contents[0].answers)
 
 
-def _take_pair(fields: dict[str, Any], unused: dict[str, Any]) -> tuple[Side, Side]:
+def _take_pair(fields: dict[str, Any], unused: dict[str, Any], nulls: list[str]) -> tuple[Side, Side]:
     """Parse a pair, whose prompt may also be called a question."""
     question = next((name for name in unused if folded(name) == "question"), None)
     if question is not None and not fields.keys() & PROMPT_FIELDS:
         fields["instruction"] = unused.pop(question)
     rest = unused | {name: fields[name] for name in fields if name not in SIDES and is_filled(fields[name])}
-    return parse_pair(fields, [name for name in rest if as_number(rest[name]) is None and not is_bookkeeping(name)])
+    pair = parse_pair(fields, [name for name in rest if as_number(rest[name]) is None and not is_bookkeeping(name)])
+    lost = [name for name in PROMPT_FIELDS if name in nulls]
+    if lost and isinstance(pair[0], Completion) and pair[0].is_one_text:  # Two answers may begin alike by chance.
+        raise ValueError(f"the field {lost[0]!r} is null; mend or remove it")
+    return pair
 
 
 def _of_pair(pair: Scored, objective: str, report: Report) -> list[Content]:
