@@ -56,7 +56,8 @@ def _family(settings: HubSettings) -> tuple[Family, HubSettings]:
         if family.wrapper and family.wrapper.model_type == kind:
             _refuse_code_and_quantisation(settings)
             settings.require("architectures", [family.wrapper.architecture])
-            settings = HubSettings({"model_type": family.model_type} | family.wrapper.text_config(settings))
+            settings = HubSettings(family.wrapper.text_config(settings))
+            settings.left.setdefault("model_type", family.model_type)
             break
         if kind in list(family.aliases):  # A list is searched, since `kind` may be unhashable.
             settings.left["model_type"] = family.model_type

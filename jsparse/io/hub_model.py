@@ -230,7 +230,7 @@ class HubModel(HubFiles):
     def _present_files(self) -> list[Path]:
         """Return the files of weights that are on this machine, since opening a model downloads none."""
         whole = self._folder / WEIGHTS
-        return [whole] if whole.is_file() else sorted(self._folder.glob("model-*-of-*.safetensors"))
+        return [whole] if whole.is_file() else sorted(self._folder.glob("model*-of-*.safetensors"))
 
     def _weight_files(self) -> list[Path]:
         if whole := self._find(WEIGHTS):

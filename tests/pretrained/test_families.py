@@ -160,6 +160,7 @@ def test_what_is_not_served_is_refused_in_a_sentence(name, changes, message):
 
 
 def test_null_turns_a_setting_off_and_an_absent_one_has_its_default():
+    assert parse_config({"model_type": "gemma4", "text_config": {"model_type": None}})[0] == "gemma4_text"
     assert parse_config({"model_type": "mistral"})[1].sliding_window == 4096
     assert parse_config({"model_type": "mistral", "sliding_window": None})[1].sliding_window is None
     assert parse_config({"model_type": "gemma2", "attn_logit_softcapping": None})[1].attention_softcap is None
@@ -292,3 +293,21 @@ def test_on_a_card_windows_wide_heads_and_caps_give_float32s_gradient_in_linear_
         got, want = (named_leaves(gradient(model)) for model in (half, full))
         for name in (name for name in want if "c_attn" in name):
             assert np.linalg.norm(got[name] - want[name]) < 0.1 * np.linalg.norm(want[name]), (name, packing.keys())
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("name", "sizes"),
+    [
+        ("qwen3_5", {"linear_key_dim": 128, "linear_value_dim": 128}),
+        ("gemma4", {"full_head_dim": 512, "layer_input_dim": 64, "swiglu_intermediate_size": 128}),
+    ],
+)
+def test_on_a_card_delta_net_and_shared_wide_heads_give_float32s_gradient(name, sizes):
+    config = parse_config(settings_of(name))[1]
+    config = dataclasses.replace(config, block_size=600, n_embd=128, head_dim=256, attention_scale=0.06, **sizes)
+    tokens, ids = np.random.default_rng(0).integers(37, size=(2, 1, 600)), np.arange(600)[None] // 250
+    gradient = nnx.jit(nnx.grad(lambda model: model.loss(*tokens, segment_ids=ids, max_segments=3)))
+    got, want = (named_leaves(gradient(GPT(config, dtype=t, rngs=nnx.Rngs(0)))) for t in ("bfloat16", "float32"))
+    for parameter in (parameter for parameter in want if "attn.c_" in parameter):
+        assert np.linalg.norm(got[parameter] - want[parameter]) < 0.1 * np.linalg.norm(want[parameter]), parameter
