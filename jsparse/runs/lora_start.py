@@ -72,8 +72,9 @@ def lora_start(config: RunConfig, source: ModelSource, fixed: Collection[str], l
 
     going_on = {name: live[name] for name in live if live[name] and goes_on(name)}
     others = {name: pairs for name, pairs in adapted.pairs.items() if not goes_on(name)}
-    # An earlier release's run holds all its weights, and has none `in_base`.
-    if (others.keys() | (parts.keys() - adapted.in_base if adapted.in_base else set())) & parts.keys():
+    # A run that holds all its weights does not say which of them are the base's.
+    was_merged = bool(adapted.in_base) and not adapted.in_base.issuperset(parts)
+    if was_merged or others.keys() & parts.keys():
         log(
             "note: what this run's adapters cannot hold of its source, such as DoRA, a higher rank or other targets, "
             "is merged into the matrices, so its result is a whole model and no PEFT adapter"

@@ -3,6 +3,7 @@
 import hashlib
 import http.server
 import threading
+import zipfile
 from pathlib import Path
 
 import huggingface_hub.constants
@@ -78,6 +79,18 @@ def test_describing_fetches_the_tokenizer_and_its_template_and_no_weights(hub, m
     assert load_tokenizer(tokenizer).chat_template == TEMPLATE
     assert not any("safetensors" in file for file in hub.asked)
     assert count_tensors(NAME) == 15
+
+
+@pytest.mark.parametrize("beside", [{}, {"config.json": FILES["config.json"]}], ids=["alone", "with a config"])
+def test_an_adapter_is_fetched_by_its_name_and_a_pickle_never_is(hub, beside):
+    with zipfile.ZipFile(Path(__file__).with_name("adapters.zip")) as archive:
+        files = {name: archive.read(f"gpt2/{name}") for name in ("adapter_config.json", "adapter_model.safetensors")}
+    hub.commits[FIRST], base = files | beside, Path(__file__).with_name("gpt2")
+    assert len(open_source(NAME, base).adapted().pairs) == 8
+    hub.commits[SECOND] = {"adapter_config.json": files["adapter_config.json"], "adapter_model.bin": b"."}
+    with pytest.raises(ValueError, match="a pickle such as"):
+        open_source(f"{NAME}@{SECOND}", base)
+    assert "adapter_model.bin" not in hub.asked
 
 
 def test_all_files_come_from_one_commit_though_the_branch_moves(hub):
