@@ -2,9 +2,10 @@
 
 import dataclasses
 import json
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 from jsparse.checks import check_choices, check_range, check_size, divisors
+from jsparse.config.blocks import BlockKind, block_kind, lenders
 from jsparse.config.rotary import Rotary, plain_frequencies, scaled_rotary
 
 VOCABULARY_MULTIPLE = 128
@@ -23,26 +24,6 @@ _NEEDS = {
     "linear_attention_layers": _LINEAR_SIZES,
     "shared_kv_layers": "double_shared_mlp",
 }
-
-
-class BlockKind(NamedTuple):
-    """All that sets a block apart from the model's others. Blocks of one kind are the same function."""
-
-    recurrent: bool
-    """Whether gated DeltaNet takes the place of attention."""
-    head_size: int
-    kv_heads: int
-    parts: tuple[int, ...]
-    """The rows of each matrix that is fused in the projection to q, k and v."""
-    mixed_width: int
-    """The width of all heads' results together."""
-    mlp_width: int
-    window: int | None = None
-    rotary: Rotary | None = None
-    lends: bool = False
-    """Whether later blocks read its keys and values."""
-    borrows: bool = False
-    """Whether it reads those of an earlier block, and makes none."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -233,8 +214,7 @@ class GPTConfig:
             if outside:
                 raise ValueError(f"`{name}` holds {outside[0]}, and the blocks are 0 to {self.n_layer - 1}")
         self._check_rotary()
-        if lonely := [layer for layer in self._sharing if self.window(layer) not in self._lenders]:
-            raise ValueError(f"`shared_kv_layers` takes in block {lonely[0]}, and no block before those has its window")
+        lenders(self)  # It refuses a block that has none.
 
     def _check_divides(self, part: str, whole: str) -> None:
         divisor, number = getattr(self, part), getattr(self, whole)
@@ -245,11 +225,9 @@ class GPTConfig:
         sizes = {"`head_dim`" if self.head_dim else "`n_embd` / `n_head`": self.rotary_size}
         if self.full_head_dim:
             sizes["`full_head_dim`"] = self._paired(self.full_head_dim)
+        share = "" if self.rope_fraction == 1 or self.rope_scaling == "proportional" else " times `rope_fraction`"
         for name, size in sizes.items():
             if self.use_rope and (size % 2 or not size):
-                share = (
-                    "" if self.rope_fraction == 1 or self.rope_scaling == "proportional" else " times `rope_fraction`"
-                )
                 raise ValueError(f"`use_rope` needs an even head size, and {name}{share} is {size}")
         if self.rope_scaling == "longrope" and self.full_head_dim:
             raise ValueError("`rope_scaling` longrope has factors for one head size; drop `full_head_dim`")
@@ -291,49 +269,22 @@ class GPTConfig:
         return keys, keys, values
 
     def kind(self, layer: int) -> BlockKind:
-        if layer in self.linear_attention_layers:
-            parts = self.linear_widths
-            return BlockKind(True, self.linear_key_dim, self.linear_key_heads, parts, parts[2], self.mlp_width)
-        size, window, borrows = self._head_size(layer), self.window(layer), layer in self._sharing
-        kv_heads = self.kv_heads if window else self.full_kv_heads or self.kv_heads
-        queries, own = self.n_head * size, 0 if borrows else 1 if self.keys_as_values and not window else 2
-        return BlockKind(
-            recurrent=False,
-            head_size=size,
-            kv_heads=kv_heads,
-            parts=(queries * (1 + self.attention_gate), *[kv_heads * size] * own),
-            mixed_width=queries,
-            mlp_width=self.mlp_width * (2 if borrows and self.double_shared_mlp else 1),
-            window=window,
-            rotary=self.rotary(layer),
-            lends=window in map(self.window, self._sharing) and self._lenders[window] == layer,
-            borrows=borrows,
-        )
-
-    def kv_layer(self, layer: int) -> int:
-        """Return the block whose memory of the tokens `layer` reads. That is its own, unless it borrows."""
-        return self._lenders[self.window(layer)] if layer in self._sharing else layer
-
-    @property
-    def _sharing(self) -> list[int]:
-        last = range(self.n_layer - self.shared_kv_layers, self.n_layer)
-        return [layer for layer in last if layer not in self.linear_attention_layers]
-
-    @property
-    def _lenders(self) -> dict[int | None, int]:
-        """For each window, the last block that has it and makes its own keys and values."""
-        own = range(self.n_layer - self.shared_kv_layers)
-        return {self.window(layer): layer for layer in own if layer not in self.linear_attention_layers}
-
-    def _head_size(self, layer: int) -> int:
-        return self.head_size if self.window(layer) else self.full_head_dim or self.head_size
-
-    def _paired(self, head_size: int) -> int:
-        return head_size if self.rope_scaling == "proportional" else int(head_size * self.rope_fraction)
+        return block_kind(self, layer)
 
     @property
     def kinds(self) -> list[BlockKind]:
         return [self.kind(layer) for layer in range(self.n_layer)]
+
+    def kv_layer(self, layer: int) -> int:
+        """Return the block whose memory of the tokens `layer` reads. That is its own, unless it borrows."""
+        return lenders(self).get(layer, layer)
+
+    def head_size_of(self, layer: int) -> int:
+        return self.head_size if self.window(layer) else self.full_head_dim or self.head_size
+
+    def _paired(self, head_size: int) -> int:
+        """Count the features of a head that rotary positions pair."""
+        return head_size if self.rope_scaling == "proportional" else int(head_size * self.rope_fraction)
 
     @property
     def rotary_size(self) -> int:
@@ -350,7 +301,7 @@ class GPTConfig:
             return None
         if self.rope_local_theta and self.window(layer):
             return Rotary(plain_frequencies(self.rope_local_theta, self.rotary_size))
-        return scaled_rotary(self, self._paired(self._head_size(layer)))
+        return scaled_rotary(self, self._paired(self.head_size_of(layer)))
 
     def window(self, layer: int) -> int | None:
         return None if layer in self.full_attention_layers else self.sliding_window

@@ -11,7 +11,8 @@ from flax import nnx
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jsparse.config.model import BlockKind, GPTConfig
+from jsparse.config.blocks import BlockKind
+from jsparse.config.model import GPTConfig
 from jsparse.config.rotary import Rotary
 from jsparse.kernels import dispatch, ragged_attention
 from jsparse.kernels.array_types import sum_dtype
@@ -79,9 +80,8 @@ class Attention(nnx.Module):
         width, queries = config.n_embd, kind.mixed_width
         by_head, by_column = Split(0, self.parts), Split(1, (queries,))
         name, biased = _PROJECTIONS[len(self.parts)], config.has_bias("qkv")
-        setattr(
-            self, name, linear(width, sum(self.parts), use_bias=biased, split=by_head, name=f"attn.{name}", rngs=rngs)
-        )
+        projection = linear(width, sum(self.parts), use_bias=biased, split=by_head, name=f"attn.{name}", rngs=rngs)
+        setattr(self, name, projection)
         self.c_proj = linear(
             queries, width, use_bias=config.has_bias("output"), split=by_column, name="attn.c_proj", rngs=rngs
         )

@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from jsparse.config.model import BlockKind, GPTConfig
+from jsparse.config.blocks import BlockKind
+from jsparse.config.model import GPTConfig
 from jsparse.models.attention import held_scores
 from jsparse.ops.delta_rule import CHUNK
 

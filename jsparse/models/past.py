@@ -4,7 +4,8 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
-from jsparse.config.model import BlockKind, GPTConfig
+from jsparse.config.blocks import BlockKind
+from jsparse.config.model import GPTConfig
 from jsparse.models.attention import KeysValues, Seen
 from jsparse.models.delta_net import Recurrence, RecurrentSlots
 from jsparse.models.slots import Slots
