@@ -40,7 +40,7 @@ def gated_delta_rule(
         return jnp.moveaxis(x.reshape(batch, -1, size, *x.shape[2:]), (1, 2), (0, 3))
 
     records = jnp.zeros(size, int) if begins is None else jnp.cumsum(in_chunks(begins[..., None]), axis=-1)
-    y, state = _chunks(state, *map(in_chunks, (q, k, v, log_decay, beta)), records)
+    y, state = _chunks(state, records, *map(in_chunks, (q, k, v, log_decay, beta)))
     return jnp.moveaxis(y, (0, 3), (1, 2)).reshape(batch, -1, *v.shape[2:])[:, :tokens], state
 
 
@@ -52,7 +52,7 @@ def _one_token(state: Array, q: Array, k: Array, v: Array, log_decay: Array, bet
 
 
 def _chunks(
-    state: Array, q: Array, k: Array, v: Array, log_decay: Array, beta: Array, records: Array
+    state: Array, records: Array, q: Array, k: Array, v: Array, log_decay: Array, beta: Array
 ) -> tuple[Array, Array]:
     """All but `state` are `[chunks, batch, heads, tokens in a chunk, ...]`. `records` counts a chunk's beginnings."""
     dtype, total = v.dtype, jnp.cumsum(log_decay, axis=-1)
