@@ -292,7 +292,7 @@ def with_key():
         ({"model": Net}, "Net has no ChunkLinear layer; call jsparse.sparsify"),
         ({"model": lambda: nnx.eval_shape(sparse_net)}, "`model` is abstract"),
         ({"model": with_key}, "`model` holds a bare random key as key"),
-        ({"model": lambda: "gpt2"}, "`loss` is for your own NNX module"),
+        ({"model": lambda: None}, "`loss` needs a model"),
         ({"model": dict}, "`model` must be an NNX module, with `loss`, not dict"),
         ({"loss": None}, "`model` needs `loss`"),
         ({"loss": lambda model, batch: model(batch["x"])}, r"`loss` must give one number, .* not shape \[6, 4\]"),
