@@ -61,6 +61,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     if argv is None:  # Imports and tracing make millions of objects; seeking cycles would take a third of a start.
         gc.set_threshold(100_000)
         atexit.register(gc.freeze)
+        sys.setswitchinterval(5e-4)  # Else threads that read weights would wait for the one that traces at every call.
     words = list(sys.argv[1:] if argv is None else argv)
     for verb, (name, _) in VERBS.items():
         length = len(verb.split())

@@ -18,7 +18,7 @@ import numpy as np
 
 from jsparse import migrations
 from jsparse.io.adapters import Adapted, Pair
-from jsparse.io.tensors import FLOAT_TYPES, Safetensors, Tensors, float_type, spooled, write_safetensors
+from jsparse.io.tensors import FLOAT_TYPES, Safetensors, Tensors, float_type, read_ahead, spooled, write_safetensors
 from jsparse.io.weights import Header
 
 _KEY = "jsparse_delta"
@@ -47,8 +47,7 @@ class Base(NamedTuple):
 def fingerprint(tensors: Mapping[str, np.ndarray]) -> str:
     """Hash the names, shapes, types and values of `tensors`, however they are spread over files."""
     digest = hashlib.sha256()
-    for name in sorted(tensors):
-        tensor = tensors[name]
+    for name, tensor in read_ahead(tensors):
         digest.update(json.dumps([name, tensor.shape, tensor.dtype.name]).encode())
         digest.update(_bytes(tensor).data)
     return digest.hexdigest()

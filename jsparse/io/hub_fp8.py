@@ -95,7 +95,7 @@ class Widened(Tensors):
         if name not in self._factors_in:
             return self._file.rows(name, rows)
         factors, (height, width) = self._factors(name), self._scheme.block
-        narrow = self._file.fp8_rows(name, rows)
+        narrow = self._file.rows(name, rows)
         values = np.arange(256, dtype=np.uint8).view(narrow.dtype).astype(np.float32)  # A lookup is the faster cast.
         row_blocks, column_blocks = np.arange(self.shapes[name][0])[rows] // height, np.arange(narrow.shape[1]) // width
         wide = np.empty(narrow.shape, float_type(self._scheme.dtype))

@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Mapping
+from types import MappingProxyType
 
 import jax
 import jax.numpy as jnp
@@ -13,14 +14,19 @@ from jax.typing import DTypeLike
 from jsparse.config.model import GPTConfig
 from jsparse.config.pruning import Pruning
 from jsparse.io.tensors import Shapes, Tensors, resized
+from jsparse.layers.spec import LayerSpec
 from jsparse.models.gpt import GPT, default_dtype
 from jsparse.models.sparse import sparse_matrices
+from jsparse.models.stacked_blocks import stacks_of
 from jsparse.names import named_leaves, replace_leaves
 
 
+@functools.lru_cache(4)
 def held_shapes(config: GPTConfig) -> Shapes:
     """Return the shape of each parameter as the model holds it, with the rows that pad the vocabulary."""
-    return {name: leaf.shape for name, leaf in named_leaves(nnx.state(abstract_model(config, "float32"))).items()}
+    layers = LayerSpec(stacks=stacks_of(config))  # So that blocks which are alike are built once.
+    leaves = named_leaves(nnx.state(nnx.eval_shape(lambda: GPT(config, layers=layers, rngs=nnx.Rngs(0)))))
+    return MappingProxyType(layers.stacks.for_each_block({name: leaf.shape for name, leaf in leaves.items()}))
 
 
 def stored_shapes(config: GPTConfig) -> Shapes:

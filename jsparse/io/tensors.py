@@ -35,6 +35,7 @@ _WRITTEN_TYPES = {
     "float16": "F16",
 }
 """The format's names for the types, in the order in which its library lays tensors out, so that all are aligned."""
+_TYPES = {theirs: ours for ours, theirs in _WRITTEN_TYPES.items()} | {"F8_E4M3": "float8_e4m3fn"}
 _THREADS = min(16, os.cpu_count() or 1)
 _WEIGHTS_AHEAD = 2**28
 _ROUNDED_AT_ONCE = 2**17  # These stay in the cache. A random draw serves four values, so it is a multiple of that.
@@ -85,15 +86,18 @@ class Tensors(Mapping[str, np.ndarray]):
 
 
 class Safetensors(Tensors):
-    """A safetensors file. It is opened for each read, which gives its mapped pages back. `advice` ends every error."""
+    """A safetensors file. It is opened for each read, so threads read side by side. `advice` ends every error."""
 
     def __init__(self, path: Path, advice: str) -> None:
         self.path, self._advice, self._check_same = path, advice, watch(path)
         with self._open() as file:
             self.metadata: dict[str, str] = file.metadata() or {}
-            slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
-            self._types = {name: piece.get_dtype() for name, piece in slices.items()}
-            shapes = {name: tuple(piece.get_shape()) for name, piece in slices.items()}
+            names = file.keys()
+        with path.open("rb") as stream:  # The library has checked the header, but does not tell the offsets.
+            entries = json.loads(stream.read(int.from_bytes(stream.read(8), "little")))
+            self._starts = {name: stream.tell() + entries[name]["data_offsets"][0] for name in names}
+        self._types = {name: entries[name]["dtype"] for name in names}
+        shapes = {name: tuple(entries[name]["shape"]) for name in names}
         super().__init__(shapes, self._tensor, self._tensor_rows)
 
     def check_floats(self, *names: str) -> None:
@@ -103,16 +107,6 @@ class Safetensors(Tensors):
 
     def is_fp8(self, name: str) -> bool:
         return self._types[name] == "F8_E4M3"
-
-    def fp8_rows(self, name: str, rows: slice) -> np.ndarray:
-        """Return rows of an FP8 tensor. They are mapped here, since safetensors cannot give that type to NumPy."""
-        import ml_dtypes
-
-        with self.path.open("rb") as file:
-            self._check_same()
-            header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
-            start = file.tell() + header[name]["data_offsets"][0]
-            return np.asarray(np.memmap(file, ml_dtypes.float8_e4m3fn, "r", start, self.shapes[name])[rows])
 
     def header(self, key: str, format: migrations.Format) -> dict[str, Any] | None:
         """Return the JSON object that `write_safetensors` stored under `key`, in the present version of `format`."""
@@ -125,7 +119,7 @@ class Safetensors(Tensors):
         return migrations.reporting_damage(self.path, self._advice, "is damaged or from a newer jsparse")
 
     def _tensor(self, name: str) -> np.ndarray:
-        tensor = self._opened(lambda file: file.get_tensor(name))
+        tensor = self._read_from(name, 0, self.shapes[name])
         if name in self._checksums and self._checksums[name] != _checksum(tensor):
             raise ValueError(f"{self.path} is damaged, as {name} is not what was written; {self._advice}")
         return tensor
@@ -133,13 +127,21 @@ class Safetensors(Tensors):
     def _tensor_rows(self, name: str, rows: slice) -> np.ndarray:
         if name in self._checksums:  # Only the whole tensor has one.
             return self._tensor(name)[rows]
-        return self._opened(lambda file: file.get_slice(name)[rows])
+        count, *row = self.shapes[name]
+        wanted = range(count)[rows]
+        return self._read_from(name, wanted.start * math.prod(row), (len(wanted), *row))
 
-    def _opened(self, read: Callable[[Any], np.ndarray]) -> np.ndarray:
-        bfloat16()  # safetensors asks NumPy for the type by name.
-        with self._open() as file:
+    def _read_from(self, name: str, first: int, shape: tuple[int, ...]) -> np.ndarray:
+        """The library would hold the GIL while it copies, and cannot give FP8 to NumPy."""
+        bfloat16()
+        if self._types[name] not in _TYPES:
+            self.check_floats(name)
+        dtype = np.dtype(_TYPES[self._types[name]])
+        with self.path.open("rb") as file:
+            offset = self._starts[name] + first * dtype.itemsize
+            data = np.fromfile(file, np.uint8, math.prod(shape) * dtype.itemsize, offset=offset)
             self._check_same()
-            return read(file)
+        return data.view(dtype).reshape(shape)
 
     @functools.cached_property
     def _checksums(self) -> dict[str, str]:
@@ -159,21 +161,23 @@ class Safetensors(Tensors):
             raise ValueError(f"{self.path} is cut off or is not safetensors ({error}); {self._advice}") from None
 
 
-def read_ahead(tensors: Mapping[str, np.ndarray]) -> Iterator[tuple[str, np.ndarray]]:
-    """Yield the tensors in the order of their names, while threads read the next ones, up to a bound on their size."""
+def read_ahead(tensors: Mapping[str, np.ndarray], names: Iterable[str] = ()) -> Iterator[tuple[str, np.ndarray]]:
+    """Yield the tensors of `names`, by default all in sorted order, while threads read a bounded amount ahead."""
     shapes = tensors.shapes if isinstance(tensors, Tensors) else {name: tensors[name].shape for name in tensors}
     ahead: dict[str, Future[np.ndarray]] = {}
     with _threads() as threads:
-        for name in sorted(tensors):
+        for name in names or sorted(tensors):
             ahead[name] = threads.submit(tensors.__getitem__, name)
             while sum(math.prod(shapes[waiting]) for waiting in ahead) > _WEIGHTS_AHEAD:
-                first = min(ahead)
+                first = next(iter(ahead))
                 yield first, ahead.pop(first).result()
         for name in list(ahead):
             yield name, ahead.pop(name).result()
 
 
-def write_safetensors(path: Path, tensors: Mapping[str, np.ndarray], metadata: dict[str, str]) -> None:
+def write_safetensors(
+    path: Path, tensors: Mapping[str, np.ndarray], metadata: dict[str, str], *, flush: bool = True
+) -> None:
     """Write the file atomically, with a checksum of each tensor. Equal tensors give equal files.
 
     Threads compute the checksums during the write, so the header comes last. Its length is known beforehand.
@@ -195,7 +199,7 @@ def write_safetensors(path: Path, tensors: Mapping[str, np.ndarray], metadata: d
         text += b" " * (-len(text) % 8)
         return len(text).to_bytes(8, "little") + text
 
-    with atomic_write(path) as file, _threads() as threads:
+    with atomic_write(path, flush=flush) as file, _threads() as threads:
         sums = threads.map(_checksum, contiguous.values())
         file.seek(len(header([hashlib.sha256().hexdigest()] * len(contiguous))))
         for name in order:
@@ -248,6 +252,14 @@ def rounded_stochastically(name: str, tensor: np.ndarray) -> np.ndarray:
         noise *= np.isfinite(part)
         np.right_shift(part.view(np.uint32) + noise, 16, out=rounded[start : start + len(part)], casting="unsafe")
     return rounded.view(bfloat16()).reshape(tensor.shape)
+
+
+def is_finite(tensor: np.ndarray) -> bool:
+    """Say whether all values are finite. NumPy is slow on 16-bit floats, so their bits are compared as integers."""
+    if tensor.dtype.itemsize != 2 or not tensor.size:
+        return bool(np.isfinite(tensor).all())
+    infinity = int(np.array(np.inf, tensor.dtype).view(np.uint16))
+    return bool(tensor.view(np.int16).max() < infinity and tensor.view(np.uint16).max() < 0x8000 + infinity)
 
 
 def bfloat16() -> np.dtype:

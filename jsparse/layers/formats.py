@@ -37,9 +37,11 @@ class WeightFormat:
         """Return the weight in the form that `matmul` takes."""
         return values
 
-    def matmul(self, x: Array | FP8Activation, operand: Array | Quantized, bias: Array | None) -> Any:
+    def matmul(
+        self, x: Array | FP8Activation, operand: Array | Quantized, bias: Array | None, *, frozen: bool = False
+    ) -> Any:
         """Compute `x @ weight.T + bias`: `[..., in]`, `[out, in]`, `[out]` -> `[..., out]`."""
-        return linear(x, operand, bias, fp8=self.fp8_matmul)
+        return linear(x, operand, bias, fp8=self.fp8_matmul, frozen=frozen)
 
 
 @dataclasses.dataclass(frozen=True)

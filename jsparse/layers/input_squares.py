@@ -3,7 +3,6 @@
 They are summed over the tokens, and leave the backward pass like a gradient.
 """
 
-import itertools
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,6 +13,7 @@ from flax import nnx
 from jax import Array, lax
 
 from jsparse.kernels.array_types import like_varying
+from jsparse.layers.stacks import Stacks
 from jsparse.optim.muon import Matrix
 from jsparse.parallel.axis import Axis
 from jsparse.parallel.split import Split
@@ -23,8 +23,8 @@ GROUPS = 32
 
 
 def squares_sink(weight: Array, columns: int) -> Array:
-    """Return zeros `[GROUPS, columns]` to differentiate in, for the layer that has `weight`."""
-    return jnp.zeros_like(weight, jnp.float32, (GROUPS, columns))
+    """Return zeros `[GROUPS, columns]` to differentiate in, for each layer that `weight` holds."""
+    return jnp.zeros_like(weight, jnp.float32, (*weight.shape[:-2], GROUPS, columns))
 
 
 class InputMeter(nnx.Module):
@@ -37,7 +37,8 @@ class InputMeter(nnx.Module):
     keeps_input = True
 
     def __init__(self, sink: Array, real: Array | None) -> None:
-        self.squares, self.real = nnx.Variable(sink), None if real is None else nnx.Variable(real)
+        self.squares = nnx.Variable(sink)
+        self.real = None if real is None else nnx.Variable(jnp.broadcast_to(real, sink.shape[:-2] + real.shape))
 
     def __call__(self, y: Any, x: Array) -> Any:
         """Return `y`, which the layer has made of `x` `[..., columns]`."""
@@ -64,20 +65,22 @@ _observed.defvjp(lambda y, squares, sink: (y, squares), _backward)
 
 
 class InputScaling:
-    """Lays the squares of all layers out in one vector, which is the same on every mesh.
+    """Lays the squares of all layers out in one vector, which is the same on every mesh, and with any `stacks`.
 
-    `columns` gives the number of input columns that train in each scaled matrix, before `splits` cut it.
+    `columns` gives the number of input columns that train in each scaled matrix, before `splits` cut it. `order` is
+    that of `Stacks.places`.
     """
 
-    def __init__(self, columns: Mapping[str, int], splits: Mapping[str, Split], axis: Axis) -> None:
-        self.columns, self.axis = dict(columns), axis
+    def __init__(
+        self, columns: Mapping[str, int], splits: Mapping[str, Split], axis: Axis, stacks: Stacks, order: Any = list
+    ) -> None:
+        self.columns, self.axis, self.stacks = dict(columns), axis, stacks
+        self.places = stacks.places(columns, order)
         self.cut = {name for name in columns if name in splits and splits[name].dim == 1}
 
     def placed(self, matrices: Mapping[str, Matrix]) -> dict[str, Matrix]:
         """Tell the scaled ones of `matrices` their places in the vector."""
-        bounds = itertools.pairwise(itertools.accumulate(self.columns.values(), initial=0))
-        places = dict(zip(self.columns, itertools.starmap(range, bounds), strict=True))
-        return {name: matrix._replace(inputs=places.get(name)) for name, matrix in matrices.items()}
+        return {name: matrix._replace(inputs=self.places.get(name)) for name, matrix in matrices.items()}
 
     def for_optimizer(self, squares: Mapping[str, Array]) -> dict[str, Array]:
         """Return the further arguments of the optimizer's `update`."""
@@ -85,6 +88,9 @@ class InputScaling:
 
     def _vector(self, squares: Mapping[str, Array]) -> Array:
         """Assemble the whole model's vector from the cotangents of one shard's `squares_sink`s."""
+        if self.stacks.blocks:
+            sums = jnp.concatenate([squares[name].sum(axis=-2).ravel() for name in self.columns])
+            return sums[np.argsort(np.concatenate([places.ravel() for places in self.places.values()]))]
         own = jnp.concatenate([squares[name] for name in self.columns], axis=1).sum(axis=0)
         by_shard = self.axis.stack(own)
         if self.axis.size == 1:

@@ -87,7 +87,7 @@ class LoRALinear(Linear):
     def local_matmul(self, x: Array, bias: Array | None) -> Array:
         x = self._cast(x, bias)
         check_operands(x, self.weight[...], bias)
-        operands = like_varying((x, lax.stop_gradient(self.operand), *self._pair()))
+        operands = like_varying((x, self.operand, *self._pair()))
         y = add_bias(_adapted(self.format, *operands), bias)
         return y if self.tap is None else self.tap(y, unquantized(x))
 

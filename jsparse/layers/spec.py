@@ -10,6 +10,7 @@ from jsparse.layers.formats import PLAIN, WeightFormat
 from jsparse.layers.linear import ChunkLinear, Linear, fused_rows
 from jsparse.layers.lora import LoRALinear, LoRASpec
 from jsparse.layers.parallel import VocabularyTable
+from jsparse.layers.stacks import NO_STACKS, Stacks
 from jsparse.layers.taps import chunk_layers
 from jsparse.parallel.axis import SINGLE, Axis
 
@@ -24,6 +25,8 @@ class LayerSpec:
     """The axis of tensor parallelism."""
     replicas: Axis = SINGLE
     """The axis of FSDP."""
+    stacks: Stacks = NO_STACKS
+    """With stacks, only their first blocks are built, and are then given arrays that have a leading axis."""
 
     def block_linear(self, in_features: int, out_features: int, *, name: str = "", **options: Any) -> Linear:
         """Build a layer that the training method acts on. `name` ends its path, and `options` are those of `Linear`."""

@@ -1,7 +1,7 @@
 """Taps take a part of a `ChunkLinear`'s weight gradient while a loss is differentiated."""
 
 import contextvars
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -55,31 +55,36 @@ class Tap(nnx.Module):
 def tapped_value_and_grad(
     loss_fn: Callable[[Any], Any],
     model: nnx.Module,
-    covered: Sequence[str],
+    covered: Collection[str],
     sinks: Sinks,
     make_taps: Callable[[Sinks], Callable[[ChunkedLayer], Tap]],
     *,
     has_aux: bool,
+    checked: bool = True,
 ) -> tuple[Any, dict[str, Array], Sinks]:
     """Compute `loss_fn(model)` with a tap in every `ChunkLinear`, and two gradients.
 
     The first is in the parameters that are not `covered`, by name. The second is in `sinks`: zeros that the taps are
-    made with, and whose cotangents they fill. A gradient in a covered parameter that no tap sees is refused.
+    made with, and whose cotangents they fill. If `checked`, a gradient in a covered parameter that no tap sees is
+    refused. A model that is known to read its weights only in their layers needs no check, and may hold stacks.
     """
     graph, params, *rest = nnx.split(model, nnx.Param, ...)
     dense = named_leaves(params)
-    tapped_leaves = {name: dense.pop(name) for name in covered}
-    names = {layer.weight: [name for name in layer.names if name in tapped_leaves] for _, layer in chunk_layers(model)}
+    tapped_leaves = {name: dense[name] for name in covered if checked}
+    dense = {name: leaf for name, leaf in dense.items() if name not in covered}
+    watched_layers = chunk_layers(model) if checked else []
+    names = {layer.weight: [name for name in layer.names if name in tapped_leaves] for _, layer in watched_layers}
     doubts: list[None] = []
 
     def run(dense: Leaves, tapped_leaves: Leaves, marks: Leaves, sinks: Sinks) -> tuple[Array, Any]:
         given, marks = jax.tree.map(lambda leaf: watched(lambda: doubts.append(None), leaf), (tapped_leaves, marks))
         tapped = nnx.merge(graph, replace_leaves(params, dense | given), *rest, copy=True)
-        layers, tap_of = chunk_layers(tapped), make_taps(sinks)
+        layers, tap_of = chunk_layers(tapped, stacks=not checked), make_taps(sinks)
         for module, layer in layers:
             tap = tap_of(layer)
             tap.had_bias = layer.bias is not None
-            tap.mark, module.tap = nnx.data(nnx.Variable(marks[layer.weight])), nnx.data(tap)
+            tap.mark = nnx.data(nnx.Variable(marks[layer.weight]) if checked else None)
+            module.tap = nnx.data(tap)
         token = _EXPECTED.set({id(mark): [given[name] for name in names[layer]] for layer, mark in marks.items()})
         try:
             value = loss_fn(tapped)
@@ -99,20 +104,20 @@ def tapped_value_and_grad(
     return value, dense_grads, sunk
 
 
-def chunk_layers(model: nnx.Module) -> list[tuple[ChunkLinear, ChunkedLayer]]:
-    """List each `ChunkLinear` of `model`, with the names and sizes of its parameters."""
+def chunk_layers(model: nnx.Module, *, stacks: bool = False) -> list[tuple[ChunkLinear, ChunkedLayer]]:
+    """List each `ChunkLinear` of `model`, with the names and sizes of its parameters. `stacks` allows those."""
     names = {id(v): dotted(*path) for path, v in reversed(list(nnx.iter_graph(model)))}
     found = []
     for _, module in nnx.iter_modules(model):
         if isinstance(module, ChunkLinear):
             weight, shape = names[id(module.weight)], module.weight.shape
-            if len(shape) != 2:
+            if len(shape) != 2 and not stacks:
                 raise ValueError(
                     f"{weight} has shape {list(shape)}: ChunkLinear layers stacked by nnx.vmap or nnx.scan cannot "
                     "train in chunks; keep them in an nnx.List"
                 )
             bias = None if module.bias is None else names[id(module.bias)]
-            found.append((module, ChunkedLayer(weight, bias, *shape)))
+            found.append((module, ChunkedLayer(weight, bias, *shape[-2:])))
     return found
 
 

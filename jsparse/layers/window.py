@@ -17,6 +17,7 @@ from jsparse.chunks.layout import ChunkedLayer
 from jsparse.kernels.array_types import like_varying, sum_dtype
 from jsparse.layers.formats import WeightFormat
 from jsparse.layers.input_squares import InputMeter, squares_sink
+from jsparse.layers.stacks import NO_STACKS, Stacks
 from jsparse.layers.taps import Tap, tapped_value_and_grad, with_narrow_gradient
 from jsparse.names import named_leaves
 from jsparse.ops.fp8 import FP8Activation, quantize_activation
@@ -84,12 +85,18 @@ def count_turns(fraction: float) -> int:
     return math.ceil(round(1 / fraction, 2))
 
 
-def window_starts(windows: Mapping[str, ColumnWindow], turns: Any) -> dict[str, Any]:
-    """Return each window's first column in a group, at `turns` `[windows]`. The last two places may overlap."""
-    span, width, places = np.array([(w.span, w.width, w.turns) for w in windows.values()], np.int32).T
+def window_starts(windows: Mapping[str, ColumnWindow], turns: Any, stacks: Stacks = NO_STACKS) -> dict[str, Any]:
+    """Return each window's first column in a group, or a vector of them for a stack.
+
+    `turns` has an entry for each window of each block. The last two places of a window may overlap.
+    """
+    each = stacks.for_each_block(windows).values()
+    span, width, places = np.array([(w.span, w.width, w.turns) for w in each], np.int32).T
     starts = (turns % places * width).clip(max=span - width)
     if not isinstance(starts, np.ndarray):  # Else XLA would compile this, and a test of its sign, into every slice.
         starts = lax.optimization_barrier(starts.astype(jnp.uint32))
+    if stacks.blocks:
+        return {name: starts[where[..., 0]] for name, where in stacks.places(dict.fromkeys(windows, 1)).items()}
     return dict(zip(windows, unstack(starts), strict=True))
 
 
@@ -103,20 +110,23 @@ def window_value_and_grad(
     dtype: DTypeLike | None = None,
     measured: Collection[str] = (),
     real: Array | None = None,
+    checked: bool = True,
 ) -> tuple[Any, dict[str, Array], dict[str, Array]]:
     """Compute `loss_fn(model)`, its gradient by name, and the squares of the `measured` windows' inputs.
 
     `windows` and `starts` name the weight of every `ChunkLinear`, whose gradient is `[out, columns in the window]`.
     No other part of dW is computed, and only those columns of a layer's input are kept for it. It is float32
-    unless `dtype` is given. The squares are those of an `InputMeter`, for the `real` tokens.
+    unless `dtype` is given. The squares are those of an `InputMeter`, for the `real` tokens. `checked` is that of
+    `tapped_value_and_grad`.
     """
     leaves = named_leaves(nnx.state(model, nnx.Param))
-    sinks = {
-        name: jnp.zeros_like(w, sum_dtype(w) if dtype is None else dtype, (len(w), windows[name].columns(w.shape[1])))
-        for name, w in leaves.items()
-        if name in windows
-    }
-    squares = {name: squares_sink(leaves[name], sinks[name].shape[1]) for name in measured}
+
+    def sink(weight: Array, window: ColumnWindow) -> Array:
+        shape = *weight.shape[:-1], window.columns(weight.shape[-1])
+        return jnp.zeros_like(weight, sum_dtype(weight) if dtype is None else dtype, shape)
+
+    sinks = {name: sink(weight, windows[name]) for name, weight in leaves.items() if name in windows}
+    squares = {name: squares_sink(leaves[name], sinks[name].shape[-1]) for name in measured}
 
     def make_taps(all_sinks: tuple[dict[str, Array], dict[str, Array]]) -> Callable[[ChunkedLayer], Tap]:
         sinks, squares = all_sinks
@@ -129,7 +139,7 @@ def window_value_and_grad(
         return tap
 
     value, dense, (grads, squares) = tapped_value_and_grad(
-        loss_fn, model, list(windows), (sinks, squares), make_taps, has_aux=has_aux
+        loss_fn, model, windows, (sinks, squares), make_taps, has_aux=has_aux, checked=checked
     )
     return value, dense | grads, squares
 
@@ -154,7 +164,7 @@ class WindowTap(Tap):
             x = dataclasses.replace(x, quantized=quantized)
         else:
             x, kept = _keeping(self.window, x, start)
-        y = with_narrow_gradient(weight_format.matmul(x, lax.stop_gradient(weight), bias), kept, self.sink[...])
+        y = with_narrow_gradient(weight_format.matmul(x, weight, bias, frozen=True), kept, self.sink[...])
         return y if self.meter is None else self.meter(y, kept)
 
 

@@ -26,6 +26,7 @@ from jsparse.models.norm import Norm, configured_norm
 from jsparse.models.optional_blocks import ConvolutionGate, SlotMemory, SparseAutoencoder
 from jsparse.models.past import Past, empty_past
 from jsparse.models.segments import Segments
+from jsparse.models.stacked_blocks import scan_blocks, unstacked_blocks
 from jsparse.ops.activations import geglu, gelu, soft_cap, swiglu, tanh_gelu
 from jsparse.ops.cross_entropy import cross_entropy, head_logits, log_probs, token_losses
 from jsparse.ops.fp8 import quantize_activation
@@ -211,7 +212,10 @@ class GPT(nnx.Module):
             self.layer_inputs = LayerInputs(config, implementation, rngs)
         factories = _factory(linear, layers), _factory(mlp_linear or linear, layers)
         built = range(config.n_layer) if only_blocks is None else only_blocks
-        self.blocks = nnx.List([Block(config, i, self.axis, implementation, *factories, rngs) for i in built])
+        self.stacks, stood_for = layers.stacks, range(layers.stacks.period, layers.stacks.blocks)
+        self.blocks: Any = nnx.List(
+            [None if i in stood_for else Block(config, i, self.axis, implementation, *factories, rngs) for i in built]
+        )
 
         def optional(block: Callable[..., Any], size: int | None) -> Any:
             return block(width, size, layers=layers, rngs=rngs) if size else None
@@ -305,7 +309,7 @@ class GPT(nnx.Module):
 
     def empty_cache(self, batch: int) -> Cache:
         shape = batch, self.config.block_size
-        attention: list[Past | None] = [empty_past(self.config, block.kind, shape, self.dtype) for block in self.blocks]
+        attention: list[Past | None] = [empty_past(self.config, kind, shape, self.dtype) for kind in self.config.kinds]
         return self._no_cache(batch)._replace(attention=attention)
 
     def extend(self, tokens: ArrayLike, cache: Cache, *, total: ArrayLike | None = None) -> tuple[Array, Cache]:
@@ -333,6 +337,7 @@ class GPT(nnx.Module):
         # A row whose segments are counted may hold both answers of a pair, each as long as the context.
         tokens = self._checked(tokens, contexts=1 if segments is None or segments.offsets is None else 2)
         batch, length = tokens.shape
+        scanned = self.stacks.blocks if cache is None else 0
         cache = self._no_cache(batch) if cache is None else cache
         positions = jnp.expand_dims(cache.length, -1) + jnp.arange(length, dtype=jnp.int32)
         x = self.before_blocks(tokens, cache, segments)
@@ -343,8 +348,17 @@ class GPT(nnx.Module):
         if self.trace_once:  # A new function, so that no trace outlives what it has read of the target.
             run = nnx.jit(functools.partial(run))
         attention, own_inputs = list(cache.attention), self.inputs_of_blocks(tokens, x)
-        for i, block in enumerate(self.blocks):
-            block_keys = None if keys is None else keys[:, i]
+        if scanned:
+            x = scan_blocks(
+                lambda block, x, keys: run(block, x, positions, keys, None, segments, total)[0],
+                self.blocks,
+                self.stacks,
+                x,
+                keys,
+            )
+        blocks = self.blocks if scanned else unstacked_blocks(self.blocks, self.stacks)
+        for i in range(scanned, len(blocks)):
+            block, block_keys = blocks[i], None if keys is None else keys[:, i]
             past, own = attention[self.config.kv_layer(i)], own_inputs[i]
             x, attention[i] = run(block, x, positions, block_keys, past, segments, total, own)
         x, extras = self.after_blocks(x, cache, segments)

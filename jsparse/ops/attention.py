@@ -40,7 +40,8 @@ def _attend(scale: float, q: Array, k: Array, v: Array, first: Array) -> Array:
 
 
 def _forward(scale: float, *operands: Array) -> tuple[Array, tuple[Array, ...]]:
-    y, normalisers = _kernels().forward(*operands, scale=scale)
+    # Without the barrier, XLA would run the kernel a second time to write its results into a scan's stacks.
+    y, normalisers = jax.lax.optimization_barrier(_kernels().forward(*operands, scale=scale))
     return y, (*operands, y, normalisers)
 
 

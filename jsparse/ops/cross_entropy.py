@@ -219,7 +219,7 @@ def _to_hidden(
     if transposed is None:
         dh = grad @ matrix
     else:
-        dh = scaled_matmul(quantize_activation(given, E5M2, 1), transposed, backward=True)
+        dh = scaled_matmul(quantize_activation(given, E5M2, 1), transposed, backward=True, exact_sum=True)
     if patch is None:
         return dh, None
     patched = grad.at[:, patch.rows].get(mode="fill", fill_value=0)

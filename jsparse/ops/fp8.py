@@ -117,16 +117,19 @@ def quantize(x: Array, dtype: DTypeLike = E4M3, scale: Array | None = None) -> Q
     return Quantized(lax.optimization_barrier((x * (1 / scale)).astype(dtype).ravel()).reshape(x.shape), scale)
 
 
-def scaled_matmul(x: Array | FP8Activation, weight: Quantized, *, backward: bool = False) -> Array:
+def scaled_matmul(
+    x: Array | FP8Activation, weight: Quantized, *, backward: bool = False, exact_sum: bool = False
+) -> Array:
     """Compute `x @ weight.T` in the type of `x`: `[..., k]`, `[n, k]` -> `[..., n]`. Hopper takes no other layout.
 
-    A gradient gets the type with the wider range, and sums without the fast accumulation, which drops low bits.
+    A gradient, as `backward` marks it, gets the type with the wider range. The fast accumulation drops low bits of the
+    sum: far less than the operands' rounding, unless it has very many small terms, which needs `exact_sum`.
     """
     x = quantize_activation(x, E5M2 if backward else E4M3)
     (values, scale), dtype = x.quantized, x.array.dtype
     # XLA gives cuBLASLt only scalars. Tokens' scales go to the result, where the kernel that reads it applies them.
     rows = values.astype(dtype) if scale.ndim else x.quantized.widened(dtype)
-    precision = lax.Precision.HIGHEST if backward else lax.Precision.DEFAULT
+    precision = lax.Precision.HIGHEST if exact_sum else lax.Precision.DEFAULT
     y = lax.dot_general(rows, weight.widened(dtype), (((1,), (1,)), ((), ())), precision=precision)
     return (y * scale.astype(dtype) if scale.ndim else y).reshape(*x.array.shape[:-1], len(weight.values))
 
@@ -140,14 +143,18 @@ def input_gradient(g: Array | FP8Activation, weight: Array | Quantized) -> Array
     return scaled_matmul(g, transposed, backward=True)
 
 
-def matmul(x: Array | FP8Activation, weight: Array | Quantized) -> Any:
+def matmul(x: Array | FP8Activation, weight: Array | Quantized, *, frozen: bool = False) -> Any:
     """Compute `x @ weight.T`, and its dX, in fp8. dW is in the type of `x`, from `x` as it was before rounding."""
     x = quantize_activation(x)
-    return _matmul(x.quantizes_gradient, *like_varying((x.array, lax.stop_gradient(x.quantized), weight)))
+    return _matmul(
+        x.quantizes_gradient,
+        frozen or isinstance(weight, Quantized),
+        *like_varying((x.array, lax.stop_gradient(x.quantized), weight)),
+    )
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _matmul(quantizes_gradient: bool, x: Array, rows: Quantized, weight: Array | Quantized) -> Any:
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def _matmul(quantizes_gradient: bool, frozen: bool, x: Array, rows: Quantized, weight: Array | Quantized) -> Any:
     y = scaled_matmul(FP8Activation(x, rows), weight if isinstance(weight, Quantized) else quantize(weight))
     if not quantizes_gradient:
         return y
@@ -156,11 +163,11 @@ def _matmul(quantizes_gradient: bool, x: Array, rows: Quantized, weight: Array |
     return FP8Activation(y, Quantized(*place))
 
 
-def _forward(quantizes_gradient: bool, x: Array, rows: Quantized, weight: Array | Quantized) -> tuple:
-    return _matmul(quantizes_gradient, x, rows, weight), (None if isinstance(weight, Quantized) else x, weight)
+def _forward(quantizes_gradient: bool, frozen: bool, x: Array, rows: Quantized, weight: Array | Quantized) -> tuple:
+    return _matmul(quantizes_gradient, frozen, x, rows, weight), (None if frozen else x, weight)
 
 
-def _backward(quantizes_gradient: bool, saved: tuple, g: Array | FP8Activation) -> tuple:
+def _backward(quantizes_gradient: bool, frozen: bool, saved: tuple, g: Array | FP8Activation) -> tuple:
     x, weight = saved
     dw = None if x is None else jnp.einsum("...o,...i->oi", unquantized(g), x).astype(weight.dtype)
     return input_gradient(g, weight), None, dw

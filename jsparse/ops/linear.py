@@ -11,17 +11,19 @@ from jsparse.kernels.array_types import like_varying, sum_dtype
 from jsparse.ops.fp8 import FP8Activation, Quantized, input_gradient, matmul, on_array, unquantized
 
 
-def linear(x: Array | FP8Activation, weight: Array | Quantized, bias: Array | None, *, fp8: bool = False) -> Any:
+def linear(
+    x: Array | FP8Activation, weight: Array | Quantized, bias: Array | None, *, fp8: bool = False, frozen: bool = False
+) -> Any:
     """Compute `x @ weight.T + bias` in the type of `x`: `[..., in]`, `[out, in]`, `[out]` -> `[..., out]`.
 
-    With `fp8`, the operands of this matmul and of dX are rounded to 8 bits. A `Quantized` weight gets no gradient.
+    With `fp8`, the operands of this matmul and of dX are rounded to 8 bits. A weight that is `frozen` or
+    `Quantized` gets no gradient. With `stop_gradient` instead, a scan would keep a copy of it for the backward pass.
     """
-    weight = jax.lax.stop_gradient(weight) if isinstance(weight, Quantized) else weight
     if fp8:
-        return add_bias(matmul(x, weight), bias)
+        return add_bias(matmul(x, weight, frozen=frozen), bias)
     x = unquantized(x)
-    if isinstance(weight, Quantized):
-        return add_bias(_with_quantized(*like_varying((x, weight))), bias)
+    if frozen or isinstance(weight, Quantized):
+        return add_bias(_with_frozen(*like_varying((x, weight))), bias)
     return add_bias(jnp.einsum("...i,oi->...o", x, cast_for(x, weight)), bias)
 
 
@@ -60,12 +62,12 @@ def cast_for(x: Array, weight: Array | Quantized) -> Array:
 
 
 @jax.custom_vjp
-def _with_quantized(x: Array, weight: Quantized) -> Array:
+def _with_frozen(x: Array, weight: Array | Quantized) -> Array:
     return jnp.einsum("...i,oi->...o", x, cast_for(x, weight))
 
 
-_with_quantized.defvjp(
-    lambda x, weight: (_with_quantized(x, weight), weight), lambda weight, g: (linear_dx(g, weight, fp8=False), None)
+_with_frozen.defvjp(
+    lambda x, weight: (_with_frozen(x, weight), weight), lambda weight, g: (linear_dx(g, weight, fp8=False), None)
 )
 
 

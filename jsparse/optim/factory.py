@@ -4,11 +4,11 @@ import dataclasses
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, TypeAlias
 
-import jax
 import optax
 from jax.typing import ArrayLike, DTypeLike
 
 from jsparse.config.training import Optimizer
+from jsparse.names import named_leaves
 from jsparse.optim.adam import chunked_adam
 from jsparse.optim.chunked import chunked as make_chunked
 from jsparse.optim.muon import Matrix, orthogonalize
@@ -25,6 +25,8 @@ class OptimizerFactory:
     custom: CustomOptimizer | None
     dtype: DTypeLike
     implementation: str | None
+    is_stack: Callable[[str], bool]
+    """Says whether the parameter of a name is a stack of several blocks' parameters."""
 
     @property
     def is_adam(self) -> bool:
@@ -48,7 +50,7 @@ class OptimizerFactory:
         """
         chunks: dict[str, Any] = {"chunk_size": chunk_size, "chunked": chunked, "implementation": self.implementation}
         if self.is_adam:
-            return _adam(self.config, learning_rate, **chunks)
+            return _adam(self, learning_rate, **chunks)
         if self.custom is None:
             return make_chunked(OPTIMIZERS[self.config.optimizer](self, learning_rate, matrices), **chunks)
         optimizer = self.custom(learning_rate) if callable(self.custom) else self.custom
@@ -59,7 +61,11 @@ class OptimizerFactory:
         return make_chunked(optimizer, **chunks)
 
 
-def _adam(config: Optimizer, learning_rate: Any, **chunks: Any) -> optax.GradientTransformationExtraArgs:
+def _adam(factory: OptimizerFactory, learning_rate: Any, **chunks: Any) -> optax.GradientTransformationExtraArgs:
+    def matrices(params: Any) -> dict[str, bool]:
+        return {name: leaf.ndim - factory.is_stack(name) > 1 for name, leaf in named_leaves(params).items()}
+
+    config = factory.config
     return chunked_adam(
         learning_rate,
         weight_decay=config.weight_decay,
@@ -67,7 +73,7 @@ def _adam(config: Optimizer, learning_rate: Any, **chunks: Any) -> optax.Gradien
         b1=config.adam_beta1,
         b2=config.adam_beta2,
         eps=config.adam_eps,
-        decay_mask=lambda params: jax.tree.map(lambda leaf: leaf.ndim > 1, params),
+        decay_mask=matrices,
         **chunks,
     )
 
@@ -88,7 +94,7 @@ def _muon(
         names = {name: "muon" if name in matrices else "adam" for name in params}
         return {name: None if params[name] is None else label for name, label in names.items()}
 
-    return optax.partition({"muon": muon, "adam": _adam(config, learning_rate, chunk_size=1, chunked=())}, labels)
+    return optax.partition({"muon": muon, "adam": _adam(factory, learning_rate, chunk_size=1, chunked=())}, labels)
 
 
 OPTIMIZERS: dict[str, Callable[..., optax.GradientTransformation]] = {"muon": _muon}

@@ -32,7 +32,7 @@ def _unchanged(array: Array) -> Array:
 
 
 class Matrix(NamedTuple):
-    """How one leaf is orthogonalised."""
+    """How one leaf is orthogonalised. A leaf with a leading axis is a stack of such matrices."""
 
     parts: tuple[int, ...] | None = None
     """The rows of each matrix in it, such as q, k and v. Default: it is one."""
@@ -42,8 +42,8 @@ class Matrix(NamedTuple):
     """Turns a shard's piece into the whole leaf, so that every mesh takes the same step."""
     piece: Callable[[Array], Array] = _unchanged
     """Undoes `gather`."""
-    inputs: range | None = None
-    """Where the squares of its input columns lie in the vector of all, if it is scaled by them."""
+    inputs: np.ndarray | None = None
+    """If it is scaled, where the squares of its input columns lie in the vector of all. A matrix has a run of them."""
     gathered_columns: Callable[[Array], Array] = _unchanged
     """Picks, from a number for each column of the whole leaf, those of the columns that `gather` gives."""
 
@@ -65,7 +65,7 @@ def orthogonalize(matrices: Mapping[str, Matrix], dtype: DTypeLike) -> optax.Gra
 
     def init(params: Mapping[str, Any]) -> MuonState:
         places = [matrices[name].inputs for name, leaf in params.items() if jax.tree.leaves(leaf)]
-        size = max((place.stop for place in places if place is not None), default=0)
+        size = max((place.max() + 1 for place in places if place is not None), default=0)
         return MuonState(jnp.zeros(size, jnp.float32) if size else None)
 
     def update(
@@ -78,7 +78,7 @@ def orthogonalize(matrices: Mapping[str, Matrix], dtype: DTypeLike) -> optax.Gra
         squares = {name: _squares_by_strip(matrices[name], state) for name in leaves}
         strips = [(_strips(part, matrices[name].strip), squares[name]) for name in parts for part in parts[name]]
         results = iter(_in_batches(strips))
-        joined = {name: jnp.concatenate([_joined(next(results), p.shape) for p in parts[name]]) for name in parts}
+        joined = {name: jnp.concatenate([_joined(next(results), p.shape) for p in parts[name]], -2) for name in parts}
         return {**updates} | {n: matrices[n].piece(u).astype(leaves[n].dtype) for n, u in joined.items()}, state
 
     return optax.GradientTransformationExtraArgs(init, update)  # type: ignore[arg-type]
@@ -127,23 +127,24 @@ def strip_width(columns: int, most: int | None) -> int:
 
 
 def _parts(matrix: Matrix, update: Array) -> list[Array]:
-    return jnp.split(matrix.gather(update), np.cumsum(matrix.parts or (0,))[:-1])
+    return jnp.split(matrix.gather(update), np.cumsum(matrix.parts or (0,))[:-1], axis=-2)
 
 
 def _strips(part: Array, most: int | None) -> Array:
-    """Cut `[rows, columns]` into `[strips, rows, width]`. Columns of zeros fill the last strip, and stay zero."""
-    rows, columns = part.shape
+    """Cut `[..., rows, columns]` into `[strips, rows, width]`. Columns of zeros fill the last strip, and stay zero."""
+    rows, columns = part.shape[-2:]
     width = strip_width(columns, most)
     count = -(-columns // width)
-    return jnp.pad(part, ((0, 0), (0, count * width - columns))).reshape(rows, count, width).swapaxes(0, 1)
+    padded = jnp.pad(part, [*[(0, 0)] * (part.ndim - 1), (0, count * width - columns)])
+    return padded.reshape(*part.shape[:-1], count, width).swapaxes(-3, -2).reshape(-1, rows, width)
 
 
 def _squares_by_strip(matrix: Matrix, state: MuonState) -> Array | None:
     """Return the inputs' squares as `[strips, 1, width]`, or `None` for a matrix that is not scaled."""
     if matrix.inputs is None or state.input_squares is None:
         return None
-    squares = matrix.gathered_columns(state.input_squares[matrix.inputs.start : matrix.inputs.stop])
-    return _strips(squares[None], matrix.strip)
+    places = matrix.inputs if matrix.inputs.ndim > 1 else slice(matrix.inputs[0], matrix.inputs[-1] + 1)
+    return _strips(matrix.gathered_columns(state.input_squares[places])[..., None, :], matrix.strip)
 
 
 def _column_factors(squares: Array) -> Array:
@@ -154,10 +155,11 @@ def _column_factors(squares: Array) -> Array:
 
 def _joined(strips: Array, shape: tuple[int, ...]) -> Array:
     """Undo `_strips`, and bring the real columns of each strip to `RMS`."""
-    (rows, columns), width = shape, strips.shape[2]
+    (*stack, rows, columns), width = shape, strips.shape[2]
     real = np.minimum(columns - np.arange(columns) // width * width, width)
     scale = RMS * np.sqrt(real / width, dtype=np.float32)
-    return strips.swapaxes(0, 1).reshape(rows, -1)[:, :columns].astype(jnp.float32) * scale
+    padded = strips.reshape(*stack, -1, rows, width).swapaxes(-3, -2).reshape(*stack, rows, -1)
+    return padded[..., :columns].astype(jnp.float32) * scale
 
 
 def _in_batches(strips: Sequence[tuple[Array, Array | None]]) -> list[Array]:

@@ -83,6 +83,8 @@ class Job(NamedTuple):
     """It is `None` unless the run is to find its learning rate."""
     source_weights: Callable[[], Mapping[str, Any]] | None = None
     """The dense weights that a new run begins from, if it has a source."""
+    loaded: list[Any] | None = None
+    """It holds the first state until the run takes it, if that was loaded during the plan."""
     sources: Sequence[Source] = ()
     """The entries of the data, if `data_weights` mixes them."""
     continued: ModelSource | None = None

@@ -14,15 +14,17 @@ from jsparse.data.dataset import Dataset
 from jsparse.data.packing import Packed
 from jsparse.printable import Log
 from jsparse.runs.device_fit import fit_to_devices, make_trainer
+from jsparse.runs.head_start import check_while_starting
 from jsparse.runs.jobs import Job, OwnModel, custom_job, language_job
 from jsparse.runs.learning_rate import learning_rate_search
-from jsparse.runs.precision_check import measure_while_tracing, needs_check, safer_settings
+from jsparse.runs.precision_check import needs_check, safer_settings
 from jsparse.runs.progress import waiting
 from jsparse.runs.settings import Request
 from jsparse.store.folder import RunRecord
 from jsparse.store.kept_tokens import run_dataset
 from jsparse.store.retention import checkpoints_to_keep, tuning_interval
 from jsparse.store.saver import checkpoint_bytes
+from jsparse.training.state import TrainState
 from jsparse.training.trainer import Trainer
 
 
@@ -33,14 +35,14 @@ def plan(
     job = _plan_data(request, saved, log, quiet=quiet) if own is None else custom_job(request, saved, own)
     if job.record.config.reporting.patience and job.validation is None:
         raise ValueError("`patience` watches the validation loss, and this run has none; give `val_data`")
-    config, trainer = _plan_step(request, job, log, quiet=quiet)
+    config, trainer, state = _plan_step(request, job, log, quiet=quiet)
     tokens, size = trainer.batch_size * job.task.tokens_in_row, checkpoint_bytes(trainer, job.in_base)
     if "keep_checkpoints" in request.auto and "save_interval" not in request.given:
         config = updated(config, {"keep_checkpoints": checkpoints_to_keep(trainer.steps * tokens, size)})
     if job.validation is not None:
         every = tuning_interval(trainer.steps, job.steps_per_epoch, job.val_batches, tokens, size)
         config = updated(config, dict.fromkeys(request.auto & {"eval_interval", "save_interval"}, every))
-    return job.with_config(config), trainer
+    return job.with_config(config)._replace(loaded=[] if state is None else [state]), trainer
 
 
 def _plan_data(request: Request, saved: RunRecord | None, log: Log, *, quiet: bool) -> Job:
@@ -69,22 +71,23 @@ def _plan_data(request: Request, saved: RunRecord | None, log: Log, *, quiet: bo
     return job
 
 
-def _plan_step(request: Request, job: Job, log: Log, *, quiet: bool) -> tuple[RunConfig, Trainer]:
-    """Choose the window, the memory options and the precision."""
-    asked = job.record.config
+def _plan_step(request: Request, job: Job, log: Log, *, quiet: bool) -> tuple[RunConfig, Trainer, TrainState | None]:
+    """Choose the window, the memory options and the precision. The first state may have been loaded meanwhile."""
+    asked, state = job.record.config, None
     width = asked.model.n_embd if job.tokenizer else None
     fractions = window_fractions(width, asked.length.count_steps(job.steps_per_epoch))
     build = functools.partial(make_trainer, job.task, job.steps_per_epoch, request.objects, None)
     config, trainer = fit_to_devices(asked, request.auto, build, fractions, log)
     if job.source_weights is not None and needs_check(trainer, asked.execution):
-        with waiting("Tracing, and checking the precision", quiet=quiet):
-            error = measure_while_tracing(job, trainer)
+        with waiting("Loading, tracing, and checking the precision", quiet=quiet):
+            error, state = check_while_starting(job, trainer)
         safer = safer_settings(error, asked.execution, log)
         if safer:
+            state = None
             config, trainer = fit_to_devices(updated(asked, safer), request.auto, build, fractions, log)
     if config.execution.precision == "auto" and not trainer.layers.format.fp8_matmul:
         config = updated(config, {"precision": "bf16"})  # Else a resume on another card could take 8 bits unchecked.
-    return updated(config, trainer.method.chosen_settings()), trainer
+    return updated(config, trainer.method.chosen_settings()), trainer, state
 
 
 def _is_small_set(config: RunConfig, data: Dataset) -> bool:

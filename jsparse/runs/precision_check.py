@@ -1,7 +1,6 @@
 """The check of bfloat16 and 8 bits on the model at hand, before a run trusts them."""
 
 from collections.abc import Callable, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -10,9 +9,7 @@ from jsparse.config.run import RunConfig
 from jsparse.config.settings import Settings
 from jsparse.config.training import Execution
 from jsparse.data.batches import IGNORE, BatchSource
-from jsparse.parallel import hosts
-from jsparse.runs.jobs import Job
-from jsparse.training.memory import check_memory, format_settings
+from jsparse.training.memory import format_settings
 from jsparse.training.rounding_error import RoundingError, Tokens, rounding_error
 from jsparse.training.trainer import Trainer
 
@@ -35,19 +32,6 @@ def needs_check(trainer: Trainer, chosen: Execution) -> bool:
         return True
     matmuls, weights = trainer.layers.format.fp8_matmul, trainer.layers.format.quantized
     return chosen.precision != "fp8" and (matmuls or (weights and chosen.resting_precision == "auto"))
-
-
-def measure_while_tracing(job: Job, trainer: Trainer) -> RoundingError:
-    """Return the first process's errors. The check rarely fails, so the step is traced and compiled meanwhile."""
-    assert job.source_weights is not None
-    check_memory(trainer)
-    weights = job.source_weights()
-    with ThreadPoolExecutor(1, "jsparse-check") as thread:
-        check = thread.submit(measure, job.record.config, trainer, weights, job.source) if hosts.is_first() else None
-        trainer.begin_compiling(trainer.first_steps(0), evaluation=job.evaluates)
-    sizes = np.array(RoundingError(0, 0, 0) if check is None else check.result(), np.float32)
-    firsts = [hosts.gather(bits)[0] for bits in sizes.view(np.int32).tolist()]
-    return RoundingError(*np.array(firsts, np.int32).view(np.float32).tolist())
 
 
 def measure(config: RunConfig, trainer: Trainer, weights: Mapping[str, Any], source: BatchSource) -> RoundingError:

@@ -164,7 +164,7 @@ def _announce(loop: Loop) -> None:
 def _load_and_compile(loop: Loop) -> None:
     """Give the loop its first state, which loads while the step compiles."""
     job, trainer, start = loop.job, loop.trainer, loop.start
-    weights = None if start else job.first_weights()
+    weights = None if start or job.loaded else job.first_weights()
     if loop.finished:
         loop.log(f"{loop.out} has finished all its steps" if start == trainer.steps else f"{loop.out} has finished")
     else:
@@ -176,10 +176,11 @@ def _load_and_compile(loop: Loop) -> None:
         loop.saver = Saver(trainer, loop.checkpoints, job.in_base)
         if start:
             restore(loop, start)
+        elif job.loaded:
+            loop.state = job.loaded.pop()
         else:
-            total = len(trainer.model_info.shapes) + 1  # The bar's last part is the wait for the compiler.
             seed = loop.config.init.seed
-            loop.state = trainer.init(seed, weights, lambda done: show("Loading", completed=done, total=total))
+            loop.state = trainer.init(seed, weights, lambda share: show("Loading", completed=99 * share, total=100))
         find_reference(loop, show)
         trial = None if job.rate_search is None else TrialStep(trainer, loop.state)
         show("Compiling")

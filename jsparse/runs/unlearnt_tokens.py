@@ -1,6 +1,8 @@
 """Tokens that a base never learnt, such as its end of turn. With frozen embeddings it could hardly learn them."""
 
+import os
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
@@ -16,7 +18,7 @@ TWIN_COSINE, TWINS = 0.98, 2
 """A row says nothing if it has such a cosine with so many other rows."""
 NEGLIGIBLE = 0.05
 """A row says nothing if it is this near to zero or the mean, as a share of the rows' median distance from that."""
-_ROWS_AT_ONCE, _NAMED = 4096, 5
+_ROWS_AT_ONCE, _NAMED = 1024, 5
 
 
 def with_tuned_tokens(config: RunConfig, source: ModelSource | None, data: Dataset, log: Log) -> RunConfig:
@@ -59,13 +61,19 @@ def unlearnt(table: np.ndarray, ids: Sequence[int]) -> list[int]:
     Tokens that never occur all get the same gradients, so their rows end up as twins, or decay to zero. Those that
     were added afterwards lie at the mean.
     """
-    mean = table.mean(axis=0, dtype=np.float64).astype(np.float32)
-    own = table[list(ids)].astype(np.float32)
-    directions, twins, distances = _directions(own - mean), np.zeros(len(ids), int), []
-    for start in range(0, len(table), _ROWS_AT_ONCE):
-        rows = table[start : start + _ROWS_AT_ONCE].astype(np.float32) - mean
-        twins += (directions @ _directions(rows).T > TWIN_COSINE).sum(axis=1)
-        distances.append(np.linalg.norm(rows, axis=1))
+    own, parts = table[list(ids)].astype(np.float32), np.split(table, range(_ROWS_AT_ONCE, len(table), _ROWS_AT_ONCE))
+
+    def twins_and_distances(part: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        rows = np.subtract(part, mean, dtype=np.float32)
+        distances = np.sqrt(np.einsum("ri,ri->r", rows, rows))
+        return (directions @ rows.T > TWIN_COSINE * distances).sum(axis=1), distances
+
+    with ThreadPoolExecutor(os.cpu_count(), "jsparse-rows") as threads:
+        sums = threads.map(lambda part: part.sum(axis=0, dtype=np.float64), parts)
+        mean = (np.sum(list(sums), axis=0) / len(table)).astype(np.float32)
+        directions = _directions(own - mean)
+        counts, distances = zip(*threads.map(twins_and_distances, parts), strict=True)
+    twins = np.sum(counts, axis=0)
     nearest = np.minimum(np.linalg.norm(own, axis=1), np.linalg.norm(own - mean, axis=1))
     blank = (twins > TWINS) | (nearest < NEGLIGIBLE * np.median(np.concatenate(distances)))  # Each is its own twin.
     return [id_ for id_, is_blank in zip(ids, blank, strict=True) if is_blank]

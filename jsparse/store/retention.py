@@ -20,8 +20,10 @@ def tuning_interval(steps: int, steps_per_epoch: int, val_batches: int, step_tok
     """Return the steps between saves and evaluations: a tenth of the run or an epoch, or more if they cost much."""
     hidden = _TOKENS_TO_HIDE_A_WRITE / step_tokens if state_bytes > _LARGE_BYTES else 0
     affordable = max(min(steps / 10, steps_per_epoch), 4 * val_batches, hidden, 5)
-    least_saves = 2 if hidden and steps <= steps_per_epoch else 4  # A model seldom overfits in its first epoch.
-    return math.ceil(min(affordable, steps / least_saves, Reporting.eval_interval))
+    # A model seldom overfits in its first epoch, so there a large one may be saved as seldom as once.
+    saves = max(steps // affordable, 1 if hidden and steps <= steps_per_epoch else 4)
+    longest = steps / saves if hidden else min(affordable, steps / saves)
+    return math.ceil(min(longest, Reporting.eval_interval))
 
 
 def checkpoints_to_keep(run_tokens: int, state_bytes: int) -> int:

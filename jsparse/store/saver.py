@@ -18,7 +18,7 @@ from jsparse.parallel import hosts
 from jsparse.store.checkpoints import Checkpoints
 from jsparse.training.placement import has_room
 from jsparse.training.quantized import COPY_THREADS, HOST_DTYPE
-from jsparse.training.state import TrainState
+from jsparse.training.state import TrainState, Weights
 from jsparse.training.trainer import Trainer
 
 Kept = Callable[[list[int]], Collection[int]]
@@ -47,9 +47,10 @@ class Saver:
         self._thread = ThreadPoolExecutor(1, "jsparse-save")
         self._copiers = ThreadPoolExecutor(COPY_THREADS, "jsparse-transfer")
         self._pending: Future[None] | None = None
-        self._frozen = {f"params.{name}" for name in trainer.method.storage.frozen - trainer.model_info.variables}
+        self._stacks, frozen = trainer.model_info.stacks, _frozen(trainer)
+        self._frozen = {f"params.{name}" for name in frozen - trainer.model_info.variables}
         self._on_host: dict[str, Any] = {}
-        self.in_base = only(in_base, trainer.method.storage.frozen.intersection(in_base))
+        self.in_base = only(in_base, frozen.intersection(in_base))
         self._left_out = {f"params.{name}": name for name in self.in_base}
         self.waited = 0.0
         """Seconds for which `save` has held up its caller."""
@@ -59,27 +60,31 @@ class Saver:
 
     def restore(self, step: int, extras: Mapping[str, np.ndarray]) -> tuple[TrainState, dict[str, np.ndarray]]:
         """Return the state on this trainer's mesh, whichever mesh saved it, and the arrays shaped like `extras`."""
-        quantized, model_info = self._quantized, self._quantized.model_info
+        quantized, stacks, held = self._quantized, self._stacks, self._stacks.for_each_block(_stored(self._shapes))
         # The scales are optional, since a run may be quantised only from this resume on.
-        scales = {name: f"params.{scale}" for name, scale in model_info.scales.items()}
-        wanted = _stored(self._shapes) | dict(extras)
+        scales = {name: f"params.{scale}" for name, scale in quantized.scales.items()}
+        wanted = held | dict(extras)
+        for name in filter(stacks.holds, held):  # They come by way of the host, so that no stack is held twice.
+            held[name] = held[name].update(shape=held[name].shape[1:])
+            wanted[name] = jax.ShapeDtypeStruct(held[name].shape, held[name].dtype)
         for name in scales:
-            shape = model_info.shapes[name].shape
+            shape = quantized.model_info.shapes[stacks.stack_of(name)].shape
             wanted[f"params.{name}"] = jax.ShapeDtypeStruct(shape, HOST_DTYPE, sharding=quantized.rows.on_hosts)
         arrays = self.checkpoints.read(step, self._without_base(wanted), optional=scales.values())
-        for stored, name in self._left_out.items():
-            if name not in scales:
-                arrays[stored] = _placed(self.in_base[name], wanted[stored])
-        host_copies, copies = {}, {}
+        host_copies, copies, placed = {}, Weights(), Weights()
         for name in scales:
             if name in self.in_base:
                 host_copies[name] = quantized.host_copy(quantized.placement.read(self.in_base, name))
             else:
                 host_copies[name] = quantized.host_copy(quantized.rows.fetched(arrays.pop(f"params.{name}")))
-        for name, host_copy in host_copies.items():
-            made = quantized.working_copy(name, host_copy, arrays.get(scales[name]))
-            copies[name], arrays[scales[name]] = made[name], made[model_info.scales[name]]
-        leaves = {name: _as_held(arrays[_stored_name(name)], like) for name, like in named_leaves(self._shapes).items()}
+            made = quantized.working_copy(name, host_copies[name], arrays.get(scales[name]))
+            arrays[scales[name]] = made[quantized.scales[name]]
+            stacks.put(copies, name, made[name])
+        for name, like in held.items():
+            own = self._left_out.get(name)
+            array: Any = arrays.pop(name) if own is None else resized(self.in_base[own], like.shape[0])
+            stacks.put(placed, name, array if isinstance(array, jax.Array) or not like.size else _placed(array, like))
+        leaves = {name: _as_held(placed[_stored_name(name)], like) for name, like in named_leaves(self._shapes).items()}
         state = self._to_sharded(replace_leaves(self._shapes, leaves))
         state = quantized.attached(state._replace(params=state.params | copies), host_copies, first=False)
         return state, {name: arrays[name] for name in extras}
@@ -102,16 +107,24 @@ class Saver:
 
     def _start(self, state: TrainState, extras: Mapping[str, np.ndarray], write: Callable[[Any], None]) -> TrainState:
         if self.copy_fits:
-            arrays = self._without_base(_stored(self._copy(state))) | dict(extras) | self._on_host
-            self._pending = self._thread.submit(write, arrays)
+            arrays = self._to_fetch(self._copy(state))
+            for name in list(filter(self._stacks.holds, arrays)):  # A whole stack would hold the loop's metrics up.
+                arrays |= self._stacks.unstacked({name: arrays.pop(name)})
+            self._pending = self._thread.submit(write, self._without_base(arrays) | dict(extras) | self._on_host)
             return state
         unsharded = self._to_unsharded(state)
-        arrays = self._without_base(_stored(unsharded)) | dict(extras) | self._on_host
+        arrays = self._to_fetch(unsharded)
         _move_to_host(arrays, self._copiers.map)
+        arrays = self._without_base(self._stacks.unstacked(arrays)) | dict(extras) | self._on_host
         self._pending = self._thread.submit(write, arrays)
         if any(isinstance(array, jax.Array) for array in arrays.values()):
             self.wait()
         return self._to_sharded(unsharded)
+
+    def _to_fetch(self, state: TrainState) -> dict[str, Any]:
+        """Return the arrays of `state`, but for those that the base or the host has already."""
+        had = self._left_out.keys() | self._on_host.keys()
+        return {name: array for name, array in _stored(state).items() if not had.issuperset(self._stacks.members(name))}
 
     def _without_base(self, arrays: Mapping[str, Any]) -> dict[str, Any]:
         return {name: array for name, array in arrays.items() if name not in self._left_out}
@@ -161,6 +174,10 @@ class Saver:
         self.ended = time.perf_counter()
 
 
+def _frozen(trainer: Trainer) -> set[str]:
+    return {each for name in trainer.method.storage.frozen for each in trainer.model_info.stacks.members(name)}
+
+
 def checkpoint_bytes(trainer: Trainer, in_base: Collection[str] = ()) -> int:
     state, quantized = trainer.abstract_unsharded_state, trainer.quantized
     left_out = trainer.method.storage.frozen.intersection(in_base)
@@ -170,8 +187,8 @@ def checkpoint_bytes(trainer: Trainer, in_base: Collection[str] = ()) -> int:
 
 
 def _placed(tensor: np.ndarray, like: Any) -> jax.Array:
-    """Put a tensor of the base on the mesh, as the run held it from its start."""
-    held = np.asarray(resized(tensor, like.shape[0]), like.dtype)
+    """Put a tensor on the mesh, in the type in which the run holds it."""
+    held = np.asarray(tensor, like.dtype)
     return jax.block_until_ready(jax.make_array_from_callback(like.shape, like.sharding, held.__getitem__))
 
 

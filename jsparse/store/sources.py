@@ -23,7 +23,7 @@ from jsparse.io.adapters import NO_TENSORS, Adapted, only
 from jsparse.io.delta import Base, Delta, fingerprint, read_delta
 from jsparse.io.hub_model import ADAPTER_CONFIG, CONFIG, TOKENIZER, HubFiles, HubModel, with_commit
 from jsparse.io.hub_towers import Towers
-from jsparse.io.tensors import Safetensors, Shapes, Tensors, rounded_stochastically, watch
+from jsparse.io.tensors import Safetensors, Shapes, Tensors, is_finite, rounded_stochastically, watch
 from jsparse.io.weights import Header, open_export, read_header
 from jsparse.printable import Log
 from jsparse.store import bases, carried_tokenizer, folder
@@ -201,7 +201,7 @@ class ModelSource:
             tensors = tensors.mapped(_rounded_if_matrix)
 
         def checked(name: str, tensor: np.ndarray) -> np.ndarray:
-            if not np.isfinite(tensor).all():
+            if not is_finite(tensor):
                 raise ValueError(f"{name} of {self} is not finite; give a model that has not diverged")
             return self._watched(name, tensor, log, exporting=False)
 
@@ -228,7 +228,11 @@ class ModelSource:
         return None
 
     def as_base(self) -> Base:
-        """Return the base of a run that begins from this source. This reads all the weights."""
+        """Return the base of a run that begins from this source. The first call reads all the weights."""
+        return self._as_base
+
+    @functools.cached_property
+    def _as_base(self) -> Base:
         types = {}
 
         def with_type_noted(name: str, tensor: np.ndarray) -> np.ndarray:

@@ -21,6 +21,7 @@ from jsparse.layers.parallel import TUNED_ROWS
 from jsparse.layers.spec import LayerSpec
 from jsparse.models.footprint import held_by_blocks
 from jsparse.models.gpt import GPT
+from jsparse.models.stacked_blocks import stacks_of
 from jsparse.names import dotted, named_leaves
 from jsparse.ops.token_tiles import count_tiles
 from jsparse.tasks.task import Initializer, Roles, Task
@@ -51,7 +52,7 @@ class LanguageTask(Task):
             self.long_batches = dict.fromkeys(self.long_batches, Fraction(1))
         self.max_segments, self.tuned_tokens, self.skip_ignored = max_segments, tuned_tokens, skip_ignored
         self.config, self.tokens_in_row = config, length or config.block_size
-        self.matmul_width = config.n_embd
+        self.matmul_width, self.stacks = config.n_embd, stacks_of(config)
         self._kv_heads = math.gcd(*(kind.kv_heads for kind in config.kinds))
         self._most_shards = math.gcd(self._kv_heads, config.mlp_width)
 

@@ -15,6 +15,7 @@ from jsparse.config.pruning import Pruning
 from jsparse.config.training import Execution
 from jsparse.io.parameters import held_shapes
 from jsparse.layers.spec import LayerSpec
+from jsparse.layers.stacks import NO_STACKS
 from jsparse.models.gpt import GPT
 from jsparse.models.sparse import SparseMatrix, sparse_linear, sparse_matrices
 from jsparse.names import named_leaves
@@ -31,6 +32,7 @@ class PrunedTask(LanguageTask):
     def __init__(self, pruning: Pruning, config: GPTConfig, *rows: Any, **options: Any) -> None:
         super().__init__(config, *rows, **options)
         self.pruning, self.matrices = pruning, sparse_matrices(held_shapes(config), pruning)
+        self.stacks = NO_STACKS
         if pruning.stores_sparse and pruning.sparse_layers == "all":
             self.matmul_width = 0
 

@@ -10,6 +10,7 @@ from jax import Array
 
 from jsparse.config.training import Execution
 from jsparse.layers.spec import LayerSpec
+from jsparse.layers.stacks import NO_STACKS, Stacks
 
 
 class Roles(NamedTuple):
@@ -48,6 +49,9 @@ class Task(Protocol):
     """The input width of most linear layers that could multiply in 8 bits, or 0 if `auto` should not ask them to."""
     strict_rounding: bool = False
     """Whether the step and an evaluation must round alike, as the loss subtracts one's results from the other's."""
+
+    stacks: Stacks = NO_STACKS
+    """The stacks in which the model's blocks could be held."""
 
     def check_shards(self, shards: int) -> None:
         """Refuse a number of tensor-parallel shards that the model cannot be cut by."""

@@ -1,9 +1,7 @@
 """The state before the first step, made in place on the mesh."""
 
-import collections
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -11,10 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jsparse.io.tensors import Tensors, read_ahead
 from jsparse.tasks.task import Initializer
 from jsparse.training.methods.base import Method
 from jsparse.training.placement import Placement
-from jsparse.training.quantized import COPY_THREADS, HOST_DTYPE, QuantizedWeights
+from jsparse.training.quantized import HOST_DTYPE, QuantizedWeights
 from jsparse.training.state import TrainState, Weights
 
 
@@ -23,45 +22,36 @@ class InitialState:
         self.method, self.model_info, self.placement, self.quantized = method, method.model_info, placement, quantized
         self._programs: dict[Any, Any] = {}
 
-    def create(self, seed: int, weights: Mapping[str, Any], placed: Callable[[int], None]) -> TrainState:
-        """`weights` replace the model's own, or random ones. `placed` hears how many parameters are on the devices."""
-        placement, dtypes, word = self.placement, self.method.storage.dtypes, np.uint32(seed % 2**32)
+    def create(self, seed: int, weights: Mapping[str, Any], placed: Callable[[float], None]) -> TrainState:
+        """`weights` replace the model's own, or random ones. `placed` hears the share that is on the devices."""
+        placement, stacks, word = self.placement, self.model_info.stacks, np.uint32(seed % 2**32)
+        dtypes = stacks.for_each_block(self.method.storage.dtypes)
         params: Weights = {}
         host_copies: dict[str, np.ndarray] = {}
-        copying: collections.deque[tuple[str, Future[np.ndarray]]] = collections.deque()
+        missing = set(dtypes)
 
-        def quantize(name: str, values: Callable[[], Any]) -> None:
-            """Threads make the host copies, since first writes to memory take most of the time."""
-            copying.append((name, threads.submit(lambda: self.quantized.host_copy(values()))))
-            finish(COPY_THREADS)
+        def for_sending(name: str, held: Any) -> np.ndarray:
+            return self.quantized.host_copy(held) if name in self.quantized.scales else np.asarray(held, dtypes[name])
 
-        def finish(left: int) -> None:
-            while len(copying) > left:
-                name, copy = copying.popleft()
-                host_copies[name] = copy.result()
-                params.update(self.quantized.working_copy(name, host_copies[name]))
-            placed(len(params))
+        def add(name: str, array: Any) -> None:
+            if name in self.quantized.scales:
+                host_copies[name] = array
+            made = self.quantized.working_copy(name, array) if name in host_copies else {name: array}
+            for each, leaf in made.items():
+                stacks.put(params, each, leaf)
+            missing.difference_update(made)
+            placed(1 - len(missing) / len(dtypes))
 
-        def fetched(name: str, leaf: Array) -> Any:
-            return placement.unshard(name, placement.host_rows.fetched(leaf))
-
-        with ThreadPoolExecutor(COPY_THREADS, "jsparse-load") as threads:
-            for given in (self.method.objective.task.weights, self.method.initial_weights(int(word)), weights):
-                for name in given:
-                    held = placement.read(given, name)
-                    if name in self.quantized.names:
-                        quantize(name, functools.partial(np.asarray, held))
-                    else:
-                        params[name] = placement.send(name, held, dtypes[name])
-                        placed(len(params))
-                finish(0)
-            for name, leaf in self._random(word, dtypes.keys() - params.keys()):
-                if name in self.quantized.names:
-                    quantize(name, functools.partial(fetched, name, leaf))
-                else:
-                    params[name] = leaf
-                    placed(len(params))
-            finish(0)
+        sources = self.method.objective.task.weights, self.method.initial_weights(int(word)), weights
+        given = {name: source for source in sources for name in source}
+        shapes = {name: self.model_info.shapes[stacks.stack_of(name)].shape for name in given}
+        for name, held in read_ahead(Tensors(shapes, lambda n: for_sending(n, placement.read(given[n], n)))):
+            add(name, held if name in self.quantized.scales else placement.send(name, held))
+        for name, leaf in self._random(word, set(missing)):
+            if name in self.quantized.scales:
+                add(name, self.quantized.host_copy(placement.unshard(name, placement.host_rows.fetched(leaf))))
+            else:
+                add(name, leaf)
         return self.quantized.attached(self._state(word, params), host_copies, first=True)
 
     def _random(self, seed: np.uint32, missing: set[str]) -> Iterator[tuple[str, Array]]:
@@ -73,8 +63,8 @@ class InitialState:
 
     @functools.cached_property
     def unsharded_shapes(self) -> TrainState:
-        dtypes = self.method.storage.dtypes
-        params = {name: jax.ShapeDtypeStruct(leaf.shape, dtypes[name]) for name, leaf in self.model_info.shapes.items()}
+        info, dtypes = self.model_info, self.method.storage.dtypes
+        params = {n: jax.ShapeDtypeStruct(info.stacks.shape(n, w.shape), dtypes[n]) for n, w in info.shapes.items()}
         return jax.eval_shape(self._unsharded, 0, params)
 
     @functools.cached_property
@@ -99,7 +89,8 @@ class InitialState:
         return self.method.init(TrainState(jnp.int32(0), jax.random.key_data(_keys(seed)[1]), params, {}))
 
     def _program(self, initializer: Initializer) -> Any:
-        placement, names, function = self.placement, initializer.names, initializer.function
+        placement, function = self.placement, initializer.function
+        names = list(map(self.model_info.stacks.stack_of, initializer.names))
         dtypes = self.method.storage.dtypes | dict.fromkeys(self.quantized.names, HOST_DTYPE)
 
         def sharded(seed: Array, index: Array) -> Sequence[Array]:

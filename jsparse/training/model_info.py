@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -13,6 +14,7 @@ from jsparse.layers.linear import ChunkLinear
 from jsparse.layers.lora import LoRALinear
 from jsparse.layers.parallel import VocabularyTable, row_parts
 from jsparse.layers.spec import LayerSpec
+from jsparse.layers.stacks import Stacks
 from jsparse.names import dotted, named_leaves
 from jsparse.optim.muon import Matrix
 from jsparse.parallel.axis import Axis
@@ -23,7 +25,7 @@ from jsparse.training.state import Storage
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class ModelInfo:
-    """`model` is abstract, and was built as `layers` says."""
+    """`model` is abstract, and was built as `layers` says. A stack goes by the name and shape of its first block."""
 
     model: nnx.Module
     roles: Roles
@@ -38,6 +40,14 @@ class ModelInfo:
     def replicas(self) -> Axis:
         """The axis of FSDP."""
         return self.layers.replicas
+
+    @property
+    def stacks(self) -> Stacks:
+        return self.layers.stacks
+
+    def size(self, name: str) -> int:
+        """Count the numbers that the devices hold under `name`."""
+        return math.prod(self.stacks.shape(name, self.shapes[name].shape))
 
     @functools.cached_property
     def shapes(self) -> dict[str, Any]:

@@ -35,7 +35,9 @@ class QuantizedWeights:
 
     def __init__(self, placement: Placement) -> None:
         self.placement, self.model_info, self.rows = placement, placement.model_info, placement.host_rows
-        self.names = self.model_info.scales.keys()
+        self.names, self.stacks = self.model_info.scales.keys(), self.model_info.stacks
+        self.scales = {name: f"{name}_scale" for name in self.stacks.for_each_block(self.model_info.scales)}
+        """Each block's quantised weights, as the host names them, with the names of their scales."""
 
     def host_copy(self, values: Any) -> np.ndarray:
         return np.asarray(values, HOST_DTYPE, order="C")
@@ -45,7 +47,7 @@ class QuantizedWeights:
         matrix = self.placement.send(name, host_copy)
         encode = _encoder(self.model_info.layers.format, matrix.sharding, self.placement.shardings(P()))
         values, scale = jax.block_until_ready(encode(matrix, scale))
-        return {name: values, self.model_info.scales[name]: scale}
+        return {name: values, self.scales[name]: scale}
 
     def attached(self, state: TrainState, host_copies: Arrays, *, first: bool) -> TrainState:
         """Return `state` with these host copies. `first` says that it has taken no step yet."""

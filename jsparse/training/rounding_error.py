@@ -12,6 +12,7 @@ from flax import nnx
 from jax import Array, lax
 
 from jsparse.config.model import GPTConfig
+from jsparse.io.tensors import read_ahead
 from jsparse.kernels import dispatch
 from jsparse.layers.formats import PLAIN, WeightFormat
 from jsparse.layers.spec import LayerSpec
@@ -60,12 +61,15 @@ def rounding_error(
             formats.append(weight_format)
             streams, layer_inputs = [*streams, streams[1]], [*layer_inputs, layer_inputs[1]]
         through_block = jit(functools.partial(_through_block, config=config, formats=formats))
-        kinds: dict[Any, tuple[_Part, ...]] = {}
+        kinds = {
+            kind: tuple(_Part.of(functools.partial(_block, config, config.kinds.index(kind), each)) for each in formats)
+            for kind in dict.fromkeys(config.kinds)
+        }
+        names = [kinds[kind][0].names for kind in config.kinds]
+        read = read_ahead(weights, [f"blocks.{layer}.{name}" for layer, own in enumerate(names) for name in own])
         lent: dict[int, list[Any]] = {}
         for layer, kind in enumerate(config.kinds):
-            if kind not in kinds:
-                kinds[kind] = tuple(_Part.of(functools.partial(_block, config, layer, each)) for each in formats)
-            own = {name: weights[f"blocks.{layer}.{name}"] for name in kinds[kind][0].names}
+            own = {name: next(read)[1] for name in names[layer]}
             pasts = lent.get(config.kv_layer(layer), [None] * len(formats))
             given = [(past, inputs[layer]) for past, inputs in zip(pasts, layer_inputs, strict=True)]
             streams, lent[layer] = through_block(kinds[kind], own, jax.block_until_ready(streams), given, tokens)

@@ -35,6 +35,10 @@ from jsparse.training.step import Metrics, Step
 _SMALL_STEP = 2e12
 # This many take some minutes. Autotuning takes seconds, and saves about 1% of a step.
 _SHORT_RUN = 1e17
+# A scan saves a block a third of a second at the start. On an H100 it costs it a quarter of a millisecond in a step of
+# these few tokens or fewer, and more in proportion in a larger one.
+_FEW_TOKENS, _SCANNED_TOKENS = 2**13, 2**23
+_LEAST_FOLDED = 7
 
 _EVALUATION = "evaluation"
 MOVE = "move"
@@ -49,7 +53,7 @@ class Trainer:
     given mesh always goes through `shard_map`; an abstract one can be lowered for, and not run.
 
     `custom_optimizer` and `policy` take the place of those that the settings name. With `quick_start`, a run of few
-    `steps` is compiled without XLA's autotuning.
+    `steps` is compiled without XLA's autotuning, and holds the blocks of a deep model in `Stacks` if it can.
     """
 
     def __init__(
@@ -87,6 +91,11 @@ class Trainer:
         with self.target():
             weight_format = choose_format(task, config, execution, self.mesh)
         layers = LayerSpec(weight_format, shards=shards, replicas=data if execution.shard_weights else SINGLE)
+        whole = shards is SINGLE and not execution.shard_weights and custom_optimizer is None
+        tokens = batch_size * task.tokens_in_row / self.mesh.size
+        short = quick_start and steps * max(tokens, _FEW_TOKENS) <= _SCANNED_TOKENS
+        if short and whole and method.takes_stacks and task.stacks.folded >= _LEAST_FOLDED:
+            layers = dataclasses.replace(layers, stacks=task.stacks)
         self.layers = method.adapt_layers(config, layers)
         model = self._build(self.layers)
         roles = task.roles(model)
@@ -94,7 +103,9 @@ class Trainer:
             roles = roles._replace(frozen_dtype=np.dtype(np.float32))
         self.model_info = ModelInfo(model, roles, self.layers)
         self.objective = Objective(task, self.model_info, data, execution)
-        factory = OptimizerFactory(optimizer, custom_optimizer, roles.compute_dtype, execution.backend)
+        factory = OptimizerFactory(
+            optimizer, custom_optimizer, roles.compute_dtype, execution.backend, layers.stacks.holds
+        )
         self.method = method(config, self.objective, factory)
         obstacle = why_not_fsdp(self.method, data.size) if execution.shard_weights else None
         if obstacle:
@@ -106,8 +117,7 @@ class Trainer:
         self._initial = InitialState(self.method, self.placement, self.quantized)
         self.reschedule(optimizer.learning_rate, steps)
 
-        parameters = sum(leaf.size for leaf in self.model_info.shapes.values())
-        work = 6 * parameters * batch_size * task.tokens_in_row / self.mesh.size
+        work = 6 * sum(map(self.model_info.size, self.model_info.shapes)) * tokens
         self.steps_per_call = execution.steps_per_call or (10 if self.platform != "cpu" and work < _SMALL_STEP else 1)
         autotuned = not quick_start or steps * max(work, _SMALL_STEP) > _SHORT_RUN
         self.compiler = Compiler(self.mesh, execution, mapped=mapped, autotuned=autotuned, strict=task.strict_rounding)
@@ -146,18 +156,21 @@ class Trainer:
             self.schedule = jax.device_put(self.schedule, self.placement.shardings(P()))
 
     def init(
-        self, seed: int, weights: Mapping[str, Any] | None = None, placed: Callable[[int], None] = lambda count: None
+        self, seed: int, weights: Mapping[str, Any] | None = None, placed: Callable[[float], None] = lambda share: None
     ) -> TrainState:
         """Create the state before the first step, in place on the mesh. `weights` replace the random ones.
 
-        `placed` hears how many parameters are there so far.
+        `placed` hears which share of the parameters is there so far.
         """
         with self.target():
             return self.method.on_host(self._initial.create(seed, weights or {}, placed))
 
     def place(self, weights: Mapping[str, Any]) -> Weights:
         """Put `weights` on the mesh in their own types, for `evaluate`. The host holds one at a time."""
-        return {name: self.placement.send(name, self.placement.read(weights, name)) for name in weights}
+        placed: Weights = {}
+        for name in weights:
+            self.layers.stacks.put(placed, name, self.placement.send(name, self.placement.read(weights, name)))
+        return placed
 
     def calls(self, start: int, stop: int) -> Iterator[range]:
         """Cut these steps into groups of up to `steps_per_call` that share one executable, with no move among them."""

@@ -112,7 +112,7 @@ def test_a_tensor_that_the_format_cannot_hold_leaves_the_old_file(tmp_path, bad)
 
 
 def test_an_export_is_read_one_tensor_at_a_time_and_never_from_two_files(tmp_path):
-    path, large = tmp_path / "a.nfv1", "blocks.0.attn.c_attn.weight"
+    path, large = tmp_path / "a.nfv1", "blocks.0.mlp.c_fc.weight"
     write_nfv1(path, {large: np.ones(2**20), "small": [1, 2]})
     tracemalloc.start()
     try:

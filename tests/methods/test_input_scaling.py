@@ -42,7 +42,7 @@ def scaled_window(trained, how):
 
 def stored_squares(run, step):
     (vector,) = [x for path, x in named_leaves(run.states[step].opt_state).items() if path.endswith("input_squares")]
-    return {name: vector[matrix.inputs] for name, matrix in run.trainer.method.matrices.items() if matrix.inputs}
+    return {name: vector[places] for name, places in run.trainer.method.scaling.places.items()}
 
 
 @pytest.mark.parametrize("how", [{}, {"sharded": True}, FSDP, EIGHT_BITS], ids=["single", "sharded", "fsdp", "fp8"])

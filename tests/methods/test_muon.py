@@ -119,7 +119,7 @@ def test_chunks_with_muon_refuse_tensor_parallelism_and_name_what_works():
 def test_scaling_by_the_inputs_is_the_formula_in_each_strip(reference, rows, columns, strip):
     rng = np.random.default_rng(0)
     grads, squares = rng.normal(size=(2, rows, columns)), np.exp(2 * rng.normal(size=(2, columns)))
-    rule = orthogonalize({"w": Matrix(None, strip, inputs=range(columns))}, jnp.float32)
+    rule = orthogonalize({"w": Matrix(None, strip, inputs=np.arange(columns))}, jnp.float32)
     state = rule.init({"w": grads[0]})
     for grad, square in zip(jnp.float32(grads), np.float32(squares), strict=True):
         got, state = rule.update({"w": grad}, state, input_squares=square)

@@ -69,7 +69,7 @@ def test_without_validation_the_last_checkpoint_before_a_divergence_stays():
 @pytest.mark.parametrize(
     ("steps", "epoch", "val_batches", "size", "interval"),
     [(1, 1, 1, 0, 1), (100, 100, 1, 0, 10), (600, 12, 2, 0, 12), (90, 90, 10, 0, 23), (10**5, 10**5, 9, 0, 500),
-     (1000, 1000, 1, 2**34, 128), (132, 132, 1, 2**34, 66), (132, 44, 1, 2**34, 33)],
+     (1000, 1000, 1, 2**34, 143), (132, 132, 1, 2**34, 132), (132, 44, 1, 2**34, 33)],
 )  # fmt: skip
 def test_tune_evaluates_often_but_not_at_the_cost_of_training(steps, epoch, val_batches, size, interval):
     assert tuning_interval(steps, epoch, val_batches, 8192, size) == interval

@@ -15,11 +15,20 @@ from jsparse.training.trainer import Trainer
 
 
 def make_trainer(
-    model, method, optimizer=None, *, batch_size=4, steps=4, mesh=None, custom_optimizer=None, **execution
+    model,
+    method,
+    optimizer=None,
+    *,
+    batch_size=4,
+    steps=4,
+    mesh=None,
+    custom_optimizer=None,
+    quick_start=False,
+    **execution,
 ):
     """By default it runs on one device."""
     execution = Execution(**{"data_parallel": 1} | execution)
-    sizes = {"batch_size": batch_size, "steps": steps, "mesh": mesh}
+    sizes = {"batch_size": batch_size, "steps": steps, "mesh": mesh, "quick_start": quick_start}
     return Trainer(
         LanguageTask(model), method, optimizer or Optimizer(), execution, **sizes, custom_optimizer=custom_optimizer
     )

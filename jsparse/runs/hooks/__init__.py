@@ -21,14 +21,16 @@ def hooks_for(loop: Loop, callback: Callable[[Row], object] | None, export_to: P
     """Return a run's hooks in the order of their calls. Only the first process gets those that write or send."""
     reporting = loop.config.reporting
     writers: list[Hook] = []
+    at_the_end: list[Hook] = [] if export_to is None else [Export(export_to)]
     if hosts.is_first():
-        writers += [MetricsFile(loop), Plot()]
+        writers.append(MetricsFile(loop))
+        at_the_end.append(Plot())
         if reporting.tensorboard:
             writers.append(TensorBoard(loop))
         if reporting.wandb and not loop.finished:
             writers.append(Callback(wandb_callback(loop)))
         if callback is not None:
             writers.append(Callback(callback))
-    save = Save(loop, [] if export_to is None else [Export(export_to)])
+    save = Save(loop, at_the_end)
     measuring = [Evaluate(loop), ScoreAnswers()]
     return [*measuring, LogMetrics(loop), Sample(loop), WatchDivergence(loop), StopEarly(), save, *writers]

@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
-from matplotlib.figure import Figure
 
 from jsparse.atomic import atomic_write
 from jsparse.chunks.layout import ChunkLayout
@@ -12,6 +12,9 @@ from jsparse.runs.loop import Hook, Loop
 from jsparse.runs.summary import headline
 from jsparse.store.folder import CHUNK_PLOT, LOSS_PLOT
 from jsparse.store.metrics import Row, read_rows
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 
 class Plot(Hook):
@@ -25,12 +28,12 @@ class Plot(Hook):
                 shares = {policy: loop.history.activity.shares}
                 plot_activity(shares, layout, loop.trainer.steps, loop.out / CHUNK_PLOT)
         except OSError as error:
-            loop.log(f"warning: the checkpoints are saved, but the plots could not be ({error})")
+            loop.log(f"warning: the plots could not be saved ({error})")
 
 
 def plot_losses(runs: Mapping[str, Sequence[Row]], path: Path, title: str) -> None:
     """Draw a curve for each run from its rows of `metrics.jsonl`, with dots for the validation losses."""
-    figure = Figure(figsize=(7, 3.8), layout="constrained")
+    figure = _figure(7, 3.8)
     axes = figure.subplots()
     for name, rows in runs.items():
         steps, losses = _column(rows, "loss")
@@ -53,13 +56,20 @@ def smoothed(losses: np.ndarray) -> np.ndarray:
 
 def plot_activity(runs: Mapping[str, np.ndarray], layout: ChunkLayout, steps: int, path: Path) -> None:
     """Draw a panel for each run. Its array `[spans of steps, chunks]` says how often each chunk was active."""
-    figure = Figure(figsize=(1.5 + 4.5 * len(runs), 4.5), layout="constrained")
+    figure = _figure(1.5 + 4.5 * len(runs), 4.5)
     starts = {_block(layer.weight): layout.offsets[i] for i, layer in reversed(list(enumerate(layout.layers)))}
     for axes, (name, activity) in zip(figure.subplots(1, len(runs), squeeze=False)[0], runs.items(), strict=True):
         axes.imshow(activity.T, aspect="auto", cmap="Blues", vmin=0, vmax=1, extent=(0, steps, layout.n_chunks, 0))
         axes.set_yticks(list(starts.values()), list(starts))
         axes.set(xlabel="step", ylabel="chunks, by block (dark: active)", title=name)
     save_figure(figure, path)
+
+
+def _figure(width: float, height: float) -> "Figure":
+    """Matplotlib is imported here, so that the start of a run does not wait for it."""
+    from matplotlib.figure import Figure
+
+    return Figure(figsize=(width, height), layout="constrained")
 
 
 def _block(weight: str) -> str:
@@ -72,6 +82,6 @@ def _column(rows: Sequence[Row], key: str) -> tuple[np.ndarray, np.ndarray]:
     return pairs[:, 0], pairs[:, 1]
 
 
-def save_figure(figure: Figure, path: Path) -> None:
+def save_figure(figure: "Figure", path: Path) -> None:
     with atomic_write(path) as file:
         figure.savefig(file, format="png", dpi=110)

@@ -52,6 +52,8 @@ class Method(abc.ABC):
     """The share of a linear layer's input that is kept for the backward pass."""
     moves_reset_state = False
     """Whether a move overwrites state that it does not read."""
+    takes_stacks = False
+    """Whether the blocks' arrays may be held in `Stacks`."""
     smaller_state = "`optimizer_state` compact"
     """The setting to advise if the state does not fit."""
 
@@ -170,7 +172,7 @@ class Method(abc.ABC):
 
 def _sum_of_squares(arrays: list[Array]) -> Array:
     """Matrices are reduced to vectors and all vectors together, since each reduction is a kernel launch."""
-    arrays = [a.reshape(len(a), -1) if a.ndim > 2 else a for a in arrays]
+    arrays = [a.reshape(-1, a.shape[-1]) if a.ndim > 2 else a for a in arrays]
     vectors = [jnp.square(a).sum(axis=1) if a.ndim == 2 else jnp.square(a).ravel() for a in arrays]
     # Without the barrier XLA turns the sum of a concatenation back into many sums.
     return jax.lax.optimization_barrier(jnp.concatenate(vectors)).sum() if vectors else jnp.float32(0)

@@ -13,6 +13,8 @@ from jsparse.training.state import TrainState, Weights
 class FullMethod(Method):
     """Every parameter that is not frozen trains whole. A gradient's `extra` holds more arguments for the optimizer."""
 
+    takes_stacks = True
+
     def __init__(self, config: Any, objective: Objective, optimizer: OptimizerFactory) -> None:
         super().__init__(config, objective, optimizer)
         self.storage = self.model_info.storage()

@@ -33,9 +33,10 @@ class LoRAMethod(FullMethod):
         info, shapes = self.model_info, self.model_info.shapes
         adapters = [name for name in shapes if name.endswith(ADAPTERS)]
         self.storage = info.storage(frozen=info.block_layers if config.train_embeddings else shapes.keys() - adapters)
-        self._share = sum(shapes[name].size for name in adapters) / sum(shapes[name].size for name in info.block_layers)
+        self._share = sum(map(info.size, adapters)) / sum(map(info.size, info.block_layers))
         scaled = [name for name in adapters if name.endswith("lora_a") and optimizer.scales_by_inputs]
-        self.scaling = InputScaling({name: shapes[name].shape[1] for name in scaled}, info.splits, info.axis)
+        columns = {name: shapes[name].shape[1] for name in scaled}
+        self.scaling = InputScaling(columns, info.splits, info.axis, info.stacks, sorted)
         self.matrices = self.scaling.placed(self.matrices)
 
     @classmethod
@@ -49,7 +50,8 @@ class LoRAMethod(FullMethod):
         return f"LoRA of rank {self.config.lora}{alpha}{targets}{frozen}"
 
     def initial_weights(self, seed: int) -> Mapping[str, np.ndarray]:
-        return initial_adapters({name: leaf.shape for name, leaf in self.model_info.shapes.items()}, seed)
+        shapes = self.model_info.stacks.for_each_block(self.model_info.shapes)
+        return initial_adapters({name: shapes[name].shape for name in sorted(shapes)}, seed)
 
     def gradient(self, state: TrainState, batch: Any, variant: int | None) -> Gradient:
         def differentiate(loss: Loss, bind: Bind, weights: Weights, part: Any) -> Any:
@@ -60,7 +62,7 @@ class LoRAMethod(FullMethod):
                         layer.tap = nnx.data(InputMeter(sinks[dotted(*path, "lora_a")], real))
                 return loss(model)
 
-            sinks = {name: squares_sink(weights[name], weights[name].shape[1]) for name in self.scaling.columns}
+            sinks = {name: squares_sink(weights[name], weights[name].shape[-1]) for name in self.scaling.columns}
             both = jax.value_and_grad(metered_loss, (0, 1), has_aux=True)
             value, (grads, squares) = both(self.unfrozen(weights), self.model_info.axis.vary(sinks))
             return value, grads, self.scaling.for_optimizer(squares)

@@ -14,7 +14,6 @@ from jsparse.config.methods import HELD_STEPS, Window
 from jsparse.kernels.array_types import sum_dtype
 from jsparse.layers.input_squares import InputScaling
 from jsparse.layers.window import ColumnWindow, count_turns, window_starts, window_value_and_grad
-from jsparse.ops.slices import unstack
 from jsparse.optim.factory import OptimizerFactory
 from jsparse.optim.muon import Matrix, strip_width
 from jsparse.optim.rounding import round_with
@@ -56,13 +55,13 @@ class WindowMethod(Method):
 
     config: Window
     smaller_state = "a lower `active_fraction`"
-    moves_reset_state = True
+    moves_reset_state = takes_stacks = True
 
     def __init__(self, config: Window, objective: Objective, optimizer: OptimizerFactory) -> None:
         super().__init__(config, objective, optimizer)
         self.require_block_layers()
         info = self.model_info
-        self.windows, self.splits, columns = {}, dict(info.splits), {}
+        self.windows, self.splits, self.stacks, columns = {}, dict(info.splits), info.stacks, {}
         for name in info.row_parts:
             in_features, shards_cut_columns = info.shapes[name].shape[1], name in self.splits and self.splits[name].dim
             groups = info.roles.most_shards if shards_cut_columns else 1
@@ -72,7 +71,7 @@ class WindowMethod(Method):
                 self.splits[name] = Split(1, (columns[name],))
         frozen = () if config.train_embeddings else info.shapes.keys() - self.windows.keys()
         self.storage = info.storage(frozen=frozen, partial=self.windows)
-        self.scaling = InputScaling(columns if optimizer.scales_by_inputs else {}, self.splits, info.axis)
+        self.scaling = InputScaling(columns if optimizer.scales_by_inputs else {}, self.splits, info.axis, self.stacks)
         self.matrices = self.scaling.placed(info.matrices(self.splits, STRIP))
         if info.replicas.size > 1 and not objective.task.user_built:
             for name, matrix in self.matrices.items():
@@ -83,7 +82,10 @@ class WindowMethod(Method):
         self.gradient_dtype = info.roles.compute_dtype if info.scales or info.fsdp_weights else None
         self.turns = max(window.turns for window in self.windows.values())
         shares = [window.width / window.span for window in self.windows.values()]
-        self.inputs_kept = float(np.average(shares, weights=[info.shapes[name].size for name in self.windows]))
+        self.inputs_kept = float(np.average(shares, weights=list(map(info.size, self.windows))))
+        relative = sorted([*self.windows, *self.storage.trained]) if config.relative_rate else []
+        parts = {name: len(info.row_parts[name]) if name in self.windows else 1 for name in relative}
+        self._scale_places = self.stacks.places(parts, sorted)
 
     def describe(self) -> str:
         moving = f" that moves every {self.interval} steps" if self.turns > 1 else ""
@@ -102,20 +104,19 @@ class WindowMethod(Method):
             )
 
     def init(self, state: TrainState) -> TrainState:
-        turns = jax.random.randint(state.step_keys().choice, (len(self.windows),), 0, 2**20, jnp.int32)
+        count = len(self.stacks.for_each_block(self.windows))
+        turns = jax.random.randint(state.step_keys().choice, (count,), 0, 2**20, jnp.int32)
         # Masters that come from quantised weights only hold the place of those that the host will send.
         params, decode = dict(state.params), self.model_info.layers.format.decode
         for name, scale in self.model_info.scales.items():
-            params[name] = decode(params[name], params[scale])
+            params[name] = self.stacks.over(name, decode)(params[name], params[scale])
         master, optimizer = self._masters(params, turns), self.optimizer.at(0, self.matrices)
-        parts = [part for name in self._scaled for part in self._parts(name, params[name])]
-        sizes = jnp.array([jnp.sqrt(jnp.mean(jnp.square(part.astype(jnp.float32)))) for part in parts], jnp.float32)
         windows, others = optimizer.init(master), optimizer.init(self.trained(state.params))
-        opt_state = WindowOptState(jnp.int32(0), turns, jnp.maximum(sizes, LEAST_SCALE), windows, others)
+        opt_state = WindowOptState(jnp.int32(0), turns, self._scales(params), windows, others)
         return state._replace(opt_state=opt_state, method_state=WindowState(master))
 
     def gradient(self, state: TrainState, batch: Any, variant: int | None) -> Gradient:
-        starts = window_starts(self.windows, state.opt_state.turns)
+        starts = self._starts(state.opt_state.turns)
 
         def differentiate(loss: Loss, bind: Bind, weights: Weights, part: Any) -> Any:
             value, grads, squares = window_value_and_grad(
@@ -127,6 +128,7 @@ class WindowMethod(Method):
                 dtype=self.gradient_dtype,
                 measured=self.scaling.columns,
                 real=self.objective.task.real_tokens(part),
+                checked=self.objective.task.user_built,
             )
             return value, self.unfrozen(grads), self.scaling.for_optimizer(squares)
 
@@ -149,7 +151,7 @@ class WindowMethod(Method):
 
     def move(self, state: TrainState, batch: Any) -> TrainState:
         old, key, params = state.opt_state, state.step_keys().rounding, dict(state.params)
-        (master, entering), starts, rounded = state.method_state, window_starts(self.windows, old.turns), {}
+        (master, entering), starts, rounded = state.method_state, self._starts(old.turns), {}
         # Windows of one shape share their noise, since a generator for each would take longer to compile than the step.
         noise = functools.cache(lambda *shape: lax.optimization_barrier(jax.random.bits(key, shape, jnp.uint16)))
         for name in self.windows:
@@ -160,8 +162,10 @@ class WindowMethod(Method):
         if entering is None:
             master, leaving = self._masters(params, old.turns + 1), None
         else:  # The host has yet to hear of the columns that the two places share.
-            following = window_starts(self.windows, old.turns + 1)
-            master = {n: w.overlaid(entering[n], following[n], rounded[n], starts[n]) for n, w in self.windows.items()}
+            following, master = self._starts(old.turns + 1), {}
+            for name, window in self.windows.items():
+                overlaid = self.stacks.over(name, window.overlaid)
+                master[name] = overlaid(entering[name], following[name], rounded[name], starts[name])
             leaving = {name: rounded[name].astype(jnp.bfloat16) for name in self.windows}
         opt_state = old._replace(turns=old.turns + 1, windows=self.optimizer.at(0, self.matrices).init(master))
         return state._replace(params=params, opt_state=opt_state, method_state=WindowState(master, leaving))
@@ -193,38 +197,57 @@ class WindowMethod(Method):
     def why_not_fsdp(self) -> str | None:
         return "would show an optax `optimizer` only a replica's rows" if self.optimizer.custom else None
 
-    @property
-    def _scaled(self) -> list[str]:
-        return sorted([*self.windows, *self.storage.trained]) if self.config.relative_rate else []
+    def _starts(self, turns: Array) -> dict[str, Array]:
+        return window_starts(self.windows, turns, self.stacks)
 
     def _parts(self, name: str, array: Array) -> list[Array]:
         return pieces(array, self.model_info.row_parts[name], 0) if name in self.windows else [array]
 
+    def _scales(self, params: Weights) -> Array:
+        """Return the vector of the sizes to which the learning rate is relative."""
+
+        def sizes(name: str, array: Array) -> Array:
+            return jnp.stack([jnp.mean(jnp.square(part.astype(jnp.float32))) for part in self._parts(name, array)])
+
+        places = self._scale_places
+        if not places:
+            return jnp.zeros(0, jnp.float32)
+        squares = [self.stacks.over(name, functools.partial(sizes, name))(params[name]).ravel() for name in places]
+        order = np.argsort(np.concatenate([where.ravel() for where in places.values()]))
+        return jnp.maximum(jnp.sqrt(jnp.concatenate(squares)[order]), LEAST_SCALE)
+
     def _relative(self, updates: Weights, scales: Array) -> Weights:
         """Multiply each part of each update by its entry of `scales`."""
-        info, each, scaled = self.model_info, iter(unstack(scales) if len(scales) else ()), {}
-        for name in self._scaled:
-            if name in info.fsdp_layers:  # A replica's rows may end inside a part.
-                ones = self._parts(name, jnp.ones((info.shard_rows(name), 1)))
-                scaled[name] = updates[name] * info.replicas.own(jnp.concatenate([x * next(each) for x in ones]))
-            else:
-                parts = [part * next(each) for part in self._parts(name, updates[name])]
-                scaled[name] = jnp.concatenate(parts) if len(parts) > 1 else parts[0]
-        return updates | scaled
+        info = self.model_info
+
+        def scaled(name: str, update: Array, own: Array) -> Array:
+            if name not in self.windows:
+                return update * own[0]
+            # A replica's rows may end inside a part.
+            rows = self._parts(name, jnp.ones((info.shard_rows(name), 1)))
+            return update * info.replicas.own(jnp.concatenate([ones * own[i] for i, ones in enumerate(rows)]))
+
+        return updates | {
+            name: self.stacks.over(name, functools.partial(scaled, name))(updates[name], own)
+            for name, own in self.stacks.parts(scales, self._scale_places).items()
+        }
 
     def _written(self, params: Weights, name: str, master: Array, start: Array) -> Array:
-        if name in self.model_info.scales:
-            master = self.model_info.layers.format.encode(master, params[self.model_info.scales[name]])
-        return self.windows[name].put(params[name], master, start)
+        info = self.model_info
+        if name in info.scales:
+            master = self.stacks.over(name, info.layers.format.encode)(master, params[info.scales[name]])
+        return self.stacks.over(name, self.windows[name].put)(params[name], master, start)
 
     def _masters(self, params: Weights, turns: Array) -> Weights:
-        starts = window_starts(self.windows, turns)
-        return {n: w.take(params[n], starts[n]).astype(sum_dtype(params[n])) for n, w in self.windows.items()}
+        def master(name: str, start: Array) -> Array:
+            return self.stacks.over(name, self.windows[name].take)(params[name], start).astype(sum_dtype(params[name]))
+
+        return {name: master(name, start) for name, start in self._starts(turns).items()}
 
     def _rounded(self, name: str, master: Array, noise: Callable[..., Array]) -> Array:
         """Round to bfloat16 stochastically, with the noise that the unsharded window would get."""
         info, split = self.model_info, self.splits.get(name)
-        shape = [len(master) * info.replicas.size, master.shape[1]]
+        shape = [master.shape[-2] * info.replicas.size, master.shape[-1]]
         if split is not None:
             shape[split.dim] *= info.axis.size
         bits = noise(*shape) if split is None else split.piece(noise(*shape), info.axis)

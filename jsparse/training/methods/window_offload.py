@@ -1,6 +1,5 @@
 """A window over quantised weights: what it has learnt goes to the host copies whenever it moves."""
 
-import functools
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
@@ -13,7 +12,7 @@ from jsparse.layers.window import ColumnWindow, window_starts
 from jsparse.parallel.split import Split
 from jsparse.training.placement import Placement, has_room
 from jsparse.training.quantized import COPY_THREADS, HOST_DTYPE, Arrays, QuantizedWeights
-from jsparse.training.state import TrainState
+from jsparse.training.state import TrainState, Weights
 
 
 class QuantizedWindows(QuantizedWeights):
@@ -21,7 +20,7 @@ class QuantizedWindows(QuantizedWeights):
 
     def __init__(self, placement: Placement, windows: Mapping[str, ColumnWindow], splits: Mapping[str, Split]) -> None:
         super().__init__(placement)
-        self.windows, self._splits = windows, splits
+        self.windows, self._splits = self.stacks.for_each_block(windows), splits
         self.overlaps: bool | None = None
         """Whether the devices have room for a move's windows beside a step. The first move decides."""
 
@@ -34,8 +33,9 @@ class QuantizedWindows(QuantizedWeights):
         state = state._replace(host_copies=HostCopies(host_copies, self.windows, np.asarray(state.opt_state.turns)))
         if first:
             master = state.method_state.master
-            for name, window in state.host_copies.first_windows().items():
-                master[name] = self._sent(name, window.astype(np.float32), master[name])
+            for name, window in self._sent(state.host_copies.first_windows(), master).items():
+                master[name].delete()
+                master[name] = jax.block_until_ready(window.astype(np.float32))
         return state
 
     def moving(self, abstract: TrainState) -> TrainState:
@@ -50,13 +50,16 @@ class QuantizedWindows(QuantizedWeights):
             self.overlaps = has_room(self.placement.mesh.local_devices[0], self.moving(state).method_state.exchange)
         if not self.overlaps:
             jax.block_until_ready(master)
-        entering = {name: self._sent(name, window, master[name]) for name, window in host_copies.entering().items()}
-        state = super().move(_with_exchange(state, entering), program)
-        fetch = functools.cache(functools.partial(self._fetched, state.method_state.exchange))
-        if not self.overlaps:  # Else they go one by one: a step's metrics would wait behind all that is queued.
-            jax.copy_to_host_async(state.method_state.exchange)
-            fetch()
-        host_copies.move(fetch)
+        state = super().move(_with_exchange(state, self._sent(host_copies.entering(), master)), program)
+        leaving = state.method_state.exchange
+        if self.overlaps:  # They go one by one, since a step's metrics would wait behind all that is queued.
+            for name in list(filter(self.stacks.holds, leaving)):
+                leaving |= self.stacks.unstacked({name: leaving.pop(name)})
+            host_copies.move(lambda: self._fetched(leaving))
+        else:
+            jax.copy_to_host_async(leaving)
+            fetched = self.stacks.unstacked(self._fetched(leaving))
+            host_copies.move(lambda: fetched)
         return _with_exchange(state, None)
 
     def for_checkpoint(self, state: TrainState) -> Callable[[Mapping[str, Any]], Arrays]:
@@ -71,10 +74,14 @@ class QuantizedWindows(QuantizedWeights):
         windows = sum(master.size for master in abstract.method_state.master.values())
         return super().host_bytes(abstract) + 2 * windows * HOST_DTYPE.itemsize
 
-    def _sent(self, name: str, window: np.ndarray, like: Array) -> Array:
-        if name in self._splits:
-            window = self._splits[name].to_sharded(window, self.model_info.axis.size)
-        return self.rows.sent(window, like.sharding)
+    def _sent(self, windows: Arrays, like: Weights) -> Weights:
+        """Put every block's `windows` on the devices, laid out as the arrays in `like` are."""
+        sent: Weights = {}
+        for name, window in windows.items():
+            if name in self._splits:
+                window = self._splits[name].to_sharded(window, self.model_info.axis.size)
+            self.stacks.put(sent, name, self.rows.sent(window, like[self.stacks.stack_of(name)].sharding))
+        return sent
 
     def _fetched(self, windows: dict[str, Array]) -> Arrays:
         """This empties `windows`, so that the devices' copies are freed as they arrive."""
