@@ -16,7 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jsparse.ops.slices import split, unstack
+from jsparse.ops.slices import split
 
 Value = TypeVar("Value")
 
@@ -78,12 +78,12 @@ class Stacks:
         return {name: each[name] for name in order}
 
     def unstacked(self, arrays: Mapping[str, Any]) -> dict[str, Any]:
-        """Return every block's own array. Those of a NumPy stack are views."""
+        """Return every block's own array. Those of a NumPy stack are views, and those of a device's are copies."""
         each = {name: array for name, array in arrays.items() if not self.holds(name)}
         for name in filter(self.holds, arrays):
             stack = arrays[name]
-            members = unstack(stack) if isinstance(stack, Array) else [stack[i, ...] for i in range(self.repeats)]
-            each |= zip(self.members(name), members, strict=True)
+            for index, member in enumerate(self.members(name)):
+                each[member] = _member(stack, np.uint32(index)) if isinstance(stack, Array) else stack[index, ...]
         return each
 
     def places(self, sizes: Mapping[str, int], order: Callable[[Any], Iterable[str]] = list) -> dict[str, np.ndarray]:
@@ -124,6 +124,11 @@ def block_of(name: str) -> int:
     """Return the number of the block that the array `name` belongs to, or -1."""
     found = _BLOCK.search(name)
     return -1 if found is None else int(found[0])
+
+
+@jax.jit
+def _member(stack: Array, index: Array) -> Array:
+    return lax.dynamic_index_in_dim(stack, index, keepdims=False)
 
 
 @functools.partial(jax.jit, donate_argnums=0)

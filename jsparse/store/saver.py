@@ -22,6 +22,9 @@ from jsparse.training.state import TrainState, Weights
 from jsparse.training.trainer import Trainer
 
 Kept = Callable[[list[int]], Collection[int]]
+Arrays = dict[str, Any]
+
+_LARGE_BYTES = 2**26
 
 
 class Saver:
@@ -105,18 +108,20 @@ class Saver:
         self.waited += time.perf_counter() - began
         return state._replace(params=state.params | copies, host_copies=host_copies)
 
-    def _start(self, state: TrainState, extras: Mapping[str, np.ndarray], write: Callable[[Any], None]) -> TrainState:
+    def _start(self, state: TrainState, extras: Mapping[str, np.ndarray], write: Callable[..., None]) -> TrainState:
         if self.copy_fits:
             arrays = self._to_fetch(self._copy(state))
-            for name in list(filter(self._stacks.holds, arrays)):  # A whole stack would hold the loop's metrics up.
-                arrays |= self._stacks.unstacked({name: arrays.pop(name)})
-            self._pending = self._thread.submit(write, self._without_base(arrays) | dict(extras) | self._on_host)
+            # The transfer of a large stack would hold the loop's metrics up, so it is cut into its blocks first.
+            large = [name for name in arrays if self._stacks.holds(name) and arrays[name].nbytes > _LARGE_BYTES]
+            members: dict[str, Any] = {}
+            for name in large:
+                members |= self._stacks.unstacked({name: arrays.pop(name)})
+            self._pending = self._thread.submit(write, arrays, members | dict(extras))
             return state
         unsharded = self._to_unsharded(state)
         arrays = self._to_fetch(unsharded)
         _move_to_host(arrays, self._copiers.map)
-        arrays = self._without_base(self._stacks.unstacked(arrays)) | dict(extras) | self._on_host
-        self._pending = self._thread.submit(write, arrays)
+        self._pending = self._thread.submit(write, arrays, dict(extras))
         if any(isinstance(array, jax.Array) for array in arrays.values()):
             self.wait()
         return self._to_sharded(unsharded)
@@ -160,10 +165,12 @@ class Saver:
         return all(hosts.gather(has_room(self._device, self._shapes)))
 
     def _write(
-        self, step: int, kept: Kept, host_copies: Callable[[Any], Any], arrays: dict[str, Any], *, last: bool
+        self, step: int, kept: Kept, host_copies: Callable[[Any], Any], held: Arrays, more: Arrays, *, last: bool
     ) -> None:
-        # During training they go one at a time, since the loop's metrics queue behind each transfer.
-        _move_to_host(arrays, self._copiers.map if last else map)
+        """`held` are arrays in the devices' stacks, and `more` are under the names of the checkpoint already."""
+        for each in (held, more):  # During training they go one at a time: the loop's metrics queue behind each.
+            _move_to_host(each, self._copiers.map if last else map)
+        arrays = self._without_base(self._stacks.unstacked(held) | more) | self._on_host
         self._on_host = {name: arrays[name] for name in self._frozen if isinstance(arrays.get(name), np.ndarray)}
         matrices = self._without_base({f"params.{name}": matrix for name, matrix in host_copies(arrays).items()})
         arrays |= {name: self._quantized.rows.to_store(matrix) for name, matrix in matrices.items()}

@@ -53,6 +53,7 @@ def stored(trainer, state, folder):
 @pytest.mark.parametrize("name", RUNS)
 def test_a_stacked_run_is_the_same_run_and_shares_its_checkpoints(name, monkeypatch, tmp_path):
     monkeypatch.setattr("jsparse.training.trainer._LEAST_FOLDED", 1)
+    monkeypatch.setattr("jsparse.store.saver._LARGE_BYTES", 1000)
     (method, optimizer, execution), source = RUNS[name], uneven_batches(MIXED, [6, 3, 5, 6])
     apart, stacked = (
         make_trainer(MIXED, method, optimizer, steps=5, quick_start=quick, device="cpu", **execution)
