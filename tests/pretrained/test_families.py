@@ -41,8 +41,9 @@ from tests.store.samples import bits
 
 HERE = Path(__file__).parent / "families"
 NAMES = sorted(path.name for path in HERE.iterdir())
-TWINS = "gemma3_vision", "gpt_neox_serial", "llama_wide", "qwen3_5_vision", "gemma4_vision"
-"""Second models of a family, which only the quick tests take."""
+TWINS = "gemma3_vision", "gpt_neox_serial", "llama_wide", "qwen3_5_vision", "gemma4_vision", "gemma4_unified"
+TWINS += "granite", "granite4", "olmo3"
+"""Models that differ from another in little but names and constants, which only the quick tests take."""
 WITH_ROPE_PARAMETERS = "olmo3", "qwen3_5", "gemma4", "gemma4_unified"
 """Flat keys cannot hold their positions."""
 RESPELT = {"gpt_neox_serial": "hidden_act", "granite4": "layer_types intermediate_size", "olmo3": "rope_parameters"}
