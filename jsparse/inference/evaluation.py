@@ -18,7 +18,7 @@ from jsparse.data.tokenizers.loading import Tokenizer
 from jsparse.io.tensors import Tensors
 from jsparse.printable import Log
 from jsparse.store.kept_tokens import run_dataset
-from jsparse.store.sources import ModelSource
+from jsparse.store.model_source import ModelSource
 
 if TYPE_CHECKING:
     from jsparse.training.trainer import Trainer

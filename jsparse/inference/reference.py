@@ -5,8 +5,9 @@ from jsparse.config.model import GPTConfig
 from jsparse.data.batches import Examples, in_order
 from jsparse.data.dataset import Dataset
 from jsparse.printable import Log
+from jsparse.store.model_source import ModelSource
 from jsparse.store.reference import read_reference
-from jsparse.store.sources import ModelSource, open_base
+from jsparse.store.sources import open_base
 from jsparse.tasks.preference import PreferenceTask
 from jsparse.training.reference import rounding_of, score_reference
 from jsparse.training.trainer import Trainer

@@ -48,7 +48,7 @@ from jsparse.runs.settings import Request
 from jsparse.runs.unlearnt_tokens import with_tuned_rows, with_tuned_tokens
 from jsparse.store.folder import RunRecord, check_data
 from jsparse.store.metrics import read_rows
-from jsparse.store.sources import ModelSource
+from jsparse.store.model_source import ModelSource
 from jsparse.tasks.custom import CustomBatches, CustomTask
 from jsparse.tasks.pruned import PrunedTask
 from jsparse.tasks.task import Task

@@ -16,7 +16,7 @@ from jsparse.io.tensors import Tensors, rounded_stochastically
 from jsparse.layers.lora import LoRASpec, initial_adapters
 from jsparse.models.lora_targets import lora_spec, target_of
 from jsparse.printable import Log
-from jsparse.store.sources import ModelSource
+from jsparse.store.model_source import ModelSource
 
 Parts = Mapping[str, Sequence[range]]
 """The rows of the parts of each matrix, such as q, k and v."""

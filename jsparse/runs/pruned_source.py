@@ -8,7 +8,7 @@ import numpy as np
 from jsparse.config.pruning import WEIGHT_BLOCKS, Pruning
 from jsparse.config.run import RunConfig
 from jsparse.parallel import hosts
-from jsparse.store.sources import ModelSource
+from jsparse.store.model_source import ModelSource
 
 _DENSE = 0.91
 """A matrix with more of its weights than this counts as dense, since rounding and dead neurons leave some zeros."""

@@ -28,7 +28,8 @@ from jsparse.config.settings import Setting, Settings, flatten, settings_of, typ
 from jsparse.data.in_memory import as_paths
 from jsparse.runs.settings_file import read_toml
 from jsparse.store.folder import is_run, read_record, saved_steps
-from jsparse.store.sources import ModelSource, open_source
+from jsparse.store.model_source import ModelSource
+from jsparse.store.sources import open_source
 
 SETTINGS: dict[str, Setting] = {
     name: setting._replace(kind=setting.kind | Literal["auto"]) if name in PLANNED else setting

@@ -12,7 +12,7 @@ from jsparse.data.dataset import Dataset
 from jsparse.io.tensors import Tensors
 from jsparse.layers.parallel import TUNED_ROWS
 from jsparse.printable import Log
-from jsparse.store.sources import ModelSource
+from jsparse.store.model_source import ModelSource
 
 TWIN_COSINE, TWINS = 0.98, 2
 """A row says nothing if it has such a cosine with so many other rows."""

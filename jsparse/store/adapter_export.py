@@ -16,7 +16,8 @@ from jsparse.io.peft_export import PeftLayout, write_adapter
 from jsparse.layers.parallel import row_parts
 from jsparse.printable import Log
 from jsparse.store import bases
-from jsparse.store.sources import HubSource, ModelSource, open_base, open_source
+from jsparse.store.model_source import ModelSource
+from jsparse.store.sources import HubSource, open_base, open_source
 
 
 def export_adapter(

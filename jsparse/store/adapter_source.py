@@ -13,7 +13,8 @@ from jsparse.io.peft import FittedAdapter, PeftAdapter
 from jsparse.io.tensors import Tensors
 from jsparse.store import bases
 from jsparse.store.folder import absolute_source
-from jsparse.store.sources import ModelSource, is_adapter, open_base, open_source
+from jsparse.store.model_source import ModelSource
+from jsparse.store.sources import is_adapter, open_base, open_source
 
 
 class AdapterSource(ModelSource):

@@ -29,7 +29,8 @@ from jsparse.printable import Log
 from jsparse.store import bases, carried_tokenizer
 from jsparse.store.folder import absolute_source
 from jsparse.store.model_card import model_card
-from jsparse.store.sources import DeltaSource, ModelSource, is_adapter, open_base, open_source
+from jsparse.store.model_source import ModelSource
+from jsparse.store.sources import DeltaSource, is_adapter, open_base, open_source
 from jsparse.store.towers import towers_of
 
 ExportType = Literal["bfloat16", "float16", "float32"]

@@ -17,7 +17,7 @@ from jsparse.io.hub_model import CONFIG, card_metadata, published_as
 from jsparse.printable import Log
 from jsparse.store import bases
 from jsparse.store.metrics import format_loss, format_share, read_rows
-from jsparse.store.sources import ModelSource
+from jsparse.store.model_source import ModelSource
 
 _TAG = "jsparse"
 _METRICS = {

@@ -7,7 +7,8 @@ from jsparse.io.hub_towers import Towers
 from jsparse.models.families import FAMILIES
 from jsparse.printable import Log
 from jsparse.store import bases
-from jsparse.store.sources import FREE_SETTINGS, HubSource, ModelSource, open_source
+from jsparse.store.model_source import FREE_SETTINGS, ModelSource
+from jsparse.store.sources import HubSource, open_source
 
 
 def towers_of(source: ModelSource, base: Base | None, log: Log) -> Towers | None:

@@ -14,7 +14,8 @@ from jsparse.printable import Verbatim, format_size
 from jsparse.runs.loop import Hook, Loop
 from jsparse.store import folder
 from jsparse.store.export import FORMAT_BY_ENDING, check_no_delta_needs, export
-from jsparse.store.sources import FinishedRun, ModelSource, open_source
+from jsparse.store.model_source import ModelSource
+from jsparse.store.sources import FinishedRun, open_source
 
 
 class Export(Hook):
