@@ -15,7 +15,16 @@ class Options:
     """Time the step of jsparse tune on one device, its moves and selections included, beside LoRA."""
 
     model: Literal[
-        "llama-tiny", "llama-1b", "llama-8b", "llama-8b-untied", "llama-32b", "llama-70b", "qwen3-1.7b", "gemma3-1b"
+        "llama-tiny",
+        "llama-1b",
+        "llama-8b",
+        "llama-8b-untied",
+        "llama-32b",
+        "llama-70b",
+        "qwen3-1.7b",
+        "gemma3-1b",
+        "qwen3.5-2b",
+        "gemma4-e2b",
     ] = "llama-1b"
     """The model and batch. The weights are random."""
     methods: tuple[Literal["window", "sparse", "lora", "dense"], ...] = ("sparse", "lora")
