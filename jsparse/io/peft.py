@@ -85,6 +85,7 @@ class FittedAdapter:
         self._name, self._file, self._settings = adapter.source, adapter.file, adapter.settings
         self._family, self._base_name, self._base_is_tied = family, base_name, model.weight_tying
         self._modules = _modules(adapter.file, family)
+        self.adapts_towers = any(without_prefix(key.removeprefix(PREFIX), family) is None for key in adapter.file)
         self._tables = {name: _module_of(pieces_of(name, family, model).names[0]) for name in (_EMBEDDING, _HEAD)}
         tables = [self._modules[name] for name in self._tables.values() if name in self._modules]
         sizes = [self._file.shapes[table.keys["weight"]] for table in tables if "weight" in table.keys]

@@ -171,6 +171,13 @@ def test_damaged_tensors_are_refused(change, message, adapter, refusal, tmp_path
     assert message in refusal("export", folder, "--out", tmp_path / "merged")
 
 
+@pytest.mark.parametrize(("name", "count"), [("regex", 1), ("gemma3_text", 0)])
+def test_pairs_for_a_tower_are_not_dropped_silently(name, count, adapter, tmp_path):
+    notes = []
+    jsparse.load(adapter(name), log=notes.append).export(tmp_path / "merged")
+    assert sum("adapts a vision or audio tower" in note for note in notes) == count
+
+
 def test_a_cut_file_a_pickle_and_an_adapter_as_its_own_base_are_refused(adapter, refusal, tmp_path):
     words = "export", (folder := adapter("mistral")), "--out", tmp_path / "merged"
     assert "is an adapter itself" in refusal(*words, "--base", folder)
