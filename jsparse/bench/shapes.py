@@ -36,7 +36,7 @@ def _of_family(config: GPTConfig) -> Shape:
 
 def _published(model_type: str, layers: int, heads: int, kv_heads: int, width: int, **keys: Any) -> Shape:
     sizes = {"num_hidden_layers": layers, "num_attention_heads": heads, "num_key_value_heads": kv_heads}
-    keys |= {"model_type": model_type, "hidden_size": width, "tie_word_embeddings": True}
+    keys = {"model_type": model_type, "hidden_size": width, "tie_word_embeddings": True} | keys
     return _of_family(parse_config(sizes | keys)[1])
 
 
@@ -61,6 +61,7 @@ SHAPES = {
 }
 
 _UNTIED = {"weight_tying": False, "use_head_bias": False}
+_OWN_HEAD = {"tie_word_embeddings": False}
 _E2B: dict[str, Any] = {"intermediate_size": 6144, "num_kv_shared_layers": 20, "use_double_wide_mlp": True}
 _E2B |= {"layer_types": (["sliding_attention"] * 4 + ["full_attention"]) * 7, "final_logit_softcapping": 30.0}
 LLAMAS = {
@@ -76,4 +77,7 @@ LLAMAS = {
     ),
     "qwen3.5-2b": _published("qwen3_5_text", 24, 8, 2, 2048, intermediate_size=6144, linear_num_value_heads=16),
     "gemma4-e2b": _published("gemma4_text", 35, 8, 1, 1536, **_E2B),
+    "qwen3-30b-a3b": _published("qwen3_moe", 48, 32, 4, 2048, head_dim=128, norm_topk_prob=True, **_OWN_HEAD),
+    "qwen3.5-35b-a3b": _published("qwen3_5_moe_text", 40, 16, 2, 2048, **_OWN_HEAD),
+    "gpt-oss-20b": _published("gpt_oss", 24, 64, 8, 2880, num_local_experts=32, **_OWN_HEAD),
 }

@@ -25,6 +25,9 @@ class Options:
         "gemma3-1b",
         "qwen3.5-2b",
         "gemma4-e2b",
+        "qwen3-30b-a3b",
+        "qwen3.5-35b-a3b",
+        "gpt-oss-20b",
     ] = "llama-1b"
     """The model and batch. The weights are random."""
     methods: tuple[Literal["window", "sparse", "lora", "dense"], ...] = ("sparse", "lora")

@@ -167,6 +167,13 @@ class TrainSettings(TuneSettings, total=False):
     double_shared_mlp: bool
     layer_input_dim: int
     scale_blocks: bool
+    n_experts: int
+    active_experts: int
+    normalize_routing: bool
+    shared_expert_size: int
+    clamped_swiglu: bool
+    attention_sinks: bool
+    yarn_truncate: bool
     weight_density: float
     weight_block: int
     sparse_layers: Literal["mlp", "all"]

@@ -9,20 +9,21 @@ from jsparse.config.blocks import BlockKind, block_kind, lenders
 from jsparse.config.rotary import Rotary, plain_frequencies, scaled_rotary
 
 VOCABULARY_MULTIPLE = 128
-MAX_LAYERS, MAX_WIDTH, MAX_TAPS = 1024, 2**20, 64
+MAX_LAYERS, MAX_WIDTH, MAX_TAPS, MAX_EXPERTS = 1024, 2**20, 64, 4096
 
 _BLOCK_LISTS = "full_attention_layers no_rope_layers linear_attention_layers"
 _LISTS = f"{_BLOCK_LISTS} rope_short_factors rope_long_factors yarn_unused_keys"
 _LINEAR_SIZES = "linear_key_heads linear_value_heads linear_key_dim linear_value_dim linear_conv_size"
 _NEEDS = {
-    "use_swiglu": "swiglu_intermediate_size gate_activation",
+    "use_swiglu": "swiglu_intermediate_size gate_activation n_experts",
     "use_bias": "biased_layers",
     "use_qk_norm": "qk_norm_across_heads",
     "sliding_window": "full_attention_layers rope_local_theta",
     "use_rope": "no_rope_layers rope_fraction rope_local_theta rope_scaling rope_attention_factor",
-    "rope_original_positions": "query_growth",
+    "rope_original_positions": "query_growth yarn_truncate",
     "linear_attention_layers": _LINEAR_SIZES,
     "shared_kv_layers": "double_shared_mlp",
+    "n_experts": "active_experts normalize_routing shared_expert_size clamped_swiglu",
 }
 
 
@@ -171,6 +172,20 @@ class GPTConfig:
     """Features of the embedding that each block has of its own for each token; 0 leaves these out."""
     scale_blocks: bool = False
     """Each block's output is multiplied by a number of its own."""
+    n_experts: int = 0
+    """Experts in place of each MLP, each as wide as that; 0 leaves the MLP. No loss balances their load."""
+    active_experts: int = 2
+    """Experts that each token passes through."""
+    normalize_routing: bool = True
+    """The weights of a token's experts sum to 1, and are not their shares of a softmax over all experts."""
+    shared_expert_size: int = 0
+    """Hidden width of a further expert that every token passes, behind a sigmoid gate; 0 leaves it out."""
+    clamped_swiglu: bool = False
+    """The experts have gpt-oss's SwiGLU, which clamps its inputs at 7 and adds 1 to the values."""
+    attention_sinks: bool = False
+    """Each head's softmax has a learned score more, whose share of the attention goes to no token."""
+    yarn_truncate: bool = True
+    """YaRN's blend begins and ends at whole pairs of features."""
 
     def __post_init__(self) -> None:
         for name in _LISTS.split():
@@ -214,12 +229,23 @@ class GPTConfig:
             if outside:
                 raise ValueError(f"`{name}` holds {outside[0]}, and the blocks are 0 to {self.n_layer - 1}")
         self._check_rotary()
+        self._check_experts()
         lenders(self)  # It refuses a block that has none.
 
     def _check_divides(self, part: str, whole: str) -> None:
         divisor, number = getattr(self, part), getattr(self, whole)
         if number % (divisor or 1):
             raise ValueError(f"`{part}` {divisor} does not divide `{whole}` {number}; use one of {divisors(number)}")
+
+    def _check_experts(self) -> None:
+        check_range(self, "n_experts shared_expert_size", 0)
+        check_size(self, "n_experts", MAX_EXPERTS)
+        check_size(self, "shared_expert_size", MAX_WIDTH)
+        if self.n_experts:
+            check_range(self, "n_experts", 2)
+            check_range(self, "active_experts", 1, self.n_experts, ends="[]")
+            if self.gate_activation != "silu" or self.double_shared_mlp:
+                raise ValueError("`n_experts` goes with neither `gate_activation` gelu nor `double_shared_mlp`")
 
     def _check_rotary(self) -> None:
         sizes = {"`head_dim`" if self.head_dim else "`n_embd` / `n_head`": self.rotary_size}

@@ -45,5 +45,7 @@ def _stretched_shares(config: "GPTConfig", plain: tuple[float, ...]) -> list[flo
     if config.rope_scaling == "llama3":
         return [(high - frequency) / (high - low) for frequency in plain]
     first, last = (-len(plain) * math.log(frequency, config.rope_theta) for frequency in (high, low))
-    first, last = max(math.floor(first), 0), min(math.ceil(last), 2 * len(plain) - 1)
+    if config.yarn_truncate:
+        first, last = math.floor(first), math.ceil(last)
+    first, last = max(first, 0), min(last, 2 * len(plain) - 1)
     return [(index - first) / (last - first or 1e-3) for index in range(len(plain))]

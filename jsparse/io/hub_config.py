@@ -32,6 +32,7 @@ def parse_config(values: Any) -> tuple[str, GPTConfig]:
     """Return the family and the model. It refuses what `GPT` cannot reproduce, and warns of what nobody reads."""
     family, settings = _family(HubSettings(values))
     config = dataclasses.replace(family.read(settings), model_type=family.model_type)
+    refuse_experts(any(settings.left.get(name) for name in _EXPERTS))
     _refuse_code_and_quantisation(settings)
     for name in _UNSUPPORTED.split():
         if value := settings.left.pop(name, None):
@@ -50,8 +51,8 @@ def _family(settings: HubSettings) -> tuple[Family, HubSettings]:
     kind = settings.left.get("model_type")
     if kind is None:
         raise ValueError("model_type is missing")
-    if isinstance(text := settings.left.get("text_config"), dict):
-        refuse_experts(any(text.get(name) for name in _EXPERTS))
+    text = settings.left.get("text_config")
+    has_experts = any(keys.get(name) for keys in (settings.left, text) if isinstance(keys, dict) for name in _EXPERTS)
     for family in FAMILIES.values():
         if family.wrapper and family.wrapper.model_type == kind:
             _refuse_code_and_quantisation(settings)
@@ -63,7 +64,7 @@ def _family(settings: HubSettings) -> tuple[Family, HubSettings]:
             settings.left["model_type"] = family.model_type
     if settings.left["model_type"] not in list(FAMILIES):
         _refuse_code_and_quantisation(settings)
-        refuse_experts(any(settings.left.get(name) for name in _EXPERTS))
+        refuse_experts(has_experts)
     family = FAMILIES[settings.require("model_type", *FAMILIES)]
     settings.require("architectures", [family.architecture], *([name] for name in family.aliases.values()))
     return family, settings
@@ -73,7 +74,7 @@ def _refuse_code_and_quantisation(settings: HubSettings) -> None:
     if "auto_map" in settings.left:
         raise ValueError("it has auto_map, so it needs remote code; use the plain model that it was made from")
     scheme_of(settings.left)
-    settings.left.pop(QUANTISATION, None)  # FP8 is widened on reading.
+    settings.left.pop(QUANTISATION, None)  # FP8 and MXFP4 are widened on reading.
 
 
 def hub_settings(config: GPTConfig) -> dict[str, Any]:

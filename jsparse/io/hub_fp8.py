@@ -25,9 +25,9 @@ class Scheme(NamedTuple):
 
 
 def scheme_of(settings: Mapping[str, Any]) -> Scheme | None:
-    """Return how the model of a `config.json` is quantised, or `None` if it is not. All but FP8 blocks is refused."""
+    """Return how the model of a `config.json` is quantised, if it is in FP8. All else but MXFP4 is refused."""
     given = settings.get(QUANTISATION)
-    if given is None:
+    if given is None or is_mxfp4(settings):
         return None
     method = given.get("quant_method") if isinstance(given, dict) else None
     block, suffix = None, ""
@@ -42,7 +42,12 @@ def scheme_of(settings: Mapping[str, Any]) -> Scheme | None:
     if block is not None:
         raise ValueError(f"it is quantised in blocks of {block!r:.40}, which must be two whole numbers; {_ADVICE}")
     how = f" with {method!r:.40}" if method else ""
-    raise ValueError(f"it is quantised{how}, and jsparse widens only block-scaled FP8; {_ADVICE}")
+    raise ValueError(f"it is quantised{how}, and jsparse widens only block-scaled FP8 and MXFP4; {_ADVICE}")
+
+
+def is_mxfp4(settings: Mapping[str, Any]) -> bool:
+    given = settings.get(QUANTISATION)
+    return isinstance(given, dict) and given.get("quant_method") == "mxfp4"
 
 
 def _compressed_block(settings: Mapping[str, Any]) -> Any:

@@ -17,7 +17,8 @@ from jsparse.data.tokenizers.base import eos_ids
 from jsparse.data.tokenizers.hub_tokenizer import SENTENCEPIECE, SETTINGS_FILES, read_json
 from jsparse.io.hub_card import CARD, read_metadata
 from jsparse.io.hub_config import parse_config
-from jsparse.io.hub_fp8 import Widened, scheme_of
+from jsparse.io.hub_experts import FromMXFP4, Unfused
+from jsparse.io.hub_fp8 import Widened, is_mxfp4, scheme_of
 from jsparse.io.hub_names import pieces_of, unwrapped, without_prefix
 from jsparse.io.hub_towers import PROCESSOR_FILES, Towers
 from jsparse.io.tensors import Safetensors, Shapes, Tensors
@@ -32,7 +33,7 @@ TOKEN_IDS = "bos_token_id", "eos_token_id", "pad_token_id"
 _PROVENANCE = "_", "transformers_version"
 """How the keys begin that only tell where a config came from. They may hold a path."""
 
-_File = Safetensors | Widened
+_File = Safetensors | Widened | FromMXFP4 | Unfused
 _Stored = dict[str, tuple[_File, str]]
 """For each tensor's name without its prefixes, its file and its name there."""
 
@@ -118,7 +119,7 @@ class HubModel(HubFiles):
             self.family, self.config = parse_config(settings)
             self._settings = settings
             settings = (settings.get("text_config") or {}) | {k: v for k, v in settings.items() if v is not None}
-            self._fp8 = scheme_of(settings)
+            self._fp8, self._is_mxfp4 = scheme_of(settings), is_mxfp4(settings)
         self._head = pieces_of("lm_head.weight", self.family, self.config).names[0]
         self._embedding = pieces_of("tok_emb.weight", self.family, self.config).names[0]
         self._head_is_a_copy = False
@@ -141,7 +142,7 @@ class HubModel(HubFiles):
             return pieces[name].joined([file[theirs] for file, theirs in places])
 
         def read_rows(name: str, rows: slice) -> np.ndarray:
-            if pieces[name].transposed or pieces[name].heads > 1:
+            if pieces[name].transposed or pieces[name].heads > 1 or pieces[name].experts:
                 return read(name)[rows]
             places = [(*stored[piece], part) for piece, part in pieces[name].rows_within(shapes[name][0], rows).items()]
             return pieces[name].joined([file.rows(theirs, part) for file, theirs, part in places])
@@ -204,7 +205,12 @@ class HubModel(HubFiles):
 
     def _opened(self, paths: list[Path]) -> Sequence[_File]:
         files = [Safetensors(path, "fetch it again") for path in paths]
-        return files if self._fp8 is None else [Widened(file, files, self._fp8) for file in files]
+        if self._is_mxfp4:
+            return [FromMXFP4(file, files) for file in files]
+        wide: Sequence[_File] = files if self._fp8 is None else [Widened(file, files, self._fp8) for file in files]
+        if not FAMILIES[self.family].names_each_expert:
+            return wide
+        return [Unfused(file, lambda name: without_prefix(name, self.family)) for file in wide]
 
     def _stored(self, paths: list[Path]) -> _Stored:
         stored: _Stored = {}

@@ -10,6 +10,8 @@ from jsparse.models.families import FAMILIES
 
 # torch.compile, FSDP and activation checkpointing wrap a module, and leave their own name in its tensors' names.
 _WRAPPERS = "_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"
+EXPERT_LAYERS = "mlp.c_fc", "mlp.c_proj"
+"""The layers of a block that hold its experts, if the model has any."""
 
 
 class Pieces(NamedTuple):
@@ -23,8 +25,14 @@ class Pieces(NamedTuple):
     """Whether theirs is `[in, out]`."""
     heads: int = 1
     """Above 1, theirs holds q, k and v head by head."""
+    experts: int = 0
+    """Above 0, theirs is `[experts, in, out]`, or `[experts, out]` for a bias."""
+    interleaved: int = 1
+    """The parts that take turns along `out` there, such as the gate and the values."""
 
     def shapes(self, ours: tuple[int, ...]) -> dict[str, tuple[int, ...]]:
+        if self.experts:
+            return {self.names[0]: (self.experts, *ours[1:], ours[0] // self.experts)}
         shapes = [(stop - start, *ours[1:]) for start, stop in itertools.pairwise([0, *self.starts, ours[0]])]
         return {name: shape[::-1] if self.transposed else shape for name, shape in zip(self.names, shapes, strict=True)}
 
@@ -39,12 +47,22 @@ class Pieces(NamedTuple):
         }
 
     def joined(self, pieces: list[np.ndarray]) -> np.ndarray:
+        if self.experts:
+            by_row, columns = np.moveaxis(pieces[0], -1, 1), pieces[0].shape[1:-1]
+            return by_row.reshape(self.experts, -1, self.interleaved, *columns).swapaxes(1, 2).reshape(-1, *columns)
         if len({piece.dtype for piece in pieces}) > 1:
             pieces = [piece.astype(np.float32) for piece in pieces]
         whole = pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
         return np.ascontiguousarray(whole.T) if self.transposed else self._regrouped(whole, self.heads, 3)
 
     def split(self, ours: np.ndarray) -> dict[str, np.ndarray]:
+        if self.experts:
+            by_part = ours.reshape(self.experts, self.interleaved, -1, *ours.shape[1:])
+            return {
+                self.names[0]: np.ascontiguousarray(np.moveaxis(by_part, (1, 2), (-1, -2))).reshape(
+                    self.experts, *ours.shape[1:], -1
+                )
+            }
         whole = np.ascontiguousarray(ours.T) if self.transposed else self._regrouped(ours, 3, self.heads)
         return dict(zip(self.names, np.split(whole, self.starts), strict=True))
 
@@ -59,6 +77,13 @@ def pieces_of(name: str, model_type: str, config: GPTConfig) -> Pieces:
     if kind not in ("weight", "bias"):
         return Pieces([block + theirs for theirs in family.layers[".".join(path)]], [], False)
     names = [f"{block}{theirs}.{kind}" for theirs in family.layers[layer]]
+    if config.n_experts and layer in EXPERT_LAYERS:
+        if family.names_each_expert:
+            names = [name.format(expert) for expert in range(config.n_experts) for name in names]
+            height = config.mlp_width if layer == "mlp.c_fc" else config.n_embd
+            return Pieces(names, list(range(height, height * len(names), height)), False)
+        name = names[0].removesuffix(".weight").replace(".bias", "_bias")
+        return Pieces([name], [], False, experts=config.n_experts, interleaved=2 if layer == "mlp.c_fc" else 1)
     starts = _starts(layer, config, int(name.split(".")[1])) if len(names) > 1 else []
     heads = config.n_head if family.qkv_by_head and layer == "attn.c_attn" else 1
     transposed = family.transposed and ".c_" in layer and kind == "weight"
@@ -69,6 +94,7 @@ def _starts(layer: str, config: GPTConfig, index: int) -> list[int]:
     """Return the row at which each part but the first begins, in a fused `layer` of the block `index`."""
     block = config.kind(index)
     halves = {"mlp.c_fc": block.mlp_width, "attn.steering": config.linear_value_heads}
+    halves["mlp.shared.c_fc"] = config.shared_expert_size
     return [halves[layer]] if layer in halves else list(itertools.accumulate(block.parts[:-1]))
 
 

@@ -108,6 +108,15 @@ class Safetensors(Tensors):
     def is_fp8(self, name: str) -> bool:
         return self._types[name] == "F8_E4M3"
 
+    def is_bytes(self, name: str) -> bool:
+        return self._types[name] == "U8"
+
+    def byte_rows(self, name: str, rows: slice) -> np.ndarray:
+        """Return some rows of a tensor that `is_bytes`, which no other method reads."""
+        count, *row = self.shapes[name]
+        wanted = range(count)[rows]
+        return self._bytes(name, wanted.start * math.prod(row), len(wanted) * math.prod(row)).reshape(-1, *row)
+
     def header(self, key: str, format: migrations.Format) -> dict[str, Any] | None:
         """Return the JSON object that `write_safetensors` stored under `key`, in the present version of `format`."""
         if key not in self.metadata:
@@ -137,11 +146,13 @@ class Safetensors(Tensors):
         if self._types[name] not in _TYPES:
             self.check_floats(name)
         dtype = np.dtype(_TYPES[self._types[name]])
+        return self._bytes(name, first * dtype.itemsize, math.prod(shape) * dtype.itemsize).view(dtype).reshape(shape)
+
+    def _bytes(self, name: str, first: int, count: int) -> np.ndarray:
         with self.path.open("rb") as file:
-            offset = self._starts[name] + first * dtype.itemsize
-            data = np.fromfile(file, np.uint8, math.prod(shape) * dtype.itemsize, offset=offset)
+            data = np.fromfile(file, np.uint8, count, offset=self._starts[name] + first)
             self._check_same()
-        return data.view(dtype).reshape(shape)
+        return data
 
     @functools.cached_property
     def _checksums(self) -> dict[str, str]:

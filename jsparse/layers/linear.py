@@ -29,6 +29,8 @@ class Linear(SplitModule):
     split: Split | None = None
     replicas: Axis = SINGLE
     weight_scale: nnx.Param | None = None
+    experts = 1
+    """The number of matrices that lie one under another in the weight, of which a token meets only some."""
     promotes = False
     """Whether, without a `dtype`, the matmul takes the widest type of its operands, as in `nnx.Linear`."""
     tap: Any = None

@@ -41,16 +41,18 @@ class LoRASpec:
     scale: float = 1.0
     places: frozenset[Place] = frozenset()
 
-    def adapted_rows(self, layer: str, row_parts: tuple[int, ...]) -> tuple[range, ...]:
-        """Return the rows of each part that has a pair, in the layer of that path."""
+    def adapted_rows(self, layer: str, row_parts: tuple[int, ...], experts: int = 1) -> tuple[range, ...]:
+        """Return the rows of each part that has a pair, in the layer of that path. An expert is adapted whole."""
         named = {place.part for place in self.places if ends_with(layer, place.layer)} if self.places else {None}
+        if experts > 1 and named:
+            named, row_parts = {None}, (sum(row_parts) // experts,) * experts
         bounds = itertools.pairwise(itertools.accumulate(row_parts, initial=0))
         return tuple(range(*rows) for part, rows in enumerate(bounds, -len(row_parts)) if named & {part, None})
 
     def adapted_weights(self, plain: nnx.Module) -> dict[str, tuple[range, ...]]:
         """Return `adapted_rows` under the name of each weight that has any, for a model built without adapters."""
         rows = {
-            names.weight: self.adapted_rows(names.weight.removesuffix(".weight"), layer.row_parts)
+            names.weight: self.adapted_rows(names.weight.removesuffix(".weight"), layer.row_parts, layer.experts)
             for layer, names in chunk_layers(plain)
         }
         return {weight: parts for weight, parts in rows.items() if parts}

@@ -6,6 +6,7 @@ from typing import Any
 import jax
 from flax import nnx
 
+from jsparse.layers.experts import ExpertLinear, LoRAExpertLinear
 from jsparse.layers.formats import PLAIN, WeightFormat
 from jsparse.layers.linear import ChunkLinear, Linear, fused_rows
 from jsparse.layers.lora import LoRALinear, LoRASpec
@@ -31,9 +32,13 @@ class LayerSpec:
     def block_linear(self, in_features: int, out_features: int, *, name: str = "", **options: Any) -> Linear:
         """Build a layer that the training method acts on. `name` ends its path, and `options` are those of `Linear`."""
         options |= {"weight_format": self.format, "replicas": self.replicas}
-        if self.lora and (rows := self.lora.adapted_rows(name, fused_rows(options.get("split"), out_features))):
-            return LoRALinear(in_features, out_features, spec=self.lora, adapted=rows, shards=self.shards, **options)
-        return ChunkLinear(in_features, out_features, **options)
+        parts, experts = fused_rows(options.get("split"), out_features), options.get("experts", 1)
+        plain, adapted = (ChunkLinear, LoRALinear) if experts == 1 else (ExpertLinear, LoRAExpertLinear)
+        if experts > 1:  # Experts rest in the format, and are widened for their matmuls.
+            options["weight_format"] = dataclasses.replace(self.format, fp8_matmul=False)
+        if self.lora and (rows := self.lora.adapted_rows(name, parts, experts)):
+            return adapted(in_features, out_features, spec=self.lora, adapted=rows, shards=self.shards, **options)
+        return plain(in_features, out_features, **options)
 
     def dense_linear(self, in_features: int, out_features: int, **options: Any) -> Linear:
         """Build a layer outside the blocks, which is neither quantised, adapted nor sharded."""

@@ -163,9 +163,13 @@ class WindowTap(Tap):
             )
             x = dataclasses.replace(x, quantized=quantized)
         else:
-            x, kept = _keeping(self.window, x, start)
+            x, kept = self.keeping(x, start)
         y = with_narrow_gradient(weight_format.matmul(x, weight, bias, frozen=True), kept, self.sink[...])
         return y if self.meter is None else self.meter(y, kept)
+
+    def keeping(self, x: Array, start: Array) -> tuple[Array, Array]:
+        """Return `x` and its window."""
+        return _keeping(self.window, x, start)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))

@@ -28,7 +28,7 @@ from jsparse.ops.activations import soft_cap
 from jsparse.ops.fp8 import quantize_by_token
 from jsparse.ops.fused import split_matmul
 from jsparse.parallel.axis import Axis
-from jsparse.parallel.split import Split, pieces
+from jsparse.parallel.split import Split, SplitModule, pieces
 
 QUERY_TILE = 256
 _PROJECTIONS = {1: "c_q", 2: "c_qk", 3: "c_attn"}
@@ -57,6 +57,18 @@ class Scoring(NamedTuple):
     scale: float | None
     softcap: float | None
     window: int | None
+    sinks: Array | None = None
+    """`[heads]`: a further score in each softmax, which belongs to no key."""
+
+
+class Sinks(SplitModule):
+    """Each head's sink, of which a shard holds those of its own heads."""
+
+    def __init__(self, heads: int) -> None:
+        self.logits, self.heads = nnx.Param(jnp.zeros(heads, jnp.float32)), heads
+
+    def splits(self) -> dict[str, Split]:
+        return {"logits": Split(0, (self.heads,))}
 
 
 class Attention(nnx.Module):
@@ -98,10 +110,15 @@ class Attention(nnx.Module):
             for width in (queries, 0 if kind.borrows else self.parts[1])
         )
         self.value_eps, self.lends = config.norm_eps if config.use_v_norm else None, kind.lends
-        self.scoring = Scoring(config.attention_scale, config.attention_softcap, kind.window)
+        self._scoring = Scoring(config.attention_scale, config.attention_softcap, kind.window)
+        self.sinks = Sinks(config.n_head) if config.attention_sinks else None
         self.rotary, self.dropout_rate, self.axis = kind.rotary, config.attention_dropout, axis
         self.implementation = implementation
         self.growth, self.original_positions = config.query_growth, config.rope_original_positions or 1
+
+    @property
+    def scoring(self) -> Scoring:
+        return self._scoring if self.sinks is None else self._scoring._replace(sinks=self.sinks.logits[...])
 
     @property
     def projection(self) -> Any:
@@ -190,9 +207,9 @@ class Attention(nnx.Module):
             seen = 0 if segments else min(tokens, scoring.window or tokens)  # Packed records are taken to be short.
             if attention.suits(q, seen, self.implementation):
                 return _by_own_kernels(q, k, v, scoring, segments)
-            if can_fuse(tokens, self.head_size, q.dtype):
+            if can_fuse(tokens, self.head_size, q.dtype) and self.sinks is None:
                 return _fused(q, k, v, scoring, segments)
-        if not cached and (scoring.softcap or scoring.window or self.head_size > _WIDEST_HELD):
+        if not cached and (scoring.softcap or scoring.window or self.sinks or self.head_size > _WIDEST_HELD):
             return _attend_in_tiles(q, k, v, scoring, segments)
         return _attend(q, k, v, positions, scoring, mask)
 
@@ -225,7 +242,7 @@ def widest_fused_head() -> int:
 def held_scores(config: GPTConfig, kind: BlockKind, tokens: int, dtype: np.dtype) -> int:
     """Count the probabilities that a block keeps for the backward pass, for each token and head."""
     tiled = config.attention_softcap or kind.window or kind.head_size > _WIDEST_HELD
-    recomputed = tiled or suits_cudnn(tokens, kind.head_size, dtype)
+    recomputed = tiled or config.attention_sinks or suits_cudnn(tokens, kind.head_size, dtype)
     return 0 if kind.recurrent or (recomputed and not config.attention_dropout) else tokens
 
 
@@ -244,7 +261,7 @@ def _gated(y: Array, gate: Array) -> Array:
 def _by_own_kernels(q: Array, k: Array, v: Array, scoring: Scoring, segments: Segments | None) -> Array:
     places = jnp.broadcast_to(jnp.arange(q.shape[1]), q.shape[:2]) if segments is None else segments.positions
     reach = places if scoring.window is None else jnp.minimum(places, scoring.window - 1)
-    return attention.attend(q, k, v, reach, scoring.scale or q.shape[3] ** -0.5)
+    return attention.attend(q, k, v, reach, scoring.scale or q.shape[3] ** -0.5, scoring.sinks)
 
 
 @jax.named_scope("attention")
@@ -317,7 +334,11 @@ def _attend(
     if visible is not None:
         mask = jnp.where(jnp.tile(visible(), (1, heads // k.shape[1], 1)), mask, -jnp.inf)[:, None]
     scores = jnp.einsum("bktd,bksd->bkts", grouped, k, preferred_element_type=sum_dtype(q))
-    weights = _softmax(soft_cap(scores * (scoring.scale or size**-0.5), scoring.softcap) + mask)
+    scores = soft_cap(scores * (scoring.scale or size**-0.5), scoring.softcap) + mask
+    weights = _softmax(scores)
+    if scoring.sinks is not None:
+        sinks = scoring.sinks.repeat(tokens).reshape(k.shape[1], -1, 1)
+        weights *= jax.nn.sigmoid(jax.nn.logsumexp(scores, axis=-1, keepdims=True) - sinks)
     weights = dropout(weights.reshape(batch, heads, tokens, -1), dropout_rate, keys).reshape(weights.shape)
     return (weights.astype(v.dtype) @ v).reshape(q.shape).swapaxes(1, 2)
 

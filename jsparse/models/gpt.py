@@ -21,6 +21,7 @@ from jsparse.layers.spec import DEFAULT_LAYERS, LayerSpec
 from jsparse.models.attention import Attention
 from jsparse.models.delta_net import DeltaNet
 from jsparse.models.dropout import dropout, fold_each
+from jsparse.models.experts import Experts
 from jsparse.models.layer_inputs import LayerInputBranch, LayerInputs
 from jsparse.models.norm import Norm, configured_norm
 from jsparse.models.optional_blocks import ConvolutionGate, SlotMemory, SparseAutoencoder
@@ -125,7 +126,13 @@ class Block(nnx.Module):
         self.kind = config.kind(layer)
         mixer: Any = DeltaNet if self.kind.recurrent else functools.partial(Attention, layer=layer)
         self.attn = mixer(config, axis=axis, implementation=implementation, linear=linear, rngs=rngs)
-        self.mlp = FeedForward(config, self.kind.mlp_width, axis, implementation, mlp_linear, rngs)
+
+        def mlp(hidden: int, linear: LinearFactory) -> Any:
+            return FeedForward(config, hidden, axis, implementation, linear, rngs)
+
+        self.mlp = (
+            Experts(config, axis, mlp_linear, mlp, rngs) if config.n_experts else mlp(self.kind.mlp_width, mlp_linear)
+        )
         self.dropout_rate, self.parallel = config.dropout, config.parallel_residual
         self.multiplier, gate = config.residual_multiplier, _ACTIVATIONS[config.gelu]
         self.branch = LayerInputBranch(config, gate, implementation, rngs) if config.layer_input_dim else None
@@ -187,6 +194,8 @@ class GPT(nnx.Module):
         only_blocks: Sequence[int] | None = None,
         rngs: nnx.Rngs,
     ) -> None:
+        if config.n_experts and (linear or mlp_linear):
+            raise ValueError("linear and mlp_linear cannot build the layers of a mixture of experts; leave them out")
         self.config, self.axis, self.implementation = config, layers.shards, implementation
         self.float32_logits, self.trace_once = float32_logits, trace_once
         self.dtype = jnp.dtype(default_dtype() if dtype is None else dtype)

@@ -39,10 +39,13 @@ class Slots(NamedTuple):
         """Attend with `q` `[batch, tokens, heads, size]` to what each row's slot holds up to `positions`."""
         grouped = q.reshape(*q.shape[:2], self.k.shape[3], -1, q.shape[3])
         attend = _attend_one_token if q.shape[1] == 1 else _attend_many_tokens
-        return attend(self, grouped, positions, scoring).reshape(q.shape).astype(q.dtype)
+        y, log_sum = attend(self, grouped, positions, scoring)
+        if scoring.sinks is not None:
+            y *= jax.nn.sigmoid(log_sum - scoring.sinks.reshape(log_sum.shape[2:]))
+        return y.reshape(q.shape).astype(q.dtype)
 
 
-def _attend_one_token(cache: Slots, q: Array, positions: Array, scoring: "Scoring") -> Array:
+def _attend_one_token(cache: Slots, q: Array, positions: Array, scoring: "Scoring") -> tuple[Array, Array]:
     """List the blocks that any row sees, and go through that list. A short or idle row thus costs little."""
     slots, blocks, block_size = cache.k.shape[:3]
     starts = block_size * jnp.arange(blocks)
@@ -64,10 +67,10 @@ def _attend_one_token(cache: Slots, q: Array, positions: Array, scoring: "Scorin
     results = _nothing_seen((count, *q.shape[1:]), sum_dtype(q))
     results = turn(0, results) if each == count else lax.fori_loop(0, -(-is_seen.sum() // each), turn, results)
     y, log_sums = (part.reshape(len(q), blocks, *part.shape[1:]) for part in results)
-    return (y * jax.nn.softmax(log_sums, axis=1)).sum(axis=1)
+    return (y * jax.nn.softmax(log_sums, axis=1)).sum(axis=1), jax.nn.logsumexp(log_sums, axis=1)
 
 
-def _attend_many_tokens(cache: Slots, q: Array, positions: Array, scoring: "Scoring") -> Array:
+def _attend_many_tokens(cache: Slots, q: Array, positions: Array, scoring: "Scoring") -> tuple[Array, Array]:
     """Go through the blocks of all rows together, up to the last position."""
 
     def turn(block: Array, earlier: tuple[Array, Array]) -> tuple[Array, Array]:
@@ -76,7 +79,7 @@ def _attend_many_tokens(cache: Slots, q: Array, positions: Array, scoring: "Scor
         return share * y + (1 - share) * earlier[0], jnp.logaddexp(log_sum, earlier[1])
 
     blocks = jnp.minimum(positions.max() // cache.k.shape[2] + 1, cache.k.shape[1])
-    return lax.fori_loop(0, blocks, turn, _nothing_seen(q.shape, sum_dtype(q)))[0]
+    return lax.fori_loop(0, blocks, turn, _nothing_seen(q.shape, sum_dtype(q)))
 
 
 def _nothing_seen(shape: tuple[int, ...], dtype: jnp.dtype) -> tuple[Array, Array]:

@@ -123,6 +123,8 @@ class SparseMatrix:
 
 def sparse_matrices(shapes: Mapping[str, tuple[int, ...]], pruning: Pruning) -> list[SparseMatrix]:
     """Find the matrices that `pruning` thins out, among the `shapes` of the dense model's parameters."""
+    if pruning.prunes and "blocks.0.mlp.router.weight" in shapes:
+        raise ValueError("a mixture of experts cannot be pruned; leave out `weight_density`, or take a dense model")
     found = filter(None, (re.fullmatch(_LAYERS[pruning.sparse_layers], name) for name in shapes if pruning.prunes))
     matrices = [SparseMatrix(name[1], shapes[name[0]], pruning.weight_block, pruning.weight_density) for name in found]
     sides = sorted({side for matrix in matrices for side in matrix.shape})

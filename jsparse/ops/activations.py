@@ -32,6 +32,14 @@ def geglu(activation: Callable[[Array], Array], x: Array) -> Array:
     return (activation(gate.astype(sum_dtype(x))) * values).astype(x.dtype)
 
 
+@jax.checkpoint
+def clamped_swiglu(x: Array) -> Array:
+    """Gate as `swiglu` does, with the constants that gpt-oss was trained with."""
+    gate, values = jnp.split(x.astype(sum_dtype(x)), 2, axis=-1)
+    gate = jnp.minimum(gate, 7)
+    return (gate * jax.nn.sigmoid(1.702 * gate) * (jnp.clip(values, -7, 7) + 1)).astype(x.dtype)
+
+
 def soft_cap(x: Array, cap: float | None) -> Array:
     return x if cap is None else (cap * jnp.tanh(x.astype(sum_dtype(x)) / cap)).astype(x.dtype)
 

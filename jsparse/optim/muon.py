@@ -46,6 +46,8 @@ class Matrix(NamedTuple):
     """If it is scaled, where the squares of its input columns lie in the vector of all. A matrix has a run of them."""
     gathered_columns: Callable[[Array], Array] = _unchanged
     """Picks, from a number for each column of the whole leaf, those of the columns that `gather` gives."""
+    experts: int = 1
+    """Above 1, it has one part, which is so many matrices of one shape that share the squares of their inputs."""
 
 
 class MuonState(NamedTuple):
@@ -79,6 +81,7 @@ def orthogonalize(matrices: Mapping[str, Matrix], dtype: DTypeLike) -> optax.Gra
         strips = [(_strips(part, matrices[name].strip), squares[name]) for name in parts for part in parts[name]]
         results = iter(_in_batches(strips))
         joined = {name: jnp.concatenate([_joined(next(results), p.shape) for p in parts[name]], -2) for name in parts}
+        joined = {name: u.reshape(*leaves[name].shape[:-2], -1, u.shape[-1]) for name, u in joined.items()}
         return {**updates} | {n: matrices[n].piece(u).astype(leaves[n].dtype) for n, u in joined.items()}, state
 
     return optax.GradientTransformationExtraArgs(init, update)  # type: ignore[arg-type]
@@ -127,7 +130,10 @@ def strip_width(columns: int, most: int | None) -> int:
 
 
 def _parts(matrix: Matrix, update: Array) -> list[Array]:
-    return jnp.split(matrix.gather(update), np.cumsum(matrix.parts or (0,))[:-1], axis=-2)
+    whole = matrix.gather(update)
+    if matrix.experts > 1:
+        return [whole.reshape(*whole.shape[:-2], matrix.experts, -1, whole.shape[-1])]
+    return jnp.split(whole, np.cumsum(matrix.parts or (0,))[:-1], axis=-2)
 
 
 def _strips(part: Array, most: int | None) -> Array:
@@ -144,7 +150,10 @@ def _squares_by_strip(matrix: Matrix, state: MuonState) -> Array | None:
     if matrix.inputs is None or state.input_squares is None:
         return None
     places = matrix.inputs if matrix.inputs.ndim > 1 else slice(matrix.inputs[0], matrix.inputs[-1] + 1)
-    return _strips(matrix.gathered_columns(state.input_squares[places])[..., None, :], matrix.strip)
+    squares = matrix.gathered_columns(state.input_squares[places])[..., None, :]
+    if matrix.experts > 1:
+        squares = squares.repeat(matrix.experts, axis=-2)[..., None, :]
+    return _strips(squares, matrix.strip)
 
 
 def _column_factors(squares: Array) -> Array:

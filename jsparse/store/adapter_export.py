@@ -1,6 +1,6 @@
 """A model that has LoRA's adapters as a PEFT adapter of its base."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +11,7 @@ from jsparse.io.delta import Base
 from jsparse.io.hub_config import hub_settings
 from jsparse.io.hub_export import export_folder
 from jsparse.io.hub_model import published_as, with_commit
+from jsparse.io.hub_names import EXPERT_LAYERS
 from jsparse.io.parameters import abstract_model
 from jsparse.io.peft_export import PeftLayout, write_adapter
 from jsparse.layers.parallel import row_parts
@@ -30,6 +31,7 @@ def export_adapter(
 ) -> int:
     """Write the folder, and return its number of weights. The base's are read only if more than the pairs trained."""
     config, model = source.described_model(), source.adapted_to_export(log)
+    _refuse_experts(source, config, model.pairs)
     try:
         origin = open_source(base.name)
     except ValueError as error:
@@ -40,6 +42,7 @@ def export_adapter(
             f"{source} is no PEFT adapter of {base.name}, as even without its LoRA pairs its {whole[0]} differs from "
             "that model's; give `format` hf"
         )
+    _refuse_experts(source, config, changed)
     if origin.kind != "hub":
         log(f"PEFT needs the base as a Hugging Face folder, so export {base.name} too")
     if origin.model is not None and origin.model.vocab_size != config.vocab_size:
@@ -55,6 +58,11 @@ def export_adapter(
         bases.write_base(folder, bases.shareable(base))
     bases.remember(base)
     return written
+
+
+def _refuse_experts(source: ModelSource, config: GPTConfig, trained: Iterable[str]) -> None:
+    if config.n_experts and any(name.rpartition(".")[0].endswith(EXPERT_LAYERS) for name in trained):
+        raise ValueError(f"{source} has trained experts, which a PEFT export cannot hold; give `format` hf or delta")
 
 
 def _changes(model: Adapted, base: Base, config: GPTConfig) -> dict[str, Sequence[int] | None]:

@@ -19,6 +19,7 @@ from jsparse.data.packing import PackedBatch
 from jsparse.layers.linear import Linear
 from jsparse.layers.parallel import TUNED_ROWS
 from jsparse.layers.spec import LayerSpec
+from jsparse.models.experts import held_by_experts
 from jsparse.models.footprint import held_by_blocks
 from jsparse.models.gpt import GPT
 from jsparse.models.stacked_blocks import stacks_of
@@ -54,7 +55,7 @@ class LanguageTask(Task):
         self.config, self.tokens_in_row = config, length or config.block_size
         self.matmul_width, self.stacks = config.n_embd, stacks_of(config)
         self._kv_heads = math.gcd(*(kind.kv_heads for kind in config.kinds))
-        self._most_shards = math.gcd(self._kv_heads, config.mlp_width)
+        self._most_shards = math.gcd(self._kv_heads, config.mlp_width, config.shared_expert_size)
 
     @property
     def weights(self) -> Mapping[str, Any]:
@@ -69,6 +70,8 @@ class LanguageTask(Task):
 
     def check_chunk_size(self, chunk_size: int, shards: int) -> None:
         model, widths = self.config, []
+        if model.n_experts:
+            raise ValueError("a mixture of experts cannot train in chunks; give `method` window or `lora`")
         for kind in model.kinds:
             if shards == 1:
                 widths += [model.n_embd, sum(kind.parts), kind.mlp_width * (1 + model.use_swiglu)]
@@ -191,4 +194,5 @@ class LanguageTask(Task):
         tokens = rows * length
         blocks = held_by_blocks(config, length, model.dtype, shards, remat=remat, inputs_kept=inputs_kept)
         row = config.padded_vocab_size // shards
-        return int(tokens * blocks + tokens * row // count_tiles(tokens, row * itemsize)) * itemsize
+        experts = held_by_experts(config, tokens, shards, remat=remat, inputs_kept=inputs_kept)
+        return int(tokens * blocks + experts + tokens * row // count_tiles(tokens, row * itemsize)) * itemsize

@@ -52,7 +52,9 @@ def why_not_fsdp(method: Method, replicas: int) -> str | None:
         return _OWN_MODEL
     if obstacle := method.why_not_fsdp():
         return obstacle
-    common = math.gcd(*map(method.model_info.shard_rows, method.model_info.block_layers))
+    info = method.model_info
+    common = math.gcd(*map(info.shard_rows, info.block_layers), *info.experts.values())
     if common % replicas:
-        return f"needs replicas that divide the rows of every layer: not {replicas}, but one of {divisors(common)}"
+        what = "the experts and the rows" if info.experts else "the rows"
+        return f"needs replicas that divide {what} of every layer: not {replicas}, but one of {divisors(common)}"
     return None

@@ -98,6 +98,13 @@ class ModelInfo:
             parts |= {dotted(*path, name): rows for name, rows in layer.adapter_parts.items()}
         return parts
 
+    @functools.cached_property
+    def experts(self) -> dict[str, int]:
+        """The parameters whose rows belong to experts, each with the number of those."""
+        layers = {dotted(*path): layer for path, layer in self._modules(ChunkLinear | LoRALinear).items()}
+        owners = {name: layers.get(name.rpartition(".")[0]) for name in self.shapes if not name.endswith("_scale")}
+        return {name: layer.experts for name, layer in owners.items() if layer is not None and layer.experts > 1}
+
     def shard_rows(self, name: str) -> int:
         """Count the rows of a parameter on one tensor-parallel shard."""
         split = self.splits.get(name)
@@ -105,7 +112,9 @@ class ModelInfo:
 
     def matrices(self, splits: Mapping[str, Split], strip: int | None = None) -> dict[str, Matrix]:
         """Describe the matrices to an optimizer that sees them, or columns of them, as `splits` cut them."""
-        matrices = {name: Matrix(rows, strip) for name, rows in self.row_parts.items()}
+        matrices = {
+            name: Matrix(rows, strip, experts=self.experts.get(name, 1)) for name, rows in self.row_parts.items()
+        }
         for name in matrices.keys() & splits.keys():
             gather = functools.partial(splits[name].gathered, axis=self.axis)
             piece = functools.partial(splits[name].piece, axis=self.axis)

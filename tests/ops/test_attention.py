@@ -37,13 +37,17 @@ def in_float64(operands, g, reach, scale):
     back = np.subtract.outer(*[np.arange(reach.shape[1])] * 2)
     seen = (back >= 0) & (back <= reach[:, None, :, None])
 
-    def attend(q, k, v):
+    def attend(q, k, v, sinks=None):
         k, v = (jnp.repeat(part, q.shape[2] // part.shape[2], axis=2) for part in (k, v))
         scores = jnp.where(seen, scale * jnp.einsum("bthd,bshd->bhts", q, k), -jnp.inf)
-        return jnp.einsum("bhts,bshd->bthd", jax.nn.softmax(scores), v)
+        if sinks is not None:
+            scores = jnp.append(scores, jnp.broadcast_to(sinks[:, None, None], (*scores.shape[:3], 1)), axis=3)
+        return jnp.einsum("bhts,bshd->bthd", jax.nn.softmax(scores)[..., : v.shape[1]], v)
 
     with jax.enable_x64():
-        return jax.device_get(jax.jit(lambda *a: both_passes(attend, *a[:3], g=a[3]))(*map(np.float64, (*operands, g))))
+        return jax.device_get(
+            jax.jit(lambda *a: both_passes(attend, *a[:-1], g=a[-1]))(*map(np.float64, (*operands, g)))
+        )
 
 
 @pytest.mark.parametrize(
@@ -105,3 +109,15 @@ def test_an_h100_takes_the_kernels_where_they_fit_and_are_faster(lower_for_cuda,
     model = nnx.eval_shape(lambda: GPT(GPTConfig(23, tokens, 1, 1, size, dropout=0), dtype=dtype, rngs=nnx.Rngs(0)))
     program = lower_for_cuda(nnx.grad(lambda model, ids: model.loss(ids, ids)), model, np.zeros((1, tokens), "int32"))
     assert ("key_gradients" in program) == taken
+
+
+def test_a_sink_takes_its_share_of_the_softmax():
+    rng, reach, sinks = np.random.default_rng(1), reach_of(2, 50, 50, 9), jnp.array([2.0, -0.5])
+    q, k, v, g = (jnp.asarray(rng.normal(size=(2, 50, heads, 64)), jnp.bfloat16) for heads in (2, 1, 1, 2))
+
+    def attend(q, k, v, sinks):
+        return attention.attend(q, k, v, reach, 0.125, sinks)
+
+    found = jax.jit(lambda *operands: both_passes(attend, *operands, g=g))(q, k, v, sinks)
+    for got, want in zip(found, in_float64((q, k, v, sinks), g, reach, 0.125), strict=True):
+        assert np.linalg.norm(np.float64(got) - want) < 0.02 * np.linalg.norm(want)

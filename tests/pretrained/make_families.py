@@ -40,6 +40,11 @@ QWEN3_5 = WIDE | {"layer_types": ["linear_attention", "full_attention"], "attent
 QWEN3_5 |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "linear_conv_kernel_dim": 3}
 QWEN3_5 |= {"linear_key_head_dim": 8, "linear_value_head_dim": 4}
 MROPE = {"rope_theta": 50.0, "partial_rotary_factor": 0.75, "mrope_section": [1, 1, 1], "mrope_interleaved": True}
+EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 8}
+QWEN3_5_MOE = {key: value for key, value in QWEN3_5.items() if key != "intermediate_size"} | EXPERTS
+QWEN3_5_MOE |= {"shared_expert_intermediate_size": 12}
+QWEN_VISION = {"hidden_size": 4, "intermediate_size": 4, "depth": 1, "num_heads": 1, "patch_size": 2}
+QWEN_VISION |= {"out_hidden_size": 16, "num_position_embeddings": 4, "spatial_merge_size": 1}
 
 
 def gemma4(*types, **settings):
@@ -109,8 +114,7 @@ def models():
         "qwen3_5": hf.Qwen3_5TextConfig(**QWEN3_5, rope_parameters=dict(MROPE)),
         "qwen3_5_vision": hf.Qwen3_5Config(
             text_config=QWEN3_5 | {"rope_parameters": YARN | MROPE, "tie_word_embeddings": True},
-            vision_config={"hidden_size": 4, "intermediate_size": 4, "depth": 1, "num_heads": 1, "patch_size": 2}
-            | {"out_hidden_size": 16, "num_position_embeddings": 4, "spatial_merge_size": 1},
+            vision_config=QWEN_VISION,
             tie_word_embeddings=True,
         ),
         "gemma4": hf.Gemma4TextConfig(**gemma4("sliding", "full", "sliding", "sliding", "full", **shared, **per_layer)),
@@ -122,6 +126,17 @@ def models():
             | {"use_clipped_linears": True},
         ),
         "gemma4_unified": hf.Gemma4UnifiedTextConfig(**gemma4("sliding", "full", **equal)),
+        "qwen3_moe": hf.Qwen3MoeConfig(**WIDE, **WINDOW, **EXPERTS, attention_bias=True),
+        "qwen3_5_moe_vision": hf.Qwen3_5MoeConfig(
+            text_config=QWEN3_5_MOE | {"rope_parameters": dict(MROPE)}, vision_config=QWEN_VISION
+        ),
+        "gpt_oss": hf.GptOssConfig(
+            **WIDE | {"intermediate_size": 8},
+            sliding_window=7,
+            num_local_experts=4,
+            num_experts_per_tok=3,
+            rope_parameters=YARN | {"beta_fast": 2.0, "beta_slow": 1.0, "truncate": False},
+        ),
     }
 
 
@@ -142,6 +157,8 @@ def make(name, config):
         parameter.add_(torch.randn_like(parameter) * 0.3)
         if key.endswith("A_log"):  # As initialised, a state would be forgotten within a token or two.
             parameter.copy_(torch.linspace(-5, 0, len(parameter)))
+        if key.endswith("gate_up_proj_bias"):  # So that some values are clamped, at either end.
+            parameter.view(-1)[::7] = torch.linspace(-8, 8, len(parameter.view(-1)[::7]))
     for key, buffer in model.named_buffers():
         if key.endswith("layer_scalar"):
             buffer.uniform_(0.5, 1.5)

@@ -42,11 +42,12 @@ from tests.store.samples import bits
 HERE = Path(__file__).parent / "families"
 NAMES = sorted(path.name for path in HERE.iterdir())
 TWINS = "gemma3_vision", "gpt_neox_serial", "llama_wide", "qwen3_5_vision", "gemma4_vision", "gemma4_unified"
-TWINS += "granite", "granite4", "olmo3"
+TWINS += "granite", "granite4", "olmo3", "qwen3_moe", "qwen3_5_moe_vision"
 """Models that differ from another in little but names and constants, which only the quick tests take."""
 WITH_ROPE_PARAMETERS = "olmo3", "qwen3_5", "gemma4", "gemma4_unified"
 """Flat keys cannot hold their positions."""
 RESPELT = {"gpt_neox_serial": "hidden_act", "granite4": "layer_types intermediate_size", "olmo3": "rope_parameters"}
+RESPELT |= {"qwen3_moe": "intermediate_size"}
 """Keys that an export writes otherwise, with the same meaning."""
 TWIN_FAMILIES = {"granitemoehybrid": "granite", "gemma4_unified_text": "gemma4_text"}
 """An earlier family holds the same models."""
@@ -144,8 +145,11 @@ def test_the_keys_of_published_models_mean_the_same(name, older):
     [
         ("granite4", {"num_local_experts": 4}, "mixture of experts"),
         ("granite4", {"layer_types": ["mamba", "attention"]}, "Mamba layers"),
-        ("qwen3", {"model_type": "qwen3_moe", "num_experts": 8}, "mixture of experts"),
-        ("qwen3_5_vision", {"model_type": "qwen3_5_moe", "text_config": {"num_experts": 8}}, "mixture of experts"),
+        ("qwen3", {"model_type": "qwen2_moe", "num_experts": 8}, "mixture of experts"),
+        ("qwen3_5_vision", {"model_type": "qwen3_vl_moe", "text_config": {"num_experts": 8}}, "mixture of experts"),
+        ("qwen3_moe", {"mlp_only_layers": [0]}, "mlp_only_layers"),
+        ("qwen3_moe", {"num_experts_per_tok": 7}, "active_experts"),
+        ("gpt_oss", {"swiglu_limit": 5.0}, "swiglu_limit"),
         ("qwen3_5", {"output_gate_type": "sigmoid"}, "output_gate_type is 'sigmoid'"),
         ("qwen3_5", {"linear_num_value_heads": 3}, "does not divide"),
         ("gemma4", {"enable_moe_block": True}, "mixture of experts"),
@@ -195,6 +199,8 @@ def test_a_tuned_model_has_learnt_and_its_export_is_the_same_model(name, tmp_pat
     content = {"version": "1.0", "model": vocabulary, "pre_tokenizer": {"type": "WhitespaceSplit"}}
     (tokenizer := tmp_path / "tokenizer.json").write_text(json.dumps(content))
     data, recipes = [{"input_ids": tokens[0].tolist()}] * 2, list(RECIPES)
+    if HubModel(HERE / name).config.n_experts:
+        recipes.remove("chunks")
     for recipe in recipes if python else [recipes[NAMES.index(name) % len(recipes)]]:
         settings = {"tokenizer": tokenizer, "steps": 6, "batch_size": 2, "block_size": 39, "data_parallel": 1}
         run = jsparse.tune(

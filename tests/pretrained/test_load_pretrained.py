@@ -86,7 +86,7 @@ def test_an_old_gpt2_with_no_prefix_its_masks_a_copied_head_and_a_bom_gives_the_
         ("llama3", {"rope_parameters": None, "rope_scaling": {"type": "dynamic"}}, "rope_type is 'dynamic'"),
         ("llama3", {"rope_parameters": {"rope_type": "llama3"}}, "needs factor"),
         ("llama3", {"partial_rotary_factor": 0.5}, "partial_rotary_factor is 0.5"),
-        ("families/qwen3", {"model_type": "qwen3_moe"}, "model_type is 'qwen3_moe'"),
+        ("families/qwen3", {"model_type": "qwen2_moe"}, "model_type is 'qwen2_moe'"),
         ("families/qwen3", {"model_type": ["qwen3"]}, "model_type is"),
         ("families/qwen3", {"rope_scaling": {"type": "yarn", "mscale": 2}}, "rotary settings mscale"),
         ("families/qwen2", {"layer_types": ["linear_attention"] * 2}, "layer_types is"),

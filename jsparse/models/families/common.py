@@ -81,7 +81,17 @@ def write_decoder(config: GPTConfig) -> dict[str, Any]:
 
 def refuse_experts(has_experts: Any) -> None:
     if has_experts:
-        raise ValueError("it is a mixture of experts, which jsparse does not support; use a dense model of the family")
+        raise ValueError(
+            "it is a mixture of experts, and jsparse has only those of Qwen 3, Qwen 3.5 and gpt-oss; "
+            "use a dense model of the family"
+        )
+
+
+def read_experts(settings: HubSettings, count: int, active: int) -> dict[str, Any]:
+    """The arguments are the family's defaults. Transformers takes either name for the number of experts."""
+    settings.ignore("router_aux_loss_coef")
+    count = settings.count("num_local_experts", settings.count("num_experts", count))
+    return {"n_experts": count, "active_experts": settings.count("num_experts_per_tok", active)}
 
 
 def read_biases(settings: HubSettings, *, mlp: bool = False) -> dict[str, Any]:

@@ -105,7 +105,8 @@ class Family(NamedTuple):
     layers: Mapping[str, Sequence[str]]
     """For each of our layers, theirs, which it holds row after row. A block's are named from within the block.
 
-    A parameter that is no `weight` or `bias` of a layer has an entry of its own.
+    A parameter that is no `weight` or `bias` of a layer has an entry of its own. A name with `{}` stands for one
+    layer of each expert. Without that, the experts are one tensor `[experts, in, out]`, and their bias ends in `_bias`.
     """
     buffers: tuple[str, ...] = ()
     """Endings of tensors that some checkpoints store, though the model has no use for them."""
@@ -116,3 +117,7 @@ class Family(NamedTuple):
     wrapper: Wrapper | None = None
     aliases: Mapping[str, str] = {}
     """Other values of `model_type` that mean the same, each with the name of its architecture."""
+
+    @property
+    def names_each_expert(self) -> bool:
+        return "{}" in self.layers["mlp.c_fc"][0]

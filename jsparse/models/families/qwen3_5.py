@@ -19,9 +19,12 @@ _SIZES = {
 
 
 def read(settings: HubSettings) -> GPTConfig:
-    options = common.read_decoder(
-        settings, vocab_size=248320, positions=32768, heads=16, kv_heads=4, head_dim=256, mlp_width=12288
-    )
+    return GPTConfig(**read_shared(settings, kv_heads=4, mlp_width=12288))
+
+
+def read_shared(settings: HubSettings, **defaults: Any) -> dict[str, Any]:
+    """Read what the models with experts have too."""
+    options = common.read_decoder(settings, vocab_size=248320, positions=32768, heads=16, head_dim=256, **defaults)
     settings.require("attn_output_gate", True)
     settings.require("output_gate_type", "swish", "silu")
     settings.ignore("mtp_", "mlp_only_layers", "mamba_ssm_dtype")
@@ -34,7 +37,7 @@ def read(settings: HubSettings) -> GPTConfig:
     for name in ("rope_parameters", "rope_scaling"):  # In a text, the three axes of a position are the same.
         settings.left[name] = {key: value for key, value in settings.take(name, {}).items() if "mrope_" not in key}
     options |= common.read_biases(settings) | read_rotary(settings, options, fraction=0.25)
-    return GPTConfig(**options, use_qk_norm=True, zero_centered_norm=True, attention_gate=True)
+    return options | {"use_qk_norm": True, "zero_centered_norm": True, "attention_gate": True}
 
 
 def write(config: GPTConfig) -> dict[str, Any]:

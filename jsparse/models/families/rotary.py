@@ -77,7 +77,7 @@ def read_rope(
         factor = positive("factor", positions / original)
         amplitude = _amplitude(kind, factor, original)
         if kind == "yarn":
-            rope.require("truncate", True)
+            found["yarn_truncate"] = rope.take("truncate", True)
             found |= {"rope_factor": factor} | _wavelengths(original, *(positive(*d) for d in _YARN_TURNS.items()))
         else:
             found |= {f"rope_{name}_factors": rope.numbers(f"{name}_factor") for name in ("short", "long")}
@@ -128,7 +128,7 @@ def _scaling(config: GPTConfig) -> dict[str, Any] | None:
         return None if factor == 1 else keys | {"factor": factor, "low_freq_factor": slow, "high_freq_factor": fast}
     if kind == "yarn":
         keys |= {"factor": factor, "beta_fast": fast, "beta_slow": slow}
-        keys = config.yarn_unused_values | keys
+        keys = config.yarn_unused_values | keys | ({} if config.yarn_truncate else {"truncate": False})
     else:
         keys |= {"short_factor": list(config.rope_short_factors), "long_factor": list(config.rope_long_factors)}
         keys["factor"] = factor = max(config.positions / original, 1.0)

@@ -1,6 +1,7 @@
 """The interface of a training method, and what all methods share."""
 
 import abc
+import functools
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -149,6 +150,22 @@ class Method(abc.ABC):
     def unfrozen(self, leaves: Weights) -> Weights:
         """What is dropped from a gradient here is never computed."""
         return {name: leaf for name, leaf in leaves.items() if name not in self.storage.frozen}
+
+    def without_idle_experts(self, updates: Weights, grads: Weights) -> Weights:
+        """Drop what momentum and weight decay would do to an expert that no token has given a gradient."""
+        info = self.model_info
+
+        def masked(name: str, update: Array, gradient: Array) -> Array:
+            count = info.experts[name] // (info.replicas.size if name in info.fsdp_layers else 1)
+            used = (gradient.reshape(count, -1) != 0).any(axis=1, keepdims=True)
+            used = info.axis.sum(used.astype(jnp.int32)) > 0 if name in info.splits else used
+            return jnp.where(used, update.reshape(count, -1), -0.0).reshape(update.shape)
+
+        return updates | {
+            name: info.stacks.over(name, functools.partial(masked, name))(updates[name], grads[name])
+            for name in updates
+            if name in info.experts
+        }
 
     def dense_gradient(self, state: TrainState, batch: Any) -> tuple[tuple[Array, Aux], Weights]:
         def differentiate(loss: Loss, bind: Bind, weights: Weights, part: Any) -> Any:

@@ -36,7 +36,8 @@ class FullMethod(Method):
     def updates(self, state: TrainState, gradient: Gradient, learning_rate: Array, skip: Array) -> tuple[Weights, Any]:
         """Return what `update` adds to the parameters, and the optimizer's next state."""
         optimizer, params = self.optimizer.at(learning_rate, self.matrices), self.trained(state.params)
-        return optimizer.update(gradient.grads, state.opt_state, params, skip=skip, **gradient.extra)
+        updates, opt_state = optimizer.update(gradient.grads, state.opt_state, params, skip=skip, **gradient.extra)
+        return self.without_idle_experts(updates, gradient.grads), opt_state
 
     def why_not_fsdp(self) -> str | None:
         if self.optimizer.custom is not None:

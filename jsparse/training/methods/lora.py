@@ -83,7 +83,7 @@ class LoRAMethod(FullMethod):
         layers = {path: layer for path, layer in layers.items() if f"{path}.weight".lstrip(".") in info.block_layers}
         for target in self.config.lora_targets:
             alone = LoRASpec(1, places=frozenset(places_of(target)))
-            named = [path for path, layer in layers.items() if alone.adapted_rows(path, layer.row_parts)]
+            named = [path for path, layer in layers.items() if alone.adapted_rows(path, layer.row_parts, layer.experts)]
             if target == ALL_LINEAR or (named and (is_own or not re.search(r"\b\d+\.", target))):
                 continue
             parts = [(path, part) for path, layer in layers.items() for part in range(-len(layer.row_parts), 0)]

@@ -141,7 +141,7 @@ class WindowMethod(Method):
         window_grads = {name: grads[name] for name in self.windows}
         window_updates, windows = optimizer.update(window_grads, old.windows, master, skip=skip, **squares)
         other_updates, others = optimizer.update(self.trained(grads), old.others, self.trained(state.params), skip=skip)
-        updates = self._relative(window_updates | other_updates, old.scales)
+        updates = self.without_idle_experts(self._relative(window_updates | other_updates, old.scales), grads)
         ramp = jnp.minimum(windows.count / RAMP_STEPS, 1)
         master = {name: master[name] + ramp * updates.pop(name) for name in self.windows}
         written = {name: self._written(state.params, name, master[name], starts[name]) for name in self.windows}

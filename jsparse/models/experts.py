@@ -1,0 +1,95 @@
+"""A mixture of experts in place of a block's MLP."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array, lax
+
+from jsparse.config.model import GPTConfig
+from jsparse.kernels.array_types import sum_dtype
+from jsparse.kernels.xla.grouped import tiling
+from jsparse.layers.experts import Routed
+from jsparse.layers.linear import Linear
+from jsparse.ops.activations import clamped_swiglu, swiglu
+from jsparse.ops.grouped import collect, route, spread
+from jsparse.parallel.axis import Axis
+from jsparse.parallel.split import Split
+
+
+class Experts(nnx.Module):
+    """Each token's result is a weighted sum over the experts that the router scores highest.
+
+    An expert's rows of `c_fc` are its gate and then its values. Tensor parallelism cuts every expert as it does an MLP.
+    `mlp(width, linear)` builds the shared expert.
+    """
+
+    def __init__(
+        self, config: GPTConfig, axis: Axis, linear: Callable[..., Any], mlp: Callable[..., Any], rngs: nnx.Rngs
+    ) -> None:
+        count, width, hidden = config.n_experts, config.n_embd, config.mlp_width
+        options: dict[str, Any] = {"use_bias": config.has_bias("mlp"), "rngs": rngs}
+        by_row, by_column = Split(0, (hidden,) * 2 * count), Split(1, (hidden,))
+        self.c_fc = linear(width, count * 2 * hidden, experts=count, split=by_row, name="mlp.c_fc", **options)
+        self.c_proj = linear(hidden, count * width, experts=count, split=by_column, name="mlp.c_proj", **options)
+        self.router = Linear(width, count, **options)
+        self.active, self.normalizes, self.axis = config.active_experts, config.normalize_routing, axis
+        self.clamped = config.clamped_swiglu
+
+        def shared_linear(*sizes: int, name: str, **options: Any) -> Any:
+            return linear(*sizes, name=name.replace("mlp.", "mlp.shared."), **options)
+
+        shared = config.shared_expert_size
+        self.shared = mlp(shared, shared_linear) if shared else None
+        self.shared_gate = Linear(width, 1, use_bias=False, rngs=rngs) if shared else None
+
+    def __call__(self, x: Array) -> Array:
+        y = self._routed(x.reshape(-1, x.shape[-1])).reshape(x.shape)
+        if self.shared is None:
+            return y
+        return (y + jax.nn.sigmoid(_scores(self.shared_gate, x)) * self.shared(x)).astype(x.dtype)
+
+    @jax.named_scope("experts")
+    def _routed(self, x: Array) -> Array:
+        """The weights multiply the hidden rows, so that the backward pass need not keep the wider results."""
+        count = self.router.out_features
+        weights, chosen = self._choose(_scores(self.router, x))
+        routing = route(chosen, count)
+        hidden = self.c_fc(Routed(spread(self.axis.enter(x), routing), routing))
+        by_row = spread(self.axis.enter(weights).ravel(), routing._replace(places=routing.places.reshape(-1, 1)))
+        hidden = _weighted((clamped_swiglu if self.clamped else swiglu)(hidden), by_row)
+        y = self.axis.leave(collect(self.c_proj.matmul(Routed(hidden, routing), None), routing))
+        if self.c_proj.bias is None:
+            return y
+        by_expert = (weights[..., None] * jax.nn.one_hot(chosen, count, dtype=weights.dtype)).sum(axis=1)
+        return (y + by_expert @ self.c_proj.bias[...].reshape(count, -1)).astype(y.dtype)
+
+    def _choose(self, scores: Array) -> tuple[Array, Array]:
+        """Return the weights and the numbers of each token's experts, both `[tokens, active]`."""
+        chosen = lax.top_k(lax.stop_gradient(scores), self.active)[1]
+        if self.normalizes:
+            return jax.nn.softmax(jnp.take_along_axis(scores, chosen, axis=-1)), chosen
+        return jnp.take_along_axis(jax.nn.softmax(scores), chosen, axis=-1), chosen
+
+
+def _scores(layer: Any, x: Array) -> Array:
+    """Apply `layer` with a float32 result, since bfloat16 would make ties between experts."""
+    scores = jnp.einsum("...i,oi->...o", x, layer.weight[...].astype(x.dtype), preferred_element_type=sum_dtype(x))
+    return scores if layer.bias is None else scores + layer.bias[...]
+
+
+@jax.checkpoint
+def _weighted(rows: Array, weights: Array) -> Array:
+    return (rows * weights[..., None]).astype(rows.dtype)
+
+
+def held_by_experts(config: GPTConfig, tokens: int, shards: int, *, remat: bool, inputs_kept: float) -> float:
+    """Count the numbers that all blocks' experts keep for `tokens`, and those that one holds while it runs."""
+    if not config.n_experts:
+        return 0
+    tiles, height = tiling(tokens * config.active_experts, config.n_experts)
+    width, hidden = config.n_embd, config.mlp_width / shards
+    kept = tiles * height * ((2 + config.clamped_swiglu + inputs_kept) * hidden + inputs_kept * width)
+    return kept * (1 if remat else config.n_layer) + 2 * tiles * (hidden * width + height * (hidden + width))

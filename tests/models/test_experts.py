@@ -1,0 +1,216 @@
+"""Mixtures of experts against every expert applied to every token. `test_families.py` compares with Transformers."""
+
+import dataclasses
+import json
+import math
+import re
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import safetensors.numpy
+from flax import nnx
+from jax.sharding import AbstractDevice, AbstractMesh, AxisType
+
+import jsparse
+from jsparse import GPT, GPTConfig
+from jsparse.config.methods import Chunks, LoRA, Window
+from jsparse.config.pruning import Pruning
+from jsparse.config.training import Optimizer
+from jsparse.data.batches import Batch
+from jsparse.io.hub_model import HubModel
+from jsparse.io.parameters import stored_shapes
+from jsparse.kernels import dispatch
+from jsparse.layers.lora import LoRASpec
+from jsparse.layers.spec import LayerSpec
+from jsparse.layers.window import ColumnWindow, window_value_and_grad
+from jsparse.names import named_leaves, replace_leaves
+from jsparse.ops.grouped import collect, grouped_matmul, route, spread
+from jsparse.optim.muon import Matrix, orthogonalize
+from jsparse.tasks.pruned import PrunedTask
+from tests.training.helpers import lowered_step, make_trainer, train, uneven_batches, unsharded
+
+FAMILIES = Path(__file__).parents[1] / "pretrained" / "families"
+LLAMA = {"norm": "rms", "use_rope": True, "use_swiglu": True, "use_bias": False, "dropout": 0}
+MODEL = GPTConfig(23, 6, 2, 2, 16, **LLAMA, swiglu_intermediate_size=8, n_experts=4)
+MUON = Optimizer(optimizer="muon", learning_rate=0.02, weight_decay=0.1, input_scaling=True)
+
+
+@pytest.mark.parametrize("batched", [False, True])
+@pytest.mark.parametrize(("tokens", "experts"), [(1, 5), (37, 5), (300, 3)])
+def test_no_routing_drops_a_token(tokens, experts, batched, monkeypatch):
+    monkeypatch.setattr(dispatch, "target", lambda: ("gpu" if batched else "cpu", ""))
+    rng = np.random.default_rng(0)
+    x, weight = rng.normal(size=(tokens, 3)).astype("f4"), rng.normal(size=(experts, 4, 3)).astype("f4")
+
+    @jax.jit
+    def through_experts(chosen):
+        routing = route(chosen, experts)
+        return collect(grouped_matmul(spread(x, routing), weight.reshape(-1, 3), routing.owners, experts), routing)
+
+    even, all_on_the_last = np.arange(2 * tokens) % experts, np.full(2 * tokens, experts - 1)
+    one_each = np.minimum(np.arange(2 * tokens), experts - 1)
+    for chosen in (np.reshape(c, (-1, 2)) for c in (even, all_on_the_last, one_each, rng.permutation(one_each))):
+        np.testing.assert_allclose(through_experts(chosen), np.einsum("ti,tkoi->to", x, weight[chosen]), atol=1e-5)
+
+
+def dense_experts(w, x):
+    """Apply four experts of which two are active, with biases, by their formulas."""
+
+    def matrices(layer):
+        weight = w[f"{layer}.weight"].reshape(4, -1, w[f"{layer}.weight"].shape[1])
+        if f"{layer}.lora_a" not in w:
+            return weight
+        return weight + 1.5 * w[f"{layer}.lora_b"].reshape(4, -1, 2) @ w[f"{layer}.lora_a"].reshape(4, 2, -1)
+
+    scores = x @ w["router.weight"].T + w["router.bias"]
+    shares = jax.nn.softmax(jnp.where(scores >= jnp.sort(scores)[:, -2:-1], scores, -jnp.inf))
+    gate, up = jnp.split(jnp.einsum("ti,eoi->teo", x, matrices("c_fc")) + w["c_fc.bias"].reshape(4, -1), 2, -1)
+    each = jnp.einsum("tei,eoi->teo", jax.nn.silu(gate) * up, matrices("c_proj")) + w["c_proj.bias"].reshape(4, -1)
+    return jnp.einsum("te,teo->to", shares, each)
+
+
+@pytest.mark.parametrize("method", ["dense", "window", "lora"])
+def test_gradients_are_those_of_dense_autodiff_in_float64(method):
+    with jax.enable_x64():
+        rng, layers = np.random.default_rng(0), LayerSpec(lora=LoRASpec(2, 1.5) if method == "lora" else None)
+        config = dataclasses.replace(MODEL, use_bias=True, n_layer=1)
+        graph, state = nnx.split(nnx.eval_shape(lambda: GPT(config, layers=layers, rngs=nnx.Rngs(0)).blocks[0].mlp))
+        weights = {name: jnp.asarray(rng.normal(size=leaf.shape) / 3) for name, leaf in named_leaves(state).items()}
+        x, g = rng.normal(size=(2, 19, 16))
+        want, want_dx = jax.jit(jax.grad(lambda w, x: jnp.vdot(dense_experts(w, x), g), (0, 1)))(weights, x)
+
+        def bound(weights):
+            return nnx.merge(graph, replace_leaves(state, weights), copy=True)
+
+        if method == "window":
+            windows = dict.fromkeys(["c_fc.weight", "c_proj.weight"], ColumnWindow(8, 3))
+            starts = dict.fromkeys(windows, np.uint32(2))
+            loss = lambda mlp: jnp.vdot(mlp(jnp.asarray(x)), g)  # noqa: E731
+            got = jax.jit(lambda w: window_value_and_grad(loss, bound(w), windows, starts, checked=False)[1])(weights)
+            want |= {name: want[name][:, np.isin(np.arange(want[name].shape[1]) % 8, [2, 3, 4])] for name in windows}
+        else:
+            got, dx = jax.jit(jax.grad(lambda w, x: jnp.vdot(bound(w)(x), g), (0, 1)))(weights, x)
+            np.testing.assert_allclose(dx, want_dx, atol=1e-11)
+        for name in want.keys() - ({"c_fc.weight", "c_proj.weight"} if method == "lora" else set()):
+            np.testing.assert_allclose(got[name], want[name], atol=1e-11, err_msg=name)
+
+
+def test_muon_takes_each_expert_as_a_matrix_of_its_own():
+    rng = np.random.default_rng(0)
+    update, squares = rng.normal(size=(2, 3 * 12, 20)).astype("f4"), rng.uniform(size=40).astype("f4")
+
+    def step(**form):
+        muon = orthogonalize({"w": Matrix(strip=16, inputs=np.arange(40).reshape(2, 20), **form)}, "float32")
+        return jax.jit(lambda u: muon.update(u, muon.init(u), input_squares=squares)[0]["w"])({"w": update})
+
+    np.testing.assert_allclose(step(experts=3), step(parts=(12,) * 3), atol=1e-4)
+
+
+@pytest.mark.parametrize(("method", "changing"), [(Window(0.5), "weight"), (LoRA(2), "lora_b")], ids=["window", "lora"])
+def test_an_expert_without_tokens_and_the_router_do_not_move(method, changing):
+    """A row of one repeated token takes the same two experts at every place, and the first step took others."""
+    trainer = make_trainer(dataclasses.replace(MODEL, n_layer=1), method, MUON, steps=100, dtype="float32")
+    varied, same = uneven_batches(MODEL, [6] * 4), np.full((4, 6), 3, "i4")
+    state, _ = train(trainer, varied, 1)
+    before = unsharded(trainer, state).params
+    after = unsharded(trainer, train(trainer, lambda *_: Batch(same, same), 2, state)[0]).params
+    for layer in ("c_fc", "c_proj"):
+        name = f"blocks.0.mlp.{layer}.{changing}"
+        assert (before[name] != after[name]).reshape(4, -1).any(axis=1).sum() == 2
+    np.testing.assert_array_equal(*(params["blocks.0.mlp.router.weight"] for params in (before, after)))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("method", "layouts"),
+    [
+        (Window(0.5, reselect_interval=2), [{"quick_start": True}, {"data_parallel": 2, "shard_weights": True}]),
+        (LoRA(2), [{"tensor_parallel": 2, "remat": True}]),
+    ],
+    ids=["window", "lora"],
+)
+def test_stacks_and_meshes_train_the_same_experts_of_one_byte(method, layouts, monkeypatch):
+    monkeypatch.setattr("jsparse.training.trainer._LEAST_FOLDED", 1)
+    source, norms = uneven_batches(MODEL, [6, 3, 5, 6]), []
+    for layout in [{}, *layouts]:
+        trainer = make_trainer(MODEL, method, MUON, device="cpu", resting_precision="fp8", **layout)
+        state, records = train(trainer, source, 4)
+        assert state.params["blocks.0.mlp.c_fc.weight"].dtype.itemsize == 1
+        assert bool(trainer.layers.stacks.blocks) == ("quick_start" in layout)
+        norms.append([record.grad_norm for record in records])
+        np.testing.assert_allclose(norms[-1], norms[0], rtol=1e-3)
+
+
+def test_a_step_for_a_card_multiplies_far_fewer_rows_than_every_expert_would():
+    model = dataclasses.replace(MODEL, n_layer=1, block_size=4096, swiglu_intermediate_size=24, n_experts=64)
+    mesh = AbstractMesh(
+        (1, 1), ("data", "model"), (AxisType.Auto,) * 2, abstract_device=AbstractDevice("NVIDIA H100", 1, "gpu")
+    )
+    text = lowered_step(make_trainer(model, Window(0.5), batch_size=8, mesh=mesh))
+    rows = [math.prod(map(int, shape)) for shape in re.findall(r"dot_general.*-> tensor<(\d+)x(\d+)x48xbf16>", text)]
+    assert "ragged_dot" not in text and 2 * 8 * 4096 <= max(rows) <= 2 * 2 * 8 * 4096
+
+
+def test_chunks_and_pruning_are_refused():
+    with pytest.raises(ValueError, match="mixture of experts cannot train in chunks"):
+        make_trainer(MODEL, Chunks(active_fraction=0.5, chunk_size=4))
+    with pytest.raises(ValueError, match="mixture of experts cannot be pruned"):
+        PrunedTask(Pruning(weight_density=0.5), MODEL)
+
+
+def copied(name, folder, change, **settings):
+    """Save a family's model with its tensors changed, and return what jsparse reads from there."""
+    tensors = safetensors.numpy.load_file(FAMILIES / name / "model.safetensors")
+    folder.mkdir()
+    safetensors.numpy.save_file(change(tensors), folder / "model.safetensors")
+    config = json.loads((FAMILIES / name / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | settings))
+    return weights_of(folder)
+
+
+def weights_of(folder):
+    hub = HubModel(folder)
+    return hub.tensors(stored_shapes(hub.config))
+
+
+def test_qwens_experts_load_from_fused_tensors_too(tmp_path):
+    def fused(tensors):
+        for block in {name.partition("experts.")[0] for name in tensors if ".experts." in name}:
+            gate, up, down = (
+                np.stack([tensors.pop(f"{block}experts.{expert}.{part}_proj.weight") for expert in range(6)])
+                for part in ("gate", "up", "down")
+            )
+            tensors |= {f"{block}experts.gate_up_proj": np.hstack([gate, up]), f"{block}experts.down_proj": down}
+        return tensors
+
+    got, want = copied("qwen3_5_moe_vision", tmp_path / "fused", fused), weights_of(FAMILIES / "qwen3_5_moe_vision")
+    for name in want:
+        np.testing.assert_array_equal(got[name], want[name])
+        np.testing.assert_array_equal(got.rows(name, slice(0, 21)), want[name][:21])
+
+
+def test_mxfp4_is_widened_as_transformers_does(tmp_path):
+    folder = FAMILIES.with_name("mxfp4")
+    with np.load(folder / "reference.npz") as want:
+        logits = nnx.jit(GPT.__call__)(jsparse.load_pretrained(folder, dtype="float32"), want["tokens"])
+        np.testing.assert_allclose(logits, want["logits"], atol=1e-4)
+    jsparse.load(folder).export(tmp_path / "out", "hf")
+    assert "quantization_config" not in (tmp_path / "out" / "config.json").read_text()
+    with pytest.raises(ValueError, match="is not MXFP4"):
+        blocks = {"down_proj_blocks": np.zeros((4, 16, 1, 16), "u1")}
+        copied("gpt_oss", tmp_path / "bad", lambda t: t | blocks, quantization_config={"quant_method": "mxfp4"})
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("options", [{"shared_expert_size": 64}, {"clamped_swiglu": True, "attention_sinks": True}])
+def test_on_a_card_experts_give_float32s_gradient(options):
+    """Every expert is active, since rounding may change a token's choice."""
+    config = GPTConfig(37, 600, 2, 2, 128, **LLAMA, n_experts=4, active_experts=4, **options)
+    tokens = np.random.default_rng(0).integers(37, size=(2, 1, 600))
+    gradient = nnx.jit(nnx.grad(lambda model: model.loss(*tokens)))
+    got, want = (named_leaves(gradient(GPT(config, dtype=t, rngs=nnx.Rngs(0)))) for t in ("bfloat16", "float32"))
+    for name in (name for name in want if ".mlp." in name or ".attn." in name):
+        assert np.linalg.norm(got[name] - want[name]) < 0.1 * np.linalg.norm(want[name]), name
