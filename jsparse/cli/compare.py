@@ -13,8 +13,8 @@ from rich.cells import cell_len
 from jsparse.cli.spelling import log_aside
 from jsparse.config.settings import Settings
 from jsparse.printable import Verbatim, format_size, printable
-from jsparse.runs.summary import format_measurement, in_order, measurement_name
 from jsparse.store.folder import read_record
+from jsparse.store.measurements import format_measurement, measurement_name, measurements_among
 from jsparse.store.metrics import format_loss
 
 _WIDEST_CELL = 44
@@ -71,8 +71,8 @@ def _result_rows(results: Sequence[Results]) -> Iterator[list[str]]:
 
     yield from row("best step", "step", lambda run: f"{run['step']:,} of {run['steps']:,}")
     yield from row("validation loss at step 0", "val_loss_before", lambda run: format_loss(run["val_loss_before"]))
-    for key in in_order({key for of_run in results for key in of_run}):
-        if key.startswith("val_") and key != "val_loss_before":
+    for key in measurements_among(key for of_run in results for key in of_run):
+        if key != "val_loss_before":
             yield from measured(key)
     yield from row("forgetting", "forgetting", lambda run: f"{run['forgetting']:+.4f}")
     yield from row("time", "seconds", lambda run: f"{run['seconds']:,.1f} s")

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jsparse.config.model import GPTConfig
-from jsparse.data.tokenizers.hub_tokenizer import read_json
+from jsparse.data.tokenizers.hub_tokenizer import SETTINGS_FILES, TEMPLATE, read_json, read_settings
 from jsparse.io.adapters import Adapted, Pair, merged
 from jsparse.io.hub_model import ADAPTER_CONFIG, HubFiles
 from jsparse.io.hub_names import Pieces, pieces_of, unwrapped, without_prefix
@@ -73,6 +73,14 @@ class PeftAdapter(HubFiles):
         """Return the local folder of the adapter's `file`, or `None` if it has none."""
         with self._named():
             return self._folder if self._find(file) else None
+
+    def tokenizer_settings(self) -> dict[str, bytes]:
+        """Return its files with the chat template and the special tokens, which may come without a vocabulary."""
+        with self._named():
+            found = {file: self._find(file) for file in SETTINGS_FILES}
+            template = read_settings(self._folder).chat_template
+        files = {file: path.read_bytes() for file, path in found.items() if path}
+        return files if template is None else {TEMPLATE: template.encode()} | files
 
 
 class FittedAdapter:

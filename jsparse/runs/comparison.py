@@ -74,6 +74,8 @@ def differing_settings(outcomes: Sequence[Outcome]) -> list[Settings]:
     differing = [name for name in names if any(of_run.get(name) != settings[0].get(name) for of_run in settings)]
     if "init_from" in differing and all(of_run["init_from"] for of_run in settings):
         differing = [name for name in differing if name not in _ARCHITECTURE]
+    if len({outcome.record.tokenizer_fingerprint for outcome in outcomes}) == 1:  # Only its place differs.
+        differing = [name for name in differing if name != "tokenizer"]
     return [{name: of_run.get(name) for name in differing} for of_run in settings]
 
 
@@ -83,7 +85,14 @@ def validation_warnings(outcomes: Sequence[Outcome]) -> list[str]:
     if len(validated) < 2:
         return []
     configs = [record.config for record in validated.values()]
-    return list(filter(None, (_data_warning(validated), _objective_warning(configs))))
+    return list(filter(None, (_data_warning(validated), _objective_warning(configs), _scoring_warning(configs))))
+
+
+def _scoring_warning(configs: Sequence[RunConfig]) -> str | None:
+    scored = [config.reporting for config in configs if config.reporting.eval_generate]
+    if len({(reporting.answer_pattern, reporting.max_new_tokens) for reporting in scored}) > 1:
+        return "the answer patterns or the limits on answers differ, so exact matches do not compare"
+    return None
 
 
 def _objective_warning(configs: Sequence[RunConfig]) -> str | None:
@@ -111,7 +120,9 @@ def _data_warning(validated: Mapping[int, RunRecord]) -> str | None:
         groups.setdefault(known.get(record.data_fingerprint, record.data_fingerprint), []).append(str(number))
     listed = "runs " + " against ".join(map(", ".join, groups.values()))
     if len(set(known.values())) > 1:
-        return f"the validation data differ ({listed}), so losses and scores do not compare"
+        is_mixed = any(record.config.dataset.data_weights for record in records)
+        differ = "differ, or the weights of their sources do" if is_mixed else "differ"
+        return f"the validation data {differ} ({listed}), so losses and scores do not compare"
     if len(groups) > 1:
         return (
             f"the validation data may differ ({listed}): their data differ, and an older run does not say in which part"

@@ -1,42 +1,16 @@
 """What a run says of its settings before it starts, and of its losses later."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
-from jsparse.store.metrics import LossCurve, Row, format_loss, format_share
+from jsparse.store.measurements import format_measurement, measurement_name, measurements_among
+from jsparse.store.metrics import LossCurve, Row, format_loss
 
 if TYPE_CHECKING:
     from jsparse.runs.jobs import Job
     from jsparse.training.trainer import Trainer
 
 LOWER_LEARNING_RATE = "start a new run with a lower `learning_rate` or a higher `warmup_ratio`"
-MEASUREMENTS = {
-    "val_loss": "validation loss",
-    "val_token_accuracy": "token accuracy",
-    "val_ranking_accuracy": "ranking accuracy",
-    "val_margin": "margin",
-    "val_chosen_log_prob": "chosen log-probability",
-    "val_rejected_log_prob": "rejected log-probability",
-    "val_kl": "KL estimate",
-    "val_exact_match": "exact match",
-    "other_loss": "loss on other text",
-}
-"""The words for the fields of `metrics.jsonl` that an evaluation measures."""
-
-
-def measurement_name(name: str) -> str:
-    source = name.removeprefix("val_loss_")
-    return f"validation loss of source {source}" if source.isdecimal() else MEASUREMENTS.get(name, name)
-
-
-def in_order(names: Iterable[str]) -> list[str]:
-    """Sort the names of measurements as they are shown. A source's loss follows the validation loss."""
-    places = {name: place for place, name in enumerate(MEASUREMENTS)}
-    return sorted(names, key=lambda name: (places.get(name.rstrip("_0123456789"), len(places)), len(name), name))
-
-
-def format_measurement(name: str, value: float) -> str:
-    return format_share(value) if name.endswith(("_accuracy", "_match")) else format_loss(value)
 
 
 def headline(job: "Job", trainer: "Trainer") -> str:
@@ -52,12 +26,12 @@ def headline(job: "Job", trainer: "Trainer") -> str:
 def ending(rows: Sequence[Row], steps: int, last: int, best: int) -> Iterator[str]:
     """Yield the closing lines of a run of `steps` that ended at step `last` and stands for step `best`."""
     by_step = {row["step"]: row for row in rows}
-    for name, words in MEASUREMENTS.items():
+    for name in measurements_among(by_step.get(best, {})):
         before, after = (by_step.get(step, {}).get(name) for step in (0, best))
         if before is not None and after is not None:
             meaning = "; a rise is what the model forgot" if name == "other_loss" else ""
             change = f"from {format_measurement(name, before)} to {format_measurement(name, after)}"
-            yield f"The {words} went {change} at step {best:,}{meaning}"
+            yield f"The {measurement_name(name)} went {change} at step {best:,}{meaning}"
     curve = LossCurve(rows)
     if last < steps:
         yield (

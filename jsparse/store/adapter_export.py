@@ -29,7 +29,7 @@ def export_adapter(
     convert: Callable[[str, np.ndarray], np.ndarray],
     log: Log,
 ) -> int:
-    """Write the folder, and return its number of weights. The base's are read only if more than the pairs trained."""
+    """Write the folder, and return its number of weights."""
     config, model = source.described_model(), source.adapted_to_export(log)
     _refuse_experts(source, config, model.pairs)
     try:

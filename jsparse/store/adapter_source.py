@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from jsparse.data.tokenizers.loading import load_tokenizer
 from jsparse.io.adapters import Adapted
 from jsparse.io.delta import Base
 from jsparse.io.hub_config import hub_settings
@@ -12,7 +13,7 @@ from jsparse.io.hub_model import ADAPTER_CONFIG, with_commit
 from jsparse.io.peft import FittedAdapter, PeftAdapter
 from jsparse.io.tensors import Tensors
 from jsparse.printable import Log
-from jsparse.store import bases
+from jsparse.store import bases, carried_tokenizer
 from jsparse.store.folder import absolute_source
 from jsparse.store.model_source import ModelSource
 from jsparse.store.sources import is_adapter, open_base, open_source
@@ -41,7 +42,12 @@ class AdapterSource(ModelSource):
 
     @functools.cached_property
     def own_tokenizer(self) -> str | None:
-        return self._adapter.tokenizer_folder() or self._base.own_tokenizer
+        if folder := self._adapter.tokenizer_folder():
+            return folder
+        of_base, settings = self._base.own_tokenizer, self._adapter.tokenizer_settings()
+        if of_base is None or not settings:
+            return of_base
+        return carried_tokenizer.in_cache(load_tokenizer(of_base).hub_files() | settings)
 
     @functools.cached_property
     def generation(self) -> Mapping[str, Any]:

@@ -1,7 +1,7 @@
 """Where the base of a tuned model is: the weights that it began from, against which its deltas are written.
 
 A run names its base in a file of its own. A delta is made to be shared, so it names a local base only by its
-fingerprint and the last part of its path. The whole path stays in this machine's cache, under the fingerprint.
+fingerprint and the last part of its path. Its whole paths stay in this machine's cache, under the fingerprint.
 """
 
 import contextlib
@@ -59,10 +59,11 @@ def shareable(base: Base) -> Base:
 
 
 def remember(base: Base) -> None:
-    """Note where a local base lies. If the cache cannot be written, users of what needs it must give `base`."""
+    """Add a place where a local base lies. If the cache cannot be written, users of what needs it must give `base`."""
     if Path(base.name).is_absolute():
+        places = dict.fromkeys([base.name, *_places_of(base)])
         with contextlib.suppress(OSError), atomic_write(cache_folder() / "bases" / base.fingerprint) as file:
-            file.write(os.fsencode(base.name))
+            file.write(b"\0".join(map(os.fsencode, places)))
 
 
 def remembered() -> list[Base]:
@@ -70,19 +71,23 @@ def remembered() -> list[Base]:
     bases = []
     for path in (cache_folder() / "bases").glob("[0-9a-f]*"):
         with contextlib.suppress(OSError):
-            bases.append(Base(os.fsdecode(path.read_bytes()), path.name))
+            bases += [Base(os.fsdecode(place), path.name) for place in path.read_bytes().split(b"\0")]
     return bases
+
+
+def _places_of(base: Base) -> list[str]:
+    """Return where these weights have been seen, the latest first."""
+    return [known.name for known in remembered() if known.fingerprint == base.fingerprint]
 
 
 def locate(base: Base, holder: Path) -> Base:
     """Find the local `base` of the delta, adapter or run at `holder`. The caller checks its fingerprint.
 
-    It may be where it was when that was written, or beside it, or if it is `shareable` in the working folder.
+    It may be wherever it has been before, or beside it, or if it is `shareable` in the working folder.
     """
     path = Path(base.name)
     if not (path.is_absolute() or base.name.startswith(_LOCAL)):
         return base
     places = [base.name] if path.is_absolute() else []
-    places += [known.name for known in remembered() if known.fingerprint == base.fingerprint]
-    places.append(str(holder.absolute().parent / path.name))
-    return base._replace(name=next((place for place in places if Path(place).exists()), base.name))
+    places += [*_places_of(base), str(holder.absolute().parent / path.name), base.name]
+    return base._replace(name=next((place for place in places if Path(place).exists()), places[0]))

@@ -1,9 +1,9 @@
-"""The tokenizer inside an export of one file."""
+"""The tokenizer that an export of one file or an adapter carries, which may lack what its base has too."""
 
 import copy
 import hashlib
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -43,13 +43,19 @@ def unpack(export: Path, header: Header, find_base_tokenizer: Callable[[], str |
     wrong = ValueError(f"the base of {export} lacks the tokenizer that it was trained with; give the right `base`")
     if any(key not in theirs for key in shared):
         raise wrong
-    content = json.dumps(saved | {key: theirs[key] for key in shared}).encode()
-    folder = cache_folder() / "tokenizers" / hashlib.sha256(content).hexdigest()[:32]
-    if not (folder / SAVED_FILE).is_file():
-        with atomic_write(folder / SAVED_FILE) as file:
-            file.write(content)
+    folder = in_cache({SAVED_FILE: json.dumps(saved | {key: theirs[key] for key in shared}).encode()})
     if shared and load_tokenizer(folder).fingerprint != header.tokenizer_fingerprint:
         raise wrong
+    return folder
+
+
+def in_cache(files: Mapping[str, bytes]) -> str:
+    """Return a folder of the cache that holds these files of a tokenizer."""
+    folder = cache_folder() / "tokenizers" / hashlib.sha256(b"\0".join(files.values())).hexdigest()[:32]
+    for name, content in files.items():
+        if not (folder / name).is_file():
+            with atomic_write(folder / name) as file:
+                file.write(content)
     return str(folder)
 
 

@@ -1,4 +1,4 @@
-"""Writing a stored model in another format. Whatever can be refused is refused before a weight is read."""
+"""Writing a stored model in another format. Whatever can be refused is refused before a file is written."""
 
 import contextlib
 import functools
@@ -70,6 +70,9 @@ def export(
     source = source if base is None else source.with_base(absolute_source(base))
     config, origin = source.described_model(), _base_of(source, base, format, log)
     _check_path(source, path, format, origin)
+    # An export takes its licence and its base's name from there, even if it reads no weight of it.
+    if origin is not None and (base is not None or (format == "peft" and Path(origin.name).is_absolute())):
+        open_base(origin, config)
     # A Hugging Face folder and bare weights can do without a tokenizer.
     if tokenizer is None and (source.own_tokenizer or format in ("safetensors", "delta")):
         tokenizer = source.load_tokenizer()

@@ -21,7 +21,7 @@ from jsparse.data.in_memory import is_copy
 from jsparse.data.sources import paths
 from jsparse.data.sources.hub_datasets import is_address
 from jsparse.data.tokenizers.loading import SAVED_FILE, Tokenizer
-from jsparse.io.hub_model import CONFIG
+from jsparse.io.hub_model import ADAPTER_CONFIG, CONFIG
 from jsparse.store.bases import BASE_FILE
 
 RECORD, METRICS, CHECKPOINTS = paths.RUN_RECORD, paths.RUN_METRICS, paths.RUN_CHECKPOINTS
@@ -138,7 +138,7 @@ def claimed(folder: Path, *, resume: bool) -> Iterator[None]:
         if not is_run(folder):
             if taken := [name for name in _WRITTEN_BY_A_RUN if (folder / name).exists()]:
                 raise ValueError(f"`out` {folder} is not a run, and its {taken[0]} would be lost; give another folder")
-            if (folder / CONFIG).exists() and any(folder.glob("*.safetensors")):
+            if any((folder / name).exists() for name in (CONFIG, ADAPTER_CONFIG)) and any(folder.glob("*.safetensors")):
                 raise ValueError(f"`out` {folder} holds a model, which the run would hide; give another folder")
         elif not resume and _has_results(folder):
             raise ValueError(

@@ -13,20 +13,14 @@ from jsparse.config.run import RunConfig
 from jsparse.config.settings import flatten, kinds
 from jsparse.io.delta import Base
 from jsparse.io.hub_card import HUB, card_text, code, licence_of
-from jsparse.io.hub_model import CONFIG, card_metadata, published_as
+from jsparse.io.hub_model import ADAPTER_CONFIG, CONFIG, card_metadata, published_as
 from jsparse.printable import Log
 from jsparse.store import bases
-from jsparse.store.metrics import format_loss, format_share, read_rows
+from jsparse.store.measurements import format_measurement, measurement_name, measurements_among
+from jsparse.store.metrics import read_rows
 from jsparse.store.model_source import ModelSource
 
 _TAG = "jsparse"
-_METRICS = {
-    "val_loss": ("Validation loss", format_loss),
-    "val_token_accuracy": ("Token accuracy on the validation data", format_share),
-    "val_exact_match": ("Exact match on the validation data", format_share),
-    "other_loss": ("Loss on other text", format_loss),
-    "loss": ("Training loss of one batch", format_loss),
-}
 _ALWAYS_SHOWN = "batch_size", "block_size", "seed", "precision"
 _PUBLIC_TEXT = "policy", "lora_targets"
 """The only settings of free text that are shown. Any other may hold a path, or words of the data."""
@@ -57,9 +51,12 @@ def model_card(source: ModelSource, base: Base | None, log: Log, *, is_adapter: 
     paragraphs = [f"# A {subject} {done} with jsparse"]
     if origin is not None:
         paragraphs.append(f"{_derivation(origin)} {_terms(origin.licence)}")
-        adapter, _ = published_as((config and config.init.init_from) or source.name)
+        began_from = (config and config.init.init_from) or source.name
+        adapter, _ = published_as(began_from)
         if origin.name and adapter and adapter != origin.name:
             paragraphs.append(f"It also holds the adapter {_link(adapter)}, which has a licence of its own.")
+        elif (Path(began_from) / ADAPTER_CONFIG).is_file():
+            paragraphs.append("It also holds an adapter that was trained before, which may have a licence of its own.")
     if config is not None:
         assert source.step is not None
         paragraphs += ["## Training", f"The weights are those of step {source.step:,} of a run with these settings."]
@@ -125,12 +122,13 @@ def _is_free_text(kind: Any) -> bool:
 
 def _losses(run: Path, step: int) -> Iterator[list[str]]:
     rows = {row["step"]: row for row in read_rows(run)}
-    for name, (title, shown) in _METRICS.items():
+    for name in (*measurements_among(rows.get(0, {}) | rows.get(step, {})), "loss"):
         first = 1 if name == "loss" else 0  # A step's training loss is that of the weights before it.
         values = [rows.get(at, {}).get(name) for at in (first, step)]
-        cells = [shown(value) if isinstance(value, float) else "" for value in values]
+        cells = [format_measurement(name, value) if isinstance(value, float) else "" for value in values]
         if any(cells):
-            yield [title, *cells]
+            words = "training loss of one batch" if name == "loss" else measurement_name(name)
+            yield [words[0].upper() + words[1:], *cells]
 
 
 def _table(titles: list[str], rows: list[list[str]]) -> str:

@@ -3,6 +3,7 @@
 import itertools
 import json
 import re
+import shlex
 from pathlib import Path
 
 import pyarrow.parquet
@@ -203,3 +204,14 @@ def test_a_metric_must_return_a_number(model, says, score):
     says("a")
     with pytest.raises(ValueError, match=r"`metric` returned .* for record 1"):
         load(model).evaluate(pairs("a"), generate=True, metric=lambda *_: score)
+
+
+def test_the_manuals_command_scores_gsm8k_as_it_is_published(model, says, tmp_path, monkeypatch, capsys):
+    page = (Path(__file__).parents[2] / "docs" / "scores.md").read_text().replace("\\\n", "")
+    words = shlex.split(re.search("^jsparse eval run (.*)", page, re.MULTILINE)[1])
+    records = [{"question": f"{n}?", "answer": f"So <<8*200=1600>>1600.\n#### {n}"} for n in ("1,600", "7")]
+    saved(tmp_path / "test.jsonl", records)
+    monkeypatch.chdir(tmp_path)
+    says("#### 1600", "#### 1600")
+    main(["eval", str(model), *words, *ON_ONE_CPU])
+    assert "exact match 50.0% (1 of 2)" in capsys.readouterr().out

@@ -93,6 +93,10 @@ def test_the_plot_draws_the_stored_curves_and_marks_the_best_step(finished, tmp_
         ({"tokenizer_fingerprint": "x"}, "the tokenizers differ"),
         ({"settings": {"objective": "dpo"}}, "the objectives"),
         ({"settings": {"objective": "dpo"}, "data_fingerprint": "x", "validation_fingerprint": "y"}, "the validation"),
+        (
+            {"settings": {"data_weights": [1.0]}, "data_fingerprint": "x", "validation_fingerprint": "y"},
+            "the validation data differ, or the weights",
+        ),
         ({"rows": OVERFITTED[:2]}, "other has not finished"),
         ({"rows": [*OVERFITTED[:2], evaluated(30, None)]}, "other has diverged"),
         ({"rows": [{"step": 30, "loss": 1.0}]}, "other has no validation loss"),
@@ -103,6 +107,14 @@ def test_it_says_what_does_not_compare(compared, finished, tmp_path, monkeypatch
     copy_of(finished.path, tmp_path / "other", **fields)
     _, warnings = compared(finished.path, "other")
     assert warnings.startswith(warning) and bool(warnings) == bool(warning)
+
+
+def test_scores_by_different_patterns_do_not_compare_and_one_tokenizer_in_two_places_does(compared, finished, tmp_path):
+    for name in "ab":
+        copy_of(finished.path, tmp_path / name, {"eval_generate": True, "answer_pattern": name, "tokenizer": name})
+    table, warnings = compared("a", "b")
+    assert [title for title in table if title.startswith("--")] == ["--answer_pattern"]
+    assert "exact matches do not compare" in warnings
 
 
 def test_the_validation_fingerprint_follows_the_validation_tokens_alone(tmp_path):

@@ -195,6 +195,7 @@ def test_a_base_that_has_moved_or_changed_is_refused_until_it_is_pointed_to(refu
     changed = write_base(tmp_path / "changed", change=lambda name, tensor: tensor + (name == "ln_f.weight"))
     assert "with --base" in refusal(*words)
     assert "its weights have changed" in refusal(*words, "--base", changed)
+    assert "is the wrong base" in refusal("export", tuned.run, "--out", tmp_path / "folder", "--base", changed)
     assert "--base can point to" in refusal("sample", tuned.folder / "delta")
     assert "is not a delta" in refusal("sample", tuned.base, "--base", changed)
     assert not (tmp_path / "new.delta").exists()

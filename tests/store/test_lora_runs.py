@@ -14,7 +14,7 @@ from jsparse.io.parameters import padded
 from jsparse.io.tensors import bfloat16
 from jsparse.store.checkpoints import Checkpoints
 from jsparse.store.sources import open_source
-from tests.store.samples import LLAMA, ONE_CPU, bits, export, tensors_in, weights_of, write_base
+from tests.store.samples import END, LLAMA, ONE_CPU, TEMPLATE, bits, export, tensors_in, weights_of, write_base
 
 BRIEF = {"steps": 4, "batch_size": 2, "block_size": 16, "eval_interval": 2, "save_interval": 2, **ONE_CPU}
 LORA = {"lora": 2, "lora_alpha": 6, "lora_targets": ["v_proj", "up_proj"], "learning_rate": 0.02}
@@ -158,3 +158,38 @@ def test_a_window_tunes_the_merged_adapter_and_its_delta_needs_only_the_base(mad
         loss, abs=0.02
     )
     assert bits(weights_of(export(run.path, tmp_path / "my.delta"))) == bits(weights_of(run.path))
+
+
+def test_no_export_names_a_wrong_base_or_takes_its_licence(made, stopped, tmp_path, refusal):
+    other = write_base(tmp_path / "base", "float16", lambda name, tensor: tensor + 1e-2 * (name == "ln_f.weight"))
+    words = "--format", "peft", "--out", tmp_path / "adapter"
+    assert "is the wrong base" in refusal("export", made.run, *words, "--base", other)
+    assert "is the wrong base" in refusal("export", stopped.path, "--step", 2, *words)  # It lies beside the run.
+    assert not (tmp_path / "adapter").exists()
+
+
+def test_an_adapter_finds_its_base_after_a_second_copy_of_that_has_come_and_gone(made, tmp_path, refusal):
+    first, second = (shutil.copytree(made.base, tmp_path / place / "base") for place in ("first", "second"))
+    adapter = export(made.run, tmp_path / "adapter", "--format", "peft", "--base", first)
+    export(made.run, tmp_path / "my.delta", "--base", second)
+    shutil.rmtree(second)
+    assert bits(weights_of(adapter)) == bits(weights_of(made.run))
+    shutil.rmtree(first)
+    assert f"{second} does not exist" in refusal("sample", adapter)
+
+
+def test_a_run_does_not_go_into_the_folder_of_an_adapter(made, text, tmp_path, refusal):
+    adapter = export(made.run, tmp_path / "adapter", "--format", "peft")
+    assert "which the run would hide" in refusal("tune", adapter, "--data", text, "--out", adapter, "--overwrite")
+    assert open_source(adapter).kind == "adapter"
+
+
+@pytest.mark.parametrize("file", ["tokenizer_config.json", "chat_template.jinja"])
+def test_an_adapter_without_a_vocabulary_keeps_its_own_chat_template(file, made, tmp_path):
+    base = write_base(tmp_path / "base", "float16", template="{{ 'the template of the base' }}")
+    adapter = export(made.run, tmp_path / "adapter", "--format", "peft")
+    for path in adapter.glob("tokenizer*"):
+        path.unlink()
+    (adapter / file).write_text(json.dumps({"chat_template": TEMPLATE}) if file.endswith("json") else TEMPLATE)
+    ids = jsparse.load(adapter, base=base).tokenizer.encode_chat([{"role": "user", "content": "hi"}])
+    assert ids.tolist() == [*b"u:hi", END, *b"a:"]

@@ -150,3 +150,21 @@ def test_a_model_from_scratch_has_no_base(finished):
 def test_text_in_a_table_stays_text():
     table = f"| a |\n| --- |\n| {code('é` | <b>*x*</b>' + chr(10) + '# [a](b)')} |"
     assert [span.type for span in spans(table) if span.content] == ["text", "code_inline"]
+
+
+def test_the_card_has_each_sources_loss_and_the_measures_of_preferences(run_on, home):
+    run = run_on(home)
+    rows = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
+    rows[0] |= {"val_loss_2": 3.0, "val_ranking_accuracy": 0.5}
+    rows[-1] |= {"val_loss_2": 1.25, "val_ranking_accuracy": 0.75}
+    (run / "metrics.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    shown = tables(ModelCard(model_card(open_source(run), None, pytest.fail).decode()))
+    assert shown["Validation loss of source 2"] == ["3.0000", "1.2500"]
+    assert shown["Ranking accuracy"] == ["50.0%", "75.0%"]
+
+
+def test_a_merged_local_adapter_is_mentioned_without_its_name(home, tmp_path):
+    adapter = export(home.with_name("private_run"), tmp_path / "private_adapter", "--format", "peft")
+    merged = card_of(export(adapter, tmp_path / "merged")).text
+    assert "holds an adapter" in merged and "private" not in merged
+    assert "holds an adapter" not in card_of(adapter).text

@@ -80,7 +80,7 @@ class DocumentEncoder:
         for document in itertools.chain([self._first], self._documents):
             if document.kind != self.kind:
                 mend = (
-                    "give each kind its own entry of `data` with `data_weights`, or its own folder from jsparse prepare"
+                    "give each kind its own folder from jsparse prepare, or in a run its own weight in `data_weights`"
                 )
                 if "preference pairs" in (self.kind, document.kind):
                     mend = "give only pairs for DPO, or train on their chosen answers with `objective` sft"
