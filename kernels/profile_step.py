@@ -45,7 +45,7 @@ class Options:
     """A shape of jsparse bench, or any family's config.json."""
     recipe: str = "window,active_fraction=0.1"
     """Settings of jsparse tune, written as in jsparse bench quality, such as lora=16."""
-    precision: Literal["auto", "bf16", "fp8"] = "fp8"
+    precision: Literal["auto", "bf16", "fp8", "int8"] = "fp8"
     """The precision of the forward and dX matmuls."""
     implementation: ImplementationOrAuto = "auto"
     """Back end of the kernels; xla uses none of jsparse's own."""

@@ -46,7 +46,7 @@ class Options:
     """Print one JSON object instead of the table."""
     optimizer: Literal["adam", "muon"] | None = None
     """The optimizer of every method. Default: muon for the window, and adam for the others."""
-    precision: Literal["auto", "bf16", "fp8"] = "bf16"
+    precision: Literal["auto", "bf16", "fp8", "int8"] = "bf16"
     """The precision of the forward and dX matmuls, in every run that is compared."""
     config: str | None = None
     """In place of --model: any family's config.json, its folder or its hub name, on 8 x 1024 tokens."""

@@ -65,7 +65,7 @@ class Options:
     """Tokens in a row. Default: the shape's, or with --model that of jsparse tune."""
     other_data: tuple[str, ...] = ()
     """Other text, whose loss before and after shows what a model forgets."""
-    precision: Literal["auto", "bf16", "fp8"] = "bf16"
+    precision: Literal["auto", "bf16", "fp8", "int8"] = "bf16"
     """The precision of the forward and dX matmuls, in every run that is compared."""
     device: str = "auto"
     """cpu, gpu, cuda or tpu; auto takes the best that is present."""

@@ -81,7 +81,7 @@ class TuneSettings(TypedDict, total=False):
     tensor_parallel: int
     data_parallel: int | None
     device_memory: float | None
-    precision: Literal["auto", "bf16", "fp8"]
+    precision: Literal["auto", "bf16", "fp8", "int8"]
     resting_precision: Literal["auto", "bf16", "fp8"]
     float32_logits: bool
     shard_weights: bool | Literal["auto"]

@@ -74,9 +74,10 @@ class Execution:
     """Replicas that share each batch. Default: as many as the devices and the batch allow."""
     device_memory: float | None = None
     """GiB that the memory plan may count on for each device. Default: what the device reports."""
-    precision: Literal["auto", "bf16", "fp8"] = "bf16"
-    """fp8 rounds the operands of the forward and dX matmuls to 8 bits; bf16 leaves them in --dtype. auto takes fp8 on
-    a card that has it, for a model at least 1152 wide whose predictions it hardly changes."""
+    precision: Literal["auto", "bf16", "fp8", "int8"] = "bf16"
+    """fp8 rounds the operands of the forward and dX matmuls to 8 bits, and so does int8, which needs a window or LoRA;
+    bf16 leaves them in --dtype. auto takes fp8 on a card that has it and int8 on Ampere, for a model at least 1152 wide
+    whose predictions they hardly change."""
     resting_precision: Literal["auto", "bf16", "fp8"] = "auto"
     """With a window or LoRA, fp8 holds the blocks' matrices in one byte a weight on the device, on any card, and their
     bfloat16 originals on the host. auto does so with matmuls in fp8, and keeps float32 under --dtype float32."""
@@ -90,11 +91,18 @@ class Execution:
         check_range(self, "grad_accum steps_per_call tensor_parallel data_parallel", 1)
         check_size(self, "steps_per_call", 2**16)
         check_range(self, "device_memory", 0, ends="()")
+        if self.precision == "int8" and self.resting_precision != "auto":
+            raise ValueError("`precision` int8 holds the weights in int8 too; give `resting_precision` auto")
+
+    @property
+    def names_eight_bits(self) -> bool:
+        """Whether 8-bit matmuls are asked for by name."""
+        return self.precision in ("fp8", "int8")
 
     @property
     def rests_in_float32(self) -> bool:
         """Whether a window or LoRA holds the frozen matrices in float32, and does not round them to bfloat16."""
-        return self.dtype == "float32" and self.resting_precision == "auto" and self.precision != "fp8"
+        return self.dtype == "float32" and self.resting_precision == "auto" and not self.names_eight_bits
 
     @property
     def backend(self) -> str | None:

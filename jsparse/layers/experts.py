@@ -40,7 +40,7 @@ class _ByExpert(Linear):
         return {name: split for name, split in super().splits().items() if not split.copied}
 
     def _product(self, x: Routed, bias: Array | None, trained: tuple[Array, Array] | None) -> Array:
-        y = grouped_matmul(x.rows, self.operand, x.routing.owners, self.experts, trained)
+        y = grouped_matmul(*self.format.in_same_basis(x.rows, self.operand), x.routing.owners, self.experts, trained)
         return y if bias is None else (y + bias.reshape(self.experts, 1, -1)[x.routing.owners]).astype(y.dtype)
 
 

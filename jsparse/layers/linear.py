@@ -11,6 +11,7 @@ from jax.typing import DTypeLike
 
 from jsparse.layers.formats import PLAIN, WeightFormat
 from jsparse.layers.fsdp import gathered_matmul
+from jsparse.names import dotted
 from jsparse.ops.fp8 import Quantized, unquantized
 from jsparse.ops.linear import check_operands
 from jsparse.parallel.axis import SINGLE, Axis
@@ -28,7 +29,6 @@ class Linear(SplitModule):
     format: WeightFormat = PLAIN
     split: Split | None = None
     replicas: Axis = SINGLE
-    weight_scale: nnx.Param | None = None
     experts = 1
     """The number of matrices that lie one under another in the weight, of which a token meets only some."""
     promotes = False
@@ -66,9 +66,10 @@ class Linear(SplitModule):
         else:
             self.weight = transposed(initial(kernel_init, in_features, out_features))
         self.bias = initial(bias_init, out_features) if use_bias else None
-        self.format, self.split, self.replicas = weight_format, split, replicas
+        self.format, self.split, self.replicas = weight_format.for_layer(in_features, split), split, replicas
         if weight_format.quantized:
-            self.weight_scale = nnx.Param(jnp.ones((), jnp.float32))
+            shape = (out_features,) if weight_format.scales_rows else ()
+            setattr(self, weight_format.scale_name, nnx.Param(jnp.ones(shape, jnp.float32)))
 
     def __call__(self, x: Array) -> Array:
         """Map `[..., in]` to `[..., out]`."""
@@ -81,16 +82,18 @@ class Linear(SplitModule):
     def local_matmul(self, x: Array, bias: Array | None) -> Array:
         """Do the same with the rows of the weight that are at hand."""
         x = self._cast(x, bias)
-        check_operands(x, self.weight[...], bias)
+        check_operands(x, self.operand, bias)
         return self.format.matmul(x, self.operand, bias)
 
     def splits(self) -> dict[str, Split]:
         if self.split is None:
             return {}
-        if self.bias is None:
-            return {"weight": self.split}
-        bias_split = Split(0, (self.out_features,), copied=True) if self.split.dim else self.split
-        return {"weight": self.split, "bias": bias_split}
+        splits = {"weight": self.split}
+        if self.bias is not None:
+            splits["bias"] = Split(0, (self.out_features,), copied=True) if self.split.dim else self.split
+        if self.format.scales_rows and not self.split.dim:
+            splits[self.format.scale_name] = self.split
+        return splits
 
     @property
     def row_parts(self) -> tuple[int, ...]:
@@ -103,7 +106,8 @@ class Linear(SplitModule):
 
     @property
     def operand(self) -> Array | Quantized:
-        return self.format.operand(self.weight[...], None if self.weight_scale is None else self.weight_scale[...])
+        scale = getattr(self, self.format.scale_name)[...] if self.format.quantized else None
+        return self.format.operand(self.weight[...], scale)
 
     @property
     def fusable(self) -> bool:
@@ -142,6 +146,12 @@ class ChunkLinear(Linear):
             return super().local_matmul(x, bias)
         y = self.tap(self._cast(x, bias), self.operand, bias, self.format)
         return self.tap.witness(y, self.weight[...], self.bias_value)
+
+
+def quantized_formats(model: nnx.Module) -> dict[str, WeightFormat]:
+    """Return the format of each quantised weight of `model`, by name."""
+    layers = {path: module for path, module in nnx.iter_modules(model) if isinstance(module, Linear)}
+    return {dotted(*path, "weight"): layer.format for path, layer in layers.items() if layer.format.quantized}
 
 
 def fused_rows(split: Split | None, out_features: int) -> tuple[int, ...]:

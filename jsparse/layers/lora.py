@@ -17,7 +17,7 @@ from jsparse.layers.formats import PLAIN, WeightFormat
 from jsparse.layers.linear import Linear
 from jsparse.layers.taps import chunk_layers
 from jsparse.ops.fp8 import FP8Activation, cotangent_of, on_array, unquantized
-from jsparse.ops.linear import add_bias, cast_for, check_operands, linear_dx
+from jsparse.ops.linear import add_bias, cast_for, check_operands
 from jsparse.parallel.axis import SINGLE, Axis
 from jsparse.parallel.split import Split, pieces
 
@@ -88,7 +88,7 @@ class LoRALinear(Linear):
 
     def local_matmul(self, x: Array, bias: Array | None) -> Array:
         x = self._cast(x, bias)
-        check_operands(x, self.weight[...], bias)
+        check_operands(x, self.operand, bias)
         operands = like_varying((x, self.operand, *self._pair()))
         y = add_bias(_adapted(self.format, *operands), bias)
         return y if self.tap is None else self.tap(y, unquantized(x))
@@ -153,7 +153,7 @@ def _forward(
 def _backward(weight_format: WeightFormat, saved: tuple[Any, ...], cotangent: Array | FP8Activation) -> tuple[Any, ...]:
     (x, narrow, weight, a, b), g = saved, unquantized(cotangent)
     if weight_format != PLAIN:
-        dx = linear_dx(cotangent, weight, fp8=weight_format.fp8_matmul) + g @ b.astype(g.dtype) @ a.astype(g.dtype)
+        dx = weight_format.input_gradient(cotangent, weight) + g @ b.astype(g.dtype) @ a.astype(g.dtype)
     else:  # Without the barrier XLA would keep the forward pass's merged matrix until now.
         g, weight, a, b = lax.optimization_barrier((g, weight, a, b))
         dx = _low_rank_matmul(g, weight, b, a)

@@ -35,7 +35,7 @@ class LayerSpec:
         parts, experts = fused_rows(options.get("split"), out_features), options.get("experts", 1)
         plain, adapted = (ChunkLinear, LoRALinear) if experts == 1 else (ExpertLinear, LoRAExpertLinear)
         if experts > 1:  # Experts rest in the format, and are widened for their matmuls.
-            options["weight_format"] = dataclasses.replace(self.format, fp8_matmul=False)
+            options["weight_format"] = self.format.widened()
         if self.lora and (rows := self.lora.adapted_rows(name, parts, experts)):
             return adapted(in_features, out_features, spec=self.lora, adapted=rows, shards=self.shards, **options)
         return plain(in_features, out_features, **options)

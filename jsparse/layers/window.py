@@ -39,9 +39,11 @@ class ColumnWindow:
 
     span: int
     width: int
+    rotated: int = 1
+    """The number of neighbouring columns that the weight's format encodes together. It divides `span`."""
 
     @classmethod
-    def of(cls, in_features: int, fraction: float, groups: int = 1) -> "ColumnWindow":
+    def of(cls, in_features: int, fraction: float, groups: int = 1, rotated: int = 1) -> "ColumnWindow":
         """Take `fraction` of the columns, or a round number of them that is within 3% of that.
 
         It is never rounded down so far that it needs one more turn, which would train nearly the same columns twice.
@@ -50,7 +52,8 @@ class ColumnWindow:
         wanted, least = fraction * span, -(-span // count_turns(fraction))
         near = sorted(range(least, span + 1), key=lambda width: abs(width - wanted))
         close = [width for width in near if abs(width - wanted) <= _SLACK * wanted]
-        return cls(span, next((w for multiple in _MULTIPLES for w in close if w * groups % multiple == 0), near[0]))
+        width = next((w for multiple in _MULTIPLES for w in close if w * groups % multiple == 0), near[0])
+        return cls(span, width, rotated)
 
     @property
     def turns(self) -> int:
@@ -75,6 +78,40 @@ class ColumnWindow:
 
     def columns(self, in_features: int) -> int:
         return in_features // self.span * self.width
+
+    @functools.cached_property
+    def frame(self) -> "ColumnWindow":
+        """The columns that must be encoded anew when the window changes. Those outside the window are its margins."""
+        starts = np.minimum(np.arange(self.turns) * self.width, self.span - self.width)
+        widest = int(np.max(starts % self.rotated)) + self.width
+        return ColumnWindow(self.span, -(-widest // self.rotated) * self.rotated)
+
+    @property
+    def has_margins(self) -> bool:
+        return self.frame.width > self.width
+
+    def frame_start(self, start: Any) -> Any:
+        """Return the frame's first column, from the window's."""
+        return (start - start % self.rotated).clip(max=self.span - self.frame.width) if self.has_margins else start
+
+    def framed(self, values: Array, margins: Array | None, start: Array) -> Array:
+        """Return the frame, in the type of the window `values`. `margins` are its other columns, in their order."""
+        if margins is None:
+            return values
+        inside, before = ColumnWindow(self.frame.width, self.width), start - self.frame_start(start)
+        margins = margins.astype(values.dtype).reshape(len(values), -1, inside.span - self.width)
+        left, right = (jnp.pad(margins, ((0, 0), (0, 0), ends)) for ends in ((0, self.width), (self.width, 0)))
+        around = jnp.where(jnp.arange(inside.span) < jnp.int32(before), left, right)
+        return inside.put(around.reshape(len(values), -1), values, before)
+
+    def unframed(self, frame: Array, start: Array) -> tuple[Array, Array | None]:
+        """Cut a frame into the window and its margins, which are in bfloat16 as on the host."""
+        if not self.has_margins:
+            return frame, None
+        inside, before = ColumnWindow(self.frame.width, self.width), start - self.frame_start(start)
+        left, right = inside._grouped(frame)[..., : -self.width], inside._grouped(frame)[..., self.width :]
+        margins = jnp.where(jnp.arange(inside.span - self.width) < jnp.int32(before), left, right)
+        return inside.take(frame, before), margins.reshape(len(frame), -1).astype(jnp.bfloat16)
 
     def _grouped(self, x: Array) -> Array:
         return x.reshape(*x.shape[:-1], -1, self.span)

@@ -38,12 +38,12 @@ def add_bias(y: Any, bias: Array | None) -> Any:
 
 def check_operands(x: Array | FP8Activation, weight: Array | Quantized, bias: Array | None) -> None:
     x = unquantized(x)
-    weight = weight.values if isinstance(weight, Quantized) else weight
+    weight, floats = weight if isinstance(weight, Quantized) else (weight, weight)
     if weight.ndim != 2 or not weight.size or x.shape[-1:] != weight.shape[1:]:
         raise ValueError(f"x must be [..., in] and weight [out, in], not {list(x.shape)} and {list(weight.shape)}")
     if bias is not None and bias.shape != weight.shape[:1]:
         raise ValueError(f"bias must be [{len(weight)}], one number for each row of weight, not {list(bias.shape)}")
-    for name, array in (("x", x), ("weight", weight), ("bias", bias)):
+    for name, array in (("x", x), ("weight", floats), ("bias", bias)):
         if array is not None and not jnp.issubdtype(array.dtype, jnp.floating):
             raise ValueError(f"{name} must hold floating-point numbers, not {array.dtype}")
 

@@ -35,10 +35,10 @@ class Split:
 
     def to_sharded(self, whole: Any, shards: int) -> Any:
         """A NumPy array stays on the host."""
-        return whole if shards == 1 else self._take(whole, self.indices(shards).ravel())
+        return whole if self._keeps_order(shards) else self._take(whole, self.indices(shards).ravel())
 
     def to_unsharded(self, sharded: Any, shards: int) -> Any:
-        if shards == 1:
+        if self._keeps_order(shards):
             return sharded
         _, first = np.unique(self.indices(shards), return_index=True)
         return self._take(sharded, first[: sum(self.parts)])
@@ -58,6 +58,10 @@ class Split:
     def divides(self, shards: int) -> bool:
         """Whether the unsharded array can be spread over the shards as it is."""
         return sum(self.parts) % shards == 0
+
+    def _keeps_order(self, shards: int) -> bool:
+        """Whether the sharded form is the array itself. The split then serves arrays of other lengths too."""
+        return shards == 1 or (len(self.parts) == 1 and not self.copied and self.divides(shards))
 
     def _take(self, array: Any, places: np.ndarray) -> Any:
         if np.array_equal(places, np.arange(array.shape[self.dim])):

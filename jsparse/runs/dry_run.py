@@ -51,10 +51,11 @@ def dry_run(request: Request, processes: int, log: Log) -> Plan:
     memory, sent, refusal = plan_memory(trainer), communication(trainer), why_too_large(trainer)
     in_base = trainer.method.storage.frozen if request.source and isinstance(config.method, LoRA) else frozenset()
     host, limit = _host_bytes(trainer, processes, in_base), (config.execution.device_memory or 0) * GIB
-    fp8 = ", matmuls in fp8" if trainer.layers.format.fp8_matmul else ""
+    precision = trainer.layers.format.precision
+    matmuls = "" if precision == "bf16" else f", matmuls in {precision}"
     stored = checkpoint_bytes(trainer, in_base)
     on_host = [f"{name} {format_size(size)}" for name, size in host.items() if size]
-    log(f"A step takes {rows} x {task.tokens_in_row} tokens; {trainer.method.describe()}{fp8}")
+    log(f"A step takes {rows} x {task.tokens_in_row} tokens; {trainer.method.describe()}{matmuls}")
     log(f"Memory for each card: {format_size(memory.total)} of {format_size(limit)} ({memory})")
     log(f"Memory for each process on its host: {', '.join(on_host)}")
     log(f"Each card sends {format_size(sum(sent))} in a step" + (f" ({sent})" if any(sent) else ""))

@@ -84,8 +84,11 @@ def find_reference(loop: "Loop", show: Callable[..., None]) -> None:
         return
     if loop.start:
         stored = read_reference(loop.out, job.record.data_fingerprint)
-        if stored.quantized != trainer.layers.format.quantized:
+        in_int8 = trainer.layers.format.precision == "int8"
+        if (stored.quantized, stored.int8) != (trainer.layers.format.quantized, in_int8):
             had, advice = ("", "fp8") if stored.quantized else ("no ", "bf16 and `precision` bf16")
+            advice = "auto and `precision` int8" if stored.int8 else advice
+            advice = "fp8 and `precision` fp8" if stored.quantized and in_int8 else advice
             raise ValueError(
                 f"cannot resume {loop.out} in this precision, as its reference had {had}8-bit weights, and the "
                 f"rounding would show as a margin; give `resting_precision` {advice}"
@@ -113,5 +116,8 @@ def keep_reference(loop: "Loop") -> None:
     job = loop.job
     if isinstance(job.task, PreferenceTask):
         model = None if job.continued is None else job.continued.as_itself()
-        reference = Reference(job.task.reference, job.record.data_fingerprint, *rounding_of(loop.trainer), model)
+        in_int8 = loop.trainer.layers.format.precision == "int8"
+        reference = Reference(
+            job.task.reference, job.record.data_fingerprint, *rounding_of(loop.trainer), model, in_int8
+        )
         write_reference(loop.out, reference)

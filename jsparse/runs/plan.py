@@ -78,15 +78,19 @@ def _plan_step(request: Request, job: Job, log: Log, *, quiet: bool) -> tuple[Ru
     fractions = window_fractions(width, asked.length.count_steps(job.steps_per_epoch))
     build = functools.partial(make_trainer, job.task, job.steps_per_epoch, request.objects, None)
     config, trainer = fit_to_devices(asked, request.auto, build, fractions, log)
+    safer = {}
     if job.source_weights is not None and needs_check(trainer, asked.execution):
         with waiting("Loading, tracing, and checking the precision", quiet=quiet):
             error, state = check_while_starting(job, trainer)
         safer = safer_settings(error, asked.execution, log)
-        if safer:
-            state = None
-            config, trainer = fit_to_devices(updated(asked, safer), request.auto, build, fractions, log)
+    elif asked.execution.precision == "auto" and trainer.layers.format.precision == "int8":
+        safer = {"precision": "bf16"}  # A resumed run, or one from random weights, gets no check.
+    if safer:
+        state = None
+        config, trainer = fit_to_devices(updated(asked, safer), request.auto, build, fractions, log)
     if config.execution.precision == "auto" and not trainer.layers.format.fp8_matmul:
-        config = updated(config, {"precision": "bf16"})  # Else a resume on another card could take 8 bits unchecked.
+        # Else a resume on another card could take other 8 bits unchecked.
+        config = updated(config, {"precision": trainer.layers.format.precision})
     return updated(config, trainer.method.chosen_settings()), trainer, state
 
 

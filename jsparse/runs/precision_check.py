@@ -30,8 +30,8 @@ def needs_check(trainer: Trainer, chosen: Execution) -> bool:
     in_bfloat16 = trainer.model_info.roles.compute_dtype.itemsize == 2
     if in_bfloat16 and (chosen.dtype == "auto" or not chosen.float32_logits):
         return True
-    matmuls, weights = trainer.layers.format.fp8_matmul, trainer.layers.format.quantized
-    return chosen.precision != "fp8" and (matmuls or (weights and chosen.resting_precision == "auto"))
+    matmuls, weights = trainer.layers.format.precision != "bf16", trainer.layers.format.quantized
+    return not chosen.names_eight_bits and (matmuls or (weights and chosen.resting_precision == "auto"))
 
 
 def measure(config: RunConfig, trainer: Trainer, weights: Mapping[str, Any], source: BatchSource) -> RoundingError:
@@ -59,6 +59,6 @@ def safer_settings(error: RoundingError, chosen: Execution, log: Callable[[str],
 
 def _unasked(chosen: Execution, kind: str) -> Settings:
     """Return those of the fallback's settings that the user has left to the run."""
-    if kind == "eight_bits" and chosen.precision == "fp8":
+    if kind == "eight_bits" and chosen.names_eight_bits:
         return {}
     return {name: value for name, value in FALLBACKS[kind][1].items() if getattr(chosen, name) in ("auto", False)}

@@ -16,9 +16,10 @@ LOWER_LEARNING_RATE = "start a new run with a lower `learning_rate` or a higher 
 def headline(job: "Job", trainer: "Trainer") -> str:
     """Return one line on the model, what trains, the batches and the devices."""
     mesh = " x ".join(map(str, trainer.mesh.shape.values()))
-    fp8 = ", matmuls in fp8" if trainer.layers.format.fp8_matmul else ""
+    precision = trainer.layers.format.precision
+    matmuls = "" if precision == "bf16" else f", matmuls in {precision}"
     return (
-        f"{job.parameters:,} parameters, {trainer.method.describe()}{fp8}; "
+        f"{job.parameters:,} parameters, {trainer.method.describe()}{matmuls}; "
         f"{trainer.steps:,} steps of {job.batches}; {mesh} {trainer.device_kind}"
     )
 

@@ -22,6 +22,8 @@ class Reference(NamedTuple):
     """Whether the weights that gave them were in 8 bits."""
     model: Base | None = None
     """The reference, if it is not the run's base, as when LoRA has gone on with its source's adapters."""
+    int8: bool = False
+    """Whether the 8 bits were integers."""
 
 
 def write_reference(run: Path, reference: Reference) -> None:

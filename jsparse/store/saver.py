@@ -81,7 +81,8 @@ class Saver:
             else:
                 host_copies[name] = quantized.host_copy(quantized.rows.fetched(arrays.pop(f"params.{name}")))
             made = quantized.working_copy(name, host_copies[name], arrays.get(scales[name]))
-            arrays[scales[name]] = made[quantized.scales[name]]
+            scale = quantized.placement.unshard(quantized.scales[name], made[quantized.scales[name]])
+            arrays[scales[name]] = jax.device_put(scale, held[scales[name]].sharding)
             stacks.put(copies, name, made[name])
         for name, like in held.items():
             own = self._left_out.get(name)
@@ -101,12 +102,11 @@ class Saver:
         """
         began = time.perf_counter()
         self.wait()
-        host_copies, copies = state.host_copies, {name: state.params[name] for name in self._quantized.names}
         write = functools.partial(self._write, step, kept, self._quantized.for_checkpoint(state), last=last)
-        state = self._start(self._quantized.detached(state), extras, write)
-        self._quantized.hold(host_copies, self._pending)
+        saved = self._start(self._quantized.detached(state), extras, write)
+        self._quantized.hold(state.host_copies, self._pending)
         self.waited += time.perf_counter() - began
-        return state._replace(params=state.params | copies, host_copies=host_copies)
+        return self._quantized.rejoined(saved, state)
 
     def _start(self, state: TrainState, extras: Mapping[str, np.ndarray], write: Callable[..., None]) -> TrainState:
         if self.copy_fits:

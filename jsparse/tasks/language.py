@@ -55,17 +55,17 @@ class LanguageTask(Task):
         self.config, self.tokens_in_row = config, length or config.block_size
         self.matmul_width, self.stacks = config.n_embd, stacks_of(config)
         self._kv_heads = math.gcd(*(kind.kv_heads for kind in config.kinds))
-        self._most_shards = math.gcd(self._kv_heads, config.mlp_width, config.shared_expert_size)
+        self.most_shards = math.gcd(self._kv_heads, config.mlp_width, config.shared_expert_size)
 
     @property
     def weights(self) -> Mapping[str, Any]:
         return {}
 
     def check_shards(self, shards: int) -> None:
-        if self._most_shards % shards:
+        if self.most_shards % shards:
             raise ValueError(
                 f"`tensor_parallel` {shards} must divide the {self._kv_heads} key/value heads and the MLP's "
-                f"width {self.config.mlp_width}; use one of {divisors(self._most_shards)}"
+                f"width {self.config.mlp_width}; use one of {divisors(self.most_shards)}"
             )
 
     def check_chunk_size(self, chunk_size: int, shards: int) -> None:
@@ -113,7 +113,7 @@ class LanguageTask(Task):
             frozenset((linear | {"lm_head.weight"}) & names),
             model.dtype,
             jnp.dtype(jnp.bfloat16),
-            self._most_shards,
+            self.most_shards,
             frozenset(name for name in names if name.endswith(TUNED_ROWS)),
         )
 

@@ -50,6 +50,8 @@ class Task(Protocol):
     strict_rounding: bool = False
     """Whether the step and an evaluation must round alike, as the loss subtracts one's results from the other's."""
 
+    most_shards: int = 1
+    """Every number of tensor-parallel shards that the model allows divides this."""
     stacks: Stacks = NO_STACKS
     """The stacks in which the model's blocks could be held."""
 

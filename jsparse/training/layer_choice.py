@@ -6,7 +6,7 @@ from jsparse.checks import divisors
 from jsparse.config.methods import MethodConfig
 from jsparse.config.training import Execution
 from jsparse.kernels import dispatch
-from jsparse.layers.formats import FP8Format, WeightFormat
+from jsparse.layers.formats import FP8Format, Int8Format, WeightFormat
 from jsparse.parallel.mesh import DATA, MODEL, AnyMesh, processes_of, shards_span_processes
 from jsparse.tasks.task import Task
 from jsparse.training.methods.base import Method
@@ -21,6 +21,10 @@ def choose_format(task: Task, config: MethodConfig, execution: Execution, mesh: 
     """Resolve `precision` and `resting_precision` for the device that is being traced for."""
     fp8_matmul = takes_fp8(execution, task)
     obstacle = why_not_quantized(task, config, mesh, fsdp=execution.shard_weights)
+    if execution.precision == "int8" and obstacle:
+        raise ValueError(f"`precision` int8 {obstacle}; give `precision` bf16")
+    if takes_int8(execution, task) and not obstacle:
+        return Int8Format(most_shards=task.most_shards)
     if execution.resting_precision == "fp8" and obstacle:
         raise ValueError(f"`resting_precision` fp8 {obstacle}; leave it out")
     wanted = execution.resting_precision == "fp8" or (execution.resting_precision == "auto" and fp8_matmul)
@@ -30,7 +34,19 @@ def choose_format(task: Task, config: MethodConfig, execution: Execution, mesh: 
 def takes_fp8(execution: Execution, task: Task) -> bool:
     if execution.precision != "auto":
         return execution.precision == "fp8"
-    return task.matmul_width >= LEAST_FP8_WIDTH and execution.dtype != "float32" and dispatch.has_fp8()
+    return _gains_by_eight_bits(execution, task) and dispatch.has_fp8()
+
+
+def takes_int8(execution: Execution, task: Task) -> bool:
+    """`auto` takes int8 on Ampere, which has units for it and none for fp8, unless the weights must rest otherwise."""
+    if execution.precision != "auto":
+        return execution.precision == "int8"
+    is_free = execution.resting_precision == "auto"
+    return is_free and _gains_by_eight_bits(execution, task) and dispatch.on_nvidia() and not dispatch.has_fp8()
+
+
+def _gains_by_eight_bits(execution: Execution, task: Task) -> bool:
+    return task.matmul_width >= LEAST_FP8_WIDTH and execution.dtype != "float32"
 
 
 def why_not_quantized(task: Task, config: MethodConfig, mesh: AnyMesh, *, fsdp: bool) -> str | None:

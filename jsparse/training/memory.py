@@ -89,7 +89,7 @@ def _on_the_host(trainer: Trainer) -> str:
     if limit is not None and needed > limit:
         raise ValueError(
             f"the originals of the 8-bit weights need {format_size(needed)} on the host, which has "
-            f"{format_size(limit)}; give `resting_precision` bf16, or use a host with more memory"
+            f"{format_size(limit)}; give `precision` bf16 `resting_precision` bf16, or use a host with more memory"
         )
     return f"; on the host: originals of the 8-bit weights {format_size(needed)}{_of(limit)}"
 

@@ -10,7 +10,8 @@ import jax.numpy as jnp
 from flax import nnx
 
 from jsparse.kernels.array_types import sum_dtype
-from jsparse.layers.linear import ChunkLinear
+from jsparse.layers.formats import WeightFormat
+from jsparse.layers.linear import ChunkLinear, quantized_formats
 from jsparse.layers.lora import LoRALinear
 from jsparse.layers.parallel import VocabularyTable, row_parts
 from jsparse.layers.spec import LayerSpec
@@ -67,7 +68,12 @@ class ModelInfo:
     @functools.cached_property
     def scales(self) -> dict[str, str]:
         """The quantised weights, each with the name of its scale."""
-        return {name: f"{name}_scale" for name in self.block_layers if self.layers.format.quantized}
+        return {name: weight_format.scale_of(name) for name, weight_format in self.formats.items()}
+
+    @functools.cached_property
+    def formats(self) -> dict[str, WeightFormat]:
+        """The quantised weights, each with its layer's format."""
+        return quantized_formats(self.model)
 
     @functools.cached_property
     def fsdp_layers(self) -> frozenset[str]:
@@ -102,7 +108,8 @@ class ModelInfo:
     def experts(self) -> dict[str, int]:
         """The parameters whose rows belong to experts, each with the number of those."""
         layers = {dotted(*path): layer for path, layer in self._modules(ChunkLinear | LoRALinear).items()}
-        owners = {name: layers.get(name.rpartition(".")[0]) for name in self.shapes if not name.endswith("_scale")}
+        scales = set(self.scales.values())
+        owners = {name: layers.get(name.rpartition(".")[0]) for name in self.shapes if name not in scales}
         return {name: layer.experts for name, layer in owners.items() if layer is not None and layer.experts > 1}
 
     def shard_rows(self, name: str) -> int:

@@ -9,7 +9,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.sharding import PartitionSpec as P
 
 from jsparse.layers.formats import WeightFormat
 from jsparse.training.placement import Placement
@@ -36,16 +35,20 @@ class QuantizedWeights:
     def __init__(self, placement: Placement) -> None:
         self.placement, self.model_info, self.rows = placement, placement.model_info, placement.host_rows
         self.names, self.stacks = self.model_info.scales.keys(), self.model_info.stacks
-        self.scales = {name: f"{name}_scale" for name in self.stacks.for_each_block(self.model_info.scales)}
+        self._specs = placement.param_specs
+        self._formats = self.stacks.for_each_block(self.model_info.formats)
+        self.scales = {name: weight_format.scale_of(name) for name, weight_format in self._formats.items()}
         """Each block's quantised weights, as the host names them, with the names of their scales."""
 
     def host_copy(self, values: Any) -> np.ndarray:
         return np.asarray(values, HOST_DTYPE, order="C")
 
     def working_copy(self, name: str, host_copy: np.ndarray, scale: Any = None) -> Weights:
-        """Put the quantised matrix on the mesh, with its scale: the given one, or one that suits it."""
-        matrix = self.placement.send(name, host_copy)
-        encode = _encoder(self.model_info.layers.format, matrix.sharding, self.placement.shardings(P()))
+        """Put the quantised matrix on the mesh, with its scale: the given unsharded one, or one that suits it."""
+        placement, scale_name = self.placement, self.stacks.stack_of(self.scales[name])
+        matrix = placement.send(name, host_copy)
+        encode = _encoder(self._formats[name], matrix.sharding, placement.shardings(self._specs[scale_name]))
+        scale = None if scale is None else placement.shard(scale_name, scale)
         values, scale = jax.block_until_ready(encode(matrix, scale))
         return {name: values, self.scales[name]: scale}
 
@@ -56,6 +59,11 @@ class QuantizedWeights:
     def detached(self, state: TrainState) -> TrainState:
         """Return `state` without the working copies and the host copies."""
         return state._replace(params={n: w for n, w in state.params.items() if n not in self.names}, host_copies=None)
+
+    def rejoined(self, detached: TrainState, state: TrainState) -> TrainState:
+        """Give `detached` back what was taken from `state`."""
+        copies = {name: state.params[name] for name in self.names}
+        return detached._replace(params=detached.params | copies, host_copies=state.host_copies)
 
     def moving(self, abstract: TrainState) -> TrainState:
         """Return the shapes of the state that a compiled move takes."""

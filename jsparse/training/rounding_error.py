@@ -15,6 +15,7 @@ from jsparse.config.model import GPTConfig
 from jsparse.io.tensors import read_ahead
 from jsparse.kernels import dispatch
 from jsparse.layers.formats import PLAIN, WeightFormat
+from jsparse.layers.linear import quantized_formats
 from jsparse.layers.spec import LayerSpec
 from jsparse.models.gpt import GPT, Block
 from jsparse.models.past import empty_past
@@ -60,7 +61,7 @@ def rounding_error(
         if weight_format != PLAIN:
             formats.append(weight_format)
             streams, layer_inputs = [*streams, streams[1]], [*layer_inputs, layer_inputs[1]]
-        through_block = jit(functools.partial(_through_block, config=config, formats=formats))
+        through_block = jit(functools.partial(_through_block, config=config))
         kinds = {
             kind: tuple(_Part.of(functools.partial(_block, config, config.kinds.index(kind), each)) for each in formats)
             for kind in dict.fromkeys(config.kinds)
@@ -133,12 +134,11 @@ def _through_block(
     tokens: Tokens,
     *,
     config: GPTConfig,
-    formats: list[WeightFormat],
 ) -> tuple[list[Array], list[Any]]:
     """Return the block's results, and what it lends. `given` is what it borrows, and its per-layer embedding."""
     results, lent = [], []
-    for part, weight_format, x, (borrowed, layer_input) in zip(parts, formats, streams, given, strict=True):
-        block = part.bound(_encoded(weights, part, weight_format))
+    for part, x, (borrowed, layer_input) in zip(parts, streams, given, strict=True):
+        block = part.bound(_encoded(weights, part))
         # With a cache, attention is XLA's own. cuDNN's could not load while another thread uses the device.
         past = borrowed or empty_past(config, block.kind, x.shape[:2], x.dtype)
         with _exact_if_float32(x):
@@ -148,10 +148,10 @@ def _through_block(
     return results, lent
 
 
-def _encoded(weights: Mapping[str, Array], part: _Part, weight_format: WeightFormat) -> dict[str, Array]:
+def _encoded(weights: Mapping[str, Array], part: _Part) -> dict[str, Array]:
     encoded = dict(weights)
-    for scale in sorted(set(part.names) - weights.keys()):
-        name = scale.removesuffix("_scale")
+    for name, weight_format in sorted(quantized_formats(nnx.merge(part.graph, part.state)).items()):
+        scale = weight_format.scale_of(name)
         encoded[scale] = weight_format.choose_scale(weights[name])
         # Without the barrier XLA may drop a cast that is widened again.
         encoded[name] = lax.optimization_barrier(weight_format.encode(weights[name], encoded[scale]))

@@ -129,7 +129,7 @@ class Trainer:
         replicas = self.mesh.shape[DATA]
         if replicas == 1 or self.execution.shard_weights or why_not_fsdp(self.method, replicas):
             return False
-        must_quantize = self.execution.resting_precision == "fp8"
+        must_quantize = self.execution.resting_precision == "fp8" or self.execution.precision == "int8"
         return not (must_quantize and why_not_quantized(self.task, self.method.config, self.mesh, fsdp=True))
 
     @property
@@ -141,10 +141,9 @@ class Trainer:
     @functools.cached_property
     def evaluation_model(self) -> nnx.Module:
         """The abstract model without 8-bit matmuls, which is how an export of it would run."""
-        if not self.layers.format.fp8_matmul:
+        if self.layers.format.precision == "bf16":
             return self.model_info.model
-        exact = dataclasses.replace(self.layers.format, fp8_matmul=False)
-        return self._build(dataclasses.replace(self.layers, format=exact))
+        return self._build(dataclasses.replace(self.layers, format=self.layers.format.widened()))
 
     def reschedule(self, peak: float, steps: int, *, warmup_ratio: float | None = None) -> None:
         """Set the learning rate and the run's length. This compiles nothing."""
@@ -299,7 +298,8 @@ class Trainer:
         self, weights: Weights, batches: Iterable[Any], *, as_trained: bool = False
     ) -> Iterator[tuple[Any, ...]]:
         """Yield `Objective.losses` of each batch, under `target`. `as_trained` keeps the step's 8-bit matmuls."""
-        loaded, losses = None, self._trained_losses if as_trained and self.layers.format.fp8_matmul else self._losses
+        in_eight_bits = as_trained and self.layers.format.precision != "bf16"
+        loaded, losses = None, self._trained_losses if in_eight_bits else self._losses
         for batch in (self._place(batch, P(DATA)) for batch in batches):
             is_new, loaded = _shapes(batch) != loaded, _shapes(batch)
             yield call_alone(losses, weights, batch) if is_new else losses(weights, batch)

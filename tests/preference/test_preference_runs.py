@@ -100,6 +100,8 @@ def test_a_resume_without_its_own_reference_is_refused(dpo, pairs, tmp_path, run
         jsparse.tune(beta=0.5, **resume)
     with pytest.raises(ValueError, match="its reference had no 8-bit weights"):
         jsparse.tune(resting_precision="fp8", **resume)
+    with pytest.raises(ValueError, match="its reference had no 8-bit weights"):
+        jsparse.tune(precision="int8", **resume)
     stored = run.path / "jsparse_reference.npz"
     whole = stored.read_bytes()
     for damaged in (whole[:-30], whole[:900] + b"xxxx" + whole[904:], b""):
@@ -112,9 +114,10 @@ def test_a_resume_without_its_own_reference_is_refused(dpo, pairs, tmp_path, run
     ("settings", "first_loss"),
     [
         ({"precision": "fp8", "dtype": "bfloat16", "float32_logits": True, "learning_rate": 0.02}, math.log(2)),
+        pytest.param({"precision": "int8", "learning_rate": 0.02}, math.log(2), marks=pytest.mark.slow),
         ({"objective": "kto", "lora": 2, "learning_rate": 0.01, "data_parallel": 2, "shard_weights": True}, 0.5),
     ],
-    ids=["dpo in 8 bits", "kto with sharded lora"],
+    ids=["dpo in 8 bits", "dpo in int8", "kto with sharded lora"],
 )
 def test_no_rounding_shows_as_a_margin_at_the_start(bases, pairs, tmp_path, settings, first_loss):
     before, first, *_, last = jsparse.tune(bases / "llama3", data=pairs, out=tmp_path, **QUICK | settings).metrics

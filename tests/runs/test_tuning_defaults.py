@@ -3,6 +3,7 @@
 import json
 import math
 import shutil
+import types
 
 import jax
 import numpy as np
@@ -215,3 +216,27 @@ def test_auto_gives_up_eight_bits_that_move_the_predictions(
     _, config, trainer, _ = job_and_plan(bases / "llama3", tmp_path, data=PAIRS, **given)
     assert trainer.layers.format.fp8_matmul == bool(trainer.model_info.scales) == in_fp8
     assert (config.execution.precision == "bf16") != in_fp8
+
+
+@pytest.mark.parametrize(
+    ("capability", "given", "gap", "stored"),
+    [
+        (8.6, {}, 0.01, "int8"),
+        (8.6, {}, 0.5, "bf16"),
+        (8.6, {"precision": "int8"}, 0.5, "int8"),
+        (8.6, {"resting_precision": "fp8"}, 0.01, "bf16"),
+        (8.6, {"method": "full"}, 0.01, "bf16"),
+        (8.9, {}, 0.01, "auto"),
+        (0, {}, 0.01, "bf16"),
+    ],
+)
+def test_auto_takes_int8_on_ampere_alone_and_only_after_the_check(
+    bases, tmp_path, monkeypatch, no_compiling, capability, given, gap, stored
+):
+    card = types.SimpleNamespace(on_nvidia=lambda: capability >= 8, has_fp8=lambda: capability >= 8.9)
+    monkeypatch.setattr("jsparse.training.layer_choice.dispatch", card)
+    monkeypatch.setattr("jsparse.training.layer_choice.LEAST_FP8_WIDTH", 1)
+    monkeypatch.setattr("jsparse.runs.plan.check_while_starting", lambda *_: (RoundingError(0, 0, gap), None))
+    _, config, trainer, _ = job_and_plan(bases / "llama3", tmp_path, data=PAIRS, **given)
+    assert config.execution.precision == stored
+    assert trainer.layers.format.precision == stored.replace("auto", "fp8")

@@ -23,7 +23,7 @@ from jsparse.training.methods.base import RAMP_STEPS, Gradient, Method
 from jsparse.training.methods.window_offload import QuantizedWindows
 from jsparse.training.objective import Bind, Loss, Objective
 from jsparse.training.placement import Placement, device_bytes
-from jsparse.training.quantized import QuantizedWeights
+from jsparse.training.quantized import HOST_DTYPE, QuantizedWeights
 from jsparse.training.state import TrainState, Weights
 
 STRIP = 256
@@ -47,7 +47,9 @@ class WindowState(NamedTuple):
     master: Weights
     """The float32 weights of each window, `[out, columns in the window]`."""
     exchange: Weights | None = None
-    """A move of quantised weights gets the windows that enter here, from the host, and puts here those that leave."""
+    """A move of quantised weights gets the frames that enter here, from the host, and puts here those that leave."""
+    margins: Weights | None = None
+    """The originals of the frozen columns in a window's frame, if it has any. No checkpoint holds them."""
 
 
 class WindowMethod(Method):
@@ -65,7 +67,8 @@ class WindowMethod(Method):
         for name in info.row_parts:
             in_features, shards_cut_columns = info.shapes[name].shape[1], name in self.splits and self.splits[name].dim
             groups = info.roles.most_shards if shards_cut_columns else 1
-            self.windows[name] = ColumnWindow.of(in_features, config.active_fraction, groups)
+            rotated = info.formats[name].group if name in info.formats else 1
+            self.windows[name] = ColumnWindow.of(in_features, config.active_fraction, groups, rotated)
             columns[name] = self.windows[name].columns(in_features)
             if shards_cut_columns:
                 self.splits[name] = Split(1, (columns[name],))
@@ -107,13 +110,16 @@ class WindowMethod(Method):
         count = len(self.stacks.for_each_block(self.windows))
         turns = jax.random.randint(state.step_keys().choice, (count,), 0, 2**20, jnp.int32)
         # Masters that come from quantised weights only hold the place of those that the host will send.
-        params, decode = dict(state.params), self.model_info.layers.format.decode
-        for name, scale in self.model_info.scales.items():
-            params[name] = self.stacks.over(name, decode)(params[name], params[scale])
+        params, info, margins = dict(state.params), self.model_info, {}
+        for name, scale in info.scales.items():
+            params[name] = self.stacks.over(name, info.formats[name].decode)(params[name], params[scale])
+            if (window := self.windows[name]).has_margins:
+                *rows, columns = params[name].shape
+                margins[name] = jnp.zeros((*rows, window.frame.columns(columns) - window.columns(columns)), HOST_DTYPE)
         master, optimizer = self._masters(params, turns), self.optimizer.at(0, self.matrices)
         windows, others = optimizer.init(master), optimizer.init(self.trained(state.params))
         opt_state = WindowOptState(jnp.int32(0), turns, self._scales(params), windows, others)
-        return state._replace(opt_state=opt_state, method_state=WindowState(master))
+        return state._replace(opt_state=opt_state, method_state=WindowState(master, margins=margins or None))
 
     def gradient(self, state: TrainState, batch: Any, variant: int | None) -> Gradient:
         starts = self._starts(state.opt_state.turns)
@@ -144,31 +150,37 @@ class WindowMethod(Method):
         updates = self.without_idle_experts(self._relative(window_updates | other_updates, old.scales), grads)
         ramp = jnp.minimum(windows.count / RAMP_STEPS, 1)
         master = {name: master[name] + ramp * updates.pop(name) for name in self.windows}
-        written = {name: self._written(state.params, name, master[name], starts[name]) for name in self.windows}
+        frames = {name: self._framed(state, name, master[name], starts[name]) for name in self.windows}
+        written = {name: self._written(state.params, name, frames[name], starts[name]) for name in self.windows}
         opt_state = old._replace(count=old.count + ~skip, windows=windows, others=others)
-        state = state._replace(params=state.params | written, opt_state=opt_state, method_state=WindowState(master))
+        method_state = state.method_state._replace(master=master)
+        state = state._replace(params=state.params | written, opt_state=opt_state, method_state=method_state)
         return state.added(updates)
 
     def move(self, state: TrainState, batch: Any) -> TrainState:
         old, key, params = state.opt_state, state.step_keys().rounding, dict(state.params)
-        (master, entering), starts, rounded = state.method_state, self._starts(old.turns), {}
+        (master, entering, _), starts, rounded = state.method_state, self._starts(old.turns), {}
+        margins: Weights = {}
         # Windows of one shape share their noise, since a generator for each would take longer to compile than the step.
         noise = functools.cache(lambda *shape: lax.optimization_barrier(jax.random.bits(key, shape, jnp.uint16)))
         for name in self.windows:
             # To the nearest bfloat16, a window would lose every update under half a unit in the last place, each time.
             if params[name].dtype == jnp.bfloat16 or name in self.model_info.scales:
-                rounded[name] = self._rounded(name, master[name], noise)
+                rounded[name] = self._framed(state, name, self._rounded(name, master[name], noise), starts[name])
                 params[name] = self._written(params, name, rounded[name], starts[name])
         if entering is None:
             master, leaving = self._masters(params, old.turns + 1), None
         else:  # The host has yet to hear of the columns that the two places share.
             following, master = self._starts(old.turns + 1), {}
             for name, window in self.windows.items():
-                overlaid = self.stacks.over(name, window.overlaid)
-                master[name] = overlaid(entering[name], following[name], rounded[name], starts[name])
+                new, left = window.frame_start(following[name]), window.frame_start(starts[name])
+                frame = self.stacks.over(name, window.frame.overlaid)(entering[name], new, rounded[name], left)
+                master[name], own = self.stacks.over(name, window.unframed)(frame, following[name])
+                margins |= {} if own is None else {name: own}
             leaving = {name: rounded[name].astype(jnp.bfloat16) for name in self.windows}
         opt_state = old._replace(turns=old.turns + 1, windows=self.optimizer.at(0, self.matrices).init(master))
-        return state._replace(params=params, opt_state=opt_state, method_state=WindowState(master, leaving))
+        method_state = WindowState(master, leaving, margins or None)
+        return state._replace(params=params, opt_state=opt_state, method_state=method_state)
 
     def moves(self, step: int) -> bool:
         return self.turns > 1 and step > 0 and step % self.interval == 0
@@ -232,11 +244,18 @@ class WindowMethod(Method):
             for name, own in self.stacks.parts(scales, self._scale_places).items()
         }
 
-    def _written(self, params: Weights, name: str, master: Array, start: Array) -> Array:
-        info = self.model_info
+    def _framed(self, state: TrainState, name: str, values: Array, start: Array) -> Array:
+        margins = (state.method_state.margins or {}).get(name)
+        return self.stacks.over(name, self.windows[name].framed)(values, margins, start)
+
+    def _written(self, params: Weights, name: str, frame: Array, start: Array) -> Array:
+        """Return the matrix with the `frame` of the window that begins at `start`."""
+        info, window = self.model_info, self.windows[name]
         if name in info.scales:
-            master = self.stacks.over(name, info.layers.format.encode)(master, params[info.scales[name]])
-        return self.stacks.over(name, self.windows[name].put)(params[name], master, start)
+            weight_format, scale = info.formats[name], params[info.scales[name]]
+            scale = info.replicas.own(scale) if weight_format.scales_rows else scale
+            frame = self.stacks.over(name, weight_format.encode)(frame, scale)
+        return self.stacks.over(name, window.frame.put)(params[name], frame, window.frame_start(start))
 
     def _masters(self, params: Weights, turns: Array) -> Weights:
         def master(name: str, start: Array) -> Array:

@@ -16,7 +16,7 @@ from jsparse.training.state import TrainState, Weights
 
 
 class QuantizedWindows(QuantizedWeights):
-    """Carries the windows between the devices and a state's `HostCopies`. `splits` cut the windows among shards."""
+    """Carries the windows' frames between the devices and a state's `HostCopies`. `splits` cut them among shards."""
 
     def __init__(self, placement: Placement, windows: Mapping[str, ColumnWindow], splits: Mapping[str, Split]) -> None:
         super().__init__(placement)
@@ -29,19 +29,26 @@ class QuantizedWindows(QuantizedWeights):
         return np.array(values, HOST_DTYPE, order="C")
 
     def attached(self, state: TrainState, host_copies: Arrays, *, first: bool) -> TrainState:
-        """The `first` state takes its master weights from the host copies."""
-        state = state._replace(host_copies=HostCopies(host_copies, self.windows, np.asarray(state.opt_state.turns)))
-        if first:
-            master = state.method_state.master
-            for name, window in self._sent(state.host_copies.first_windows(), master).items():
-                master[name].delete()
-                master[name] = jax.block_until_ready(window.astype(np.float32))
-        return state
+        """The margins come from the host copies, and so do the master weights of the `first` state."""
+        held = HostCopies(host_copies, self.windows, np.asarray(state.opt_state.turns))
+        master = state.method_state.master
+        for name, window in self._sent(held.present_windows() if first else {}, master).items():
+            master[name].delete()
+            master[name] = jax.block_until_ready(window.astype(np.float32))
+        return _with_margins(state, self._sent(held.margins(), master) or None)._replace(host_copies=held)
+
+    def detached(self, state: TrainState) -> TrainState:
+        return _with_margins(super().detached(state), None)
+
+    def rejoined(self, detached: TrainState, state: TrainState) -> TrainState:
+        return _with_margins(super().rejoined(detached, state), state.method_state.margins)
 
     def moving(self, abstract: TrainState) -> TrainState:
-        master = abstract.method_state.master
-        windows = {name: jax.ShapeDtypeStruct(m.shape, HOST_DTYPE, sharding=m.sharding) for name, m in master.items()}
-        return _with_exchange(abstract, windows)
+        def frame(name: str, master: Any) -> jax.ShapeDtypeStruct:
+            columns = self.windows[name].frame.columns(self.model_info.shapes[name].shape[-1])
+            return jax.ShapeDtypeStruct((*master.shape[:-1], columns), HOST_DTYPE, sharding=master.sharding)
+
+        return _with_exchange(abstract, {name: frame(name, m) for name, m in abstract.method_state.master.items()})
 
     def move(self, state: TrainState, program: Callable[[TrainState], TrainState]) -> TrainState:
         """If there is room, the transfers in both directions overlap with the steps."""
@@ -70,9 +77,9 @@ class QuantizedWindows(QuantizedWeights):
         host_copies.reader = writing
 
     def host_bytes(self, abstract: TrainState) -> int:
-        """The host also holds the windows that come and those that go."""
-        windows = sum(master.size for master in abstract.method_state.master.values())
-        return super().host_bytes(abstract) + 2 * windows * HOST_DTYPE.itemsize
+        """The host also holds the frames that come and those that go."""
+        frames = sum(frame.size for frame in self.moving(abstract).method_state.exchange.values())
+        return super().host_bytes(abstract) + 2 * frames * HOST_DTYPE.itemsize
 
     def _sent(self, windows: Arrays, like: Weights) -> Weights:
         """Put every block's `windows` on the devices, laid out as the arrays in `like` are."""
@@ -94,11 +101,16 @@ def _with_exchange(state: TrainState, windows: Any) -> TrainState:
     return state._replace(method_state=state.method_state._replace(exchange=windows))
 
 
+def _with_margins(state: TrainState, margins: Weights | None) -> TrainState:
+    return state._replace(method_state=state.method_state._replace(margins=margins))
+
+
 class HostCopies:
     """Holds unsharded matrices whose `windows` are at the places `turns`, and changes them where they lie.
 
     After a move, a thread stores the windows that have left and cuts out those of the next move. While a checkpoint is
-    written from the matrices, the windows that leave wait beside them, so a slow disk holds up no move.
+    written from the matrices, the windows that leave wait beside them, so a slow disk holds up no move. Windows come
+    and go in their frames.
     """
 
     def __init__(self, matrices: Arrays, windows: Mapping[str, ColumnWindow], turns: np.ndarray) -> None:
@@ -110,8 +122,20 @@ class HostCopies:
         self.reader: Future[None] | None = None
         """The job that reads what `settled` gave. No window is stored until it is done."""
 
-    def first_windows(self) -> Arrays:
-        return self._cut(self._turns)
+    def present_windows(self) -> Arrays:
+        """Return the windows without their frames, as the matrices hold them."""
+        return self._for_each(lambda name, start: self._flat(name, self._place(name, start).copy()), self._turns)
+
+    def margins(self) -> Arrays:
+        """Return the margins of the present windows that have any."""
+
+        def cut(name: str, start: int) -> np.ndarray:
+            window = self._windows[name]
+            inside = start - window.frame_start(start) + np.arange(window.width)
+            return self._flat(name, np.ascontiguousarray(np.delete(self._frame(name, start), inside, axis=-1)))
+
+        starts = self._starts(self._turns)
+        return {name: cut(name, start) for name, start in starts.items() if self._windows[name].has_margins}
 
     def entering(self) -> Arrays:
         """Return the windows of the next place, without what the present ones have learnt."""
@@ -136,31 +160,32 @@ class HostCopies:
         turns = self._turns
 
         def whole(masters: Mapping[str, Any]) -> Arrays:
-            self._put(turns, masters)
+            self._put(self._place, turns, masters)
             return self._matrices
 
         return whole
 
     def _store(self) -> None:
         while self._waiting:
-            self._put(*self._waiting.pop(0))
+            self._put(self._frame, *self._waiting.pop(0))
 
-    def _put(self, turns: np.ndarray, windows: Mapping[str, Any]) -> None:
+    def _put(self, view: Callable[[str, int], np.ndarray], turns: np.ndarray, windows: Mapping[str, Any]) -> None:
         def put(name: str, start: int) -> None:
-            place = self._place(name, start)
+            place = view(name, start)
             place[...] = np.asarray(windows[name], self._matrices[name].dtype).view(np.uint16).reshape(place.shape)
 
         self._for_each(put, turns)
 
     def _cut(self, turns: np.ndarray) -> Arrays:
         def cut(name: str, start: int) -> np.ndarray:
-            window, width = self._place(name, start).copy(), self._windows[name].width
+            frame, first = self._frame(name, start).copy(), self._windows[name].frame_start
+            width = frame.shape[-1]
             for earlier, values in self._waiting:
-                shift = self._starts(earlier)[name] - start
+                shift = first(self._starts(earlier)[name]) - first(start)
                 if abs(shift) < width:
-                    newer = values[name].view(np.uint16).reshape(window.shape)
-                    window[..., max(shift, 0) : width + shift] = newer[..., max(-shift, 0) : width - shift]
-            return window.reshape(len(window), -1).view(self._matrices[name].dtype)
+                    newer = values[name].view(np.uint16).reshape(frame.shape)
+                    frame[..., max(shift, 0) : width + shift] = newer[..., max(-shift, 0) : width - shift]
+            return self._flat(name, frame)
 
         return self._for_each(cut, turns)
 
@@ -172,6 +197,16 @@ class HostCopies:
         return window_starts(self._windows, turns)
 
     def _place(self, name: str, start: int) -> np.ndarray:
-        """Return a view `[out, groups, width]`. NumPy copies integers faster than a type that it does not know."""
-        matrix, window = self._matrices[name], self._windows[name]
-        return matrix.view(np.uint16).reshape(len(matrix), -1, window.span)[..., start : start + window.width]
+        return _view(self._matrices[name], self._windows[name], start)
+
+    def _frame(self, name: str, start: int) -> np.ndarray:
+        window = self._windows[name]
+        return _view(self._matrices[name], window.frame, window.frame_start(start))
+
+    def _flat(self, name: str, columns: np.ndarray) -> np.ndarray:
+        return columns.reshape(len(columns), -1).view(self._matrices[name].dtype)
+
+
+def _view(matrix: np.ndarray, window: ColumnWindow, start: int) -> np.ndarray:
+    """Return a view `[out, groups, width]`. NumPy copies integers faster than a type that it does not know."""
+    return matrix.view(np.uint16).reshape(len(matrix), -1, window.span)[..., start : start + window.width]
