@@ -104,6 +104,13 @@ def as_paths(data: Data | None, setting: str) -> tuple[str, ...]:
     return tuple(sorted(names) if isinstance(data, Set) else names)  # A set's order changes from process to process.
 
 
+def entries_as_paths(data: Any, setting: str) -> tuple[str, ...]:
+    """Return the same for data that is mixed, where each entry of a list may be a path or records of its own."""
+    if isinstance(data, list | tuple) and data and not any(isinstance(entry, Mapping) for entry in data):
+        return tuple(path for entry in data for path in as_paths(entry, setting))
+    return as_paths(data, setting)
+
+
 def _items(data: Any, setting: str) -> Iterator[Any]:
     if isinstance(data, str | os.PathLike):
         return iter([data])

@@ -25,7 +25,7 @@ from jsparse.config.methods import (
 from jsparse.config.recipes import AUTO, LEAST_RELATIVE_RATE, PLANNED, Verb, auto_by_default, recipe
 from jsparse.config.run import Launch, RunConfig, layered
 from jsparse.config.settings import Setting, Settings, flatten, settings_of, typed, updated
-from jsparse.data.in_memory import as_paths
+from jsparse.data.in_memory import as_paths, entries_as_paths
 from jsparse.runs.settings_file import read_toml
 from jsparse.store.folder import is_run, read_record, saved_steps
 from jsparse.store.model_source import ModelSource
@@ -127,7 +127,8 @@ def _typed_settings(arguments: Mapping[str, Any], objects: Collection[str], *, r
     plain = {name: _plain(name, value) for name, value in arguments.items() if name not in (*objects, *_DATA)}
     settings = typed(plain, KINDS)  # This comes first, so that a slip does not use up an iterator of records.
     if reads_data:
-        settings |= {name: as_paths(arguments[name], name) for name in _DATA if arguments.get(name) is not None}
+        paths_in = entries_as_paths if settings.get("data_weights") else as_paths
+        settings |= {name: paths_in(arguments[name], name) for name in _DATA if arguments.get(name) is not None}
     return with_file(settings)
 
 

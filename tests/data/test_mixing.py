@@ -12,6 +12,7 @@ from jsparse.config.run import RunConfig
 from jsparse.config.settings import updated
 from jsparse.data.dataset import load_dataset
 from jsparse.runs.jobs import epochs_of
+from jsparse.runs.settings import resolve
 
 
 def write(path, letter, count, long=0):
@@ -96,7 +97,8 @@ def test_bad_weights_are_refused(refusal, text, tmp_path, weights, words):
 
 
 def test_a_mixed_run_scores_each_source_and_resumes_exactly(text, tmp_path, run_at):
-    data = [write(tmp_path / "a.jsonl", "a", 60), text]
+    records = [{"prompt": "???", "completion": f"a{n}"} for n in range(60)]
+    data = [records, [{"text": line} for line in text.read_text().splitlines()]]
     model = {"tokenizer": "bytes", "n_layer": 1, "n_embd": 16, "n_head": 2, "block_size": 16, "data_parallel": 1}
     settings = {"steps": 20, "log_interval": 1, "save_interval": 7, "pack": True, "log": None}
     run = run_at(jsparse.train(data=data, data_weights=[3, 1], out=tmp_path / "run", **model, **settings).path)
@@ -110,3 +112,12 @@ def test_a_mixed_run_scores_each_source_and_resumes_exactly(text, tmp_path, run_
         jsparse.train(out=resumed.path, resume=True, data_weights=[1, 1], log=None)
     jsparse.train(out=resumed.path, resume=True, log=None)
     resumed.assert_same_as(run, 20)
+
+
+def test_records_in_memory_are_a_source_beside_a_file(tmp_path):
+    records, file = [{"prompt": "?", "completion": f"a{n}"} for n in range(9)], write(tmp_path / "b.jsonl", "b", 9)
+    given = {"data": [iter(records), file], "data_weights": [3, 1], "val_data": records[:1], "out": tmp_path / "run"}
+    config = resolve(given, "train").config.dataset
+    _, source = mixed(config.data, config.data_weights, val_data=config.val_data)
+    letters = collections.Counter(row[0][0] for step in range(12) for row in answers(source(step)))
+    assert letters["a"] / letters.total() == pytest.approx(0.75, abs=0.02)

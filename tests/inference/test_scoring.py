@@ -13,6 +13,7 @@ from jsparse import load
 from jsparse.cli.main import main
 from jsparse.config.data import SourceConfig
 from jsparse.data.tokenizers.loading import load_tokenizer
+from jsparse.inference.evaluation import Evaluation
 from jsparse.inference.questions import read_questions
 from jsparse.inference.scoring import is_same_number, pick_answer
 from tests.store.samples import BEGIN, END, ON_ONE_CPU, TEMPLATE, write_base
@@ -34,7 +35,7 @@ def _no_compile_cache(monkeypatch):
 @pytest.fixture
 def says(monkeypatch):
     """`says(*texts)` makes the model write these, each followed by the end of a turn, and returns the prompts' list."""
-    monkeypatch.setattr("jsparse.inference.evaluation.measure", lambda *_: {"loss": 1.0, "token_accuracy": 0.5})
+    monkeypatch.setattr("jsparse.inference.language_model.evaluate", lambda *_, **__: Evaluation(1.0, 2.72, 0.5))
 
     def says(*texts):
         def generate(model, prompts, sampler, seeds, max_new_tokens, stop_ids, **_):
