@@ -109,7 +109,7 @@ def _prepare(loop: Loop, export_to: Path | None, *, replaces_a_run: bool) -> Non
     if not hosts.is_first():
         return
     if export_to is not None and not loop.finished:
-        export.check_bases(export_to, _stored_base(loop.out) if loop.start else base.result())
+        export.check_bases(export_to, _stored_base(loop) if loop.start else base.result())
     if replaces_a_run:
         loop.check_folder()
         overwrite.remove_run(loop.out, base.result())
@@ -138,10 +138,10 @@ def _keep_base(loop: Loop) -> None:
     remember(base)
 
 
-def _stored_base(run: Path) -> Base | None:
-    """Return the base on record. A run that holds all its weights does without one that is damaged."""
+def _stored_base(loop: Loop) -> Base | None:
+    """Return a resumed run's base, where it is now. One that holds all its weights does without a damaged record."""
     with contextlib.suppress(ValueError):
-        return read_base(run)
+        return read_base(loop.out) if loop.job.origin is None else loop.job.origin.tuned_from()
     return None
 
 

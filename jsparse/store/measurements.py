@@ -23,8 +23,12 @@ def measurement_name(name: str) -> str:
 
 
 def measurements_among(fields: Iterable[str]) -> list[str]:
-    """Return the measurements among the `fields` of rows, in order. A source's loss follows the validation loss."""
-    names = {name for name in fields if name.startswith("val_") or name in _WORDS}
+    """Return the measurements among the `fields` of rows, `in_order`."""
+    return in_order({name for name in fields if name.startswith("val_") or name in _WORDS})
+
+
+def in_order(names: Iterable[str]) -> list[str]:
+    """Sort the names of measurements as they are shown. A source's loss follows the validation loss."""
     places = {name: place for place, name in enumerate(_WORDS)}
     return sorted(names, key=lambda name: (places.get(name.rstrip("_0123456789"), len(places)), len(name), name))
 

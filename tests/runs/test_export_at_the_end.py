@@ -21,7 +21,7 @@ Checkpoints.write = held
 """
 LOWEST_AT_STEP_6 = """
 losses = iter([5, 5, 4, 4, 3, 3, 4, 4, 4, 4])
-Trainer.evaluate = lambda *_: float(next(losses))
+Trainer.measure = lambda *_: {"loss": float(next(losses))}
 """
 
 
@@ -101,7 +101,7 @@ def test_a_base_that_has_moved_to_the_folder_is_not_replaced(start, bases, text,
     start(*words, "--init_from", tmp_path / "base", prelude=stop).ends_with(143)
     moved = (tmp_path / "base").rename(tmp_path / "moved")
     command = start(*words, "--resume", "--base", moved, "--export", moved).ends_with(2)
-    assert "holds a base that deltas need" in command.err and "the run is saved" not in command.err
+    assert "is the run's own base" in command.err and "the run is saved" not in command.err
 
 
 @pytest.mark.parametrize(

@@ -64,8 +64,8 @@ def check_path(path: Path, out: Path, init_from: str | None) -> None:
         raise ValueError(f"`export` writes a Hugging Face folder, and {path} names a file; give a folder's name")
     if run.is_relative_to(place) or any(place.is_relative_to(run / name) for name in folder.OWN_NAMES):
         raise ValueError(f"`export` {path} would replace files of the run in {out}; give another folder")
-    if init_from is not None and folder.absolute_source(init_from) == str(place):
-        raise ValueError(f"`export` {path} is the run's own base, which its deltas need; give another folder")
+    if init_from is not None:
+        _check_is_not(path, init_from)
     try:
         with _as_the_setting():
             check_replaceable(path)
@@ -95,9 +95,16 @@ def check_model(loop: Loop, path: Path) -> None:
 
 
 def check_bases(path: Path, base: Base | None) -> None:
-    """Refuse a `path` that holds the only copy of the run's `base`, or of another that deltas need."""
+    """Refuse a `path` that is the run's `base`, or holds the only copy of a base that deltas need."""
+    if base is not None:
+        _check_is_not(path, base.name)
     with _as_the_setting():
         check_no_delta_needs(path, base, None)
+
+
+def _check_is_not(path: Path, base: str) -> None:
+    if folder.absolute_source(base) == str(path.resolve()):
+        raise ValueError(f"`export` {path} is the run's own base, which its deltas need; give another folder")
 
 
 @contextlib.contextmanager

@@ -7,7 +7,7 @@ from jsparse.parallel import hosts
 from jsparse.runs.history import first_row, metrics_row
 from jsparse.runs.loop import Hook, Loop
 from jsparse.runs.progress import Progress
-from jsparse.store.measurements import format_measurement, measurement_name, measurements_among
+from jsparse.store.measurements import format_measurement, in_order, measurement_name
 from jsparse.store.metrics import Row, format_loss, metrics_log
 
 
@@ -49,7 +49,7 @@ class LogMetrics(Hook):
         loop.add_row(metrics_row(record, **more, **loop.measurements))
 
     def _show_measurements(self, loop: Loop) -> None:
-        measured = [(name, loop.measurements[name]) for name in measurements_among(loop.measurements)]
+        measured = [(name, loop.measurements[name]) for name in in_order(loop.measurements)]
         shown = [f"{measurement_name(name)} {format_measurement(name, value)}" for name, value in measured]
         loop.log("  ".join([f"step {loop.step}", *shown]))
 
