@@ -74,8 +74,8 @@ def _opened(name: str, base: str | None, step: Step) -> ModelSource:
     if (path / CONFIG).is_file():
         return HubSource(name)
     raise ValueError(
-        f"{name} is not a run or a Hugging Face model, as it has no {folder.RECORD}, {CONFIG} or {ADAPTER_CONFIG}; "
-        "give the folder that a run was trained into, or a folder that Transformers or PEFT saved"
+        f"{name} is not a run or a Hugging Face model, as it has no {folder.RECORD}, no {CONFIG} and no "
+        f"{ADAPTER_CONFIG}; give the folder that a run was trained into, or a folder that Transformers or PEFT saved"
     )
 
 
