@@ -35,7 +35,7 @@ from jsparse.training.step import Metrics, Step
 _SMALL_STEP = 2e12
 # This many take some minutes. Autotuning takes seconds, and saves about 1% of a step.
 _SHORT_RUN = 1e17
-# A scan saves a block a third of a second at the start. On an H100 it costs it a quarter of a millisecond in a step of
+# A scan saves a block a third of a second at the start. On an H200 it costs it a quarter of a millisecond in a step of
 # these few tokens or fewer, and more in proportion in a larger one.
 _FEW_TOKENS, _SCANNED_TOKENS = 2**13, 2**23
 _LEAST_FOLDED = 7

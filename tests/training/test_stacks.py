@@ -39,12 +39,13 @@ def test_stacks_follow_the_period_of_the_blocks(kinds, wanted):
     assert Stacks.of(kinds) == Stacks(*wanted)
 
 
-def stored(trainer, state, folder):
+def stored(trainer, state, folder, *, has_room=True):
     """Save `state`, and return it with the arrays that went to the checkpoint."""
     checkpoints, arrays = Checkpoints(folder), {}
     write = checkpoints.write
     checkpoints.write = lambda step, given, *rest: (arrays.update(jax.tree.map(np.array, given)), write(step, given))
     saver = Saver(trainer, checkpoints)
+    saver.copy_fits = has_room
     state = saver.save(int(state.step), state, {}, lambda steps: steps)
     saver.wait()
     return state, arrays
@@ -73,11 +74,14 @@ def test_a_stacked_run_is_the_same_run_and_shares_its_checkpoints(name, monkeypa
         assert error <= 1e-3 * np.linalg.norm(np.float32(values)), array
 
     # The stacks take the other form's checkpoint bit for bit, and resume exactly from their own.
-    _, again = stored(stacked, Saver(stacked, Checkpoints(tmp_path)).restore(3, {})[0], tmp_path / "again")
+    _, again = stored(
+        stacked, Saver(stacked, Checkpoints(tmp_path)).restore(3, {})[0], tmp_path / "again", has_room=False
+    )
     assert {n: a.tobytes() for n, a in again.items()} == {n: a.tobytes() for n, a in wanted.items()}
     resumed = Saver(stacked, Checkpoints(tmp_path / "s")).restore(3, {})[0]
-    ends = [train(stacked, source, 5, start)[0].params for start in (stacked_state, resumed)]
-    jax.tree.map(np.testing.assert_array_equal, *ends)
+    wanted_end = train(stacked, source, 5, stacked_state)[0].params
+    stacked.quantized.overlaps = False  # The next move of 8-bit weights is that of a full device.
+    jax.tree.map(np.testing.assert_array_equal, train(stacked, source, 5, resumed)[0].params, wanted_end)
 
 
 def test_stacked_blocks_read_a_cache_as_separate_ones_do(monkeypatch):
