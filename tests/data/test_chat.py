@@ -14,6 +14,7 @@ import tokenizers
 from jsparse.data.chat.template import ChatTemplate
 from jsparse.data.chat.writing import ChatWriter
 from jsparse.data.records.instructions import Conversation, parse_instruction
+from jsparse.data.report import Report
 from jsparse.data.tokenizers.loading import TiktokenTokenizer, load_tokenizer
 from tests.data.samples import BYTES, CHATS, exported
 
@@ -220,3 +221,15 @@ def test_a_long_chat_is_rendered_a_few_times_and_masked_as_a_short_one_would_be(
     assert 0 < render.call_count < 40
     monkeypatch.setattr("jsparse.data.chat.answers._CHECKED_ANSWERS", 1000)
     assert surveyed == writer.write(chat, parse_special=False, whole=True)
+
+
+def test_a_token_that_ends_reasoning_too_stops_no_answer_and_no_answer_learns_to_end_with_it():
+    tokenizer = tiny("byte_level", "headers").with_template(
+        "{% for m in messages %}{{ m.role }}:{% if m.thinking and loop.last %}{{ m.thinking }}<|eot|>{% endif %}"
+        "{{ m.content }}{{ '</s>' if loop.last and m.role == 'assistant' else '<|eot|>' }}{% endfor %}"
+        "{% if add_generation_prompt %}assistant:{% endif %}"
+    )
+    assert tokenizer.decode(tokenizer.stop_ids) == "</s>"
+    chat = Conversation(turns("a", "b", "c", "d"), [1, 3])
+    records = tokenizer.chat.records(chat, Report(), parse_special=False, whole=False)
+    assert [tokenizer.decode(ids[mask]) for ids, mask in records] == ["b</s>", "d</s>"]

@@ -12,7 +12,7 @@ from jsparse.data.chat.answers import AnswerFinder
 from jsparse.data.chat.fitting import find_lost, fit_to_template, join_to_prompt, restore_reasoning
 from jsparse.data.chat.template import PROBE, ChatTemplate, Span, knows_reasoning
 from jsparse.data.records.instructions import Conversation
-from jsparse.data.records.messages import Message
+from jsparse.data.records.messages import REASONING_KEYS, Message
 from jsparse.data.report import Report
 
 ESCAPE = "\ud800"
@@ -64,7 +64,8 @@ class ChatWriter:
         lost, finder = find_lost(chat, self._template), AnswerFinder(self._template, chat, text)
         restored = lost.reasoning if knows_reasoning(self._template.words) and not whole else set()
         separable = [] if whole else [turn for turn in chat.answers if turn > 0]
-        apart = [turn for turn in separable if turn in restored or not finder.follows_prompt(turn)]
+        alone = restored | self._without_a_stop(chat)
+        apart = [turn for turn in separable if turn in alone or not finder.follows_prompt(turn)]
         records = [self._answer_alone(chat, turn, report) for turn in apart]
         together = [turn for turn in chat.answers if turn not in apart]
         if together or not apart:
@@ -84,8 +85,25 @@ class ChatWriter:
         return []
 
     def endings(self) -> list[str]:
-        """Return the special tokens with which the template ends an answer, in the middle of a chat and at its end."""
-        return self._endings
+        """Return the special tokens with which the template ends an answer, in the middle of a chat and at its end.
+
+        One that also stands between an answer's reasoning and its text, as gpt-oss's `<|end|>` does, is left out.
+        """
+        return [token for token in self._endings if token == self._endings[-1] or token not in self._after_reasoning]
+
+    def _without_a_stop(self, chat: Conversation) -> set[int]:
+        """Return the answers that the whole chat ends with a token at which sampling does not stop."""
+        if self.endings() == self._endings:
+            return set()
+        return {turn for turn, message in enumerate(chat.messages[:-1]) if "tool_calls" not in message}
+
+    @functools.cached_property
+    def _after_reasoning(self) -> list[str]:
+        answer = {"role": "assistant", **dict.fromkeys(("content", *REASONING_KEYS), PROBE)}
+        with suppress(ValueError):
+            text = self._template.render(Conversation([{"role": "user", "content": "Hello"}, answer], []))
+            return self._special.findall("".join(text.split(PROBE)[1:-1]))
+        return []
 
     @functools.cached_property
     def _endings(self) -> list[str]:
