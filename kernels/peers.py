@@ -226,7 +226,10 @@ def time_llama(shape: Shape, options: Options) -> Row:
 
         float8.convert_to_float8_training(blocks, config=float8.Float8LinearConfig(emulate=not on_gpu()))
     if lora:
-        peft.inject_adapter_in_model(peft.LoraConfig(r=options.rank, target_modules="all-linear"), model)
+        targets: Row = {"target_modules": "all-linear"}
+        if shape.model.n_experts:  # They are no linear modules. Transformers takes its grouped matmul for them.
+            targets["target_parameters"] = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
+        peft.inject_adapter_in_model(peft.LoraConfig(r=options.rank, **targets), model)
 
     def head(hidden: Tensor, targets: Tensor) -> Tensor:
         logits = model.get_output_embeddings()(hidden)

@@ -23,6 +23,8 @@ from jsparse.data.batches import Batch
 from jsparse.io.hub_model import HubModel
 from jsparse.io.parameters import stored_shapes
 from jsparse.kernels import dispatch
+from jsparse.layers.formats import FP8Format, Int8Format
+from jsparse.layers.linear import quantized_formats
 from jsparse.layers.lora import LoRASpec
 from jsparse.layers.spec import LayerSpec
 from jsparse.layers.window import ColumnWindow, window_value_and_grad
@@ -96,6 +98,30 @@ def test_gradients_are_those_of_dense_autodiff_in_float64(method):
             np.testing.assert_allclose(dx, want_dx, atol=1e-11)
         for name in want.keys() - ({"c_fc.weight", "c_proj.weight"} if method == "lora" else set()):
             np.testing.assert_allclose(got[name], want[name], atol=1e-11, err_msg=name)
+
+
+@pytest.mark.parametrize("weight_format", [FP8Format(), Int8Format()], ids=["fp8", "int8"])
+def test_experts_of_one_byte_are_near_their_originals(weight_format):
+    rng, layers = np.random.default_rng(0), LayerSpec(weight_format)
+    config = dataclasses.replace(MODEL, use_bias=True, n_layer=1)
+    mlp = nnx.eval_shape(lambda: GPT(config, layers=layers, rngs=nnx.Rngs(0)).blocks[0].mlp)
+    graph, state = nnx.split(mlp)
+    weights = {name: rng.normal(size=leaf.shape) / 3 for name, leaf in named_leaves(state).items()}
+
+    def quantized(x):
+        held = jax.tree.map(jnp.asarray, weights)
+        for name, own in quantized_formats(mlp).items():
+            held[own.scale_of(name)] = scale = own.choose_scale(held[name])
+            held[name] = own.encode(held[name], scale)
+        return nnx.merge(graph, replace_leaves(state, held), copy=True)(x)
+
+    def both_passes(function):
+        y, pull_back = jax.vjp(function, x)
+        return jnp.stack([y, *pull_back(x)])
+
+    x = jnp.asarray(rng.normal(size=(19, 16)))
+    got, want = (jax.jit(both_passes, static_argnums=0)(f) for f in (quantized, lambda x: dense_experts(weights, x)))
+    assert (np.linalg.norm(got - want, axis=(1, 2)) < 0.06 * np.linalg.norm(want, axis=(1, 2))).all()
 
 
 def test_muon_takes_each_expert_as_a_matrix_of_its_own():

@@ -40,6 +40,8 @@ VARIANTS = {
     "fewer_tokens": ("families/mistral", {"vocabulary": 33}),
 }
 """For each kind of adapter, its base and its settings. With `vocabulary`, the base is resized first."""
+WITH_EXPERTS = "gpt_oss", "qwen3_5_moe_vision", "qwen3_moe"
+"""Their adapters leave the experts alone."""
 
 
 def load(folder, vocabulary=None):
@@ -74,6 +76,7 @@ def make(folder, base, vocabulary=None, **settings):
 def make_all():
     bases = ["gpt2", *(f"families/{path.name}" for path in sorted((HERE / "families").iterdir()))]
     adapters = {Path(base).name: (base, {"target_modules": "all-linear"}) for base in bases} | VARIANTS
+    adapters |= {name: (f"families/{name}", {"target_modules": ["q_proj", "o_proj"]}) for name in WITH_EXPERTS}
     with tempfile.TemporaryDirectory() as folder, zipfile.ZipFile(HERE / "adapters.zip", "w") as archive:
         for name, (base, settings) in adapters.items():
             make(Path(folder, name), base, **settings)

@@ -10,8 +10,8 @@ from jax import Array, lax
 from jsparse.kernels import dispatch
 from jsparse.kernels.array_types import sum_dtype
 
-_GATHER_ROWS = 256
-"""By an H100's peak rates, copying a matrix takes about as long as multiplying this many rows by it."""
+_GATHER_ROWS = 192
+"""By an H100's peak rates, copying a matrix takes about as long as gathering and multiplying this many rows."""
 
 
 def tiling(rows: int, groups: int) -> tuple[int, int]:
