@@ -2,12 +2,16 @@
 
 import contextlib
 import dataclasses
+import re
 import sys
 from collections.abc import Iterator
 
 from jsparse.cli.sampling import Sampling, checked
 from jsparse.cli.spelling import log_aside, note
 from jsparse.printable import printable
+
+_CHANNEL = re.compile(r"<\|channel\|>\w+<\|message\|>")
+"""gpt-oss opens each part of an answer so. Its template takes only the text of the last part as an earlier turn."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,7 +46,7 @@ def run(options: Options) -> None:
             if not sys.stdin.isatty():
                 raise
         print(flush=True)
-        messages.append({"role": "assistant", "content": "".join(pieces)})
+        messages.append({"role": "assistant", "content": _CHANNEL.split("".join(pieces))[-1]})
 
 
 def _lines() -> Iterator[str]:

@@ -23,7 +23,10 @@ def places_of(target: str) -> Iterator[Place]:
 
 
 def target_of(layer: str, part: int) -> str:
-    """Return the narrowest target that takes in this part, counted from the end, of the `GPT`'s `layer`."""
+    """Return the narrowest target that takes in this part, counted from the end, of the `GPT`'s `layer`.
+
+    Experts have more parts than names, and any of the names takes in all of them.
+    """
     tables = [common.LAYERS, *(family.layers for family in FAMILIES.values())]
     names = next(names for table in tables for ours, names in table.items() if ends_with(layer, ours))
-    return names[part if len(names) > 1 else 0].rpartition(".")[2]
+    return names[max(part, -len(names))].rpartition(".")[2]

@@ -161,8 +161,9 @@ def test_an_expert_without_tokens_and_the_router_do_not_move(method, changing):
 def test_stacks_and_meshes_train_the_same_experts_of_one_byte(method, layouts, monkeypatch):
     monkeypatch.setattr("jsparse.training.trainer._LEAST_FOLDED", 1)
     source, norms = uneven_batches(MODEL, [6, 3, 5, 6]), []
+    model = dataclasses.replace(MODEL, attention_sinks=True, use_bias=True)
     for layout in [{}, *layouts]:
-        trainer = make_trainer(MODEL, method, MUON, device="cpu", resting_precision="fp8", **layout)
+        trainer = make_trainer(model, method, MUON, device="cpu", resting_precision="fp8", **layout)
         state, records = train(trainer, source, 4)
         assert state.params["blocks.0.mlp.c_fc.weight"].dtype.itemsize == 1
         assert bool(trainer.layers.stacks.blocks) == ("quick_start" in layout)
@@ -178,6 +179,22 @@ def test_a_step_for_a_card_multiplies_far_fewer_rows_than_every_expert_would():
     text = lowered_step(make_trainer(model, Window(0.5), batch_size=8, mesh=mesh))
     rows = [math.prod(map(int, shape)) for shape in re.findall(r"dot_general.*-> tensor<(\d+)x(\d+)x48xbf16>", text)]
     assert "ragged_dot" not in text and 2 * 8 * 4096 <= max(rows) <= 2 * 2 * 8 * 4096
+
+
+@pytest.mark.slow
+def test_lora_on_experts_goes_on_from_its_delta_and_is_no_peft_adapter(tmp_path):
+    vocabulary = {"type": "WordLevel", "vocab": {f"w{i}": i for i in range(37)}, "unk_token": "w0"}
+    (tokenizer := tmp_path / "tokenizer.json").write_text(json.dumps({"version": "1.0", "model": vocabulary}))
+    data = [{"input_ids": list(range(9))}] * 2
+    settings = {"data": data, "val_data": data, "steps": 2, "batch_size": 2, "block_size": 8, "data_parallel": 1}
+    settings |= {"tokenizer": tokenizer, "log": None}
+    first = jsparse.tune(FAMILIES / "qwen3_moe", out=tmp_path / "a", lora=2, lora_targets=["up_proj"], **settings)
+    with pytest.raises(ValueError, match="has trained experts"):
+        jsparse.load(first.path).export(tmp_path / "peft", "peft")
+    jsparse.load(first.path).export(tmp_path / "a.delta")
+    second = jsparse.tune(tmp_path / "a.delta", out=tmp_path / "b", **settings)
+    assert second.metrics[0]["val_loss"] == pytest.approx(first.metrics[-1]["val_loss"], abs=1e-5)
+    assert first.metrics[-1]["val_loss"] < first.metrics[0]["val_loss"] - 1e-4
 
 
 def test_chunks_and_pruning_are_refused():

@@ -208,7 +208,11 @@ def test_an_adapter_and_its_base_come_from_the_hubs_cache_at_the_revision_that_i
         *(pytest.param(name, {}, marks=pytest.mark.slow) for name in ("gpt2", "phi3")),
         pytest.param("gpt2", {"train_embeddings": True, "lora_targets": "mlp.c_proj"}, marks=pytest.mark.slow),
         pytest.param("qwen2", {"train_tokens": [3, 5]}, marks=pytest.mark.slow),
-        *((name, {}) for name in OF_FAMILIES if "TRANSFORMERS_PYTHON" in os.environ),
+        *(
+            (name, {"lora_targets": ["q_proj", "o_proj"]} if "moe" in name or name == "gpt_oss" else {})
+            for name in OF_FAMILIES
+            if "TRANSFORMERS_PYTHON" in os.environ
+        ),
     ],
 )
 def test_a_runs_adapter_adds_to_each_module_what_its_merged_export_has(name, flags, bases, text, tmp_path):

@@ -42,8 +42,9 @@ from tests.store.samples import bits
 HERE = Path(__file__).parent / "families"
 NAMES = sorted(path.name for path in HERE.iterdir())
 TWINS = "gemma3_vision", "gpt_neox_serial", "llama_wide", "qwen3_5_vision", "gemma4_vision", "gemma4_unified"
-TWINS += "granite", "granite4", "olmo3", "qwen3_moe", "qwen3_5_moe_vision"
-"""Models that differ from another in little but names and constants, which only the quick tests take."""
+TWINS += "granite", "granite4", "olmo3", "qwen3_moe", "qwen3_5_moe_vision", "gpt_oss"
+"""Models that differ from another in little but names and constants, or whose layers have tests of their own.
+Only the quick tests take them, unless Transformers is there."""
 WITH_ROPE_PARAMETERS = "olmo3", "qwen3_5", "gemma4", "gemma4_unified"
 """Flat keys cannot hold their positions."""
 RESPELT = {"gpt_neox_serial": "hidden_act", "granite4": "layer_types intermediate_size", "olmo3": "rope_parameters"}
@@ -70,9 +71,8 @@ def settings_of(name):
 
 
 def slow_but(*quick):
-    return [
-        name if name in quick else pytest.param(name, marks=pytest.mark.slow) for name in NAMES if name not in TWINS
-    ]
+    names = [name for name in NAMES if name in quick or name not in TWINS or "TRANSFORMERS_PYTHON" in os.environ]
+    return [name if name in quick else pytest.param(name, marks=pytest.mark.slow) for name in names]
 
 
 def test_every_family_has_a_reference():
@@ -90,7 +90,7 @@ def test_logits_match_transformers_with_and_without_the_cache(name, monkeypatch)
         np.testing.assert_allclose(logits, want["logits"][:, end - 1], rtol=0, atol=1e-4)
 
 
-@pytest.mark.parametrize("name", slow_but("phi3", "qwen3_5", "gemma4"))
+@pytest.mark.parametrize("name", slow_but("phi3", "qwen3_5", "gemma4", "gpt_oss"))
 def test_sampling_writes_what_transformers_does_without_a_cache(name, monkeypatch):
     """Phi-3's text outgrows LongRoPE's short frequencies on the way."""
     monkeypatch.setattr("jsparse.inference.decoder.BLOCK", 4)
