@@ -30,7 +30,7 @@ class Options:
         "gpt-oss-20b",
     ] = "llama-1b"
     """The model and batch. The weights are random."""
-    methods: tuple[Literal["window", "sparse", "lora", "dense"], ...] = ("sparse", "lora")
+    methods: tuple[Literal["window", "sparse", "lora", "dense"], ...] | None = None
     """window is the recipe of jsparse tune, sparse is chunks with compact state, and dense trains all weights."""
     active_fraction: float = 0.1
     """Share of the blocks' weights that trains in a sparse step."""
@@ -65,7 +65,9 @@ class Options:
 def run(options: Options) -> None:
     from jsparse.bench.train import tuning_trainer
 
-    if not options.methods:
+    usual = "window" if options.precision == "int8" else "sparse", "lora"
+    names = usual if options.methods is None else options.methods
+    if not names:
         raise ValueError("--methods is empty; name at least one")
     methods: dict[str, Settings] = {
         "window": {"method": "window", "active_fraction": options.active_fraction},
@@ -79,6 +81,6 @@ def run(options: Options) -> None:
         shared["optimizer"] = options.optimizer
     shape = LLAMAS[options.model] if options.config is None else shape_of(options.config)
     shape = shape._replace(batch_size=options.batch_size or shape.batch_size, target_share=options.target_share)
-    trainers = {str(name): tuning_trainer(shape, methods[name] | shared) for name in options.methods}
+    trainers = {str(name): tuning_trainer(shape, methods[name] | shared) for name in names}
     title = options.config or options.model
     report_times(trainers, "model", title, as_json=options.json, target_share=shape.target_share)
