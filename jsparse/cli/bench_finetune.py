@@ -31,7 +31,8 @@ class Options:
     ] = "llama-1b"
     """The model and batch. The weights are random."""
     methods: tuple[Literal["window", "sparse", "lora", "dense"], ...] | None = None
-    """window is the recipe of jsparse tune, sparse is chunks with compact state, and dense trains all weights."""
+    """window is the recipe of jsparse tune, sparse is chunks with compact state, and dense trains all weights.
+    Default: sparse and lora, or with int8 window and lora."""
     active_fraction: float = 0.1
     """Share of the blocks' weights that trains in a sparse step."""
     rank: int = 16

@@ -16,8 +16,8 @@ jax.config.update("jax_num_cpu_devices", 2)
 from jsparse.io.tensors import Safetensors
 from jsparse.training.methods.window_offload import HostCopies
 
-def opened(self, read, original=Safetensors._opened):
-    tensor = original(self, read)
+def read(self, *what, original=Safetensors._read_from):
+    tensor = original(self, *what)
     print("read", tensor.size, file=sys.stderr)
     return tensor
 
@@ -25,7 +25,7 @@ def begin(self, matrices, *rest, original=HostCopies.__init__):
     print("kept", sum(matrix.size for matrix in matrices.values()), file=sys.stderr)
     original(self, matrices, *rest)
 
-Safetensors._opened, HostCopies.__init__ = opened, begin
+Safetensors._read_from, HostCopies.__init__ = read, begin
 """
 LLAMA = {"model_type": "llama", "hidden_size": 2048, "intermediate_size": 4096, "num_attention_heads": 16}
 LLAMA |= {"num_hidden_layers": 3, "vocab_size": 1024, "tie_word_embeddings": True}
