@@ -166,20 +166,26 @@ def _compared(
     for model, x in zip((wide, narrow, narrow), streams, strict=False):
         with _exact_if_float32(x):
             final, _ = model.after_blocks(x, model.empty_cache(len(x)), _segments(tokens))
-        hidden.append(final.reshape(-1, final.shape[-1]))
+        hidden.append(_in_tiles(final.reshape(-1, final.shape[-1])))
 
-    def of_token(hidden: list[Array]) -> Array:
+    def of_tile(hidden: list[Array]) -> Array:
         with _exact_if_float32(hidden[0]):
             exact = wide.logits(hidden[0])
         usual = narrow.logits(hidden[1])
         rounded = lax.reduce_precision(usual, 8, 7)  # XLA may skip a cast to bfloat16 and back.
         in_eight_bits = narrow.logits(hidden[2]) if len(hidden) > 2 else usual
-        return jnp.stack([_divergence(exact, usual), _divergence(usual, rounded), _divergence(usual, in_eight_bits)])
+        pairs = (exact, usual), (usual, rounded), (usual, in_eight_bits)
+        return jnp.stack([_divergence(*pair) for pair in pairs], axis=1)
 
-    divergences = lax.map(of_token, hidden, batch_size=_TOKENS_AT_ONCE)
-    return tuple(jnp.mean(divergences, axis=0, where=tokens.real.reshape(-1, 1)))
+    # Under `vmap`, the head would be widened once for each token.
+    return tuple(jnp.mean(lax.map(of_tile, hidden), axis=(0, 1), where=_in_tiles(tokens.real.reshape(-1, 1))))
+
+
+def _in_tiles(rows: Any) -> Array:
+    """Cut `[tokens, width]` into tiles of tokens. Zeros fill the last."""
+    return jnp.pad(rows, ((0, -len(rows) % _TOKENS_AT_ONCE), (0, 0))).reshape(-1, _TOKENS_AT_ONCE, rows.shape[1])
 
 
 def _divergence(logits: Array, others: Array) -> Array:
     log_p, log_q = jax.nn.log_softmax(logits), jax.nn.log_softmax(others)
-    return jnp.sum(jnp.exp(log_p) * (log_p - log_q))
+    return jnp.sum(jnp.exp(log_p) * (log_p - log_q), axis=-1)

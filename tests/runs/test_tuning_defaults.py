@@ -1,5 +1,6 @@
 """What `tune` chooses by itself: the rate, the window, the length and the precision, and what it measures."""
 
+import functools
 import json
 import math
 import shutil
@@ -16,13 +17,14 @@ from jsparse.config.recipes import default_epochs, window_fractions
 from jsparse.config.settings import flatten
 from jsparse.layers.formats import FP8Format
 from jsparse.layers.window import count_turns
+from jsparse.names import named_leaves
 from jsparse.runs import precision_check
 from jsparse.runs.learning_rate import rate_for, trial_effect
 from jsparse.runs.plan import plan
 from jsparse.runs.settings import resolve
 from jsparse.store.folder import read_record
 from jsparse.store.sources import open_source
-from jsparse.training.rounding_error import RoundingError, Tokens, rounding_error
+from jsparse.training.rounding_error import RoundingError, Tokens, _compared, _Part, _without_blocks, rounding_error
 
 PAIRS = [{"prompt": f"{a}{b}{c}", "completion": f" {c}{a}"} for a in "abcdef" for b in "ghijk" for c in "lmnop"]
 
@@ -189,6 +191,15 @@ def test_the_streamed_check_gives_the_divergence_of_the_whole_models(bases):
     exact, narrow = (np.float64(jax.nn.log_softmax(jax.jit(model)(ids))) for model in models)
     assert error.activations == pytest.approx((np.exp(exact) * (exact - narrow)).sum(axis=2)[real].mean(), rel=0.5)
     assert error.eight_bits > 10 * error.activations > 0
+
+
+def test_the_check_holds_no_copy_of_the_head_for_each_token():
+    config, ids = jsparse.GPTConfig(4096, 200, 1, 2, 512, use_rope=True), np.zeros((1, 200), np.int32)
+    ends = tuple(_Part.of(functools.partial(_without_blocks, config, dtype)) for dtype in ("float32", "bfloat16"))
+    weights = {name: leaf.update(dtype="bfloat16") for name, leaf in named_leaves(ends[0].state).items()}
+    streams = [jax.ShapeDtypeStruct((1, 200, 512), dtype) for dtype in ("float32", "bfloat16")]
+    lowered = jax.jit(_compared, static_argnums=0).lower(ends, weights, streams, Tokens(ids, ids, ids == 0))
+    assert lowered.compile().memory_analysis().temp_size_in_bytes < 8 * 4096 * 512 * 4
 
 
 def test_large_logits_are_kept_in_float32_in_training_and_evaluation(bases, tmp_path, no_compiling):
