@@ -14,6 +14,7 @@ from typing import Any
 os.environ["JAX_PLATFORMS"] = "cpu"
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import tyro
 from jax.experimental import topologies
@@ -23,9 +24,11 @@ from jsparse.bench.shapes import LLAMAS
 from jsparse.bench.train import peak_bytes, tuning_trainer
 from jsparse.config.settings import flatten
 from jsparse.config.training import Execution
+from jsparse.kernels import ragged_attention
 from jsparse.kernels.array_types import like_varying
 from jsparse.models import attention
 from jsparse.parallel.mesh import DATA, MODEL
+from jsparse.training import trainer as trainers
 from jsparse.training.memory import GIB, plan_memory
 from jsparse.training.trainer import MOVE, Trainer
 
@@ -44,21 +47,28 @@ gpu_device_info {
 """
 
 
-def in_place_of_cudnn(q: jax.Array, k: jax.Array, v: jax.Array, scoring: Any, segments: Any) -> Any:
-    """cuDNN needs a card even to compile. This keeps as much for the backward pass: q, k, v and the result."""
+def in_place_of_cudnn(q: jax.Array, k: jax.Array, v: jax.Array, mask: jax.Array | None = None, **_: Any) -> Any:
+    """cuDNN needs a card even to compile. This keeps as much for the backward pass, and takes as large a workspace.
+
+    That holds the queries' gradient in float32, and those of the keys and values for each head of the queries.
+    """
 
     def call(like: Any, *operands: jax.Array) -> Any:
         shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), like)
         return like_varying((jax.ffi.ffi_call("cu_threefry2x32_ffi", shapes)(*operands), like))[0]
 
-    attend = jax.custom_vjp(lambda *qkv: call(qkv[0], *qkv))
+    def backward(saved: tuple[jax.Array, ...], g: jax.Array) -> tuple[Any, ...]:
+        workspace = jnp.zeros((len(q), q.shape[1] + k.shape[1], *q.shape[2:]), jnp.float32)
+        return *call((*saved[:3], workspace), *saved, g)[:3], *[None] * len(bias)
 
-    def forward(*qkv: jax.Array) -> tuple[jax.Array, tuple[jax.Array, ...]]:
-        y = attend(*qkv)
-        return y, (*qkv, y)
+    def forward(*operands: jax.Array) -> tuple[jax.Array, tuple[jax.Array, ...]]:
+        y = attend(*operands)
+        return y, (*operands, y)
 
-    attend.defvjp(forward, lambda saved, g: tuple(call(saved[:3], *saved, g)))
-    return attend(q, k, v)
+    bias = [] if mask is None else [mask.astype(q.dtype)]
+    attend = jax.custom_vjp(lambda *operands: call(operands[0], *operands))
+    attend.defvjp(forward, backward)
+    return attend(q, k, v, *bias)
 
 
 def main(
@@ -68,6 +78,9 @@ def main(
     execution: tyro.conf.OmitArgPrefixes[Execution],
     rows: int | None = None,
     layers: int | None = None,
+    tokens: int | None = None,
+    record_tokens: int | None = None,
+    short: bool = False,
     dump: Path | None = None,
 ) -> None:
     """Print GiB for each card, as JSON.
@@ -77,22 +90,31 @@ def main(
         recipe: Settings of jsparse tune, written as in jsparse bench quality.
         rows: Sequences for each replica. Default: the shape's.
         layers: In place of the shape's.
+        tokens: In a row. Default: the shape's.
+        record_tokens: Pack each row with records of this length.
+        short: Compile the step of a short run, which scans the blocks of a deep model.
         dump: A folder for the compiled programs, as text.
     """
-    grid, size = (execution.data_parallel or 1, execution.tensor_parallel), LLAMAS[shape]
+    grid, size = (execution.data_parallel or 1, execution.tensor_parallel), LLAMAS[shape].with_rows_of(tokens)
     model = dataclasses.replace(size.model, n_layer=layers or size.model.n_layer)
     size = size._replace(model=model, batch_size=(rows or size.batch_size) * grid[0])
+    size = size._replace(record_tokens=record_tokens, short=short)
     cards = topologies.get_topology_desc("", "cuda", target_config=H100, topology=f"1x1x{np.prod(grid)}").devices
     mesh = jax.sharding.Mesh(np.reshape(cards, grid), (DATA, MODEL))
-    attention._fused, attention.can_fuse = in_place_of_cudnn, attention.suits_cudnn
+    jax.nn.dot_product_attention, attention.can_fuse = in_place_of_cudnn, attention.suits_cudnn  # type: ignore
+    ragged_attention.attend = lambda q, k, v, *_: in_place_of_cudnn(q, k, v)  # type: ignore
     # Such cards can hold no array, and cannot be JAX's default device.
-    jax.device_put = lambda arrays, *_: arrays
+    put = jax.device_put
+    jax.device_put = lambda arrays, to: put(arrays, to) if isinstance(to, jax.memory.Space) else arrays  # type: ignore
     Trainer.target = lambda _: jax.sharding.use_abstract_mesh(mesh.abstract_mesh)  # type: ignore
-    trainer = tuning_trainer(size, flatten(execution) | parse_recipe(recipe), mesh)
+    trainers.make_mesh = lambda *_, **__: mesh  # A given mesh would put even one card under `shard_map`.
+    trainer = tuning_trainer(size, flatten(execution) | parse_recipe(recipe))
     found = {"plan": plan_memory(trainer).total}
     for program in trainer.programs(trainer.method.interval):
         compiled, name = trainer.lower(program).compile(), MOVE if program == MOVE else "step"
         found[name] = peak_bytes(compiled)
+        if on_host := compiled.memory_analysis().host_temp_size_in_bytes:  # type: ignore[union-attr]
+            found["host"] = on_host
         if dump is not None:
             dump.mkdir(parents=True, exist_ok=True)
             (dump / f"{name}.txt").write_text(compiled.as_text() or "")

@@ -15,6 +15,16 @@ class Shape(NamedTuple):
     batch_size: int
     target_share: float = 1.0
     """The share of the tokens that carry a loss."""
+    record_tokens: int | None = None
+    """If given, the rows are packed with equal records of at most this length."""
+    short: bool = False
+    """Whether the step is that of a short run, which holds a deep model's blocks in stacks."""
+
+    def with_rows_of(self, tokens: int | None) -> "Shape":
+        """Return the shape with rows of so many `tokens`, if that is given."""
+        length = tokens or self.model.block_size
+        positions = None if length > self.model.positions else self.model.max_positions
+        return self._replace(model=dataclasses.replace(self.model, block_size=length, max_positions=positions))
 
 
 def _shape(layers: int, heads: int, width: int, batch: int, sequence: int, vocab_size: int = 50257) -> Shape:

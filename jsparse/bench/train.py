@@ -16,6 +16,7 @@ from jsparse.config.recipes import recipe
 from jsparse.config.run import RunConfig
 from jsparse.config.settings import Settings, updated
 from jsparse.data.batches import FEW_TARGETS, IGNORE, Batch
+from jsparse.data.packing import PackedBatch
 from jsparse.parallel.mesh import AnyMesh
 from jsparse.tasks.language import LanguageTask
 from jsparse.tasks.preference import DPOTask
@@ -41,11 +42,13 @@ class Timing(NamedTuple):
 def bench_trainer(shape: Shape, settings: Settings, mesh: AnyMesh | None = None) -> Trainer:
     """Return the trainer of a long run at `shape`, with the `settings` of `jsparse train`."""
     config = updated(RunConfig(model=shape.model), settings)
-    task = language_task(config.pruning, config.model, skip_ignored=shape.target_share <= FEW_TARGETS)
+    records = shape.record_tokens and -(-shape.model.block_size // shape.record_tokens)
+    task = language_task(config.pruning, config.model, None, records, skip_ignored=shape.target_share <= FEW_TARGETS)
     task, rows = pair_task(shape) if config.dataset.objective == "dpo" else task, shape.batch_size
-    return Trainer(
-        task, config.method, config.optimizer, config.execution, batch_size=rows, steps=_RUN_STEPS, mesh=mesh
-    )
+    parts, steps = (task, config.method, config.optimizer, config.execution), 1 if shape.short else _RUN_STEPS
+    trainer = Trainer(*parts, batch_size=rows, steps=steps, mesh=mesh, quick_start=shape.short)
+    trainer.reschedule(config.optimizer.learning_rate, _RUN_STEPS)
+    return trainer
 
 
 def tuning_trainer(shape: Shape, settings: Settings, mesh: AnyMesh | None = None) -> Trainer:
@@ -59,7 +62,10 @@ def random_batches(trainer: Trainer, target_share: float = 1.0) -> Any:
     shape = trainer.steps_per_call, 2, trainer.batch_size, trainer.task.tokens_in_row
     tokens = np.random.default_rng(0).integers(trainer.task.config.vocab_size, size=shape, dtype=np.int32)
     tokens[:, 1, :, : -max(round(target_share * shape[-1]), 1)] = IGNORE
-    return trainer.stack([Batch(*pair) for pair in tokens])
+    if trainer.task.max_segments is None:
+        return trainer.stack([Batch(*pair) for pair in tokens])
+    ids = np.broadcast_to(np.arange(shape[-1], dtype=np.int32) * trainer.task.max_segments // shape[-1], shape[2:])
+    return trainer.stack([PackedBatch(inputs, targets, ids) for inputs, targets in tokens])
 
 
 def time_step(trainer: Trainer, target_share: float = 1.0) -> Timing:

@@ -57,9 +57,19 @@ class Options:
     """Share of the tokens that carry a loss. The others stand for prompts and padding."""
     objective: Literal["sft", "dpo"] = "sft"
     """With dpo each row is a pair, and a step's time includes its batch's share of the pass for the reference."""
+    block_size: int | None = None
+    """Tokens in a row. Default: the model's."""
+    record_tokens: int | None = None
+    """Pack each row with equal records of at most this length."""
+    tile_mlp: bool = False
+    """Run each MLP on a tile of tokens at a time, to save memory."""
+    offload_activations: bool = False
+    """Recompute each block, and keep its input in the host's memory until then."""
+    short: bool = False
+    """Take the step of a short run, which is not autotuned and scans the blocks of a deep model."""
 
     def __post_init__(self) -> None:
-        check_range(self, "batch_size", 1)
+        check_range(self, "batch_size block_size record_tokens", 1)
         check_range(self, "target_share", 0, 1, ends="(]")
 
 
@@ -77,11 +87,12 @@ def run(options: Options) -> None:
         "dense": {"method": "full"},
     }
     shared = {name: getattr(options, name) for name in ("remat", "device", "implementation", "precision", "objective")}
-    shared["data_parallel"] = 1
+    shared |= {"data_parallel": 1, "tile_mlp": options.tile_mlp, "offload_activations": options.offload_activations}
     if options.optimizer is not None:
         shared["optimizer"] = options.optimizer
     shape = LLAMAS[options.model] if options.config is None else shape_of(options.config)
     shape = shape._replace(batch_size=options.batch_size or shape.batch_size, target_share=options.target_share)
+    shape = shape.with_rows_of(options.block_size)._replace(record_tokens=options.record_tokens, short=options.short)
     trainers = {str(name): tuning_trainer(shape, methods[name] | shared) for name in names}
     title = options.config or options.model
     report_times(trainers, "model", title, as_json=options.json, target_share=shape.target_share)

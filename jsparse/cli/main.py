@@ -37,7 +37,7 @@ VERBS = {
 
 # What to advise when memory runs out. The other commands have no flag that helps.
 LESS_MEMORY = {
-    "jsparse tune": "add --remat or --grad_accum, or lower --batch_size or --active_fraction",
+    "jsparse tune": "add --remat, --grad_accum or --tile_mlp, or lower --batch_size or --active_fraction",
     "jsparse train": "lower --batch_size, or add --grad_accum, --remat, --optimizer_state compact or --tensor_parallel",
     "jsparse prune": "add --remat or --grad_accum, or lower --batch_size, --block_size or --density",
     "jsparse eval": "lower --batch_size or --block_size, or add --dtype bfloat16 or --tensor_parallel",

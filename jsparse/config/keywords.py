@@ -77,6 +77,8 @@ class TuneSettings(TypedDict, total=False):
     implementation: Literal["auto", "xla", "triton", "mosaic"]
     grad_accum: int | Literal["auto"]
     remat: bool | Literal["auto"]
+    tile_mlp: bool | Literal["auto"]
+    offload_activations: bool | Literal["auto"]
     steps_per_call: int | None
     tensor_parallel: int
     data_parallel: int | None

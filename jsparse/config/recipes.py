@@ -5,13 +5,15 @@ from typing import Literal
 
 from jsparse.config.methods import MethodConfig, Window
 from jsparse.config.settings import Settings
+from jsparse.config.training import MEMORY_OPTIONS
 
 Verb = Literal["train", "tune", "prune"]
 
 AUTO = "auto"
 PLANNED = (
     *("block_size", "epochs", "active_fraction", "learning_rate"),
-    *("grad_accum", "remat", "shard_weights", "eval_interval", "save_interval", "keep_checkpoints"),
+    *MEMORY_OPTIONS,
+    *("shard_weights", "eval_interval", "save_interval", "keep_checkpoints"),
 )
 """The numbers and switches that may be `AUTO`. `runs/plan.py` gives them their values."""
 

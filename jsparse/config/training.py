@@ -6,7 +6,7 @@ from typing import Any, Literal
 from jsparse.checks import check_choices, check_range, check_size
 from jsparse.implementations import ImplementationOrAuto
 
-MEMORY_OPTIONS = "grad_accum", "remat"
+MEMORY_OPTIONS = "grad_accum", "remat", "tile_mlp", "offload_activations"
 """The settings that save activations, and change a step's result by rounding only."""
 
 
@@ -66,6 +66,10 @@ class Execution:
     """Gradient accumulation: the micro-batches that each batch is cut into, to save memory."""
     remat: bool = False
     """Gradient checkpointing: recompute each block in the backward pass, to save memory."""
+    tile_mlp: bool = False
+    """Run each MLP on 2,048 tokens at a time, and recompute it in the backward pass, to save memory on long rows."""
+    offload_activations: bool = False
+    """Recompute each block as --remat does, and keep its input in the host's memory until then."""
     steps_per_call: int | None = None
     """Steps for each call from the host. Default: 10 for a small model on an accelerator, else 1."""
     tensor_parallel: int = 1
@@ -103,6 +107,11 @@ class Execution:
     def rests_in_float32(self) -> bool:
         """Whether a window or LoRA holds the frozen matrices in float32, and does not round them to bfloat16."""
         return self.dtype == "float32" and self.resting_precision == "auto" and not self.names_eight_bits
+
+    @property
+    def recomputes(self) -> bool:
+        """Whether the backward pass computes each block again."""
+        return self.remat or self.offload_activations
 
     @property
     def backend(self) -> str | None:

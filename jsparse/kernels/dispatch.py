@@ -3,6 +3,7 @@
 import functools
 import importlib
 import json
+import os
 import re
 import warnings
 from pathlib import Path
@@ -161,6 +162,14 @@ def _local_target() -> Any:
 
 
 def _capability() -> float:
+    """Return the compute capability to go by. `$JSPARSE_COMPUTE_CAPABILITY` makes a card take an older one's paths."""
+    given = os.environ.get("JSPARSE_COMPUTE_CAPABILITY")
+    if given and not re.fullmatch(r"[1-9]\d?\.\d", given):
+        raise ValueError(f"JSPARSE_COMPUTE_CAPABILITY is {given!r}; set it to a version such as 8.6, or unset it")
+    return min(_own_capability(), float(given or "inf"))
+
+
+def _own_capability() -> float:
     """Return the target's CUDA compute capability, or 0. A card that is only lowered for is judged by its name."""
     platform, kind = target()
     if platform != "gpu":

@@ -8,11 +8,18 @@ from jsparse.kernels import dispatch
 
 MIN_MEAN_LENGTH = 128
 """cuDNN's workspace has a whole row for each sequence that a row may hold, so many short ones are masked instead."""
+MAX_WORKSPACE_TOKENS = 2**17
+"""So are those of long rows, where that workspace would outgrow all other activations."""
 
 
 def suits(q: Array, offsets: Array) -> bool:
-    """Tell whether the layout serves `q`. It needs Hopper and room for two sequences, and counts elements in int32."""
-    return dispatch.on_hopper() and 2 <= offsets.shape[1] - 1 <= q.shape[1] // MIN_MEAN_LENGTH and q.size < 2**31
+    """Tell whether the layout serves `q`. It counts elements in int32."""
+    return takes_rows(q.shape[1], offsets.shape[1] - 1) and q.size < 2**31
+
+
+def takes_rows(tokens: int, segments: int) -> bool:
+    """The layout needs Hopper, and room for two sequences."""
+    return dispatch.on_hopper() and 2 <= segments <= min(tokens // MIN_MEAN_LENGTH, MAX_WORKSPACE_TOKENS // tokens)
 
 
 def attend(

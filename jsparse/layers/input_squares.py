@@ -27,6 +27,10 @@ def squares_sink(weight: Array, columns: int) -> Array:
     return jnp.zeros_like(weight, jnp.float32, (*weight.shape[:-2], GROUPS, columns))
 
 
+class RealTokens(nnx.Variable):
+    """Marks the tokens `[batch, tokens]` that are no padding. Whoever cuts a layer's input must cut this too."""
+
+
 class InputMeter(nnx.Module):
     """The cotangent of `sink` becomes the squares of a layer's input, summed over each group of tokens.
 
@@ -38,7 +42,7 @@ class InputMeter(nnx.Module):
 
     def __init__(self, sink: Array, real: Array | None) -> None:
         self.squares = nnx.Variable(sink)
-        self.real = None if real is None else nnx.Variable(jnp.broadcast_to(real, sink.shape[:-2] + real.shape))
+        self.real = None if real is None else RealTokens(jnp.broadcast_to(real, sink.shape[:-2] + real.shape))
 
     def __call__(self, y: Any, x: Array) -> Any:
         """Return `y`, which the layer has made of `x` `[..., columns]`."""

@@ -11,7 +11,6 @@ from flax import nnx
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jsparse.config.blocks import BlockKind
 from jsparse.config.model import GPTConfig
 from jsparse.config.rotary import Rotary
 from jsparse.kernels import dispatch, ragged_attention
@@ -30,7 +29,9 @@ from jsparse.ops.fused import split_matmul
 from jsparse.parallel.axis import Axis
 from jsparse.parallel.split import Split, SplitModule, pieces
 
-QUERY_TILE = 256
+QUERY_TILE, FUSED_QUERY_TILE = 256, 1024
+LONGEST_WHOLE = 2048
+"""Up to this length a row's scores or mask are one tile. No longer row has an array of tokens by tokens."""
 _PROJECTIONS = {1: "c_q", 2: "c_qk", 3: "c_attn"}
 _WIDEST_HELD = 256
 """No fused kernel takes wider heads, so their probabilities are computed again rather than kept."""
@@ -199,19 +200,26 @@ class Attention(nnx.Module):
     ) -> Array:
         """Attend by the fastest implementation that serves the case."""
         scoring, tokens = self.scoring, q.shape[1]
-        mask = None if segments is None else segments.mask
         if keys is not None and self.dropout_rate:
-            heads = self.axis.index() * q.shape[2] + jnp.arange(q.shape[2])
-            return _attend(q, k, v, positions, scoring, mask, self.dropout_rate, fold_each(keys, heads))
-        if not cached and scoring.softcap is None:
+            keys = fold_each(keys, self.axis.index() * q.shape[2] + jnp.arange(q.shape[2]))
+        else:
+            keys = None
+        if keys is None and not cached and scoring.softcap is None:
             seen = 0 if segments else min(tokens, scoring.window or tokens)  # Packed records are taken to be short.
             if attention.suits(q, seen, self.implementation):
                 return _by_own_kernels(q, k, v, scoring, segments)
             if can_fuse(tokens, self.head_size, q.dtype) and self.sinks is None:
                 return _fused(q, k, v, scoring, segments)
-        if not cached and (scoring.softcap or scoring.window or self.sinks or self.head_size > _WIDEST_HELD):
-            return _attend_in_tiles(q, k, v, scoring, segments)
-        return _attend(q, k, v, positions, scoring, mask)
+        special = always_tiled(scoring.softcap, scoring.window, self.sinks is not None, self.head_size)
+        if tokens > LONGEST_WHOLE or (special and keys is None and not cached):
+            before = positions[0] if cached else 0
+            return _attend_in_tiles(q, k, v, scoring, segments, before, self.dropout_rate, keys)
+        return _attend(q, k, v, positions, scoring, segments and segments.mask, self.dropout_rate, keys)
+
+
+def always_tiled(softcap: float | None, window: int | None, sinks: bool, head_size: int) -> bool:
+    """Tell whether XLA's attention takes even short rows in tiles, so that it keeps no probabilities."""
+    return bool(softcap or window or sinks) or head_size > _WIDEST_HELD
 
 
 def _with(past: Seen | None, k: Array, v: Array, positions: Array) -> Seen:
@@ -239,13 +247,6 @@ def widest_fused_head() -> int:
     return 256 if dispatch.on_hopper() else 128
 
 
-def held_scores(config: GPTConfig, kind: BlockKind, tokens: int, dtype: np.dtype) -> int:
-    """Count the probabilities that a block keeps for the backward pass, for each token and head."""
-    tiled = config.attention_softcap or kind.window or kind.head_size > _WIDEST_HELD
-    recomputed = tiled or config.attention_sinks or suits_cudnn(tokens, kind.head_size, dtype)
-    return 0 if kind.recurrent or (recomputed and not config.attention_dropout) else tokens
-
-
 @functools.partial(jax.checkpoint, static_argnums=1)
 def _of_unit_size(x: Array, eps: float) -> Array:
     wide = x.astype(sum_dtype(x))
@@ -271,6 +272,8 @@ def _fused(q: Array, k: Array, v: Array, scoring: Scoring, segments: Segments | 
     window = scoring.window if scoring.window and scoring.window < tokens else None
     if segments is not None and segments.offsets is not None and ragged_attention.suits(q, segments.offsets):
         return ragged_attention.attend(q, k, v, segments.offsets, scoring.scale, window)
+    if segments is not None and tokens > LONGEST_WHOLE:
+        return _fused_in_tiles(q, k, v, scoring, segments)
     q, k, v = (jnp.pad(part, ((0, 0), (0, tokens % 2), (0, 0), (0, 0))) for part in (q, k, v))
     if segments is not None:  # The mask holds the window too.
         mask, window = jnp.pad(segments.mask(window), ((0, 0), *[(0, tokens % 2)] * 2), "edge")[:, None], None
@@ -281,15 +284,24 @@ def _fused(q: Array, k: Array, v: Array, scoring: Scoring, segments: Segments | 
 
 
 @jax.named_scope("attention")
-def _attend_in_tiles(q: Array, k: Array, v: Array, scoring: Scoring, segments: Segments | None) -> Array:
+def _attend_in_tiles(
+    q: Array,
+    k: Array,
+    v: Array,
+    scoring: Scoring,
+    segments: Segments | None,
+    before: Array | int = 0,
+    dropout_rate: float = 0,
+    keys: Array | None = None,
+) -> Array:
     """Holds the scores of one tile of queries at a time, and computes them again in the backward pass.
 
-    A tile reads only the keys that its window reaches.
+    A tile reads only the keys that its window reaches. The first query stands at the key number `before`.
     """
     tokens, dtype = q.shape[1], q.dtype
     size = min(QUERY_TILE, tokens)
     q, k, v = (jnp.pad(part, ((0, 0), (0, -tokens % size), (0, 0), (0, 0))) for part in (q, k, v))
-    span = min(q.shape[1], size + (scoring.window or q.shape[1]))
+    span = min(k.shape[1], size + (scoring.window or k.shape[1]))
     k, v = k.astype(sum_dtype(k)), v.astype(sum_dtype(v))  # So that their gradients are summed in this type.
     if segments is not None:
         beginnings = jnp.pad(jnp.arange(tokens) - segments.positions, ((0, 0), (0, -tokens % size)))
@@ -298,15 +310,64 @@ def _attend_in_tiles(q: Array, k: Array, v: Array, scoring: Scoring, segments: S
     def attend(tile: tuple[Array, Array]) -> Array:
         queries, start = tile
         first = jnp.maximum(start + size - span, 0)
-        keys, values = (lax.dynamic_slice_in_dim(part, first, span, 1).astype(dtype) for part in (k, v))
+        near = [lax.dynamic_slice_in_dim(part, first, span, 1).astype(dtype) for part in (k, v)]
 
         def visible() -> Array:
             return first + jnp.arange(span) >= lax.dynamic_slice_in_dim(beginnings, start, size, 1)[..., None]
 
-        return _attend(queries, keys, values, start - first + jnp.arange(size), scoring, segments and visible)
+        places = start - first + jnp.arange(size)
+        own_keys = None if keys is None else fold_each(keys, start[None])[..., 0]
+        return _attend(queries, near[0], near[1], places, scoring, segments and visible, dropout_rate, own_keys)
 
+    return _over_tiles(attend, q, size, before)[:, :tokens]
+
+
+@functools.partial(jax.checkpoint, static_argnums=3)  # Else the wider keys and values would be kept.
+def _fused_in_tiles(q: Array, k: Array, v: Array, scoring: Scoring, segments: Segments) -> Array:
+    """Give cuDNN one tile of queries at a time, with the mask of that tile alone.
+
+    cuDNN is told how many keys the tile sees, so it skips the later tokens and the earlier records.
+    """
+    tokens, size, dtype = q.shape[1], FUSED_QUERY_TILE, q.dtype
+    padding = -tokens % size
+    span = min(tokens + padding, size + -(-(scoring.window or tokens) // size) * size)
+    reach = segments.positions if scoring.window is None else jnp.minimum(segments.positions, scoring.window - 1)
+    beginnings = jnp.arange(tokens + padding) - jnp.pad(reach, ((0, 0), (0, padding)))
+    q = jnp.pad(q, ((0, 0), (0, padding), (0, 0), (0, 0)))
+    # Their gradients are summed over the tiles in the wider type.
+    k, v = (jnp.pad(part.astype(sum_dtype(part)), ((0, 0), (span - size, padding), (0, 0), (0, 0))) for part in (k, v))
+
+    @functools.partial(jax.checkpoint, prevent_cse=False)
+    def attend(tile: tuple[Array, Array]) -> Array:
+        queries, start = tile
+        own = lax.dynamic_slice_in_dim(beginnings, start, size, 1)
+        # The keys are read backwards from the tile's end, so that those which it sees come first in every row.
+        sources = start + size - 1 - jnp.arange(span)
+        used = sources >= own[:, :1]
+
+        def near(part: Array) -> Array:
+            # Selecting keeps out of the gradient whatever cuDNN leaves in that of the keys which it skips.
+            backwards = lax.dynamic_slice_in_dim(part, start, span, 1)[:, ::-1]
+            return jnp.where(used[..., None, None], backwards, 0).astype(dtype)
+
+        mask = (sources >= own[..., None]) & (sources <= start + jnp.arange(size)[:, None])
+        return jax.nn.dot_product_attention(
+            queries,
+            near(k),
+            near(v),
+            mask=mask[:, None],
+            scale=scoring.scale,
+            key_value_seq_lengths=used.sum(axis=1, dtype=jnp.int32),
+            implementation="cudnn",
+        )
+
+    return _over_tiles(attend, q, size)[:, :tokens]
+
+
+def _over_tiles(attend: Callable[[tuple[Array, Array]], Array], q: Array, size: int, before: Array | int = 0) -> Array:
+    """Call `attend` with each tile of `size` queries and the place of its first, and join the results."""
     tiles = q.reshape(len(q), -1, size, *q.shape[2:]).swapaxes(0, 1)
-    return lax.map(attend, (tiles, size * jnp.arange(len(tiles)))).swapaxes(0, 1).reshape(q.shape)[:, :tokens]
+    return lax.map(attend, (tiles, before + size * jnp.arange(len(tiles)))).swapaxes(0, 1).reshape(q.shape)
 
 
 @jax.named_scope("attention")

@@ -26,6 +26,7 @@ from jsparse.models.layer_inputs import LayerInputBranch, LayerInputs
 from jsparse.models.norm import Norm, configured_norm
 from jsparse.models.optional_blocks import ConvolutionGate, SlotMemory, SparseAutoencoder
 from jsparse.models.past import Past, empty_past
+from jsparse.models.recomputation import in_tiles, recomputed_from_host
 from jsparse.models.segments import Segments
 from jsparse.models.stacked_blocks import scan_blocks, unstacked_blocks
 from jsparse.ops.activations import geglu, gelu, soft_cap, swiglu, tanh_gelu
@@ -118,6 +119,8 @@ class Block(nnx.Module):
         linear: LinearFactory,
         mlp_linear: LinearFactory,
         rngs: nnx.Rngs,
+        *,
+        tile_mlp: bool = False,
     ) -> None:
         before, after = config.norm_placement != "post", config.norm_placement != "pre"
         self.ln1, self.ln2, self.post_ln1, self.post_ln2 = (
@@ -133,7 +136,7 @@ class Block(nnx.Module):
         self.mlp = (
             Experts(config, axis, mlp_linear, mlp, rngs) if config.n_experts else mlp(self.kind.mlp_width, mlp_linear)
         )
-        self.dropout_rate, self.parallel = config.dropout, config.parallel_residual
+        self.dropout_rate, self.parallel, self.tile_mlp = config.dropout, config.parallel_residual, tile_mlp
         self.multiplier, gate = config.residual_multiplier, _ACTIVATIONS[config.gelu]
         self.branch = LayerInputBranch(config, gate, implementation, rngs) if config.layer_input_dim else None
         self.scale = nnx.Param(jnp.ones(1, jnp.float32)) if config.scale_blocks else None
@@ -156,9 +159,9 @@ class Block(nnx.Module):
         normed, x = _fork(self.ln1, x, self.attn.projection)
         attended, past = self.attn(normed, positions, attention_keys, past, segments, total)
         attended = _scaled(_fork(self.post_ln1, attended)[0], self.multiplier)
-        normed, x = _fork(self.ln2, x if self.parallel else x + attended, self.mlp.c_fc)
-        x = x + attended if self.parallel else x
-        fed = _scaled(_fork(self.post_ln2, self.mlp(normed))[0], self.multiplier)
+        x, parts = x if self.parallel else x + attended, (self.ln2, self.mlp, self.post_ln2)
+        fed, x = (in_tiles(lambda *tile: _fed(*tile)[0], parts, x), x) if self.tile_mlp else _fed(parts, x)
+        x, fed = x + attended if self.parallel else x, _scaled(fed, self.multiplier)
         x = x + dropout(fed, self.dropout_rate, mlp_keys)
         if self.branch is not None and layer_input is not None:
             x = x + self.branch(x, layer_input)
@@ -176,7 +179,8 @@ class GPT(nnx.Module):
     The trainer gives the rest. `layers` says what the linear layers are built as. The table rows of `tuned_tokens` are
     parameters of their own. With `float32_logits`, `loss` keeps its logits in float32, as all other methods do. With
     `trace_once`, blocks that are alike share one trace, which NNX allows only for a model that is merged under `jit`.
-    `only_blocks` builds just these blocks, for work on a model a part at a time.
+    `only_blocks` builds just these blocks, for work on a model a part at a time. `tile_mlp` and `offload_activations`
+    are the settings of those names.
     """
 
     def __init__(
@@ -191,6 +195,8 @@ class GPT(nnx.Module):
         tuned_tokens: tuple[int, ...] = (),
         float32_logits: bool = False,
         trace_once: bool = False,
+        tile_mlp: bool = False,
+        offload_activations: bool = False,
         only_blocks: Sequence[int] | None = None,
         rngs: nnx.Rngs,
     ) -> None:
@@ -198,6 +204,7 @@ class GPT(nnx.Module):
             raise ValueError("linear and mlp_linear cannot build the layers of a mixture of experts; leave them out")
         self.config, self.axis, self.implementation = config, layers.shards, implementation
         self.float32_logits, self.trace_once = float32_logits, trace_once
+        self.offload_activations = offload_activations
         self.dtype = jnp.dtype(default_dtype() if dtype is None else dtype)
         width = config.n_embd
         table = functools.partial(
@@ -222,8 +229,9 @@ class GPT(nnx.Module):
         factories = _factory(linear, layers), _factory(mlp_linear or linear, layers)
         built = range(config.n_layer) if only_blocks is None else only_blocks
         self.stacks, stood_for = layers.stacks, range(layers.stacks.period, layers.stacks.blocks)
+        block = functools.partial(Block, config, tile_mlp=tile_mlp)
         self.blocks: Any = nnx.List(
-            [None if i in stood_for else Block(config, i, self.axis, implementation, *factories, rngs) for i in built]
+            [None if i in stood_for else block(i, self.axis, implementation, *factories, rngs) for i in built]
         )
 
         def optional(block: Callable[..., Any], size: int | None) -> Any:
@@ -353,13 +361,11 @@ class GPT(nnx.Module):
         if keys is not None:
             keys = fold_each(keys, jnp.arange(2 * len(self.blocks))).reshape(batch, -1, 2)
 
-        run = nnx.remat(Block.__call__) if remat else Block.__call__
-        if self.trace_once:  # A new function, so that no trace outlives what it has read of the target.
-            run = nnx.jit(functools.partial(run))
+        run, run_scanned = (self._runner(remat=remat, scanned=within) for within in (False, True))
         attention, own_inputs = list(cache.attention), self.inputs_of_blocks(tokens, x)
         if scanned:
             x = scan_blocks(
-                lambda block, x, keys: run(block, x, positions, keys, None, segments, total)[0],
+                lambda block, x, keys: run_scanned(block, x, positions, keys, None, segments, total)[0],
                 self.blocks,
                 self.stacks,
                 x,
@@ -372,6 +378,14 @@ class GPT(nnx.Module):
             x, attention[i] = run(block, x, positions, block_keys, past, segments, total, own)
         x, extras = self.after_blocks(x, cache, segments)
         return x, Cache(cache.length + length, attention, extras)
+
+    def _runner(self, *, remat: bool, scanned: bool) -> Callable[..., Any]:
+        """Return the function that calls a block."""
+        run: Callable[..., Any] = Block.__call__
+        if remat:
+            run = recomputed_from_host(run, scanned=scanned) if self.offload_activations else nnx.remat(run)
+        # It is a new function, so that no trace outlives what it has read of the target.
+        return nnx.jit(functools.partial(run)) if self.trace_once else run
 
     def before_blocks(self, tokens: Array, cache: Cache, segments: Segments | None) -> Array:
         """Return the first block's input `[batch, tokens, width]`."""
@@ -450,6 +464,13 @@ def _factory(custom: LinearFactory | None, layers: LayerSpec) -> LinearFactory:
 def _scaled(x: Array, factor: float) -> Array:
     """Multiply in float32, since bfloat16 would round the factor itself."""
     return x if factor == 1 else (x.astype(sum_dtype(x)) * factor).astype(x.dtype)
+
+
+def _fed(parts: tuple[Norm | None, Any, Norm | None], x: Array) -> tuple[Array, Array]:
+    """Return the result of an MLP between its norms, and `x` as the first of them passes it on."""
+    before, mlp, after = parts
+    normed, x = _fork(before, x, mlp.c_fc)
+    return _fork(after, mlp(normed))[0], x
 
 
 def _fork(norm: Norm | None, x: Array, reader: Any = None) -> tuple[Any, Array]:

@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jsparse.kernels import dispatch
@@ -20,9 +21,12 @@ _LONGEST = 8192  # Over more keys than that, cuDNN's backward pass gains from ha
 
 def suits(q: Array, keys: int, implementation: str | None) -> bool:
     """Tell whether the kernels take these queries, which see up to so many `keys` each."""
+    return takes_heads(q.shape[3], q.dtype, keys, implementation) and 0 < q.size < 2**31 and not dispatch.partitioned(q)
+
+
+def takes_heads(size: int, dtype: np.dtype, keys: int, implementation: str | None) -> bool:
     wanted = implementation == "mosaic" or (implementation is None and dispatch.on_hopper() and keys <= _LONGEST)
-    fits = q.dtype == jnp.bfloat16 and q.shape[3] in SIZES and 0 < q.size < 2**31
-    return wanted and fits and not dispatch.partitioned(q)
+    return wanted and dtype == jnp.bfloat16 and size in SIZES
 
 
 def attend(q: Array, k: Array, v: Array, reach: Array, scale: float, sinks: Array | None = None) -> Array:

@@ -73,7 +73,7 @@ def _candidates(
     config: RunConfig, auto: Set[str], build: Build, fractions: Sequence[float]
 ) -> Iterator[tuple[RunConfig, Trainer]]:
     """Yield settings from the most state to the least. FSDP and then 8-bit weights come before a narrower window."""
-    may_quantize = bool(auto & {"active_fraction", *MEMORY_OPTIONS})
+    may_quantize = bool(auto & {"active_fraction", "grad_accum", "remat"})
     for window in [{"active_fraction": fraction} for fraction in fractions] if "active_fraction" in auto else [{}]:
         config = updated(config, window)
         trainer = build(config)

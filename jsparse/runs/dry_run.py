@@ -19,7 +19,7 @@ from jsparse.runs.settings import Request
 from jsparse.store.saver import checkpoint_bytes
 from jsparse.tasks.pruned import language_task
 from jsparse.training.communication import communication
-from jsparse.training.memory import GIB, capacity, plan_memory, why_too_large
+from jsparse.training.memory import GIB, capacity, offloaded_bytes, plan_memory, why_too_large
 from jsparse.training.placement import device_bytes
 from jsparse.training.trainer import Trainer
 
@@ -88,4 +88,5 @@ def _host_bytes(trainer: Trainer, processes: int, in_base: frozenset[str]) -> di
         sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(whole)),
     )
     host_copies = quantized.host_bytes(trainer.abstract_unsharded_state) // parts
-    return {"originals of the 8-bit weights": host_copies, "while it saves": saved}
+    inputs = offloaded_bytes(trainer) * trainer.mesh.size // processes
+    return {"originals of the 8-bit weights": host_copies, "activations": inputs, "while it saves": saved}

@@ -46,7 +46,8 @@ _OF_A_LANGUAGE_MODEL = (
     *(name for part in (RunConfig().dataset, RunConfig().model, RunConfig().pruning) for name in flatten(part)),
     *("init_from", "base", "grow_embeddings", "train_tokens", "train_unlearnt_tokens", "rehearsal", "beta"),
     *("eval_generate", "answer_pattern", "max_new_tokens"),
-    *("sample_prompt", "other_data", "dtype", "float32_logits", "remat", "batch_size", "export"),
+    *("sample_prompt", "other_data", "dtype", "float32_logits", "batch_size", "export"),
+    *("remat", "tile_mlp", "offload_activations"),
 )
 
 

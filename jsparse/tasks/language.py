@@ -19,12 +19,11 @@ from jsparse.data.packing import PackedBatch
 from jsparse.layers.linear import Linear
 from jsparse.layers.parallel import TUNED_ROWS
 from jsparse.layers.spec import LayerSpec
-from jsparse.models.experts import held_by_experts
-from jsparse.models.footprint import held_by_blocks
+from jsparse.models.attention import LONGEST_WHOLE
+from jsparse.models.footprint import Footprint
 from jsparse.models.gpt import GPT
 from jsparse.models.stacked_blocks import stacks_of
 from jsparse.names import dotted, named_leaves
-from jsparse.ops.token_tiles import count_tiles
 from jsparse.tasks.task import Initializer, Roles, Task
 
 
@@ -37,6 +36,8 @@ class LanguageTask(Task):
     """
 
     shardable, user_built = True, False
+    takes_log_probs = False
+    """Whether the loss is made of `GPT.log_probs`, whose logits are float32."""
 
     def __init__(
         self,
@@ -99,6 +100,8 @@ class LanguageTask(Task):
             tuned_tokens=self.tuned_tokens,
             float32_logits=execution.float32_logits,
             trace_once=True,
+            tile_mlp=execution.tile_mlp,
+            offload_activations=execution.offload_activations,
             rngs=nnx.Rngs(0),
             **factories,
         )
@@ -179,20 +182,16 @@ class LanguageTask(Task):
     def count(self, batch: Batch) -> Array:
         return jnp.sum(batch.targets >= 0, dtype=jnp.int32)
 
-    def activation_bytes(self, model: GPT, rows: int, shards: int, *, remat: bool, inputs_kept: float) -> int:
-        """The estimate is for the largest batch, with one tile of logits."""
-        shapes = [(math.ceil(rows * share), length) for length, share in self.long_batches.items()]
-        return max(
-            self._activation_bytes(model, *shape, shards, remat=remat, inputs_kept=inputs_kept)
-            for shape in [(rows, self.tokens_in_row), *shapes]
-        )
+    def activation_bytes(self, model: GPT, rows: int, execution: Execution, inputs_kept: float) -> tuple[int, int]:
+        passes = self._footprints(model, rows, execution, inputs_kept)
+        return max(one.on_device() for one in passes), max(one.on_host() for one in passes)
 
-    def _activation_bytes(
-        self, model: GPT, rows: int, length: int, shards: int, *, remat: bool, inputs_kept: float
-    ) -> int:
-        config, itemsize = self.config, model.dtype.itemsize
-        tokens = rows * length
-        blocks = held_by_blocks(config, length, model.dtype, shards, remat=remat, inputs_kept=inputs_kept)
-        row = config.padded_vocab_size // shards
-        experts = held_by_experts(config, tokens, shards, remat=remat, inputs_kept=inputs_kept)
-        return int(tokens * blocks + experts + tokens * row // count_tiles(tokens, row * itemsize)) * itemsize
+    def loops_over_long_rows(self, model: GPT, execution: Execution) -> bool:
+        long = [one for one in self._footprints(model, 1, execution, 1) if one.length > LONGEST_WHOLE]
+        return execution.tile_mlp or any(one.attends_in_tiles(kind) for one in long for kind in self.config.kinds)
+
+    def _footprints(self, model: GPT, rows: int, execution: Execution, inputs_kept: float) -> list[Footprint]:
+        """Return one for each shape of a micro-batch."""
+        shapes = [(math.ceil(rows * share), length) for length, share in self.long_batches.items()]
+        others = self.max_segments, inputs_kept, model.float32_logits or self.takes_log_probs
+        return [Footprint(model, execution, n, length, *others) for n, length in [(rows, self.tokens_in_row), *shapes]]

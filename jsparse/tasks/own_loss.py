@@ -30,6 +30,8 @@ class FieldBatch(NamedTuple):
 
 
 class OwnLossTask(LanguageTask):
+    takes_log_probs = True
+
     def __init__(self, samples: SampleTable, loss: TokenLoss, config: GPTConfig, *rows: Any, **options: Any) -> None:
         super().__init__(config, *rows, **options)
         self.samples, self._loss = samples, loss

@@ -55,7 +55,7 @@ class PreferenceBatch(NamedTuple):
 class PreferenceTask(LanguageTask):
     """What DPO and KTO share. There is no dropout, which would show as a margin."""
 
-    strict_rounding = True
+    strict_rounding = takes_log_probs = True
     together: int
     """The samples in a record."""
     has_mismatched: bool

@@ -109,9 +109,13 @@ class Task(Protocol):
         """Mark what is not padding, along the leading axes of the layers' inputs. `None` means that all is real."""
         return None
 
-    def activation_bytes(self, model: Any, rows: int, shards: int, *, remat: bool, inputs_kept: float) -> int:
-        """Estimate what the forward pass keeps, if the linear layers keep a share of their inputs."""
-        return 0
+    def activation_bytes(self, model: Any, rows: int, execution: Execution, inputs_kept: float) -> tuple[int, int]:
+        """Estimate a micro-batch's peak on a device and on its host, if linear layers keep a share of their inputs."""
+        return 0, 0
+
+    def loops_over_long_rows(self, model: Any, execution: Execution) -> bool:
+        """Tell whether each block has loops over tiles of a long row."""
+        return False
 
     @property
     def weights(self) -> Mapping[str, Any]:

@@ -17,10 +17,13 @@ class Compiler:
     """With `mapped`, functions run under `shard_map`. `autotuned` lets XLA time its kernels.
 
     `strict` makes XLA round wherever the function does. It otherwise skips a cast that it can fuse away.
+    `loops` says that each block has loops over tiles of a long row.
     """
 
-    def __init__(self, mesh: AnyMesh, execution: Execution, *, mapped: bool, autotuned: bool, strict: bool) -> None:
-        self.strict = strict
+    def __init__(
+        self, mesh: AnyMesh, execution: Execution, *, mapped: bool, autotuned: bool, strict: bool, loops: bool
+    ) -> None:
+        self.strict, self.loops = strict, loops
         self.mesh, self.execution, self.mapped, self.autotuned = mesh, execution, mapped, autotuned
         self.executables: dict[Hashable, Future[Any]] = {}
         self.loaded: set[Hashable] = set()
@@ -40,6 +43,8 @@ class Compiler:
         flags = dispatch.compiler_options(platform, tuned=self.autotuned)
         if platform == "gpu" and self.execution.shard_weights and self.mesh.shape[DATA] > 1:
             flags = flags | {"xla_gpu_enable_latency_hiding_scheduler": True}  # FSDP's gathers overlap with matmuls.
+        if platform == "gpu" and self.loops:  # That pass would make the results of all blocks' loops at the start.
+            flags = flags | {"xla_disable_hlo_passes": "copy_fusion"}
         if self.strict:
             flags = flags | {"xla_allow_excess_precision": False}
         inputs, outputs = jax.tree.map(lambda spec: NamedSharding(self.mesh, spec), (in_specs, out_specs))

@@ -10,45 +10,79 @@ from typing import Any, NamedTuple
 import jax
 
 from jsparse.checks import list_divisors
-from jsparse.config.training import MEMORY_OPTIONS
-from jsparse.parallel.mesh import DATA, MODEL
+from jsparse.config.training import MEMORY_OPTIONS, Execution
+from jsparse.parallel.mesh import DATA
 from jsparse.printable import format_size
+from jsparse.training.methods.window import WindowState
 from jsparse.training.placement import device_bytes
 from jsparse.training.trainer import Trainer
 
 GIB = 2**30
-MARGIN = 1.5
-"""The estimate of the activations is low, so it is multiplied by this wherever a choice depends on it."""
+MARGIN, GPU_MARGIN = 1.5, 1.1
+"""Wherever a choice depends on the activations, they are multiplied by this. The plan follows XLA's for a GPU."""
+_COPY, _ROTATED_COPY = 1.25, 2
+"""An update or a move holds a copy of what it changes, and some smaller arrays. int8 rotates that copy too."""
+_WORTHWHILE = 0.9
+"""A slower way must leave less than this share of the activations."""
 
 
 class MemoryPlan(NamedTuple):
-    """Bytes on each device. The first two are exact. The others are estimates, which leave out short-lived arrays."""
+    """Bytes on each device at the run's peak. The first two are exact, and the others are estimates."""
 
     weights: int
     optimizer: int
     gradients: int
     activations: int
+    update: int
+    """What the optimizer's update or a window's move needs beyond the room of the gradients and the activations."""
 
     @property
     def total(self) -> int:
         return sum(self)
 
     def __str__(self) -> str:
-        return ", ".join(f"{name} {format_size(size)}" for name, size in self._asdict().items())
+        shown = self._asdict().items()
+        return ", ".join(f"{name} {format_size(size)}" for name, size in shown if size or name != "update")
 
 
 def plan_memory(trainer: Trainer, options: Mapping[str, Any] | None = None) -> MemoryPlan:
     """`options` are changes to the trainer's `MEMORY_OPTIONS`."""
-    state = trainer.quantized.moving(trainer.placed_state)
-    execution = dataclasses.replace(trainer.execution, **options or {})
+    state, execution = trainer.placed_state, dataclasses.replace(trainer.execution, **options or {})
     weights = device_bytes((state.params, state.compute_params))
-    gradients = trainer.method.gradient_bytes(state, execution.grad_accum)
-    return MemoryPlan(weights, device_bytes(state) - weights, gradients, activation_bytes(trainer, options or {}))
+    (gradients, at_the_end), activations = _gradient_bytes(trainer, execution), activation_bytes(trainer, options or {})
+    update = max(_update_bytes(trainer, at_the_end) - gradients - activations, 0)
+    return MemoryPlan(weights, device_bytes(state) - weights, gradients, activations, update)
+
+
+def _gradient_bytes(trainer: Trainer, execution: Execution) -> tuple[int, int]:
+    """Count the gradients that lie beside the activations, and those that are there when the backward pass ends.
+
+    Dense gradients of the blocks take the room of their activations, unless these are recomputed or lie in stacks.
+    """
+    method, state, stacked = trainer.method, trainer.placed_state, trainer.layers.stacks.blocks > 0
+    own, dense = method.gradient_bytes(state, 1), method.trained(state.weights)
+    tables = device_bytes([state.params[name] for name in dense if name in trainer.model_info.roles.embeddings])
+    blocks = device_bytes([leaf for name, leaf in dense.items() if name not in trainer.model_info.roles.embeddings])
+    if execution.grad_accum == 1:
+        return own + tables + (blocks if stacked or execution.recomputes else 0), own + tables + blocks
+    sums = method.gradient_bytes(state, execution.grad_accum)
+    return sums + tables + (own + blocks if stacked or execution.recomputes else 0), sums
+
+
+def _update_bytes(trainer: Trainer, gradients: int) -> int:
+    """The optimizer holds the gradients and its largest update. A move holds the windows that come from the host."""
+    state = trainer.placed_state
+    masters = state.method_state.master if isinstance(state.method_state, WindowState) else {}
+    largest = max(map(device_bytes, [*masters.values(), *trainer.method.trained(state.params).values()]), default=0)
+    exchange = device_bytes(trainer.quantized.moving(state)) - device_bytes(state)
+    copies = _ROTATED_COPY if masters and trainer.layers.format.scales_rows else _COPY
+    return int(max(gradients + copies * largest, exchange + copies * device_bytes(masters)))
 
 
 def fits_with_margin(trainer: Trainer, options: Mapping[str, Any], extra_bytes: int = 0) -> bool:
     plan, limit = plan_memory(trainer, options), _limit(trainer)
-    return limit is None or plan.total + (MARGIN - 1) * plan.activations + extra_bytes <= limit
+    margin = (GPU_MARGIN if trainer.platform == "gpu" else MARGIN) - 1
+    return limit is None or plan.total + margin * plan.activations + extra_bytes <= limit
 
 
 def memory_options(trainer: Trainer, free: Collection[str] = MEMORY_OPTIONS) -> Iterator[dict[str, Any]]:
@@ -56,8 +90,17 @@ def memory_options(trainer: Trainer, free: Collection[str] = MEMORY_OPTIONS) -> 
     execution, rows = trainer.execution, trainer.batch_size // trainer.mesh.shape[DATA]
     cuts = [{"grad_accum": n} for n in list_divisors(rows) if "grad_accum" in free and n > execution.grad_accum]
     yield from cuts
-    if "remat" in free and not execution.remat:
+    leanest: dict[str, Any] = cuts[-1] if cuts else {}
+    if not execution.recomputes:
+        if "remat" not in free:
+            return
         yield from (cut | {"remat": True} for cut in [{}, *cuts])
+        leanest = leanest | {"remat": True}
+    for name in ("tile_mlp",) if trainer.platform == "cpu" else ("tile_mlp", "offload_activations"):
+        leaner = leanest | {name: True}
+        if name in free and activation_bytes(trainer, leaner) < _WORTHWHILE * activation_bytes(trainer, leanest):
+            leanest = leaner
+            yield leanest
 
 
 def format_settings(options: Mapping[str, Any]) -> str:
@@ -82,16 +125,21 @@ def why_too_large(trainer: Trainer) -> str | None:
 
 
 def _on_the_host(trainer: Trainer) -> str:
-    needed = trainer.quantized.host_bytes(trainer.abstract_unsharded_state) // trainer.quantized.rows.parts
-    limit = _host_capacity()
-    if not needed:
-        return ""
-    if limit is not None and needed > limit:
+    originals = trainer.quantized.host_bytes(trainer.abstract_unsharded_state) // trainer.quantized.rows.parts
+    inputs, limit = offloaded_bytes(trainer) * len(trainer.mesh.local_devices), _host_capacity()
+    if limit is not None and originals > limit:
         raise ValueError(
-            f"the originals of the 8-bit weights need {format_size(needed)} on the host, which has "
-            f"{format_size(limit)}; give `precision` bf16 `resting_precision` bf16, or use a host with more memory"
+            f"the originals of the 8-bit weights need {format_size(originals)} on the host, which has "
+            f"{format_size(limit)}; give `resting_precision` bf16, or use a host with more memory"
         )
-    return f"; on the host: originals of the 8-bit weights {format_size(needed)}{_of(limit)}"
+    if limit is not None and originals + inputs > limit:
+        raise ValueError(
+            f"`offload_activations` needs {format_size(inputs)} on the host, which has "
+            f"{format_size(limit - originals)} for it; give a shorter `block_size`, or use a host with more memory"
+        )
+    sizes = {"originals of the 8-bit weights": originals, "activations": inputs}
+    held = ", ".join(f"{name} {format_size(size)}" for name, size in sizes.items() if size)
+    return held and f"; on the host: {held}{_of(limit)}"
 
 
 def _of(limit: float | None) -> str:
@@ -101,7 +149,7 @@ def _of(limit: float | None) -> str:
 def _advice(trainer: Trainer, room: float) -> str:
     """`room` is what the state leaves for activations."""
     for options in memory_options(trainer):
-        if MARGIN * activation_bytes(trainer, options) <= room:
+        if fits_with_margin(trainer, options):
             return f"give {format_settings(options)}"
     smaller, rows = trainer.method.smaller_state, trainer.batch_size // trainer.mesh.shape[DATA]
     if 0 < room < MARGIN * _batch_bytes(trainer, rows):
@@ -118,14 +166,25 @@ def _advice(trainer: Trainer, room: float) -> str:
 
 
 def activation_bytes(trainer: Trainer, options: Mapping[str, Any]) -> int:
-    """Estimate what the forward pass of one micro-batch keeps, with the weights that it gathers."""
+    """Estimate the most that one micro-batch holds on a device, with the weights that it gathers."""
     execution = dataclasses.replace(trainer.execution, **options)
-    rows, shards = trainer.batch_size // trainer.mesh.shape[DATA] // execution.grad_accum, trainer.mesh.shape[MODEL]
+    waiting = _micro_batch(trainer, execution) * (execution.grad_accum - 1)
+    return _held(trainer, execution)[0] + _gathered_bytes(trainer) + _batch_bytes(trainer, waiting)
+
+
+def offloaded_bytes(trainer: Trainer) -> int:
+    """Count the activations that one device keeps on its host."""
+    return _held(trainer, trainer.execution)[1]
+
+
+def _held(trainer: Trainer, execution: Execution) -> tuple[int, int]:
+    rows, model = _micro_batch(trainer, execution), trainer.model_info.model
     with trainer.target():
-        kept = trainer.task.activation_bytes(
-            trainer.model_info.model, rows, shards, remat=execution.remat, inputs_kept=trainer.method.inputs_kept
-        )
-    return kept + _gathered_bytes(trainer) + _batch_bytes(trainer, rows * (execution.grad_accum - 1))
+        return trainer.task.activation_bytes(model, rows, execution, trainer.method.inputs_kept)
+
+
+def _micro_batch(trainer: Trainer, execution: Execution) -> int:
+    return trainer.batch_size // trainer.mesh.shape[DATA] // execution.grad_accum
 
 
 def _batch_bytes(trainer: Trainer, rows: int) -> int:

@@ -78,7 +78,7 @@ class Objective:
 
             def loss(model: Any) -> tuple[Array, Aux]:
                 before = self._variables(model)
-                total, metrics = self.task.loss(model, part, keys, remat=self.execution.remat)
+                total, metrics = self.task.loss(model, part, keys, remat=self.execution.recomputes)
                 after = self._variables(model)
                 changes = {name: share * (after[name] - old) for name, old in before.items() if after[name] is not old}
                 return total / n_targets, Aux(changes, {name: value / n_targets for name, value in metrics.items()})

@@ -221,7 +221,7 @@ def test_the_plan_counts_one_byte_on_the_device_and_two_on_the_host(wide, narrow
     matrices = sum(narrow.model_info.shapes[name].size for name in narrow.model_info.scales)
     windows = sum(master.size for master in narrow.abstract_state.method_state.master.values())
     ours, theirs = memory.plan_memory(narrow), memory.plan_memory(wide.trainer)
-    assert (theirs.weights - ours.weights, ours.optimizer - theirs.optimizer) == (matrices - 4 * 4, 2 * windows)
+    assert (theirs.weights - ours.weights, ours.optimizer - theirs.optimizer) == (matrices - 4 * 4, 0)
     assert "on the host" in memory.check_memory(narrow)
     monkeypatch.setattr(memory, "capacity", lambda _: None)
     monkeypatch.setattr(memory, "_host_capacity", lambda: 2 * matrices + 4 * windows - 1)

@@ -100,8 +100,11 @@ def test_the_fraction_is_the_largest_that_fits_and_is_said_and_stored(window):
     ],
 )
 def test_it_accumulates_rematerialises_and_takes_one_byte_as_little_as_fits_before_it_narrows_the_window(
-    bases, text, tmp_path, no_compiling, given, room_for, said
+    bases, text, tmp_path, no_compiling, monkeypatch, given, room_for, said
 ):
+    # In a model of two blocks, the widened copy of one would take all that 8 bits save.
+    monkeypatch.setattr("jsparse.models.footprint.Footprint._copied_weights", 0)
+
     def plan(**changes):
         settings = SHORT | {"data": text, "out": tmp_path, "init_from": bases / "gpt2", "data_parallel": 1}
         request, lines = resolve(settings | given | changes, "tune"), []

@@ -5,9 +5,15 @@ import jax
 import pytest
 
 from jsparse import GPTConfig
-from jsparse.bench.train import peak_bytes
+from jsparse.bench.shapes import LLAMAS
+from jsparse.bench.train import peak_bytes, tuning_trainer
 from jsparse.config.methods import COMPACT_RECIPE, Chunks, Full, Window
+from jsparse.config.run import RunConfig
+from jsparse.config.training import MEMORY_OPTIONS
 from jsparse.kernels import dispatch
+from jsparse.parallel.mesh import abstract_mesh
+from jsparse.runs.device_fit import fit_to_devices
+from jsparse.training import memory as planning
 from jsparse.training.memory import GIB, MARGIN, check_memory, plan_memory
 from tests.training.helpers import make_trainer
 
@@ -67,3 +73,53 @@ def test_activations_that_do_not_fit_are_refused_with_flags_that_do(share, advic
 def test_a_state_larger_than_this_machine_is_refused_without_allocating_it(method, advice):
     with pytest.raises(ValueError, match=f"{advice}.*`tensor_parallel`"):
         check_memory(trainer_for(method, dataclasses.replace(MODEL, n_embd=2**16, n_layer=1, vocab_size=2**23)))
+
+
+def on_an_h100(tokens, rows, *, short=True, **settings):
+    shape = LLAMAS["llama-8b-untied"].with_rows_of(tokens)._replace(batch_size=rows, short=short)
+    window = {} if "lora" in settings else {"active_fraction": 0.1}
+    return tuning_trainer(shape, window | {"precision": "fp8"} | settings, abstract_mesh(1, 1, "NVIDIA H100"))
+
+
+@pytest.mark.parametrize(
+    ("tokens", "rows", "settings", "compiled"),
+    [
+        (2048, 2, {}, 26.81),
+        (256, 1, {"remat": True}, 16.89),
+        (16384, 1, {"remat": True, "precision": "bf16"}, 28.95),
+        (65536, 1, {"tile_mlp": True, "offload_activations": True}, 19.44),
+        (256, 1, {"remat": True, "precision": "int8"}, 19.54),
+        (8192, 1, {"lora": 16, "remat": True, "precision": "int8"}, 14.84),
+        (2048, 2, {"lora": 16, "remat": True}, 11.24),
+    ],
+)
+def test_the_plan_is_at_most_a_tenth_over_what_xla_compiles_for_an_h100(tokens, rows, settings, compiled):
+    """`kernels/compile_step.py llama-8b-untied --short` gave these GiB under JAX 0.11.2."""
+    assert compiled <= plan_memory(on_an_h100(tokens, rows, **settings)).total / GIB <= 1.1 * compiled
+
+
+@pytest.mark.parametrize(
+    ("tokens", "gib", "taken"),
+    [
+        (65536, 60, {"remat"}),
+        (65536, 42, {"remat", "tile_mlp"}),
+        (65536, 22, {"remat", "tile_mlp", "offload_activations"}),
+        (2048, 1, {"remat", "offload_activations"}),
+    ],
+)
+def test_a_long_record_takes_tiles_and_then_the_host_only_if_it_must(tokens, gib, taken):
+    def build(config):
+        options = {name: getattr(config.execution, name) for name in MEMORY_OPTIONS}
+        return on_an_h100(tokens, 1, device_memory=gib, **options)
+
+    config, _ = fit_to_devices(RunConfig(), set(MEMORY_OPTIONS), build, [0.1], lambda _: None)
+    assert {name for name in MEMORY_OPTIONS if getattr(config.execution, name) is True} == taken
+
+
+def test_a_host_that_cannot_hold_the_blocks_inputs_is_refused(monkeypatch):
+    trainer, inputs = trainer_for(offload_activations=True, device_memory=1), 2 * 8 * 64 * 128 * 4
+    monkeypatch.setattr(planning, "_host_capacity", lambda: inputs)
+    assert "on the host: activations" in check_memory(trainer)
+    monkeypatch.setattr(planning, "_host_capacity", lambda: inputs - 1)
+    with pytest.raises(ValueError, match=r"`offload_activations` needs .* on the host.*shorter `block_size`"):
+        check_memory(trainer)
