@@ -12,7 +12,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import tyro
 from flax import nnx
 
@@ -32,7 +31,7 @@ def milliseconds(config: GPTConfig, tokens: int, fraction: float) -> float:
     state = jax.tree.map(lambda leaf: leaf.astype(dtype) if leaf.ndim == 2 else leaf, state)
     windows = {names.weight: ColumnWindow.of(layer.in_features, fraction) for layer, names in chunk_layers(mlp)}
     windows = {f"mlp.{name}": window for name, window in windows.items()}
-    starts = dict.fromkeys(windows, np.uint32(0))
+    starts = dict.fromkeys(windows, jnp.uint32(0))
 
     @jax.jit
     def both_passes(state: Any, x: jax.Array) -> Any:

@@ -26,7 +26,7 @@ def read(settings: HubSettings) -> GPTConfig:
 
 def write(config: GPTConfig) -> dict[str, Any]:
     keys = common.write_decoder(config) | common.write_biases(config) | common.write_layer_types(config)
-    keys |= write_rotary(config)
+    keys |= write_rotary(config) | {"swiglu_limit": 7.0}
     keys["rope_scaling"] = keys["rope_scaling"] or {"rope_type": "default"}  # Null would mean YaRN.
     return keys | {"num_local_experts": config.n_experts, "num_experts_per_tok": config.active_experts}
 
