@@ -167,7 +167,8 @@ class WindowMethod(Method):
             # To the nearest bfloat16, a window would lose every update under half a unit in the last place, each time.
             if params[name].dtype == jnp.bfloat16 or name in self.model_info.scales:
                 rounded[name] = self._framed(state, name, self._rounded(name, master[name], noise), starts[name])
-                if name in self.model_info.experts:  # Else XLA would copy the masters, for which there may be no room.
+                # Without the barrier XLA would copy such large masters, for which there may be no room.
+                if name in self.model_info.experts or self.stacks.holds(name):
                     narrow = lax.optimization_barrier(rounded[name].astype(jnp.bfloat16))
                     rounded[name] = narrow.astype(rounded[name].dtype)
                 params[name] = self._written(params, name, rounded[name], starts[name])
