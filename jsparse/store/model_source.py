@@ -173,7 +173,7 @@ class ModelSource:
             return tensor
 
         digest = fingerprint(self.own_weights().mapped(with_type_noted))
-        return Base(with_commit(self.name), digest, self.step, types)
+        return Base(with_commit(self.name), digest, self.step, dict(sorted(types.items())))  # Threads have read them.
 
     def as_itself(self) -> Base:
         """Return a record of these very weights. For a delta or an adapter, `as_base` gives those under them."""

@@ -189,7 +189,7 @@ def test_a_loss_that_does_not_fit_the_batch_is_refused(bases, tmp_path, loss, wo
 def test_a_reference_of_the_first_version_opens():
     stored = read_reference(Path(__file__).parent / "stored_v1", "abc")
     assert stored.log_probs.tolist() == [[[0, -1.5, -2.5]], [[0, -1.25, -2.25]]]
-    assert stored[2:] == ("bfloat16", True, Base("owner/name", "0f", 7))
+    assert stored[2:] == ("bfloat16", True, Base("owner/name", "0f", 7), False)
 
 
 def test_settings_that_do_not_fit_the_objective_are_refused(refusal, bases, pairs, text, tmp_path):
