@@ -116,11 +116,13 @@ class LoRALinear(Linear):
         b = b if "lora_b" in splits else self.shards.enter(b)
         parts = self.adapter_parts["lora_b"]
         blocks = pieces(b if self.scale == 1 else self.scale * b, parts, 0)
-        own = {rows.start: block for rows, block in zip(self.adapted, blocks, strict=True)}
-        starts = itertools.accumulate(self.row_parts[:-1], initial=0)
-        # A part without a pair has this shard's rows, and no columns.
-        empty = [np.zeros((rows * len(b) // sum(parts), 0), b.dtype) for rows in self.row_parts]
-        return a, jax.scipy.linalg.block_diag(*map(own.get, starts, empty))
+        # A part without a pair gets rows of zeros. A block without columns would crash JAX 0.11's compiler on a mesh.
+        ends = [*(rows.start for rows in self.adapted[1:]), sum(self.row_parts)]
+        gaps = [self.adapted[0].start, *(end - rows.stop for rows, end in zip(self.adapted, ends, strict=True))]
+        before, *after = (rows * len(b) // sum(parts) for rows in gaps)
+        if before or any(after):
+            blocks = [jnp.pad(block, ((0 if i else before, after[i]), (0, 0))) for i, block in enumerate(blocks)]
+        return a, jax.scipy.linalg.block_diag(*blocks)
 
 
 def initial_adapters(shapes: Mapping[str, tuple[int, ...]], seed: int) -> dict[str, np.ndarray]:
