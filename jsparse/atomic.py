@@ -18,11 +18,10 @@ _HIDDEN = "." + "[0-9a-f]" * 32
 
 
 @contextmanager
-def atomic_write(path: str | os.PathLike[str], *, flush: bool = True) -> Iterator[BinaryIO]:
+def atomic_write(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
     """Open a binary file that takes the place of `path` when the block ends. After an error `path` is as it was.
 
-    Missing folders are made, and a symbolic link is written through. Without `flush`, the operating system takes its
-    own time to put the file on the disk, so it must be one that can be made again after a power cut.
+    Missing folders are made, and a symbolic link is written through.
     """
     target = Path(path).resolve()
     if target.exists() and not target.is_file():
@@ -31,9 +30,8 @@ def atomic_write(path: str | os.PathLike[str], *, flush: bool = True) -> Iterato
         partial = folder / "new"
         with partial.open("wb") as file:
             yield file
-        if flush:
-            with partial.open("rb+") as written:  # The caller may have closed its file.
-                os.fsync(written.fileno())
+        with partial.open("rb+") as written:  # The caller may have closed its file.
+            os.fsync(written.fileno())
         partial.replace(target)
 
 

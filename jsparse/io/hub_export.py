@@ -104,8 +104,7 @@ def _write_shards(
     total, held = 0, 0
 
     def write() -> None:
-        # The source keeps these weights, and a run's last checkpoint needs the disk at the same time.
-        write_safetensors(folder / str(len(written)), shard, {"format": "pt"}, flush=False)
+        write_safetensors(folder / str(len(written)), shard, {"format": "pt"})
         written.append(list(shard))
         shard.clear()
 

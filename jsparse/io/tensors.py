@@ -186,9 +186,7 @@ def read_ahead(tensors: Mapping[str, np.ndarray], names: Iterable[str] = ()) -> 
             yield name, ahead.pop(name).result()
 
 
-def write_safetensors(
-    path: Path, tensors: Mapping[str, np.ndarray], metadata: dict[str, str], *, flush: bool = True
-) -> None:
+def write_safetensors(path: Path, tensors: Mapping[str, np.ndarray], metadata: dict[str, str]) -> None:
     """Write the file atomically, with a checksum of each tensor. Equal tensors give equal files.
 
     Threads compute the checksums during the write, so the header comes last. Its length is known beforehand.
@@ -210,7 +208,7 @@ def write_safetensors(
         text += b" " * (-len(text) % 8)
         return len(text).to_bytes(8, "little") + text
 
-    with atomic_write(path, flush=flush) as file, _threads() as threads:
+    with atomic_write(path) as file, _threads() as threads:
         sums = threads.map(_checksum, contiguous.values())
         file.seek(len(header([hashlib.sha256().hexdigest()] * len(contiguous))))
         for name in order:
