@@ -113,9 +113,7 @@ class Safetensors(Tensors):
 
     def byte_rows(self, name: str, rows: slice) -> np.ndarray:
         """Return some rows of a tensor that `is_bytes`, which no other method reads."""
-        count, *row = self.shapes[name]
-        wanted = range(count)[rows]
-        return self._bytes(name, wanted.start * math.prod(row), len(wanted) * math.prod(row)).reshape(-1, *row)
+        return self._read_rows(name, rows, np.dtype(np.uint8))
 
     def header(self, key: str, format: migrations.Format) -> dict[str, Any] | None:
         """Return the JSON object that `write_safetensors` stored under `key`, in the present version of `format`."""
@@ -128,7 +126,7 @@ class Safetensors(Tensors):
         return migrations.reporting_damage(self.path, self._advice, "is damaged or from a newer jsparse")
 
     def _tensor(self, name: str) -> np.ndarray:
-        tensor = self._read_from(name, 0, self.shapes[name])
+        tensor = self._read_from(name, 0, self.shapes[name], self._dtype(name))
         if name in self._checksums and self._checksums[name] != _checksum(tensor):
             raise ValueError(f"{self.path} is damaged, as {name} is not what was written; {self._advice}")
         return tensor
@@ -136,23 +134,26 @@ class Safetensors(Tensors):
     def _tensor_rows(self, name: str, rows: slice) -> np.ndarray:
         if name in self._checksums:  # Only the whole tensor has one.
             return self._tensor(name)[rows]
-        count, *row = self.shapes[name]
-        wanted = range(count)[rows]
-        return self._read_from(name, wanted.start * math.prod(row), (len(wanted), *row))
+        return self._read_rows(name, rows, self._dtype(name))
 
-    def _read_from(self, name: str, first: int, shape: tuple[int, ...]) -> np.ndarray:
-        """The library would hold the GIL while it copies, and cannot give FP8 to NumPy."""
+    def _dtype(self, name: str) -> np.dtype:
         bfloat16()
         if self._types[name] not in _TYPES:
             self.check_floats(name)
-        dtype = np.dtype(_TYPES[self._types[name]])
-        return self._bytes(name, first * dtype.itemsize, math.prod(shape) * dtype.itemsize).view(dtype).reshape(shape)
+        return np.dtype(_TYPES[self._types[name]])
 
-    def _bytes(self, name: str, first: int, count: int) -> np.ndarray:
+    def _read_rows(self, name: str, rows: slice, dtype: np.dtype) -> np.ndarray:
+        count, *row = self.shapes[name]
+        wanted = range(count)[rows]
+        return self._read_from(name, wanted.start * math.prod(row), (len(wanted), *row), dtype)
+
+    def _read_from(self, name: str, first: int, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+        """The library would hold the GIL while it copies, and cannot give FP8 to NumPy."""
         with self.path.open("rb") as file:
-            data = np.fromfile(file, np.uint8, count, offset=self._starts[name] + first)
+            offset = self._starts[name] + first * dtype.itemsize
+            data = np.fromfile(file, np.uint8, math.prod(shape) * dtype.itemsize, offset=offset)
             self._check_same()
-        return data
+        return data.view(dtype).reshape(shape)
 
     @functools.cached_property
     def _checksums(self) -> dict[str, str]:

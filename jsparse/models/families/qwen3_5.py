@@ -49,6 +49,11 @@ def write(config: GPTConfig) -> dict[str, Any]:
     return keys | {"layer_types": types, "rope_parameters": rope}
 
 
+def with_towers(model_type: str, architecture: str) -> Wrapper:
+    text_config = functools.partial(plain_text_config, tied=False)
+    return Wrapper(model_type, architecture, text_config, towers=("visual.", "mtp."))
+
+
 FAMILY = common.like_llama(
     "qwen3_5_text",
     "Qwen 3.5",
@@ -66,10 +71,5 @@ FAMILY = common.like_llama(
         "attn.norm": ["linear_attn.norm"],
         "attn.c_out": ["linear_attn.out_proj"],
     },
-    wrapper=Wrapper(
-        "qwen3_5",
-        "Qwen3_5ForConditionalGeneration",
-        functools.partial(plain_text_config, tied=False),
-        towers=("visual.", "mtp."),
-    ),
+    wrapper=with_towers("qwen3_5", "Qwen3_5ForConditionalGeneration"),
 )

@@ -1,11 +1,10 @@
 """Qwen 3.5 and 3.6 with a mixture of experts in every block, and one shared expert that every token passes."""
 
-import functools
 from typing import Any
 
 from jsparse.config.model import GPTConfig
 from jsparse.models.families import common, qwen3_5, qwen3_moe
-from jsparse.models.families.family import HubSettings, Wrapper, plain_text_config
+from jsparse.models.families.family import HubSettings
 
 
 def read(settings: HubSettings) -> GPTConfig:
@@ -34,10 +33,5 @@ FAMILY = common.like_llama(
         "mlp.shared.c_proj": ["mlp.shared_expert.down_proj"],
         "mlp.shared_gate": ["mlp.shared_expert_gate"],
     },
-    wrapper=Wrapper(
-        "qwen3_5_moe",
-        "Qwen3_5MoeForConditionalGeneration",
-        functools.partial(plain_text_config, tied=False),
-        towers=("visual.", "mtp."),
-    ),
+    wrapper=qwen3_5.with_towers("qwen3_5_moe", "Qwen3_5MoeForConditionalGeneration"),
 )
