@@ -217,13 +217,20 @@ def used_rows(examples: Examples, batch_size: int) -> list[int]:
 
 
 def long_batches(batch_size: int, *sets: Examples | None) -> dict[int, Fraction]:
-    """Return the row lengths of all groups but the first, each with the share of a batch's rows that it uses."""
+    """Return the row lengths of all groups but the first, each with the share of a batch's rows that it uses.
+
+    A batch is known by its length alone, so where several sets have that length, the largest share counts.
+    """
     shares: dict[int, Fraction] = {}
+    long = set[int]()
     for examples in filter(None, sets):
-        for group, rows in zip(length_groups(examples)[1:], used_rows(examples, batch_size)[1:], strict=True):
+        groups = zip(length_groups(examples), used_rows(examples, batch_size), strict=True)
+        for index, (group, rows) in enumerate(groups):
             if len(group):
                 shares[group.length] = max(Fraction(rows, batch_size), shares.get(group.length, Fraction(0)))
-    return shares
+                if index:
+                    long.add(group.length)
+    return {length: share for length, share in shares.items() if length in long}
 
 
 def count_batches(examples: Examples, batch_size: int) -> int:

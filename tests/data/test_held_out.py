@@ -122,6 +122,13 @@ def test_a_few_long_records_train_whole_and_leave_the_other_steps_as_they_are(wr
     assert np.array_equal(source(0, slice(2, 4)).targets, source(0).targets[2:4])
 
 
+def test_no_rows_are_dropped_from_a_set_whose_usual_rows_are_as_long_as_anothers_long_ones(write):
+    few_long = load(write([*map(str, range(9)), "x" * 150]), val_fraction=0.0, context=1000).train
+    all_long = load(write([letter * 150 for letter in "abcdefgh"]), val_fraction=0.0, context=1000).train
+    assert long_batches(8, few_long) == {192: 1 / 8}
+    assert long_batches(8, few_long, all_long) == long_batches(8, all_long, few_long) == {192: 1}
+
+
 def test_records_that_are_mostly_long_share_one_length(write):
     data = load(write(["a", *(letter * 200 for letter in "xyz")]), context=1000)
     assert [batch.inputs.shape for batch in in_order(data.train, 4)] == [(4, 256)]
