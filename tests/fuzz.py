@@ -188,7 +188,8 @@ def config(rng, folder):
     number = rng.choice([name for name, value in values.items() if type(value) in (int, float)])
     values = mutated(values, rng, configs) if rng.random() < 0.5 else values | {number: rng.choice(NUMBERS)}
     model = parse_config(values)[1]
-    assert model.rope_frequencies is None or all(0 <= each < float("inf") for each in model.rope_frequencies)
+    rotaries = filter(None, map(model.rotary, range(model.n_layer)))
+    assert all(0 <= each < float("inf") for rotary in rotaries for each in rotary.frequencies)
     hub_settings(model)
 
 

@@ -1,1 +1,1 @@
-"""Sparse gradients: chunks of rows and windows of columns, their layer and their selection."""
+"""Chunks of rows: their layout, their selection, and the pool of their gradients."""

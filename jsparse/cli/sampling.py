@@ -66,7 +66,7 @@ class Sampling(ModelFlags):
 
     @property
     def settings(self) -> dict[str, Any]:
-        """Those that are set, and checked. The model brings the others."""
+        """The settings of generation that were given, which are checked here. The model brings the others."""
         values = {field.name: getattr(self, field.name, None) for field in dataclasses.fields(Generation)}
         given = {name: value for name, value in values.items() if value is not None}
         Generation(**given)

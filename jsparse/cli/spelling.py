@@ -10,9 +10,9 @@ from jsparse.printable import Verbatim, printable
 
 # Flags that are no settings of a run. Only known names are respelt, since a message may quote a user's text.
 _OTHER_FLAGS = """
-    card chat config coordinator dense_share density export finalists format lora num_processes
-    out pretrain_rate pretrain_seconds process_id prompt recipes records resume seconds seeds step temperature top_k
-    generate plot predictions top_p min_p overwrite repetition_penalty target_share tune val_tokens
+    card chat config coordinator density export format generate lora min_p num_processes out overwrite plot predictions
+    pretrain_rate pretrain_seconds process_id prompt recipes records repetition_penalty resume seconds seeds step
+    target_share temperature top_k top_p tune
 """
 # What stands in quotes is the user's text. A quote that was cut short ends at the semicolon before the advice.
 _QUOTED_OR_SETTING = re.compile(r"""(?<![\w`])(?:'(?:(?!; )[^'\n])*'|"(?:(?!; )[^"\n])*")(?!\w)|`(\w+)`""")

@@ -316,12 +316,6 @@ class GPTConfig:
     def rotary_size(self) -> int:
         return self._paired(self.head_size)
 
-    @property
-    def rope_frequencies(self) -> tuple[float, ...] | None:
-        """Radians a token for each pair of a head's rotated features, in a block without a sliding window."""
-        size = self._paired(self.full_head_dim or self.head_size)
-        return scaled_rotary(self, size).frequencies if self.use_rope else None
-
     def rotary(self, layer: int) -> Rotary | None:
         if not self.use_rope or layer in self.no_rope_layers:
             return None

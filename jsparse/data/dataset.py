@@ -6,7 +6,6 @@ import os
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -147,14 +146,6 @@ def load_dataset(
     )
 
 
-def load_examples(
-    config: SourceConfig, block_size: int, tokenizer: Tokenizer, **options: Any
-) -> tuple[Examples, list[str]]:
-    """Return the examples and the notes of `load_whole`."""
-    data = load_whole(config, block_size, tokenizer, **options)
-    return data.train, data.notes
-
-
 def load_whole(
     config: SourceConfig,
     block_size: int,
@@ -180,8 +171,18 @@ def load_whole(
         )
     if pack and loader.can_pack(files):
         examples = pack_rows(examples, packed_length(examples, block_size))
-    parts = examples, None, loader.tokenizer, loader.vocab_size, "", loader.notes, files, loader.block_size
-    return Dataset(*parts, objective=objective, samples=rows.samples)
+    return Dataset(
+        train=examples,
+        validation=None,
+        tokenizer=loader.tokenizer,
+        vocab_size=loader.vocab_size,
+        fingerprint="",
+        notes=loader.notes,
+        files=files,
+        block_size=loader.block_size,
+        objective=objective,
+        samples=rows.samples,
+    )
 
 
 def open_files(

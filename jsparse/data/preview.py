@@ -58,9 +58,7 @@ def describe(record: Record, tokenizer: Tokenizer, limit: int) -> str:
     lines = [f"{len(ids):,} tokens, {np.count_nonzero(loss):,} of them trained"]
 
     def text(start: int, stop: int) -> str:
-        before = max(start - 4, 0)  # Decoders treat the first token specially.
-        head, whole = tokenizer.decode(ids[before:start]), tokenizer.decode(ids[before:stop])
-        return repr(whole[len(head) :] if whole.startswith(head) else tokenizer.decode(ids[start:stop]))
+        return repr(tokenizer.decode_after(ids[max(start - 4, 0) : start], ids[start:stop]))
 
     edges = [0, *(np.flatnonzero(np.diff(loss)) + 1).tolist(), len(ids)] if len(ids) else []
     for start, stop in itertools.pairwise(edges):

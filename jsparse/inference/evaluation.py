@@ -3,16 +3,16 @@
 import dataclasses
 import functools
 import math
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, NamedTuple
 
 from jsparse.config.data import PREFERENCES, SourceConfig
 from jsparse.config.methods import Full
 from jsparse.config.model import GPTConfig
-from jsparse.config.recipes import DEFAULT_BETA
 from jsparse.config.training import Execution, Optimizer
 from jsparse.data.batches import Examples, TextRows, has_few_targets, length_groups, long_batches
 from jsparse.data.dataset import Dataset, load_whole
-from jsparse.data.mixing import measure_sources
+from jsparse.data.mixing import Source, measure_sources
 from jsparse.data.packing import Packed, max_segments, pack_rows, packed_length
 from jsparse.data.tokenizers.loading import Tokenizer
 from jsparse.io.tensors import Tensors
@@ -21,6 +21,7 @@ from jsparse.store.kept_tokens import run_dataset
 from jsparse.store.model_source import ModelSource
 
 if TYPE_CHECKING:
+    from jsparse.tasks.language import LanguageTask
     from jsparse.training.trainer import Trainer
 
 DEFAULT_BATCH_SIZE = 4
@@ -58,6 +59,7 @@ def evaluate(
     """Score the files that `data` names, or a run's validation data, which is packed if the run's was."""
     from jsparse.inference.reference import give_reference
     from jsparse.parallel.mesh import find_devices
+    from jsparse.tasks.choice import task_for
 
     config, run = source.described_model(), source.record and source.record.config
     config = dataclasses.replace(config, block_size=block_size or config.block_size, max_positions=config.positions)
@@ -78,7 +80,8 @@ def evaluate(
     batch_size = batch_size or (run.length.batch_size // run.execution.grad_accum if run else DEFAULT_BATCH_SIZE)
     on_accelerator = find_devices(execution.device)[0].platform != "cpu"
     in_bfloat16 = execution.dtype == "bfloat16" or (execution.dtype == "auto" and on_accelerator)
-    trainer = _trainer(config, examples, execution, batch_size, data, run.preference.beta if run else None)
+    make_task = task_for(data, run.preference.beta if run else None)
+    trainer = _trainer(make_task, config, examples, execution, batch_size, data.sources)
     if data.objective in PREFERENCES:
         give_reference(source, trainer, config, data, examples, log, bfloat16=in_bfloat16)
     weights = trainer.place(source.weights(config, log, bfloat16=in_bfloat16))
@@ -96,8 +99,8 @@ def evaluate(
 def chosen_data(source: ModelSource, given: SourceConfig) -> SourceConfig | Dataset:
     """Return the files that are `given`, to be read as the model was taught, or without any the run's own data."""
     record = source.record
-    taught = record.config.dataset.objective if record else "auto"
-    if not given.data and given.objective not in ("auto", taught.replace("auto", "sft")):
+    taught = record.objective if record else "sft"
+    if not given.data and given.objective not in ("auto", taught):
         raise ValueError(
             f"a run's validation data has its own objective; give `data` for `objective` {given.objective}"
         )
@@ -123,30 +126,24 @@ def measure(
     weights: Tensors, config: GPTConfig, examples: Examples, execution: Execution, batch_size: int
 ) -> dict[str, float]:
     """Return the mean "loss" and the "token_accuracy" of `weights`."""
-    trainer = _trainer(config, examples, execution, batch_size)
+    from jsparse.tasks.language import LanguageTask
+
+    trainer = _trainer(LanguageTask, config, examples, execution, batch_size)
     return trainer.measure(trainer.place(weights), examples)
 
 
 def _trainer(
+    make_task: Callable[..., "LanguageTask"],
     config: GPTConfig,
     examples: Examples,
     execution: Execution,
     batch_size: int,
-    data: Dataset | None = None,
-    beta: float | None = None,
+    sources: Sequence[Source] = (),
 ) -> "Trainer":
-    """Return a trainer that scores `examples` of `data`. No run stores a user's own loss, so that is the usual one."""
-    from jsparse.tasks.language import LanguageTask
-    from jsparse.tasks.own_loss import OwnLossTask
-    from jsparse.tasks.preference import PREFERENCE_TASKS
+    """Return a trainer that scores `examples`, and the parts of them that belong to each of the `sources`."""
     from jsparse.training.trainer import Trainer
 
-    kind: Any = LanguageTask
-    if data is not None and data.samples is not None:
-        kind = functools.partial(OwnLossTask, data.samples, lambda log_probs, batch: -log_probs)
-        if data.objective in PREFERENCES:
-            kind = functools.partial(PREFERENCE_TASKS[data.objective], data.samples, beta or DEFAULT_BETA)
-    sets = examples, *(source.validation for source in (data.sources if data else ()))
+    sets = examples, *(source.validation for source in sources)
     long = long_batches(batch_size, *sets)
-    task = kind(config, examples.length, max_segments(*sets), (), long, skip_ignored=has_few_targets(examples))
+    task = make_task(config, examples.length, max_segments(*sets), (), long, skip_ignored=has_few_targets(examples))
     return Trainer(task, Full(), Optimizer(), execution, batch_size=batch_size, steps=1, quick_start=True)

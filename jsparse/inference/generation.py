@@ -89,11 +89,8 @@ def prompt_ids(tokenizer: Tokenizer, text: str, *, parse: bool = False, as_text:
 
 
 def continuation(tokenizer: Tokenizer, text: str, written: Sequence[int]) -> str:
-    """Return what `written` adds to `text`. They are decoded together, since some tokenizers drop a leading blank."""
-    ids = tokenizer.encode(text).tolist()
-    head, whole = tokenizer.decode(ids), tokenizer.decode([*ids, *written])
-    # With byte fallback, a stray byte also garbles the bytes before it.
-    return whole[len(head) :] if whole.startswith(head) else tokenizer.decode(written)
+    """Return what `written` adds to `text`."""
+    return tokenizer.decode_after(tokenizer.encode(text).tolist(), written)
 
 
 def answer(tokenizer: Tokenizer, written: Sequence[int]) -> str:
@@ -102,7 +99,7 @@ def answer(tokenizer: Tokenizer, written: Sequence[int]) -> str:
 
 
 class AnswerStream:
-    """It hands `stream` each piece of an answer once that is certain, since a character can take several tokens."""
+    """Hands `stream` each piece of an answer once that is certain, since a character can take several tokens."""
 
     def __init__(self, tokenizer: Tokenizer, stream: Callable[[str], object]) -> None:
         self._tokenizer, self._stream, self._shown = tokenizer, stream, ""

@@ -80,7 +80,7 @@ def _of_sample(file: TokenFile, sample: int, stop_ids: set[int]) -> Question | N
 
 
 class _EveryColumn(Columns):
-    """It makes the readers of Parquet and Arrow convert the columns that training has no use for, too."""
+    """Makes the readers of Parquet and Arrow convert the columns that training has no use for, too."""
 
     def meaning(self, name: str) -> str:
         return name

@@ -1,6 +1,7 @@
 """The reference against which a stored model's preferences are scored: the model that it was tuned from."""
 
 from jsparse.config.data import PREFERENCES
+from jsparse.config.methods import Window
 from jsparse.config.model import GPTConfig
 from jsparse.data.batches import Examples, in_order
 from jsparse.data.dataset import Dataset
@@ -25,13 +26,14 @@ def give_reference(
     task, record = trainer.task, source.record
     assert isinstance(task, PreferenceTask)
     base = None
-    if record is not None and record.config.dataset.objective in PREFERENCES:
+    if record is not None and record.objective in PREFERENCES:
         stored = read_reference(source.path, record.data_fingerprint)
-        method, execution = record.config.method, record.config.execution
         if (stored.dtype, stored.quantized) == rounding_of(trainer) and data.fingerprint == record.data_fingerprint:
             task.reference = stored.log_probs
             return
-        base, bfloat16 = stored.model, bfloat16 or (method.freezes_matrices and not execution.rests_in_float32)
+        base = stored.model
+        # A window has rounded the matrices that it began from. LoRA has kept any adapters of theirs apart.
+        bfloat16 |= isinstance(record.config.method, Window) and not record.config.execution.rests_in_float32
     base = base or source.tuned_from()
     if base is None:
         raise ValueError(f"{source} does not say which model it was tuned from, which is the reference; {_INSTEAD}")

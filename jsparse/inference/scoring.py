@@ -7,7 +7,7 @@ from decimal import Decimal
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from jsparse.data.tokenizers.loading import Tokenizer
-from jsparse.inference.generation import Generation, write
+from jsparse.inference import generation
 from jsparse.inference.questions import Question
 
 if TYPE_CHECKING:
@@ -67,9 +67,9 @@ class Scorer:
 
     def predict(self, model: "GPT") -> list[Prediction]:
         """Answer each question with the likeliest tokens, whatever the model's `generation_config.json` says."""
-        greedy = Generation(max_new_tokens=self.max_new_tokens, temperature=0)
+        greedy = generation.Generation(max_new_tokens=self.max_new_tokens, temperature=0)
         prompts = [question.prompt for question in self.questions]
-        written = write(model, self.tokenizer, prompts, greedy, self.tokenizer.stop_ids)
+        written = generation.write(model, self.tokenizer, prompts, greedy, self.tokenizer.stop_ids)
         return [self._scored(index, ids) for index, ids in enumerate(written)]
 
     def notes(self, predictions: Sequence[Prediction]) -> Iterator[str]:
@@ -108,12 +108,10 @@ class Scorer:
         return answers
 
     def _text(self, question: Question, ids: list[int]) -> str:
-        """Decode `ids` as `chat` or `generate` would. Some tokenizers drop a leading blank unless a token precedes."""
+        """Decode `ids` as `chat` or `generate` would."""
         if question.is_chat:
-            return self.tokenizer.decode(ids).removeprefix(" ")
-        before = question.prompt[-_DECODING_CONTEXT:]
-        head, whole = self.tokenizer.decode(before), self.tokenizer.decode([*before, *ids])
-        return whole[len(head) :] if whole.startswith(head) else self.tokenizer.decode(ids)
+            return generation.answer(self.tokenizer, ids)
+        return self.tokenizer.decode_after(question.prompt[-_DECODING_CONTEXT:], ids)
 
 
 def mean_score(predictions: Sequence[Prediction]) -> float:

@@ -11,7 +11,7 @@ NO_TENSORS = Tensors({}, dict[str, np.ndarray]().__getitem__)
 
 
 class Pair(NamedTuple):
-    """It adds a multiple of `b @ a` to the rows of a matrix that begin at `start`."""
+    """LoRA's two matrices. A multiple of `b @ a` is added to the rows of a weight that begin at `start`."""
 
     start: int
     a: np.ndarray

@@ -117,7 +117,7 @@ def build_model(
 
 @functools.lru_cache(4)
 def abstract_model(config: GPTConfig, dtype: str) -> GPT:
-    """It is cached, since tracing thirty layers takes a second and loading a model asks several times."""
+    """Build the model without its arrays, once. Tracing thirty layers takes a second, and loading asks many times."""
     return nnx.eval_shape(lambda: GPT(config, dtype=dtype, rngs=nnx.Rngs(0)))
 
 

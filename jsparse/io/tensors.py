@@ -157,7 +157,7 @@ class Safetensors(Tensors):
 
     @functools.cached_property
     def _checksums(self) -> dict[str, str]:
-        """They are optional, since other programs write none."""
+        """Return the file's checksums, if it has any. Other programs write none."""
         header = self.header(_CHECKSUMS, migrations.CHECKSUMS)
         if header is None:
             return {}
@@ -309,7 +309,7 @@ def _checksum(tensor: np.ndarray) -> str:
 
 
 def _metadata_checksum(metadata: Mapping[str, str]) -> str:
-    """It covers only our own entries, since other programs add theirs."""
+    """Hash only our own entries, since other programs add theirs."""
     ours = {key: value for key, value in metadata.items() if key.startswith("jsparse")}
     return hashlib.sha256(json.dumps(ours, sort_keys=True).encode()).hexdigest()
 

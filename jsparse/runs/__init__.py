@@ -1,1 +1,1 @@
-"""A run's folder: its record, checkpoints, metrics and plots, and the models that are read from it."""
+"""A run, from its settings and its plan to its loop and that loop's hooks."""

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from jsparse.config.model import GPTConfig
-from jsparse.config.run import RunConfig
 from jsparse.config.settings import Settings, flatten, kinds
 from jsparse.store.costs import Costs, read_costs
 from jsparse.store.folder import METRICS, RunRecord, read_record, saved_steps
@@ -84,22 +83,22 @@ def validation_warnings(outcomes: Sequence[Outcome]) -> list[str]:
     validated = {number: run.record for number, run in enumerate(outcomes, 1) if run.curve("val_loss")}
     if len(validated) < 2:
         return []
-    configs = [record.config for record in validated.values()]
-    return list(filter(None, (_data_warning(validated), _objective_warning(configs), _scoring_warning(configs))))
+    records = list(validated.values())
+    return list(filter(None, (_data_warning(validated), _objective_warning(records), _scoring_warning(records))))
 
 
-def _scoring_warning(configs: Sequence[RunConfig]) -> str | None:
-    scored = [config.reporting for config in configs if config.reporting.eval_generate]
+def _scoring_warning(records: Sequence[RunRecord]) -> str | None:
+    scored = [record.config.reporting for record in records if record.config.reporting.eval_generate]
     if len({(reporting.answer_pattern, reporting.max_new_tokens) for reporting in scored}) > 1:
         return "the answer patterns or the limits on answers differ, so exact matches do not compare"
     return None
 
 
-def _objective_warning(configs: Sequence[RunConfig]) -> str | None:
-    objectives = {(config.dataset.objective.replace("auto", "sft"), config.preference.beta) for config in configs}
+def _objective_warning(records: Sequence[RunRecord]) -> str | None:
+    objectives = {(record.objective, record.config.preference.beta) for record in records}
     if len(objectives) > 1:
         return "the objectives or their betas differ, so the validation losses do not compare"
-    if any(beta for _, beta in objectives) and len({config.init.init_from for config in configs}) > 1:
+    if any(beta for _, beta in objectives) and len({record.config.init.init_from for record in records}) > 1:
         return "the runs have different references, so their losses, margins and ranking accuracies do not compare"
     return None
 

@@ -40,8 +40,8 @@ from jsparse.runs.hooks.answers import validation_scorer
 from jsparse.runs.hooks.sample import ProgressSample
 from jsparse.runs.learning_rate import RateSearch
 from jsparse.runs.lora_start import lora_start
-from jsparse.runs.objective import TaskBatches, task_for, with_objective
-from jsparse.runs.packaged_text import RehearsedEpochs, other_text, rehearsal_rows
+from jsparse.runs.objective import TaskBatches, with_objective
+from jsparse.runs.packaged_text import other_text, rehearsal_rows
 from jsparse.runs.pruned_source import check_zeros_stay
 from jsparse.runs.pruning import calibrated
 from jsparse.runs.settings import Request
@@ -49,6 +49,7 @@ from jsparse.runs.unlearnt_tokens import with_tuned_rows, with_tuned_tokens
 from jsparse.store.folder import RunRecord, check_data
 from jsparse.store.metrics import read_rows
 from jsparse.store.model_source import ModelSource
+from jsparse.tasks.choice import task_for
 from jsparse.tasks.custom import CustomBatches, CustomTask
 from jsparse.tasks.pruned import PrunedTask
 from jsparse.tasks.task import Task
@@ -140,16 +141,16 @@ def language_job(request: Request, saved: RunRecord | None, data: Dataset, log: 
     if isinstance(data.train, Packed):
         log(describe_packing(data.train, batch_size))
     other = other_text(config, data, out, log) if _measures_forgetting(config, out if saved else None) else None
-    mixed = [source.examples] if isinstance(source, MixedEpochs) else []
     apart = [rows for entry in data.sources for rows in (entry.train, entry.validation)]
-    long = long_batches(batch_size, data.train, data.validation, other, *mixed, *apart)
+    long = long_batches(batch_size, data.train, data.validation, other, source.examples, *apart)
     # The records of `other_data` may be longer than any that trains.
     longest = min(max([config.model.block_size, *long]), config.model.positions)
     model = dataclasses.replace(config.model, block_size=longest)
     segments = max_segments(data.train, data.validation, other, rehearsed, *apart)
-    task = task_for(
-        request, config, data, model, length, segments, tuned, long, skip_ignored=has_few_targets(data.train)
-    )
+    make_task = task_for(data, config.preference.beta, request.objects.get("loss"))
+    if config.pruning.prunes:
+        make_task = functools.partial(PrunedTask, config.pruning)
+    task = make_task(model, length, segments, tuned, long, skip_ignored=has_few_targets(data.train))
 
     is_its_base = origin is None or (origin is request.source and origin.kind not in ("delta", "adapter"))
 
@@ -213,27 +214,22 @@ def _measures_forgetting(config: RunConfig, resumed: Path | None) -> bool:
     return config.init.init_from is not None and config.reporting.eval_at_start
 
 
-def epochs_of(
-    config: RunConfig, data: Dataset, rehearsed: Examples | None, log: Log
-) -> ShuffledEpochs | RehearsedEpochs:
-    """Return the batches of the run, with the `rehearsed` chats among them."""
-    batch_size, init = config.length.batch_size, config.init
-    added = 0 if rehearsed is None else min(math.ceil(init.rehearsal * len(data.train)), len(rehearsed))
-    if added:
+def epochs_of(config: RunConfig, data: Dataset, rehearsed: Examples | None, log: Log) -> ShuffledEpochs:
+    """Return the batches of the run. The `rehearsed` chats are mixed in as one more source."""
+    parts = [source.train for source in data.sources] or [data.train]
+    rows = rows_in_epoch(data.sources) or [len(data.train)]
+    if rehearsed is not None:
+        added = min(math.ceil(config.init.rehearsal * len(data.train)), len(rehearsed))
+        parts, rows = [*parts, rehearsed], [*rows, added]
         log(
             f"An epoch adds {added:,} rows of ordinary chats to the data's {len(data.train):,}, so that the model "
             "keeps its other answers; give `rehearsal` 0 if all of them are meant to change"
         )
-    if data.sources:
-        for line in describe_sources(data.sources):
-            log(line)
-        parts, rows = [source.train for source in data.sources], rows_in_epoch(data.sources)
-        if rehearsed is not None:
-            parts, rows = [*parts, rehearsed], [*rows, added]
-        return MixedEpochs(parts, rows, batch_size, init.seed)
-    if rehearsed is None:
-        return ShuffledEpochs(data.train, batch_size, init.seed)
-    return RehearsedEpochs(data.train, rehearsed, added, batch_size, init.seed)
+    for line in describe_sources(data.sources):
+        log(line)
+    if len(parts) == 1:
+        return ShuffledEpochs(data.train, config.length.batch_size, config.init.seed)
+    return MixedEpochs(parts, rows, config.length.batch_size, config.init.seed)
 
 
 def custom_job(request: Request, saved: RunRecord | None, own: OwnModel) -> Job:

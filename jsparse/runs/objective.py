@@ -1,4 +1,4 @@
-"""What a run does otherwise under an objective that is not sft: its settings, its task and its reference."""
+"""What a run does otherwise under an objective that is not sft: its settings, batches and reference."""
 
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
@@ -13,31 +13,26 @@ from jsparse.runs.settings import Request
 from jsparse.store.folder import RunRecord
 from jsparse.store.reference import Reference, read_reference, write_reference
 from jsparse.tasks.language import LanguageTask
-from jsparse.tasks.own_loss import OwnLossTask
-from jsparse.tasks.preference import PREFERENCE_TASKS, PreferenceTask
-from jsparse.tasks.pruned import language_task
+from jsparse.tasks.preference import PreferenceTask
 from jsparse.training.reference import rounding_of, score_reference
+from jsparse.training.trainer import Trainer
 
 if TYPE_CHECKING:
     from jsparse.runs.loop import Loop
+
+_RESUMING_WITH = {
+    "plain": ("no 8-bit weights", "`resting_precision` bf16 and `precision` bf16"),
+    "fp8": ("weights in fp8", "`resting_precision` fp8 and `precision` fp8"),
+    "int8": ("weights in int8", "`resting_precision` auto and `precision` int8"),
+}
+"""For each format of a reference's weights, its description and the settings that give it again."""
 
 
 def with_objective(request: Request, saved: RunRecord | None, data: Dataset) -> RunConfig:
     """Return the request's settings with what the objective of `data` decides, or refuse those that do not fit it."""
     config, objective = request.config, data.objective
     if saved is not None:
-        before = saved.config.dataset.objective.replace("auto", "sft")
-        if objective != before:
-            raise ValueError(f"cannot resume {request.out} with `objective` {objective}, as it has trained by {before}")
-        if (
-            objective in PREFERENCES
-            and config.dataset.allow_changed_data
-            and data.fingerprint != saved.data_fingerprint
-        ):
-            raise ValueError(
-                f"cannot resume {request.out} on other data, as it knows its reference only for the data that it "
-                f"began with; give that, or start a new run with `init_from` {request.out}"
-            )
+        _check_resume(request, saved, data)
         return updated(config, {"objective": saved.config.dataset.objective})
     if config.preference.beta is not None and objective not in PREFERENCES:
         raise ValueError("`beta` has no effect without pairs of answers or `objective` kto; leave it out")
@@ -53,18 +48,29 @@ def with_objective(request: Request, saved: RunRecord | None, data: Dataset) -> 
     changes: Settings = {"objective": objective, "rehearsal": 0.0}
     if objective in PREFERENCES:
         changes["beta"] = config.preference.beta or DEFAULT_BETA
-        if request.verb == "tune" and "learning_rate" not in request.given:
+        if _has_supervised_learning_rate(request):
             changes["learning_rate"] = float(f"{PREFERENCE_RATE * config.optimizer.learning_rate:.2g}")
     return updated(config, changes)
 
 
-def task_for(request: Request, config: RunConfig, data: Dataset, *rows: Any, **options: Any) -> LanguageTask:
-    """`rows` and `options` are the arguments of `LanguageTask`."""
-    if data.samples is None:
-        return language_task(config.pruning, *rows, **options)
-    if data.objective == "custom":
-        return OwnLossTask(data.samples, request.objects["loss"], *rows, **options)
-    return PREFERENCE_TASKS[data.objective](data.samples, config.preference.beta or DEFAULT_BETA, *rows, **options)
+def _check_resume(request: Request, saved: RunRecord, data: Dataset) -> None:
+    if data.objective != saved.objective:
+        raise ValueError(
+            f"cannot resume {request.out} with `objective` {data.objective}, as it has trained by {saved.objective}"
+        )
+    has_changed = request.config.dataset.allow_changed_data and data.fingerprint != saved.data_fingerprint
+    if has_changed and data.objective in PREFERENCES:
+        raise ValueError(
+            f"cannot resume {request.out} on other data, as it knows its reference only for the data that it "
+            f"began with; give that, or start a new run with `init_from` {request.out}"
+        )
+
+
+def _has_supervised_learning_rate(request: Request) -> bool:
+    """Tell whether the learning rate is a recipe's, or one that `train` has taken over from a supervised run."""
+    earlier = None if request.source is None else request.source.record
+    is_lowered = request.verb == "train" and earlier is not None and earlier.objective in PREFERENCES
+    return "learning_rate" not in request.given and not is_lowered
 
 
 class TaskBatches:
@@ -84,14 +90,11 @@ def find_reference(loop: "Loop", show: Callable[..., None]) -> None:
         return
     if loop.start:
         stored = read_reference(loop.out, job.record.data_fingerprint)
-        in_int8 = trainer.layers.format.precision == "int8"
-        if (stored.quantized, stored.int8) != (trainer.layers.format.quantized, in_int8):
-            had, advice = ("", "fp8") if stored.quantized else ("no ", "bf16 and `precision` bf16")
-            advice = "auto and `precision` int8" if stored.int8 else advice
-            advice = "fp8 and `precision` fp8" if stored.quantized and in_int8 else advice
+        if stored.weight_format != _weight_format(trainer):
+            had, advice = _RESUMING_WITH[stored.weight_format]
             raise ValueError(
-                f"cannot resume {loop.out} in this precision, as its reference had {had}8-bit weights, and the "
-                f"rounding would show as a margin; give `resting_precision` {advice}"
+                f"cannot resume {loop.out} in this precision, as its reference had {had}, and the rounding would "
+                f"show as a margin; give {advice}"
             )
         task.reference = stored.log_probs
         return
@@ -116,8 +119,14 @@ def keep_reference(loop: "Loop") -> None:
     job = loop.job
     if isinstance(job.task, PreferenceTask):
         model = None if job.continued is None else job.continued.as_itself()
-        in_int8 = loop.trainer.layers.format.precision == "int8"
-        reference = Reference(
-            job.task.reference, job.record.data_fingerprint, *rounding_of(loop.trainer), model, in_int8
-        )
+        dtype, quantized = rounding_of(loop.trainer)
+        is_int8 = _weight_format(loop.trainer) == "int8"
+        reference = Reference(job.task.reference, job.record.data_fingerprint, dtype, quantized, model, is_int8)
         write_reference(loop.out, reference)
+
+
+def _weight_format(trainer: Trainer) -> str:
+    held = trainer.layers.format
+    if not held.quantized:
+        return "plain"
+    return "int8" if held.precision == "int8" else "fp8"

@@ -9,7 +9,6 @@ All this text comes in rows like those of the run's data, so that the same compi
 """
 
 import dataclasses
-import functools
 import importlib.resources
 import json
 from collections.abc import Mapping, Sequence
@@ -20,19 +19,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from jsparse.config.run import RunConfig
-from jsparse.data.batches import (
-    ALL_ROWS,
-    Batch,
-    Examples,
-    Joined,
-    LengthGroups,
-    Records,
-    Samples,
-    ShuffledEpochs,
-    length_groups,
-)
+from jsparse.data.batches import Batch, Examples, Joined, Records, Samples, length_groups
 from jsparse.data.chat.template import knows_reasoning, words_of
-from jsparse.data.dataset import Dataset, load_examples
+from jsparse.data.dataset import Dataset, load_whole
 from jsparse.data.packing import Packed
 from jsparse.data.records.instructions import Conversation
 from jsparse.data.tokenizers.loading import Tokenizer
@@ -55,15 +44,13 @@ def other_text(config: RunConfig, data: Dataset, out: Path, log: Log) -> Example
     try:
         with kept_tokens.reading(config.reporting.other_data, out) as names:
             source = dataclasses.replace(config.dataset, data=names, columns=(), text_field="text", objective="sft")
-            examples, notes = load_examples(
-                source, length, data.tokenizer, vocab_size=model.vocab_size, context=model.positions
-            )
+            other = load_whole(source, length, data.tokenizer, vocab_size=model.vocab_size, context=model.positions)
     except ValueError as error:
         cause = str(error).partition(", or cut them")[0]  # The run's `block_size` does not cut these records.
         raise ValueError(f"`other_data`: {cause}") from None
-    for note in notes:
+    for note in other.notes:
         log(f"note: `other_data`: {note}")
-    return examples
+    return other.train
 
 
 def trial_rows(config: RunConfig, data: Dataset, tokens: int) -> Examples:
@@ -110,27 +97,6 @@ def rehearsal_rows(config: RunConfig, data: Dataset) -> Examples | None:
         return None
     records = _chat_records(chats, config, tokenizer, rows.length)
     return _packed_like(rows, records) if records else None
-
-
-class RehearsedEpochs:
-    """A `BatchSource` that adds the next `added` rows of `chats` to each epoch."""
-
-    def __init__(self, train: Examples, chats: Examples, added: int, batch_size: int, seed: int) -> None:
-        shortest, *longer = length_groups(train)
-        self.added = added
-
-        @functools.lru_cache(1)
-        def of_epoch(epoch: int) -> ShuffledEpochs:
-            chosen = (epoch * self.added + np.arange(self.added)) % len(chats)
-            mixed: Examples = Joined([shortest, _Selected(chats, chosen)])
-            if isinstance(train, LengthGroups):
-                mixed = LengthGroups([mixed, *longer], train.budget)
-            return ShuffledEpochs(mixed, batch_size, seed)
-
-        self._of_epoch, self.steps_per_epoch = of_epoch, of_epoch(0).steps_per_epoch
-
-    def __call__(self, step: int, rows: slice = ALL_ROWS) -> Batch:
-        return self._of_epoch(int(step) // self.steps_per_epoch)(step, rows)
 
 
 def packaged(name: str) -> Any:

@@ -1,1 +1,1 @@
-"""What is stored: a run's folder and checkpoints, the sources of a model, exports and migrations."""
+"""What is stored: a run's folder and checkpoints, the sources of a model, and exports."""

@@ -12,7 +12,6 @@ from jsparse.io.hub_config import hub_settings
 from jsparse.io.hub_model import ADAPTER_CONFIG, with_commit
 from jsparse.io.peft import FittedAdapter, PeftAdapter
 from jsparse.io.tensors import Tensors
-from jsparse.printable import Log
 from jsparse.store import bases, carried_tokenizer
 from jsparse.store.folder import absolute_source
 from jsparse.store.model_source import ModelSource
@@ -24,7 +23,6 @@ class AdapterSource(ModelSource):
 
     kind = "adapter"
     is_pretrained = True
-    _has_logged_notes = False
 
     def __init__(self, name: str, base: str | None) -> None:
         super().__init__(name)
@@ -59,10 +57,10 @@ class AdapterSource(ModelSource):
     def adapted(self) -> Adapted:
         return self._adapted
 
-    def log_notes(self, log: Log | None) -> None:
-        if log is not None and self._fitted.adapts_towers and not self._has_logged_notes:
-            self._has_logged_notes = True
-            log(f"{self} adapts a vision or audio tower too, and only what it does to the language model is taken")
+    def _notes(self) -> list[str]:
+        if not self._fitted.adapts_towers:
+            return []
+        return [f"{self} adapts a vision or audio tower too, and only what it does to the language model is taken"]
 
     def with_base(self, base: str) -> ModelSource:
         return self if base == self._base.name else AdapterSource(self.name, base)

@@ -46,6 +46,11 @@ class RunRecord(NamedTuple):
     validation_fingerprint: str = ""
     """A hash of the validation data alone. Earlier releases stored none."""
 
+    @property
+    def objective(self) -> str:
+        """The objective by which the run trains. Only that of a supervised run may be stored as `auto`."""
+        return self.config.dataset.objective.replace("auto", "sft")
+
 
 def is_run(folder: Path) -> bool:
     return (folder / RECORD).is_file()

@@ -39,7 +39,7 @@ class ModelSource:
     lora_rank: int | None = None
     """It is `None` unless the source has LoRA's adapters."""
     _tokenizer_fingerprint: str | None = None
-    _has_warned = False
+    _has_warned = _has_logged_notes = False
 
     def __init__(self, name: str) -> None:
         self.name, self.path = name, Path(name)
@@ -180,7 +180,14 @@ class ModelSource:
         return self.as_base() if self.kind == "run" else ModelSource.as_base(self)
 
     def log_notes(self, log: Log | None) -> None:
-        """Say once why these weights were chosen."""
+        """Say once what the user should know of these weights."""
+        if log is not None and not self._has_logged_notes:
+            self._has_logged_notes = True
+            for note in self._notes():
+                log(note)
+
+    def _notes(self) -> list[str]:
+        return []
 
     def _begin_export(self, log: Log) -> None:
         self.log_notes(log)

@@ -25,6 +25,12 @@ class Reference(NamedTuple):
     int8: bool = False
     """Whether the 8 bits were integers."""
 
+    @property
+    def weight_format(self) -> str:
+        if not self.quantized:
+            return "plain"
+        return "int8" if self.int8 else "fp8"
+
 
 def write_reference(run: Path, reference: Reference) -> None:
     header = reference._asdict() | {"version": migrations.REFERENCE.version}

@@ -132,7 +132,7 @@ class RunSource(ModelSource):
                 "the call that trained it puts its weights into that model, with `resume`"
             )
         self.model, self._tokenizer_fingerprint = self.record.config.model, self.record.tokenizer_fingerprint
-        self._given_step, self._given_base, self._has_logged_notes = step, base, False
+        self._given_step, self._given_base = step, base
         method = self.record.config.method
         self.lora_rank = method.lora if isinstance(method, LoRA) else None
 
@@ -217,14 +217,9 @@ class RunSource(ModelSource):
         # A checkpoint has the types of training, so a tuned run hands on those of its own base.
         return base if earlier is None else base._replace(types=earlier.types)
 
-    def log_notes(self, log: Log | None) -> None:
+    def _notes(self) -> list[str]:
         step, doubt, notes = self._choice
-        if log is not None and not self._has_logged_notes:
-            self._has_logged_notes = True
-            for note in notes:
-                log(note)
-            if doubt:
-                log(f"{self} {doubt}, and its step {step} is taken")
+        return [*notes, f"{self} {doubt}, and its step {step} is taken"] if doubt else notes
 
     def _refuse_unchosen(self, doubt: str) -> None:
         if self._given_step is None:

@@ -65,22 +65,25 @@ class PreferenceTask(LanguageTask):
         self.samples, self.beta = samples, beta
         self.segments = self.max_segments = self.together * (self.max_segments or 2)
         self.reference = np.full((2, 1 + self.has_mismatched, samples.size), np.nan, np.float32)
-        """By sample, and for KTO then by mismatched sample: as the step computes them, and as an evaluation does."""
+        """The reference's summed log-probabilities, `[2, 1 or 2, samples]`.
+
+        The first axis parts those that a step computes from an evaluation's, and the second adds KTO's mismatched ones.
+        """
         self.reference[..., 0] = 0
 
     def completed(self, batch: Any, *, evaluated: bool = False) -> PreferenceBatch:
-        plain = self.as_text(batch)
-        numbers = np.zeros_like(plain[0].signs, np.int64)
+        text, *mismatched = self.as_text(batch)
+        numbers = np.zeros_like(text.signs, np.int64)
         if isinstance(batch, NumberedBatch):
             starts = np.nonzero(sample_starts(batch))
-            numbers[starts[0], plain[0].segment_ids[starts]] = batch.numbers[starts]
+            numbers[starts[0], text.segment_ids[starts]] = batch.numbers[starts]
         signs = np.where(numbers > 0, 2 * self.samples.fields[LABEL][numbers] - 1, np.float32(0))
-        own, *others = self.reference[int(evaluated)][:, numbers]
-        complete = plain[0]._replace(signs=signs, reference=own)
-        if not self.has_mismatched:
+        reference = self.reference[int(evaluated)][:, numbers]
+        complete = text._replace(signs=signs, reference=reference[0])
+        if not mismatched:
             return complete
         kl = np.zeros(len(signs), np.float32)
-        return complete._replace(mismatched=Mismatched(plain[1].inputs, plain[1].targets, others[0], kl))
+        return complete._replace(mismatched=Mismatched(mismatched[0].inputs, mismatched[0].targets, reference[1], kl))
 
     def as_text(self, batch: Any) -> list[PreferenceBatch]:
         """Return `batch` as ordinary text, and for KTO its mismatched samples too. Their losses give the reference."""
@@ -112,7 +115,7 @@ class PreferenceTask(LanguageTask):
         return losses.sum(), metrics | {"answer_tokens": jnp.sum(batch.targets >= 0, dtype=jnp.float32)}
 
     def losses(self, model: GPT, batch: Any, *, remat: bool = False) -> tuple[Array, dict[str, Array]]:
-        """A row's first token stands for all its records."""
+        """Return each token's term of the loss. The terms of a row's records are summed at its first token."""
         log_probs = model.log_probs(batch.inputs, batch.targets, remat=remat, **self._options(batch))
         sums, signs = self._by_segment(log_probs, batch), self._signs(batch)
         margins, terms, metrics = self._judged(signs * (sums - batch.reference), batch)
@@ -196,9 +199,6 @@ class KTOTask(PreferenceTask):
         margins = signed - signs * kl
         shares = {"chosen_share": jnp.maximum(signs, 0).sum(), "rejected_share": jnp.maximum(-signs, 0).sum()}
         return margins, jax.nn.sigmoid(-self.beta * margins), {"kl": (jnp.abs(signs) * kl).sum(), **shares}
-
-
-PREFERENCE_TASKS: dict[str, type[PreferenceTask]] = {"dpo": DPOTask, "kto": KTOTask}
 
 
 def _is_text(batch: PreferenceBatch) -> Array:

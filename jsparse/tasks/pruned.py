@@ -47,7 +47,7 @@ class PrunedTask(LanguageTask):
         return nnx.eval_shape(lambda: LanguageTask(self.config).build(layers, execution))
 
     def initializers(self, model: GPT) -> Iterator[Initializer]:
-        """They are the dense model's, thinned out."""
+        """Yield the dense model's initialisers, with their matrices pruned at random."""
         if not self.pruning.stores_sparse:
             yield from super().initializers(model)
             return

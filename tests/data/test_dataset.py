@@ -13,7 +13,7 @@ import pytest
 from jsparse.config.data import DataConfig
 from jsparse.data import downloads
 from jsparse.data.batches import IGNORE
-from jsparse.data.dataset import load_dataset, load_examples
+from jsparse.data.dataset import load_dataset, load_whole
 from jsparse.data.readers import decoding
 from jsparse.data.tokenizers.loading import TiktokenTokenizer, load_tokenizer
 from jsparse.data.tokens import token_files
@@ -106,7 +106,7 @@ def test_nanogpt_files_are_read_as_they_are(write):
     for data in (load(train.parent), load(val, train), load(train.parent / "*.bin")):
         assert (targets(data.train), targets(data.validation)) == ([*range(1, 30)], [1, 2, 3, 4])
         assert "meta.pkl is a pickle" in data.notes[0]
-    assert targets(load_examples(DataConfig((val,)), 8, BYTES)[0]) == [1, 2, 3, 4]
+    assert targets(load_whole(DataConfig((val,)), 8, BYTES).train) == [1, 2, 3, 4]
     assert not list(downloads.cache_folder().iterdir())
     train.write_bytes(np.arange(20, dtype="<u2").tobytes())
     with pytest.raises(ValueError, match=r"no id above 19, so it is in the vocabulary of .*meta\.pkl"):
@@ -218,11 +218,11 @@ def test_tokens_of_another_tokenizer_are_refused(hugging_face):
     with pytest.raises(ValueError, match="stream_v1 was prepared with another tokenizer"):
         load(STORED / "stream_v1", tokenizer=str(hugging_face()))
     with pytest.raises(ValueError, match="stream_v1 was prepared with another tokenizer"):
-        load_examples(DataConfig((STORED / "stream_v1",)), 8, load_tokenizer(hugging_face()))
+        load_whole(DataConfig((STORED / "stream_v1",)), 8, load_tokenizer(hugging_face()))
 
 
 def test_evaluation_takes_all_of_the_data_in_the_tokenizer_given(write):
-    examples, _ = load_examples(DataConfig((write("a.txt", "a" * 99), STORED / "samples_v1")), 8, BYTES, vocab_size=300)
+    examples = load_whole(DataConfig((write("a.txt", "a" * 99), STORED / "samples_v1")), 8, BYTES, vocab_size=300).train
     assert targets(examples) == [2, 3, 5] + [97] * 98 + [256]
 
 

@@ -8,7 +8,7 @@ import pytest
 from jsparse import read_documents
 from jsparse.config.data import DataConfig
 from jsparse.data.batches import IGNORE, in_order
-from jsparse.data.dataset import load_dataset, load_examples
+from jsparse.data.dataset import load_dataset, load_whole
 from jsparse.data.tokenizers.loading import load_tokenizer
 from jsparse.data.tokens.prepare import prepare
 from tests.data.samples import ARROWS, BYTES, CHATS, STORED, TINY
@@ -154,7 +154,7 @@ def test_rows_are_as_long_as_the_longest_needs_in_both_parts(write, kind, need, 
 
     held_out = write(record(need), name="b.jsonl")
     data = load(write(record(2)), val_fraction=None, val_data=(held_out,))
-    alone, _ = load_examples(DataConfig((held_out,)), 200, BYTES)
+    alone = load_whole(DataConfig((held_out,)), 200, BYTES).train
     for examples in (data.train, data.validation, alone):
         assert (examples.length, next(in_order(examples, 3)).targets.shape) == (length, (3, length))
 

@@ -8,7 +8,7 @@ import pytest
 
 from jsparse.config.data import DataConfig
 from jsparse.data.batches import IGNORE
-from jsparse.data.dataset import load_dataset, load_examples
+from jsparse.data.dataset import load_dataset, load_whole
 from tests.data.samples import BYTES
 
 
@@ -111,7 +111,8 @@ def test_a_glob_honours_splits_and_a_file_that_is_named_is_read(folder):
     assert split(path / "test*") == split(path / "test.jsonl") == ("test.jsonl", "")
     assert split(path, val_data=path / "test.jsonl") == ("train.jsonl", "test.jsonl")
     assert split(path / "train.jsonl", val_data=path) == ("train.jsonl", "valid.jsonl")
-    examples, (note,) = load_examples(DataConfig(path), 64, BYTES)
+    whole = load_whole(DataConfig(path), 64, BYTES)
+    examples, (note,) = whole.train, whole.notes
     assert names_in(examples) == "train.jsonl"
     assert note.endswith("read: train.jsonl; left out: valid.jsonl, test.jsonl")
 

@@ -5,6 +5,7 @@ import json
 import math
 import runpy
 import shutil
+import types
 from pathlib import Path
 
 import jax
@@ -13,6 +14,8 @@ import pytest
 
 import jsparse
 from jsparse.io.delta import Base
+from jsparse.runs.objective import with_objective
+from jsparse.runs.settings import resolve
 from jsparse.store.folder import read_record
 from jsparse.store.reference import read_reference
 
@@ -134,7 +137,7 @@ def test_lora_that_goes_on_with_the_adapters_of_a_source_has_that_as_its_referen
     second = jsparse.tune(source, out=tmp_path / "dpo", **settings | {"val_fraction": None, "val_data": PAIRS[:3]})
     assert second.metrics[1]["loss"] == pytest.approx(math.log(2), abs=1e-5)
     again = jsparse.load(second.path, step="last").evaluate(PAIRS[2::-1], data_parallel=1)
-    assert again.margin == pytest.approx(second.metrics[-1]["val_margin"], abs=0.05)
+    assert again.margin == pytest.approx(second.metrics[-1]["val_margin"], abs=1e-3)
 
 
 def test_a_loss_of_ones_own_gets_each_targets_log_probability_and_its_records_numbers(bases, tmp_path):
@@ -184,6 +187,15 @@ def test_a_loss_that_does_not_fit_the_batch_is_refused(bases, tmp_path, loss, wo
     records = [{"prompt": "a", "completion": " b", "reward": 1, "score": score} for score in (1, None)]
     with pytest.raises(ValueError, match=words):
         jsparse.tune(bases / "llama3", data=records, loss=loss, out=tmp_path, **QUICK)
+
+
+def test_train_from_a_run_lowers_its_learning_rate_for_pairs_only_if_that_run_was_supervised(dpo, finished, tmp_path):
+    def learning_rate(source):
+        request = resolve({"init_from": source.path, "out": tmp_path}, "train")
+        return with_objective(request, None, types.SimpleNamespace(objective="dpo")).optimizer.learning_rate
+
+    assert learning_rate(finished) == 0.001
+    assert learning_rate(dpo) == read_record(dpo.path).config.optimizer.learning_rate
 
 
 def test_a_reference_of_the_first_version_opens():

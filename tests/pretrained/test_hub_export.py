@@ -119,7 +119,8 @@ def test_an_option_that_fits_no_family_is_refused_by_name(family, option, value)
 
 def test_any_rotary_scaling_keeps_its_frequencies():
     config = dataclasses.replace(LLAMA, rope_factor=3, rope_short_wavelength=70.7, rope_long_wavelength=333.3)
-    assert parse_config(hub_settings(config))[1].rope_frequencies == pytest.approx(config.rope_frequencies, rel=1e-12)
+    exported = parse_config(hub_settings(config))[1]
+    assert exported.rotary(0).frequencies == pytest.approx(config.rotary(0).frequencies, rel=1e-12)
 
 
 def moved_in(folder):

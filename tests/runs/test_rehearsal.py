@@ -58,7 +58,9 @@ def test_each_epoch_has_every_record_once_and_the_next_beginnings_of_ordinary_an
         assert [answers.pop(f"[{n}]$") for n in range(40)] == [1] * 40
         assert answers.keys() <= {chat["answer"] for chat in CHATS}  # With no end of turn.
         epochs.append(answers.keys())
-    assert source.added == -(-len(data.train) // 4) <= min(map(len, epochs))
+    added = -(-len(data.train) // 4)
+    assert len(source.examples) == len(data.train) + added
+    assert added <= min(map(len, epochs))
     assert epochs[0].isdisjoint(epochs[1])
 
 

@@ -62,6 +62,12 @@ class Tokenizer(abc.ABC):
     def _hub_content(self) -> dict[str, Any]:
         """Return the content of a `tokenizer.json` that gives the same ids."""
 
+    def decode_after(self, before: Sequence[int] | np.ndarray, ids: Sequence[int] | np.ndarray) -> str:
+        """Return the text that `ids` add to those `before` them. Some tokenizers drop the blank that begins a text."""
+        head, whole = self.decode(before), self.decode([*before, *ids])
+        # With byte fallback, a stray byte also garbles the bytes before it.
+        return whole[len(head) :] if whole.startswith(head) else self.decode(ids)
+
     def _saved_form(self) -> dict[str, Any]:
         return self._definition()
 

@@ -9,7 +9,7 @@ from jsparse.runs.loop import Hook, Loop
 
 
 class ScoreAnswers(Hook):
-    """It adds the exact match to each evaluation, so it comes right after `Evaluate`."""
+    """Adds the exact match to each evaluation, so it comes right after `Evaluate`."""
 
     def on_start(self, loop: Loop) -> None:
         self.on_step(loop)

@@ -1,1 +1,1 @@
-"""What trains: all weights, adapters, chunks of rows or a window of columns. `dense.py` has the interface."""
+"""What trains: all weights, adapters, chunks of rows or a window of columns. `base.py` has the interface."""
