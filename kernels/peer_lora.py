@@ -41,7 +41,7 @@ class Options:
     model: str = "HuggingFaceTB/SmolLM2-135M"
     """A name on the Hugging Face Hub, or a folder."""
     rank: int = 16
-    """The rank of the adapters, which sit on every linear layer of the blocks. 0 trains all weights instead."""
+    """The rank of the adapters, which sit on every linear layer and expert. 0 trains all weights instead."""
     alpha: float | None = None
     """The adapters are scaled by alpha / rank. Default: the rank."""
     block_size: int = PRETRAINED_BLOCK_SIZE
@@ -80,10 +80,12 @@ class Tuner:
         dtype = torch.bfloat16 if gpu and options.rank else torch.float32  # PEFT keeps the adapters in float32.
         model = transformers.AutoModelForCausalLM.from_pretrained(options.model, dtype=dtype)
         if options.rank:
+            experts = {name.partition(".mlp.")[2] for name, weight in model.named_parameters() if weight.ndim == 3}
             adapters = peft.LoraConfig(
                 r=options.rank,
                 lora_alpha=options.alpha or options.rank,
                 target_modules="all-linear",
+                target_parameters=sorted(name for name in experts if name.startswith("experts.")) or None,
                 fan_in_fan_out=model.config.model_type == "gpt2",
             )
             model = peft.get_peft_model(model, adapters)

@@ -10,6 +10,7 @@ unsloth and a card. Weights and tokens are random.
 """
 
 import dataclasses
+import importlib.util
 import json
 import statistics
 import sys
@@ -57,6 +58,10 @@ class Options:
     """llama: torchao's 8-bit matmuls in the blocks, with one scale a tensor. The adapters and the head keep theirs."""
     unsloth: bool = False
     """llama: Unsloth's model and adapters, in bfloat16 and without its recomputation, which would be slower."""
+    remat: bool = False
+    """llama: gradient checkpointing. Without it, PEFT keeps a merged copy of every expert for the backward pass."""
+    attention: Literal["sdpa", "flex_attention", "eager"] | None = None
+    """llama: Transformers' implementation. Default: its own choice, which is eager for gpt-oss."""
     density: tuple[float, ...] = (0.005,)
     """csr: shares of non-zeros."""
     features: int = 3072
@@ -72,8 +77,10 @@ class Options:
         check_range(self, "rank features tokens", 1)
         if self.peer != "llama" and not set(self.shape) <= set(SHAPES):
             raise ValueError(f"--shape must be among: {', '.join(SHAPES)}")
-        if self.peer != "llama" and (self.liger or self.float8 or self.unsloth):
-            raise ValueError("--liger, --float8 and --unsloth are only for llama")
+        if self.peer != "llama" and (self.liger or self.float8 or self.unsloth or self.remat or self.attention):
+            raise ValueError("--liger, --float8, --unsloth, --remat and --attention are only for llama")
+        if self.unsloth and (self.remat or self.attention):
+            raise ValueError("--unsloth has an attention of its own, and keeps its activations; leave out the others")
         if self.unsloth and (self.liger or self.float8 or self.method != "lora"):
             raise ValueError("--unsloth has kernels of its own, for LoRA; leave out --liger, --float8 and --method")
         if self.objective == "dpo" and (self.peer != "llama" or self.unsloth or "loss" in self.liger):
@@ -179,13 +186,26 @@ def time_gpt(shape: Shape, options: Options) -> Row:
     return time_training(model, torch.optim.Adam(model.parameters(), 5e-4, fused=True), shape)
 
 
-def random_model(shape: Shape, dtype: torch.dtype) -> Any:
+def random_model(shape: Shape, dtype: torch.dtype, attention: str | None = None) -> Any:
     import transformers
 
     settings = hub_settings(dataclasses.replace(shape.model, use_head_bias=False))
     config = transformers.AutoConfig.for_model(**settings, use_cache=False, pad_token_id=None)
+    # Unless it is named, the grouped matmul may silently give way to a loop over the experts.
+    paths = {
+        "attn_implementation": attention,
+        "experts_implementation": "grouped_mm" if shape.model.n_experts else None,
+    }
     with torch.device("cuda" if on_gpu() else "cpu"):
-        return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
+        return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype, **paths)
+
+
+def kernels_of(model: Any) -> Row:
+    """Name the kernels that Transformers takes. DeltaNet has one only if flash-linear-attention is installed."""
+    row = {"attention": model.config._attn_implementation}
+    if "linear_attention" in (getattr(model.config, "layer_types", None) or ()):
+        row["delta_net"] = "fla" if importlib.util.find_spec("fla") else "torch"
+    return row
 
 
 def time_unsloth(shape: Shape, options: Options) -> Row:
@@ -217,7 +237,7 @@ def time_llama(shape: Shape, options: Options) -> Row:
     import peft
 
     lora, cap = options.method == "lora", shape.model.logit_softcap
-    model = random_model(shape, torch.bfloat16 if lora and on_gpu() else torch.float32)
+    model = random_model(shape, torch.bfloat16 if lora and on_gpu() else torch.float32, options.attention)
     blocks = getattr(model.base_model, FAMILIES[model.config.model_type].blocks)
     if "blocks" in options.liger:
         use_liger(model)
@@ -227,9 +247,16 @@ def time_llama(shape: Shape, options: Options) -> Row:
         float8.convert_to_float8_training(blocks, config=float8.Float8LinearConfig(emulate=not on_gpu()))
     if lora:
         targets: Row = {"target_modules": "all-linear"}
-        if shape.model.n_experts:  # They are no linear modules. Transformers takes its grouped matmul for them.
+        if shape.model.n_experts:  # They are no linear modules.
+            linear = {name.rpartition(".")[2] for name, layer in blocks.named_modules() if isinstance(layer, nn.Linear)}
+            targets["target_modules"] = sorted(linear)  # All-linear would adapt Qwen's router too.
             targets["target_parameters"] = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
         peft.inject_adapter_in_model(peft.LoraConfig(r=options.rank, **targets), model)
+        # At every call PEFT gives the experts a new class, which would be compiled until PyTorch gives up.
+        for block in blocks if shape.model.n_experts else []:
+            block.mlp.experts.forward = torch.compiler.disable(block.mlp.experts.forward)
+    if options.remat:
+        model.gradient_checkpointing_enable({"use_reentrant": False})
 
     def head(hidden: Tensor, targets: Tensor) -> Tensor:
         logits = model.get_output_embeddings()(hidden)
@@ -243,7 +270,7 @@ def time_llama(shape: Shape, options: Options) -> Row:
     if "loss" in options.liger:
         scored = liger_loss(model.get_output_embeddings().weight, cap)
     timed = time_dpo if options.objective == "dpo" else time_training
-    return timed(
+    return kernels_of(model) | timed(
         lambda inputs, targets: scored(model.base_model(inputs).last_hidden_state, targets), adamw(model), shape
     )
 
@@ -333,7 +360,7 @@ def measure(options: Options) -> Iterable[Row]:
         return time_csr(options)
     if options.peer == "gpt":
         return ({"name": name} | time_gpt(SHAPES[name], options) for name in options.shape or ["shakespeare"])
-    extras = [name for name in ("float8", "unsloth") if getattr(options, name)]
+    extras = [name for name in ("float8", "unsloth", "remat") if getattr(options, name)]
     method = "+".join([options.method, *extras, *(f"liger-{part}" for part in options.liger)])
     return (
         {"name": name, "method": method} | time_llama(LLAMAS.get(name) or shape_of(name), options)
