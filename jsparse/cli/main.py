@@ -18,7 +18,7 @@ from jsparse.cli.spelling import spelt
 # Each verb's module has a dataclass `Options` and a function `run(options)`, but `train`, which serves three
 # verbs, has `main(words, prog)`. Only the chosen one is imported.
 VERBS = {
-    "tune": ("train", "Fine-tune a pretrained model on text, instructions or chats."),
+    "tune": ("train", "Fine-tune a pretrained model on text, instructions, chats or preferences."),
     "train": ("train", "Train a language model on text files."),
     "prune": ("train", "Make a model's matrices sparse, and train it to recover."),
     "eval": ("evaluate", "Give a model's loss on some data, and score the answers that it writes."),

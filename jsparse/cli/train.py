@@ -16,6 +16,7 @@ from jsparse.cli.run_flags import Cluster, parse_settings
 from jsparse.cli.spelling import log
 from jsparse.config.settings import Settings
 from jsparse.data.sources import paths
+from jsparse.data.tokenizers.loading import load_tokenizer
 from jsparse.printable import Verbatim
 from jsparse.runs.result import Interrupted
 from jsparse.store.folder import read_record
@@ -68,14 +69,13 @@ def _call(verb: Callable[..., Any], settings: Settings) -> None:
 
 
 def _next_command(out: str, export: str | None) -> str:
-    """A model that came from a Hugging Face folder goes back to one, unless it has. Any other is tried out."""
-    if export is not None:
-        return shlex.join(["jsparse", "sample", str(Path(export).expanduser())])
+    """Suggest exporting a pretrained model that has not been exported, and trying out any other."""
     run = Path(out).expanduser()
-    if read_record(run).config.model.model_type is None:
-        return shlex.join(["jsparse", "sample", str(run)])
-    folder = run.with_name(f"{run.name}_model") if run.name not in ("", "..") else run / "model"
-    return shlex.join(["jsparse", "export", str(run), "--format", "hf", "--out", str(folder)])
+    if export is None and read_record(run).config.model.model_type is not None:
+        folder = run.with_name(f"{run.name}_model") if run.name not in ("", "..") else run / "model"
+        return shlex.join(["jsparse", "export", str(run), "--format", "hf", "--out", str(folder)])
+    verb = "chat" if load_tokenizer(run).chat_template else "sample"
+    return shlex.join(["jsparse", verb, str(Path(export or out).expanduser())])
 
 
 def _exit_at_once(status: int) -> None:

@@ -3,13 +3,16 @@
 import json
 import math
 import re
+import shlex
 import shutil
 
 import filelock
 import numpy as np
 import pytest
 
+from jsparse.cli.train import _next_command
 from jsparse.data.batches import ShuffledEpochs, TextRows
+from jsparse.data.tokenizers.loading import load_tokenizer
 
 
 def test_a_run_learns_and_logs_every_step_with_the_schedule_of_its_true_length(finished):
@@ -148,3 +151,10 @@ def test_a_run_on_chats_resumes_from_elsewhere_after_its_template_is_gone(start,
     template.unlink()
     start("train", "--out", tmp_path / "run", "--resume").ends_with(0)
     assert run_at(tmp_path / "run").rows[-1]["step"] == 3
+
+
+def test_the_next_command_is_a_chat_if_the_model_has_a_template(unfinished):
+    run = str(unfinished.path)
+    assert _next_command(run, None) == shlex.join(["jsparse", "sample", run])
+    load_tokenizer("bytes").with_template("{{ messages[-1].content }}").save(unfinished.path)
+    assert _next_command(run, "my_model") == "jsparse chat my_model"
