@@ -1,7 +1,7 @@
 """The reference against which a stored model's preferences are scored: the model that it was tuned from."""
 
 from jsparse.config.data import PREFERENCES
-from jsparse.config.methods import Window
+from jsparse.config.methods import LoRA
 from jsparse.config.model import GPTConfig
 from jsparse.data.batches import Examples, in_order
 from jsparse.data.dataset import Dataset
@@ -31,9 +31,9 @@ def give_reference(
         if (stored.dtype, stored.quantized) == rounding_of(trainer) and data.fingerprint == record.data_fingerprint:
             task.reference = stored.log_probs
             return
-        base = stored.model
-        # A window has rounded the matrices that it began from. LoRA has kept any adapters of theirs apart.
-        bfloat16 |= isinstance(record.config.method, Window) and not record.config.execution.rests_in_float32
+        base, method = stored.model, record.config.method
+        if not isinstance(method, LoRA):  # LoRA keeps its source's adapters apart, and so never rounds their sum.
+            bfloat16 |= method.freezes_matrices and not record.config.execution.rests_in_float32
     base = base or source.tuned_from()
     if base is None:
         raise ValueError(f"{source} does not say which model it was tuned from, which is the reference; {_INSTEAD}")
