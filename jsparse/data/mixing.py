@@ -103,10 +103,13 @@ def measure_sources(
 
     If the `sources` have parts of it, each counts by its share, as in training, and gives its own as "loss_NUMBER".
     """
-    validated = [(number, source) for number, source in enumerate(sources, 1) if source.validation is not None]
-    own = {number: measure(source.validation) for number, source in validated if source.validation is not None}
-    if not own:
+    measured, shares = {}, []
+    for number, source in enumerate(sources, 1):
+        if source.validation is not None:
+            measured[number] = measure(source.validation)
+            shares.append(source.share)
+    if not measured:
         return measure(validation)
-    shares, names = [source.share for _, source in validated], next(iter(own.values()))
-    means = {name: float(np.average([found[name] for found in own.values()], weights=shares)) for name in names}
-    return means | {f"loss_{number}": found["loss"] for number, found in own.items()}
+    names = next(iter(measured.values()))
+    means = {name: float(np.average([own[name] for own in measured.values()], weights=shares)) for name in names}
+    return means | {f"loss_{number}": own["loss"] for number, own in measured.items()}

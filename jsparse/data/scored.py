@@ -1,6 +1,7 @@
 """Rows for the objectives that need to know which sample each token is from: DPO, KTO and a user's own loss."""
 
 import itertools
+import sys
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -57,24 +58,30 @@ class ScoredRecords(Records):
         assert file.offsets is not None
         assert file.answers is not None
         super().__init__(file.tokens, file.offsets, file.answers, block_size)
-        self.first, self._together = first, 2 if file.objective == "dpo" else 1
-        needed = last_answers(self.offsets, self.answers)
-        self._own = self._room = needed if file.objective else last_answers(self.offsets, self.answers, block_size)
+        self.first = first
+        self._in_record = 2 if file.objective == "dpo" else 1
+        """The samples in a record."""
+        limit = sys.maxsize if file.objective else block_size
+        self._lengths = last_answers(self.offsets, self.answers, limit)
+        """Each sample's tokens up to its last target."""
+        self._room = self._lengths
+        """Each sample's tokens in its row. Under KTO its mismatched sample must fit there too."""
         if file.objective == "kto":
             self._prompts = first_answers(self.offsets, self.answers)
             self._partners = self._earlier_samples()
-            mismatched = self._prompts + (needed - self._prompts)[self._partners]
-            self._room = np.maximum(needed, np.minimum(mismatched, block_size))
-        room = self._room.reshape(-1, self._together)
-        fits = ((self._own > 0) & (self._room <= block_size)).reshape(room.shape).all(axis=1)
-        self._kept, self.lengths = self._together * np.flatnonzero(fits), room.sum(axis=1)[fits]
+            mismatched = self._prompts + (self._lengths - self._prompts)[self._partners]
+            self._room = np.maximum(self._lengths, np.minimum(mismatched, block_size))
+        sample_fits = (self._lengths > 0) & (self._room <= block_size)
+        record_fits = sample_fits.reshape(-1, self._in_record).all(axis=1)
+        self._kept = self._in_record * np.flatnonzero(record_fits)
+        self.lengths = self._room.reshape(-1, self._in_record).sum(axis=1)[record_fits]
 
     def take(self, indices: ArrayLike) -> NumberedBatch:  # type: ignore[override]
         firsts = self._kept[np.asarray(indices, np.int64)]
         batch = NumberedBatch(*(np.full((len(firsts), self.length), fill, np.int32) for fill in (0, IGNORE, 0, 0)))
         for row, first in enumerate(firsts):
             start = 0
-            for index in range(first, first + self._together):
+            for index in range(first, first + self._in_record):
                 self._sample(index).write(batch.inputs[row], batch.targets[row], start)
                 batch.numbers[row, start : start + self._room[index]] = self.first + index
                 start += self._room[index]
@@ -88,11 +95,14 @@ class ScoredRecords(Records):
         return Sample(*(array[: self._room[index] + 1] for array in joined))
 
     def _sample(self, index: int) -> Sample:
-        place = slice(self.offsets[index], self.offsets[index] + self._own[index] + 1)
+        place = slice(self.offsets[index], self.offsets[index] + self._lengths[index] + 1)
         return Sample(self.tokens[place], self.answers[place] > 0)
 
     def _earlier_samples(self) -> np.ndarray:
-        """Return the sample before each, around the file's ends. Neighbours with one prompt all reach further back."""
+        """Return for each sample an earlier one, wrapping around at the file's start.
+
+        Neighbours with the same prompt step back by their number, so that none gets an answer to its own prompt.
+        """
         starts, tokens = self.offsets[:-1], np.asarray(self.tokens)
         prompts = (tokens[start:stop].tobytes() for start, stop in zip(starts, starts + self._prompts, strict=True))
         sizes = [len(list(run)) for _, run in itertools.groupby(prompts)]
@@ -129,13 +139,18 @@ class SampleTable:
             if file.offsets is not None and file.answers is not None:
                 self.records[checksum] = ScoredRecords(file, self.size, block_size)
                 self.size += len(file.offsets) - 1
-        own = [file.fields for file in distinct.values()]
-        shared = {
-            name: np.concatenate([[0], *(f[name] for f in own)]) for name in own[0] if all(name in f for f in own)
-        }
-        self.fields = {name: values.astype(np.float32) for name, values in shared.items() if np.isfinite(values).all()}
+        self.fields = _shared_fields(list(distinct.values()))
         """The numeric fields that every sample has, each `[size]`."""
 
     def mismatched(self, number: int) -> Sample:
         records = next(records for records in reversed(self.records.values()) if records.first <= number)
         return records.mismatched(number - records.first)
+
+
+def _shared_fields(files: Sequence[TokenFile]) -> dict[str, np.ndarray]:
+    """Join each field that is a number in all samples of `files`, behind a zero for the padding."""
+    fields = {}
+    for name in files[0].fields:
+        if all(name in file.fields and np.isfinite(file.fields[name]).all() for file in files):
+            fields[name] = np.concatenate([[0], *(file.fields[name] for file in files)]).astype(np.float32)
+    return fields

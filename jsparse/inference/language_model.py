@@ -244,8 +244,9 @@ class LanguageModel:
                 save = stack.enter_context(predictions_writer(Path(predictions).expanduser(), self._files_of(source)))
             chosen = chosen_data(self._source, source)
             scorer = self._scorer(chosen, **scoring) if generate else None
-            sizes = batch_size, block_size
-            result = evaluate(self._source, self.tokenizer, chosen, execution, *sizes, self._log, pack=pack)
+            result = evaluate(
+                self._source, self.tokenizer, chosen, execution, batch_size, block_size, self._log, pack=pack
+            )
             if scorer is None:
                 return result
             with self._on_device():
@@ -278,7 +279,7 @@ class LanguageModel:
         )
 
     def _tokenizer_if_any(self) -> Tokenizer | None:
-        """A model that has none is refused only by what needs one."""
+        """Return `None` for a model without a tokenizer, so that only what needs one refuses it."""
         return self.tokenizer if self._given_tokenizer or self._source.own_tokenizer else None
 
     def _files_of(self, given: SourceConfig) -> tuple[str, ...]:

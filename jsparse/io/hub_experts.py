@@ -57,11 +57,11 @@ class FromMXFP4(Tensors):
         self._file, self._scales_in = file, dict[str, Safetensors]()
         shapes = {name: shape for name, shape in file.shapes.items() if not name.endswith((_BLOCKS, _SCALES))}
         for name in (name.removesuffix(_BLOCKS) for name in file if name.endswith(_BLOCKS)):
-            shape, holder = file.shapes[name + _BLOCKS], next((one for one in files if name + _SCALES in one), None)
-            fits = holder is not None and shape[3:] == (16,) and holder.shapes[name + _SCALES] == shape[:3]
-            if holder is None or not (fits and file.is_bytes(name + _BLOCKS) and holder.is_bytes(name + _SCALES)):
+            holder = next((one for one in files if name + _SCALES in one), None)
+            if holder is None or not _is_mxfp4(name, file, holder):
                 raise ValueError(f"{name}{_BLOCKS} is not MXFP4 with a {name}{_SCALES} that fits; fetch them again")
-            self._scales_in[name], shapes[name] = holder, (shape[0], 32 * shape[2], shape[1])
+            experts, outputs, groups, _ = file.shapes[name + _BLOCKS]
+            self._scales_in[name], shapes[name] = holder, (experts, 32 * groups, outputs)
         super().__init__(shapes, self._tensor, self._tensor_rows)
 
     def check_floats(self, name: str) -> None:
@@ -83,3 +83,9 @@ class FromMXFP4(Tensors):
             factors = np.ldexp(np.float32(1), scales[expert, ..., None].astype(np.int32) - 127)
             wide[expert] = pairs.take(blocks[expert], axis=0).reshape(wide.shape[1:]) * factors
         return wide.reshape(*blocks.shape[:2], -1).swapaxes(1, 2)
+
+
+def _is_mxfp4(name: str, with_blocks: Safetensors, with_scales: Safetensors) -> bool:
+    shape = with_blocks.shapes[name + _BLOCKS]
+    are_bytes = with_blocks.is_bytes(name + _BLOCKS) and with_scales.is_bytes(name + _SCALES)
+    return are_bytes and shape[3:] == (16,) and with_scales.shapes[name + _SCALES] == shape[:3]

@@ -58,11 +58,8 @@ class Pieces(NamedTuple):
     def split(self, ours: np.ndarray) -> dict[str, np.ndarray]:
         if self.experts:
             by_part = ours.reshape(self.experts, self.interleaved, -1, *ours.shape[1:])
-            return {
-                self.names[0]: np.ascontiguousarray(np.moveaxis(by_part, (1, 2), (-1, -2))).reshape(
-                    self.experts, *ours.shape[1:], -1
-                )
-            }
+            theirs = np.ascontiguousarray(np.moveaxis(by_part, (1, 2), (-1, -2)))
+            return {self.names[0]: theirs.reshape(self.experts, *ours.shape[1:], -1)}
         whole = np.ascontiguousarray(ours.T) if self.transposed else self._regrouped(ours, 3, self.heads)
         return dict(zip(self.names, np.split(whole, self.starts), strict=True))
 

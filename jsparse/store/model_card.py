@@ -37,7 +37,9 @@ class _Origin(NamedTuple):
 def model_card(source: ModelSource, base: Base | None, log: Log, *, is_adapter: bool = False) -> bytes:
     """Return the README.md for an export of `source`, which was tuned from `base`. A missing licence stops nothing."""
     config = source.record and source.record.config
-    start = base.name if base else config.init.init_from if config else source.name
+    start = config.init.init_from if config else source.name
+    if base is not None:
+        start = base.name
     origin = None if start is None else _origin(start, log)
     metadata: dict[str, Any] = {"library_name": "peft" if is_adapter else "transformers"}
     metadata |= {"pipeline_tag": "text-generation", "tags": [_TAG, "lora"] if is_adapter else [_TAG]}
@@ -47,7 +49,9 @@ def model_card(source: ModelSource, base: Base | None, log: Log, *, is_adapter: 
         metadata |= ({"base_model": name} if name else {}) | origin.licence
 
     subject = "LoRA adapter" if is_adapter else "language model"
-    done = "exported" if config is None else "trained from scratch" if origin is None else "fine-tuned"
+    done = "trained from scratch" if origin is None else "fine-tuned"
+    if config is None:
+        done = "exported"
     paragraphs = [f"# A {subject} {done} with jsparse"]
     if origin is not None:
         paragraphs.append(f"{_derivation(origin)} {_terms(origin.licence)}")

@@ -142,7 +142,11 @@ def run_weights(
 
     def arrays_of(name: str) -> dict[str, tuple[int, ...]]:
         """Return the shapes of the checkpoint's arrays from which the weight `name` is made."""
-        arrays = dict(sparse[name].shapes) if name in sparse else {} if name in in_base else {name: held[name]}
+        arrays: dict[str, tuple[int, ...]] = {}
+        if name in sparse:
+            arrays |= sparse[name].shapes
+        elif name not in in_base:
+            arrays[name] = held[name]
         if name in tuned_rows:
             arrays[tuned_rows[name]] = (len(tuned_ids), model.n_embd)
         return arrays

@@ -161,7 +161,7 @@ class RunSource(ModelSource):
         return only(self._base_weights, self._left_to_base) if self._left_to_base else NO_TENSORS
 
     def _stored(self) -> Adapted:
-        """The tensors are made anew each time, since they hold on to the part of the checkpoint last read."""
+        """Read the checkpoint. The tensors are made anew each time, since they hold on to the part last read."""
         from jsparse.store.run_weights import run_weights
 
         assert self.record is not None

@@ -30,6 +30,8 @@ class FieldBatch(NamedTuple):
 
 
 class OwnLossTask(LanguageTask):
+    """Trains the rows of the data by `loss`, which also gets the numeric fields of `samples`."""
+
     takes_log_probs = True
 
     def __init__(self, samples: SampleTable, loss: TokenLoss, config: GPTConfig, *rows: Any, **options: Any) -> None:

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jsparse.config.data import LABEL
+from jsparse.config.data import LABEL, SIDES
 from jsparse.config.model import GPTConfig
 from jsparse.data.batches import IGNORE, Examples, NumberedBatch, in_order, widened
 from jsparse.data.packing import PackedBatch, with_segments
@@ -189,9 +189,10 @@ class KTOTask(PreferenceTask):
 
     def reported(self, means: dict[str, float]) -> dict[str, float]:
         """Each side's log-probability is a mean over the answers of that side."""
-        sides = {name: means[f"{name}_share"] for name in ("chosen", "rejected")}
-        own = {f"{name}_log_prob": means[f"{name}_log_prob"] / (share or math.nan) for name, share in sides.items()}
-        return super().reported(means | own)
+        means = dict(means)
+        for side in SIDES:
+            means[f"{side}_log_prob"] /= means[f"{side}_share"] or math.nan
+        return super().reported(means)
 
     def _judged(self, signed: Array, batch: PreferenceBatch) -> tuple[Array, Array, dict[str, Array]]:
         signs = self._signs(batch)

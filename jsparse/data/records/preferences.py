@@ -28,6 +28,7 @@ EQUAL_ANSWERS = "its chosen and rejected answers are the same; mend or remove it
 
 _TWO_PROMPTS = "its chosen and rejected answers have different prompts, {}; give both the same one"
 _NAME_THE_PROMPT = "give it a 'prompt', or name that as in `columns` prompt=YOUR_NAME"
+_TOOL_ROLES = {"tool", "function", "ipython"}
 _LAST_WORD = re.compile(r"\s+\S{0,20}\Z")
 _LATER_ANSWER = re.compile(r"\n\s*Assistant:")
 
@@ -125,11 +126,7 @@ def _chats(
     first = next((i for i, (a, b) in enumerate(zip(*chats, strict=False)) if a != b), min(map(len, chats)))
     if chats[0] == chats[1]:
         raise ValueError(EQUAL_ANSWERS)
-    for number, both in enumerate(zip(*chats, strict=False), 1):
-        roles = {turn["role"] for turn in both}
-        may_differ = {"assistant"} if number == first + 1 else {"assistant", "tool", "function", "ipython"}
-        if both[0] != both[1] and not roles <= may_differ and (number == first + 1 or "assistant" not in roles):
-            raise ValueError(_TWO_PROMPTS.format(f"which part at message {number}"))
+    _check_one_prompt(chats, first)
     if not first:
         raise ValueError(f"its chosen and rejected answers follow no prompt; {_NAME_THE_PROMPT}")
     sides = conversation_of(dict(fields), chats[0], first), conversation_of(fields, chats[1], first)
@@ -137,6 +134,15 @@ def _chats(
         if not side.answers:
             raise _empty(name)
     return sides
+
+
+def _check_one_prompt(chats: Sequence[list[Message]], first: int) -> None:
+    """Refuse two chats that do not part at an answer, at turn `first`, or that later ask different things."""
+    for index, (chosen, rejected) in enumerate(zip(*chats, strict=False)):
+        roles = {chosen["role"], rejected["role"]}
+        may_differ = roles == {"assistant"} if index == first else "assistant" in roles or roles <= _TOOL_ROLES
+        if chosen != rejected and not may_differ:
+            raise ValueError(_TWO_PROMPTS.format(f"which part at message {index + 1}"))
 
 
 def _turns_before(
