@@ -23,13 +23,13 @@ from jsparse.bench.quality import parse_recipe
 from jsparse.bench.shapes import LLAMAS
 from jsparse.bench.train import peak_bytes, tuning_trainer
 from jsparse.config.settings import flatten
-from jsparse.config.training import Execution
+from jsparse.config.training import GIB, Execution
 from jsparse.kernels import ragged_attention
 from jsparse.kernels.array_types import like_varying
 from jsparse.models import attention
 from jsparse.parallel.mesh import DATA, MODEL
 from jsparse.training import trainer as trainers
-from jsparse.training.memory import GIB, plan_memory
+from jsparse.training.memory import plan_memory
 from jsparse.training.trainer import MOVE, Trainer
 
 H100 = """
@@ -99,7 +99,7 @@ def main(
     model = dataclasses.replace(size.model, n_layer=layers or size.model.n_layer)
     size = size._replace(model=model, batch_size=(rows or size.batch_size) * grid[0])
     size = size._replace(record_tokens=record_tokens, short=short)
-    cards = topologies.get_topology_desc("", "cuda", target_config=H100, topology=f"1x1x{np.prod(grid)}").devices
+    cards: Any = topologies.get_topology_desc("", "cuda", target_config=H100, topology=f"1x1x{np.prod(grid)}").devices
     mesh = jax.sharding.Mesh(np.reshape(cards, grid), (DATA, MODEL))
     jax.nn.dot_product_attention, attention.can_fuse = in_place_of_cudnn, attention.suits_cudnn  # type: ignore
     ragged_attention.attend = lambda q, k, v, *_: in_place_of_cudnn(q, k, v)  # type: ignore
@@ -107,11 +107,15 @@ def main(
     put = jax.device_put
     jax.device_put = lambda arrays, to: put(arrays, to) if isinstance(to, jax.memory.Space) else arrays  # type: ignore
     Trainer.target = lambda _: jax.sharding.use_abstract_mesh(mesh.abstract_mesh)  # type: ignore
-    trainers.make_mesh = lambda *_, **__: mesh  # A given mesh would put even one card under `shard_map`.
+    # A given mesh would put even one card under `shard_map`. Only an abstract one can name the host's memory here.
+    trainers.make_mesh = lambda *_, **__: mesh.abstract_mesh if execution.offloads else mesh
     trainer = tuning_trainer(size, flatten(execution) | parse_recipe(recipe))
     found = {"plan": plan_memory(trainer).total}
     for program in trainer.programs(trainer.method.interval):
-        compiled, name = trainer.lower(program).compile(), MOVE if program == MOVE else "step"
+        lowered: Any = trainer.lower(program)
+        lowered._lowering.compile_args["backend"] = cards[0].client  # An abstract mesh would get the CPU's.
+        compiled = lowered.compile(device_assignment=tuple(cards))
+        name = MOVE if program == MOVE else "step"
         found[name] = peak_bytes(compiled)
         if on_host := compiled.memory_analysis().host_temp_size_in_bytes:  # type: ignore[union-attr]
             found["host"] = on_host

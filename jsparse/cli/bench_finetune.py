@@ -32,7 +32,7 @@ class Options:
     """The model and batch. The weights are random."""
     methods: tuple[Literal["window", "sparse", "lora", "dense"], ...] | None = None
     """window is the recipe of jsparse tune, sparse is chunks with compact state, and dense trains all weights.
-    Default: sparse and lora, or with int8 window and lora."""
+    Default: sparse and lora, or with int8 or offload window and lora."""
     active_fraction: float = 0.1
     """Share of the blocks' weights that trains in a sparse step."""
     rank: int = 16
@@ -65,6 +65,10 @@ class Options:
     """Run each MLP on a tile of tokens at a time, to save memory."""
     offload_activations: bool = False
     """Recompute each block, and keep its input in the host's memory until then."""
+    offload: bool = False
+    """Keep the blocks' matrices in the host's memory, with a window or LoRA."""
+    offload_optimizer: bool = False
+    """Keep a window's master weights and optimizer state there too."""
     short: bool = False
     """Take the step of a short run, which is not autotuned and scans the blocks of a deep model."""
 
@@ -76,7 +80,8 @@ class Options:
 def run(options: Options) -> None:
     from jsparse.bench.train import tuning_trainer
 
-    usual = "window" if options.precision == "int8" else "sparse", "lora"
+    freezes = options.precision == "int8" or options.offload or options.offload_optimizer
+    usual = "window" if freezes else "sparse", "lora"
     names = usual if options.methods is None else options.methods
     if not names:
         raise ValueError("--methods is empty; name at least one")
@@ -87,7 +92,8 @@ def run(options: Options) -> None:
         "dense": {"method": "full"},
     }
     shared = {name: getattr(options, name) for name in ("remat", "device", "implementation", "precision", "objective")}
-    shared |= {"data_parallel": 1, "tile_mlp": options.tile_mlp, "offload_activations": options.offload_activations}
+    shared |= {name: getattr(options, name) for name in ("tile_mlp", "offload_activations", "offload_optimizer")}
+    shared |= {"data_parallel": 1, "offload": options.offload}
     if options.optimizer is not None:
         shared["optimizer"] = options.optimizer
     shape = LLAMAS[options.model] if options.config is None else shape_of(options.config)

@@ -79,10 +79,13 @@ class TuneSettings(TypedDict, total=False):
     remat: bool | Literal["auto"]
     tile_mlp: bool | Literal["auto"]
     offload_activations: bool | Literal["auto"]
+    offload: bool | Literal["auto"]
+    offload_optimizer: bool | Literal["auto"]
     steps_per_call: int | None
     tensor_parallel: int
     data_parallel: int | None
     device_memory: float | None
+    host_memory: float | None
     precision: Literal["auto", "bf16", "fp8", "int8"]
     resting_precision: Literal["auto", "bf16", "fp8"]
     float32_logits: bool

@@ -13,7 +13,7 @@ AUTO = "auto"
 PLANNED = (
     *("block_size", "epochs", "active_fraction", "learning_rate"),
     *MEMORY_OPTIONS,
-    *("shard_weights", "eval_interval", "save_interval", "keep_checkpoints"),
+    *("shard_weights", "offload", "offload_optimizer", "eval_interval", "save_interval", "keep_checkpoints"),
 )
 """The numbers and switches that may be `AUTO`. `runs/plan.py` gives them their values."""
 

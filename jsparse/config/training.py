@@ -6,6 +6,7 @@ from typing import Any, Literal
 from jsparse.checks import check_choices, check_range, check_size
 from jsparse.implementations import ImplementationOrAuto
 
+GIB = 2**30
 MEMORY_OPTIONS = "grad_accum", "remat", "tile_mlp", "offload_activations"
 """The settings that save activations, and change a step's result by rounding only."""
 
@@ -70,6 +71,11 @@ class Execution:
     """Run each MLP on 2,048 tokens at a time, and recompute it in the backward pass, to save memory on long rows."""
     offload_activations: bool = False
     """Recompute each block as --remat does, and keep its input in the host's memory until then."""
+    offload: bool = False
+    """Keep the blocks' matrices in the host's memory, and pass them through the device a block at a time. Each block is
+    recomputed as with --remat. It needs a window or LoRA, and one device."""
+    offload_optimizer: bool = False
+    """Do as --offload, and keep a window's master weights and optimizer state in the host's memory too."""
     steps_per_call: int | None = None
     """Steps for each call from the host. Default: 10 for a small model on an accelerator, else 1."""
     tensor_parallel: int = 1
@@ -78,6 +84,8 @@ class Execution:
     """Replicas that share each batch. Default: as many as the devices and the batch allow."""
     device_memory: float | None = None
     """GiB that the memory plan may count on for each device. Default: what the device reports."""
+    host_memory: float | None = None
+    """GiB that the memory plan may count on for the host. Default: what the host or its container has."""
     precision: Literal["auto", "bf16", "fp8", "int8"] = "bf16"
     """fp8 rounds the operands of the forward and dX matmuls to 8 bits, and so does int8, which needs a window or LoRA;
     bf16 leaves them in --dtype. auto takes fp8 on a card that has it and int8 on Ampere, for a model at least 1152 wide
@@ -94,7 +102,7 @@ class Execution:
         check_choices(self)
         check_range(self, "grad_accum steps_per_call tensor_parallel data_parallel", 1)
         check_size(self, "steps_per_call", 2**16)
-        check_range(self, "device_memory", 0, ends="()")
+        check_range(self, "device_memory host_memory", 0, ends="()")
         if self.precision == "int8" and self.resting_precision != "auto":
             raise ValueError("`precision` int8 holds the weights in int8 too; give `resting_precision` auto")
 
@@ -111,7 +119,22 @@ class Execution:
     @property
     def recomputes(self) -> bool:
         """Whether the backward pass computes each block again."""
-        return self.remat or self.offload_activations
+        return self.remat or self.offload_activations or self.offloads
+
+    @property
+    def offloads(self) -> bool:
+        """Whether the blocks' matrices lie on the host."""
+        return self.offload or self.offload_optimizer
+
+    @property
+    def replicas(self) -> int | None:
+        """The `data_parallel` that was given, or that offload implies."""
+        return self.data_parallel or (1 if self.offloads else None)
+
+    @property
+    def passes(self) -> int:
+        """The passes through the model in a step. Offloaded blocks take all micro-batches in one."""
+        return 1 if self.offloads else self.grad_accum
 
     @property
     def backend(self) -> str | None:

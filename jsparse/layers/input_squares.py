@@ -93,7 +93,8 @@ class InputScaling:
     def _vector(self, squares: Mapping[str, Array]) -> Array:
         """Assemble the whole model's vector from the cotangents of one shard's `squares_sink`s."""
         if self.stacks.blocks:
-            sums = jnp.concatenate([squares[name].sum(axis=-2).ravel() for name in self.columns])
+            by_group = [squares[name].swapaxes(0, -2).reshape(GROUPS, -1) for name in self.columns]
+            sums = jnp.concatenate(by_group, axis=1).sum(axis=0)
             return sums[np.argsort(np.concatenate([places.ravel() for places in self.places.values()]))]
         own = jnp.concatenate([squares[name] for name in self.columns], axis=1).sum(axis=0)
         by_shard = self.axis.stack(own)

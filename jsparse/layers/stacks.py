@@ -1,11 +1,10 @@
 """Stacks: the arrays of blocks that are alike, held as one with a leading axis, so that a program handles them once.
 
-A stack goes by the name of its first block's array. Stacks exist only on the devices: files and hosts hold every
-block's arrays under their own names.
+A stack goes by the name of its first block's array. Only compiled programs work on stacks: files and NumPy hold
+every block's arrays under their own names.
 """
 
 import dataclasses
-import functools
 import itertools
 import re
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
@@ -17,6 +16,7 @@ import numpy as np
 from jax import Array, lax
 
 from jsparse.ops.slices import split
+from jsparse.parallel.mesh import ON_HOST
 
 Value = TypeVar("Value")
 
@@ -73,7 +73,7 @@ class Stacks:
 
     def for_each_block(self, values: Mapping[str, Value]) -> dict[str, Value]:
         """Give each member of a stack its stack's value, in the order of the blocks. Other names come last."""
-        each = {member: value for name, value in values.items() for member in self.members(name)}
+        each = {own: value for name, value in values.items() for own in self.members(name)}
         order = sorted(each, key=lambda name: (block_of(name) < 0, block_of(name))) if self.blocks else each
         return {name: each[name] for name in order}
 
@@ -82,8 +82,8 @@ class Stacks:
         each = {name: array for name, array in arrays.items() if not self.holds(name)}
         for name in filter(self.holds, arrays):
             stack = arrays[name]
-            for index, member in enumerate(self.members(name)):
-                each[member] = _member(stack, np.uint32(index)) if isinstance(stack, Array) else stack[index, ...]
+            for index, own in enumerate(self.members(name)):
+                each[own] = _member(stack, np.uint32(index)) if isinstance(stack, Array) else stack[index, ...]
         return each
 
     def places(self, sizes: Mapping[str, int], order: Callable[[Any], Iterable[str]] = list) -> dict[str, np.ndarray]:
@@ -106,14 +106,19 @@ class Stacks:
         names = sorted(places, key=lambda name: places[name][0])
         return dict(zip(names, split(vector, [len(places[name]) for name in names]), strict=True))
 
-    def put(self, arrays: dict[str, Array], name: str, array: Array) -> None:
-        """Add one block's `array` to the devices' `arrays`. A stack is filled in place, so none is held twice."""
+    def put(self, arrays: dict[str, Array], name: str, array: Array, *, on_host: bool = False) -> None:
+        """Add one block's `array` to the devices' `arrays`. A stack is filled in place, so none is held twice.
+
+        With `on_host`, a new stack lies in the host's pinned memory.
+        """
         if not self.holds(name):
             arrays[name] = array
             return
-        stack = self.stack_of(name)
-        if stack not in arrays:
-            arrays[stack] = jnp.zeros(self.shape(name, array.shape), array.dtype, device=array.sharding)
+        stack, shape = self.stack_of(name), self.shape(name, array.shape)
+        if stack not in arrays and on_host:  # JAX's own zeros would pass through the device.
+            arrays[stack] = jax.device_put(np.zeros(shape, array.dtype), array.sharding.with_memory_kind(ON_HOST))
+        elif stack not in arrays:
+            arrays[stack] = jnp.zeros(shape, array.dtype, device=array.sharding)
         arrays[stack] = _with_member(arrays[stack], array, np.uint32(block_of(name) // self.period))
 
 
@@ -126,11 +131,31 @@ def block_of(name: str) -> int:
     return -1 if found is None else int(found[0])
 
 
-@jax.jit
-def _member(stack: Array, index: Array) -> Array:
-    return lax.dynamic_index_in_dim(stack, index, keepdims=False)
+def is_on_host(array: Any) -> bool:
+    """Say whether an array, which may be abstract or traced, lies in the host's pinned memory."""
+    return jax.typeof(array).memory_space == jax.memory.Space.Host
 
 
-@functools.partial(jax.jit, donate_argnums=0)
-def _with_member(stack: Array, member: Array, index: Array) -> Array:
-    return lax.dynamic_update_index_in_dim(stack, member, index, 0)
+def member(stack: Array, index: Array) -> Array:
+    """Return one block's array on the device, wherever the stack lies."""
+    own = lax.dynamic_index_in_dim(stack, index, keepdims=False, allow_negative_indices=False)
+    return jax.device_put(own, jax.memory.Space.Device) if is_on_host(stack) else own
+
+
+def with_member(stack: Array, array: Array, index: Array) -> Array:
+    """Return `stack` with one block's `array` from the device."""
+    own = jax.device_put(array[None], jax.memory.Space.Host) if is_on_host(stack) else array[None]
+    return lax.dynamic_update_slice_in_dim(stack, own, index, 0, allow_negative_indices=False)
+
+
+def to_numpy(array: Array) -> np.ndarray:
+    """Fetch an array. An offloaded stack goes by way of the device, since a view of it would forbid its donation."""
+    if not is_on_host(array):
+        return np.asarray(array)
+    copy = np.empty(array.shape, array.dtype)
+    for index in range(len(copy)):
+        copy[index] = _member(array, np.uint32(index))
+    return copy
+
+
+_member, _with_member = jax.jit(member), jax.jit(with_member, donate_argnums=0)

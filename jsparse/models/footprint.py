@@ -47,14 +47,16 @@ class Footprint:
             working = max(self._kept(kind) + self._passing(kind) for kind in set(kinds))
         else:
             waiting, working = sum(map(self._kept, kinds)), max(map(self._passing, set(kinds)))
-        passing = max(self._tokens * working + self._copied_weights, self._head)
-        return int(_SMALL_ARRAYS * (self._tokens * waiting + self._experts + passing) * self.model.dtype.itemsize)
+        passing = self._tokens * working + self._copied_weights + self._streamed
+        passing = max(passing, self._head)
+        numbers = self._tokens_in_pass * waiting + self._experts + passing
+        return int(_SMALL_ARRAYS * numbers * self.model.dtype.itemsize)
 
     def on_host(self) -> int:
         """Count the bytes of the blocks' inputs that wait on the host."""
         config = self.model.config
         offloaded = config.n_layer * (config.n_embd - self._inputs_on_device)
-        return self._tokens * offloaded * self.model.dtype.itemsize
+        return self._tokens_in_pass * offloaded * self.model.dtype.itemsize
 
     def attends_in_tiles(self, kind: BlockKind) -> bool:
         """Tell whether the attention of these blocks is a loop over tiles of queries."""
@@ -68,6 +70,17 @@ class Footprint:
     @property
     def _tokens(self) -> int:
         return self.rows * self.length
+
+    @property
+    def _tokens_in_pass(self) -> int:
+        """Offloaded blocks take the micro-batches in turn, and the rest of the model takes them all at once."""
+        return self._tokens * self.execution.grad_accum // self.execution.passes
+
+    @property
+    def _streamed(self) -> int:
+        """Count the whole pass's input and gradients beside a micro-batch's, and the input that is under way."""
+        arrays = 3 * (self._tokens_in_pass > self._tokens) + self.execution.offload_activations
+        return self.execution.offloads * arrays * self._tokens_in_pass * self.model.config.n_embd
 
     @property
     def _shards(self) -> int:
@@ -172,6 +185,7 @@ class Footprint:
         config, itemsize = self.model.config, self.model.dtype.itemsize
         row, size = config.padded_vocab_size // self._shards, 4 if self.float32_logits else itemsize
         in_place = size == itemsize and self._shards == 1 and not config.logit_softcap
-        logits = self._tokens * row / count_tiles(self._tokens, row * size) * (size / itemsize + (not in_place))
+        tokens = self._tokens_in_pass
+        logits = tokens * row / count_tiles(tokens, row * size) * (size / itemsize + (not in_place))
         copy = (row * config.n_embd + logits) / itemsize if self.model.tok_emb.format.fp8_matmul else 0
-        return logits + copy + 5 * self._tokens * config.n_embd
+        return logits + copy + 5 * tokens * config.n_embd

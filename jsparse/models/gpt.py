@@ -29,6 +29,7 @@ from jsparse.models.past import Past, empty_past
 from jsparse.models.recomputation import in_tiles, recomputed_from_host
 from jsparse.models.segments import Segments
 from jsparse.models.stacked_blocks import scan_blocks, unstacked_blocks
+from jsparse.models.streamed_blocks import Streaming
 from jsparse.ops.activations import geglu, gelu, soft_cap, swiglu, tanh_gelu
 from jsparse.ops.cross_entropy import cross_entropy, head_logits, log_probs, token_losses
 from jsparse.ops.fp8 import quantize_activation
@@ -180,7 +181,7 @@ class GPT(nnx.Module):
     parameters of their own. With `float32_logits`, `loss` keeps its logits in float32, as all other methods do. With
     `trace_once`, blocks that are alike share one trace, which NNX allows only for a model that is merged under `jit`.
     `only_blocks` builds just these blocks, for work on a model a part at a time. `tile_mlp` and `offload_activations`
-    are the settings of those names.
+    are the settings of those names, and `streaming` serves stacks that are offloaded.
     """
 
     def __init__(
@@ -197,6 +198,7 @@ class GPT(nnx.Module):
         trace_once: bool = False,
         tile_mlp: bool = False,
         offload_activations: bool = False,
+        streaming: Streaming | None = None,
         only_blocks: Sequence[int] | None = None,
         rngs: nnx.Rngs,
     ) -> None:
@@ -204,7 +206,7 @@ class GPT(nnx.Module):
             raise ValueError("linear and mlp_linear cannot build the layers of a mixture of experts; leave them out")
         self.config, self.axis, self.implementation = config, layers.shards, implementation
         self.float32_logits, self.trace_once = float32_logits, trace_once
-        self.offload_activations = offload_activations
+        self.offload_activations, self.streaming = offload_activations, streaming
         self.dtype = jnp.dtype(default_dtype() if dtype is None else dtype)
         width = config.n_embd
         table = functools.partial(
@@ -361,15 +363,18 @@ class GPT(nnx.Module):
         if keys is not None:
             keys = fold_each(keys, jnp.arange(2 * len(self.blocks))).reshape(batch, -1, 2)
 
-        run, run_scanned = (self._runner(remat=remat, scanned=within) for within in (False, True))
+        run = self._runner(remat=remat, scanned=False)
+        run_scanned = self._runner(remat=remat and self.streaming is None, scanned=True)  # Streaming recomputes.
         attention, own_inputs = list(cache.attention), self.inputs_of_blocks(tokens, x)
         if scanned:
             x = scan_blocks(
-                lambda block, x, keys: run_scanned(block, x, positions, keys, None, segments, total)[0],
+                lambda block, x, keys, segments: run_scanned(block, x, positions, keys, None, segments, total)[0],
                 self.blocks,
                 self.stacks,
                 x,
                 keys,
+                segments,
+                self.streaming,
             )
         blocks = self.blocks if scanned else unstacked_blocks(self.blocks, self.stacks)
         for i in range(scanned, len(blocks)):

@@ -1,6 +1,6 @@
 """Running blocks whose arrays are `Stacks`."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -9,10 +9,8 @@ from jax import Array, lax
 
 from jsparse.config.model import GPTConfig
 from jsparse.layers.stacks import NO_STACKS, Stacks
+from jsparse.models.streamed_blocks import RunBlock, Streaming
 from jsparse.ops.slices import unstack
-
-RunBlock = Callable[[Any, Array, Array | None], Array]
-"""It maps a block, its input and its dropout keys to its output."""
 
 
 def stacks_of(config: GPTConfig) -> Stacks:
@@ -20,16 +18,26 @@ def stacks_of(config: GPTConfig) -> Stacks:
     return NO_STACKS if config.layer_input_dim or config.shared_kv_layers else Stacks.of(config.kinds)
 
 
-def scan_blocks(run: RunBlock, blocks: Sequence[Any], stacks: Stacks, x: Array, keys: Array | None) -> Array:
-    """Pass `x` through the stacked blocks. `keys` is `[batch, all blocks, 2]`."""
-    graphs, states = zip(*(nnx.split(blocks[index]) for index in range(stacks.period)), strict=True)
+def scan_blocks(
+    run: RunBlock,
+    blocks: Sequence[Any],
+    stacks: Stacks,
+    x: Array,
+    keys: Array | None,
+    rows: Any,
+    streaming: Streaming | None,
+) -> Array:
+    """Pass `x` through the stacked blocks. `keys` is `[batch, all blocks, 2]`, and `rows` goes to `run` as it is."""
     if keys is not None:
         keys = keys[:, : stacks.blocks].reshape(len(keys), stacks.repeats, stacks.period, 2).transpose(1, 2, 0, 3)
+    if streaming is not None:
+        return streaming.through(run, blocks, stacks, x, keys, rows)
+    graphs, states = zip(*(nnx.split(blocks[index]) for index in range(stacks.period)), strict=True)
 
     def through_period(x: Array, own: tuple[Any, Array | None]) -> tuple[Array, None]:
         states, keys = own
         for index, (graph, state) in enumerate(zip(graphs, states, strict=True)):
-            x = run(nnx.merge(graph, state, copy=True), x, None if keys is None else keys[index])
+            x = run(nnx.merge(graph, state, copy=True), x, None if keys is None else keys[index], rows)
         return x, None
 
     return lax.scan(through_period, x, (states, keys))[0]

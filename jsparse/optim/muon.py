@@ -11,6 +11,7 @@ import optax
 from jax import Array
 from jax.typing import DTypeLike
 
+from jsparse.kernels import dispatch
 from jsparse.kernels.array_types import varying_axes
 from jsparse.ops.slices import split
 
@@ -48,6 +49,8 @@ class Matrix(NamedTuple):
     """Picks, from a number for each column of the whole leaf, those of the columns that `gather` gives."""
     experts: int = 1
     """Above 1, it has one part, which is so many matrices of one shape that share the squares of their inputs."""
+    members: Array | None = None
+    """If the leaf holds only some of a stack's matrices, their places in the stack."""
 
 
 class MuonState(NamedTuple):
@@ -149,7 +152,9 @@ def _squares_by_strip(matrix: Matrix, state: MuonState) -> Array | None:
     """Return the inputs' squares as `[strips, 1, width]`, or `None` for a matrix that is not scaled."""
     if matrix.inputs is None or state.input_squares is None:
         return None
-    places = matrix.inputs if matrix.inputs.ndim > 1 else slice(matrix.inputs[0], matrix.inputs[-1] + 1)
+    places: Any = matrix.inputs if matrix.inputs.ndim > 1 else slice(matrix.inputs[0], matrix.inputs[-1] + 1)
+    if matrix.members is not None and matrix.inputs.ndim > 1:
+        places = jnp.asarray(matrix.inputs)[matrix.members]
     squares = matrix.gathered_columns(state.input_squares[places])[..., None, :]
     if matrix.experts > 1:
         squares = squares.repeat(matrix.experts, axis=-2)[..., None, :]
@@ -171,6 +176,14 @@ def _joined(strips: Array, shape: tuple[int, ...]) -> Array:
     return padded[..., :columns].astype(jnp.float32) * scale
 
 
+def _each_or_all(batch: Array, factors: Array | None) -> Array:
+    """A CPU gains nothing by a batch, and its sums would then depend on how many matrices there are."""
+    if dispatch.target()[0] != "cpu":
+        return newton_schulz(batch, factors)
+    alone = jax.tree.map(lambda x: x[:, None], (batch, factors))
+    return jax.lax.map(lambda one: newton_schulz(*one)[0], alone)
+
+
 def _in_batches(strips: Sequence[tuple[Array, Array | None]]) -> list[Array]:
     """Run `newton_schulz` on each part's strips, scaled by their squares if they have any, once for each shape."""
     alike = collections.defaultdict(list)
@@ -180,6 +193,6 @@ def _in_batches(strips: Sequence[tuple[Array, Array | None]]) -> list[Array]:
     for indices in alike.values():
         arrays, all_squares = zip(*(strips[index] for index in indices), strict=True)
         factors = None if all_squares[0] is None else _column_factors(jnp.concatenate(all_squares))
-        batch = newton_schulz(jnp.concatenate(arrays), factors)
+        batch = _each_or_all(jnp.concatenate(arrays), factors)
         results |= dict(zip(indices, split(batch, list(map(len, arrays))), strict=True))
     return [results[index] for index in range(len(strips))]

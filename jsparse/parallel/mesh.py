@@ -7,12 +7,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import AbstractDevice, AbstractMesh, AxisType, Mesh
+from jax.sharding import AbstractDevice, AbstractMesh, AxisType, Mesh, NamedSharding
 
 from jsparse.checks import divisors
 
 DATA, MODEL = "data", "model"
 AnyMesh = Mesh | AbstractMesh
+ON_HOST = "pinned_host"
+"""JAX's name for the host's memory that a device can read and write. It is the spec of an array that lies there."""
 
 
 def find_devices(device: str) -> list[Any]:
@@ -64,6 +66,20 @@ def abstract_mesh(replicas: int, shards: int, kind: str = "NVIDIA H100") -> Abst
     """Make a mesh of cards that need not exist. A step can be lowered for it, and not run."""
     card = AbstractDevice(kind, None, "gpu")
     return AbstractMesh((replicas, shards), (DATA, MODEL), (AxisType.Auto,) * 2, abstract_device=card)
+
+
+def shardings_on(mesh: AnyMesh, specs: Any) -> Any:
+    """Turn a tree of `PartitionSpec`s and `ON_HOST`s into shardings."""
+
+    def sharding(spec: Any) -> NamedSharding:
+        return NamedSharding(mesh, jax.P(), memory_kind=ON_HOST) if spec is ON_HOST else NamedSharding(mesh, spec)
+
+    return jax.tree.map(sharding, specs)
+
+
+def on_device(sharding: Any) -> Any:
+    """Return the sharding that an offloaded array takes in the device's memory. Any other stays as it is."""
+    return NamedSharding(sharding.mesh, sharding.spec) if getattr(sharding, "memory_kind", "") == ON_HOST else sharding
 
 
 def platform_of(mesh: AnyMesh) -> str:

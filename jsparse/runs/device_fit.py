@@ -10,7 +10,8 @@ from jsparse.parallel import hosts
 from jsparse.parallel.mesh import AnyMesh
 from jsparse.printable import Log
 from jsparse.tasks.task import Task
-from jsparse.training.memory import activation_bytes, fits_with_margin, format_settings, memory_options
+from jsparse.training.host_memory import why_host_is_too_small
+from jsparse.training.memory import activation_bytes, fits_with_margin, format_settings, host_plan, memory_options
 from jsparse.training.trainer import Trainer
 
 Build = Callable[[RunConfig], Trainer]
@@ -38,9 +39,9 @@ def fit_to_devices(
 ) -> tuple[RunConfig, Trainer]:
     """Change the `auto` settings until the run fits, and return them with their trainer.
 
-    Gradient accumulation and checkpointing come before a narrower window, as they do not change what is learnt.
+    Gradient accumulation, checkpointing and offload come before a narrower window, which changes what is learnt.
     """
-    if not auto & {"active_fraction", "shard_weights", *MEMORY_OPTIONS}:
+    if not auto & {"active_fraction", "shard_weights", "offload", "offload_optimizer", *MEMORY_OPTIONS}:
         return asked, build(asked)
     free_options = tuple(name for name in MEMORY_OPTIONS if name in auto)
     for candidate in _candidates(asked, auto, build, fractions):
@@ -66,13 +67,16 @@ def fit_to_devices(
 
 
 def _first_that_fits(trainer: Trainer, ways: Sequence[Settings]) -> Settings | None:
-    return next((way for way in ways if all(hosts.gather(fits_with_margin(trainer, way)))), None)
+    def fits(way: Settings) -> bool:
+        return fits_with_margin(trainer, way) and not why_host_is_too_small(host_plan(trainer, way), trainer.execution)
+
+    return next((way for way in ways if all(hosts.gather(fits(way)))), None)
 
 
 def _candidates(
     config: RunConfig, auto: Set[str], build: Build, fractions: Sequence[float]
 ) -> Iterator[tuple[RunConfig, Trainer]]:
-    """Yield settings from the most state to the least. FSDP and then 8-bit weights come before a narrower window."""
+    """Yield settings from the most state to the least. Each window tries FSDP, then 8-bit weights, and then offload."""
     may_quantize = bool(auto & {"active_fraction", "grad_accum", "remat"})
     for window in [{"active_fraction": fraction} for fraction in fractions] if "active_fraction" in auto else [{}]:
         config = updated(config, window)
@@ -84,4 +88,13 @@ def _candidates(
             yield config, trainer
         if may_quantize and config.execution.resting_precision == "auto" and trainer.may_quantize:
             config = updated(config, {"resting_precision": "fp8"})
-            yield config, build(config)
+            trainer = build(config)
+            yield config, trainer
+        offloaded = config  # The next window is tried without offload first.
+        if "offload" in auto and trainer.may_offload:
+            offloaded = updated(offloaded, {"offload": True})
+            trainer = build(offloaded)
+            yield offloaded, trainer
+        if "offload_optimizer" in auto and trainer.may_offload_optimizer:
+            offloaded = updated(offloaded, {"offload_optimizer": True})
+            yield offloaded, build(offloaded)

@@ -3,12 +3,11 @@
 import functools
 from typing import NamedTuple
 
-import jax
-
 from jsparse.config.methods import LoRA
 from jsparse.config.recipes import window_fractions
 from jsparse.config.run import RunConfig
 from jsparse.config.settings import updated
+from jsparse.config.training import GIB
 from jsparse.data.tokenizers.loading import load_tokenizer
 from jsparse.io.parameters import count_weights
 from jsparse.parallel.mesh import abstract_mesh, count_replicas, find_devices
@@ -19,11 +18,11 @@ from jsparse.runs.settings import Request
 from jsparse.store.saver import checkpoint_bytes
 from jsparse.tasks.pruned import language_task
 from jsparse.training.communication import communication
-from jsparse.training.memory import GIB, capacity, offloaded_bytes, plan_memory, why_too_large
-from jsparse.training.placement import device_bytes
-from jsparse.training.trainer import Trainer
+from jsparse.training.memory import capacity, host_plan, plan_memory, why_too_large
 
 _STEPS_PER_EPOCH = 1000
+_ANY_HOST = 2.0**20
+"""More GiB than any run needs."""
 
 
 class _Card(NamedTuple):
@@ -31,6 +30,7 @@ class _Card(NamedTuple):
     memory: float = 59.4
     """The GiB that JAX takes of it by default."""
     present: int = 1
+    local: bool = False
 
 
 def dry_run(request: Request, processes: int, log: Log) -> Plan:
@@ -41,27 +41,28 @@ def dry_run(request: Request, processes: int, log: Log) -> Plan:
     cards = execution.data_parallel * shards if execution.data_parallel else max(card.present * processes, shards)
     if cards % processes:
         raise ValueError(f"`num_processes` {processes} does not divide the {cards} cards; give more as `data_parallel`")
-    replicas = count_replicas(cards, processes, shards, execution.data_parallel, rows, execution.grad_accum)
-    config = updated(config, {"device_memory": execution.device_memory or card.memory})
+    replicas = count_replicas(cards, processes, shards, execution.replicas, rows, execution.grad_accum)
+    # Cards that are not this machine's have another host.
+    host_memory = execution.host_memory or (None if card.local and cards <= card.present * processes else _ANY_HOST)
+    config = updated(config, {"device_memory": execution.device_memory or card.memory, "host_memory": host_memory})
     task, mesh = language_task(config.pruning, config.model), abstract_mesh(replicas, shards, card.kind)
     log(f"{count_weights(config.model, config.pruning):,} parameters on {replicas} x {shards} {card.kind}")
     build = functools.partial(make_trainer, task, _STEPS_PER_EPOCH, request.objects, mesh)
     fractions = window_fractions(config.model.n_embd, config.length.count_steps(_STEPS_PER_EPOCH))
     config, trainer = fit_to_devices(config, request.auto, build, fractions, log)
-    memory, sent, refusal = plan_memory(trainer), communication(trainer), why_too_large(trainer)
+    memory, sent, refusal = plan_memory(trainer), communication(trainer), why_too_large(trainer, processes)
     in_base = trainer.method.storage.frozen if request.source and isinstance(config.method, LoRA) else frozenset()
-    host, limit = _host_bytes(trainer, processes, in_base), (config.execution.device_memory or 0) * GIB
+    host, limit = host_plan(trainer, processes=processes), (config.execution.device_memory or 0) * GIB
     precision = trainer.layers.format.precision
     matmuls = "" if precision == "bf16" else f", matmuls in {precision}"
     stored = checkpoint_bytes(trainer, in_base)
-    on_host = [f"{name} {format_size(size)}" for name, size in host.items() if size]
     log(f"A step takes {rows} x {task.tokens_in_row} tokens; {trainer.method.describe()}{matmuls}")
     log(f"Memory for each card: {format_size(memory.total)} of {format_size(limit)} ({memory})")
-    log(f"Memory for each process on its host: {', '.join(on_host)}")
+    log(f"Memory for each process on its host: {host}")
     log(f"Each card sends {format_size(sum(sent))} in a step" + (f" ({sent})" if any(sent) else ""))
     log(f"A checkpoint takes {format_size(stored)}")
     log("It fits" if refusal is None else f"It does not fit: {refusal}")
-    return Plan(refusal is None, memory.total, sum(host.values()), sum(sent), stored)
+    return Plan(refusal is None, memory.total, host.total, sum(sent), stored)
 
 
 def _with_vocabulary(request: Request) -> RunConfig:
@@ -74,19 +75,4 @@ def _local_card(config: RunConfig) -> _Card:
     devices = find_devices("auto" if config.execution.device in ("gpu", "cuda") else config.execution.device)
     if devices[0].platform != "gpu":
         return _Card()
-    return _Card(devices[0].device_kind, (capacity(devices) or 0) / GIB or _Card().memory, len(devices))
-
-
-def _host_bytes(trainer: Trainer, processes: int, in_base: frozenset[str]) -> dict[str, int]:
-    """A process fetches for a checkpoint what its cards hold, or all of the state if that is less."""
-    quantized, state = trainer.quantized, trainer.placed_state._replace(compute_params={})
-    state = state._replace(params={name: leaf for name, leaf in state.params.items() if name not in in_base})
-    parts = processes if trainer.model_info.fsdp_weights and trainer.model_info.axis.size == 1 else 1
-    whole = quantized.detached(trainer.abstract_unsharded_state)
-    saved = min(
-        device_bytes(quantized.detached(state)) * trainer.mesh.size // processes,
-        sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(whole)),
-    )
-    host_copies = quantized.host_bytes(trainer.abstract_unsharded_state) // parts
-    inputs = offloaded_bytes(trainer) * trainer.mesh.size // processes
-    return {"originals of the 8-bit weights": host_copies, "activations": inputs, "while it saves": saved}
+    return _Card(devices[0].device_kind, (capacity(devices) or 0) / GIB or _Card().memory, len(devices), local=True)

@@ -47,7 +47,7 @@ _OF_A_LANGUAGE_MODEL = (
     *("init_from", "base", "grow_embeddings", "train_tokens", "train_unlearnt_tokens", "rehearsal", "beta"),
     *("eval_generate", "answer_pattern", "max_new_tokens"),
     *("sample_prompt", "other_data", "dtype", "float32_logits", "batch_size", "export"),
-    *("remat", "tile_mlp", "offload_activations"),
+    *("remat", "tile_mlp", "offload_activations", "offload", "offload_optimizer"),
 )
 
 
@@ -287,8 +287,9 @@ def _auto(config: RunConfig, by_default: set[str], asked: set[str]) -> frozenset
         "active_fraction": None if isinstance(config.method, Window) else "a window",
         "learning_rate": None if _has_relative_rate(config) else "a window with `relative_rate`",
         "epochs": None if config.length.steps is None else "a run without `steps`",
-        "shard_weights": "a run without `sample_prompt` or `eval_generate`" if generates else None,
     }
+    if generates:
+        needs |= dict.fromkeys(("shard_weights", "offload"), "a run without `sample_prompt` or `eval_generate`")
     for name in sorted(asked):
         if needs.get(name):
             raise ValueError(f"`{name}` auto needs {needs[name]}; give a value, or leave it out")

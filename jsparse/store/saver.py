@@ -13,8 +13,10 @@ import numpy as np
 
 from jsparse.io.adapters import NO_TENSORS, only
 from jsparse.io.tensors import Tensors, resized
+from jsparse.layers.stacks import is_on_host, to_numpy
 from jsparse.names import named_leaves, replace_leaves
 from jsparse.parallel import hosts
+from jsparse.parallel.mesh import on_device
 from jsparse.store.checkpoints import Checkpoints
 from jsparse.training.placement import has_room
 from jsparse.training.quantized import COPY_THREADS, HOST_DTYPE
@@ -44,7 +46,7 @@ class Saver:
         self._shapes = placement.placed(shapes, placement.unsharded_specs(shapes))
         unsharded = _shardings(self._shapes)
         copy = jax.jit(lambda state: jax.tree.map(jnp.copy, placement.to_unsharded(state)), out_shardings=unsharded)
-        self._copy = copy.lower(placed).compile()
+        self._copy = None if trainer.execution.offloads else copy.lower(placed).compile()
         self._to_unsharded = _in_place(placement.to_unsharded, placed, self._shapes)
         self._to_sharded = _in_place(placement.to_sharded, self._shapes, placed)
         self._thread = ThreadPoolExecutor(1, "jsparse-save")
@@ -67,8 +69,9 @@ class Saver:
         # The scales are optional, since a run may be quantised only from this resume on.
         scales = {name: f"params.{scale}" for name, scale in quantized.scales.items()}
         wanted = held | dict(extras)
+        offloaded = {name for name, like in held.items() if is_on_host(like)}
         for name in filter(stacks.holds, held):  # They come by way of the host, so that no stack is held twice.
-            held[name] = held[name].update(shape=held[name].shape[1:])
+            held[name] = held[name].update(shape=held[name].shape[1:], sharding=on_device(held[name].sharding))
             wanted[name] = jax.ShapeDtypeStruct(held[name].shape, held[name].dtype)
         for name in scales:
             shape = quantized.model_info.shapes[stacks.stack_of(name)].shape
@@ -83,11 +86,12 @@ class Saver:
             made = quantized.working_copy(name, host_copies[name], arrays.get(scales[name]))
             scale = quantized.placement.unshard(quantized.scales[name], made[quantized.scales[name]])
             arrays[scales[name]] = jax.device_put(scale, held[scales[name]].sharding)
-            stacks.put(copies, name, made[name])
+            quantized.placement.put(copies, name, made[name])
         for name, like in held.items():
             own = self._left_out.get(name)
             array: Any = arrays.pop(name) if own is None else resized(self.in_base[own], like.shape[0])
-            stacks.put(placed, name, array if isinstance(array, jax.Array) or not like.size else _placed(array, like))
+            array = array if isinstance(array, jax.Array) or not like.size else _placed(array, like)
+            stacks.put(placed, name, array, on_host=name in offloaded)
         leaves = {name: _as_held(placed[_stored_name(name)], like) for name, like in named_leaves(self._shapes).items()}
         state = self._to_sharded(replace_leaves(self._shapes, leaves))
         state = quantized.attached(state._replace(params=state.params | copies), host_copies, first=False)
@@ -109,7 +113,7 @@ class Saver:
         return self._quantized.rejoined(saved, state)
 
     def _start(self, state: TrainState, extras: Mapping[str, np.ndarray], write: Callable[..., None]) -> TrainState:
-        if self.copy_fits:
+        if self._copy is not None and self.copy_fits:
             arrays = self._to_fetch(self._copy(state))
             # The transfer of a large stack would hold the loop's metrics up, so it is cut into its blocks first.
             large = [name for name in arrays if self._stacks.holds(name) and arrays[name].nbytes > _LARGE_BYTES]
@@ -256,6 +260,6 @@ def _move_to_host(arrays: dict[str, Any], for_each: Callable[..., Iterable[None]
     def move(name: str) -> None:
         array = arrays[name]
         if isinstance(array, jax.Array) and (array.is_fully_addressable or array.is_fully_replicated):
-            arrays[name] = np.asarray(array)
+            arrays[name] = to_numpy(array)
 
     list(for_each(move, list(arrays)))

@@ -23,6 +23,7 @@ from jsparse.models.attention import LONGEST_WHOLE
 from jsparse.models.footprint import Footprint
 from jsparse.models.gpt import GPT
 from jsparse.models.stacked_blocks import stacks_of
+from jsparse.models.streamed_blocks import Streaming
 from jsparse.names import dotted, named_leaves
 from jsparse.tasks.task import Initializer, Roles, Task
 
@@ -102,6 +103,7 @@ class LanguageTask(Task):
             trace_once=True,
             tile_mlp=execution.tile_mlp,
             offload_activations=execution.offload_activations,
+            streaming=Streaming(execution.grad_accum, execution.offload_activations) if execution.offloads else None,
             rngs=nnx.Rngs(0),
             **factories,
         )

@@ -5,12 +5,11 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import jax
-from jax.sharding import NamedSharding
 
 from jsparse.config.training import Execution
 from jsparse.kernels import dispatch
 from jsparse.ops.precision import in_full_precision
-from jsparse.parallel.mesh import DATA, AnyMesh, on_each_device, platform_of
+from jsparse.parallel.mesh import DATA, AnyMesh, on_each_device, platform_of, shardings_on
 
 
 class Compiler:
@@ -41,13 +40,16 @@ class Compiler:
                 function, mesh=self.mesh, in_specs=in_specs, out_specs=out_specs, check_vma=checked
             )
         flags = dispatch.compiler_options(platform, tuned=self.autotuned)
-        if platform == "gpu" and self.execution.shard_weights and self.mesh.shape[DATA] > 1:
-            flags = flags | {"xla_gpu_enable_latency_hiding_scheduler": True}  # FSDP's gathers overlap with matmuls.
+        gathers = self.execution.shard_weights and self.mesh.shape[DATA] > 1
+        if platform == "gpu" and (gathers or self.execution.offloads):  # The weights then arrive during matmuls.
+            flags = flags | {"xla_gpu_enable_latency_hiding_scheduler": True}
+        if platform == "gpu" and self.execution.offloads:  # A CUDA graph would run copies and matmuls in turn.
+            flags = flags | {"xla_gpu_enable_command_buffer": ""}
         if platform == "gpu" and self.loops:  # That pass would make the results of all blocks' loops at the start.
             flags = flags | {"xla_disable_hlo_passes": "copy_fusion"}
         if self.strict:
             flags = flags | {"xla_allow_excess_precision": False}
-        inputs, outputs = jax.tree.map(lambda spec: NamedSharding(self.mesh, spec), (in_specs, out_specs))
+        inputs, outputs = shardings_on(self.mesh, (in_specs, out_specs))
         return jax.jit(function, in_shardings=inputs, out_shardings=outputs, compiler_options=flags, **options)
 
     def start(self, key: Hashable, lower: Callable[[], jax.stages.Lowered]) -> Future[Any]:

@@ -38,7 +38,7 @@ class InitialState:
                 host_copies[name] = array
             made = self.quantized.working_copy(name, array) if name in host_copies else {name: array}
             for each, leaf in made.items():
-                stacks.put(params, each, leaf)
+                placement.put(params, each, leaf)
             missing.difference_update(made)
             placed(1 - len(missing) / len(dtypes))
 

@@ -62,6 +62,21 @@ def why_not_quantized(task: Task, config: MethodConfig, mesh: AnyMesh, *, fsdp: 
     return None
 
 
+def why_not_offloaded(
+    task: Task, config: MethodConfig, execution: Execution, mesh: AnyMesh, custom_optimizer: bool
+) -> str | None:
+    """Say what keeps the blocks' matrices from lying on the host, if anything does."""
+    if not config.freezes_matrices:
+        return "needs `method` window or `lora`"
+    if task.user_built:
+        return _OWN_MODEL
+    if not task.stacks.blocks:
+        return "needs a model whose blocks repeat, and take nothing but the result of the block before"
+    if mesh.size > 1 or execution.shard_weights:
+        return "runs on one device; for several, give `shard_weights` in its place"
+    return "would show an optax `optimizer` only one block at a time" if custom_optimizer else None
+
+
 def why_not_fsdp(method: Method, replicas: int) -> str | None:
     """Say what keeps `shard_weights` from serving the run, if anything does."""
     if method.objective.task.user_built:

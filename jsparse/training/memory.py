@@ -1,23 +1,20 @@
 """Whether a run fits its devices, judged before anything is compiled or loaded."""
 
-import contextlib
 import dataclasses
-import os
 from collections.abc import Collection, Iterator, Mapping
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
 
 from jsparse.checks import list_divisors
-from jsparse.config.training import MEMORY_OPTIONS, Execution
+from jsparse.config.training import GIB, MEMORY_OPTIONS, Execution
 from jsparse.parallel.mesh import DATA
 from jsparse.printable import format_size
+from jsparse.training.host_memory import HostPlan, host_capacity, host_limit, plan_host, why_host_is_too_small
 from jsparse.training.methods.window import WindowState
-from jsparse.training.placement import device_bytes
+from jsparse.training.placement import device_bytes, held_bytes
 from jsparse.training.trainer import Trainer
 
-GIB = 2**30
 MARGIN, GPU_MARGIN = 1.5, 1.1
 """Wherever a choice depends on the activations, they are multiplied by this. The plan follows XLA's for a GPU."""
 _COPY, _ROTATED_COPY = 1.25, 2
@@ -63,7 +60,7 @@ def _gradient_bytes(trainer: Trainer, execution: Execution) -> tuple[int, int]:
     own, dense = method.gradient_bytes(state, 1), method.trained(state.weights)
     tables = device_bytes([state.params[name] for name in dense if name in trainer.model_info.roles.embeddings])
     blocks = device_bytes([leaf for name, leaf in dense.items() if name not in trainer.model_info.roles.embeddings])
-    if execution.grad_accum == 1:
+    if execution.passes == 1:
         return own + tables + (blocks if stacked or execution.recomputes else 0), own + tables + blocks
     sums = method.gradient_bytes(state, execution.grad_accum)
     return sums + tables + (own + blocks if stacked or execution.recomputes else 0), sums
@@ -76,6 +73,10 @@ def _update_bytes(trainer: Trainer, gradients: int) -> int:
     largest = max(map(device_bytes, [*masters.values(), *trainer.method.trained(state.params).values()]), default=0)
     exchange = device_bytes(trainer.quantized.moving(state)) - device_bytes(state)
     copies = _ROTATED_COPY if masters and trainer.layers.format.scales_rows else _COPY
+    if masters and trainer.execution.offloads:  # It works on one block at a time.
+        matrices, windows = held_bytes([state.params[name] for name in masters]), held_bytes(masters)
+        block = (matrices + (1 + copies) * windows) / trainer.layers.stacks.repeats
+        return int(max(gradients, exchange) + block)
     return int(max(gradients + copies * largest, exchange + copies * device_bytes(masters)))
 
 
@@ -83,6 +84,11 @@ def fits_with_margin(trainer: Trainer, options: Mapping[str, Any], extra_bytes: 
     plan, limit = plan_memory(trainer, options), _limit(trainer)
     margin = (GPU_MARGIN if trainer.platform == "gpu" else MARGIN) - 1
     return limit is None or plan.total + margin * plan.activations + extra_bytes <= limit
+
+
+def host_plan(trainer: Trainer, options: Mapping[str, Any] | None = None, processes: int | None = None) -> HostPlan:
+    activations = _held(trainer, dataclasses.replace(trainer.execution, **options or {}))[1]
+    return plan_host(trainer, activations, processes or jax.process_count())
 
 
 def memory_options(trainer: Trainer, free: Collection[str] = MEMORY_OPTIONS) -> Iterator[dict[str, Any]]:
@@ -111,35 +117,19 @@ def check_memory(trainer: Trainer) -> str:
     """Describe the memory plan. One that cannot fit is refused, with the settings that would help."""
     if refusal := why_too_large(trainer):
         raise ValueError(refusal)
-    return f"Memory for each device: {plan_memory(trainer)}{_of(_limit(trainer))}{_on_the_host(trainer)}"
+    host = host_plan(trainer)
+    on_host = f"; on the host: {host}{_of(host_limit(trainer.execution))}" if sum(host) > host.saving else ""
+    return f"Memory for each device: {plan_memory(trainer)}{_of(_limit(trainer))}{on_host}"
 
 
-def why_too_large(trainer: Trainer) -> str | None:
+def why_too_large(trainer: Trainer, processes: int | None = None) -> str | None:
     plan, limit = plan_memory(trainer), _limit(trainer)
     if limit is None or plan.total <= limit:
-        return None
+        return why_host_is_too_small(host_plan(trainer, processes=processes), trainer.execution)
     return (
         f"the run needs at least {format_size(plan.total)} on each device ({plan}), and one has {format_size(limit)}; "
         + _advice(trainer, limit - plan.total + plan.activations)
     )
-
-
-def _on_the_host(trainer: Trainer) -> str:
-    originals = trainer.quantized.host_bytes(trainer.abstract_unsharded_state) // trainer.quantized.rows.parts
-    inputs, limit = offloaded_bytes(trainer) * len(trainer.mesh.local_devices), _host_capacity()
-    if limit is not None and originals > limit:
-        raise ValueError(
-            f"the originals of the 8-bit weights need {format_size(originals)} on the host, which has "
-            f"{format_size(limit)}; give `resting_precision` bf16, or use a host with more memory"
-        )
-    if limit is not None and originals + inputs > limit:
-        raise ValueError(
-            f"`offload_activations` needs {format_size(inputs)} on the host, which has "
-            f"{format_size(limit - originals)} for it; give a shorter `block_size`, or use a host with more memory"
-        )
-    sizes = {"originals of the 8-bit weights": originals, "activations": inputs}
-    held = ", ".join(f"{name} {format_size(size)}" for name, size in sizes.items() if size)
-    return held and f"; on the host: {held}{_of(limit)}"
 
 
 def _of(limit: float | None) -> str:
@@ -154,6 +144,10 @@ def _advice(trainer: Trainer, room: float) -> str:
     smaller, rows = trainer.method.smaller_state, trainer.batch_size // trainer.mesh.shape[DATA]
     if 0 < room < MARGIN * _batch_bytes(trainer, rows):
         return "give a lower `batch_size`"
+    if trainer.may_offload:
+        smaller = f"`offload`, {smaller}"
+    if trainer.may_offload_optimizer:
+        smaller = f"`offload_optimizer`, {smaller}"
     if trainer.may_quantize:
         smaller = f"`resting_precision` fp8, {smaller}"
     if trainer.may_shard:
@@ -166,15 +160,11 @@ def _advice(trainer: Trainer, room: float) -> str:
 
 
 def activation_bytes(trainer: Trainer, options: Mapping[str, Any]) -> int:
-    """Estimate the most that one micro-batch holds on a device, with the weights that it gathers."""
+    """Estimate the most that one micro-batch holds on a device, with the weights that it gathers or streams."""
     execution = dataclasses.replace(trainer.execution, **options)
     waiting = _micro_batch(trainer, execution) * (execution.grad_accum - 1)
-    return _held(trainer, execution)[0] + _gathered_bytes(trainer) + _batch_bytes(trainer, waiting)
-
-
-def offloaded_bytes(trainer: Trainer) -> int:
-    """Count the activations that one device keeps on its host."""
-    return _held(trainer, trainer.execution)[1]
+    weights = _gathered_bytes(trainer) + _streamed_bytes(trainer, execution)
+    return _held(trainer, execution)[0] + weights + _batch_bytes(trainer, waiting)
 
 
 def _held(trainer: Trainer, execution: Execution) -> tuple[int, int]:
@@ -200,6 +190,16 @@ def _gathered_bytes(trainer: Trainer) -> int:
     return (tables + sum(layers)) * model_info.replicas.size if model_info.replicas.size > 1 else 0
 
 
+def _streamed_bytes(trainer: Trainer, execution: Execution) -> int:
+    """Count the offloaded matrices in use and those under way, and the sums of their micro-batches' gradients."""
+    if not execution.offloads:
+        return 0
+    state = trainer.placed_state
+    matrices = held_bytes([state.params[name] for name in trainer.method.offload.matrices])
+    sums = trainer.method.gradient_bytes(state, execution.grad_accum) if execution.grad_accum > 1 else 0
+    return (2 * matrices + sums) // trainer.layers.stacks.repeats
+
+
 def _limit(trainer: Trainer) -> float | None:
     given = trainer.execution.device_memory
     return given * GIB if given else capacity(trainer.mesh.local_devices)
@@ -209,15 +209,5 @@ def capacity(devices: list[Any]) -> int | None:
     """Return a device's memory. CPU devices share the host's."""
     if devices[0].platform != "cpu":
         return (devices[0].memory_stats() or {}).get("bytes_limit")
-    limit = _host_capacity()
+    limit = host_capacity()
     return None if limit is None else limit // len(devices)
-
-
-def _host_capacity() -> int | None:
-    """Return the host's memory, or its container's."""
-    limits = []
-    with contextlib.suppress(AttributeError, ValueError, OSError):
-        limits.append(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
-    with contextlib.suppress(ValueError, OSError):
-        limits.append(int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    return min(limits, default=None)

@@ -71,7 +71,7 @@ class Objective:
         """
         key, rows = state.step_keys().dropout, len(jax.tree.leaves(batch)[0])
         n_targets = jnp.maximum(self.count_targets(batch), 1)
-        weights, share = self._local(state.weights), 1 / (self.execution.grad_accum * self.data.size)
+        weights, share = self._local(state.weights), 1 / (self.execution.passes * self.data.size)
 
         def of_part(part_and_keys: tuple[Any, Array]) -> Any:
             part, keys = part_and_keys
@@ -89,7 +89,7 @@ class Objective:
             self._prepared(weights, jax.tree.map(jnp.asarray, batch)),
             fold_each(key, self.data.index() * rows + jnp.arange(rows)),
         )
-        result = of_part(parts) if self.execution.grad_accum == 1 else _sum_over(of_part, self._parts(parts))
+        result = of_part(parts) if self.execution.passes == 1 else _sum_over(of_part, self._parts(parts))
         return self._over_replicas(jax.tree.map(lambda x: x.astype(sum_dtype(x)), result))
 
     def count_targets(self, batch: Any) -> Array:
@@ -123,7 +123,7 @@ class Objective:
         return {n: leaves[n] for n in self.model_info.variables if jnp.issubdtype(leaves[n].dtype, jnp.number)}
 
     def _parts(self, tree: Any) -> Any:
-        return jax.tree.map(lambda x: x.reshape(self.execution.grad_accum, -1, *x.shape[1:]), tree)
+        return jax.tree.map(lambda x: x.reshape(self.execution.passes, -1, *x.shape[1:]), tree)
 
 
 def _sum_over(function: Callable[[Any], Any], parts: Any) -> Any:

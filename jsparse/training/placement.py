@@ -11,16 +11,23 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from jsparse.io.tensors import Tensors
-from jsparse.parallel.mesh import AnyMesh, processes_of
+from jsparse.layers.stacks import is_on_host
+from jsparse.parallel.mesh import ON_HOST, AnyMesh, processes_of, shardings_on
 from jsparse.training.model_info import ModelInfo
+from jsparse.training.offload import Offload
 from jsparse.training.state import Storage, TrainState, Weights
 
 _USABLE_MEMORY = 0.85  # Of a device; the rest is left for fragmentation.
 
 
-def device_bytes(arrays: Any) -> int:
-    """Count what one device holds of `arrays`, which may be abstract and must have shardings."""
+def held_bytes(arrays: Any) -> int:
+    """Count one device's part of `arrays`, which may be abstract and must have shardings, offloaded or not."""
     return sum(math.prod(a.sharding.shard_shape(a.shape)) * a.dtype.itemsize for a in jax.tree.leaves(arrays))
+
+
+def device_bytes(arrays: Any) -> int:
+    """Count only those that are in the device's own memory."""
+    return held_bytes([array for array in jax.tree.leaves(arrays) if not is_on_host(array)])
 
 
 def has_room(device: Any, arrays: Any) -> bool:
@@ -75,15 +82,16 @@ class Placement:
         model_info: ModelInfo,
         storage: Storage,
         state_splits: Callable[[TrainState], Mapping[str, Any]],
+        offload: Offload,
     ) -> None:
         self.mesh, self.model_info, self.storage, self._state_splits = mesh, model_info, storage, state_splits
-        self.axis = model_info.axis
+        self.axis, self.offload = model_info.axis, offload
         # With tensor parallelism a process's rows of q, k and v would lie apart.
         self.host_rows = HostRows(processes_of(mesh) if self.model_info.fsdp_weights and self.axis.size == 1 else ())
 
     def specs(self, state: TrainState) -> TrainState:
-        """Return the `PartitionSpec` of every leaf."""
-        return self._map(lambda name, _, split: self._spec(split, name), state)
+        """Return the `PartitionSpec` of every leaf, or `ON_HOST`."""
+        return self._offloaded(self._map(lambda name, _, split: self._spec(split, name), state))
 
     def unsharded_specs(self, state: TrainState) -> TrainState:
         """Do the same for the unsharded form. A leaf stays spread over the shards wherever they divide it."""
@@ -92,14 +100,25 @@ class Placement:
             spread = split if split and split.divides(self.axis.size) else None
             return self._spec(spread, name, len(leaf) if name else 0)
 
-        return self._map(spec, state)
+        return self._offloaded(self._map(spec, state))
+
+    @property
+    def weight_specs(self) -> dict[str, Any]:
+        """The `specs` of a state's weights."""
+        return self.param_specs | dict.fromkeys(self.offload.matrices, ON_HOST)
 
     @property
     def param_specs(self) -> dict[str, P]:
+        """How the devices share each parameter, also while an offloaded one passes through."""
         return {name: self._spec(self.model_info.splits.get(name), name) for name in self.model_info.shapes}
 
     def shardings(self, specs: Any) -> Any:
-        return jax.tree.map(lambda spec: NamedSharding(self.mesh, spec), specs)
+        return shardings_on(self.mesh, specs)
+
+    def put(self, params: Weights, name: str, array: jax.Array) -> None:
+        """Add one block's parameter, which is on the devices, to `params`."""
+        stacks = self.model_info.stacks
+        stacks.put(params, name, array, on_host=stacks.stack_of(name) in self.offload.matrices)
 
     def placed(self, shapes: Any, specs: Any) -> Any:
         """Give abstract arrays their shardings."""
@@ -138,6 +157,9 @@ class Placement:
     def to_unsharded(self, state: TrainState) -> TrainState:
         state = state._replace(compute_params={})
         return self._map(lambda _, x, split: split.to_unsharded(x, self.axis.size) if split else x, state)
+
+    def _offloaded(self, specs: TrainState) -> TrainState:
+        return jax.tree.map_with_path(lambda path, spec: ON_HOST if self.offload.holds(path) else spec, specs)
 
     def _spec(self, split: Any, name: str | None, rows: int = 0) -> P:
         """FSDP shares out each shard's rows. If the unsharded `rows` are given, it does so only where it can."""

@@ -1,6 +1,7 @@
 """Quantised weights: the devices hold working copies in the layers' format, and the host holds them in bfloat16."""
 
 import functools
+import tempfile
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from typing import Any
@@ -10,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jsparse.data.downloads import cache_folder
 from jsparse.layers.formats import WeightFormat
 from jsparse.training.placement import Placement
 from jsparse.training.state import TrainState, Weights
@@ -32,6 +34,9 @@ class QuantizedWeights:
     through unchanged.
     """
 
+    changes = False
+    """Whether the host copies are written to, and so must have memory of their own."""
+
     def __init__(self, placement: Placement) -> None:
         self.placement, self.model_info, self.rows = placement, placement.model_info, placement.host_rows
         self.names, self.stacks = self.model_info.scales.keys(), self.model_info.stacks
@@ -39,9 +44,12 @@ class QuantizedWeights:
         self._formats = self.stacks.for_each_block(self.model_info.formats)
         self.scales = {name: weight_format.scale_of(name) for name, weight_format in self._formats.items()}
         """Each block's quantised weights, as the host names them, with the names of their scales."""
+        self.mapped = False
+        """Whether the host copies lie in mapped files."""
 
     def host_copy(self, values: Any) -> np.ndarray:
-        return np.asarray(values, HOST_DTYPE, order="C")
+        copy = np.array(values, HOST_DTYPE, order="C", copy=(self.changes and not self.mapped) or None)
+        return _in_a_file(copy) if self.mapped else copy
 
     def working_copy(self, name: str, host_copy: np.ndarray, scale: Any = None) -> Weights:
         """Put the quantised matrix on the mesh, with its scale: the given unsharded one, or one that suits it."""
@@ -84,6 +92,22 @@ class QuantizedWeights:
     def host_bytes(self, abstract: TrainState) -> int:
         """Count the bytes on all hosts together, for the unsharded `abstract` state."""
         return sum(abstract.params[name].size for name in self.names) * HOST_DTYPE.itemsize
+
+
+def _in_a_file(matrix: np.ndarray) -> np.ndarray:
+    """Return a copy in a mapped file without a name, which the system removes when the run ends in any way."""
+    folder = cache_folder()
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryFile(dir=folder) as file:
+            file.write(matrix.view(np.uint8).data)
+            file.flush()
+            return np.asarray(np.memmap(file, matrix.dtype, shape=matrix.shape))
+    except OSError as error:
+        raise ValueError(
+            f"the host has no room for the originals of the 8-bit weights, and {folder} cannot take them "
+            f"({error.strerror}); make room there, or set JSPARSE_CACHE_DIR to another folder"
+        ) from error
 
 
 @functools.cache

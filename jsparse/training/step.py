@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import optax
 from jax import Array
 from jax.typing import ArrayLike
 
@@ -61,9 +60,7 @@ class Step:
         broken = ~(jnp.isfinite(gradient.loss) & jnp.isfinite(norm))
         skip = broken | dropped | (targets == 0)
         if self.clip:
-            gradient = gradient._replace(
-                grads=optax.tree.scale(self.clip / jnp.maximum(norm, self.clip), gradient.grads)
-            )
+            gradient = self.method.scaled(gradient, self.clip / jnp.maximum(norm, self.clip))
 
         learning_rate = schedule(state.opt_state.count)
         active = jnp.ones(0, bool) if gradient.active is None else gradient.active

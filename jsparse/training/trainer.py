@@ -22,8 +22,9 @@ from jsparse.parallel.axis import SINGLE, Axis
 from jsparse.parallel.mesh import DATA, MODEL, AnyMesh, find_devices, make_mesh, platform_of, targeting
 from jsparse.tasks.task import Task
 from jsparse.training.compiler import Compiler, call_alone
+from jsparse.training.host_memory import plan_host
 from jsparse.training.initial_state import InitialState
-from jsparse.training.layer_choice import choose_format, why_not_fsdp, why_not_quantized
+from jsparse.training.layer_choice import choose_format, why_not_fsdp, why_not_offloaded, why_not_quantized
 from jsparse.training.methods.choice import method_class, with_policy
 from jsparse.training.model_info import ModelInfo
 from jsparse.training.objective import Objective
@@ -74,19 +75,22 @@ class Trainer:
         self.mesh = mesh or make_mesh(
             find_devices(execution.device),
             shards=execution.tensor_parallel,
-            replicas=execution.data_parallel,
+            replicas=execution.replicas,
             batch_size=batch_size,
             micro_batches=execution.grad_accum,
         )
         task.check_shards(self.mesh.shape[MODEL])
         if custom_optimizer is not None and self.mesh.shape[MODEL] > 1:
             raise ValueError("an optax `optimizer` would see only a shard's piece; leave out `tensor_parallel`")
-        mapped = mesh is not None or self.mesh.size > 1 or execution.shard_weights
+        config = config if policy is None else with_policy(config, policy)
+        self._why_not_offloaded = why_not_offloaded(task, config, execution, self.mesh, custom_optimizer is not None)
+        if execution.offloads and self._why_not_offloaded:
+            raise ValueError(f"`offload` {self._why_not_offloaded}")
+        mapped = (mesh is not None or self.mesh.size > 1 or execution.shard_weights) and not execution.offloads
         data = Axis(DATA, self.mesh.shape[DATA]) if mapped else SINGLE
-        sharded = task.shardable and (isinstance(mesh, Mesh) or self.mesh.shape[MODEL] > 1)
+        sharded = task.shardable and mapped and (isinstance(mesh, Mesh) or self.mesh.shape[MODEL] > 1)
         shards = Axis(MODEL, self.mesh.shape[MODEL]) if sharded else SINGLE
 
-        config = config if policy is None else with_policy(config, policy)
         method = method_class(config, task)
         with self.target():
             weight_format = choose_format(task, config, execution, self.mesh)
@@ -94,7 +98,7 @@ class Trainer:
         whole = shards is SINGLE and not execution.shard_weights and custom_optimizer is None
         tokens = batch_size * task.tokens_in_row / self.mesh.size
         short = quick_start and steps * max(tokens, _FEW_TOKENS) <= _SCANNED_TOKENS
-        if short and whole and method.takes_stacks and task.stacks.folded >= _LEAST_FOLDED:
+        if execution.offloads or (short and whole and method.takes_stacks and task.stacks.folded >= _LEAST_FOLDED):
             layers = dataclasses.replace(layers, stacks=task.stacks)
         self.layers = method.adapt_layers(config, layers)
         model = self._build(self.layers)
@@ -112,7 +116,8 @@ class Trainer:
             raise ValueError(f"`shard_weights` {obstacle}; leave it out")
 
         self.step = Step(self.method, optimizer.grad_clip)
-        self.placement = Placement(self.mesh, self.model_info, self.method.storage, self.method.state_splits)
+        storage, offload = self.method.storage, self.method.offload
+        self.placement = Placement(self.mesh, self.model_info, storage, self.method.state_splits, offload)
         self.quantized = self.method.quantized_weights(self.placement)
         self._initial = InitialState(self.method, self.placement, self.quantized)
         self.reschedule(optimizer.learning_rate, steps)
@@ -123,6 +128,10 @@ class Trainer:
         with self.target():
             needs = {"strict": task.strict_rounding, "loops": task.loops_over_long_rows(model, execution)}
         self.compiler = Compiler(self.mesh, execution, mapped=mapped, autotuned=autotuned, **needs)
+        if execution.offloads:
+            with self.target():
+                waiting = task.activation_bytes(model, batch_size // execution.grad_accum, execution, 1)[1]
+            self.quantized.mapped = plan_host(self, waiting, 1).mapped > 0
         self._counts: dict[int, jax.Array] = {}
 
     @property
@@ -139,6 +148,16 @@ class Trainer:
         """Whether `resting_precision` fp8 would save memory."""
         obstacle = why_not_quantized(self.task, self.method.config, self.mesh, fsdp=self.execution.shard_weights)
         return not (self.layers.format.quantized or obstacle)
+
+    @property
+    def may_offload(self) -> bool:
+        """Whether `offload` would save memory. A CPU has none but the host's."""
+        return not (self.execution.offloads or self._why_not_offloaded or self.platform == "cpu")
+
+    @property
+    def may_offload_optimizer(self) -> bool:
+        """Whether an offloaded run would save more with `offload_optimizer`."""
+        return self.execution.offload and not self.execution.offload_optimizer and not self.layers.lora
 
     @functools.cached_property
     def evaluation_model(self) -> nnx.Module:
@@ -170,7 +189,7 @@ class Trainer:
         """Put `weights` on the mesh in their own types, for `evaluate`. The host holds one at a time."""
         placed: Weights = {}
         for name in weights:
-            self.layers.stacks.put(placed, name, self.placement.send(name, self.placement.read(weights, name)))
+            self.placement.put(placed, name, self.placement.send(name, self.placement.read(weights, name)))
         return placed
 
     def calls(self, start: int, stop: int) -> Iterator[range]:
@@ -237,6 +256,8 @@ class Trainer:
     def trace(self, program: Program, batches: Any = None) -> jax.stages.Traced:
         state = self.quantized.moving(self.abstract_state) if program == MOVE else self.abstract_state
         specs = self.placement.specs(state)
+        if self.execution.offloads:  # An array's type says in which memory it lies.
+            state = self.placement.placed(state, specs)
         arguments: list[Any] = [state, self._usual_stack if batches is None else batches]
         if isinstance(program, str):
             unread = self.method.moves_reset_state  # JAX would leave it out, and so not reuse its memory.
@@ -308,13 +329,13 @@ class Trainer:
 
     @functools.cached_property
     def _trained_losses(self) -> Any:
-        return self.compiler.jit(self.objective.losses, (self.placement.param_specs, P(DATA)), P())
+        return self.compiler.jit(self.objective.losses, (self.placement.weight_specs, P(DATA)), P())
 
     @functools.cached_property
     def _losses(self) -> Any:
         model_info = dataclasses.replace(self.model_info, model=self.evaluation_model)
         objective = dataclasses.replace(self.objective, model_info=model_info)
-        return self.compiler.jit(objective.losses, (self.placement.param_specs, P(DATA)), P())
+        return self.compiler.jit(objective.losses, (self.placement.weight_specs, P(DATA)), P())
 
     @property
     def platform(self) -> str:

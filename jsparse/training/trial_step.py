@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 from jsparse.data.batches import IGNORE
+from jsparse.layers.stacks import is_on_host, to_numpy
 from jsparse.training.memory import fits_with_margin
 from jsparse.training.methods.base import RAMP_STEPS
 from jsparse.training.placement import device_bytes
@@ -23,7 +24,7 @@ class TrialStep:
         changing = jax.tree.leaves(self._changing(state))
         copy = _on_devices if fits_with_margin(trainer, {}, device_bytes(changing)) else _to_host
         with ThreadPoolExecutor(COPY_THREADS) as threads:
-            self._shards = list(threads.map(copy, changing))
+            self._shards = list(threads.map(lambda array: (_to_host if is_on_host(array) else copy)(array), changing))
 
     def losses_after(self, state: TrainState, learning_rate: float, batch: Any) -> tuple[TrainState, np.ndarray]:
         """Return the losses of `batch` after the windows have taken one step of the full `learning_rate` on it.
@@ -56,6 +57,8 @@ def _on_devices(array: jax.Array) -> dict[Any, Any]:
 
 def _to_host(array: jax.Array) -> dict[Any, Any]:
     """Copy this process's shards, by device. They are copies even on a CPU, since `array` will be donated."""
+    if is_on_host(array):
+        return {array.sharding: to_numpy(array)}
     return {shard.device: np.array(shard.data) for shard in array.addressable_shards}
 
 
@@ -63,5 +66,7 @@ def _in_place_of(array: jax.Array, shards: dict[Any, Any]) -> jax.Array:
     """Make an array of `shards` that is laid out like `array`, whose memory is freed first."""
     shape, sharding = array.shape, array.sharding
     array.delete()
-    placed = [jax.device_put(values, device, may_alias=False) for device, values in shards.items()]
+    placed = [jax.device_put(values, place, may_alias=False) for place, values in shards.items()]
+    if sharding in shards:
+        return placed[0]
     return jax.make_array_from_single_device_arrays(shape, sharding, placed)

@@ -13,7 +13,7 @@ from jsparse.config.training import Execution
 from jsparse.layers.formats import Int8Format
 from jsparse.layers.window import ColumnWindow
 from jsparse.store.saver import Saver
-from jsparse.training.methods.window_offload import HostCopies
+from jsparse.training.methods.quantized_windows import HostCopies
 from tests.methods.test_quantized import BF16, BLIND, MODEL, Saved, as_bytes
 from tests.training.helpers import make_trainer, uneven_batches
 

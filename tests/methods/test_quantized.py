@@ -24,7 +24,7 @@ from jsparse.store.checkpoints import Checkpoints
 from jsparse.store.saver import Saver, checkpoint_bytes
 from jsparse.training import memory
 from jsparse.training.loop import advance
-from jsparse.training.methods.window_offload import HostCopies
+from jsparse.training.methods.quantized_windows import HostCopies
 from jsparse.training.placement import device_bytes
 from jsparse.training.quantized import COPY_THREADS
 from tests.training.helpers import make_trainer
@@ -104,7 +104,7 @@ def test_without_room_a_move_has_its_windows_off_the_device_before_the_next_step
         left.append(dict(state.method_state.exchange))
         return state._replace(method_state=state.method_state._replace(exchange=left[0]))
 
-    monkeypatch.setattr("jsparse.training.methods.window_offload.has_room", lambda *_: False)
+    monkeypatch.setattr("jsparse.training.methods.quantized_windows.has_room", lambda *_: False)
     monkeypatch.setattr(narrow.quantized, "overlaps", None)
     monkeypatch.setattr(HostCopies, "move", lambda *_: None)
     narrow.quantized.move(narrow.init(0), program)
@@ -224,8 +224,9 @@ def test_the_plan_counts_one_byte_on_the_device_and_two_on_the_host(wide, narrow
     assert (theirs.weights - ours.weights, ours.optimizer - theirs.optimizer) == (matrices - 4 * 4, 0)
     assert "on the host" in memory.check_memory(narrow)
     monkeypatch.setattr(memory, "capacity", lambda _: None)
-    monkeypatch.setattr(memory, "_host_capacity", lambda: 2 * matrices + 4 * windows - 1)
-    with pytest.raises(ValueError, match=r"on the host, which has .*`resting_precision` bf16"):
+    assert memory.host_plan(narrow).originals == 2 * matrices + 4 * windows
+    monkeypatch.setattr("jsparse.training.host_memory.host_capacity", lambda: 2 * matrices)
+    with pytest.raises(ValueError, match=r"on the host .*, which has .*`resting_precision` bf16"):
         memory.check_memory(narrow)
 
 

@@ -154,7 +154,7 @@ def test_an_expert_without_tokens_and_the_router_do_not_move(method, changing):
     ("method", "layouts"),
     [
         (Window(0.5, reselect_interval=2), [{"quick_start": True}, {"data_parallel": 2, "shard_weights": True}]),
-        (LoRA(2), [{"tensor_parallel": 2, "remat": True}]),
+        (LoRA(2), [{"tensor_parallel": 2, "remat": True}, {"offload": True}]),
     ],
     ids=["window", "lora"],
 )
@@ -166,7 +166,7 @@ def test_stacks_and_meshes_train_the_same_experts_of_one_byte(method, layouts, m
         trainer = make_trainer(model, method, MUON, device="cpu", resting_precision="fp8", **layout)
         state, records = train(trainer, source, 4)
         assert state.params["blocks.0.mlp.c_fc.weight"].dtype.itemsize == 1
-        assert bool(trainer.layers.stacks.blocks) == ("quick_start" in layout)
+        assert bool(trainer.layers.stacks.blocks) == ("quick_start" in layout or "offload" in layout)
         norms.append([record.grad_norm for record in records])
         np.testing.assert_allclose(norms[-1], norms[0], rtol=1e-3)
 

@@ -119,8 +119,9 @@ def test_a_resume_without_its_own_reference_is_refused(dpo, pairs, tmp_path, run
         ({"precision": "fp8", "dtype": "bfloat16", "float32_logits": True, "learning_rate": 0.02}, math.log(2)),
         pytest.param({"precision": "int8", "learning_rate": 0.02}, math.log(2), marks=pytest.mark.slow),
         ({"objective": "kto", "lora": 2, "learning_rate": 0.01, "data_parallel": 2, "shard_weights": True}, 0.5),
+        ({"precision": "fp8", "offload": True, "grad_accum": 2, "learning_rate": 0.02}, math.log(2)),
     ],
-    ids=["dpo in 8 bits", "dpo in int8", "kto with sharded lora"],
+    ids=["dpo in 8 bits", "dpo in int8", "kto with sharded lora", "offloaded dpo"],
 )
 def test_no_rounding_shows_as_a_margin_at_the_start(bases, pairs, tmp_path, settings, first_loss):
     before, first, *_, last = jsparse.tune(bases / "llama3", data=pairs, out=tmp_path, **QUICK | settings).metrics

@@ -85,6 +85,19 @@ def test_a_killed_run_ends_like_an_unbroken_one(start, killed, tiny, flags):
 
 
 @pytest.mark.slow
+def test_an_offloaded_tuning_that_is_killed_ends_like_an_unbroken_resident_one(
+    start, killed, bases, text, tmp_path, run_at
+):
+    tune = "tune", bases / "llama3", "--data", text, "--resting_precision", "fp8", "--batch_size", 2, "--block_size", 16
+    tune = *tune, "--data_parallel", 1
+    run, _ = killed(*tune, "--offload_optimizer")
+    assert "Resuming after step 12" in start("tune", "--out", run.path, "--resume").ends_with(0).out
+    start(*tune, "--steps", 14, "--eval_interval", 0, "--out", tmp_path / "resident").ends_with(0)
+    ours, theirs = (each.arrays(14) for each in (run, run_at(tmp_path / "resident")))
+    assert {name: ours[name].tobytes() for name in ours} == {name: theirs[name].tobytes() for name in theirs}
+
+
+@pytest.mark.slow
 def test_killed_compact_state_resumes_at_the_end_of_a_held_selection_and_inside_one(start, killed, tiny):
     flags = "--optimizer_state compact --active_fraction 0.4 --chunk_size 8 --reselect_interval 4 --grad_accum 2"
     run, unbroken = killed(*tiny, *flags.split())

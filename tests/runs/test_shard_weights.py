@@ -14,7 +14,7 @@ SETTINGS = "--block_size 16 --batch_size 4 --steps 12 --log_interval 1 --save_in
 TWO_DEVICES_AND_A_TALLY = """
 jax.config.update("jax_num_cpu_devices", 2)
 from jsparse.io.tensors import Safetensors
-from jsparse.training.methods.window_offload import HostCopies
+from jsparse.training.methods.quantized_windows import HostCopies
 
 def read(self, *what, original=Safetensors._read_from):
     tensor = original(self, *what)

@@ -9,12 +9,12 @@ from jsparse.bench.shapes import LLAMAS
 from jsparse.bench.train import peak_bytes, tuning_trainer
 from jsparse.config.methods import COMPACT_RECIPE, Chunks, Full, Window
 from jsparse.config.run import RunConfig
-from jsparse.config.training import MEMORY_OPTIONS
+from jsparse.config.training import GIB, MEMORY_OPTIONS
 from jsparse.kernels import dispatch
 from jsparse.parallel.mesh import abstract_mesh
 from jsparse.runs.device_fit import fit_to_devices
 from jsparse.training import memory as planning
-from jsparse.training.memory import GIB, MARGIN, check_memory, plan_memory
+from jsparse.training.memory import MARGIN, check_memory, plan_memory
 from tests.training.helpers import make_trainer
 
 MODEL = GPTConfig(vocab_size=256, block_size=64, n_layer=2, n_head=2, n_embd=128, dropout=0)
@@ -91,6 +91,8 @@ def on_an_h100(tokens, rows, *, short=True, **settings):
         (256, 1, {"remat": True, "precision": "int8"}, 19.54),
         (8192, 1, {"lora": 16, "remat": True, "precision": "int8"}, 14.84),
         (2048, 2, {"lora": 16, "remat": True}, 11.24),
+        (2048, 8, {"offload": True}, 15.04),
+        (2048, 8, {"offload_optimizer": True, "offload_activations": True, "grad_accum": 8}, 5.22),
     ],
 )
 def test_the_plan_is_at_most_a_tenth_over_what_xla_compiles_for_an_h100(tokens, rows, settings, compiled):
@@ -116,10 +118,32 @@ def test_a_long_record_takes_tiles_and_then_the_host_only_if_it_must(tokens, gib
     assert {name for name in MEMORY_OPTIONS if getattr(config.execution, name) is True} == taken
 
 
+@pytest.mark.parametrize(
+    ("device", "host", "taken", "mapped"),
+    [
+        (22, 64, set(), False),
+        (11, 64, {"offload"}, False),
+        (7, 64, {"offload", "offload_optimizer"}, False),
+        (7, 32, {"offload", "offload_optimizer"}, True),
+    ],
+)
+def test_a_small_card_offloads_no_more_than_it_must_and_a_small_host_maps_the_originals(device, host, taken, mapped):
+    auto = {"offload", "offload_optimizer", "remat"}
+
+    def build(config):
+        options = {name: getattr(config.execution, name) for name in auto}
+        return on_an_h100(2048, 1, device_memory=device, host_memory=host, **options)
+
+    config, trainer = fit_to_devices(RunConfig(), auto, build, [0.1], lambda _: None)
+    assert {name for name in auto - {"remat"} if getattr(config.execution, name)} == taken
+    assert trainer.quantized.mapped == mapped == ("in mapped files" in check_memory(trainer))
+
+
 def test_a_host_that_cannot_hold_the_blocks_inputs_is_refused(monkeypatch):
-    trainer, inputs = trainer_for(offload_activations=True, device_memory=1), 2 * 8 * 64 * 128 * 4
-    monkeypatch.setattr(planning, "_host_capacity", lambda: inputs)
+    trainer = trainer_for(offload_activations=True, device_memory=1)
+    needed = 2 * 8 * 64 * 128 * 4 + planning.host_plan(trainer).saving
+    monkeypatch.setattr("jsparse.training.host_memory.host_capacity", lambda: needed)
     assert "on the host: activations" in check_memory(trainer)
-    monkeypatch.setattr(planning, "_host_capacity", lambda: inputs - 1)
-    with pytest.raises(ValueError, match=r"`offload_activations` needs .* on the host.*shorter `block_size`"):
+    monkeypatch.setattr("jsparse.training.host_memory.host_capacity", lambda: needed - 1)
+    with pytest.raises(ValueError, match=r"needs .* on the host .activations.*shorter `block_size`"):
         check_memory(trainer)

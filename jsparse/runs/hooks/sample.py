@@ -62,9 +62,11 @@ class ProgressSample:
 
 def check_on_one_device(config: RunConfig, setting: str) -> None:
     """Refuse a `setting` that makes the model write, if no device holds all of the model."""
-    if config.execution.tensor_parallel > 1 or config.execution.shard_weights:
-        other = "shard_weights" if config.execution.shard_weights else "tensor_parallel"
-        raise ValueError(f"`{setting}` needs the whole model on one device; leave out it or `{other}`")
+    execution = config.execution
+    apart = {"shard_weights": execution.shard_weights, "tensor_parallel": execution.tensor_parallel > 1}
+    for other, given in (apart | {"offload": execution.offloads}).items():
+        if given:
+            raise ValueError(f"`{setting}` needs the whole model on one device; leave out it or `{other}`")
 
 
 def local_model(abstract: nnx.Module, weights: Mapping[str, jax.Array]) -> Any:

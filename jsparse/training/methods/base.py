@@ -8,12 +8,14 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from jax import Array
 
 from jsparse.chunks.layout import ChunkLayout
 from jsparse.layers.spec import LayerSpec
 from jsparse.optim.factory import OptimizerFactory
 from jsparse.training.objective import Aux, Bind, Loss, Objective
+from jsparse.training.offload import Offload
 from jsparse.training.placement import Placement, device_bytes
 from jsparse.training.quantized import QuantizedWeights
 from jsparse.training.state import Storage, TrainState, Weights
@@ -62,6 +64,9 @@ class Method(abc.ABC):
         self.config, self.objective, self.optimizer = config, objective, optimizer
         self.model_info = objective.model_info
         self.matrices = self.model_info.matrices(self.model_info.splits)
+        execution, stacks = objective.execution, self.model_info.stacks
+        on_host = filter(stacks.holds, self.model_info.block_layers) if execution.offloads else ()
+        self.offload = Offload(stacks, frozenset(on_host), execution.offload_optimizer)
 
     @classmethod
     def adapt_layers(cls, config: Any, layers: LayerSpec) -> LayerSpec:
@@ -78,6 +83,10 @@ class Method(abc.ABC):
 
     @abc.abstractmethod
     def gradient(self, state: TrainState, batch: Any, variant: int | None) -> Gradient: ...
+
+    def scaled(self, gradient: Gradient, factor: Array) -> Gradient:
+        """Return the gradient that `update` takes after clipping."""
+        return gradient._replace(grads=optax.tree.scale(factor, gradient.grads))
 
     @abc.abstractmethod
     def update(self, state: TrainState, gradient: Gradient, learning_rate: Array, skip: Array) -> TrainState:

@@ -20,9 +20,10 @@ from jsparse.optim.rounding import round_with
 from jsparse.parallel.axis import Axis
 from jsparse.parallel.split import Split, pieces
 from jsparse.training.methods.base import RAMP_STEPS, Gradient, Method
-from jsparse.training.methods.window_offload import QuantizedWindows
+from jsparse.training.methods.quantized_windows import QuantizedWindows
 from jsparse.training.objective import Bind, Loss, Objective
-from jsparse.training.placement import Placement, device_bytes
+from jsparse.training.offload import Columns
+from jsparse.training.placement import Placement, held_bytes
 from jsparse.training.quantized import HOST_DTYPE, QuantizedWeights
 from jsparse.training.state import TrainState, Weights
 
@@ -50,6 +51,16 @@ class WindowState(NamedTuple):
     """A move of quantised weights gets the frames that enter here, from the host, and puts here those that leave."""
     margins: Weights | None = None
     """The originals of the frozen columns in a window's frame, if it has any. No checkpoint holds them."""
+
+
+class WindowExtra(NamedTuple):
+    """What an update needs beside the gradient."""
+
+    starts: dict[str, Array]
+    squares: dict[str, Array]
+    """The further arguments of the optimizer."""
+    factor: Array | float = 1.0
+    """The clipping, which is put off so that offloaded blocks need no scaled copy of all their gradients."""
 
 
 class WindowMethod(Method):
@@ -109,6 +120,11 @@ class WindowMethod(Method):
     def init(self, state: TrainState) -> TrainState:
         count = len(self.stacks.for_each_block(self.windows))
         turns = jax.random.randint(state.step_keys().choice, (count,), 0, 2**20, jnp.int32)
+        state, squares = self.offload.by_block(self._with_windows, state, self._starts(turns))
+        return state._replace(opt_state=state.opt_state._replace(turns=turns, scales=self._scales(squares)))
+
+    def _with_windows(self, state: TrainState, starts: Weights, _: Array | None) -> tuple[TrainState, Weights]:
+        """Return the first state but for its turns and scales, and the mean squares that the scales are made of."""
         # Masters that come from quantised weights only hold the place of those that the host will send.
         params, info, margins = dict(state.params), self.model_info, {}
         for name, scale in info.scales.items():
@@ -116,10 +132,11 @@ class WindowMethod(Method):
             if (window := self.windows[name]).has_margins:
                 *rows, columns = params[name].shape
                 margins[name] = jnp.zeros((*rows, window.frame.columns(columns) - window.columns(columns)), HOST_DTYPE)
-        master, optimizer = self._masters(params, turns), self.optimizer.at(0, self.matrices)
+        master, optimizer = self._masters(params, starts), self.optimizer.at(0, self.matrices)
         windows, others = optimizer.init(master), optimizer.init(self.trained(state.params))
-        opt_state = WindowOptState(jnp.int32(0), turns, self._scales(params), windows, others)
-        return state._replace(opt_state=opt_state, method_state=WindowState(master, margins=margins or None))
+        opt_state = WindowOptState(jnp.int32(0), jnp.zeros(0), jnp.zeros(0), windows, others)
+        state = state._replace(opt_state=opt_state, method_state=WindowState(master, margins=margins or None))
+        return state, self._mean_squares(params)
 
     def gradient(self, state: TrainState, batch: Any, variant: int | None) -> Gradient:
         starts = self._starts(state.opt_state.turns)
@@ -139,27 +156,58 @@ class WindowMethod(Method):
             return value, self.unfrozen(grads), self.scaling.for_optimizer(squares)
 
         (loss, aux), grads, squares = self.objective.summed(differentiate, state, batch)
-        return Gradient(loss, aux, grads, self.squared_norms(grads)[1], extra=(starts, squares))
+        squared_norm = self.squared_norms(grads)[1]
+        if self.gradient_dtype is not None:  # These were made in that type, and now wait for their block's turn.
+            grads |= {name: grads[name].astype(self.gradient_dtype) for name in self.offload.matrices}
+        return Gradient(loss, aux, grads, squared_norm, extra=WindowExtra(starts, squares))
+
+    def scaled(self, gradient: Gradient, factor: Array) -> Gradient:
+        return gradient._replace(extra=gradient.extra._replace(factor=factor))
 
     def update(self, state: TrainState, gradient: Gradient, learning_rate: Array, skip: Array) -> TrainState:
-        optimizer, (starts, squares) = self.optimizer.at(learning_rate, self.matrices), gradient.extra
-        old, master, grads = state.opt_state, state.method_state.master, gradient.grads
+        scales = self.stacks.parts(state.opt_state.scales, self._scale_places)
+        updated = functools.partial(self._updated, learning_rate, skip)
+        return self.offload.by_block(updated, state, gradient.grads, gradient.extra, scales)[0]
+
+    def _updated(
+        self,
+        learning_rate: Array,
+        skip: Array,
+        state: TrainState,
+        grads: Weights,
+        extra: WindowExtra,
+        scales: Weights,
+        members: Array | None,
+    ) -> tuple[TrainState, None]:
+        matrices = {name: matrix._replace(members=members) for name, matrix in self.matrices.items()}
+        optimizer, (starts, squares, factor) = self.optimizer.at(learning_rate, matrices), extra
+        old, master = state.opt_state, state.method_state.master
+        grads = {name: factor * leaf.astype(sum_dtype(leaf)) for name, leaf in grads.items()}
         window_grads = {name: grads[name] for name in self.windows}
         window_updates, windows = optimizer.update(window_grads, old.windows, master, skip=skip, **squares)
         other_updates, others = optimizer.update(self.trained(grads), old.others, self.trained(state.params), skip=skip)
-        updates = self.without_idle_experts(self._relative(window_updates | other_updates, old.scales), grads)
+        updates = self.without_idle_experts(self._relative(window_updates | other_updates, scales), grads)
         ramp = jnp.minimum(windows.count / RAMP_STEPS, 1)
         master = {name: master[name] + ramp * updates.pop(name) for name in self.windows}
-        frames = {name: self._framed(state, name, master[name], starts[name]) for name in self.windows}
-        written = {name: self._written(state.params, name, frames[name], starts[name]) for name in self.windows}
+        written: dict[str, Any] = {}
+        for name, window in self.windows.items():
+            frame = self._encoded(state.params, name, self._framed(state, name, master[name], starts[name]))
+            if name in self.offload.matrices:
+                written[name] = Columns(frame, window.frame_start(starts[name]), window.span)
+            else:
+                written[name] = self._written(state.params, name, frame, starts[name])
         opt_state = old._replace(count=old.count + ~skip, windows=windows, others=others)
         method_state = state.method_state._replace(master=master)
         state = state._replace(params=state.params | written, opt_state=opt_state, method_state=method_state)
-        return state.added(updates)
+        return state.added(updates), None
 
     def move(self, state: TrainState, batch: Any) -> TrainState:
+        turns = state.opt_state.turns
+        return self.offload.by_block(self._moved, state, self._starts(turns), self._starts(turns + 1))[0]
+
+    def _moved(self, state: TrainState, starts: Weights, following: Weights, _: Any) -> tuple[TrainState, None]:
         old, key, params = state.opt_state, state.step_keys().rounding, dict(state.params)
-        (master, entering, _), starts, rounded = state.method_state, self._starts(old.turns), {}
+        (master, entering, _), rounded = state.method_state, {}
         margins: Weights = {}
         # Windows of one shape share their noise, since a generator for each would take longer to compile than the step.
         noise = functools.cache(lambda *shape: lax.optimization_barrier(jax.random.bits(key, shape, jnp.uint16)))
@@ -171,11 +219,11 @@ class WindowMethod(Method):
                 if name in self.model_info.experts or self.stacks.holds(name):
                     narrow = lax.optimization_barrier(rounded[name].astype(jnp.bfloat16))
                     rounded[name] = narrow.astype(rounded[name].dtype)
-                params[name] = self._written(params, name, rounded[name], starts[name])
+                params[name] = self._written(params, name, self._encoded(params, name, rounded[name]), starts[name])
         if entering is None:
-            master, leaving = self._masters(params, old.turns + 1), None
+            master, leaving = self._masters(params, following), None
         else:  # The host has yet to hear of the columns that the two places share.
-            following, master = self._starts(old.turns + 1), {}
+            master = {}
             for name, window in self.windows.items():
                 new, left = window.frame_start(following[name]), window.frame_start(starts[name])
                 frame = self.stacks.over(name, window.frame.overlaid)(entering[name], new, rounded[name], left)
@@ -184,7 +232,7 @@ class WindowMethod(Method):
             leaving = {name: rounded[name].astype(jnp.bfloat16) for name in self.windows}
         opt_state = old._replace(turns=old.turns + 1, windows=self.optimizer.at(0, self.matrices).init(master))
         method_state = WindowState(master, leaving, margins or None)
-        return state._replace(params=params, opt_state=opt_state, method_state=method_state)
+        return state._replace(params=params, opt_state=opt_state, method_state=method_state), None
 
     def moves(self, step: int) -> bool:
         return self.turns > 1 and step > 0 and step % self.interval == 0
@@ -200,7 +248,7 @@ class WindowMethod(Method):
         return self.splits
 
     def gradient_bytes(self, placed: TrainState, micro_batches: int) -> int:
-        windows = device_bytes(placed.method_state.master)
+        windows = held_bytes(placed.method_state.master)
         if micro_batches == 1 and self.gradient_dtype is not None:
             windows = windows * self.gradient_dtype.itemsize // 4
         return windows + super().gradient_bytes(placed, micro_batches)
@@ -219,21 +267,25 @@ class WindowMethod(Method):
     def _parts(self, name: str, array: Array) -> list[Array]:
         return pieces(array, self.model_info.row_parts[name], 0) if name in self.windows else [array]
 
-    def _scales(self, params: Weights) -> Array:
-        """Return the vector of the sizes to which the learning rate is relative."""
+    def _mean_squares(self, params: Weights) -> Weights:
+        """Return the mean square of each part of each parameter whose learning rate is relative."""
 
         def sizes(name: str, array: Array) -> Array:
             return jnp.stack([jnp.mean(jnp.square(part.astype(jnp.float32))) for part in self._parts(name, array)])
 
+        return {n: self.stacks.over(n, functools.partial(sizes, n))(params[n]) for n in self._scale_places}
+
+    def _scales(self, mean_squares: Weights) -> Array:
+        """Return the vector of the sizes to which the learning rate is relative."""
         places = self._scale_places
         if not places:
             return jnp.zeros(0, jnp.float32)
-        squares = [self.stacks.over(name, functools.partial(sizes, name))(params[name]).ravel() for name in places]
+        squares = [mean_squares[name].ravel() for name in places]
         order = np.argsort(np.concatenate([where.ravel() for where in places.values()]))
         return jnp.maximum(jnp.sqrt(jnp.concatenate(squares)[order]), LEAST_SCALE)
 
-    def _relative(self, updates: Weights, scales: Array) -> Weights:
-        """Multiply each part of each update by its entry of `scales`."""
+    def _relative(self, updates: Weights, scales: Weights) -> Weights:
+        """Multiply each part of each update by its entry in `scales`."""
         info = self.model_info
 
         def scaled(name: str, update: Array, own: Array) -> Array:
@@ -245,27 +297,32 @@ class WindowMethod(Method):
 
         return updates | {
             name: self.stacks.over(name, functools.partial(scaled, name))(updates[name], own)
-            for name, own in self.stacks.parts(scales, self._scale_places).items()
+            for name, own in scales.items()
         }
 
     def _framed(self, state: TrainState, name: str, values: Array, start: Array) -> Array:
         margins = (state.method_state.margins or {}).get(name)
         return self.stacks.over(name, self.windows[name].framed)(values, margins, start)
 
-    def _written(self, params: Weights, name: str, frame: Array, start: Array) -> Array:
-        """Return the matrix with the `frame` of the window that begins at `start`."""
-        info, window = self.model_info, self.windows[name]
+    def _encoded(self, params: Weights, name: str, frame: Array) -> Array:
+        """Return a frame in its matrix's format."""
+        info = self.model_info
         if name in info.scales:
             weight_format, scale = info.formats[name], params[info.scales[name]]
             scale = info.replicas.own(scale) if weight_format.scales_rows else scale
             frame = self.stacks.over(name, weight_format.encode)(frame, scale)
+        return frame
+
+    def _written(self, params: Weights, name: str, frame: Array, start: Array) -> Array:
+        """Return the matrix with the encoded `frame` of the window that begins at `start`."""
+        window = self.windows[name]
         return self.stacks.over(name, window.frame.put)(params[name], frame, window.frame_start(start))
 
-    def _masters(self, params: Weights, turns: Array) -> Weights:
+    def _masters(self, params: Weights, starts: Weights) -> Weights:
         def master(name: str, start: Array) -> Array:
             return self.stacks.over(name, self.windows[name].take)(params[name], start).astype(sum_dtype(params[name]))
 
-        return {name: master(name, start) for name, start in self._starts(turns).items()}
+        return {name: master(name, start) for name, start in starts.items()}
 
     def _rounded(self, name: str, master: Array, noise: Callable[..., Array]) -> Array:
         """Round to bfloat16 stochastically, with the noise that the unsharded window would get."""

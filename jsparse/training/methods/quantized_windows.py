@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array
 
 from jsparse.layers.window import ColumnWindow, window_starts
+from jsparse.parallel.mesh import on_device
 from jsparse.parallel.split import Split
 from jsparse.training.placement import Placement, has_room
 from jsparse.training.quantized import COPY_THREADS, HOST_DTYPE, Arrays, QuantizedWeights
@@ -18,23 +19,20 @@ from jsparse.training.state import TrainState, Weights
 class QuantizedWindows(QuantizedWeights):
     """Carries the windows' frames between the devices and a state's `HostCopies`. `splits` cut them among shards."""
 
+    changes = True
+
     def __init__(self, placement: Placement, windows: Mapping[str, ColumnWindow], splits: Mapping[str, Split]) -> None:
         super().__init__(placement)
         self.windows, self._splits = self.stacks.for_each_block(windows), splits
         self.overlaps: bool | None = None
         """Whether the devices have room for a move's windows beside a step. The first move decides."""
 
-    def host_copy(self, values: Any) -> np.ndarray:
-        """Windows will be written there, so it must have memory of its own."""
-        return np.array(values, HOST_DTYPE, order="C")
-
     def attached(self, state: TrainState, host_copies: Arrays, *, first: bool) -> TrainState:
         """The margins come from the host copies, and so do the master weights of the `first` state."""
         held = HostCopies(host_copies, self.windows, np.asarray(state.opt_state.turns))
         master = state.method_state.master
-        for name, window in self._sent(held.present_windows() if first else {}, master).items():
-            master[name].delete()
-            master[name] = jax.block_until_ready(window.astype(np.float32))
+        for name, window in (held.present_windows() if first else {}).items():
+            self.stacks.put(master, name, jax.block_until_ready(self._send(name, window, master).astype(np.float32)))
         return _with_margins(state, self._sent(held.margins(), master) or None)._replace(host_copies=held)
 
     def detached(self, state: TrainState) -> TrainState:
@@ -46,7 +44,7 @@ class QuantizedWindows(QuantizedWeights):
     def moving(self, abstract: TrainState) -> TrainState:
         def frame(name: str, master: Any) -> jax.ShapeDtypeStruct:
             columns = self.windows[name].frame.columns(self.model_info.shapes[name].shape[-1])
-            return jax.ShapeDtypeStruct((*master.shape[:-1], columns), HOST_DTYPE, sharding=master.sharding)
+            return jax.ShapeDtypeStruct((*master.shape[:-1], columns), HOST_DTYPE, sharding=on_device(master.sharding))
 
         return _with_exchange(abstract, {name: frame(name, m) for name, m in abstract.method_state.master.items()})
 
@@ -85,10 +83,13 @@ class QuantizedWindows(QuantizedWeights):
         """Put every block's `windows` on the devices, laid out as the arrays in `like` are."""
         sent: Weights = {}
         for name, window in windows.items():
-            if name in self._splits:
-                window = self._splits[name].to_sharded(window, self.model_info.axis.size)
-            self.stacks.put(sent, name, self.rows.sent(window, like[self.stacks.stack_of(name)].sharding))
+            self.stacks.put(sent, name, self._send(name, window, like))
         return sent
+
+    def _send(self, name: str, window: np.ndarray, like: Weights) -> Array:
+        if name in self._splits:
+            window = self._splits[name].to_sharded(window, self.model_info.axis.size)
+        return self.rows.sent(window, on_device(like[self.stacks.stack_of(name)].sharding))
 
     def _fetched(self, windows: dict[str, Array]) -> Arrays:
         """This empties `windows`, so that the devices' copies are freed as they arrive."""
