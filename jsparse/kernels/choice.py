@@ -12,6 +12,7 @@ from jax.typing import DTypeLike
 from jsparse.kernels import dispatch
 from jsparse.kernels.block_operands import Blocks
 from jsparse.kernels.csr_operands import MAX_DENSE_ELEMENTS, Pattern, can_densify
+from jsparse.kernels.xla.grouped import tiling
 
 ChunkKernel = Literal["dw", "dx"]
 BlockKernel = Literal["forward", "dx", "dw"]
@@ -103,6 +104,18 @@ def block_tiles(backend: str, kernel: BlockKernel, block_size: int, dtype: np.dt
     variant = block_size if dtype.itemsize == 2 else "float32"  # That takes more shared memory, and is not tuned.
     tiles = table.get(f"{name}_{variant}", table[name])
     return dispatch.limit_programs(tiles) if backend == "mosaic" else tiles
+
+
+def grouped_backend_name(dtype: DTypeLike, widths: Sequence[int], implementation: str | None) -> str:
+    """Choose a back end for the grouped matmuls of experts whose matrices have these `widths`."""
+    dispatch.resolve(implementation)
+    wanted = implementation == "mosaic" or (implementation is None and dispatch.on_hopper())
+    return "mosaic" if wanted and np.dtype(dtype).name == "bfloat16" and not any(n % ATOM for n in widths) else "xla"
+
+
+def grouped_tiling(backend: str, rows: int, groups: int) -> tuple[int, int]:
+    """Return the number and the height of the tiles in which `backend` takes `rows`."""
+    return tiling(rows, groups, [dispatch.tiles("grouped")["height"]]) if backend == "mosaic" else tiling(rows, groups)
 
 
 def choose_method(

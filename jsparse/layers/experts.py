@@ -40,8 +40,10 @@ class _ByExpert(Linear):
         return {name: split for name, split in super().splits().items() if not split.copied}
 
     def _product(self, x: Routed, bias: Array | None, trained: tuple[Array, Array] | None) -> Array:
-        y = grouped_matmul(*self.format.in_same_basis(x.rows, self.operand), x.routing.owners, self.experts, trained)
-        return y if bias is None else (y + bias.reshape(self.experts, 1, -1)[x.routing.owners]).astype(y.dtype)
+        y = grouped_matmul(*self.format.in_same_basis(x.rows, self.operand), x.routing, self.experts, trained)
+        if bias is None:
+            return y
+        return (y + bias.reshape(self.experts, 1, -1).at[x.routing.owners].get(mode="clip")).astype(y.dtype)
 
 
 class ExpertLinear(_ByExpert, ChunkLinear):
@@ -63,7 +65,7 @@ class LoRAExpertLinear(_ByExpert, LoRALinear):
         splits, change = self.splits(), x.rows
         for name, factor in (("lora_a", self.lora_a[...]), ("lora_b", self.scale * self.lora_b[...])):
             factor = factor if name in splits else self.shards.enter(factor)
-            change = grouped_matmul(change, factor, x.routing.owners, self.experts, (change, factor))
+            change = grouped_matmul(change, factor, x.routing, self.experts, (change, factor))
         return _metered(self.tap, self._product(x, bias, None) + change, x)
 
     def splits(self) -> dict[str, Split]:

@@ -9,11 +9,12 @@ from flax import nnx
 from jax import Array, lax
 
 from jsparse.config.model import GPTConfig
+from jsparse.kernels import dispatch
 from jsparse.kernels.array_types import sum_dtype
-from jsparse.kernels.xla.grouped import tiling
+from jsparse.kernels.choice import grouped_backend_name, grouped_tiling
 from jsparse.layers.experts import Routed
 from jsparse.layers.linear import Linear
-from jsparse.ops.activations import clamped_swiglu, swiglu
+from jsparse.ops.activations import clamped_gate, silu_gate, weighted_glu
 from jsparse.ops.grouped import collect, route, spread
 from jsparse.parallel.axis import Axis
 from jsparse.parallel.split import Split
@@ -27,7 +28,13 @@ class Experts(nnx.Module):
     """
 
     def __init__(
-        self, config: GPTConfig, axis: Axis, linear: Callable[..., Any], mlp: Callable[..., Any], rngs: nnx.Rngs
+        self,
+        config: GPTConfig,
+        axis: Axis,
+        implementation: str | None,
+        linear: Callable[..., Any],
+        mlp: Callable[..., Any],
+        rngs: nnx.Rngs,
     ) -> None:
         count, width, hidden = config.n_experts, config.n_embd, config.mlp_width
         options: dict[str, Any] = {"use_bias": config.has_bias("mlp"), "rngs": rngs}
@@ -36,7 +43,7 @@ class Experts(nnx.Module):
         self.c_proj = linear(hidden, count * width, experts=count, split=by_column, name="mlp.c_proj", **options)
         self.router = Linear(width, count, **options)
         self.active, self.normalizes, self.axis = config.active_experts, config.normalize_routing, axis
-        self.clamped = config.clamped_swiglu
+        self.clamped, self.implementation = config.clamped_swiglu, implementation
 
         def shared_linear(*sizes: int, name: str, **options: Any) -> Any:
             return linear(*sizes, name=name.replace("mlp.", "mlp.shared."), **options)
@@ -56,15 +63,17 @@ class Experts(nnx.Module):
         """The weights multiply the hidden rows, so that the backward pass need not keep the wider results."""
         count = self.router.out_features
         weights, chosen = self._choose(_scores(self.router, x))
-        routing = route(chosen, count)
+        implementation = self.implementation or ("xla" if dispatch.partitioned(x) else None)
+        widths = x.shape[-1], self.c_proj.weight.shape[-1]
+        routing = route(chosen, count, grouped_backend_name(x.dtype, widths, implementation))
         hidden = self.c_fc(Routed(spread(self.axis.enter(x), routing), routing))
-        by_row = spread(self.axis.enter(weights).ravel(), routing._replace(places=routing.places.reshape(-1, 1)))
-        hidden = _weighted((clamped_swiglu if self.clamped else swiglu)(hidden), by_row)
+        by_row = spread(self.axis.enter(weights).ravel(), routing.by_choice)
+        hidden = weighted_glu(clamped_gate if self.clamped else silu_gate, hidden, by_row, self.implementation)
         y = self.axis.leave(collect(self.c_proj.matmul(Routed(hidden, routing), None), routing))
         if self.c_proj.bias is None:
             return y
         by_expert = (weights[..., None] * jax.nn.one_hot(chosen, count, dtype=weights.dtype)).sum(axis=1)
-        return (y + by_expert @ self.c_proj.bias[...].reshape(count, -1)).astype(y.dtype)
+        return y + by_expert.astype(y.dtype) @ self.c_proj.bias[...].reshape(count, -1).astype(y.dtype)
 
     def _choose(self, scores: Array) -> tuple[Array, Array]:
         """Return the weights and the numbers of each token's experts, both `[tokens, active]`."""
@@ -76,20 +85,29 @@ class Experts(nnx.Module):
 
 def _scores(layer: Any, x: Array) -> Array:
     """Apply `layer` with a float32 result, since bfloat16 would make ties between experts."""
-    scores = jnp.einsum("...i,oi->...o", x, layer.weight[...].astype(x.dtype), preferred_element_type=sum_dtype(x))
+    scores = _unrounded(x, layer.weight[...].astype(x.dtype))
     return scores if layer.bias is None else scores + layer.bias[...]
 
 
-@jax.checkpoint
-def _weighted(rows: Array, weights: Array) -> Array:
-    return (rows * weights[..., None]).astype(rows.dtype)
+@jax.custom_jvp
+def _unrounded(x: Array, weight: Array) -> Array:
+    """Compute `x @ weight.T`. The derivative stays in the type of `x`, or dX would be written in float32."""
+    return jnp.einsum("...i,oi->...o", x, weight, preferred_element_type=sum_dtype(x))
 
 
-def held_by_experts(config: GPTConfig, tokens: int, shards: int, *, remat: bool, inputs_kept: float) -> float:
+_unrounded.defjvps(
+    lambda dx, y, x, weight: (dx @ weight.T).astype(y.dtype), lambda dw, y, x, weight: (x @ dw.T).astype(y.dtype)
+)
+
+
+def held_by_experts(
+    config: GPTConfig, tokens: int, shards: int, backend: str, *, remat: bool, inputs_kept: float
+) -> float:
     """Count the numbers that all blocks' experts keep for `tokens`, and those that one holds while it runs."""
     if not config.n_experts:
         return 0
-    tiles, height = tiling(tokens * config.active_experts, config.n_experts)
+    tiles, height = grouped_tiling(backend, tokens * config.active_experts, config.n_experts)
     width, hidden = config.n_embd, config.mlp_width / shards
-    kept = tiles * height * ((2 + config.clamped_swiglu + inputs_kept) * hidden + inputs_kept * width)
-    return kept * (1 if remat else config.n_layer) + 2 * tiles * (hidden * width + height * (hidden + width))
+    kept = tiles * height * ((2 + inputs_kept) * hidden + inputs_kept * width)
+    gathered = hidden * width if backend == "xla" else 0
+    return kept * (1 if remat else config.n_layer) + 2 * tiles * (gathered + height * (hidden + width))

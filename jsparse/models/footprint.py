@@ -9,6 +9,7 @@ import math
 from jsparse.config.blocks import BlockKind
 from jsparse.config.training import Execution
 from jsparse.kernels import ragged_attention
+from jsparse.kernels.choice import grouped_backend_name
 from jsparse.layers.formats import PLAIN
 from jsparse.models import attention, recomputation
 from jsparse.models.experts import held_by_experts
@@ -168,7 +169,7 @@ class Footprint:
         config, weight_format = self.model.config, self.model.tok_emb.format
         if not (self.model.stacks.blocks or weight_format != PLAIN):
             return 0
-        experts = max(config.n_experts or 0, 1)
+        experts = config.n_experts * max(self.model.stacks.period, 1) if config.n_experts else 1
         widths = (sum(k.parts) + k.mixed_width + (2 + config.use_swiglu) * k.mlp_width * experts for k in config.kinds)
         return config.n_embd * max(widths) / self._shards
 
@@ -177,7 +178,9 @@ class Footprint:
         once = self.execution.recomputes or self.execution.tile_mlp
         tokens = math.ceil(self._tokens * self._mlp_share)
         config, share = self.model.config, self.inputs_kept
-        return _EXPERTS * held_by_experts(config, tokens, self._shards, remat=once, inputs_kept=share)
+        widths = config.n_embd, config.mlp_width // self._shards
+        backend = grouped_backend_name(self.model.dtype, widths, self.model.implementation)
+        return _EXPERTS * held_by_experts(config, tokens, self._shards, backend, remat=once, inputs_kept=share)
 
     @property
     def _head(self) -> float:

@@ -135,7 +135,9 @@ class Block(nnx.Module):
             return FeedForward(config, hidden, axis, implementation, linear, rngs)
 
         self.mlp = (
-            Experts(config, axis, mlp_linear, mlp, rngs) if config.n_experts else mlp(self.kind.mlp_width, mlp_linear)
+            Experts(config, axis, implementation, mlp_linear, mlp, rngs)
+            if config.n_experts
+            else mlp(self.kind.mlp_width, mlp_linear)
         )
         self.dropout_rate, self.parallel, self.tile_mlp = config.dropout, config.parallel_residual, tile_mlp
         self.multiplier, gate = config.residual_multiplier, _ACTIVATIONS[config.gelu]

@@ -7,7 +7,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jsparse.kernels.array_types import sum_dtype
+from jsparse.kernels import dispatch
+from jsparse.kernels.array_types import like_varying, sum_dtype
+from jsparse.kernels.xla import gated
 
 _LEAST_GATE = 1e-18
 
@@ -32,12 +34,30 @@ def geglu(activation: Callable[[Array], Array], x: Array) -> Array:
     return (activation(gate.astype(sum_dtype(x))) * values).astype(x.dtype)
 
 
-@jax.checkpoint
-def clamped_swiglu(x: Array) -> Array:
-    """Gate as `swiglu` does, with the constants that gpt-oss was trained with."""
-    gate, values = jnp.split(x.astype(sum_dtype(x)), 2, axis=-1)
+def silu_gate(gate: Array, values: Array) -> Array:
+    return jax.nn.silu(gate) * values
+
+
+def clamped_gate(gate: Array, values: Array) -> Array:
+    """Gate as `silu_gate` does, with the constants that gpt-oss was trained with."""
     gate = jnp.minimum(gate, 7)
-    return (gate * jax.nn.sigmoid(1.702 * gate) * (jnp.clip(values, -7, 7) + 1)).astype(x.dtype)
+    return gate * jax.nn.sigmoid(1.702 * gate) * (jnp.clip(values, -7, 7) + 1)
+
+
+def weighted_glu(gate: gated.Gate, x: Array, weights: Array, implementation: str | None) -> Array:
+    """Apply `gate` to the halves of `x` `[..., 2 n]`, and multiply by `weights` `[...]`. Only those two are kept."""
+    return _weighted_glu(gate, dispatch.resolve_dense(implementation, x), *like_varying((x, weights)))
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def _weighted_glu(gate: gated.Gate, backend: str, x: Array, weights: Array) -> Array:
+    return gated.forward(gate, x, weights)
+
+
+_weighted_glu.defvjp(
+    lambda gate, backend, *inputs: (gated.forward(gate, *inputs), inputs),
+    lambda gate, backend, inputs, g: dispatch.kernel_module(backend, "gated").backward(gate, *inputs, g),
+)
 
 
 def soft_cap(x: Array, cap: float | None) -> Array:

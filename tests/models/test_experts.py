@@ -29,6 +29,7 @@ from jsparse.layers.lora import LoRASpec
 from jsparse.layers.spec import LayerSpec
 from jsparse.layers.window import ColumnWindow, window_value_and_grad
 from jsparse.names import named_leaves, replace_leaves
+from jsparse.ops.activations import clamped_gate, silu_gate, weighted_glu
 from jsparse.ops.grouped import collect, grouped_matmul, route, spread
 from jsparse.optim.muon import Matrix, orthogonalize
 from jsparse.tasks.pruned import PrunedTask
@@ -50,7 +51,7 @@ def test_no_routing_drops_a_token(tokens, experts, batched, monkeypatch):
     @jax.jit
     def through_experts(chosen):
         routing = route(chosen, experts)
-        return collect(grouped_matmul(spread(x, routing), weight.reshape(-1, 3), routing.owners, experts), routing)
+        return collect(grouped_matmul(spread(x, routing), weight.reshape(-1, 3), routing, experts), routing)
 
     even, all_on_the_last = np.arange(2 * tokens) % experts, np.full(2 * tokens, experts - 1)
     one_each = np.minimum(np.arange(2 * tokens), experts - 1)
@@ -171,12 +172,37 @@ def test_stacks_and_meshes_train_the_same_experts_of_one_byte(method, layouts, m
         np.testing.assert_allclose(norms[-1], norms[0], rtol=1e-3)
 
 
+def cards(kind, grid=(1, 1)):
+    return AbstractMesh(grid, ("data", "model"), (AxisType.Auto,) * 2, abstract_device=AbstractDevice(kind, 1, "gpu"))
+
+
+@pytest.mark.parametrize(
+    ("kind", "grid", "method", "resting", "wanted"),
+    [
+        ("H100", (1, 1), Window(0.1), "fp8", {"widening_forward", "widening_dx", "dw"}),
+        ("H100", (2, 2), LoRA(4), "auto", {"forward", "dx", "dw"}),
+        ("A100", (1, 1), Window(0.1), "auto", set()),
+    ],
+)
+def test_experts_take_the_mosaic_kernels_on_hopper_only(kind, grid, method, resting, wanted):
+    model = dataclasses.replace(MODEL, n_layer=1, n_embd=64, swiglu_intermediate_size=128)
+    trainer = make_trainer(model, method, mesh=cards(f"NVIDIA {kind}", grid), resting_precision=resting)
+    assert set(re.findall(r"mosaic_grouped_((?:widening_)?(?:forward|d[wx]))", lowered_step(trainer))) == wanted
+
+
+@pytest.mark.parametrize("gate", [silu_gate, clamped_gate])
+def test_the_weighted_gates_kernel_gives_the_gradients_of_autodiff(gate):
+    rng = np.random.default_rng(0)
+    x, weights, g = (5 * rng.normal(size=shape).astype("f4") for shape in [(2, 3, 600), (2, 3), (2, 3, 300)])
+    got = jax.vjp(lambda x, weights: weighted_glu(gate, x, weights, "triton"), x, weights)[1](g)
+    want = jax.vjp(lambda x, weights: gate(x[..., :300], x[..., 300:]) * weights[..., None], x, weights)[1](g)
+    for ours, theirs in zip(got, want, strict=True):
+        np.testing.assert_allclose(ours, theirs, atol=1e-5 * np.abs(theirs).max())
+
+
 def test_a_step_for_a_card_multiplies_far_fewer_rows_than_every_expert_would():
     model = dataclasses.replace(MODEL, n_layer=1, block_size=4096, swiglu_intermediate_size=24, n_experts=64)
-    mesh = AbstractMesh(
-        (1, 1), ("data", "model"), (AxisType.Auto,) * 2, abstract_device=AbstractDevice("NVIDIA H100", 1, "gpu")
-    )
-    text = lowered_step(make_trainer(model, Window(0.5), batch_size=8, mesh=mesh))
+    text = lowered_step(make_trainer(model, Window(0.5), batch_size=8, mesh=cards("NVIDIA H100")))
     rows = [math.prod(map(int, shape)) for shape in re.findall(r"dot_general.*-> tensor<(\d+)x(\d+)x48xbf16>", text)]
     assert "ragged_dot" not in text and 2 * 8 * 4096 <= max(rows) <= 2 * 2 * 8 * 4096
 
@@ -251,7 +277,9 @@ def test_mxfp4_is_widened_as_transformers_does(tmp_path):
 @pytest.mark.parametrize("options", [{"shared_expert_size": 64}, {"clamped_swiglu": True, "attention_sinks": True}])
 def test_on_a_card_experts_give_float32s_gradient(options):
     """Every expert is active, since rounding may change a token's choice."""
-    config = GPTConfig(37, 600, 2, 2, 128, **LLAMA, n_experts=4, active_experts=4, **options)
+    config = GPTConfig(
+        37, 600, 2, 2, 128, **LLAMA, swiglu_intermediate_size=192, n_experts=4, active_experts=4, **options
+    )
     tokens = np.random.default_rng(0).integers(37, size=(2, 1, 600))
     gradient = nnx.jit(nnx.grad(lambda model: model.loss(*tokens)))
     got, want = (named_leaves(gradient(GPT(config, dtype=t, rngs=nnx.Rngs(0)))) for t in ("bfloat16", "float32"))

@@ -15,7 +15,7 @@ from scipy.stats import norm
 from jsparse import BlockPattern, chunk_linear
 from jsparse.chunks.layout import ChunkedLayer, ChunkLayout, Selection
 from jsparse.kernels import dispatch
-from jsparse.kernels.mosaic import block, gelu, launch
+from jsparse.kernels.mosaic import block, gelu, grouped, launch
 from jsparse.kernels.mosaic import chunk as chunk_kernels
 from jsparse.kernels.mosaic.chunk import dx_with_tiles
 from tests.ops.helpers import skip_without_mosaic
@@ -191,3 +191,26 @@ def test_the_kernels_lower_inside_shard_map_and_the_interpreter_refuses_it():
 def test_float64_is_refused_by_name():
     with jax.enable_x64(), pytest.raises(ValueError, match="'mosaic' cannot multiply float64; use float32"):
         jax.eval_shape(gradients, *shapes(64, 64, 64, 64, "float64"))
+
+
+OWNERS = np.array([0, 0, 2, 3], "int32")
+"""Of three groups, the second has no tile. The last tile is unused."""
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize(("dtype", "scale"), [("bfloat16", None), ("float8_e4m3fn", ()), ("int8", (3 * 192, 1))])
+def test_each_tile_meets_its_owners_matrix_and_an_unused_one_gives_zeros(without_races, dtype, scale, transposed):
+    x, weight = integers(0, 4, 64, 192 if transposed else 64), integers(1, 3 * 192, 64, dtype=dtype)
+    scale = None if scale is None else jnp.asarray(2.0 ** np.random.default_rng(2).integers(-2, 0, scale), "float32")
+    got = without_races(lambda: grouped.matmul(x, weight, scale, OWNERS, 3, transposed=transposed))
+    matrices = (weight.astype("f") * (1 if scale is None else np.asarray(scale))).reshape(3, 192, 64)[OWNERS[:3]]
+    np.testing.assert_array_equal(got[:3], x[:3].astype("f") @ (matrices if transposed else matrices.mT))
+    assert not got[3].any()
+
+
+@pytest.mark.parametrize(("n_out", "n_in"), [(192, 13), (4, 64), (64, 288)])
+def test_grouped_dw_takes_any_width_and_is_zero_without_tiles(without_races, n_out, n_in):
+    g, x = integers(0, 4, 64, n_out), integers(1, 4, 64, n_in)
+    got = without_races(lambda: grouped.weight_gradient(g, x, OWNERS, 3, "float32"))
+    want = np.einsum("tg,tro,tri->goi", np.eye(4)[OWNERS, :3], g.astype("f"), x.astype("f"), optimize=True)
+    np.testing.assert_array_equal(got, want.reshape(-1, n_in))

@@ -83,6 +83,11 @@ def load(ref: Ref, layout: Any) -> Array:
     return plgpu.load(ref, *index, layout=layout, optimized=False)
 
 
+def load_transposed(ref: Ref) -> Array:
+    """Read the transpose of a block, in pairs that are neighbours in memory."""
+    return ref[...].T if plain_refs_only() else load(ref.transpose((1, 0)), plgpu.Layout.WGMMA_TRANSPOSED)
+
+
 def laid_out(values: Array, layout: Any) -> Array:
     return values if plain_refs_only() else plgpu.layout_cast(values, layout)
 

@@ -20,11 +20,13 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
 from jsparse.kernels.choice import ATOM
-from jsparse.kernels.mosaic.launch import Ref, plain_refs_only, program, warpgroup
+from jsparse.kernels.mosaic.launch import Ref, laid_out, load, load_transposed, plain_refs_only, program, warpgroup
 
 # A float32 number is the sum of three bfloat16 terms. Six of the nine products of two such sums matter.
 LEFT_TERMS, RIGHT_TERMS = (2, 1, 0, 1, 0, 0), (0, 1, 2, 0, 1, 0)
 _MAX_SPLITS = 16
+# Five warpgroups start with 96 registers a thread, which is too few to widen an operand.
+_LOADER_REGISTERS, _MULTIPLIER_REGISTERS = 32, 112
 SUM_LOADS = 4
 """The loads that are in flight while the shares of a split sum are added."""
 
@@ -49,6 +51,8 @@ class Ring(NamedTuple):
     right: Ref
     full: Ref
     empty: Ref
+    widened: Ref = None
+    """A block for each multiplier, for the interpreters, whose wgmma takes no operand from registers."""
 
 
 def blocks(index: Array | int, length: int = ATOM) -> Any:
@@ -97,7 +101,8 @@ def run_jobs(
     """Program `p` does the jobs `p`, `p + programs`, and so on. Its last warpgroup is the loader."""
     multipliers, stages = ring.left.shape[1], ring.right.shape[0]
     columns = ring.right.shape[1 if transpose_right else 2]
-    me, zero = warpgroup(), jnp.int32(0)
+    me, zero, widens = warpgroup(), jnp.int32(0), ring.left.dtype != ring.right.dtype
+    crowded = widens and multipliers == 4
 
     def stage_of(turn: Array) -> Array:
         return lax.rem(turn, jnp.int32(stages))
@@ -112,7 +117,7 @@ def run_jobs(
 
         return lax.fori_loop(zero, lax.div(n_jobs + (programs - 1) - program(), jnp.int32(programs)), do, zero)
 
-    def load(job: Job, shift: Array) -> None:
+    def fill(job: Job, shift: Array) -> None:
         @pl.loop(job.first, job.last)
         def _step(step: Array) -> None:
             stage, sources = stage_of(step + shift), [job.left(step, i) for i in range(multipliers)]
@@ -122,6 +127,8 @@ def run_jobs(
                 plgpu.copy_gmem_to_smem(source, ring.left.at[stage, i], ring.full.at[stage])
 
     def left_operand(stage: Array) -> Ref:
+        if widens:
+            return _widened(ring, stage, transpose_left)
         if not transpose_left:
             return ring.left.at[stage, me]
         if not plain_refs_only():
@@ -140,25 +147,47 @@ def run_jobs(
                 plgpu.barrier_wait(ring.full.at[stage])
                 right = ring.right.at[stage]
                 plgpu.wgmma(total, left_operand(stage), right.transpose((1, 0)) if transpose_right else right)
-                plgpu.wgmma_wait(1)  # This step's matmul stays in flight, so the tensor cores never wait.
-                release_before(step)
+                if widens:  # The next step overwrites this one's operand.
+                    plgpu.wgmma_wait(0)
+                    plgpu.barrier_arrive(ring.empty.at[stage])
+                else:  # This step's matmul stays in flight, so the tensor cores never wait.
+                    plgpu.wgmma_wait(1)
+                    release_before(step)
                 job.meanwhile(step)
 
             return total[...]
 
         total = pl.run_scoped(sum_steps, plgpu.ACC((ATOM, columns), jnp.float32))
-        release_before(job.last)
+        if not widens:
+            release_before(job.last)
         job.finish(total)
 
     @pl.when(me == multipliers)
     def _loader() -> None:
-        turns = for_each_job(load)
+        if crowded:
+            plgpu.set_max_registers(_LOADER_REGISTERS, action="decrease")
+        turns = for_each_job(fill)
         # The interpreter insists that whoever waits on a barrier sees all its completions.
         pl.loop(jnp.maximum(turns - stages, 0), turns)(lambda turn: plgpu.barrier_wait(ring.empty.at[stage_of(turn)]))
 
     @pl.when(me < multipliers)
     def _multiplier() -> None:
+        if crowded:
+            plgpu.set_max_registers(_MULTIPLIER_REGISTERS, action="increase")
         for_each_job(multiply)
+
+
+def _widened(ring: Ring, stage: Array, transpose: bool) -> Any:
+    """Return a multiplier's left block of 8-bit numbers in registers, in the type of the right one."""
+    block, layout = ring.left.at[stage, warpgroup()], plgpu.Layout.WGMMA
+    values = load_transposed(block) if transpose else load(block, layout)
+    exact = values if values.dtype == jnp.int8 else values.astype(jnp.float32)  # Hopper casts no fp8 to bfloat16.
+    values = laid_out(exact.astype(ring.right.dtype), layout)
+    if ring.widened is None:
+        return values
+    ring.widened[warpgroup()] = values
+    plgpu.commit_smem()
+    return ring.widened.at[warpgroup()]
 
 
 def best_splits(tiles: np.ndarray, rows: int, columns: int, steps: int, programs: int) -> np.ndarray:
