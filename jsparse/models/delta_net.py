@@ -139,7 +139,7 @@ class DeltaNet(SplitModule):
             is_real = (jnp.arange(q.shape[1]) < real[:, None])[..., None]
             beta, log_decay = jnp.where(is_real, beta, 0), jnp.where(is_real, log_decay, 0)
         begins = None if segments is None else segments.positions == 0
-        y, state = gated_delta_rule(q, k, v, log_decay, beta, past.state, begins)
+        y, state = gated_delta_rule(q, k, v, log_decay, beta, past.state, begins, self.implementation)
         mixed = self.norm(y).reshape(output_gate.shape) * jax.nn.silu(output_gate.astype(wide))
         return mixed.astype(dtype), Recurrence(state, recent)
 

@@ -14,13 +14,22 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jsparse.kernels import dispatch
 from jsparse.kernels.array_types import like_varying
 
 CHUNK = 64
+_KERNEL_SIZES = {16, 32, 64, 128}
 
 
 def gated_delta_rule(
-    q: Array, k: Array, v: Array, log_decay: Array, beta: Array, state: Array, begins: Array | None = None
+    q: Array,
+    k: Array,
+    v: Array,
+    log_decay: Array,
+    beta: Array,
+    state: Array,
+    begins: Array | None = None,
+    implementation: str | None = None,
 ) -> tuple[Array, Array]:
     """Return `y`, like `v`, and the state after the last token.
 
@@ -32,6 +41,9 @@ def gated_delta_rule(
     if tokens == 1 and begins is None:
         y, state = _one_token(state, *(x[:, 0].astype(state.dtype) for x in (q, k, v, log_decay, beta)))
         return y[:, None].astype(v.dtype), state
+    suits = tokens >= CHUNK and q.dtype == jnp.bfloat16 and {q.shape[-1], v.shape[-1]} <= _KERNEL_SIZES
+    if suits and implementation == "triton":
+        return in_triton(q, k, v, log_decay, beta, state, begins)
     size = min(CHUNK, tokens)
 
     def in_chunks(x: Array) -> Array:
@@ -42,6 +54,41 @@ def gated_delta_rule(
     records = jnp.zeros(size, int) if begins is None else jnp.cumsum(in_chunks(begins[..., None]), axis=-1)
     y, state = _chunks(state, records, *map(in_chunks, (q, k, v, log_decay, beta)))
     return jnp.moveaxis(y, (0, 3), (1, 2)).reshape(batch, -1, *v.shape[2:])[:, :tokens], state
+
+
+def in_triton(
+    q: Array, k: Array, v: Array, log_decay: Array, beta: Array, state: Array, begins: Array | None
+) -> tuple[Array, Array]:
+    """Do as `gated_delta_rule` does, for heads whose sizes are powers of two."""
+    batch, tokens = q.shape[:2]
+
+    def padded(x: Array) -> Array:
+        return jnp.pad(x, [(0, 0), (0, -tokens % CHUNK), *[(0, 0)] * (x.ndim - 2)])
+
+    def summed(x: Array) -> Array:
+        return jnp.cumsum(x.reshape(-1, CHUNK), axis=1, dtype=x.dtype).reshape(x.shape)
+
+    records = padded(jnp.zeros((batch, tokens), jnp.int32) if begins is None else begins.astype(jnp.int32))
+    inputs = _kernels().Inputs(*map(padded, (q, k, v)), summed(padded(log_decay).mT), padded(beta).mT, summed(records))
+    y, state = _in_triton(*like_varying((inputs, state)))
+    return y[:, :tokens], state
+
+
+def _kernels() -> Any:
+    return dispatch.kernel_module("triton", "delta_rule")
+
+
+@jax.custom_vjp
+def _in_triton(inputs: Any, state: Array) -> tuple[Array, Array]:
+    return _forward(inputs, state)[0]
+
+
+def _forward(inputs: Any, state: Array) -> tuple[tuple[Array, Array], Any]:
+    y, state, saved = _kernels().forward(inputs, state)
+    return (y, state), (inputs, saved)
+
+
+_in_triton.defvjp(_forward, lambda saved, grads: _kernels().backward(*saved, *grads))
 
 
 def _one_token(state: Array, q: Array, k: Array, v: Array, log_decay: Array, beta: Array) -> tuple[Array, Array]:
