@@ -1,4 +1,4 @@
-"""What a run does otherwise under an objective that is not sft: its settings, batches and reference."""
+"""The settings, batches and reference of a run that trains by DPO, KTO or the user's own loss."""
 
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
@@ -9,7 +9,7 @@ from jsparse.config.run import RunConfig
 from jsparse.config.settings import Settings, updated
 from jsparse.data.batches import ALL_ROWS, BatchSource, count_batches, in_order
 from jsparse.data.dataset import Dataset
-from jsparse.runs.settings import Request
+from jsparse.runs.settings import Request, check_learning_rate
 from jsparse.store.folder import RunRecord
 from jsparse.store.reference import Reference, read_reference, write_reference
 from jsparse.tasks.language import LanguageTask
@@ -34,8 +34,10 @@ def with_objective(request: Request, saved: RunRecord | None, data: Dataset) -> 
     if saved is not None:
         _check_resume(request, saved, data)
         return updated(config, {"objective": saved.config.dataset.objective})
-    if config.preference.beta is not None and objective not in PREFERENCES:
-        raise ValueError("`beta` has no effect without pairs of answers or `objective` kto; leave it out")
+    if objective not in PREFERENCES:
+        check_learning_rate(config, request.given)
+        if config.preference.beta is not None:
+            raise ValueError("`beta` has no effect without pairs of answers or `objective` kto; leave it out")
     if objective == "sft":
         return config
     instead = "leave out `loss`" if objective == "custom" else "train on the chosen answers with `objective` sft"

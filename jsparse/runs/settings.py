@@ -22,7 +22,7 @@ from jsparse.config.methods import (
     Window,
     method_asked_for,
 )
-from jsparse.config.recipes import AUTO, LEAST_RELATIVE_RATE, PLANNED, Verb, auto_by_default, recipe
+from jsparse.config.recipes import AUTO, LEAST_RELATIVE_RATE, PLANNED, PREFERENCE_RATE, Verb, auto_by_default, recipe
 from jsparse.config.run import Launch, RunConfig, layered
 from jsparse.config.settings import Setting, Settings, flatten, settings_of, typed, updated
 from jsparse.data.in_memory import as_paths, entries_as_paths
@@ -118,7 +118,8 @@ def resolve(arguments: Mapping[str, Any], verb: Verb, *, own_model: bool = False
     config = updated(RunConfig(), layered(defaults, given))
     if config.pruning.prunes and source is None:
         _refuse(given, ["calibration_rows"], "random weights; leave it out")
-    _check_learning_rate(config, given)
+    # Only the data says whether it holds preferences, so a language model's job checks this again.
+    check_learning_rate(config, given, 1 if own_model else PREFERENCE_RATE)
     auto = _auto(config, auto_by_default(verb, method) - given.keys(), asked_auto)
     return request._replace(config=config, auto=auto, given=frozenset(given), source=source, verb=verb)
 
@@ -270,13 +271,16 @@ def _has_relative_rate(config: RunConfig) -> bool:
     return isinstance(config.method, Window) and config.method.relative_rate
 
 
-def _check_learning_rate(config: RunConfig, given: Settings) -> None:
-    learning_rate = given.get("learning_rate", LEAST_RELATIVE_RATE)
-    if _has_relative_rate(config) and learning_rate < LEAST_RELATIVE_RATE and "relative_rate" not in given:
+def check_learning_rate(config: RunConfig, given: Collection[str], factor: float = 1) -> None:
+    """Refuse a relative learning rate that was likely meant as absolute. The usual ones are multiplied by `factor`."""
+    learning_rate = config.optimizer.learning_rate
+    is_ambiguous = _has_relative_rate(config) and "learning_rate" in given and "relative_rate" not in given
+    if is_ambiguous and learning_rate < round(factor * LEAST_RELATIVE_RATE, 9):
         raise ValueError(
             f"`learning_rate` {learning_rate:g} would train almost nothing, as a window's is a share of each matrix's "
-            "root mean square and is usually near 0.01; leave it out, and the run finds one for this model. To keep "
-            "yours, say what it means: `relative_rate` for such a share, or turn that off for an absolute one"
+            "root mean square and is usually near 0.01, or 0.001 for preferences; leave it out, and the run finds one "
+            "for this model. To keep yours, say what it means: `relative_rate` for such a share, or turn that off for "
+            "an absolute one"
         )
 
 

@@ -199,6 +199,11 @@ def test_train_from_a_run_lowers_its_learning_rate_for_pairs_only_if_that_run_wa
     assert learning_rate(dpo) == read_record(dpo.path).config.optimizer.learning_rate
 
 
+def test_pairs_take_a_learning_rate_as_low_as_those_that_their_runs_find(bases, tmp_path):
+    request = resolve({"init_from": bases / "gpt2", "out": tmp_path, "learning_rate": 8e-4}, "tune")
+    assert with_objective(request, None, types.SimpleNamespace(objective="dpo")).optimizer.learning_rate == 8e-4
+
+
 def test_a_reference_of_the_first_version_opens():
     stored = read_reference(Path(__file__).parent / "stored_v1", "abc")
     assert stored.log_probs.tolist() == [[[0, -1.5, -2.5]], [[0, -1.25, -2.25]]]
@@ -208,6 +213,8 @@ def test_a_reference_of_the_first_version_opens():
 def test_settings_that_do_not_fit_the_objective_are_refused(refusal, bases, pairs, text, tmp_path):
     tune, out = ("tune", bases / "gpt2"), ("--out", tmp_path / "run")
     assert "--beta has no effect" in refusal(*tune, "--data", text, "--beta", 0.1, *out)
+    assert "would train almost nothing" in refusal(*tune, "--data", text, "--learning_rate", 8e-4, *out)
+    assert "would train almost nothing" in refusal(*tune, "--data", pairs, "--learning_rate", 5e-6, *out)
     assert "--beta must" in refusal(*tune, "--data", pairs, "--beta", 0, *out)
     assert "needs records with 'chosen' and 'rejected'" in refusal(*tune, "--data", text, "--objective", "dpo", *out)
     assert "--rehearsal has no effect" in refusal(*tune, "--data", pairs, "--rehearsal", 0.5, *out)
