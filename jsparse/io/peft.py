@@ -31,6 +31,7 @@ _OF_A_PAIR = A, B, _TABLE_A, _TABLE_B, _MAGNITUDE
 _KEY = re.compile(rf"(.+?)\.({'|'.join(map(re.escape, (*_OF_A_PAIR, ROWS)))}|[^.]+)")
 _WRAPPING = re.compile(r"(\.token_adapter)?\.base_layer|\.modules_to_save|(?<=_vector)\.weight$")
 _EMBEDDING, _HEAD = "tok_emb.weight", f"{HEAD}.weight"
+_EXPERTS = ".experts."
 _APART = "the two files do not belong together"
 
 
@@ -94,6 +95,7 @@ class FittedAdapter:
         self._family, self._base_name, self._base_is_tied = family, base_name, model.weight_tying
         self._modules = _modules(adapter.file, family)
         self.adapts_towers = any(without_prefix(key.removeprefix(PREFIX), family) is None for key in adapter.file)
+        self._adapts_experts = any(_EXPERTS in name for name in self._modules)
         self._tables = {name: _module_of(pieces_of(name, family, model).names[0]) for name in (_EMBEDDING, _HEAD)}
         tables = [self._modules[name] for name in self._tables.values() if name in self._modules]
         sizes = [self._file.shapes[table.keys["weight"]] for table in tables if "weight" in table.keys]
@@ -188,7 +190,9 @@ class FittedAdapter:
         settings, keys = self._settings, module.keys
         is_target = settings.adapts(module.name)
         if not module.has_pair:
-            if is_target and in_block:
+            # Transformers 5 fuses the experts, so there a target such as `gate_proj` reaches none of them.
+            is_out_of_reach = _EXPERTS in module.name and not self._adapts_experts
+            if is_target and in_block and not is_out_of_reach:
                 raise _lacking(f"{module.name}.{A}")
             return
         if is_target is False and in_block:

@@ -29,4 +29,7 @@ def target_of(layer: str, part: int) -> str:
     """
     tables = [common.LAYERS, *(family.layers for family in FAMILIES.values())]
     names = next(names for table in tables for ours, names in table.items() if ends_with(layer, ours))
-    return names[max(part, -len(names))].rpartition(".")[2]
+    name = names[max(part, -len(names))]
+    if ".shared." in layer:  # Its last part alone would take in the other experts too.
+        return name.removeprefix("mlp.")
+    return name.rpartition(".")[2]

@@ -36,6 +36,7 @@ VARIANTS = {
     "tied_tables": ("families/qwen2", {"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True}),
     "tied_rows": ("families/qwen2", {"trainable_token_indices": [30, 3]}),
     "own_rows": ("families/mistral", {"trainable_token_indices": {"embed_tokens": [3], "lm_head": [4, 5]}}),
+    "shared_expert": ("families/qwen3_5_moe_vision", {"target_modules": ["q_proj", "gate_proj", "down_proj"]}),
     "more_tokens": ("families/qwen2", {"vocabulary": 40}),
     "fewer_tokens": ("families/mistral", {"vocabulary": 33}),
 }

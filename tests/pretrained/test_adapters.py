@@ -105,6 +105,7 @@ def test_an_adapter_gives_pefts_logits_and_so_do_its_exports(name, adapter, tmp_
         ("mistral", {"lora_targets": "down_proj"}, {"lora_targets": ("down_proj",)}),
         ("gemma4", {}, {"lora": 2, "lora_targets": ()}),
         ("qwen3_5", {"lora": 1}, {"lora": 1}),
+        ("shared_expert", {}, {"lora_targets": ("q_proj", "shared_expert.down_proj", "shared_expert.gate_proj")}),
     ],
 )
 def test_a_lora_run_begins_as_the_adapter_and_trains_the_pairs_that_it_can_hold(name, given, wanted, adapter):
