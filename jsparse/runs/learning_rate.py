@@ -30,6 +30,8 @@ MOST_RATE = 0.05
 """For a model that hardly answers to a step, as one with random weights does."""
 
 _FULL_TARGETS, _SHORT_RUN, _POWER = 8192, 100, 0.2
+_LONG_RUN = 200
+"""Forgetting grows with the steps times the square of the learning rate. Past so many, that product stays the same."""
 
 
 class RateSearch(NamedTuple):
@@ -90,4 +92,5 @@ def rate_for(effect: float, targets: float, steps: int, epochs: float) -> float:
         raise ValueError("a trial step made the model's loss infinite; give a lower `learning_rate` than 0.01")
     of_model = TRIAL_RATE * EFFECT / max(effect, TRIAL_RATE * EFFECT / MOST_RATE)
     of_run = min(max(targets, 1) / _FULL_TARGETS, 1) / max(steps / _SHORT_RUN, epochs, 1)
-    return float(f"{of_model * of_run**_POWER:.2g}")
+    of_length = min(_LONG_RUN / steps, 1) ** (0.5 - _POWER)
+    return float(f"{of_model * of_run**_POWER * of_length:.2g}")

@@ -149,7 +149,8 @@ def test_the_rate_falls_as_a_trial_step_does_more_and_an_overshoot_counts_as_muc
     gentle, strong, overshoot = (trial_effect(before, after) for after in (before - 0.5, before - 1.5, before + 4))
     assert (gentle, strong, overshoot) == pytest.approx((3 * math.log(1.2), 3 * math.log(2), 2))
     assert [rate_for(effect, 8192, 100, 1) for effect in (0, 0.5, 1, 3)] == [0.05, 0.03, 0.015, 0.005]
-    assert rate_for(1, 256, 100, 1) == rate_for(1, 8192, 3200, 1) == rate_for(1, 8192, 64, 32) == 0.0075
+    assert rate_for(1, 256, 100, 1) == rate_for(1, 8192, 64, 32) == 0.0075
+    assert [rate_for(1, 8192, steps, 1) for steps in (200, 800, 20000)] == [0.013, 0.0065, 0.0013]
 
 
 def test_a_habitual_rate_is_refused_until_its_meaning_is_given(refusal, bases, text, tmp_path):
