@@ -137,11 +137,10 @@ def backward(inputs: Inputs, saved: tuple[Array, ...], dy: Array, d_state: Array
 
     def gradients(inputs: Inputs, head: Head, *refs: Ref) -> None:
         c, (dq, dk, dv, d_total, d_beta) = _Chunk(inputs, head, pl.program_id(0)), refs[5:]
-        state, d_state = (ref[c.state] for ref in refs[:2])
+        states, d_states = refs[:2]
         written, g, d_error = (ref[c.rows] for ref in refs[2:5])
         _store(dv, c.rows, c.beta * d_error)
         for_beta = (d_error.astype(jnp.float32) * inputs.v[c.rows]).sum(1)
-        at_end = c.left * (state.astype(jnp.float32) * d_state).sum(1).sum()
 
         d_qk = c.between * c.dot(g, written, (1, 1))
         d_lower = jnp.where(c.i > c.j, -c.between * c.dot(d_error, written, (1, 1)), 0)
@@ -150,14 +149,16 @@ def backward(inputs: Inputs, saved: tuple[Array, ...], dy: Array, d_state: Array
         by_pair = c.beta * by_pair + d_qk * c.dot(c.q, c.k, (1, 1))
         for_total = by_pair.sum(1) - by_pair.sum(0)
 
+        state = states[c.state]  # Read one after the other, the two states fit a small card's shared memory.
         for_q = c.from_start * c.dot(g, state, (1, 1))
         for_total += (for_q * c.q).sum(1)
         _store(dq, c.rows, for_q + c.dot(d_qk, c.k))
 
         reading = -c.from_start * c.dot(d_error, state, (1, 1))
         for_beta += (reading * c.k).sum(1)
+        d_state = d_states[c.state]
         writing = c.to_end * c.dot(written, d_state, (1, 1))
-        at_end += (writing * c.k).sum(1).sum()
+        at_end = (writing * c.k).sum(1).sum() + c.left * (state.astype(jnp.float32) * d_state).sum(1).sum()
         for_total += ((c.beta * reading - writing) * c.k).sum(1)
         d_kk = c.beta * d_lower
         pairs = c.dot(d_qk, c.q, (0, 0)) + c.dot(d_kk, c.k) + c.dot(d_kk, c.k, (0, 0))
