@@ -90,6 +90,11 @@ class ColumnWindow:
     def has_margins(self) -> bool:
         return self.frame.width > self.width
 
+    @property
+    def alignment(self) -> int:
+        """A number that divides the span, and the frame's width and first column at every place."""
+        return self.rotated if self.has_margins else math.gcd(self.span, self.width)
+
     def frame_start(self, start: Any) -> Any:
         """Return the frame's first column, from the window's."""
         return (start - start % self.rotated).clip(max=self.span - self.frame.width) if self.has_margins else start

@@ -49,12 +49,13 @@ def fit_to_devices(
         ways = [{}, *memory_options(trainer, free_options)]
         options = _first_that_fits(trainer, ways)
         if options is not None:
-            reason = f"the largest up to {fractions[0]:g} that fits the devices"
+            narrowed = flatten(config.method).get("active_fraction") != fractions[0]
+            reason = f"the largest up to {fractions[0]:g} that fits the devices" if narrowed else ""
             break
     else:
         options = min(ways, key=lambda way: activation_bytes(trainer, way))
         reason = "the smallest that is tried, as none leaves the devices room to spare"
-    if "active_fraction" in auto:
+    if "active_fraction" in auto and reason:
         log(f"`active_fraction` is {flatten(config.method)['active_fraction']:g}, {reason}")
     before = flatten(asked.execution)
     taken = {name: value for name, value in flatten(config.execution).items() if value != before[name]} | options

@@ -1,6 +1,7 @@
 """Offload: which stacks of a state lie in the host's pinned memory, and how a compiled program works on them."""
 
 import dataclasses
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -9,18 +10,22 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jsparse.layers.stacks import NO_STACKS, Stacks, member, with_member
+from jsparse.layers.window import ColumnWindow
 from jsparse.training.state import TrainState
 
 Path = tuple[Any, ...]
 
+_WORD = 4
+"""A kernel writes a window to the host a number at a time, so its bytes go in words of so many."""
+
 
 @dataclasses.dataclass(frozen=True)
 class Columns:
-    """Stands for an offloaded matrix of which only these `values` change, from `start` on in each group of `span`."""
+    """Stands for an offloaded matrix of which only the frame of the `window` at `start` changes, to these `values`."""
 
     values: Array
     start: Array
-    span: int
+    window: ColumnWindow
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -80,10 +85,17 @@ class Offload:
 def _stored(stack: Array, result: Array | Columns, index: Array) -> Array:
     if not isinstance(result, Columns):
         return with_member(stack, result[0], index)
-    grouped = stack.reshape(*stack.shape[:2], -1, result.span)
-    values = result.values.astype(stack.dtype).reshape(1, *grouped.shape[1:3], -1)
-    values, corner = jax.device_put(values, jax.memory.Space.Host), (index, 0, 0, result.start[0].astype(jnp.int32))
-    return lax.dynamic_update_slice(grouped, values, corner, allow_negative_indices=False).reshape(stack.shape)
+    each = math.gcd(max(_WORD // stack.dtype.itemsize, 1), result.window.alignment)
+
+    def in_words(array: Array, width: int) -> Array:
+        grouped = array.reshape(*array.shape[:2], -1, width // each, *[each] * (each > 1))
+        return lax.bitcast_convert_type(grouped, f"uint{8 * each * array.dtype.itemsize}")
+
+    frame = result.window.frame
+    values = jax.device_put(in_words(result.values.astype(stack.dtype), frame.width), jax.memory.Space.Host)
+    corner = index, 0, 0, result.window.frame_start(result.start[0]).astype(jnp.int32) // each
+    words = lax.dynamic_update_slice(in_words(stack, frame.span), values, corner, allow_negative_indices=False)
+    return lax.bitcast_convert_type(words, stack.dtype).reshape(stack.shape)
 
 
 def _key(key: Any) -> str:

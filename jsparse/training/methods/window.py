@@ -102,7 +102,8 @@ class WindowMethod(Method):
         self._scale_places = self.stacks.places(parts, sorted)
 
     def describe(self) -> str:
-        moving = f" that moves every {self.interval} steps" if self.turns > 1 else ""
+        every = f"{self.interval} steps" if self.interval > 1 else "step"
+        moving = f" that moves every {every}" if self.turns > 1 else ""
         frozen = "" if self.config.train_embeddings else ", embeddings frozen"
         return f"a window of {100 * self.config.active_fraction:.3g}% of the columns{moving}{frozen}"
 
@@ -193,7 +194,7 @@ class WindowMethod(Method):
         for name, window in self.windows.items():
             frame = self._encoded(state.params, name, self._framed(state, name, master[name], starts[name]))
             if name in self.offload.matrices:
-                written[name] = Columns(frame, window.frame_start(starts[name]), window.span)
+                written[name] = Columns(frame, starts[name], window)
             else:
                 written[name] = self._written(state.params, name, frame, starts[name])
         opt_state = old._replace(count=old.count + ~skip, windows=windows, others=others)
