@@ -66,7 +66,8 @@ def collect(rows: Array, routing: Routing) -> Array:
 
 @jax.custom_vjp
 def _spread(x: Array, routing: Routing) -> Array:
-    return x.at[routing.sources // routing.places.shape[1]].get(mode="fill", fill_value=0)
+    kernels = dispatch.backend("gather", None if routing.backend == "mosaic" else "xla")
+    return kernels.take_rows(x, routing.sources // routing.places.shape[1])
 
 
 @jax.custom_vjp

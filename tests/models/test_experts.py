@@ -200,6 +200,12 @@ def test_the_weighted_gates_kernel_gives_the_gradients_of_autodiff(gate):
         np.testing.assert_allclose(ours, theirs, atol=1e-5 * np.abs(theirs).max())
 
 
+def test_the_gathers_kernel_copies_rows_and_gives_zeros_past_the_last():
+    x, indices = np.random.default_rng(0).normal(size=(5, 520)).astype("f4"), np.arange(12).reshape(4, 3) * 5 % 6
+    got = dispatch.backend("gather", "triton").take_rows(x, indices)
+    np.testing.assert_array_equal(got, np.pad(x, ((0, 1), (0, 0)))[indices])
+
+
 def test_a_step_for_a_card_multiplies_far_fewer_rows_than_every_expert_would():
     model = dataclasses.replace(MODEL, n_layer=1, block_size=4096, swiglu_intermediate_size=24, n_experts=64)
     text = lowered_step(make_trainer(model, Window(0.5), batch_size=8, mesh=cards("NVIDIA H100")))
