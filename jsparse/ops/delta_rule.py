@@ -18,7 +18,8 @@ from jsparse.kernels import dispatch
 from jsparse.kernels.array_types import like_varying
 
 CHUNK = 64
-_KERNEL_SIZES = {16, 32, 64, 128}
+_KERNEL_SIZE = 128
+_MOST_VALUES = 2**30  # The chunks' states are twice as many numbers, and the kernels count them in 32 bits.
 
 
 def gated_delta_rule(
@@ -41,8 +42,8 @@ def gated_delta_rule(
     if tokens == 1 and begins is None:
         y, state = _one_token(state, *(x[:, 0].astype(state.dtype) for x in (q, k, v, log_decay, beta)))
         return y[:, None].astype(v.dtype), state
-    suits = tokens >= CHUNK and q.dtype == jnp.bfloat16 and {q.shape[-1], v.shape[-1]} <= _KERNEL_SIZES
-    if suits and implementation == "triton":
+    suits = q.dtype == jnp.bfloat16 and q.shape[-1] == v.shape[-1] == _KERNEL_SIZE and v.size < _MOST_VALUES
+    if suits and tokens >= CHUNK and dispatch.resolve_dense(implementation, q) == "triton":
         return in_triton(q, k, v, log_decay, beta, state, begins)
     size = min(CHUNK, tokens)
 

@@ -60,11 +60,24 @@ def test_the_kernels_give_the_results_and_gradients_of_the_recurrence(dtype, siz
 
 
 @pytest.mark.parametrize(
+    ("dtype", "size", "taken"), [("bfloat16", 128, True), ("bfloat16", 96, False), ("float32", 128, False)]
+)
+def test_a_card_takes_the_kernels_for_the_heads_that_they_suit(dtype, size, taken):
+    arrays = [jnp.asarray(x, dtype if i < 3 else "float32") for i, x in enumerate(operands(100, (size, size)))]
+    card = jax.sharding.AbstractDevice("NVIDIA A100", None, "gpu")
+    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), (), abstract_device=card)):
+        traced = jax.jit(lambda *arrays: results_and_gradients(gated_delta_rule, arrays, None)).trace(*arrays)
+        assert ("delta_rule_gradients" in traced.lower(lowering_platforms=("cuda",)).as_text()) == taken
+
+
+@pytest.mark.parametrize(
     ("implementation", "dtype", "tolerance"),
     [("xla", "float32", 1e-5), ("xla", "bfloat16", 0.03), ("triton", "bfloat16", 0.03)],
 )
 def test_a_key_that_repeats_and_is_never_forgotten_loses_no_precision(implementation, dtype, tolerance):
-    q, k, v, log_decay, beta, state = (x.astype(np.float32) for x in operands(128, (16, 16)))
+    q, k, v, log_decay, beta, state = (
+        x.astype(np.float32) for x in operands(128, (128, 128) if implementation == "triton" else (6, 5))
+    )
     qkv = [jnp.asarray(x, dtype) for x in (q, np.broadcast_to(k[:, :1], k.shape), v)]
     rest = 0 * log_decay, 0 * beta + 0.99, state
     with jax.default_matmul_precision("highest"):

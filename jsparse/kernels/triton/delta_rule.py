@@ -21,8 +21,6 @@ from jsparse.kernels.triton.primitives import Ref, launch
 
 CHUNK = 64
 _COLUMNS = 32
-_PLAN = {"invert": (4, 1), "walk": (4, 1), "walk_back": (4, 1), "gradients": (8, 1)}
-"""Each kernel's warps and stages."""
 Head = tuple[Array, Array]
 """A row of the batch, and a head."""
 
@@ -105,7 +103,7 @@ def forward(inputs: Inputs, state: Array) -> tuple[Array, Array, tuple[Array, ..
     solvers = jax.ShapeDtypeStruct((batch, heads, chunks, CHUNK, CHUNK), v.dtype)
     states = jax.ShapeDtypeStruct((batch, heads, chunks, size, v.shape[-1]), v.dtype)
     (solvers,) = _launch(invert, inputs, [], [solvers], chunks)
-    y, state, *saved = _launch(walk, inputs, [solvers, state], [v, state, states, v], v.shape[-1] // width)
+    y, state, *saved = _launch(walk, inputs, [solvers, state], [v, state, states, v], v.shape[-1] // width, stages=2)
     return y, state, (solvers, *saved)
 
 
@@ -167,19 +165,18 @@ def backward(inputs: Inputs, saved: tuple[Array, ...], dy: Array, d_state: Array
         d_beta[c.numbers] = for_beta
 
     slices = v.shape[-1] // width
-    d_state, d_states, d_errors = _launch(walk_back, inputs, [solvers, dy, d_state], [d_state, states, v], slices)
-    grads = _launch(gradients, inputs, [states, d_states, writings, dy, d_errors], inputs[:5], chunks)
+    d_state, d_states, d_errors = _launch(
+        walk_back, inputs, [solvers, dy, d_state], [d_state, states, v], slices, stages=2
+    )
+    grads = _launch(gradients, inputs, [states, d_states, writings, dy, d_errors], inputs[:5], chunks, warps=8)
     return Inputs._make([*grads, None]), d_state
 
 
-def _launch(kernel: Any, inputs: Inputs, more: list[Array], outputs: Any, programs: int) -> list[Any]:
+def _launch(kernel: Any, inputs: Inputs, more: list[Array], outputs: Any, programs: int, **options: Any) -> list[Any]:
     """Run so many `programs` for each head of each row."""
 
     def body(*refs: Ref) -> None:
         kernel(Inputs(*refs[: len(inputs)]), (pl.program_id(1), pl.program_id(2)), *refs[len(inputs) :])
 
-    warps, stages = _PLAN[kernel.__name__]
     grid = programs, *inputs.beta.shape[:2]
-    return launch(
-        body, [*inputs, *more], outputs, grid=grid, name=f"delta_rule_{kernel.__name__}", warps=warps, stages=stages
-    )
+    return launch(body, [*inputs, *more], outputs, grid=grid, name=f"delta_rule_{kernel.__name__}", **options)
