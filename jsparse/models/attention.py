@@ -322,7 +322,12 @@ def _attend_in_tiles(
     return _over_tiles(attend, q, size, before)[:, :tokens]
 
 
-@functools.partial(jax.checkpoint, static_argnums=3)  # Else the wider keys and values would be kept.
+def _is_cudnn(primitive: Any, *_: Any, **__: Any) -> bool:
+    """A checkpoint with this policy keeps the results of cuDNN's attention, and computes only its operands again."""
+    return primitive.name.startswith("dot_product_attention_fwd")
+
+
+@functools.partial(jax.checkpoint, static_argnums=3, policy=_is_cudnn)  # Else the wider keys and values would be kept.
 def _fused_in_tiles(q: Array, k: Array, v: Array, scoring: Scoring, segments: Segments) -> Array:
     """Give cuDNN one tile of queries at a time, with the mask of that tile alone.
 
@@ -337,7 +342,7 @@ def _fused_in_tiles(q: Array, k: Array, v: Array, scoring: Scoring, segments: Se
     # Their gradients are summed over the tiles in the wider type.
     k, v = (jnp.pad(part.astype(sum_dtype(part)), ((0, 0), (span - size, padding), (0, 0), (0, 0))) for part in (k, v))
 
-    @functools.partial(jax.checkpoint, prevent_cse=False)
+    @functools.partial(jax.checkpoint, prevent_cse=False, policy=_is_cudnn)
     def attend(tile: tuple[Array, Array]) -> Array:
         queries, start = tile
         own = lax.dynamic_slice_in_dim(beginnings, start, size, 1)

@@ -134,6 +134,8 @@ class Footprint:
             split += config.use_qk_norm * (mixed + keys) + config.use_v_norm * keys
         if self._kernel(kind) == "xla" and self.attends_in_tiles(kind):
             split += 2 * keys * (self._float32 - 1)
+        elif self.attends_in_tiles(kind):  # cuDNN's result is kept tile by tile too.
+            split += mixed
         elif self._kernel(kind) == "xla":  # The probabilities in float32, and as they are rounded or dropped.
             split += config.n_head * self.length * (self._float32 + (self._float32 > 1 or config.attention_dropout > 0))
         return whole + (split + (0 if self._tiles_mlp else self._kept_by_mlp(kind))) / self._shards

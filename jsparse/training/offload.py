@@ -15,8 +15,9 @@ from jsparse.training.state import TrainState
 
 Path = tuple[Any, ...]
 
-_WORD = 4
-"""A kernel writes a window to the host a number at a time, so its bytes go in words of so many."""
+_WORD, _MOST_WORDS = 4, 190_000
+"""A kernel writes a window to the host in words of so many bytes, and so many words at a time. For more, XLA would give
+each thread several words, and the bus would carry them one by one."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -91,10 +92,12 @@ def _stored(stack: Array, result: Array | Columns, index: Array) -> Array:
         grouped = array.reshape(*array.shape[:2], -1, width // each, *[each] * (each > 1))
         return lax.bitcast_convert_type(grouped, f"uint{8 * each * array.dtype.itemsize}")
 
-    frame = result.window.frame
-    values = jax.device_put(in_words(result.values.astype(stack.dtype), frame.width), jax.memory.Space.Host)
-    corner = index, 0, 0, result.window.frame_start(result.start[0]).astype(jnp.int32) // each
-    words = lax.dynamic_update_slice(in_words(stack, frame.span), values, corner, allow_negative_indices=False)
+    frame, start = result.window.frame, result.window.frame_start(result.start[0]).astype(jnp.int32) // each
+    words, values = in_words(stack, frame.span), in_words(result.values.astype(stack.dtype), frame.width)
+    rows = max(_MOST_WORDS // values[0, 0].size, 1)
+    for row in range(0, values.shape[1], rows):
+        piece = jax.device_put(values[:, row : row + rows], jax.memory.Space.Host)
+        words = lax.dynamic_update_slice(words, piece, (index, row, 0, start), allow_negative_indices=False)
     return lax.bitcast_convert_type(words, stack.dtype).reshape(stack.shape)
 
 

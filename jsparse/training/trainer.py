@@ -124,7 +124,8 @@ class Trainer:
 
         work = 6 * sum(map(self.model_info.size, self.model_info.shapes)) * tokens
         self.steps_per_call = execution.steps_per_call or (10 if self.platform != "cpu" and work < _SMALL_STEP else 1)
-        autotuned = not quick_start or steps * max(work, _SMALL_STEP) > _SHORT_RUN
+        # Unless it is timed, cuBLAS takes an int8 kernel that is less than half as fast as its best.
+        autotuned = not quick_start or steps * max(work, _SMALL_STEP) > _SHORT_RUN or weight_format.precision == "int8"
         with self.target():
             needs = {"strict": task.strict_rounding, "loops": task.loops_over_long_rows(model, execution)}
         self.compiler = Compiler(self.mesh, execution, mapped=mapped, autotuned=autotuned, **needs)
