@@ -50,7 +50,7 @@ def fit_to_devices(
         options = _first_that_fits(trainer, ways)
         if options is not None:
             narrowed = flatten(config.method).get("active_fraction") != fractions[0]
-            reason = f"the largest up to {fractions[0]:g} that fits the devices" if narrowed else ""
+            reason = f"the largest up to {fractions[0]:g} that fits in memory" if narrowed else ""
             break
     else:
         options = min(ways, key=lambda way: activation_bytes(trainer, way))
