@@ -5,7 +5,6 @@
 It needs JAX's CUDA plugin, but no card and no driver. Nothing is allocated or run, and nothing is autotuned.
 """
 
-import dataclasses
 import json
 import os
 from pathlib import Path
@@ -89,15 +88,14 @@ def main(
         shape: A model of jsparse bench finetune.
         recipe: Settings of jsparse tune, written as in jsparse bench quality.
         rows: Sequences for each replica. Default: the shape's.
-        layers: In place of the shape's.
+        layers: Take only so many of the shape's.
         tokens: In a row. Default: the shape's.
         record_tokens: Pack each row with records of this length.
         short: Compile the step of a short run, which scans the blocks of a deep model.
         dump: A folder for the compiled programs, as text.
     """
     grid, size = (execution.data_parallel or 1, execution.tensor_parallel), LLAMAS[shape].with_rows_of(tokens)
-    model = dataclasses.replace(size.model, n_layer=layers or size.model.n_layer)
-    size = size._replace(model=model, batch_size=(rows or size.batch_size) * grid[0])
+    size = size.with_layers(layers)._replace(batch_size=(rows or size.batch_size) * grid[0])
     size = size._replace(record_tokens=record_tokens, short=short)
     cards: Any = topologies.get_topology_desc("", "cuda", target_config=H100, topology=f"1x1x{np.prod(grid)}").devices
     mesh = jax.sharding.Mesh(np.reshape(cards, grid), (DATA, MODEL))

@@ -50,6 +50,8 @@ class Options:
     """llama: PEFT's adapters on every linear layer of the blocks, or all weights in float32."""
     objective: Literal["sft", "dpo"] = "sft"
     """llama: with dpo each row is a pair, and a step's time includes the forward pass that gave its reference."""
+    layers: int | None = None
+    """llama: only the first so many blocks, for a model that does not fit."""
     rank: int = 16
     """llama: the adapters' rank."""
     liger: tuple[Literal["blocks", "loss"], ...] = ()
@@ -74,7 +76,7 @@ class Options:
     """Print one JSON object."""
 
     def __post_init__(self) -> None:
-        check_range(self, "rank features tokens", 1)
+        check_range(self, "layers rank features tokens", 1)
         if self.peer != "llama" and not set(self.shape) <= set(SHAPES):
             raise ValueError(f"--shape must be among: {', '.join(SHAPES)}")
         if self.peer != "llama" and (self.liger or self.float8 or self.unsloth or self.remat or self.attention):
@@ -362,9 +364,10 @@ def measure(options: Options) -> Iterable[Row]:
         return ({"name": name} | time_gpt(SHAPES[name], options) for name in options.shape or ["shakespeare"])
     extras = [name for name in ("float8", "unsloth", "remat") if getattr(options, name)]
     method = "+".join([options.method, *extras, *(f"liger-{part}" for part in options.liger)])
+    shapes = {name: LLAMAS.get(name) or shape_of(name) for name in options.shape or ["llama-1b"]}
     return (
-        {"name": name, "method": method} | time_llama(LLAMAS.get(name) or shape_of(name), options)
-        for name in options.shape or ["llama-1b"]
+        {"name": name, "method": method} | time_llama(shape.with_layers(options.layers), options)
+        for name, shape in shapes.items()
     )
 
 

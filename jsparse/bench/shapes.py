@@ -4,7 +4,7 @@ import dataclasses
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from jsparse.config.model import GPTConfig
+from jsparse.config.model import BLOCK_LISTS, GPTConfig
 from jsparse.data.tokenizers.hub_tokenizer import read_json
 from jsparse.io.hub_config import parse_config
 from jsparse.io.hub_model import HubModel
@@ -25,6 +25,18 @@ class Shape(NamedTuple):
         length = tokens or self.model.block_size
         positions = None if length > self.model.positions else self.model.max_positions
         return self._replace(model=dataclasses.replace(self.model, block_size=length, max_positions=positions))
+
+    def with_layers(self, layers: int | None) -> "Shape":
+        """Return the shape with only its first `layers` blocks, if that is given."""
+        model, count = self.model, layers or self.model.n_layer
+        if count > model.n_layer:
+            raise ValueError(f"`layers` is {count}, and the model has only {model.n_layer}")
+        lists: dict[str, Any] = {
+            name: tuple(n for n in getattr(model, name) if n < count) for name in BLOCK_LISTS.split()
+        }
+        shared = max(model.shared_kv_layers - (model.n_layer - count), 0)
+        lists |= {"shared_kv_layers": shared, "double_shared_mlp": model.double_shared_mlp and shared > 0}
+        return self._replace(model=dataclasses.replace(model, n_layer=count, **lists))
 
 
 def _shape(layers: int, heads: int, width: int, batch: int, sequence: int, vocab_size: int = 50257) -> Shape:

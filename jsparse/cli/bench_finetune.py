@@ -39,6 +39,8 @@ class Options:
     """The rank of LoRA's adapters."""
     remat: bool = False
     """Recompute each block in the backward pass, to save memory."""
+    grad_accum: int = 1
+    """The micro-batches that each batch is cut into, to save memory."""
     device: str = "auto"
     """cpu, gpu, cuda or tpu; auto takes the best that is present."""
     implementation: ImplementationOrAuto = "auto"
@@ -53,6 +55,8 @@ class Options:
     """In place of --model: any family's config.json, its folder or its hub name, on 8 x 1024 tokens."""
     batch_size: int | None = None
     """Sequences in a step. Default: the model's."""
+    layers: int | None = None
+    """Take only the first so many blocks."""
     target_share: float = 1.0
     """Share of the tokens that carry a loss. The others stand for prompts and padding."""
     objective: Literal["sft", "dpo"] = "sft"
@@ -73,7 +77,7 @@ class Options:
     """Take the step of a short run, which is not autotuned and scans the blocks of a deep model."""
 
     def __post_init__(self) -> None:
-        check_range(self, "batch_size block_size record_tokens", 1)
+        check_range(self, "batch_size block_size record_tokens grad_accum layers", 1)
         check_range(self, "target_share", 0, 1, ends="(]")
 
 
@@ -93,10 +97,11 @@ def run(options: Options) -> None:
     }
     shared = {name: getattr(options, name) for name in ("remat", "device", "implementation", "precision", "objective")}
     shared |= {name: getattr(options, name) for name in ("tile_mlp", "offload_activations", "offload_optimizer")}
-    shared |= {"data_parallel": 1, "offload": options.offload}
+    shared |= {"data_parallel": 1, "grad_accum": options.grad_accum, "offload": options.offload}
     if options.optimizer is not None:
         shared["optimizer"] = options.optimizer
     shape = LLAMAS[options.model] if options.config is None else shape_of(options.config)
+    shape = shape.with_layers(options.layers)
     shape = shape._replace(batch_size=options.batch_size or shape.batch_size, target_share=options.target_share)
     shape = shape.with_rows_of(options.block_size)._replace(record_tokens=options.record_tokens, short=options.short)
     trainers = {str(name): tuning_trainer(shape, methods[name] | shared) for name in names}

@@ -11,8 +11,8 @@ from jsparse.config.rotary import Rotary, plain_frequencies, scaled_rotary
 VOCABULARY_MULTIPLE = 128
 MAX_LAYERS, MAX_WIDTH, MAX_TAPS, MAX_EXPERTS = 1024, 2**20, 64, 4096
 
-_BLOCK_LISTS = "full_attention_layers no_rope_layers linear_attention_layers"
-_LISTS = f"{_BLOCK_LISTS} rope_short_factors rope_long_factors yarn_unused_keys"
+BLOCK_LISTS = "full_attention_layers no_rope_layers linear_attention_layers"
+_LISTS = f"{BLOCK_LISTS} rope_short_factors rope_long_factors yarn_unused_keys"
 _LINEAR_SIZES = "linear_key_heads linear_value_heads linear_key_dim linear_value_dim linear_conv_size"
 _NEEDS = {
     "use_swiglu": "swiglu_intermediate_size gate_activation n_experts",
@@ -224,7 +224,7 @@ class GPTConfig:
                     raise ValueError(f"`{name}` has no effect without `{needed}`; add that, or drop it")
         if self.intermediate_size and self.use_swiglu:
             raise ValueError("`intermediate_size` has no effect with `use_swiglu`; give `swiglu_intermediate_size`")
-        for name in _BLOCK_LISTS.split():
+        for name in BLOCK_LISTS.split():
             outside = [layer for layer in getattr(self, name) if layer not in range(self.n_layer)]
             if outside:
                 raise ValueError(f"`{name}` holds {outside[0]}, and the blocks are 0 to {self.n_layer - 1}")

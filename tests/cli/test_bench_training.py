@@ -48,6 +48,20 @@ def test_bench_finetune_counts_the_reference_in_the_time_of_dpo(capsys):
     assert 0 < result["reference_ms"] < result["step_ms"]
 
 
+@pytest.mark.parametrize("name", ["llama-1b", "gpt-oss-20b", "qwen3.5-2b", "gemma4-e2b"])
+@pytest.mark.parametrize("layers", [5, 16])
+def test_a_shape_with_fewer_layers_keeps_the_first_blocks_as_they_are(name, layers):
+    def blocks(model):
+        return [
+            (model.window(n), model.head_size_of(n), n in model.linear_attention_layers, model.kv_layer(n))
+            for n in range(model.n_layer)
+        ]
+
+    assert blocks(LLAMAS[name].with_layers(layers).model) == blocks(LLAMAS[name].model)[:layers]
+    with pytest.raises(ValueError, match="has only"):
+        LLAMAS[name].with_layers(100)
+
+
 @pytest.mark.parametrize(("name", "published"), [("qwen3-1.7b", 1_720_574_976), ("gemma3-1b", 999_885_952)])
 def test_a_named_shape_has_the_weights_of_the_published_model(name, published):
     assert count_weights(LLAMAS[name].model) == published
