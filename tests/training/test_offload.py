@@ -8,12 +8,15 @@ import numpy as np
 import pytest
 
 from jsparse import GPTConfig
+from jsparse.bench.shapes import BLOCK_LISTS
 from jsparse.config.methods import Full, LoRA, Window
 from jsparse.config.training import Optimizer
+from jsparse.io.hub_config import parse_config
 from jsparse.layers.stacks import is_on_host
 from jsparse.names import named_leaves
 from jsparse.store.checkpoints import Checkpoints
 from jsparse.store.saver import Saver
+from tests.pretrained.test_families import settings_of
 from tests.training.helpers import make_trainer, train, uneven_batches
 from tests.training.test_stacks import DEEP, LLAMA, MIXED, MUON, WINDOW, stored
 
@@ -51,6 +54,24 @@ def test_an_offloaded_run_is_the_resident_one_bit_for_bit_through_moves_and_a_re
     wanted = stored(resident, train(resident, source, 5)[0], tmp_path / "resident")[1]
     for got in whole_and_resumed(offloaded, source, tmp_path):
         assert as_bytes(got) == as_bytes(wanted)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["qwen3_5", "gpt_oss", "gemma4_unified"])
+def test_other_kinds_of_block_are_offloaded_with_the_resident_result_but_for_rounding(family, tmp_path, monkeypatch):
+    monkeypatch.setattr("jsparse.training.trainer._LEAST_FOLDED", 1)
+    half = parse_config(settings_of(family))[1]
+    lists = {name: getattr(half, name) for name in BLOCK_LISTS.split()}
+    twice = {name: (*blocks, *(block + half.n_layer for block in blocks)) for name, blocks in lists.items()}
+    model = dataclasses.replace(half, n_layer=2 * half.n_layer, block_size=8, **twice)
+    source, results = uneven_batches(model, [8, 3, 5, 6]), []
+    for offload in (False, True):
+        options = SCANNED | {"offload_optimizer": offload, "offload_activations": offload}
+        trainer = make_trainer(model, WINDOW, MUON, device="cpu", resting_precision="fp8", **options)
+        assert any(map(is_on_host, trainer.placed_state.params.values())) == offload
+        arrays = stored(trainer, train(trainer, source, 4)[0], tmp_path / str(offload))[1]
+        results.append(jax.tree.map(np.float32, arrays))
+    jax.tree.map(lambda *both: np.testing.assert_allclose(*both, rtol=1e-5, atol=1e-6), *results)
 
 
 def test_the_host_holds_the_stacked_matrices_and_only_on_request_their_optimizer_state():
