@@ -1,7 +1,7 @@
 """Writes the source code that the results tune on, from the files of the installed packages.
 
 python kernels/code_data.py SmolLM2-1.7B train.jsonl test.jsonl
-python kernels/code_data.py SmolLM2-1.7B train.jsonl test.jsonl --languages c++ python --tokens 15500000
+python kernels/code_data.py SmolLM2-1.7B train.jsonl test.jsonl --languages c++ python --tokens 15600000
 
 Each record is a whole file, and no file is in both sets. The text depends on what is installed.
 """
