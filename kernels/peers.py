@@ -374,6 +374,7 @@ def measure(options: Options) -> Iterable[Row]:
 def main(options: Options) -> None:
     warnings.filterwarnings("ignore", "Sparse ", UserWarning)
     torch.manual_seed(0)
+    torch._dynamo.config.recompile_limit = 64  # Past the usual 8, further kinds of block would run uncompiled.
     setting = {"device": torch.cuda.get_device_name() if on_gpu() else "cpu", "torch": torch.__version__}
     if options.json:
         print(json.dumps(setting | {"results": list(measure(options))}))
