@@ -202,12 +202,26 @@ def random_model(shape: Shape, dtype: torch.dtype, attention: str | None = None)
         return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype, **paths)
 
 
-def kernels_of(model: Any) -> Row:
-    """Name the kernels that Transformers takes. DeltaNet has one only if flash-linear-attention is installed."""
+def choose_kernels(model: Any) -> Row:
+    """Give DeltaNet the kernels of flash-linear-attention, if it is installed, and name those that the model takes."""
     row = {"attention": model.config._attn_implementation}
-    if "linear_attention" in (getattr(model.config, "layer_types", None) or ()):
-        row["delta_net"] = "fla" if importlib.util.find_spec("fla") else "torch"
-    return row
+    if "linear_attention" not in (getattr(model.config, "layer_types", None) or ()):
+        return row
+    if not (on_gpu() and importlib.util.find_spec("fla")):
+        return row | {"delta_net": "torch"}
+    from fla.modules.causal_conv1d import causal_conv1d
+    from fla.ops.gated_delta_rule import chunk_gated_delta_rule
+
+    def convolved(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str, **_: Any) -> Tensor:
+        return causal_conv1d(x.mT, weight, bias, activation=activation)[0].mT
+
+    def mixed(*qkv: Tensor, g: Tensor, beta: Tensor, **_: Any) -> Any:
+        return chunk_gated_delta_rule(*qkv, g=g, beta=beta, use_qk_l2norm_in_kernel=True)
+
+    # Transformers' own choice can silently fall back to plain PyTorch in a compiled block.
+    layers: Any = sys.modules[type(model).__module__]
+    layers.causal_conv1d_fn, layers.torch_chunk_gated_delta_rule = map(torch.compiler.disable, (convolved, mixed))
+    return row | {"delta_net": "fla"}
 
 
 def time_unsloth(shape: Shape, options: Options) -> Row:
@@ -272,7 +286,7 @@ def time_llama(shape: Shape, options: Options) -> Row:
     if "loss" in options.liger:
         scored = liger_loss(model.get_output_embeddings().weight, cap)
     timed = time_dpo if options.objective == "dpo" else time_training
-    return kernels_of(model) | timed(
+    return choose_kernels(model) | timed(
         lambda inputs, targets: scored(model.base_model(inputs).last_hidden_state, targets), adamw(model), shape
     )
 
