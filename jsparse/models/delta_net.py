@@ -7,21 +7,21 @@ from typing import Any, NamedTuple, Self
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jax import Array, lax
+from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from jsparse.config.model import GPTConfig
 from jsparse.kernels.array_types import sum_dtype
+from jsparse.kernels.xla.short_convolution import Part, heads_after
 from jsparse.layers.linear import Linear, takes_fp8_input
 from jsparse.layers.parallel import row_parallel
 from jsparse.models.norm import Norm
 from jsparse.models.segments import Segments
 from jsparse.ops.delta_rule import gated_delta_rule
 from jsparse.ops.fp8 import quantize_by_token, unquantized
+from jsparse.ops.short_convolution import convolved_heads
 from jsparse.parallel.axis import Axis
-from jsparse.parallel.split import Split, SplitModule, pieces
-
-_UNIT_EPS = 1e-6
+from jsparse.parallel.split import Split, SplitModule
 
 
 class Recurrence(NamedTuple):
@@ -113,24 +113,19 @@ class DeltaNet(SplitModule):
             mixed, past = self._mix(inputs, past, segments)
         else:
             # The backward pass mixes again, or it would keep many times as much as the projections.
-            empty = functools.partial(Recurrence.empty, self.config, len(inputs[0]), inputs[0].dtype, self.axis.size)
-            mixed = jax.checkpoint(lambda inputs: self._mix(inputs, empty(), segments)[0])(inputs)
+            mixed = jax.checkpoint(lambda inputs: self._mix(inputs, None, segments)[0])(inputs)
         if takes_fp8_input(self.c_out, mixed):
             mixed = quantize_by_token(mixed, self.implementation)
         return row_parallel(self.c_out, mixed, self.axis), past
 
     @jax.named_scope("attention")
     def _mix(
-        self, inputs: tuple[Array, ...], past: Recurrence, segments: Segments | None, real: Array | None = None
-    ) -> tuple[Array, Recurrence]:
+        self, inputs: tuple[Array, ...], past: Recurrence | None, segments: Segments | None, real: Array | None = None
+    ) -> tuple[Array, Any]:
         qkv, output_gate, steering = inputs
         config, dtype, wide = self.config, qkv.dtype, sum_dtype(qkv)
-        qkv, recent = self._convolved(qkv, past.recent, segments, real)
-        q, k, v = pieces(jax.nn.silu(qkv).astype(dtype), config.linear_widths)
-        q, k = (_unit(part.reshape(*part.shape[:2], -1, config.linear_key_dim)) for part in (q, k))
-        group = config.linear_value_heads // config.linear_key_heads
-        q, k = (part.astype(dtype).repeat(group, axis=2) for part in (q * config.linear_key_dim**-0.5, k))
-        v = v.reshape(*v.shape[:2], -1, config.linear_value_dim)
+        (q, k, v), recent = self._heads(qkv, None if past is None else past.recent, segments, real)
+        q, k = (part.repeat(config.linear_value_heads // config.linear_key_heads, axis=2) for part in (q, k))
 
         writes, steps = jnp.split(steering.astype(wide), 2, axis=-1)
         beta = jax.nn.sigmoid(writes)
@@ -139,22 +134,24 @@ class DeltaNet(SplitModule):
             is_real = (jnp.arange(q.shape[1]) < real[:, None])[..., None]
             beta, log_decay = jnp.where(is_real, beta, 0), jnp.where(is_real, log_decay, 0)
         begins = None if segments is None else segments.positions == 0
-        y, state = gated_delta_rule(q, k, v, log_decay, beta, past.state, begins, self.implementation)
+        state = (past or Recurrence.empty(config, len(qkv), dtype, self.axis.size)).state
+        y, state = gated_delta_rule(q, k, v, log_decay, beta, state, begins, self.implementation)
         mixed = self.norm(y).reshape(output_gate.shape) * jax.nn.silu(output_gate.astype(wide))
-        return mixed.astype(dtype), Recurrence(state, recent)
+        return mixed.astype(dtype), None if recent is None else Recurrence(state, recent)
 
-    def _convolved(self, x: Array, recent: Array, segments: Segments | None, real: Array | None) -> tuple[Array, Array]:
-        """Convolve each channel of `x` `[batch, tokens, channels]`, and return the last inputs too."""
-        history, tokens, back = jnp.concatenate([recent, x], axis=1), x.shape[1], recent.shape[1]
-        y = jnp.zeros((), sum_dtype(x))
-        for tap in range(back + 1):
-            term = self.conv[:, 0, tap].astype(y.dtype) * history[:, tap : tap + tokens]
-            y += term if segments is None else jnp.where(segments.positions[..., None] >= back - tap, term, 0)
+    def _heads(
+        self, x: Array, recent: Array | None, segments: Segments | None, real: Array | None
+    ) -> tuple[list[Array], Array | None]:
+        """Make q, k and v of `x` `[batch, tokens, channels]`. With `recent`, return the last inputs too."""
+        config, taps, places = self.config, self.conv[:, 0].T, None if segments is None else segments.positions
+        keys = functools.partial(Part, config.linear_key_heads // self.axis.size, config.linear_key_dim)
+        values = Part(config.linear_value_heads // self.axis.size, config.linear_value_dim, None)
+        parts = keys(config.linear_key_dim**-0.5), keys(1), values
+        if recent is None:
+            return convolved_heads(x, taps, places, parts, self.implementation), None
+        history = jnp.concatenate([recent, x], axis=1)
+        qkv = heads_after(history, taps, places, parts)
         if real is None:
-            return y, history[:, tokens:]
-        return y, jnp.take_along_axis(history, (real[:, None] + jnp.arange(back))[..., None], axis=1, mode="clip")
-
-
-def _unit(x: Array) -> Array:
-    x = x.astype(sum_dtype(x))
-    return x * lax.rsqrt(jnp.square(x).sum(axis=-1, keepdims=True) + _UNIT_EPS)
+            return qkv, history[:, x.shape[1] :]
+        last = real[:, None] + jnp.arange(recent.shape[1])
+        return qkv, jnp.take_along_axis(history, last[..., None], axis=1, mode="clip")

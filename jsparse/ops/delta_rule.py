@@ -18,7 +18,7 @@ from jsparse.kernels import dispatch
 from jsparse.kernels.array_types import like_varying
 
 CHUNK = 64
-_KERNEL_SIZE = 128
+KERNEL_SIZE = 128
 _MOST_VALUES = 2**30  # The chunks' states are twice as many numbers, and the kernels count them in 32 bits.
 
 
@@ -42,7 +42,7 @@ def gated_delta_rule(
     if tokens == 1 and begins is None:
         y, state = _one_token(state, *(x[:, 0].astype(state.dtype) for x in (q, k, v, log_decay, beta)))
         return y[:, None].astype(v.dtype), state
-    suits = q.dtype == jnp.bfloat16 and q.shape[-1] == v.shape[-1] == _KERNEL_SIZE and v.size < _MOST_VALUES
+    suits = q.dtype == jnp.bfloat16 and q.shape[-1] == v.shape[-1] == KERNEL_SIZE and v.size < _MOST_VALUES
     if suits and tokens >= CHUNK and dispatch.resolve_dense(implementation, q) == "triton":
         return in_triton(q, k, v, log_decay, beta, state, begins)
     size = min(CHUNK, tokens)
