@@ -32,6 +32,8 @@ MOST_RATE = 0.05
 _FULL_TARGETS, _SHORT_RUN, _POWER = 8192, 100, 0.2
 _LONG_RUN = 200
 """Forgetting grows with the steps times the square of the learning rate. Past so many, that product stays the same."""
+_MOST_FOR_TEXT = 0.75
+"""Plain text is what the model was pretrained on. It has less to teach than answers do, and the same noise."""
 
 
 class RateSearch(NamedTuple):
@@ -46,6 +48,8 @@ class RateSearch(NamedTuple):
     epochs: float
     factor: float = 1.0
     """The objective's share of the rate that supervised training would take."""
+    plain_text: bool = False
+    """Whether no record has a prompt and an answer."""
 
 
 def learning_rate_search(config: RunConfig, data: Dataset, steps_per_epoch: int) -> RateSearch | None:
@@ -55,9 +59,9 @@ def learning_rate_search(config: RunConfig, data: Dataset, steps_per_epoch: int)
         return None
     targets = len(data.train) * mean_targets(data.train) / steps_per_epoch
     epochs = config.length.count_steps(steps_per_epoch) / steps_per_epoch
-    return RateSearch(
-        rows, isinstance(data.train, Packed), targets, epochs, PREFERENCE_RATE if data.objective in PREFERENCES else 1
-    )
+    factor = PREFERENCE_RATE if data.objective in PREFERENCES else 1
+    plain_text = all(file.answers is None for file in data.files)
+    return RateSearch(rows, isinstance(data.train, Packed), targets, epochs, factor, plain_text)
 
 
 def find_rate(trainer: Trainer, trial: TrialStep, state: TrainState, search: RateSearch) -> tuple[TrainState, float]:
@@ -71,7 +75,8 @@ def find_rate(trainer: Trainer, trial: TrialStep, state: TrainState, search: Rat
     state, after = trial.losses_after(state, TRIAL_RATE, batch)
     counted = whole.targets.ravel() >= 0
     effect = trial_effect(before[counted], after[counted])
-    rate = float(f"{search.factor * rate_for(effect, search.targets, trainer.steps, search.epochs):.2g}")
+    supervised = rate_for(effect, search.targets, trainer.steps, search.epochs, plain_text=search.plain_text)
+    rate = float(f"{search.factor * supervised:.2g}")
     trainer.reschedule(rate, trainer.steps)
     return state, rate
 
@@ -86,11 +91,12 @@ def trial_effect(before: np.ndarray, after: np.ndarray) -> float:
     return float(max(gain, change) * math.sqrt(len(before) / TRIAL_TOKENS))
 
 
-def rate_for(effect: float, targets: float, steps: int, epochs: float) -> float:
+def rate_for(effect: float, targets: float, steps: int, epochs: float, *, plain_text: bool = False) -> float:
     """Return the learning rate. Few targets make a step noisy, and many steps or epochs add up, so all lower it."""
     if not math.isfinite(effect):
         raise ValueError("a trial step made the model's loss infinite; give a lower `learning_rate` than 0.01")
     of_model = TRIAL_RATE * EFFECT / max(effect, TRIAL_RATE * EFFECT / MOST_RATE)
     of_run = min(max(targets, 1) / _FULL_TARGETS, 1) / max(steps / _SHORT_RUN, epochs, 1)
     of_length = min(_LONG_RUN / steps, 1) ** (0.5 - _POWER)
-    return float(f"{of_model * of_run**_POWER * of_length:.2g}")
+    share = min(of_run**_POWER * of_length, _MOST_FOR_TEXT if plain_text else 1)
+    return float(f"{of_model * share:.2g}")

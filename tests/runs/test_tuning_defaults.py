@@ -153,6 +153,12 @@ def test_the_rate_falls_as_a_trial_step_does_more_and_an_overshoot_counts_as_muc
     assert [rate_for(1, 8192, steps, 1) for steps in (200, 800, 20000)] == [0.013, 0.0065, 0.0013]
 
 
+def test_plain_text_takes_at_most_three_quarters_of_the_rate_for_answers(bases, text, tmp_path):
+    assert [rate_for(0.5, 8192, steps, 1, plain_text=True) for steps in (50, 200, 800)] == [0.022, 0.022, 0.013]
+    searches = (job_and_plan(bases / "llama3", tmp_path, data=data)[0].rate_search for data in (text, PAIRS))
+    assert [search.plain_text for search in searches] == [True, False]
+
+
 def test_a_habitual_rate_is_refused_until_its_meaning_is_given(refusal, bases, text, tmp_path):
     for verb in (["tune"], ["train", "--init_from"]):
         message = refusal(*verb, bases / "gpt2", "--data", text, "--out", tmp_path, "--learning_rate", "2e-5")
