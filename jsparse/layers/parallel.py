@@ -10,9 +10,10 @@ from flax import nnx
 from jax import Array, lax
 from jax.typing import DTypeLike
 
+from jsparse.kernels.xla.softmax import MASKED
 from jsparse.layers.formats import PLAIN, WeightFormat
 from jsparse.layers.taps import chunk_layers
-from jsparse.ops.cross_entropy import MASKED, Patch
+from jsparse.ops.cross_entropy import Patch
 from jsparse.parallel.axis import Axis
 from jsparse.parallel.split import Split, SplitModule
 

@@ -189,7 +189,7 @@ class Footprint:
         """Count a tile of logits, the hidden states and their gradients, and the head's 8-bit copy."""
         config, itemsize = self.model.config, self.model.dtype.itemsize
         row, size = config.padded_vocab_size // self._shards, 4 if self.float32_logits else itemsize
-        in_place = size == itemsize and self._shards == 1 and not config.logit_softcap
+        in_place = size == itemsize and self._shards == 1
         tokens = self._tokens_in_pass
         logits = tokens * row / count_tiles(tokens, row * size) * (size / itemsize + (not in_place))
         copy = (row * config.n_embd + logits) / itemsize if self.model.tok_emb.format.fp8_matmul else 0

@@ -11,7 +11,6 @@ from jax.typing import DTypeLike
 from jsparse.kernels import dispatch
 from jsparse.kernels.array_types import like_varying, sum_dtype, varying_axes, varying_over
 from jsparse.kernels.xla import softmax
-from jsparse.ops.activations import soft_cap
 from jsparse.ops.fp8 import (
     E5M2,
     FP8Activation,
@@ -26,7 +25,6 @@ from jsparse.ops.fp8 import (
 from jsparse.ops.linear import add_bias, cast_for
 from jsparse.ops.token_tiles import MAX_LOGIT_BYTES, Tiles, choose_tiles
 
-MASKED = -1e30
 _GRAD_SCALE = 2.0**-14  # A probability of 1 is near the top of the 8-bit range.
 _ONES = 8  # So that a row stays a multiple of 16 bytes.
 
@@ -115,7 +113,7 @@ def token_losses(
     settings = _Settings(tiles, axis_name, dispatch.resolve_dense(implementation, hidden), False, softcap, dtype)
 
     def of_tile(hidden: Array, targets: Array) -> tuple[Array, Array]:
-        logits = _capped(head_logits(hidden, weight, bias, patch, dtype), bias, softcap)
+        logits = head_logits(hidden, weight, bias, patch, dtype)
         return _losses_over_shards(settings, logits, targets)[0], _is_likeliest(logits, targets, axis_name)
 
     padded, targets = tiles.padded(hidden, targets)
@@ -160,28 +158,21 @@ def _is_likeliest(logits: Array, targets: Array, axis: str | None) -> Array:
     return (targets >= 0) & (right > rival)
 
 
-def _capped(logits: Array, bias: Array, cap: float | None) -> Array:
-    return logits if cap is None else jnp.where(bias > MASKED / 2, soft_cap(logits, cap), logits)
-
-
 def _tile(
     settings: _Settings, hidden: Array, weight: Array, bias: Array, patch: Patch | None, targets: Array
 ) -> tuple[Array, Array | FP8Activation]:
     """Compute the loss of one tile, and its gradient in the logits."""
-    logits, cap = head_logits(hidden, weight, bias, patch, settings.logits_dtype), settings.softcap
-    loss, grad = _loss_and_grad(settings, _capped(logits, bias, cap), targets)
-    if cap is not None:
-        grad = unquantized(grad) * (1 - jnp.square(jnp.tanh(logits.astype(sum_dtype(logits)) / cap)))
+    loss, grad = _loss_and_grad(settings, head_logits(hidden, weight, bias, patch, settings.logits_dtype), targets)
     return loss, on_array(lambda array: array.astype(hidden.dtype), grad)
 
 
 def _loss_and_grad(settings: _Settings, logits: Array, targets: Array) -> tuple[Array, Array | FP8Activation]:
     axis, kernels = settings.axis_name, dispatch.backend("softmax", settings.implementation)
     if axis is None or lax.axis_size(axis) == 1:
-        if settings.fp8 and settings.softcap is None:
-            losses, grad = _losses_and_fp8_grad(*like_varying((logits, targets)), settings.implementation)
+        if settings.fp8:
+            losses, grad = _losses_and_fp8_grad(settings, *like_varying((logits, targets)))
         else:
-            losses, grad = kernels.losses_and_grad(*like_varying((logits, targets)))
+            losses, grad = kernels.losses_and_grad(*like_varying((logits, targets)), settings.softcap)
         loss = losses.sum() if settings.summed else losses
         return loss if axis is None else lax.psum(loss, axis), grad
     losses, grad = _losses_over_shards(settings, logits, targets)
@@ -192,22 +183,22 @@ def _losses_over_shards(settings: _Settings, logits: Array, targets: Array) -> t
     """Compute each token's loss, and its gradient in this shard's `logits`."""
     axis, counted = settings.axis_name, targets >= 0
     columns = targets if axis is None else targets - lax.axis_index(axis) * logits.shape[1]
-    normaliser = dispatch.backend("softmax", settings.implementation).logsumexp(logits)
-    right = softmax.pick(logits, columns)
+    capped = softmax.capped(logits, settings.softcap)
+    normaliser = dispatch.backend("softmax", settings.implementation).logsumexp(capped)
+    right = softmax.pick(capped, columns)
     if axis is not None:
         peak = lax.pmax(normaliser, axis)
         total, right = lax.psum(jnp.stack([jnp.exp(normaliser - peak), right]), axis)
         normaliser = peak + jnp.log(total)
-    return jnp.where(counted, normaliser - right, 0), softmax.grad(logits, normaliser, columns, counted)
+    grad = softmax.grad(logits, normaliser, columns, counted, settings.softcap)
+    return jnp.where(counted, normaliser - right, 0), grad
 
 
-def _losses_and_fp8_grad(
-    logits: Array, targets: Array, implementation: str | None
-) -> tuple[Array, Array | FP8Activation]:
+def _losses_and_fp8_grad(settings: _Settings, logits: Array, targets: Array) -> tuple[Array, Array | FP8Activation]:
     """XLA computes only as much of the unquantised gradient as is read, which is none of it for a frozen head."""
-    kernels = rounding_kernels("softmax", implementation, logits)
-    losses, values, normaliser = kernels.losses_and_fp8_grad(logits, targets, E5M2, _GRAD_SCALE)
-    grad = softmax.grad(logits, normaliser, targets, targets >= 0)
+    kernels, cap = rounding_kernels("softmax", settings.implementation, logits), settings.softcap
+    losses, values, normaliser = kernels.losses_and_fp8_grad(logits, targets, cap, E5M2, _GRAD_SCALE)
+    grad = softmax.grad(logits, normaliser, targets, targets >= 0, cap)
     return losses, FP8Activation(grad, Quantized(values, jnp.float32(_GRAD_SCALE)))
 
 
@@ -284,7 +275,7 @@ def _each_loss(
     settings: _Settings, hidden: Array, weight: Array, bias: Array, patch: Patch | None, targets: Array
 ) -> Array:
     def of_tile(hidden: Array, targets: Array) -> Array:
-        logits = _capped(head_logits(hidden, weight, bias, patch, settings.logits_dtype), bias, settings.softcap)
+        logits = head_logits(hidden, weight, bias, patch, settings.logits_dtype)
         return _losses_over_shards(settings, logits, targets)[0]
 
     return settings.tiles.joined(settings.tiles.map(of_tile, hidden, targets), targets)

@@ -46,6 +46,25 @@ def test_a_padded_vocabulary_in_bfloat16_gives_the_padding_no_probability(implem
         assert cross_entropy(hidden, weight, bias, np.full(5, stray, "int32"), implementation=implementation) > 1e29
 
 
+@pytest.mark.parametrize("fp8", [False, True])
+def test_a_soft_cap_spares_the_padding_and_has_the_gradients_of_dense_autodiff(implementation, fp8):
+    rng, bias = np.random.default_rng(0), np.where(np.arange(384) < 257, 0, -1e30).astype("float32")
+    hidden, weight = (rng.integers(-2, 3, (n, 16)).astype(jnp.bfloat16) for n in (16, 384))
+    targets = np.where(np.arange(16) % 4, rng.integers(257, size=16), -1).astype("int32")
+    options = {"implementation": implementation, "softcap": 6.0, "fp8": fp8}
+
+    def dense(hidden, weight):
+        return plain(6 * jnp.tanh(hidden @ weight[:257].T / 6), jnp.eye(257), 0, targets)
+
+    ours = jax.value_and_grad(lambda *both: cross_entropy(*both, bias, targets, **options), (0, 1))
+    loss, grads = jax.jit(ours)(hidden, weight)
+    with jax.enable_x64():
+        right, wanted = jax.device_get(jax.value_and_grad(dense, (0, 1))(hidden.astype(float), weight.astype(float)))
+    np.testing.assert_allclose(loss, right, rtol=1e-5)
+    for got, want, tolerance in zip(grads, wanted, (0.1 if fp8 else 0.01, 0.01), strict=True):
+        assert np.linalg.norm(np.asarray(got, float) - want) < tolerance * np.linalg.norm(want)
+
+
 @pytest.mark.parametrize("vocabulary", [37, 16400])
 def test_the_normaliser_that_vocabulary_shards_take_matches_scipy(implementation, vocabulary):
     logits = 30 * np.random.default_rng(0).standard_normal((5, vocabulary), "float32")

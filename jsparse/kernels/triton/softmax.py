@@ -16,6 +16,7 @@ from jax.typing import DTypeLike
 
 from jsparse.kernels.array_types import sum_dtype
 from jsparse.kernels.triton.primitives import Ref, launch, span
+from jsparse.kernels.xla.softmax import MASKED, through_cap
 
 _MAX_BLOCK, _PER_THREAD = 8192, 8
 
@@ -23,41 +24,45 @@ _MAX_BLOCK, _PER_THREAD = 8192, 8
 def logsumexp(logits: Array) -> Array:
     def kernel(logits: Ref, out: Ref) -> None:
         token = pl.program_id(0)
-        out[token] = _normaliser(logits, token)
+        out[token] = _normaliser(logits, token, None)
 
     return _by_token(kernel, [logits], "logsumexp")[0]
 
 
-def losses_and_grad(logits: Array, targets: Array) -> tuple[Array, Array]:
+def losses_and_grad(logits: Array, targets: Array, cap: float | None) -> tuple[Array, Array]:
     """Write the gradient over the logits, in place."""
 
     def kernel(_: Ref, targets: Ref, losses: Ref, logits: Ref) -> None:
-        _write_grad(logits, targets, losses, logits, 1)
+        _write_grad(logits, targets, losses, logits, cap, 1)
 
     losses, grad = _by_token(kernel, [logits, targets.astype(jnp.int32)], "softmax", logits, in_place={0: 1})
     return losses, grad
 
 
-def losses_and_fp8_grad(logits: Array, targets: Array, dtype: DTypeLike, scale: float) -> tuple[Array, ...]:
+def losses_and_fp8_grad(
+    logits: Array, targets: Array, cap: float | None, dtype: DTypeLike, scale: float
+) -> tuple[Array, ...]:
     def kernel(logits: Ref, targets: Ref, losses: Ref, grad: Ref, normalisers: Ref) -> None:
-        normalisers[pl.program_id(0)] = _write_grad(logits, targets, losses, grad, 1 / scale)
+        normalisers[pl.program_id(0)] = _write_grad(logits, targets, losses, grad, cap, 1 / scale)
 
     outputs = jax.ShapeDtypeStruct(logits.shape, dtype), jax.ShapeDtypeStruct(targets.shape, sum_dtype(logits))
     return tuple(_by_token(kernel, [logits, targets.astype(jnp.int32)], "rounded_softmax", *outputs))
 
 
-def _write_grad(logits: Ref, targets: Ref, losses: Ref, grads: Ref, factor: float) -> Array:
+def _write_grad(logits: Ref, targets: Ref, losses: Ref, grads: Ref, cap: float | None, factor: float) -> Array:
     """Writes this program's loss, and its grad times `factor`. It gives the normaliser."""
-    vocabulary, block, dtype, token = logits.shape[1], _block(logits), sum_dtype(logits), pl.program_id(0)
+    vocabulary, block, token = logits.shape[1], _block(logits), pl.program_id(0)
     last, target = pl.cdiv(vocabulary, block) - 1, targets[token]
-    right, normaliser = logits[token, jnp.clip(target, 0, vocabulary - 1)], _normaliser(logits, token)
-    losses[token] = jnp.where(target >= 0, normaliser - right.astype(dtype), 0)
+    right, normaliser = logits[token, jnp.clip(target, 0, vocabulary - 1)], _normaliser(logits, token, cap)
+    losses[token] = jnp.where(target >= 0, normaliser - _capped(right, cap), 0)
 
     def write(turn: Array, found: Array) -> Array:
         """Write from the row's end, which is the likeliest to be cached."""
         column, upcoming = span(last - turn, block), _load(logits, token, last - turn - 1)
-        probabilities = _exp(found.astype(dtype) - normaliser) * factor
-        grad = jnp.where(target >= 0, jnp.where(column == target, probabilities - factor, probabilities), 0)
+        z = _capped(found, cap)
+        probabilities = _exp(z - normaliser) * factor
+        grad = through_cap(jnp.where(column == target, probabilities - factor, probabilities), z, cap)
+        grad = jnp.where(target >= 0, grad, 0)
         plt.store(grads.at[token, column], grad.astype(grads.dtype), mask=column < vocabulary)
         return upcoming
 
@@ -65,13 +70,13 @@ def _write_grad(logits: Ref, targets: Ref, losses: Ref, grads: Ref, factor: floa
     return normaliser
 
 
-def _normaliser(logits: Ref, token: Array) -> Array:
+def _normaliser(logits: Ref, token: Array, cap: float | None) -> Array:
     """Compute a row's log-sum-exp. A thread's sum is rescaled when its maximum rises."""
     threads, dtype = _block(logits) // _PER_THREAD, sum_dtype(logits)
 
     def add_block(index: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         (peaks, totals, found), upcoming = carry, _load(logits, token, index + 1)
-        z = found.astype(dtype).reshape(threads, _PER_THREAD)
+        z = _capped(found, cap).reshape(threads, _PER_THREAD)
         new_peaks = jnp.maximum(peaks, z.max(axis=1))
         return new_peaks, totals * _exp(peaks - new_peaks) + _exp(z - new_peaks[:, None]).sum(axis=1), upcoming
 
@@ -80,6 +85,12 @@ def _normaliser(logits: Ref, token: Array) -> Array:
     peaks, totals, _ = lax.fori_loop(jnp.int32(0), blocks, add_block, start)
     peak = peaks.max()
     return peak + jnp.log((totals * _exp(peaks - peak)).sum())
+
+
+def _capped(logits: Array, cap: float | None) -> Array:
+    """Do as the XLA back end's `capped` does. Triton's own tanh would take longer than the loads."""
+    z = logits.astype(sum_dtype(logits))
+    return z if cap is None else jnp.where(z > MASKED / 2, cap - 2 * cap / (1 + _exp(z * (2 / cap))), z)
 
 
 def _exp(x: Array) -> Array:
