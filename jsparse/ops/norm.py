@@ -39,13 +39,14 @@ def fp8_norm_and_bypass(
 def _norm(
     eps: float, implementation: str, staged: bool, x: Array, weight: Array, bias: Array | None
 ) -> tuple[Array, Array]:
-    return forward(x, weight, bias, eps, staged=staged), x
+    """It takes the same kernel without a gradient, since DPO's reference must round as its steps do."""
+    if staged:
+        return forward(x, weight, bias, eps, staged=True), x
+    return dispatch.backend("norm", implementation).fork(x, weight, bias, eps)
 
 
 def _forward(eps: float, implementation: str, staged: bool, *operands: Any) -> tuple:
-    if staged:
-        return _norm(eps, implementation, staged, *operands), operands
-    return dispatch.backend("norm", implementation).fork(*operands, eps), operands
+    return _norm(eps, implementation, staged, *operands), operands
 
 
 def _backward(eps: float, implementation: str, staged: bool, saved: tuple, cotangents: tuple[Array, Array]) -> tuple:

@@ -14,6 +14,7 @@ import pytest
 
 import jsparse
 from jsparse.io.delta import Base
+from jsparse.ops.norm import norm_and_bypass
 from jsparse.runs.objective import with_objective
 from jsparse.runs.settings import resolve
 from jsparse.store.folder import read_record
@@ -26,6 +27,7 @@ PAIRS = [
 ]
 QUICK = {"steps": 8, "batch_size": 4, "log_interval": 1, "eval_interval": 4, "save_interval": 4, "log": None}
 QUICK |= {"val_fraction": 0.2, "data_parallel": 1}
+FIRST_LOSSES = {"dpo": math.log(2), "kto": 0.5}
 
 
 def log_prob(model, tokenizer, prompt, answer):
@@ -127,6 +129,24 @@ def test_no_rounding_shows_as_a_margin_at_the_start(bases, pairs, tmp_path, sett
     before, first, *_, last = jsparse.tune(bases / "llama3", data=pairs, out=tmp_path, **QUICK | settings).metrics
     assert [before["val_loss"], first["loss"]] == pytest.approx([first_loss] * 2, abs=1e-5)
     assert last["val_loss"] < first_loss - 0.01
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("method", [{}, {"lora": 2}], ids=["window", "lora"])
+@pytest.mark.parametrize(("precision", "objective"), [("bf16", "dpo"), ("fp8", "dpo"), ("bf16", "kto")])
+def test_nor_does_it_with_the_kernels_of_a_card(bases, pairs, tmp_path, method, precision, objective):
+    settings = QUICK | method | {"precision": precision, "objective": objective, "learning_rate": 0.02}
+    before, first, *_, last = jsparse.tune(bases / "llama3", data=pairs, out=tmp_path, **settings).metrics
+    assert [before["val_loss"], first["loss"]] == pytest.approx([FIRST_LOSSES[objective]] * 2, abs=1e-5)
+    assert last["val_loss"] < FIRST_LOSSES[objective] - 1e-3
+
+
+def test_a_card_takes_the_same_norm_for_the_reference_as_for_a_step(lower_for_cuda):
+    def normed(x):
+        return norm_and_bypass(x, np.ones(64, "float32"), None, eps=1e-6)[0]
+
+    x = jax.ShapeDtypeStruct((8, 64), "bfloat16")
+    assert all("norm_fork" in lower_for_cuda(f, x) for f in (normed, lambda x: jax.vjp(normed, x)[0]))
 
 
 @pytest.mark.slow
