@@ -11,7 +11,14 @@ from jsparse.parallel.mesh import AnyMesh
 from jsparse.printable import Log
 from jsparse.tasks.task import Task
 from jsparse.training.host_memory import why_host_is_too_small
-from jsparse.training.memory import activation_bytes, fits_with_margin, format_settings, host_plan, memory_options
+from jsparse.training.memory import (
+    about_unused_memory,
+    activation_bytes,
+    fits_with_margin,
+    format_settings,
+    host_plan,
+    memory_options,
+)
 from jsparse.training.trainer import Trainer
 
 Build = Callable[[RunConfig], Trainer]
@@ -60,7 +67,7 @@ def fit_to_devices(
     before = flatten(asked.execution)
     taken = {name: value for name, value in flatten(config.execution).items() if value != before[name]} | options
     if taken:
-        log(f"The run takes {format_settings(taken)} to fit the devices")
+        log(f"The run takes {format_settings(taken)} to fit the devices{about_unused_memory(trainer)}")
     if options:
         config = updated(config, options)
         trainer = build(config)

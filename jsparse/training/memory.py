@@ -1,6 +1,7 @@
 """Whether a run fits its devices, judged before anything is compiled or loaded."""
 
 import dataclasses
+import os
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -154,9 +155,15 @@ def _advice(trainer: Trainer, room: float) -> str:
         smaller = f"`shard_weights`, {smaller}"
     if room > 0:
         smaller += f", a shorter `block_size` with `remat` `grad_accum` {rows}"
-    hint = "; JAX takes 75% of a card unless XLA_CLIENT_MEM_FRACTION says more" if trainer.platform == "gpu" else ""
     more = "more devices" if trainer.execution.shard_weights else "more devices with `tensor_parallel`"
-    return f"give {smaller}, or use {more}{hint}"
+    return f"give {smaller}, or use {more}{about_unused_memory(trainer)}"
+
+
+def about_unused_memory(trainer: Trainer) -> str:
+    """Return the end of a message about too little memory, if JAX leaves a part of the card unused."""
+    is_chosen = trainer.execution.device_memory or any(name.endswith("_CLIENT_MEM_FRACTION") for name in os.environ)
+    hint = "; JAX takes only 75% of a card, and XLA_CLIENT_MEM_FRACTION=0.95 gives it more"
+    return hint if trainer.platform == "gpu" and not is_chosen else ""
 
 
 def activation_bytes(trainer: Trainer, options: Mapping[str, Any]) -> int:
