@@ -20,7 +20,8 @@ LEAST_NEW_TOKENS = 256
 
 # A leading zero marks a code, and not a number. A full stop or a comma at the end belongs to the sentence.
 _NUMBER = re.compile(r"([-+]?(?:0|[1-9][0-9]*|[1-9][0-9]{0,2}(?:,[0-9]{3})+)(?:\.[0-9]+)?)[.,]?")
-_END_OF_REASONING = re.compile(r"</think>|<channel\|>|<\|channel\|>final<\|message\|>")  # Qwen, Gemma 4, gpt-oss.
+# Those of Qwen, Mistral, Gemma 4 and gpt-oss.
+_END_OF_REASONING = re.compile(r"</think>|\[/THINK\]|<channel\|>|<\|channel\|>final<\|message\|>")
 _DECODING_CONTEXT = 8
 
 

@@ -17,11 +17,13 @@ from typing import Any
 
 from jsparse.config.data import CHAT_FIELDS, SIDES, DataConfig
 from jsparse.data import in_memory
+from jsparse.data.chat.template import reads_reasoning_as_a_part, words_of
 from jsparse.data.loader import with_chosen_template
 from jsparse.data.readers.decoding import read_text
 from jsparse.data.readers.documents import DocumentReader
 from jsparse.data.readers.formats import READERS, suffix
 from jsparse.data.records.columns import Columns
+from jsparse.data.records.messages import REASONING_KEYS
 from jsparse.data.records.values import from_json
 from jsparse.data.report import Report
 from jsparse.data.sources import hub_datasets, paths
@@ -45,6 +47,8 @@ def earlier_tokens(source: DataConfig, readings: Sequence[Reading]) -> Generator
     if not readings:
         return
     tokenizer = with_chosen_template(load_tokenizer(source.tokenizer), source)
+    if reads_reasoning_as_a_part(words_of(tokenizer.chat_template or "")):  # The releases gave it none there.
+        readings = [*readings, *(r._replace(unread_marks=r.unread_marks + REASONING_KEYS) for r in readings)]
     for find in (_cached, _prepared_anew):
         for reading in readings:
             with suppress(ValueError, OSError), tempfile.TemporaryDirectory(dir=in_memory.own_folder()) as scratch:
@@ -186,4 +190,11 @@ def _fields_read(fields: dict[str, Any], reading: Reading) -> dict[str, Any]:
 
 
 def _without(turn: Any, marks: Sequence[str]) -> Any:
-    return {key: value for key, value in turn.items() if key not in marks} if isinstance(turn, dict) else turn
+    """Drop these keys of a turn, and the parts of its content that are of such a type."""
+    if not isinstance(turn, dict):
+        return turn
+    if isinstance(parts := turn.get("content"), list):
+        turn = turn | {
+            "content": [part for part in parts if not (isinstance(part, dict) and part.get("type") in marks)]
+        }
+    return {key: value for key, value in turn.items() if key not in marks}

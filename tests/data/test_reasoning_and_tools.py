@@ -4,9 +4,12 @@ from pathlib import Path
 
 import pytest
 
-from jsparse.config.data import SourceConfig
+from jsparse.config.data import DataConfig, SourceConfig
 from jsparse.data.dataset import prepare_folder
 from jsparse.data.tokenizers.loading import load_tokenizer
+from jsparse.data.tokens.token_files import open_folder
+from jsparse.migrations import Reading
+from jsparse.store.earlier_tokens import earlier_tokens
 from tests.data.samples import CHATS, exported
 
 TOOL = {"type": "function", "function": {"name": "f", "parameters": {"properties": {"a": {"type": "integer"}}}}}
@@ -231,3 +234,30 @@ def test_gemma_4s_reasoning_trains_in_one_channel_of_its_own(read_as):
     assert read_as(records, template=template(body, opener, head))[0] == wanted
     with pytest.raises(ValueError, match="turns reasoning off"):
         read_as(records, template=template(body, f"{opener}<channel|>", head))
+
+
+# As in Ministral 3's, reasoning is a part of the content, no prompt opens an answer, and plain turns must alternate.
+MISTRAL = (
+    "{% for m in messages if m.role != 'tool' and not m.tool_calls %}"
+    "{% if (m.role == 'user') != loop.index % 2 %}{{ raise_exception('roles must alternate') }}{% endif %}{% endfor %}"
+    "{% for m in messages %}{{ m.role[0] }}>{% if m.content is string %}{{ m.content }}{% else %}"
+    "{% for p in m.content %}{{ '[THINK]' ~ p.thinking ~ '[/THINK]' if p.type == 'thinking' else p.text }}{% endfor %}"
+    "{% endif %}" + calls() + "{{ eos_token }}{% endfor %}"
+)
+
+
+def test_mistrals_reasoning_is_a_part_of_the_content_and_calls_pass_its_check_of_the_roles(read_as):
+    thinks = {"reasoning_content": "why"}
+    records = [chat(calling({"a": 1}) | thinks, RESULT, calling({"a": 2}), RESULT, DONE | thinks, USER, DONE)]
+    made = 'a>«[THINK]why[/THINK][f {"a": 1}]¶»t>R¶a>«[f {"a": 2}]¶»t>R¶'
+    assert read_as(records, template=MISTRAL) == ([f"u>q¶{made}a>«[THINK]why[/THINK]ok¶»u>q¶a>«ok¶»"], [])
+
+
+@pytest.mark.parametrize("answer", [{"thinking": "why"}, {"content": [{"type": "thinking", "thinking": "why"}, "ok"]}])
+def test_a_run_of_an_earlier_release_finds_its_tokens_without_mistrals_reasoning(tmp_path, answer):
+    (tmp_path / "chat.jinja").write_text(MISTRAL)
+    (tmp_path / "chats.jsonl").write_text(json.dumps(chat(DONE | answer)))
+    files = {"data": (str(tmp_path / "chats.jsonl"),), "chat_template": str(tmp_path / "chat.jinja")}
+    found = earlier_tokens(DataConfig(tokenizer="bytes", whole_chats=True, **files), [Reading(True, None, ())])
+    texts = [bytes(t for t in open_folder(sides["data"]).tokens.tolist() if t < 256) for sides in found]
+    assert texts == [b"u>qa>[THINK]why[/THINK]ok", b"u>qa>ok"]

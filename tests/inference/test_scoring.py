@@ -144,6 +144,7 @@ def test_a_metric_gets_each_prediction_with_its_own_record_though_others_are_ski
         ("so (B)", r"is (\w)|\((\w)\)", "B"),
         ("<think>is it 4?</think>no idea", r"\d", None),
         ("<think>hm</think>\n\nyes\n", None, "yes"),
+        ("[THINK]hm[/THINK]yes", None, "yes"),
         ("<|channel|>analysis<|message|>hm<|end|><|start|>assistant<|channel|>final<|message|>yes", None, "yes"),
         ("<|channel>thought\nhm\n<channel|>yes", None, "yes"),
     ],

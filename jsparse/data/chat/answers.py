@@ -48,11 +48,7 @@ class AnswerFinder:
         end, has_prompt = self._prompt_end(turn), "add_generation_prompt" in self._template.words
         if end is not None and has_prompt:
             return end, True
-        later = self._messages[turn + 1 :]
-        while later and later[0]["role"] == "tool":  # Some templates refuse a result that follows no call.
-            later = later[1:]
-        before = self._render([*self._messages[:turn], {"role": "assistant", "content": PROBE}, *later])
-        start = _shared_length(self._text, before.partition(PROBE)[0])
+        start = _shared_length(self._text, self._before_a_plain_answer(turn))
         if end is not None and not self._text[end:start].strip():
             start = end  # Blanks between the prompt and the answer are the model's to write.
         return start, not (has_prompt and turn)
@@ -71,6 +67,21 @@ class AnswerFinder:
         tokens = list(special.finditer(closing))
         last = next((token for token in tokens if token[0] in endings), tokens[-1] if tokens else None)
         return max(end, len(self._text) - len(after) + (last.end() if last else len(closing)))
+
+    def _before_a_plain_answer(self, turn: int) -> str:
+        """Return the text up to an answer without calls in the place of `turn`.
+
+        Some templates refuse a result that follows no call, and Mistral's a second answer before the user speaks.
+        """
+
+        def without_next(*roles: str) -> str:
+            later = itertools.dropwhile(lambda message: message["role"] in roles, self._messages[turn + 1 :])
+            messages = [*self._messages[:turn], {"role": "assistant", "content": PROBE}, *later]
+            return self._render(messages).partition(PROBE)[0]
+
+        with suppress(ValueError):
+            return without_next("tool")
+        return without_next("tool", "assistant")
 
     def _survey(self) -> dict[int, Span]:
         """Find a long chat's plain answers in one rendering, where finding each by itself would take two.

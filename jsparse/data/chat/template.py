@@ -14,7 +14,7 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from jsparse.data.records.instructions import Conversation
-from jsparse.data.records.messages import REASONING_KEYS
+from jsparse.data.records.messages import REASONING_KEYS, Message, reasoning_of
 
 MAX_TEMPLATE_CHARACTERS = 1 << 20
 
@@ -70,7 +70,10 @@ class ChatTemplate:
 
     def render_with_blocks(self, chat: Conversation, *, as_prompt: bool = False) -> tuple[str, list[Span]]:
         """Return the text of `chat`, and the spans that `{% generation %}` blocks wrote in it."""
-        given = {"messages": chat.messages, "tools": chat.tools, "add_generation_prompt": as_prompt}
+        messages = chat.messages
+        if reads_reasoning_as_a_part(self.words):
+            messages = list(map(_with_reasoning_as_a_part, messages))
+        given = {"messages": messages, "tools": chat.tools, "add_generation_prompt": as_prompt}
         try:
             marked = self._template.render(chat.variables | given)
         except MemoryError:
@@ -89,6 +92,18 @@ class ChatTemplate:
             elif opened:
                 spans.append((opened.pop(), position))
         return marked.replace(_OPEN, "").replace(_CLOSE, ""), spans
+
+
+def reads_reasoning_as_a_part(words: frozenset[str]) -> bool:
+    """Mistral's templates, which write it between [THINK] and [/THINK], look for it in a turn's content."""
+    return "THINK" in words
+
+
+def _with_reasoning_as_a_part(message: Message) -> Message:
+    if not (reasoning := reasoning_of(message)):
+        return message
+    parts = [{"type": "thinking", "thinking": reasoning}, {"type": "text", "text": message["content"]}]
+    return {key: value for key, value in message.items() if key not in REASONING_KEYS} | {"content": parts}
 
 
 def words_of(source: str) -> frozenset[str]:
