@@ -1,8 +1,9 @@
 """Fixtures for whole runs of the command line, each in a real process of its own on one CPU device.
 
-The processes are forked from one that has only imported the trainer.
+The processes are forked from one that has only imported `preloaded.py`.
 """
 
+import importlib
 import json
 import multiprocessing
 import os
@@ -28,7 +29,7 @@ CHILD = """
 import gc, os, signal, sys, time
 import jax
 gc.freeze()
-gc.set_threshold(50_000)
+gc.set_threshold(1_000_000)
 for stream, path in enumerate(logs, 1):
     os.dup2(os.open(path, os.O_WRONLY | os.O_CREAT), stream)
 os.environ.clear()
@@ -36,7 +37,11 @@ os.environ.update(environment)
 os.chdir(folder)
 jax.config.update("jax_platforms", "cpu")
 from jsparse.cli.main import main
+from jsparse.runs.hooks import plot
 from jsparse.training.trainer import Trainer
+
+if not plots:
+    plot.save_figure = lambda figure, path: path.touch()
 
 def before_step(number, action):
     take_steps = Trainer.take_steps
@@ -61,7 +66,10 @@ before_step(2, lambda _: jax.monitoring.register_event_duration_secs_listener(na
 
 
 class Command:
-    """`jsparse WORDS`, started at once. `prelude` is Python that the process runs first."""
+    """`jsparse WORDS`, started at once. `prelude` is Python that the process runs first.
+
+    Rendering is slow, so the files of a run's plots are empty without `plots`.
+    """
 
     def __init__(self, context, logs, **variables):
         self.logs = logs
@@ -93,14 +101,15 @@ class Command:
 @pytest.fixture(scope="session")
 def start(tmp_path_factory):
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["jsparse.runs.training", "jsparse.cli.tune", "matplotlib.backends.backend_agg"])
+    preloaded = importlib.import_module("tests.preloaded")  # The server would pass over a failed import in silence.
+    context.set_forkserver_preload([preloaded.__name__])
     shared, commands = tmp_path_factory.mktemp("commands"), []
 
-    def start(*words, prelude="", folder=shared):
+    def start(*words, prelude="", folder=shared, plots=False):
         environment = {name: value for name, value in os.environ.items() if not name.startswith(("SLURM", "OMPI"))}
         environment |= {"JSPARSE_CACHE_DIR": str(shared / "cache"), "JSPARSE_OFFLINE": "1"}
         logs = [shared / f"{len(commands)}.{stream}" for stream in ("out", "err")]
-        settings = {"environment": environment, "folder": folder}
+        settings = {"environment": environment, "folder": folder, "plots": plots}
         commands.append(Command(context, logs, words=list(map(str, words)), prelude=prelude, **settings))
         return commands[-1]
 
@@ -177,7 +186,7 @@ def standard(tiny):
 def finished(start, standard, tmp_path_factory):
     """The standard run, unbroken. Tests only read it."""
     out = tmp_path_factory.mktemp("finished") / "run"
-    command = start(*standard, "--out", out, "--tensorboard", prelude=NAME_LATE_COMPILES).ends_with(0)
+    command = start(*standard, "--out", out, "--tensorboard", prelude=NAME_LATE_COMPILES, plots=True).ends_with(0)
     return Run(out, command.out)
 
 

@@ -8,10 +8,14 @@ import re
 import shutil
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 import jax
 import numpy as np
 import pytest
+
+from jsparse.runs.hooks import plot
+from jsparse.runs.hooks.plot import save_figure
 
 pytest_plugins = ["tests.commands"]
 
@@ -57,6 +61,9 @@ if not shutil.which("nvidia-smi"):
         flags += " --xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
     os.environ.setdefault("XLA_FLAGS", flags)
     _share_compiled_programs()
+    # Each operation would carry its Python stack through lowering, compiling and the cache.
+    os.environ.setdefault("JAX_TRACEBACK_IN_LOCATIONS_LIMIT", "0")
+    jax.config.update("jax_traceback_in_locations_limit", int(os.environ["JAX_TRACEBACK_IN_LOCATIONS_LIMIT"]))
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 jax.config.update("jax_num_cpu_devices", 8)
 jax.config.update("jax_default_matmul_precision", "highest")
@@ -69,12 +76,25 @@ def pytest_collection_modifyitems(items):
                 item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU"))
 
 
-@pytest.fixture(scope="module", autouse=True)
-def _quick_garbage_collection():
-    """Hide the objects of imports and earlier modules from the collector, which every run and most traces call."""
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup():
+    """Hide the objects of imports and earlier tests from the collector, which every run and most traces call."""
     gc.collect()
     gc.freeze()
-    gc.set_threshold(50_000)
+    gc.set_threshold(1_000_000)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _empty_plots():
+    """A run in this process builds its figures, but leaves their files empty, since rendering them is slow."""
+    with mock.patch.object(plot, "save_figure", lambda figure, path: path.touch()):
+        yield
+
+
+@pytest.fixture
+def plots(monkeypatch):
+    """Render the plots after all."""
+    monkeypatch.setattr(plot, "save_figure", save_figure)
 
 
 @pytest.fixture(scope="session")

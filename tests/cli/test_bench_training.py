@@ -68,7 +68,7 @@ def test_a_named_shape_has_the_weights_of_the_published_model(name, published):
 
 
 @pytest.mark.slow
-def test_bench_quality_pretrains_a_base_and_tunes_it_with_the_real_commands(tmp_path, capsys, monkeypatch):
+def test_bench_quality_pretrains_a_base_and_tunes_it_with_the_real_commands(tmp_path, capsys, monkeypatch, plots):
     monkeypatch.setitem(SHAPES, "tiny", Shape(GPTConfig(257, 8, 1, 1, 16, dropout=0), 4))
     monkeypatch.setattr(quality.Comparison, "count_steps", lambda self, _: self.steps or 30)
     for name, text in (("first", "one two three "), ("second", "three two one ")):

@@ -37,6 +37,7 @@ MOMENTS = ("anywhere", "in a move", "in a save", "while the best is replaced")
 def child(words, moment, seed):
     jax.config.update("jax_platforms", "cpu")
     gc.freeze()
+    gc.set_threshold(1_000_000)
     rng = random.Random(seed)
 
     def kill_in(owner, name, seconds, counts=lambda *_: True, most=3):
@@ -96,7 +97,7 @@ def contents(run):
 
 def trial(folder, kills, seed=0, flags=()):
     context, rng = multiprocessing.get_context("forkserver"), random.Random(seed)
-    context.set_forkserver_preload(["jsparse.runs.training", "jsparse.cli.train"])
+    context.set_forkserver_preload(["tests.preloaded", "jsparse.runs.training"])
 
     def run(*words, moment=None):
         arguments = list(map(str, words)), moment, rng.random()

@@ -23,7 +23,7 @@ MOVE_WHILE_LOADING = "init = Trainer.init\nTrainer.init = lambda *arguments: mov
 @pytest.fixture(scope="module")
 def exploded(start, tiny, tmp_path_factory, run_at):
     out = tmp_path_factory.mktemp("exploded") / "run"
-    command = start(*tiny, *EXPLODING.split(), "--out", out).ends_with(2)
+    command = start(*tiny, *EXPLODING.split(), "--out", out, plots=True).ends_with(2)
     return run_at(out, command.out + command.err)
 
 
@@ -83,7 +83,7 @@ def test_patience_needs_evaluations(refusal, tiny, tmp_path):
 def test_a_run_that_ends_non_finite_fails_each_time_and_is_used_only_with_a_step(start, tiny, tmp_path, run_at):
     words = *tiny, "--steps", 8, "--learning_rate", 1e12, "--warmup_ratio", 0, "--out", tmp_path / "run", "--resume"
     for _ in range(2):
-        command = start(*words).ends_with(2)
+        command = start(*words, plots=True).ends_with(2)
         assert re.search("diverged.*step 8.*--learning_rate", command.err) and "The model" not in command.out
     assert (tmp_path / "run" / "loss.png").exists()
     notes, later = [], []

@@ -185,7 +185,7 @@ def test_a_finished_run_trains_no_further_and_a_plot_that_cannot_be_written_is_n
     start, finished, tmp_path, run_at
 ):
     run = run_at(shutil.copytree(finished.path, tmp_path / "run"))
-    printed = start("train", "--out", run.path, "--resume", prelude=NO_PLOT).ends_with(0).out
+    printed = start("train", "--out", run.path, "--resume", prelude=NO_PLOT, plots=True).ends_with(0).out
     assert re.search("has finished.*the plots could not be saved.*No space.*loss.png", printed, re.DOTALL)
     assert (run.rows, run.checkpoints) == (finished.rows, finished.checkpoints)
 

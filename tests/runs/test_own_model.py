@@ -252,7 +252,7 @@ def test_an_error_that_is_kept_holds_no_state_on_the_device(tmp_path, more, mess
         assert kept.traceback[-1].locals["row"]["step"] == 1
 
 
-def test_a_model_that_is_one_layer_trains_in_chunks_and_keeps_its_type_and_device(tmp_path):
+def test_a_model_that_is_one_layer_trains_in_chunks_and_keeps_its_type_and_device(tmp_path, plots):
     model, device = jsparse.ChunkLinear(8, 4, param_dtype=jnp.bfloat16, rngs=nnx.Rngs(0)), jax.devices("cpu")[1]
     nnx.update(model, jax.device_put(nnx.state(model), device))
     before = np.array(model.weight[...])
