@@ -17,7 +17,7 @@ from jsparse.optim.rounding import round_stochastically
 from jsparse.parallel.mesh import abstract_mesh
 from jsparse.training.memory import plan_memory
 from jsparse.training.trainer import MOVE
-from tests.training.helpers import make_trainer, placed, train, uneven_batches, unsharded
+from tests.training.helpers import drawn_state, make_trainer, placed, train, uneven_batches, unsharded
 
 MODEL = GPTConfig(vocab_size=23, block_size=8, n_layer=1, n_head=2, n_embd=16, dropout=0)
 LLAMA = dataclasses.replace(MODEL, use_swiglu=True, swiglu_intermediate_size=32, use_rope=True, dropout=0.2)
@@ -142,7 +142,7 @@ def test_after_a_hundred_selections_every_chunk_has_trained_and_the_state_is_as_
 @functools.cache
 def whole_run(method, **execution):
     trainer = trainer_for(method, LLAMA, device="cpu", **execution)
-    state, records = train(trainer, source, 7)
+    state, records = train(trainer, source, 7, drawn_state(trainer, LLAMA))
     return unsharded(trainer, state), records
 
 

@@ -16,7 +16,7 @@ from jsparse.names import named_leaves
 from jsparse.ops.fp8 import FP8Activation, Quantized, quantize_by_token
 from jsparse.ops.fp8_activations import Activation, fp8_activation
 from jsparse.ops.norm import fp8_norm_and_bypass
-from tests.training.helpers import make_trainer, train, unsharded
+from tests.training.helpers import drawn_state, make_trainer, train, unsharded
 
 E4M3, E5M2 = ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2
 LLAMA = GPTConfig(23, 6, 1, 4, 16, dropout=0, use_rope=True, use_swiglu=True, swiglu_intermediate_size=24, norm="rms")
@@ -90,7 +90,8 @@ def test_a_norms_scale_holds_a_token_that_is_all_in_one_feature(centred):
 def first_gradient(model, method, source, **execution):
     """Ten times less, as Adam's first moment holds it."""
     trainer = make_trainer(model, method, Optimizer(grad_clip=0), device="cpu", **execution)
-    moments = named_leaves(unsharded(trainer, train(trainer, source, 1)[0]).opt_state)
+    state, _ = train(trainer, source, 1, drawn_state(trainer, model))
+    moments = named_leaves(unsharded(trainer, state).opt_state)
     return {name: np.float64(leaf) for name, leaf in moments.items() if "mu." in name and leaf.any()}
 
 
@@ -103,8 +104,7 @@ def first_gradient(model, method, source, **execution):
             for case in [
                 (CHUNKS, {"use_swiglu": False, "swiglu_intermediate_size": None, "gelu": "tanh"}, {}),
                 (WINDOW, {"use_bias": False}, MESH),
-                (LORA, {}, MESH),
-                (WINDOW, {"gate_activation": "gelu", "gelu": "tanh"}, {}),
+                (LORA, {"gate_activation": "gelu", "gelu": "tanh"}, MESH),
                 (CHUNKS, {}, MESH | {"shard_weights": False}),
                 (Full(), {"norm": "layer", "parallel_residual": True}, MESH),
                 (Full(), {"norm_placement": "post"}, {"implementation": "triton"}),

@@ -15,7 +15,7 @@ from jsparse.layers.window import ColumnWindow
 from jsparse.store.saver import Saver
 from jsparse.training.methods.quantized_windows import HostCopies
 from tests.methods.test_quantized import BF16, BLIND, MODEL, Saved, as_bytes
-from tests.training.helpers import make_trainer, uneven_batches
+from tests.training.helpers import drawn_state, make_trainer, uneven_batches
 
 # Its matrices have three or more groups of 16 or 8 columns, and no window lies on them.
 WIDER = dataclasses.replace(MODEL, n_embd=48, intermediate_size=80)
@@ -152,7 +152,7 @@ def test_losses_and_gradients_are_near_those_without_rounding(tmp_path, method, 
     )
     moments = []
     for run in (exact, rounded):
-        state = run.train(run.trainer.init(0), 1)
+        state = run.train(drawn_state(run.trainer, options.get("model", WIDER)), 1)
         stored = run.trainer.placement.to_unsharded(state._replace(host_copies=None)).opt_state
         moments.append([np.float64(x) for x in jax.tree.leaves(stored) if x.ndim == 2 and np.any(x)])
     assert rounded.records[0].loss == pytest.approx(exact.records[0].loss, rel=1e-3)
@@ -169,7 +169,7 @@ def test_stacked_blocks_hold_the_same_weights_and_resume_exactly(tmp_path, monke
         assert bool(trainer.layers.stacks.blocks) == stacked
         trainer.method.optimizer = trainer_for("bf16").method.optimizer
         run = Saved(trainer, tmp_path / str(stacked), SOURCE)
-        state = run.train(trainer.init(0), 5)
+        state = run.train(drawn_state(trainer, model), 5)
         held = trainer.layers.stacks.unstacked(state.params)
         found.append({name: np.array(held[name]) for name in trainer.quantized.scales})
     assert as_bytes(found[0]) == as_bytes(found[1])

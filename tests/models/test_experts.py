@@ -33,7 +33,7 @@ from jsparse.ops.activations import clamped_gate, silu_gate, weighted_glu
 from jsparse.ops.grouped import collect, grouped_matmul, route, spread
 from jsparse.optim.muon import Matrix, orthogonalize
 from jsparse.tasks.pruned import PrunedTask
-from tests.training.helpers import lowered_step, make_trainer, train, uneven_batches, unsharded
+from tests.training.helpers import drawn_state, lowered_step, make_trainer, train, uneven_batches, unsharded
 
 FAMILIES = Path(__file__).parents[1] / "pretrained" / "families"
 LLAMA = {"norm": "rms", "use_rope": True, "use_swiglu": True, "use_bias": False, "dropout": 0}
@@ -165,7 +165,7 @@ def test_stacks_and_meshes_train_the_same_experts_of_one_byte(method, layouts, m
     model = dataclasses.replace(MODEL, attention_sinks=True, use_bias=True)
     for layout in [{}, *layouts]:
         trainer = make_trainer(model, method, MUON, device="cpu", resting_precision="fp8", **layout)
-        state, records = train(trainer, source, 4)
+        state, records = train(trainer, source, 4, drawn_state(trainer, model))
         assert state.params["blocks.0.mlp.c_fc.weight"].dtype.itemsize == 1
         assert bool(trainer.layers.stacks.blocks) == ("quick_start" in layout or "offload" in layout)
         norms.append([record.grad_norm for record in records])

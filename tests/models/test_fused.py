@@ -11,16 +11,17 @@ from jsparse import GPT, GPTConfig
 from jsparse.config.methods import Chunks, Full
 from jsparse.kernels import dispatch
 from jsparse.ops import fused
-from tests.training.helpers import force_fused_paths, make_trainer, train, uneven_batches, unsharded
+from tests.training.helpers import drawn_state, force_fused_paths, make_trainer, train, uneven_batches, unsharded
 
 SPARSE = {"active_fraction": 0.3, "warmup_steps": 0, "anneal_steps": 0, "policy": "random"}
 MODES = {"dense": Full(), "exact": Chunks(**SPARSE), "sparse_dx": Chunks(**SPARSE, sparse_dx=True)}
 
 
-def first_step(model, method, batch_size, **execution):
+def first_step(model, method, batch_size, *, drawn=False, **execution):
     """The loss, the first moments (which are linear in the gradients), and the compiled step."""
     trainer = make_trainer(model, method, batch_size=batch_size, steps=1, **execution)
-    state, (record,) = train(trainer, uneven_batches(model, [model.block_size] * batch_size), 1)
+    source = uneven_batches(model, [model.block_size] * batch_size)
+    state, (record,) = train(trainer, source, 1, drawn_state(trainer, model) if drawn else None)
     return record.loss, unsharded(trainer, state).opt_state.mu, trainer.compiled(0)
 
 
@@ -35,9 +36,9 @@ def first_step(model, method, batch_size, **execution):
 @pytest.mark.slow
 def test_the_gradients_are_those_of_the_ordinary_layers(monkeypatch, mode, execution, kernels):
     model = GPTConfig(vocab_size=23, block_size=4, n_layer=1, n_head=2, n_embd=128)
-    loss, moments, _ = first_step(model, MODES[mode], 2, device="cpu", data_parallel=1)
+    loss, moments, _ = first_step(model, MODES[mode], 2, drawn=True, device="cpu", data_parallel=1)
     called = force_fused_paths(monkeypatch)
-    got_loss, got_moments, _ = first_step(model, MODES[mode], 2, device="cpu", **execution)
+    got_loss, got_moments, _ = first_step(model, MODES[mode], 2, drawn=True, device="cpu", **execution)
     assert called == kernels | {"apart"}
     chex.assert_trees_all_close((got_loss, got_moments), (loss, moments), rtol=1e-4, atol=1e-8)
 

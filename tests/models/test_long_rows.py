@@ -18,7 +18,7 @@ from jsparse.models import attention, recomputation
 from jsparse.models.segments import Segments
 from jsparse.tasks.language import LanguageTask
 from jsparse.training.trainer import Trainer
-from tests.training.helpers import make_trainer, uneven_batches
+from tests.training.helpers import drawn_state, make_trainer, uneven_batches
 
 LLAMA = {"norm": "rms", "use_rope": True, "use_swiglu": True, "use_bias": False, "dropout": 0}
 MUON = Optimizer(optimizer="muon", input_scaling=True)
@@ -144,7 +144,7 @@ def test_tiles_and_inputs_on_the_host_give_the_same_gradient(monkeypatch, method
             return jax.random.key(0)
         return jnp.asarray(rng.uniform(0.1, 0.4, leaf.shape) * rng.choice([-1, 1], leaf.shape), leaf.dtype)
 
-    state = whole.init(0) if isinstance(method, Chunks) else jax.tree.map(filled, whole.abstract_state)
+    state = drawn_state(whole, model) if isinstance(method, Chunks) else jax.tree.map(filled, whole.abstract_state)
 
     def gradient(trainer):
         def norms(state, batch):

@@ -7,6 +7,7 @@ import numpy as np
 
 from jsparse.config.training import Execution, Optimizer
 from jsparse.data.batches import Batch
+from jsparse.io.parameters import held_shapes
 from jsparse.ops import fused
 from jsparse.ops.activations import gelu
 from jsparse.tasks.language import LanguageTask
@@ -51,6 +52,15 @@ def train(trainer, source, stop, state=None):
     """Return the state after `stop` steps, and the records of those that were taken."""
     records = []
     return advance(trainer, trainer.init(0) if state is None else state, source, stop, records.append), records
+
+
+def drawn_state(trainer, model, given=()):
+    """Return a first state whose weights NumPy draws, which spares compiling the programs that would."""
+    rng, weights = np.random.default_rng(0), {}
+    for name, shape in held_shapes(model).items():
+        is_gain = len(shape) == 1 and not name.endswith("bias")
+        weights[name] = np.float32(is_gain + rng.normal(0, 0.1, shape))
+    return trainer.init(0, weights | dict(given))
 
 
 def unsharded(trainer, state):

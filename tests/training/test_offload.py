@@ -17,7 +17,7 @@ from jsparse.names import named_leaves
 from jsparse.store.checkpoints import Checkpoints
 from jsparse.store.saver import Saver
 from tests.pretrained.test_families import settings_of
-from tests.training.helpers import make_trainer, train, uneven_batches
+from tests.training.helpers import drawn_state, make_trainer, train, uneven_batches
 from tests.training.test_stacks import DEEP, LLAMA, MIXED, MUON, WINDOW, stored
 
 PLAIN = dataclasses.replace(DEEP, n_layer=3)
@@ -69,7 +69,8 @@ def test_other_kinds_of_block_are_offloaded_with_the_resident_result_but_for_rou
         options = SCANNED | {"offload_optimizer": offload, "offload_activations": offload}
         trainer = make_trainer(model, WINDOW, MUON, device="cpu", resting_precision="fp8", **options)
         assert any(map(is_on_host, trainer.placed_state.params.values())) == offload
-        arrays = stored(trainer, train(trainer, source, 4)[0], tmp_path / str(offload))[1]
+        state, _ = train(trainer, source, 4, drawn_state(trainer, model))
+        arrays = stored(trainer, state, tmp_path / str(offload))[1]
         results.append(jax.tree.map(np.float32, arrays))
     jax.tree.map(lambda *both: np.testing.assert_allclose(*both, rtol=1e-5, atol=1e-6), *results)
 
@@ -90,7 +91,7 @@ def test_micro_batches_share_one_pass_and_give_the_resident_sums():
     source, results = uneven_batches(MIXED, [6, 3, 1, 5]), []
     for offload in (False, True):
         trainer = make_trainer(MIXED, WINDOW, MUON, device="cpu", grad_accum=2, offload=offload)
-        state, records = train(trainer, source, 1)
+        state, records = train(trainer, source, 1, drawn_state(trainer, MIXED))
         squares = [leaf for name, leaf in named_leaves(state.opt_state).items() if name.endswith("input_squares")]
         masters = trainer.layers.stacks.unstacked(state.method_state.master)
         results.append((records[0].loss, records[0].grad_norm, squares, masters))

@@ -21,7 +21,7 @@ from jsparse.data.packing import Packed
 from jsparse.ops.cross_entropy import Patch, cross_entropy, token_losses
 from jsparse.tasks.language import LanguageTask
 from jsparse.training.trainer import Trainer
-from tests.training.helpers import train
+from tests.training.helpers import drawn_state, train
 
 TOKENS, VOCABULARY, WIDTH = 515, 37, 8  # Eight tiles of 65 tokens, of which the last is padded.
 COUNTS = 0, 1, 64, 65, 66, 300, TOKENS - 1, TOKENS
@@ -132,7 +132,7 @@ GRID = {"device": "cpu", "data_parallel": 2, "tensor_parallel": 2}
 def test_uneven_replicas_and_micro_batches_train_as_one_device_does_without_skipping(model, method, execution):
     def results(trainer):
         tuned = {name: np.eye(2, 16, dtype="float32") for name in trainer.model_info.roles.always_trained}
-        state, records = train(trainer, uneven, len(SHARES), trainer.init(0, tuned))
+        state, records = train(trainer, uneven, len(SHARES), drawn_state(trainer, model, tuned))
         measured = [(record.targets, np.nan_to_num(record.loss), record.grad_norm) for record in records]
         return np.array(measured), trainer.losses(state.weights, uneven(0))
 

@@ -11,7 +11,7 @@ from jsparse.config.methods import Chunks, Full
 from jsparse.config.training import Execution, Optimizer
 from jsparse.tasks.language import LanguageTask
 from jsparse.training.trainer import Trainer
-from tests.training.helpers import make_trainer, train, uneven_batches
+from tests.training.helpers import drawn_state, make_trainer, train, uneven_batches
 
 MODEL = GPTConfig(vocab_size=23, block_size=8, n_layer=1, n_head=2, n_embd=16, dropout=0.2, attention_dropout=0.1)
 DENSE, SPARSE = Full(), Chunks(0.3, 8, warmup_steps=0, anneal_steps=0)
@@ -34,7 +34,8 @@ def plain(request):
 def test_accumulation_rematerialisation_and_longer_calls_give_the_same_update_with_dropout_on(plain):
     method, trainer = plain
     other = trainer_for(method, grad_accum=4, remat=True, steps_per_call=2)
-    chex.assert_trees_all_close(train(other, source, 3), train(trainer, source, 3), rtol=1e-4, atol=1e-6)
+    got, want = (train(each, source, 3, drawn_state(each, MODEL)) for each in (other, trainer))
+    chex.assert_trees_all_close(got, want, rtol=1e-4, atol=1e-6)
 
 
 def test_no_argument_of_a_step_is_still_on_the_host(plain, monkeypatch):
@@ -87,7 +88,7 @@ def test_the_dense_step_is_optaxs_clipped_adamw_with_decay_on_matrices():
 def test_the_oracle_takes_the_true_top_k_of_this_steps_gradient():
     model = dataclasses.replace(MODEL, dropout=0, attention_dropout=0)
     trainer = trainer_for(dataclasses.replace(SPARSE, policy="oracle_current"), model)
-    state, gradient = trainer.init(0), gradient_of(trainer)
+    state, gradient = drawn_state(trainer, model), gradient_of(trainer)
     for step in range(3):
         grads = jax.device_get(gradient(state.params, source(step)))
         layers = [np.column_stack([grads[name] for name in layer.names]) for layer in trainer.method.plan.layout.layers]
@@ -99,7 +100,7 @@ def test_the_oracle_takes_the_true_top_k_of_this_steps_gradient():
 @pytest.mark.slow
 def test_the_bfloat16_copies_are_always_the_rounded_masters(implementation):
     trainer = trainer_for(SPARSE, dtype="bfloat16", implementation=implementation or "auto")
-    state, records = train(trainer, source, 3)
+    state, records = train(trainer, source, 3, drawn_state(trainer, MODEL))
     assert not any(record.skipped for record in records)
     assert set(trainer.method.plan.layout.names) < set(state.compute_params)
     chex.assert_trees_all_equal(
