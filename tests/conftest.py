@@ -69,7 +69,24 @@ jax.config.update("jax_num_cpu_devices", 8)
 jax.config.update("jax_default_matmul_precision", "highest")
 
 
-def pytest_collection_modifyitems(items):
+def pytest_addoption(parser):
+    parser.addoption("--one-slow-case", action="store_true", help="leave out a slow case if its test has another")
+
+
+def _further_slow_cases(items):
+    """Yield the slow cases of each test that has a quick one, and all but the first of a test that has none."""
+    running = [item for item in items if not item.get_closest_marker("gpu")]
+    covered = {item.function for item in running if not item.get_closest_marker("slow")}
+    for item in running:
+        if item.get_closest_marker("slow") and not item.get_closest_marker("every_case") and item.function in covered:
+            yield item
+        covered.add(item.function)
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--one-slow-case"):
+        for item in _further_slow_cases(items):
+            item.add_marker(pytest.mark.skip(reason="a further case of a slow test"))
     if jax.default_backend() != "gpu":
         for item in items:
             if item.get_closest_marker("gpu"):

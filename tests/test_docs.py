@@ -45,6 +45,7 @@ def flags_of(verb):
 
 @pages_with("python")
 @pytest.mark.slow
+@pytest.mark.every_case
 def test_a_pages_code_runs_and_its_assertions_hold(page, tmp_path):
     with contextlib.chdir(tmp_path):
         exec("\n".join(blocks(page, "python")), {})

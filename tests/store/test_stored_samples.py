@@ -24,6 +24,7 @@ def among_the_samples(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("name", [n if n in QUICK else pytest.param(n, marks=pytest.mark.slow) for n in RUNS])
+@pytest.mark.every_case
 def test_a_run_has_the_loss_that_it_had_and_resumes_to_the_end_that_it_reached(name, among_the_samples, run_at):
     """Each has a checkpoint of step 2, and the rows of the whole run."""
     stored, heard = run_at(name).untimed_rows, []
