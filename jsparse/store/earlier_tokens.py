@@ -17,7 +17,7 @@ from typing import Any
 
 from jsparse.config.data import CHAT_FIELDS, SIDES, DataConfig
 from jsparse.data import in_memory
-from jsparse.data.chat.template import reads_reasoning_as_a_part, words_of
+from jsparse.data.chat.template import MISTRAL_THINK
 from jsparse.data.loader import with_chosen_template
 from jsparse.data.readers.decoding import read_text
 from jsparse.data.readers.documents import DocumentReader
@@ -47,7 +47,7 @@ def earlier_tokens(source: DataConfig, readings: Sequence[Reading]) -> Generator
     if not readings:
         return
     tokenizer = with_chosen_template(load_tokenizer(source.tokenizer), source)
-    if reads_reasoning_as_a_part(words_of(tokenizer.chat_template or "")):  # The releases gave it none there.
+    if MISTRAL_THINK in (tokenizer.chat_template or ""):  # Under such a template the releases may have lost reasoning.
         readings = [*readings, *(r._replace(unread_marks=r.unread_marks + REASONING_KEYS) for r in readings)]
     for find in (_cached, _prepared_anew):
         for reading in readings:

@@ -253,6 +253,13 @@ def test_mistrals_reasoning_is_a_part_of_the_content_and_calls_pass_its_check_of
     assert read_as(records, template=MISTRAL) == ([f"u>q¶{made}a>«[THINK]why[/THINK]ok¶»u>q¶a>«ok¶»"], [])
 
 
+@pytest.mark.parametrize("opener", ["[THINK]", "THINK: "])
+def test_a_template_with_mistrals_marks_that_reads_reasoning_from_a_key_still_gets_it_there(read_as, opener):
+    body = "{% if m.reasoning_content %}" + opener + "{{ m.reasoning_content }}[/THINK]{% endif %}{{ m.content }}"
+    wanted = [f"u>q¶a>«{opener}why[/THINK]ok¶»"]
+    assert read_as([chat(DONE | {"reasoning_content": "why"})], template=template(body)) == (wanted, [])
+
+
 @pytest.mark.parametrize("answer", [{"thinking": "why"}, {"content": [{"type": "thinking", "thinking": "why"}, "ok"]}])
 def test_a_run_of_an_earlier_release_finds_its_tokens_without_mistrals_reasoning(tmp_path, answer):
     (tmp_path / "chat.jinja").write_text(MISTRAL)

@@ -4,6 +4,7 @@ import json
 import re
 import uuid
 from collections.abc import Mapping
+from contextlib import suppress
 from datetime import datetime
 from typing import Any, NoReturn
 
@@ -17,6 +18,7 @@ from jsparse.data.records.instructions import Conversation
 from jsparse.data.records.messages import REASONING_KEYS, Message, reasoning_of
 
 MAX_TEMPLATE_CHARACTERS = 1 << 20
+MISTRAL_THINK = "[THINK]"
 
 # It has only words and the end-of-text token, as a base model has never learned its other special tokens.
 PLAIN = """\
@@ -63,6 +65,14 @@ class ChatTemplate:
             line = f" at its line {error.lineno}" if isinstance(error, jinja2.TemplateSyntaxError) else ""
             raise ValueError(f"{name} is not valid Jinja{line} ({_cause(error)}); mend it") from None
         self._template.globals = dict(self._template.globals)  # Each rendering copies it, and a ChainMap is slow.
+        self._reads_reasoning_as_a_part = MISTRAL_THINK in source and self._writes_a_part_as_reasoning()
+
+    def _writes_a_part_as_reasoning(self) -> bool:
+        """Mistral's templates look for reasoning in a turn's content. Others with their marks may read a key."""
+        answer = _with_reasoning_as_a_part({"role": "assistant", "content": "Yes", "thinking": PROBE})
+        with suppress(Exception):  # A template is a program, and can raise anything.
+            return MISTRAL_THINK + PROBE in self._template.render(messages=[{"role": "user", "content": "Hi"}, answer])
+        return False
 
     def render(self, chat: Conversation, *, as_prompt: bool = False) -> str:
         """Return the text of `chat`. With `as_prompt` it ends where the next answer begins."""
@@ -71,7 +81,7 @@ class ChatTemplate:
     def render_with_blocks(self, chat: Conversation, *, as_prompt: bool = False) -> tuple[str, list[Span]]:
         """Return the text of `chat`, and the spans that `{% generation %}` blocks wrote in it."""
         messages = chat.messages
-        if reads_reasoning_as_a_part(self.words):
+        if self._reads_reasoning_as_a_part:
             messages = list(map(_with_reasoning_as_a_part, messages))
         given = {"messages": messages, "tools": chat.tools, "add_generation_prompt": as_prompt}
         try:
@@ -92,11 +102,6 @@ class ChatTemplate:
             elif opened:
                 spans.append((opened.pop(), position))
         return marked.replace(_OPEN, "").replace(_CLOSE, ""), spans
-
-
-def reads_reasoning_as_a_part(words: frozenset[str]) -> bool:
-    """Mistral's templates, which write it between [THINK] and [/THINK], look for it in a turn's content."""
-    return "THINK" in words
 
 
 def _with_reasoning_as_a_part(message: Message) -> Message:
