@@ -104,7 +104,8 @@ def first_gradient(model, method, source, **execution):
             for case in [
                 (CHUNKS, {"use_swiglu": False, "swiglu_intermediate_size": None, "gelu": "tanh"}, {}),
                 (WINDOW, {"use_bias": False}, MESH),
-                (LORA, {"gate_activation": "gelu", "gelu": "tanh"}, MESH),
+                (LORA, {}, MESH),
+                (WINDOW, {"gate_activation": "gelu", "gelu": "tanh"}, {}),
                 (CHUNKS, {}, MESH | {"shard_weights": False}),
                 (Full(), {"norm": "layer", "parallel_residual": True}, MESH),
                 (Full(), {"norm_placement": "post"}, {"implementation": "triton"}),

@@ -70,10 +70,10 @@ def assert_same_run(trainer, single):
         ((2, 2), SPARSE),
         *(
             pytest.param(*case, marks=pytest.mark.slow)
-            for case in [((1, 4), SPARSE), ((4, 1), SPARSE), ((2, 2), DENSE)]
+            for case in [((1, 4), SPARSE), ((4, 1), SPARSE), ((2, 2), DENSE), ((1, 4), DENSE), ((4, 1), DENSE)]
         ),
     ],
-    ids=["2x2", "1x4", "4x1", "2x2 dense"],
+    ids=["2x2", "1x4", "4x1", "2x2 dense", "1x4 dense", "4x1 dense"],
 )
 def test_every_mesh_gives_the_losses_gradients_selections_and_weights_of_one_device(mesh, method):
     assert_same_run(trainer_on(*mesh, method), trainer_on(1, 1, method))

@@ -45,8 +45,6 @@ TWINS = "gemma3_vision", "gpt_neox_serial", "llama_wide", "qwen3_5_vision", "gem
 TWINS += "granite", "granite4", "olmo3", "qwen3_moe", "qwen3_5_moe_vision", "gpt_oss"
 """Models that differ from another in little but names and constants, or whose layers have tests of their own.
 Only the quick tests take them, unless Transformers is there."""
-COVERED_ON_A_MESH = "gemma3_text", "mistral", "qwen2"
-"""Each of their layers, biases and norms is also in a model whose gradient is checked on a mesh."""
 WITH_ROPE_PARAMETERS = "olmo3", "qwen3_5", "gemma4", "gemma4_unified"
 """Flat keys cannot hold their positions."""
 RESPELT = {"gpt_neox_serial": "hidden_act", "granite4": "layer_types intermediate_size", "olmo3": "rope_parameters"}
@@ -72,8 +70,8 @@ def settings_of(name):
     return json.loads((HERE / name / "config.json").read_text())
 
 
-def slow_but(*quick, without=TWINS):
-    names = [name for name in NAMES if name in quick or name not in without or "TRANSFORMERS_PYTHON" in os.environ]
+def slow_but(*quick):
+    names = [name for name in NAMES if name in quick or name not in TWINS or "TRANSFORMERS_PYTHON" in os.environ]
     return [name if name in quick else pytest.param(name, marks=pytest.mark.slow) for name in names]
 
 
@@ -173,7 +171,7 @@ def test_null_turns_a_setting_off_and_an_absent_one_has_its_default():
     assert parse_config({"model_type": "gemma2", "attn_logit_softcapping": None})[1].attention_softcap is None
 
 
-@pytest.mark.parametrize("name", slow_but("olmo2", without=TWINS + COVERED_ON_A_MESH))
+@pytest.mark.parametrize("name", slow_but("olmo2"))
 def test_the_gradient_on_a_mesh_is_that_of_the_logits(name, monkeypatch):
     monkeypatch.setattr(attention, "QUERY_TILE", 16)
     hub, (tokens, targets) = HubModel(HERE / name), np.random.default_rng(0).integers(37, size=(2, 2, 40), dtype="i4")

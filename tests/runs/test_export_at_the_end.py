@@ -10,7 +10,6 @@ from flax import nnx
 import jsparse
 
 SHORT = "--block_size 16 --batch_size 4 --steps 12 --log_interval 1"
-UNSCORED = "--val_fraction", 0, "--no_eval_at_start"
 HOLD_THE_LAST_SAVE = """
 from jsparse.store.checkpoints import Checkpoints
 write = Checkpoints.write
@@ -64,7 +63,7 @@ def test_the_folder_is_that_of_an_export_and_does_not_wait_for_the_last_checkpoi
 @pytest.mark.slow
 def test_a_stopped_run_exports_nothing_until_it_is_resumed_and_a_finished_one_exports_again(start, tune, tmp_path):
     folder, stop = tmp_path / "model", "before_step(5, lambda state: os.kill(os.getpid(), signal.SIGTERM))"
-    start(*tune, *UNSCORED, "--lora", 2, "--export", folder, prelude=stop).ends_with(143)
+    start(*tune, "--lora", 2, "--export", folder, prelude=stop).ends_with(143)
     assert not folder.exists()
     for name in ("model", "again"):
         start("tune", "--out", tmp_path / "run", "--resume", "--export", tmp_path / name).ends_with(0)
@@ -74,8 +73,7 @@ def test_a_stopped_run_exports_nothing_until_it_is_resumed_and_a_finished_one_ex
 @pytest.mark.slow
 @pytest.mark.parametrize("flags", ["", "--shard_weights"])
 def test_the_first_of_two_processes_exports(start_two, tune, tmp_path, flags):
-    words = *tune, "--learning_rate", 0.05, "--optimizer", "adam", *flags.split()  # Muon takes longer to compile.
-    for command in start_two(*words, "--export", tmp_path / "model"):
+    for command in start_two(*tune, "--learning_rate", 0.05, *flags.split(), "--export", tmp_path / "model"):
         command.ends_with(0)
     assert_is_the_runs_export(tmp_path / "model", tmp_path / "run")
 
@@ -90,7 +88,7 @@ def test_a_pruned_model_is_exported_with_its_zeros(bases, text, tmp_path):
 @pytest.mark.slow
 def test_a_folder_that_was_taken_during_the_run_is_left_alone_and_the_run_is_saved(start, tune, tmp_path, run_at):
     take = f"before_step(5, lambda state: os.makedirs({str(tmp_path / 'model' / 'mine')!r}))"
-    command = start(*tune, *UNSCORED, "--lora", 2, "--export", tmp_path / "model", prelude=take).ends_with(2)
+    command = start(*tune, "--lora", 2, "--export", tmp_path / "model", prelude=take).ends_with(2)
     assert "the run is saved" in command.err and "holds mine" in command.err
     assert "12" in run_at(tmp_path / "run").checkpoints
 
@@ -98,7 +96,7 @@ def test_a_folder_that_was_taken_during_the_run_is_left_alone_and_the_run_is_sav
 @pytest.mark.slow
 def test_a_base_that_has_moved_to_the_folder_is_not_replaced(start, bases, text, tmp_path):
     jsparse.load(bases / "llama3").export(tmp_path / "base")
-    words = ["tune", "--data", text, "--out", tmp_path / "run", "--lora", 2, *UNSCORED, *SHORT.split()]
+    words = ["tune", "--data", text, "--out", tmp_path / "run", "--lora", 2, *SHORT.split()]
     stop = "before_step(5, lambda state: os.kill(os.getpid(), signal.SIGTERM))"
     start(*words, "--init_from", tmp_path / "base", prelude=stop).ends_with(143)
     moved = (tmp_path / "base").rename(tmp_path / "moved")

@@ -126,15 +126,11 @@ def test_a_resumed_run_keeps_its_fraction_on_a_larger_device_and_ends_bit_for_bi
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("precision", "has_base"),
-    [("fp8", True), ("bf16", False), ("fp8", False)],
-    ids=["left to the base", "shared", "shared in fp8"],
-)
+@pytest.mark.parametrize("precision", ["bf16", "fp8"])
+@pytest.mark.parametrize("has_base", [True, False], ids=["left to the base", "shared"])
 def test_checkpoints_that_do_not_write_their_frozen_weights_again_resume_bit_for_bit(
     start, bases, tiny, text, tmp_path, run_at, precision, has_base
 ):
-    """`test_lora_runs.py` resumes a run that leaves weights of two bytes to its base."""
     settings = SHORT | {"lora": 1, "learning_rate": 0.01, "resting_precision": precision}
     command = ["tune", bases / "llama3", "--data", text] if has_base else [*tiny, "--no_train_embeddings"]
     words = *command, *flags(settings), "--resume", "--out"

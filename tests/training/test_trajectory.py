@@ -66,6 +66,7 @@ MODES = "dense_baseline", "sparse_dW_full_dX", "sparse_dW_sparse_dX"
         *((mode, "xla") for mode in MODES[:2]),
         pytest.param(MODES[2], "xla", marks=pytest.mark.slow),
         (MODES[2], "triton"),  # It starts with dense steps, and runs every kernel.
+        pytest.param(MODES[0], "triton", marks=pytest.mark.slow),
         *(pytest.param(mode, "auto", marks=pytest.mark.gpu) for mode in MODES),
     ],
 )
