@@ -88,7 +88,7 @@ def _normaliser(logits: Ref, token: Array, cap: float | None) -> Array:
 
 
 def _capped(logits: Array, cap: float | None) -> Array:
-    """Do as the XLA back end's `capped` does. Triton's own tanh would take longer than the loads."""
+    """Do as the XLA back end's `capped` does, with a tanh that is made of `_exp`."""
     z = logits.astype(sum_dtype(logits))
     return z if cap is None else jnp.where(z > MASKED / 2, cap - 2 * cap / (1 + _exp(z * (2 / cap))), z)
 
