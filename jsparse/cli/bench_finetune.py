@@ -83,7 +83,9 @@ class Options:
 
 def run(options: Options) -> None:
     from jsparse.bench.train import tuning_trainer
+    from jsparse.cli.gpu_memory import take_free_memory
 
+    take_free_memory()
     freezes = options.precision == "int8" or options.offload or options.offload_optimizer
     usual = "window" if freezes else "sparse", "lora"
     names = usual if options.methods is None else options.methods

@@ -95,8 +95,10 @@ def run(options: Options) -> None:
     recipes = {text: parse_recipe(text) for text in options.recipes or (TUNING if options.tunes else FROM_SCRATCH)}
 
     from jsparse.cli.compile_cache import keep_compiled_steps
+    from jsparse.cli.gpu_memory import take_free_memory
     from jsparse.parallel.mesh import find_devices
 
+    take_free_memory()
     title = f"{options.model or options.shape}, {find_devices(options.device)[0].device_kind}"
     keep_compiled_steps()
     with tempfile.TemporaryDirectory() as folder:

@@ -53,7 +53,9 @@ class Options:
 
 def run(options: Options) -> None:
     from jsparse.bench.train import bench_trainer
+    from jsparse.cli.gpu_memory import take_free_memory
 
+    take_free_memory()
     if not options.modes:
         raise ValueError("--modes is empty; name at least one")
     shape, given = SHAPES[options.shape], flatten(options)

@@ -40,7 +40,9 @@ class ModelFlags:
         _ = model.tokenizer  # A missing one is named before JAX loads.
 
         from jsparse.cli.compile_cache import keep_compiled_steps
+        from jsparse.cli.gpu_memory import take_free_memory
 
+        take_free_memory()
         keep_compiled_steps()
         return model
 

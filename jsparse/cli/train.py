@@ -2,6 +2,7 @@
 
 import dataclasses
 import importlib
+import operator
 import os
 import shlex
 import sys
@@ -28,7 +29,11 @@ def main(words: Sequence[str], prog: str) -> None:
     settings = parse_settings(verb, words)
     cluster = Cluster(**{field.name: settings.pop(field.name, None) for field in dataclasses.fields(Cluster)})
     if settings.pop("dry_run", False):
+        from jsparse.cli.gpu_memory import take_free_memory
+
         processes = 1 if cluster.num_processes is None else cluster.num_processes
+        if processes == 1:
+            take_free_memory()
         api.plan(**settings, tuning=verb == "tune", num_processes=processes, log=log)
         return
     if "data" in settings:
@@ -50,12 +55,13 @@ def main(words: Sequence[str], prog: str) -> None:
 
 def _call(verb: Callable[..., Any], settings: Settings) -> None:
     from jsparse.cli.compile_cache import keep_compiled_steps
+    from jsparse.cli.gpu_memory import take_free_memory
     from jsparse.parallel import hosts
 
-    with ThreadPoolExecutor(1) as thread:  # It starts the driver, which takes about as long as the imports.
-        started = thread.submit(keep_compiled_steps)
+    with ThreadPoolExecutor(1) as thread:  # They start the driver, which takes about as long as the imports.
+        started = thread.map(operator.call, (take_free_memory, keep_compiled_steps))
         importlib.import_module("jsparse.runs.training")
-    started.result()
+    list(started)
     conclude: Callable[[str], None] = log if hosts.is_first() else lambda text: None
     try:
         verb(**settings, log=log)

@@ -1,5 +1,6 @@
 """Devices, and the mesh of data replicas by tensor-parallel shards."""
 
+import os
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
@@ -24,6 +25,11 @@ def find_devices(device: str) -> list[Any]:
     except RuntimeError:
         advice = "; for an NVIDIA card, install jsparse with its cuda extra" if device in ("gpu", "cuda") else ""
         raise ValueError(f"`device` {device}: JAX finds none; use `device` {jax.default_backend()}{advice}") from None
+
+
+def is_memory_share_chosen() -> bool:
+    """Return whether the environment tells JAX how much of a GPU to take."""
+    return any(os.environ.get(f"{prefix}_CLIENT_MEM_FRACTION") for prefix in ("XLA", "XLA_PYTHON"))
 
 
 def make_mesh(

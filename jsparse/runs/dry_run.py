@@ -27,15 +27,19 @@ _ANY_HOST = 2.0**20
 
 class _Card(NamedTuple):
     kind: str = "NVIDIA H100"
-    memory: float = 59.4
-    """The GiB that JAX takes of it by default."""
+    memory: float = 72.0
+    """The GiB that a command takes of it."""
     present: int = 1
     local: bool = False
 
 
+_IN_SEVERAL_PROCESSES = _Card(memory=59.4)
+"""They keep JAX's own share."""
+
+
 def dry_run(request: Request, processes: int, log: Log) -> Plan:
     """Make the choices that the run would make, on cards of this machine's kind or else on H100s, and report them."""
-    config, card = _with_vocabulary(request), _local_card(request.config)
+    config, card = _with_vocabulary(request), _local_card(request.config, processes)
     execution, rows = config.execution, config.length.batch_size
     shards = execution.tensor_parallel
     cards = execution.data_parallel * shards if execution.data_parallel else max(card.present * processes, shards)
@@ -71,8 +75,8 @@ def _with_vocabulary(request: Request) -> RunConfig:
     return updated(config, {"vocab_size": size})
 
 
-def _local_card(config: RunConfig) -> _Card:
+def _local_card(config: RunConfig, processes: int) -> _Card:
     devices = find_devices("auto" if config.execution.device in ("gpu", "cuda") else config.execution.device)
     if devices[0].platform != "gpu":
-        return _Card()
+        return _Card() if processes == 1 else _IN_SEVERAL_PROCESSES
     return _Card(devices[0].device_kind, (capacity(devices) or 0) / GIB or _Card().memory, len(devices), local=True)

@@ -1,7 +1,6 @@
 """Whether a run fits its devices, judged before anything is compiled or loaded."""
 
 import dataclasses
-import os
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -9,7 +8,7 @@ import jax
 
 from jsparse.checks import list_divisors
 from jsparse.config.training import GIB, MEMORY_OPTIONS, Execution
-from jsparse.parallel.mesh import DATA
+from jsparse.parallel.mesh import DATA, is_memory_share_chosen
 from jsparse.printable import format_size
 from jsparse.training.host_memory import HostPlan, host_capacity, host_limit, plan_host, why_host_is_too_small
 from jsparse.training.methods.window import WindowState
@@ -160,9 +159,9 @@ def _advice(trainer: Trainer, room: float) -> str:
 
 
 def about_unused_memory(trainer: Trainer) -> str:
-    """Return the end of a message about too little memory, if JAX leaves a part of the card unused."""
-    is_chosen = trainer.execution.device_memory or any(name.endswith("_CLIENT_MEM_FRACTION") for name in os.environ)
-    hint = "; JAX takes only 75% of a card, and XLA_CLIENT_MEM_FRACTION=0.95 gives it more"
+    """Return the end of a message about too little memory, if JAX has its own default, as it has in Python."""
+    is_chosen = trainer.execution.device_memory or is_memory_share_chosen()
+    hint = "; JAX takes only 75% of a card, and XLA_CLIENT_MEM_FRACTION=0.9 gives it more"
     return hint if trainer.platform == "gpu" and not is_chosen else ""
 
 
