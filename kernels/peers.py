@@ -35,6 +35,7 @@ from jsparse.io.hub_config import hub_settings
 from jsparse.models.families import FAMILIES
 
 WARM_UP, REPEATS, CALLS = 5, 3, 10
+WIDEST_FUSED_HEAD = 256
 Row = dict[str, Any]
 
 
@@ -202,6 +203,24 @@ def random_model(shape: Shape, dtype: torch.dtype, attention: str | None = None)
         return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype, **paths)
 
 
+def speed_up_wide_heads(model: Any) -> None:
+    """Give Gemma 4's global layers plain matmuls. Their heads are too wide for all but SDPA's slowest kernel."""
+    from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+    name = model.config._attn_implementation
+    usual = ALL_ATTENTION_FUNCTIONS[name]
+
+    def attend(layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, *mask: Any, scaling: float, **others: Any) -> Any:
+        if q.shape[-1] <= WIDEST_FUSED_HEAD:
+            return usual(layer, q, k, v, *mask, scaling=scaling, **others)
+        scores = scaling * torch.einsum("bhgqd,bhkd->bhgqk", q.unflatten(1, (k.shape[1], -1)), k)
+        later = torch.ones(scores.shape[-2:], dtype=torch.bool, device=q.device).triu(1)
+        shares = scores.masked_fill(later, -torch.inf).softmax(-1).to(v.dtype)
+        return torch.einsum("bhgqk,bhkd->bqhgd", shares, v).flatten(2, 3), None
+
+    ALL_ATTENTION_FUNCTIONS[name] = attend
+
+
 def choose_kernels(model: Any) -> Row:
     """Give DeltaNet the kernels of flash-linear-attention, if it is installed, and name those that the model takes."""
     row = {"attention": model.config._attn_implementation}
@@ -255,6 +274,8 @@ def time_llama(shape: Shape, options: Options) -> Row:
     lora, cap = options.method == "lora", shape.model.logit_softcap
     model = random_model(shape, torch.bfloat16 if lora and on_gpu() else torch.float32, options.attention)
     blocks = getattr(model.base_model, FAMILIES[model.config.model_type].blocks)
+    if model.config.model_type == "gemma4_text" and options.attention != "eager":
+        speed_up_wide_heads(model)
     if "blocks" in options.liger:
         use_liger(model)
     if options.float8:  # Before the adapters exist, so that they are left out.
