@@ -12,6 +12,7 @@ from jsparse.config.model import GPTConfig
 from jsparse.kernels import dispatch
 from jsparse.kernels.array_types import sum_dtype
 from jsparse.kernels.choice import grouped_backend_name, grouped_tiling
+from jsparse.kernels.xla.grouped import GATHERED_BYTES
 from jsparse.layers.experts import Routed
 from jsparse.layers.linear import Linear
 from jsparse.ops.activations import clamped_gate, silu_gate, weighted_glu
@@ -109,5 +110,7 @@ def held_by_experts(
     tiles, height = grouped_tiling(backend, tokens * config.active_experts, config.n_experts)
     width, hidden = config.n_embd, config.mlp_width / shards
     kept = tiles * height * ((2 + inputs_kept) * hidden + inputs_kept * width)
-    gathered = hidden * width if backend == "xla" else 0
-    return kept * (1 if remat else config.n_layer) + 2 * tiles * (gathered + height * (hidden + width))
+    # XLA gathers the matrices of some tiles at a time, and holds every tile's part of dW in float32.
+    copies = 2 * tiles * hidden * width if backend == "xla" else 0
+    copies = min(copies, GATHERED_BYTES + 2 * inputs_kept * copies)
+    return kept * (1 if remat else config.n_layer) + copies + 2 * tiles * height * (hidden + width)

@@ -23,6 +23,7 @@ from jsparse.data.batches import Batch
 from jsparse.io.hub_model import HubModel
 from jsparse.io.parameters import stored_shapes
 from jsparse.kernels import dispatch
+from jsparse.kernels.xla import grouped as xla_grouped
 from jsparse.layers.formats import FP8Format, Int8Format
 from jsparse.layers.linear import quantized_formats
 from jsparse.layers.lora import LoRASpec
@@ -41,10 +42,11 @@ MODEL = GPTConfig(23, 6, 2, 2, 16, **LLAMA, swiglu_intermediate_size=8, n_expert
 MUON = Optimizer(optimizer="muon", learning_rate=0.02, weight_decay=0.1, input_scaling=True)
 
 
-@pytest.mark.parametrize("batched", [False, True])
+@pytest.mark.parametrize("tiles_at_once", [None, 2, 1000])
 @pytest.mark.parametrize(("tokens", "experts"), [(1, 5), (37, 5), (300, 3)])
-def test_no_routing_drops_a_token(tokens, experts, batched, monkeypatch):
-    monkeypatch.setattr(dispatch, "target", lambda: ("gpu" if batched else "cpu", ""))
+def test_no_routing_drops_a_token(tokens, experts, tiles_at_once, monkeypatch):
+    monkeypatch.setattr(dispatch, "target", lambda: ("gpu" if tiles_at_once else "cpu", ""))
+    monkeypatch.setattr(xla_grouped, "GATHERED_BYTES", 48 * (tiles_at_once or 0))
     rng = np.random.default_rng(0)
     x, weight = rng.normal(size=(tokens, 3)).astype("f4"), rng.normal(size=(experts, 4, 3)).astype("f4")
 
@@ -57,6 +59,17 @@ def test_no_routing_drops_a_token(tokens, experts, batched, monkeypatch):
     one_each = np.minimum(np.arange(2 * tokens), experts - 1)
     for chosen in (np.reshape(c, (-1, 2)) for c in (even, all_on_the_last, one_each, rng.permutation(one_each))):
         np.testing.assert_allclose(through_experts(chosen), np.einsum("ti,tkoi->to", x, weight[chosen]), atol=1e-5)
+
+
+def test_xla_does_not_copy_every_tiles_matrix_at_once(monkeypatch):
+    """These are gpt-oss's sizes in the precision check."""
+    monkeypatch.setattr(dispatch, "target", lambda: ("gpu", ""))
+    tiles, height = xla_grouped.tiling(4096, 32)
+    shapes = ((tiles, height, 2880), "float32"), ((32 * 5760, 2880), "bfloat16"), ((tiles,), "int32")
+    program = jax.jit(lambda x, weight, owners: xla_grouped.matmul(x, weight, None, owners, 32))
+    text = program.lower(*(jax.ShapeDtypeStruct(*shape) for shape in shapes)).as_text()
+    copies = [int(count) for count in re.findall(r"tensor<(\d+)x5760x2880xf32>", text)]
+    assert tiles > 32 and 0 < max(copies) * 5760 * 2880 * 4 <= 2**28
 
 
 def dense_experts(w, x):
@@ -281,8 +294,9 @@ def test_mxfp4_is_widened_as_transformers_does(tmp_path):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("options", [{"shared_expert_size": 64}, {"clamped_swiglu": True, "attention_sinks": True}])
-def test_on_a_card_experts_give_float32s_gradient(options):
+def test_on_a_card_experts_give_float32s_gradient(options, monkeypatch):
     """Every expert is active, since rounding may change a token's choice."""
+    monkeypatch.setattr(xla_grouped, "GATHERED_BYTES", 2**19)
     config = GPTConfig(
         37, 600, 2, 2, 128, **LLAMA, swiglu_intermediate_size=192, n_experts=4, active_experts=4, **options
     )

@@ -1,4 +1,4 @@
-"""Grouped matmuls in plain XLA: each tile of rows gathers its group's matrix, and all tiles are one batched matmul.
+"""Grouped matmuls in plain XLA: each tile of rows gathers its group's matrix, and many tiles are one batched matmul.
 
 `lax.ragged_dot` would not do. For a GPU, XLA expands it to a masked product of every row with every matrix.
 """
@@ -16,6 +16,8 @@ from jsparse.kernels.array_types import sum_dtype
 _HEIGHTS = tuple(2**power for power in range(11))
 _GATHER_ROWS = 192
 """By an H100's peak rates, copying a matrix takes about as long as gathering and multiplying this many rows."""
+GATHERED_BYTES = 2**28
+"""The most that a batch's matrices take. Those of all tiles would be up to three times all the groups' weights."""
 
 
 def tiling(rows: int, groups: int, heights: Iterable[int] = _HEIGHTS) -> tuple[int, int]:
@@ -40,7 +42,10 @@ def matmul(
         return x @ own if transposed else jnp.einsum("...ri,...oi->...ro", x, own)
 
     # A CPU gains nothing by a batch, and would keep the forward pass's copies for the backward pass.
-    return lax.map(product, (x, owners)) if dispatch.target()[0] == "cpu" else product((x, owners))
+    if dispatch.target()[0] == "cpu":
+        return lax.map(product, (x, owners))
+    at_once = max(GATHERED_BYTES // (weight.size // groups * x.dtype.itemsize), 1)
+    return product((x, owners)) if at_once >= len(x) else lax.map(product, (x, owners), batch_size=at_once)
 
 
 def weight_gradient(g: Array, x: Array, owners: Array, groups: int, dtype: DTypeLike) -> Array:
