@@ -25,7 +25,7 @@ from jsparse.training.trainer import Trainer
 
 WARM_UP, REPEATS, CALLS = 5, 3, 10
 
-_RUN_STEPS = 10_000  # No schedule ends while the steps are timed.
+RUN_STEPS = 10_000  # No schedule ends while the steps are timed.
 
 
 class Timing(NamedTuple):
@@ -45,9 +45,9 @@ def bench_trainer(shape: Shape, settings: Settings, mesh: AnyMesh | None = None)
     records = shape.record_tokens and -(-shape.model.block_size // shape.record_tokens)
     task = language_task(config.pruning, config.model, None, records, skip_ignored=shape.target_share <= FEW_TARGETS)
     task, rows = pair_task(shape) if config.dataset.objective == "dpo" else task, shape.batch_size
-    parts, steps = (task, config.method, config.optimizer, config.execution), 1 if shape.short else _RUN_STEPS
+    parts, steps = (task, config.method, config.optimizer, config.execution), 1 if shape.short else RUN_STEPS
     trainer = Trainer(*parts, batch_size=rows, steps=steps, mesh=mesh, quick_start=shape.short)
-    trainer.reschedule(config.optimizer.learning_rate, _RUN_STEPS)
+    trainer.reschedule(config.optimizer.learning_rate, RUN_STEPS)
     return trainer
 
 

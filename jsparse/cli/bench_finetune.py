@@ -6,6 +6,7 @@ from typing import Literal
 from jsparse.bench.shapes import LLAMAS, shape_of
 from jsparse.checks import check_range
 from jsparse.cli.bench_train import report_times
+from jsparse.config.recipes import window_fractions
 from jsparse.config.settings import Settings
 from jsparse.implementations import ImplementationOrAuto
 
@@ -33,8 +34,8 @@ class Options:
     methods: tuple[Literal["window", "sparse", "lora", "dense"], ...] | None = None
     """window is the recipe of jsparse tune, sparse is chunks with compact state, and dense trains all weights.
     Default: sparse and lora, or with int8 or offload window and lora."""
-    active_fraction: float = 0.1
-    """Share of the blocks' weights that trains in a sparse step."""
+    active_fraction: float | None = None
+    """Share of the blocks' weights that trains in a sparse step. Default: tune's for the window, and else 0.1."""
     rank: int = 16
     """The rank of LoRA's adapters."""
     remat: bool = False
@@ -82,7 +83,7 @@ class Options:
 
 
 def run(options: Options) -> None:
-    from jsparse.bench.train import tuning_trainer
+    from jsparse.bench.train import RUN_STEPS, tuning_trainer
     from jsparse.cli.gpu_memory import take_free_memory
 
     take_free_memory()
@@ -91,9 +92,13 @@ def run(options: Options) -> None:
     names = usual if options.methods is None else options.methods
     if not names:
         raise ValueError("--methods is empty; name at least one")
+    shape = LLAMAS[options.model] if options.config is None else shape_of(options.config)
+    of_window, of_chunks = window_fractions(shape.model.n_embd, RUN_STEPS)[0], 0.1
+    if options.active_fraction is not None:
+        of_window = of_chunks = options.active_fraction
     methods: dict[str, Settings] = {
-        "window": {"method": "window", "active_fraction": options.active_fraction},
-        "sparse": {"method": "chunks", "active_fraction": options.active_fraction},
+        "window": {"method": "window", "active_fraction": of_window},
+        "sparse": {"method": "chunks", "active_fraction": of_chunks},
         "lora": {"lora": options.rank},
         "dense": {"method": "full"},
     }
@@ -102,7 +107,6 @@ def run(options: Options) -> None:
     shared |= {"data_parallel": 1, "grad_accum": options.grad_accum, "offload": options.offload}
     if options.optimizer is not None:
         shared["optimizer"] = options.optimizer
-    shape = LLAMAS[options.model] if options.config is None else shape_of(options.config)
     shape = shape.with_layers(options.layers)
     shape = shape._replace(batch_size=options.batch_size or shape.batch_size, target_share=options.target_share)
     shape = shape.with_rows_of(options.block_size)._replace(record_tokens=options.record_tokens, short=options.short)

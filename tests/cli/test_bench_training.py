@@ -46,6 +46,7 @@ def test_bench_finetune_counts_the_reference_in_the_time_of_dpo(capsys):
     main(["bench", "finetune", "--model", "llama-tiny", "--methods", "window", "--objective", "dpo", "--json"])
     result = json.loads(capsys.readouterr().out)["results"]["window"]
     assert 0 < result["reference_ms"] < result["step_ms"]
+    assert result["active_weights"] == 0.25  # It is the window that `tune` takes for so narrow a model.
 
 
 @pytest.mark.parametrize("name", ["llama-1b", "gpt-oss-20b", "qwen3.5-2b", "gemma4-e2b"])
