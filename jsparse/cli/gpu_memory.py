@@ -8,9 +8,11 @@ from collections.abc import Sequence
 
 import jax
 
+from jsparse.cli.spelling import note
 from jsparse.config.training import GIB
 from jsparse.parallel import hosts
 from jsparse.parallel.mesh import is_memory_share_chosen
+from jsparse.printable import format_size
 
 _JAX_SHARE = 0.75
 _SPARE_SHARE, _LEAST_SPARE = 0.08, GIB
@@ -25,8 +27,13 @@ def take_free_memory() -> None:
     if is_memory_share_chosen() or hosts.is_distributed() or os.environ.get("JAX_PLATFORMS") == "cpu":
         return
     with contextlib.ExitStack() as contexts:
-        with contextlib.suppress(OSError):  # There is no NVIDIA GPU, or JAX will say what is wrong with it.
-            os.environ["XLA_CLIENT_MEM_FRACTION"] = str(_share_of(_free_and_total(contexts)))
+        # There may be no NVIDIA GPU. If its driver is too old or fails, JAX says so.
+        with contextlib.suppress(OSError, AttributeError):
+            cards = _free_and_total(contexts)
+            os.environ["XLA_CLIENT_MEM_FRACTION"] = str(_share_of(cards))
+            free, total = min(cards, key=lambda card: card[0] / card[1])
+            if free < _JAX_SHARE * total:
+                note(f"other programs leave only {format_size(free)} of a GPU's {format_size(total)} free")
         jax.devices()  # It takes over the contexts, which are slow to make.
 
 

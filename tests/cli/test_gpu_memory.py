@@ -62,6 +62,15 @@ def test_jax_starts_with_what_is_free_less_some_to_spare(install, monkeypatch, c
     assert driver.held == 0
 
 
+@pytest.mark.parametrize(
+    ("free", "said"), [(23, ""), (5, "note: other programs leave only 5.0 GiB of a GPU's 24.0 GiB free\n")]
+)
+def test_a_busy_card_is_named_as_the_cause_of_a_small_share(install, capsys, free, said):
+    install(Driver((free, 24)))
+    gpu_memory.take_free_memory()
+    assert capsys.readouterr().err == said
+
+
 @pytest.mark.parametrize("given", [{SETTINGS[0]: "0.3"}, {SETTINGS[1]: "0.3"}, {SETTINGS[2]: "cpu"}])
 def test_what_the_user_chose_stays(install, given):
     install(Driver((78, 80)))
