@@ -1,12 +1,13 @@
 """Other forms in which checkpoints hold their experts, read as the form that the family's file names."""
 
+import functools
 import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from jsparse.io.tensors import Safetensors, Tensors, float_type
+from jsparse.io.tensors import Safetensors, Tensors, bfloat16, stacked
 
 _FUSED = re.compile(r"(.+\.mlp\.experts)\.(gate_up|down)_proj")
 _BLOCKS, _SCALES = "_blocks", "_scales"
@@ -75,14 +76,20 @@ class FromMXFP4(Tensors):
         if name not in self._scales_in:
             return self._file.rows(name, rows)
         blocks = self._file.byte_rows(name + _BLOCKS, rows)
-        scales = self._scales_in[name].byte_rows(name + _SCALES, rows)
-        signed, codes = np.concatenate([_E2M1, -_E2M1]), np.arange(256)
-        pairs = np.stack([signed[codes % 16], signed[codes // 16]], axis=1)
-        wide = np.empty((*blocks.shape[:3], 32), float_type("bfloat16"))
-        for expert in range(len(blocks)):
-            factors = np.ldexp(np.float32(1), scales[expert, ..., None].astype(np.int32) - 127)
-            wide[expert] = pairs.take(blocks[expert], axis=0).reshape(wide.shape[1:]) * factors
-        return wide.reshape(*blocks.shape[:2], -1).swapaxes(1, 2)
+        scales = self._scales_in[name].byte_rows(name + _SCALES, rows).astype(np.uint16)
+        table = _widened_pairs()
+        pairs = stacked(len(blocks), lambda expert: table[blocks[expert] + 256 * scales[expert, ..., None]])
+        return pairs.view(bfloat16()).reshape(*blocks.shape[:2], -1).swapaxes(1, 2)
+
+
+@functools.cache
+def _widened_pairs() -> np.ndarray:
+    """Return the bits of a byte's two values in bfloat16, at `256 * scale + byte`."""
+    signed, codes = np.concatenate([_E2M1, -_E2M1]), np.arange(256)
+    pairs = np.stack([signed[codes % 16], signed[codes // 16]], axis=1)
+    with np.errstate(over="ignore", invalid="ignore"):  # The last scale stands for no number.
+        values = pairs * np.ldexp(np.float32(1), codes[:, None, None] - 127)
+        return values.astype(bfloat16()).view(np.uint32).ravel()
 
 
 def _is_mxfp4(name: str, with_blocks: Safetensors, with_scales: Safetensors) -> bool:

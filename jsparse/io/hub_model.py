@@ -21,7 +21,7 @@ from jsparse.io.hub_experts import FromMXFP4, Unfused
 from jsparse.io.hub_fp8 import Widened, is_mxfp4, scheme_of
 from jsparse.io.hub_names import pieces_of, unwrapped, without_prefix
 from jsparse.io.hub_towers import PROCESSOR_FILES, Towers
-from jsparse.io.tensors import Safetensors, Shapes, Tensors
+from jsparse.io.tensors import Safetensors, Shapes, Tensors, stacked
 from jsparse.models.families import FAMILIES
 
 CONFIG, GENERATION, ADAPTER_CONFIG = "config.json", "generation_config.json", "adapter_config.json"
@@ -139,6 +139,8 @@ class HubModel(HubFiles):
 
         def read(name: str) -> np.ndarray:
             places = [stored[piece] for piece in pieces[name].names]
+            if pieces[name].apart:
+                return stacked(len(places), lambda index: operator.getitem(*places[index])).reshape(shapes[name])
             return pieces[name].joined([file[theirs] for file, theirs in places])
 
         def read_rows(name: str, rows: slice) -> np.ndarray:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jsparse.config.model import GPTConfig
+from jsparse.io.tensors import stacked
 from jsparse.models.families import FAMILIES
 
 # torch.compile, FSDP and activation checkpointing wrap a module, and leave their own name in its tensors' names.
@@ -29,6 +30,8 @@ class Pieces(NamedTuple):
     """Above 0, theirs is `[experts, in, out]`, or `[experts, out]` for a bias."""
     interleaved: int = 1
     """The parts that take turns along `out` there, such as the gate and the values."""
+    apart: bool = False
+    """Whether each expert has tensors of its own, which all have one shape."""
 
     def shapes(self, ours: tuple[int, ...]) -> dict[str, tuple[int, ...]]:
         if self.experts:
@@ -49,7 +52,8 @@ class Pieces(NamedTuple):
     def joined(self, pieces: list[np.ndarray]) -> np.ndarray:
         if self.experts:
             by_row, columns = np.moveaxis(pieces[0], -1, 1), pieces[0].shape[1:-1]
-            return by_row.reshape(self.experts, -1, self.interleaved, *columns).swapaxes(1, 2).reshape(-1, *columns)
+            by_part = by_row.reshape(self.experts, -1, self.interleaved, *columns).swapaxes(1, 2)
+            return stacked(self.experts, by_part.__getitem__).reshape(-1, *columns)
         if len({piece.dtype for piece in pieces}) > 1:
             pieces = [piece.astype(np.float32) for piece in pieces]
         whole = pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
@@ -58,7 +62,7 @@ class Pieces(NamedTuple):
     def split(self, ours: np.ndarray) -> dict[str, np.ndarray]:
         if self.experts:
             by_part = ours.reshape(self.experts, self.interleaved, -1, *ours.shape[1:])
-            theirs = np.ascontiguousarray(np.moveaxis(by_part, (1, 2), (-1, -2)))
+            theirs = stacked(self.experts, np.moveaxis(by_part, (1, 2), (-1, -2)).__getitem__)
             return {self.names[0]: theirs.reshape(self.experts, *ours.shape[1:], -1)}
         whole = np.ascontiguousarray(ours.T) if self.transposed else self._regrouped(ours, 3, self.heads)
         return dict(zip(self.names, np.split(whole, self.starts), strict=True))
@@ -78,7 +82,7 @@ def pieces_of(name: str, model_type: str, config: GPTConfig) -> Pieces:
         if family.names_each_expert:
             names = [name.format(expert) for expert in range(config.n_experts) for name in names]
             height = config.mlp_width if layer == "mlp.c_fc" else config.n_embd
-            return Pieces(names, list(range(height, height * len(names), height)), False)
+            return Pieces(names, list(range(height, height * len(names), height)), False, apart=True)
         name = names[0].removesuffix(".weight").replace(".bias", "_bias")
         return Pieces([name], [], False, experts=config.n_experts, interleaved=2 if layer == "mlp.c_fc" else 1)
     starts = _starts(layer, config, int(name.split(".")[1])) if len(names) > 1 else []

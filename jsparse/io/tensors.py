@@ -37,7 +37,8 @@ _WRITTEN_TYPES = {
 """The format's names for the types, in the order in which its library lays tensors out, so that all are aligned."""
 _TYPES = {theirs: ours for ours, theirs in _WRITTEN_TYPES.items()} | {"F8_E4M3": "float8_e4m3fn"}
 _THREADS = min(16, os.cpu_count() or 1)
-_WEIGHTS_AHEAD = 2**28
+_WEIGHTS_AHEAD, _SHARE_AHEAD = 2**28, 1 / 24
+"""The larger of these is read ahead. One tensor of experts may hold more than the first."""
 _ROUNDED_AT_ONCE = 2**17  # These stay in the cache. A random draw serves four values, so it is a multiple of that.
 _CHECKSUMS = "checksums.jsparse"
 """The entry of a file's metadata that holds the SHA-256 of each tensor, and of the other entries."""
@@ -177,14 +178,39 @@ def read_ahead(tensors: Mapping[str, np.ndarray], names: Iterable[str] = ()) -> 
     """Yield the tensors of `names`, by default all in sorted order, while threads read a bounded amount ahead."""
     shapes = tensors.shapes if isinstance(tensors, Tensors) else {name: tensors[name].shape for name in tensors}
     ahead: dict[str, Future[np.ndarray]] = {}
+    most = max(_WEIGHTS_AHEAD, _SHARE_AHEAD * sum(map(math.prod, shapes.values())))
     with _threads() as threads:
         for name in names or sorted(tensors):
             ahead[name] = threads.submit(tensors.__getitem__, name)
-            while sum(math.prod(shapes[waiting]) for waiting in ahead) > _WEIGHTS_AHEAD:
+            while sum(math.prod(shapes[waiting]) for waiting in ahead) > most:
                 first = next(iter(ahead))
                 yield first, ahead.pop(first).result()
         for name in list(ahead):
             yield name, ahead.pop(name).result()
+
+
+def stacked(count: int, part: Callable[[int], np.ndarray]) -> np.ndarray:
+    """Stack `count` parts of one shape in C order. If their types differ, the result is float32.
+
+    Threads fetch and copy them one by one. Held all at once, small parts would stay in malloc's arenas for good.
+    """
+    first = part(0)
+    whole, others = np.empty((count, *first.shape), first.dtype), {}
+    bits = f"u{whole.itemsize}"  # NumPy copies its own types faster.
+
+    def fill(index: int) -> None:
+        own = part(index) if index else first
+        if own.dtype == whole.dtype:
+            whole[index].view(bits)[...] = own.view(bits)
+        else:
+            whole[index], others[index] = 0, own
+
+    with _threads() as threads:
+        list(threads.map(fill, range(count)))
+    widened = whole.astype(np.float32) if others else whole
+    for index, own in others.items():
+        widened[index] = own
+    return widened
 
 
 def write_safetensors(path: Path, tensors: Mapping[str, np.ndarray], metadata: dict[str, str]) -> None:

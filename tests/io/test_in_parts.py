@@ -1,6 +1,7 @@
 """Reading some rows of a model, and writing one that memory does not hold."""
 
 import json
+import threading
 import tracemalloc
 import zlib
 
@@ -10,7 +11,15 @@ import safetensors.numpy
 
 from jsparse import GPTConfig
 from jsparse.io.delta import Base, write_delta
-from jsparse.io.tensors import Safetensors, Tensors, bfloat16, read_ahead, rounded_stochastically, write_safetensors
+from jsparse.io.tensors import (
+    Safetensors,
+    Tensors,
+    bfloat16,
+    read_ahead,
+    rounded_stochastically,
+    stacked,
+    write_safetensors,
+)
 from jsparse.io.weights import Header, write_weights
 from jsparse.store.sources import open_source
 from tests.store.samples import PRETRAINED
@@ -58,6 +67,23 @@ def test_tensors_are_read_ahead_in_order_and_only_so_far(monkeypatch):
     for taken, (name, tensor) in enumerate(read_ahead(tensors)):
         assert name == chr(tensor[0]) == "abcdefgh"[taken] and len(read) <= taken + 4
     assert sorted(read) == list("abcdefgh")
+
+
+def test_a_large_models_tensors_are_read_side_by_side_though_each_is_over_the_usual_amount(monkeypatch):
+    monkeypatch.setattr("jsparse.io.tensors._WEIGHTS_AHEAD", 5)
+    pair = threading.Barrier(2, timeout=10)
+    monkeypatch.setattr("jsparse.io.tensors._THREADS", 2)
+    tensors = Tensors(dict.fromkeys(map(str, range(48)), (10,)), lambda name: np.full(10, pair.wait()))
+    assert sum(tensor[0] for _, tensor in read_ahead(tensors)) == 24
+
+
+@pytest.mark.parametrize("types", [[bfloat16()] * 3, [bfloat16(), "float32", "float16"], ["float32", bfloat16()]])
+def test_parts_are_stacked_as_by_numpy_and_none_is_rounded(types):
+    rng = np.random.default_rng(0)
+    parts = [rng.normal(size=(3, 5)).astype(dtype).T for dtype in types]
+    whole = stacked(len(parts), parts.__getitem__)
+    assert whole.flags.c_contiguous and whole.dtype == (types[0] if len(set(types)) == 1 else "float32")
+    np.testing.assert_array_equal(whole.astype("f4"), np.stack([part.astype("f4") for part in parts]))
 
 
 def test_a_file_is_laid_out_as_by_the_safetensors_library(tmp_path):
