@@ -176,7 +176,8 @@ def test_the_gradient_on_a_mesh_is_that_of_the_logits(name, monkeypatch):
     monkeypatch.setattr(attention, "QUERY_TILE", 16)
     hub, (tokens, targets) = HubModel(HERE / name), np.random.default_rng(0).integers(37, size=(2, 2, 40), dtype="i4")
     weights = padded(hub.tensors(stored_shapes(hub.config)), hub.config)
-    execution = Execution(device="cpu", data_parallel=2, tensor_parallel=2, remat=True)
+    shards = min(2, *(kind.kv_heads for kind in hub.config.kinds))  # Two of the Gemma 4 samples have only one.
+    execution = Execution(device="cpu", data_parallel=2, tensor_parallel=shards, remat=True)
     trainer = Trainer(LanguageTask(hub.config, 40), Full(), Optimizer(grad_clip=0), execution, batch_size=2, steps=1)
     state = advance(trainer, trainer.init(0, weights), lambda _, rows: Batch(tokens[rows], targets[rows]), 1, id)
     moments = named_leaves(jax.jit(trainer.placement.to_unsharded)(state).opt_state)
