@@ -110,7 +110,8 @@ def held_by_experts(
     tiles, height = grouped_tiling(backend, tokens * config.active_experts, config.n_experts)
     width, hidden = config.n_embd, config.mlp_width / shards
     kept = tiles * height * ((2 + inputs_kept) * hidden + inputs_kept * width)
-    # XLA gathers the matrices of some tiles at a time, and holds every tile's part of dW in float32.
+    # XLA gathers the matrices of some tiles at a time, and holds every tile's part of dW in float32. As a count of
+    # numbers, `GATHERED_BYTES` is room for two such batches in bfloat16.
     copies = 2 * tiles * hidden * width if backend == "xla" else 0
     copies = min(copies, GATHERED_BYTES + 2 * inputs_kept * copies)
     return kept * (1 if remat else config.n_layer) + copies + 2 * tiles * height * (hidden + width)
