@@ -56,10 +56,14 @@ def _on_devices(array: jax.Array) -> dict[Any, Any]:
 
 
 def _to_host(array: jax.Array) -> dict[Any, Any]:
-    """Copy this process's shards, by device. They are copies even on a CPU, since `array` will be donated."""
+    """Copy this process's shards, by device, since `array` will be donated.
+
+    A CPU gives a view. A GPU gives a copy, which JAX keeps with the array, so copying that would hold it twice.
+    """
     if is_on_host(array):
         return {array.sharding: to_numpy(array)}
-    return {shard.device: np.array(shard.data) for shard in array.addressable_shards}
+    shards = array.addressable_shards
+    return {shard.device: np.array(shard.data, copy=shard.device.platform == "cpu" or None) for shard in shards}
 
 
 def _in_place_of(array: jax.Array, shards: dict[Any, Any]) -> jax.Array:
