@@ -17,7 +17,7 @@ from jsparse.training.trainer import Trainer
 def check_while_starting(job: Job, trainer: Trainer) -> tuple[RoundingError, TrainState | None]:
     """Return the first process's rounding errors, and the first state if there was room to load it meanwhile.
 
-    The step is traced here, and goes on compiling afterwards.
+    The step goes on compiling afterwards, and the base being hashed.
     """
     assert job.source_weights is not None and job.origin is not None
     check_memory(trainer)
@@ -29,12 +29,14 @@ def check_while_starting(job: Job, trainer: Trainer) -> tuple[RoundingError, Tra
         if stopped.is_set():
             raise CancelledError
 
-    with ThreadPoolExecutor(3, "jsparse-start") as threads:
+    if hosts.is_first() and job.origin.kind == "hub":
+        hashing = ThreadPoolExecutor(1, "jsparse-base")
+        hashing.submit(job.origin.as_base)  # It keeps its result. An error comes again when the run asks.
+        hashing.shutdown(wait=False)
+    with ThreadPoolExecutor(2, "jsparse-start") as threads:
         try:
             check = threads.submit(measure, config, trainer, weights, job.source) if hosts.is_first() else None
             state = threads.submit(trainer.init, config.init.seed, job.first_weights(), go_on) if loads else None
-            if loads and job.origin.kind == "hub":
-                threads.submit(job.origin.as_base)  # It keeps its result. An error comes again when the run asks.
             trainer.begin_compiling(trainer.first_steps(0), evaluation=job.evaluates)
             error = RoundingError(0, 0, 0) if check is None else check.result()
             return _of_first_process(error), None if state is None else state.result()

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import threading
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal
@@ -42,7 +43,7 @@ class ModelSource:
     _has_warned = _has_logged_notes = False
 
     def __init__(self, name: str) -> None:
-        self.name, self.path = name, Path(name)
+        self.name, self.path, self._hashing = name, Path(name), threading.Lock()
 
     def __str__(self) -> str:
         return self.name
@@ -162,7 +163,8 @@ class ModelSource:
 
     def as_base(self) -> Base:
         """Return the base of a run that begins from this source. The first call reads all the weights."""
-        return self._as_base
+        with self._hashing:
+            return self._as_base
 
     @functools.cached_property
     def _as_base(self) -> Base:

@@ -18,6 +18,7 @@ from jsparse.names import named_leaves, replace_leaves
 from jsparse.parallel import hosts
 from jsparse.parallel.mesh import on_device
 from jsparse.store.checkpoints import Checkpoints
+from jsparse.training.fetching import fetch_between_steps
 from jsparse.training.placement import has_room
 from jsparse.training.quantized import COPY_THREADS, HOST_DTYPE
 from jsparse.training.state import TrainState, Weights
@@ -124,7 +125,7 @@ class Saver:
             return state
         unsharded = self._to_unsharded(state)
         arrays = self._to_fetch(unsharded)
-        _move_to_host(arrays, self._copiers.map)
+        _move_to_host(arrays, map, fetch_between_steps)
         self._pending = self._thread.submit(write, arrays, dict(extras))
         if any(isinstance(array, jax.Array) for array in arrays.values()):
             self.wait()
@@ -173,7 +174,7 @@ class Saver:
     ) -> None:
         """`held` are arrays in the devices' stacks, and `more` are under the names of the checkpoint already."""
         for each in (held, more):  # During training they go one at a time: the loop's metrics queue behind each.
-            _move_to_host(each, self._copiers.map if last else map)
+            _move_to_host(each, self._copiers.map if last else map, to_numpy)
         arrays = self._without_base(self._stacks.unstacked(held) | more) | self._on_host
         self._on_host = {name: arrays[name] for name in self._frozen if isinstance(arrays.get(name), np.ndarray)}
         matrices = self._without_base({f"params.{name}": matrix for name, matrix in host_copies(arrays).items()})
@@ -254,12 +255,12 @@ def _in_place(
     return call
 
 
-def _move_to_host(arrays: dict[str, Any], for_each: Callable[..., Iterable[None]]) -> None:
+def _move_to_host(arrays: Arrays, for_each: Callable[..., Iterable[None]], fetch: Callable[[Any], np.ndarray]) -> None:
     """Replace each array by its host copy, so that the device's is freed. Orbax fetches those that span hosts."""
 
     def move(name: str) -> None:
         array = arrays[name]
         if isinstance(array, jax.Array) and (array.is_fully_addressable or array.is_fully_replicated):
-            arrays[name] = to_numpy(array)
+            arrays[name] = fetch(array)
 
     list(for_each(move, list(arrays)))

@@ -1,6 +1,5 @@
 """A first step that is taken, measured and taken back, with the programs that the run compiles anyway."""
 
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -8,10 +7,10 @@ import numpy as np
 
 from jsparse.data.batches import IGNORE
 from jsparse.layers.stacks import is_on_host, to_numpy
+from jsparse.training.fetching import fetch_between_steps
 from jsparse.training.memory import fits_with_margin
 from jsparse.training.methods.base import RAMP_STEPS
 from jsparse.training.placement import device_bytes
-from jsparse.training.quantized import COPY_THREADS
 from jsparse.training.state import TrainState
 from jsparse.training.trainer import Trainer
 
@@ -23,8 +22,7 @@ class TrialStep:
         self.trainer = trainer
         changing = jax.tree.leaves(self._changing(state))
         copy = _on_devices if fits_with_margin(trainer, {}, device_bytes(changing)) else _to_host
-        with ThreadPoolExecutor(COPY_THREADS) as threads:
-            self._shards = list(threads.map(lambda array: (_to_host if is_on_host(array) else copy)(array), changing))
+        self._shards = [(_to_host if is_on_host(array) else copy)(array) for array in changing]
 
     def losses_after(self, state: TrainState, learning_rate: float, batch: Any) -> tuple[TrainState, np.ndarray]:
         """Return the losses of `batch` after the windows have taken one step of the full `learning_rate` on it.
@@ -56,14 +54,11 @@ def _on_devices(array: jax.Array) -> dict[Any, Any]:
 
 
 def _to_host(array: jax.Array) -> dict[Any, Any]:
-    """Copy this process's shards, by device, since `array` will be donated.
-
-    A CPU gives a view. A GPU gives a copy, which JAX keeps with the array, so copying that would hold it twice.
-    """
+    """Copy this process's shards, by device, since `array` will be donated. Fetching from a CPU only gives a view."""
     if is_on_host(array):
         return {array.sharding: to_numpy(array)}
-    shards = array.addressable_shards
-    return {shard.device: np.array(shard.data, copy=shard.device.platform == "cpu" or None) for shard in shards}
+    fetched = {shard.device: fetch_between_steps(shard.data) for shard in array.addressable_shards}
+    return {device: values.copy() if device.platform == "cpu" else values for device, values in fetched.items()}
 
 
 def _in_place_of(array: jax.Array, shards: dict[Any, Any]) -> jax.Array:

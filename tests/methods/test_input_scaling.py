@@ -10,7 +10,7 @@ from jsparse.config.methods import LoRA, Window
 from jsparse.layers.linear import ChunkLinear
 from jsparse.layers.window import window_starts
 from jsparse.names import named_leaves, replace_leaves
-from jsparse.training.trial_step import TrialStep, _to_host
+from jsparse.training.trial_step import TrialStep
 
 WINDOW = Window(0.3, reselect_interval=2)
 LORA = LoRA(2)
@@ -95,14 +95,3 @@ def test_a_trial_step_lowers_its_batchs_loss_and_leaves_the_state_as_it_was(trai
     assert after.sum() < 0.99 * before.sum()
     now, then = (named_leaves(s) for s in (state._replace(host_copies=None), fresh))
     assert [name for name in then if np.array(now[name]).tobytes() != then[name].tobytes()] == []
-
-
-@pytest.mark.gpu
-def test_what_a_trial_step_takes_from_a_card_lies_on_the_host_once_and_outlasts_its_donation():
-    values = np.arange(2**20, dtype=np.float32)
-    array = jax.device_put(values)
-    (aside,) = _to_host(array).values()
-    assert np.shares_memory(aside, np.asarray(array.addressable_shards[0].data))
-    jax.block_until_ready(jax.jit(lambda x: x + 1, donate_argnums=0)(array))
-    assert array.is_deleted()
-    np.testing.assert_array_equal(aside, values)

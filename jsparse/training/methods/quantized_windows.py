@@ -11,9 +11,13 @@ from jax import Array
 from jsparse.layers.window import ColumnWindow, window_starts
 from jsparse.parallel.mesh import on_device
 from jsparse.parallel.split import Split
-from jsparse.training.placement import Placement, has_room
+from jsparse.training.fetching import fetch_between_steps
+from jsparse.training.placement import Placement, device_bytes, has_room
 from jsparse.training.quantized import COPY_THREADS, HOST_DTYPE, Arrays, QuantizedWeights
 from jsparse.training.state import TrainState, Weights
+
+_MOST_BESIDE_STEPS = 2**31
+"""The most bytes that a move leaves to a thread to fetch. That is slow, and with experts the next move would wait."""
 
 
 class QuantizedWindows(QuantizedWeights):
@@ -25,7 +29,7 @@ class QuantizedWindows(QuantizedWeights):
         super().__init__(placement)
         self.windows, self._splits = self.stacks.for_each_block(windows), splits
         self.overlaps: bool | None = None
-        """Whether the devices have room for a move's windows beside a step. The first move decides."""
+        """Whether a move's transfers run beside the steps, which takes room on the devices. The first move decides."""
 
     def attached(self, state: TrainState, host_copies: Arrays, *, first: bool) -> TrainState:
         """The margins come from the host copies, and so do the master weights of the `first` state."""
@@ -49,10 +53,10 @@ class QuantizedWindows(QuantizedWeights):
         return _with_exchange(abstract, {name: frame(name, m) for name, m in abstract.method_state.master.items()})
 
     def move(self, state: TrainState, program: Callable[[TrainState], TrainState]) -> TrainState:
-        """If there is room, the transfers in both directions overlap with the steps."""
         host_copies, master = state.host_copies, state.method_state.master
         if self.overlaps is None:
-            self.overlaps = has_room(self.placement.mesh.local_devices[0], self.moving(state).method_state.exchange)
+            frames, device = self.moving(state).method_state.exchange, self.placement.mesh.local_devices[0]
+            self.overlaps = has_room(device, frames) and device_bytes(frames) <= _MOST_BESIDE_STEPS
         if not self.overlaps:
             jax.block_until_ready(master)
         state = super().move(_with_exchange(state, self._sent(host_copies.entering(), master)), program)
@@ -60,10 +64,10 @@ class QuantizedWindows(QuantizedWeights):
         if self.overlaps:  # They go one by one, since a step's metrics would wait behind all that is queued.
             for name in list(filter(self.stacks.holds, leaving)):
                 leaving |= self.stacks.unstacked({name: leaving.pop(name)})
-            host_copies.move(lambda: self._fetched(leaving))
+            host_copies.move(lambda: self._fetched(leaving, self.rows.fetched))
         else:
-            jax.copy_to_host_async(leaving)
-            fetched = self.stacks.unstacked(self._fetched(leaving))
+            fetch = fetch_between_steps if self.rows.parts == 1 else self.rows.fetched
+            fetched = self.stacks.unstacked(self._fetched(leaving, fetch))
             host_copies.move(lambda: fetched)
         return _with_exchange(state, None)
 
@@ -91,9 +95,9 @@ class QuantizedWindows(QuantizedWeights):
             window = self._splits[name].to_sharded(window, self.model_info.axis.size)
         return self.rows.sent(window, on_device(like[self.stacks.stack_of(name)].sharding))
 
-    def _fetched(self, windows: dict[str, Array]) -> Arrays:
+    def _fetched(self, windows: dict[str, Array], fetch: Callable[[Array], np.ndarray]) -> Arrays:
         """This empties `windows`, so that the devices' copies are freed as they arrive."""
-        fetched = {name: self.rows.fetched(windows.pop(name)) for name in list(windows)}
+        fetched = {name: fetch(windows.pop(name)) for name in list(windows)}
         splits, shards = self._splits, self.model_info.axis.size
         return {n: splits[n].to_unsharded(w, shards) if n in splits else w for n, w in fetched.items()}
 
