@@ -20,6 +20,8 @@ _PINNED_SLACK = 1.6
 _PINNED_LIMIT, _USUAL_PINNED_LIMIT = "XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB", 64
 _PAST_THE_LIMIT = 1.25
 """XLA cuts its last region to fit that limit, so not all of the slack counts."""
+_PROGRAM_BYTES, _PROGRAM_SHARE = 2.5 * GIB, 1 / 40
+"""What CUDA, the programs and the transfers' buffers take: this, and a share of the arrays. It fits 1B to 30B."""
 _ROOMY = 0.75
 """An offloaded run that would take more than this share of the host's memory keeps its originals in mapped files."""
 
@@ -33,6 +35,7 @@ class HostPlan(NamedTuple):
     """The bfloat16 originals of 8-bit weights, and the windows on their way to and from the devices."""
     saving: int
     """What is fetched for a checkpoint."""
+    program: int
     mapped: int
     """Originals in files, which the system keeps in memory only as far as there is room."""
 
@@ -41,7 +44,8 @@ class HostPlan(NamedTuple):
         return sum(self) - self.mapped
 
     def __str__(self) -> str:
-        names = "offloaded", "activations", "originals of the 8-bit weights", "while it saves", "in mapped files"
+        originals = "originals of the 8-bit weights"
+        names = "offloaded", "activations", originals, "while it saves", "the program", "in mapped files"
         return ", ".join(f"{name} {format_size(size)}" for name, size in zip(names, self, strict=True) if size)
 
 
@@ -57,8 +61,9 @@ def plan_host(trainer: "Trainer", activations: int, processes: int) -> HostPlan:
     everything = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(quantized.detached(whole)))
     saving, originals = min(held_bytes(saved) * devices, everything), quantized.host_bytes(whole) // parts
     pinned = held_bytes(state) - device_bytes(state), activations * devices
-    slack = _PINNED_SLACK if trainer.platform == "gpu" else 1
-    plan = HostPlan(int(slack * pinned[0]), int(slack * pinned[1]), originals, saving, 0)
+    on_gpu = trainer.platform == "gpu"
+    slack, program = (_PINNED_SLACK, _PROGRAM_BYTES + _PROGRAM_SHARE * (originals + saving)) if on_gpu else (1, 0)
+    plan = HostPlan(int(slack * pinned[0]), int(slack * pinned[1]), originals, saving, int(program), 0)
     limit = host_limit(trainer.execution)
     if not trainer.execution.offloads or limit is None or plan.total <= _ROOMY * limit:
         return plan

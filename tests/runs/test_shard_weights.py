@@ -79,7 +79,8 @@ def test_a_dry_run_needs_only_the_config_and_counts_what_arithmetic_gives(llama)
     muon = 2 * 2 * (3 * (5 * 2048 + 2 * 4096) // 4) * 4 * 256
     assert plan.sent == pytest.approx(3 / 4 * (weights + 2 * windows + muon), rel=0.001)
     assert plan.checkpoint == pytest.approx(2 * (BLOCKS + TABLE) + 6 * windows, rel=0.001)
-    assert plan.host == pytest.approx((plan.checkpoint + 2 * 2 * windows) / 2, rel=0.001)
+    arrays = (plan.checkpoint + 2 * 2 * windows) / 2
+    assert plan.host - 2.5 * 2**30 == pytest.approx(1.025 * arrays, rel=0.001)
     assert plan.fits
     assert [path.name for path in llama.iterdir()] == ["config.json"]
 

@@ -112,7 +112,7 @@ def test_the_plan_is_at_most_a_tenth_over_what_xla_compiles_for_an_h100(tokens, 
 def test_a_long_record_takes_tiles_and_then_the_host_only_if_it_must(tokens, gib, taken):
     def build(config):
         options = {name: getattr(config.execution, name) for name in MEMORY_OPTIONS}
-        return on_an_h100(tokens, 1, device_memory=gib, **options)
+        return on_an_h100(tokens, 1, device_memory=gib, host_memory=128, **options)
 
     config, _ = fit_to_devices(RunConfig(), set(MEMORY_OPTIONS), build, [0.1], lambda _: None)
     assert {name for name in MEMORY_OPTIONS if getattr(config.execution, name) is True} == taken
@@ -147,3 +147,10 @@ def test_a_host_that_cannot_hold_the_blocks_inputs_is_refused(monkeypatch):
     monkeypatch.setattr("jsparse.training.host_memory.host_capacity", lambda: needed - 1)
     with pytest.raises(ValueError, match=r"needs .* on the host .activations.*shorter `block_size`"):
         check_memory(trainer)
+
+
+def test_the_hosts_plan_covers_the_peak_that_a_30b_run_had_on_an_h100():
+    settings = {"active_fraction": 0.1, "precision": "fp8", "remat": True, "device_memory": 72, "host_memory": 128}
+    shape = LLAMAS["qwen3-30b-a3b"]._replace(short=True)
+    trainer = tuning_trainer(shape, settings, abstract_mesh(1, 1, "NVIDIA H100"))
+    assert 89.9 <= planning.host_plan(trainer).total / GIB <= 92
