@@ -17,7 +17,7 @@ from jsparse.training.trainer import Trainer
 def check_while_starting(job: Job, trainer: Trainer) -> tuple[RoundingError, TrainState | None]:
     """Return the first process's rounding errors, and the first state if there was room to load it meanwhile.
 
-    The step goes on compiling afterwards, and the base being hashed.
+    The step is traced here. Its compilation and the hash of the base go on afterwards.
     """
     assert job.source_weights is not None and job.origin is not None
     check_memory(trainer)

@@ -97,14 +97,15 @@ def test_checkpoints_hold_the_bits_of_a_run_in_two_bytes_and_the_device_their_ro
     assert checkpoint_bytes(trainer) == checkpoint_bytes(wide.trainer) + 4 * len(trainer.model_info.scales)
 
 
-def test_without_room_a_move_has_its_windows_off_the_device_before_the_next_step(narrow, monkeypatch):
+@pytest.mark.parametrize(("name", "value"), [("has_room", lambda *_: False), ("_MOST_BESIDE_STEPS", 100)])
+def test_without_room_or_with_large_windows_a_move_fetches_them_before_the_next_step(narrow, monkeypatch, name, value):
     left = []
 
     def program(state):
         left.append(dict(state.method_state.exchange))
         return state._replace(method_state=state.method_state._replace(exchange=left[0]))
 
-    monkeypatch.setattr("jsparse.training.methods.quantized_windows.has_room", lambda *_: False)
+    monkeypatch.setattr(f"jsparse.training.methods.quantized_windows.{name}", value)
     monkeypatch.setattr(narrow.quantized, "overlaps", None)
     monkeypatch.setattr(HostCopies, "move", lambda *_: None)
     narrow.quantized.move(narrow.init(0), program)

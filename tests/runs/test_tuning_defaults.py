@@ -4,6 +4,7 @@ import functools
 import json
 import math
 import shutil
+import threading
 import types
 
 import jax
@@ -234,6 +235,26 @@ def test_auto_gives_up_eight_bits_that_move_the_predictions(
     _, config, trainer, _ = job_and_plan(bases / "llama3", tmp_path, data=PAIRS, **given)
     assert trainer.layers.format.fp8_matmul == bool(trainer.model_info.scales) == in_fp8
     assert (config.execution.precision == "bf16") != in_fp8
+
+
+def test_the_base_is_hashed_once_from_the_precision_check_on_and_holds_no_plan_up(
+    bases, tmp_path, monkeypatch, no_compiling
+):
+    begun, planned, hashes = threading.Event(), threading.Event(), []
+
+    def fingerprint(tensors):
+        begun.set()
+        hashes.append(planned.wait(60))
+        return "digest"
+
+    monkeypatch.setattr("jsparse.store.model_source.fingerprint", fingerprint)
+    monkeypatch.setattr("jsparse.runs.head_start.fits_with_margin", lambda *_: False)
+    monkeypatch.setattr(precision_check, "rounding_error", lambda *_: RoundingError(0, 0, 0))
+    job, *_ = job_and_plan(bases / "llama3", tmp_path, data=PAIRS, dtype="bfloat16")
+    assert begun.wait(60)
+    planned.set()
+    assert job.origin.as_base().fingerprint == "digest"
+    assert hashes == [True]
 
 
 @pytest.mark.parametrize(
